@@ -1,0 +1,1 @@
+"""Move policy weights from a trainer into inference engines, bit for bit."""

@@ -1,0 +1,56 @@
+"""The contract of the announce stage: everything that publishers and generators tell each other beside the store."""
+
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from refit.pipeline.entry import Entry
+from refit.pipeline.errors import ConfigError
+from refit.pipeline.stage import Stage
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What a generator last said of itself."""
+
+    generator: str
+    version: str | None  # None until a version is proven, and while out of service
+    number: int | None  # that version's place in the log
+    pause_seconds: float | None = None
+    error: str | None = None
+    alive: bool = True
+
+
+class Announcer(Stage):
+    """The log is the truth and announcements only save polling, so no method but `standings` may fail a refit.
+
+    Only the leader rank of a trainer or an engine calls these.
+    """
+
+    def __call__(self, entry: Entry) -> None:
+        """Say that `entry` is committed."""
+
+    def wait(self, after: int, timeout_s: float) -> None:
+        """Return once the log may have an entry numbered above `after`, and within `timeout_s` in any case."""
+        raise NotImplementedError
+
+    def acknowledge(self, standing: Standing) -> None:
+        """Say what this generator serves: when it opens, and after each install or failure."""
+
+    def lease(self, entry: Entry) -> AbstractContextManager[object]:
+        """Keep clean-up away from `entry`, and from all that it is rebuilt from, while it is being read."""
+        return nullcontext()
+
+    def leased(self) -> Collection[int]:
+        """The numbers of entries under a lease. `StoreError` if that cannot be known: clean-up then waits."""
+        return ()
+
+    def release(self, below: int) -> None:
+        """Say that clean-up has removed the entries numbered under `below`."""
+
+    def standings(self) -> Sequence[Standing]:
+        """Every generator of this run."""
+        raise ConfigError(
+            "Only the control plane knows what generators serve. Run `refit serve`, and give both sides "
+            "announce=grpc control.address=HOST:PORT."
+        )

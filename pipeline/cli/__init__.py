@@ -1,0 +1,1 @@
+"""The `refit` command: one module for each subcommand."""

@@ -1,0 +1,62 @@
+"""The contract of a store: immutable objects under one URI."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from refit.pipeline.errors import IntegrityError
+
+Buffer: TypeAlias = bytes | bytearray | memoryview | np.ndarray  # arrays are flat, contiguous and uint8
+
+
+@dataclass(frozen=True)
+class Listed:
+    key: str
+    size: int
+    modified_s: float  # since the epoch, by the store's clock
+
+
+class Store(Protocol):
+    """Keys are relative paths. Every method is thread-safe, ends within a deadline, and raises only our errors.
+
+    A constructor checks its arguments and makes no connection.
+    """
+
+    uri: str
+    can_commit: bool  # whether `put` is durable and has one winner, so that the log can live here
+
+    def put(self, key: str, parts: Sequence[Buffer]) -> None:
+        """Create `key` from `parts` joined, whole or not at all.
+
+        An existing key with equal bytes is success; with other bytes, `ConflictError`. After `StoreError` the object
+        may or may not exist.
+        """
+
+    def get(self, key: str, limit: int) -> bytes:
+        """The whole object. `MissingError` if there is none; `IntegrityError`, unread, if it is over `limit` bytes."""
+
+    def read_into(self, key: str, offset: int, out: np.ndarray) -> None:
+        """Fill `out` from `offset` on. `MissingError` if there is no object; `IntegrityError` if it ends too soon."""
+
+    def size(self, key: str) -> int:
+        """`MissingError` if there is no object."""
+
+    def list(self, prefix: str) -> Iterator[Listed]:
+        """Every object below the folder `prefix` ("" or ending in "/"), at any depth, in any order."""
+
+    def delete(self, keys: Iterable[str]) -> None:
+        """Remove objects; a missing one is success."""
+
+    def sweep(self, older_than_s: float, dry_run: bool = False) -> int:
+        """Clear what killed `put` calls left behind (temporary files, open multipart uploads); returns their count."""
+
+    def close(self) -> None: ...
+
+
+def check_key(key: str) -> str:
+    """Refuse a key that could leave its store's folder. Keys can come from stored data, which is not trusted."""
+    if "\\" in key or not key.isprintable() or any(part in ("", ".", "..") for part in key.split("/")):
+        raise IntegrityError(f"{key!r} is not a valid object key: it must be a relative path inside the store.")
+    return key

@@ -1,0 +1,1 @@
+"""The control plane's protocol and its generated code."""

@@ -1,0 +1,1 @@
+"""The built-in stages, and the back ends that they share."""

@@ -1,0 +1,1 @@
+"""The gRPC control plane: server and clients."""

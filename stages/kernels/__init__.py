@@ -1,0 +1,1 @@
+"""Loops over raw bits: numba for host memory, torch for any device."""

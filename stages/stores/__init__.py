@@ -1,0 +1,1 @@
+"""Places where objects outlive their writer."""

@@ -1,0 +1,1 @@
+"""Adapters that publish from training frameworks."""

@@ -1,0 +1,1 @@
+"""Reading modules, checkpoints and sharded tensors under their checkpoint names."""
