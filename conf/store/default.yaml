@@ -1,0 +1,43 @@
+# One flat node for every store: the scheme of `uri` picks an entry of `schemes`, which takes the keys that it needs.
+
+# A directory
+fsync: true               # false is quicker, but a power cut may then damage the newest versions
+
+# S3. Credentials come from the usual AWS variables, profiles and roles.
+endpoint_url: null        # http://HOST:PORT of a server other than AWS; AWS_ENDPOINT_URL works too
+region: null
+profile: null
+addressing_style: auto    # auto, path or virtual
+part_bytes: 16777216      # larger objects are written and read in parts of this size
+connections: 16           # parts in flight
+attempts: 8               # of one request, within timeout_s
+
+# Mooncake
+host: null                # this client's address; null takes the one that routes to the master
+protocol: tcp
+devices: ""
+segment_bytes: 1073741824 # the memory that a writer lends
+pin: false                # true makes a put fail when the store is full, where it would evict
+
+schemes:
+  file:
+    _target_: refit.stages.stores.directory.DirectoryStore
+    fsync: ${store.fsync}
+  s3:
+    _target_: refit.stages.stores.s3.S3Store
+    endpoint_url: ${store.endpoint_url}
+    region: ${store.region}
+    profile: ${store.profile}
+    addressing_style: ${store.addressing_style}
+    part_bytes: ${store.part_bytes}
+    connections: ${store.connections}
+    attempts: ${store.attempts}
+    timeout_s: ${timeout_s}
+  mooncake:
+    _target_: refit.stages.stores.mooncake.MooncakeStore
+    timeout_s: ${timeout_s}
+    host: ${store.host}
+    protocol: ${store.protocol}
+    devices: ${store.devices}
+    segment_bytes: ${store.segment_bytes}
+    pin: ${store.pin}

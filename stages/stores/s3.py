@@ -1,0 +1,305 @@
+"""A store in an S3 bucket, on AWS or on any server that honours conditional writes."""
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import closing, suppress
+from datetime import datetime
+from typing import Any, TypeVar
+
+import numpy as np
+
+from refit.pipeline.errors import ConfigError, ConflictError, IntegrityError, MissingError, StoreError
+from refit.pipeline.store import Buffer, Listed, check_key
+from refit.stages.stores.joined import Joined
+from refit.stages.stores.s3_client import Refused, S3Client
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+logger = logging.getLogger(__name__)
+
+_SMALLEST_PART = 5 << 20  # S3's own limits
+_MOST_PARTS = 10_000
+_PIECE_BYTES = 1 << 20
+
+
+class S3Store:
+    """Objects under `s3://bucket/prefix`. Credentials come from the usual AWS variables, profiles and roles.
+
+    An object of more than `part_bytes` is written and read in parts, `connections` at a time. A request is tried up to
+    `attempts` times, and not again once `timeout_s` has passed.
+    """
+
+    can_commit = True
+
+    def __init__(
+        self,
+        uri: str,
+        endpoint_url: str | None = None,
+        region: str | None = None,
+        profile: str | None = None,
+        addressing_style: str = "auto",
+        part_bytes: int = 16 << 20,
+        connections: int = 16,
+        attempts: int = 8,
+        timeout_s: float = 300.0,
+    ) -> None:
+        self.uri = uri
+        self._bucket, self._prefix = _split(uri)
+        for name, value, least in (
+            ("part_bytes", part_bytes, _SMALLEST_PART),
+            ("connections", connections, 1),
+            ("attempts", attempts, 1),
+        ):
+            if not isinstance(value, int) or value < least:
+                raise ConfigError(f"store.{name} is {value!r}; it must be a whole number, {least} or more.")
+        if not isinstance(timeout_s, int | float) or not timeout_s > 0:
+            raise ConfigError(f"timeout_s is {timeout_s!r}; it must be a number of seconds above 0.")
+        self._part_bytes, self._connections = part_bytes, connections
+        # Callers' own threads make requests too, beside the pool's.
+        self._s3 = S3Client(endpoint_url, region, profile, addressing_style, 2 * connections, attempts, timeout_s)
+        self._pool: ThreadPoolExecutor | None = None
+        self._lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"S3Store({self.uri!r})"
+
+    def put(self, key: str, parts: Sequence[Buffer]) -> None:
+        data = Joined(parts)
+        try:
+            if data.size <= self._part_bytes:
+                self._request("write", key, "put_object", Body=b"".join(data.views), IfNoneMatch="*")
+            else:
+                self._put_parts(key, data)
+        except Refused as error:
+            # Either may answer the retry of a request of ours that took effect, so the bytes decide.
+            if error.status != 412 and error.code != "NoSuchUpload":
+                raise
+            try:
+                same = data.equals(self, key)
+            except MissingError:
+                raise error from None
+            if not same:
+                raise ConflictError(f"{self._where(key)} already exists with other bytes; it was left as is.") from None
+
+    def get(self, key: str, limit: int) -> bytes:
+        def request(client: Any) -> bytes | int:
+            answer = client.get_object(**self._address(key))
+            with closing(answer["Body"]) as body:
+                size = answer.get("ContentLength")
+                if size is None or size > min(limit, self._part_bytes):
+                    return self.size(key) if size is None else size
+                return b"".join(self._pieces(body))
+
+        small_or_size = self._s3.call("read", self._where(key), request)
+        if isinstance(small_or_size, bytes):
+            return small_or_size
+        if small_or_size > limit:
+            raise IntegrityError(f"{self._where(key)} has {small_or_size} bytes; at most {limit} were expected.")
+        out = np.empty(small_or_size, np.uint8)
+        self.read_into(key, 0, out)
+        return out.tobytes()
+
+    def read_into(self, key: str, offset: int, out: np.ndarray) -> None:
+        if offset < 0 or (not out.size and self.size(key) < offset):
+            raise self._cut_off(key, offset + out.size)
+        step = self._part_bytes
+        self._each(lambda at: self._read_range(key, offset + at, out[at : at + step]), range(0, out.size, step))
+
+    def size(self, key: str) -> int:
+        try:
+            return self._request("read", key, "head_object")["ContentLength"]
+        except Refused as error:
+            if error.status >= 500:
+                raise
+        # An answer to HEAD has no body, so it cannot tell a missing key from a missing bucket. One to GET can.
+        answer = self._request("read", key, "get_object")
+        answer["Body"].close()
+        return answer["ContentLength"]
+
+    def list(self, prefix: str) -> Iterator[Listed]:
+        folder = check_key(prefix.removesuffix("/")) + "/" if prefix else ""
+        for page in self._pages("list_objects_v2", folder, {"ContinuationToken": "NextContinuationToken"}):
+            for item in page.get("Contents", ()):
+                if not item["Key"].endswith("/"):  # consoles make such markers for folders
+                    yield Listed(item["Key"].removeprefix(self._prefix), item["Size"], _seconds(item["LastModified"]))
+
+    def delete(self, keys: Iterable[str]) -> None:
+        def remove(key: str) -> None:
+            with suppress(MissingError):
+                self._request("delete", key, "delete_object")
+
+        # One request a key: servers disagree on the checksum that a batch needs.
+        self._each(remove, [check_key(key) for key in keys])
+
+    def sweep(self, older_than_s: float, dry_run: bool = False) -> int:
+        markers = {"KeyMarker": "NextKeyMarker", "UploadIdMarker": "NextUploadIdMarker"}
+        uploads = [
+            item for page in self._pages("list_multipart_uploads", "", markers) for item in page.get("Uploads", ())
+        ]
+        cutoff, count = time.time() - older_than_s, 0
+        for upload in uploads:
+            if not upload["Key"].startswith(self._prefix):
+                continue
+            key = upload["Key"].removeprefix(self._prefix)
+            try:
+                parts = self._request("list", key, "list_parts", UploadId=upload["UploadId"]).get("Parts", ())
+                times = [_seconds(at) for at in (upload.get("Initiated"), *(p["LastModified"] for p in parts)) if at]
+                # With no time at all, the upload holds no bytes and may have just begun.
+                if max(times, default=cutoff + older_than_s) <= cutoff:
+                    if not dry_run:
+                        self._request("abort the upload of", key, "abort_multipart_upload", UploadId=upload["UploadId"])
+                    count += 1
+            except Refused as error:
+                if error.code != "NoSuchUpload":  # it ended meanwhile
+                    raise
+        return count
+
+    def close(self) -> None:
+        with self._lock:
+            pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.shutdown()
+        self._s3.close()
+
+    def _put_parts(self, key: str, data: Joined) -> None:
+        step = max(self._part_bytes, -(-data.size // _MOST_PARTS))
+        upload = self._request("write", key, "create_multipart_upload")["UploadId"]
+
+        def send(start: int) -> dict[str, Any]:
+            number, body = start // step + 1, _Body(data, start, min(start + step, data.size))
+            arguments = {**self._address(key), "UploadId": upload, "PartNumber": number}
+            answer = self._s3.call(
+                "write", self._where(key), lambda s3: s3.upload_part(Body=body.rewound(), **arguments)
+            )
+            return {"PartNumber": number, "ETag": answer["ETag"]}
+
+        try:
+            sent = {"Parts": self._each(send, range(0, data.size, step))}
+            self._request(
+                "write", key, "complete_multipart_upload", UploadId=upload, MultipartUpload=sent, IfNoneMatch="*"
+            )
+        except BaseException:
+            try:
+                self._request("abort the upload of", key, "abort_multipart_upload", UploadId=upload)
+            except StoreError as error:
+                if not (isinstance(error, Refused) and error.code == "NoSuchUpload"):
+                    logger.warning("%s Its parts stay until `refit gc` clears them.", error)
+            raise
+
+    def _read_range(self, key: str, offset: int, out: np.ndarray) -> None:
+        end = offset + out.size
+
+        def request(client: Any) -> None:
+            answer = client.get_object(**self._address(key), Range=f"bytes={offset}-{end - 1}")
+            with closing(answer["Body"]) as body:
+                if offset and not answer.get("ContentRange", "").startswith(f"bytes {offset}-"):
+                    raise StoreError(f"Cannot read {self._where(key)}: the server ignores the Range header.")
+                if answer.get("ContentLength") != out.size:
+                    raise self._cut_off(key, end)
+                rest = out.data
+                for piece in self._pieces(body):
+                    rest[: len(piece)] = piece
+                    rest = rest[len(piece) :]
+
+        try:
+            self._s3.call("read", self._where(key), request)
+        except Refused as error:
+            if error.status == 416:
+                raise self._cut_off(key, end) from None
+            raise
+
+    def _pieces(self, body: Any) -> Iterator[bytes]:
+        """botocore raises if the body is shorter than its header said."""
+        deadline = time.monotonic() + self._s3.timeout_s
+        while piece := body.read(_PIECE_BYTES):
+            yield piece
+            if time.monotonic() > deadline:
+                raise TimeoutError
+
+    def _pages(self, operation: str, folder: str, markers: dict[str, str]) -> Iterator[dict[str, Any]]:
+        arguments = {"Bucket": self._bucket, "Prefix": self._prefix + folder}
+        while True:
+            page = self._s3.call("list", self._where(folder), lambda client: getattr(client, operation)(**arguments))
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            following = {name: page[field] for name, field in markers.items() if page.get(field)}
+            if following.items() <= arguments.items():
+                raise StoreError(f"Cannot list {self._where(folder)}: the server gives the same page again and again.")
+            arguments.update(following)
+
+    def _each(self, work: Callable[[T], R], items: Sequence[T]) -> Sequence[R]:
+        """No thread is left touching the caller's buffers when this returns or raises."""
+        if len(items) <= 1:
+            return [work(item) for item in items]
+        with self._lock:
+            self._pool = self._pool or ThreadPoolExecutor(self._connections, "refit-s3")
+            futures = [self._pool.submit(work, item) for item in items]
+        try:
+            wait(futures, return_when=FIRST_EXCEPTION)
+        finally:
+            started = [future for future in futures if not future.cancel()]
+            wait(started)
+        return [future.result() for future in started]
+
+    def _request(self, verb: str, key: str, operation: str, **arguments: Any) -> Any:
+        arguments |= self._address(key)
+        return self._s3.call(verb, self._where(key), lambda client: getattr(client, operation)(**arguments))
+
+    def _address(self, key: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": self._prefix + check_key(key)}
+
+    def _where(self, key: str) -> str:
+        return f"s3://{self._bucket}/{self._prefix}{key}"
+
+    def _cut_off(self, key: str, end: int) -> IntegrityError:
+        return IntegrityError(f"{self._where(key)} is cut off: it has {self.size(key)} bytes, and {end} were expected.")
+
+
+class _Body:
+    """One part of an upload, as the file that botocore sends: straight from the caller's memory."""
+
+    def __init__(self, data: Joined, start: int, stop: int) -> None:
+        self._data, self._start, self._size, self._at = data, start, stop - start, 0
+
+    def rewound(self) -> "_Body":
+        self._at = 0
+        return self
+
+    def read(self, size: int = -1) -> bytes | memoryview:
+        stop = self._size if size < 0 else min(self._at + size, self._size)
+        pieces = self._data.between(self._start + self._at, self._start + stop)
+        self._at = stop
+        return pieces[0] if len(pieces) == 1 else b"".join(pieces)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def tell(self) -> int:
+        return self._at
+
+
+def _split(uri: str) -> tuple[str, str]:
+    """The bucket, and the prefix with its final slash, so that runs/a never matches runs/ab."""
+    bucket, _, prefix = uri[5:].partition("/")
+    if "@" in bucket or (":" in bucket and "@" in prefix):
+        raise ConfigError("An s3:// uri must not hold credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
+    if uri[:5].lower() != "s3://" or not re.fullmatch(r"[A-Za-z0-9][\w.-]{1,254}", bucket, re.ASCII):
+        raise ConfigError(
+            f"{uri!r} is not of the form s3://BUCKET/PREFIX. A server's address goes in store.endpoint_url."
+        )
+    prefix = prefix.rstrip("/")
+    try:
+        return bucket, check_key(prefix) + "/" if prefix else ""
+    except IntegrityError:
+        raise ConfigError(f"The prefix of {uri!r} has an empty, '.' or '..' part, or an odd character.") from None
+
+
+def _seconds(timestamp: str) -> float:
+    return datetime.fromisoformat(timestamp).timestamp()
