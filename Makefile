@@ -1,0 +1,57 @@
+# Every target first makes the virtual environment, at the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python" -c constraints.txt
+
+export PATH := $(BIN):$(PATH)
+export UV_NATIVE_TLS ?= 1
+# Without cached bytecode, every process that imports torch takes several times as long to start.
+export UV_COMPILE_BYTECODE := 1
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help demo test lint peers test-peers bench wheel-check
+
+help:  ## this list
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+
+demo: $(VENV)/.refit  ## a real RL loop; ARGS='generators=3' passes overrides
+	"$(BIN)/refit" demo $(ARGS)
+
+test: $(VENV)/.dev  ## the tests that need only pip packages; ARGS goes to pytest
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" --ignore tests/peers -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.dev  ## ruff, mypy and import-linter
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+peers: $(VENV)/.dev
+	@for script in tests/peers/setup/*.sh; do echo "$$script"; bash "$$script" "$(abspath $(VENV))" || exit; done
+
+test-peers: peers  ## install the heavy real components, and test against them; ARGS goes to pytest
+	"$(BIN)/pytest" tests/peers $(ARGS)
+
+wheel-check: $(VENV)/.dev  ## install from a wheel and from a git URL, and run outside the checkout
+	"$(BIN)/pytest" tests/installed.py $(ARGS)
+
+bench: $(VENV)/.dev  ## measure beside the alternatives, and draw the charts
+	bash tests/peers/bench.sh "$(abspath $(VENV))" $(ARGS)
+
+# pip installs torch, so that the build which this machine's pip settings choose is the one used.
+$(VENV)/.torch: constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" -m pip install --quiet --no-deps --no-compile -c constraints.txt torch uv
+	@touch "$@"
+
+$(VENV)/.refit: $(VENV)/.torch pyproject.toml
+	$(INSTALL) -e '.[hf]'
+	@touch "$@"
+
+$(VENV)/.dev: $(VENV)/.torch pyproject.toml
+	$(INSTALL) -e '.[dev]'
+	@touch "$(VENV)/.refit" "$@"
