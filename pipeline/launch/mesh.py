@@ -1,0 +1,171 @@
+"""Replicas on a mesh with named dimensions, running any work under any launcher."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Self
+
+from refit.pipeline.errors import ConfigError
+from refit.pipeline.launch.errors import LostError
+from refit.pipeline.launch.futures import Futures
+from refit.pipeline.launch.launcher import Launcher
+from refit.pipeline.launch.rank import Lane, Place, Rank, request
+from refit.pipeline.launch.replica import Replica, Supervision
+from refit.pipeline.launch.shape import Index, Shape
+from refit.pipeline.schema import listed
+
+_REMOVED = "it was removed"
+
+
+class Mesh:
+    """Runs `factory(place)` in every process, and calls what it returns: that rank's worker.
+
+    The constructor starts the replicas and does not wait: `started` has their futures, and `with` waits for those.
+    A replica is called `name` followed by its coordinates: "generator-0".
+    """
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        factory: Callable[[Place], Any],
+        shape: Mapping[str, int] | None = None,
+        *,
+        within: str | Iterable[str] | None = None,
+        name: str = "replica",
+        supervision: Supervision | None = None,
+    ) -> None:
+        given = launcher.shape
+        if given is not None and shape is not None and dict(shape) != dict(given):
+            raise ConfigError(
+                f"shape is {shape}, but the launcher's mesh is {given}. Leave shape out, or split the mesh."
+            )
+        self._shape = Shape(given if given is not None else {"replica": 1} if shape is None else shape, within)
+        request(Lane.SERVE, factory)  # refused now if it cannot be sent
+        self._launcher, self._factory, self._name = launcher, factory, name
+        self._supervision = supervision or Supervision()
+        # A slice is a shallow copy with another selection, so all else that changes lives in shared objects.
+        self._selection: Mapping[str, frozenset[int]] = {}
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._placed: dict[str, Replica] = {}
+        self._admitted: set[str] = set()
+        self.started = self._start(self._shape.replicas())
+
+    @property
+    def shape(self) -> dict[str, int]:
+        """The whole mesh's dimensions. Lost replicas keep their index."""
+        return dict(self._shape.sizes)
+
+    @property
+    def replicas(self) -> list[str]:
+        """The names of the replicas that calls go to."""
+        return [replica.name for replica in self._live()]
+
+    @property
+    def pids(self) -> dict[str, list[int]]:
+        """The process id of each rank, on its own host."""
+        return {replica.name: replica.pids for replica in self._live()}
+
+    @property
+    def evicted(self) -> dict[str, str]:
+        """The replicas that died, froze or failed to start, with the reason."""
+        reasons = {replica.name: replica.lost.result() for replica in self._selected() if replica.lost.done()}
+        return {name: why for name, why in reasons.items() if why != _REMOVED}
+
+    def slice(self, **indices: Index) -> Self:
+        """A view of some ranks: `slice(replica=0)`, `slice(replica=slice(1, None))`. Indices are the whole mesh's."""
+        chosen = {name: self._shape.select(name, index) for name, index in indices.items()}
+        view = copy.copy(self)
+        view._selection = {**self._selection, **{n: c & self._selection.get(n, c) for n, c in chosen.items()}}
+        if not all(view._selection.values()):
+            raise ConfigError(f"{indices} lies outside this slice. Indices are always those of the whole mesh.")
+        return view
+
+    def call(self, function: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Futures[Any]:
+        """Call a method of each worker by name, or `function(worker, ...)`. A replica's result lists its ranks' values."""
+        message = request(Lane.SERVE, Rank.call, function, *args, **kwargs)
+        return Futures(
+            {r.name: r.submit(Lane.SERVE, dict.fromkeys(self._ranks(r), message)) for r in self._addressed()}
+        )
+
+    def add(self, count: int = 1) -> Futures[None]:
+        """Start more replicas. Each gets calls from the moment that its future succeeds."""
+        if self._launcher.shape is not None:
+            raise ConfigError("This mesh runs on the processes that it was given. To grow, give the launcher hosts.")
+        with self._lock:
+            self._check_open()
+            return self._start(self._shape.grow(count))
+
+    def remove(self, *names: str) -> None:
+        """Stop sending calls to these replicas, give their calls under way a few seconds, and end them."""
+        with self._lock:
+            if unknown := [name for name in names if name not in self._placed]:
+                raise ConfigError(
+                    f"There is no replica {listed(map(repr, unknown))}. There are: {listed(self.replicas)}."
+                )
+            self._admitted.difference_update(names)
+        for name in names:
+            self._placed[name].retire(_REMOVED)
+        for name in names:
+            self._placed[name].stopped.wait(self._supervision.call_timeout_s)
+
+    def close(self) -> None:
+        """End every replica of the whole mesh."""
+        with self._lock:
+            self._closed.set()
+        self.remove(*self._placed)
+
+    def __enter__(self) -> Self:
+        try:
+            for _, started in self.started.as_completed():
+                started.result()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self, places: list[dict[str, int]]) -> Futures[None]:
+        names = ["-".join([self._name, *map(str, coordinates.values())]) for coordinates in places]
+        new = [Replica(name, at, self._shape, self._supervision) for name, at in zip(names, places, strict=True)]
+        self._placed.update(zip(names, new, strict=True))
+        return Futures({replica.name: replica.job(partial(self._join, replica)) for replica in new})
+
+    def _join(self, replica: Replica) -> None:
+        try:
+            replica.start(self._launcher, self._factory)
+            self._admit(replica)
+        except Exception as error:
+            replica.stop(f"it failed to start ({error})")
+            raise
+
+    def _admit(self, replica: Replica) -> None:
+        with self._lock:
+            self._admitted.add(replica.name)
+
+    def _chosen(self, point: Mapping[str, int]) -> bool:
+        return all(point[name] in chosen for name, chosen in self._selection.items() if name in point)
+
+    def _ranks(self, replica: Replica) -> list[int]:
+        return [rank for rank, point in enumerate(replica.points) if self._chosen(point)]
+
+    def _selected(self) -> list[Replica]:
+        with self._lock:
+            return [replica for replica in self._placed.values() if self._chosen(replica.coordinates)]
+
+    def _live(self) -> list[Replica]:
+        return [replica for replica in self._selected() if replica.name in self._admitted and not replica.lost.done()]
+
+    def _addressed(self) -> list[Replica]:
+        self._check_open()
+        if live := self._live():
+            return live
+        states = (f"{r.name}: {r.lost.result() if r.lost.done() else 'it is starting'}" for r in self._selected())
+        raise LostError(f"No replica is there to call. {listed(states)}. Add one, or wait for it to start.")
+
+    def _check_open(self) -> None:
+        if self._closed.is_set():
+            raise ConfigError("This mesh is closed.")

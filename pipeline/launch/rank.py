@@ -1,0 +1,184 @@
+"""What runs in every process, whichever launcher placed it."""
+
+import os
+import socket
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+import refit
+from refit.pipeline.errors import ConfigError, RefitError
+from refit.pipeline.launch.errors import WorkerError
+from refit.pipeline.launch.launcher import LOOPBACK
+
+if TYPE_CHECKING:
+    from refit.pipeline.group import Group
+
+PING = b"?"
+
+
+class Lane(Enum):
+    """A thread of a rank. Calls in one lane run one at a time, in the same order on all ranks of a replica."""
+
+    SERVE = b"s"  # the user's calls and installs, so that no call sees half an install
+    STAGE = b"b"  # fetching, beside them
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a process stands in its mesh."""
+
+    name: str  # of its replica
+    coordinates: Mapping[str, int]  # in every dimension
+    rank: int  # within its replica
+    size: int  # ranks in its replica
+    store: dist.Store  # shared by those ranks
+
+    @property
+    def group(self) -> "Group":
+        """The replica's ranks, as `group=` of a publisher or subscriber."""
+        return refit.Group(dist.PrefixStore("refit", self.store), self.rank, self.size)
+
+
+class Rank:
+    """Runs the driver's functions, each with this object as its first argument. `host` is how its peers reach it."""
+
+    def __init__(self, host: str = LOOPBACK) -> None:
+        self.worker: Any = None
+        self._host = host
+        self._store: dist.Store | None = None
+        self._owns_default_group = False
+        self._lanes = {lane.value: ThreadPoolExecutor(1, f"refit-{lane.name.lower()}") for lane in Lane}
+
+    def submit(self, message: bytes) -> Future[bytes]:
+        """Never blocks. A ping is answered at once, so that busy is not taken for frozen."""
+        if message == PING:
+            answered: Future[bytes] = Future()
+            answered.set_result(PING)
+            return answered
+        return self._lanes[message[:1]].submit(self._run, memoryview(message)[1:])
+
+    def _run(self, message: memoryview) -> bytes:
+        try:
+            function, args, kwargs = cloudpickle.loads(message)
+            return cloudpickle.dumps((function(self, *args, **kwargs), None))
+        except BaseException as error:  # a sys.exit() in user code is its error too
+            return cloudpickle.dumps((None, _Failure.of(error)))
+
+    def identify(self) -> int:
+        return os.getpid()
+
+    def listen(self, timeout_s: float) -> tuple[str, int]:
+        """On the first rank: open the replica's key-value store, on `host` alone."""
+        listener = socket.create_server(
+            (self._host, 0), family=socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        )
+        port = listener.getsockname()[1]
+        timeout = timedelta(seconds=timeout_s)
+        self._store = dist.TCPStore(
+            self._host,
+            port,
+            is_master=True,
+            timeout=timeout,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        return self._host, port
+
+    def build(
+        self,
+        factory: Callable[[Place], Any],
+        name: str,
+        points: list[dict[str, int]],
+        rank: int,
+        address: tuple[str, int],
+        timeout_s: float,
+    ) -> None:
+        timeout = timedelta(seconds=timeout_s)
+        self._store = self._store or dist.TCPStore(*address, timeout=timeout)
+        if len(points) > 1 and not dist.is_initialized():
+            if self._host == LOOPBACK:
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+            backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+            store = dist.PrefixStore("default", self._store)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=len(points), timeout=timeout)
+            self._owns_default_group = True
+        self.worker = factory(Place(name, points[rank], rank, len(points), self._store))
+
+    def call(self, function: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return apply(self.worker, function, args, kwargs)
+
+    def close(self) -> None:
+        """Leave the process as it was found: it may be the user's."""
+        worker, self.worker = self.worker, None
+        try:
+            if hasattr(worker, "close"):
+                worker.close()
+        finally:
+            if self._owns_default_group and dist.is_initialized():
+                dist.destroy_process_group()
+
+
+def apply(worker: Any, function: str | Callable[..., Any], args: tuple, kwargs: Mapping[str, Any]) -> Any:
+    """Call a method of `worker` by name, or a function with `worker` as its first argument."""
+    return (
+        getattr(worker, function)(*args, **kwargs) if isinstance(function, str) else function(worker, *args, **kwargs)
+    )
+
+
+def request(lane: Lane, function: Callable[..., Any], *args: Any, **kwargs: Any) -> bytes:
+    try:
+        return lane.value + cloudpickle.dumps((function, args, kwargs))
+    except Exception as error:
+        raise ConfigError(
+            f"A function or argument cannot be sent to the workers: {error}. Create such objects inside the factory."
+        ) from error
+
+
+def outcome(reply: bytes, who: str) -> Any:
+    """The value in a rank's reply, or its error raised here."""
+    try:
+        value, failure = cloudpickle.loads(reply)
+    except Exception as error:
+        raise WorkerError(f"{who} returned something that this process cannot unpickle: {error!r}") from error
+    if failure is not None:
+        raise failure.rebuilt(who)
+    return value
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """An exception as text, with the object itself apart: not every exception survives pickling."""
+
+    summary: str
+    trace: str
+    pickled: bytes
+
+    @classmethod
+    def of(cls, error: BaseException) -> "_Failure":
+        pickled = b""
+        with suppress(Exception):
+            pickled = cloudpickle.dumps(error)
+        return cls(f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)), pickled)
+
+    def rebuilt(self, who: str) -> RefitError:
+        original = None
+        with suppress(Exception):
+            original = cloudpickle.loads(self.pickled)
+        if isinstance(original, RefitError):  # ours keep their class, which says what the caller can do
+            original.args = (f"{who}: {original}",)
+            return original
+        error = WorkerError(f"{who} raised {self.summary}")
+        error.__cause__ = original
+        error.add_note(self.trace)
+        return error

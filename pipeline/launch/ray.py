@@ -1,0 +1,138 @@
+"""Ranks as Ray actors."""
+
+import asyncio
+import os
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from refit.pipeline.errors import ConfigError
+from refit.pipeline.launch.launcher import LOOPBACK, Launcher, Ranks
+from refit.pipeline.launch.rank import Rank
+
+
+class RayLauncher(Launcher):
+    """Uses the Ray that this process is connected to, else the cluster at `address`, else a private one on loopback.
+
+    `resources` is what each rank reserves, such as `{"CPU": 1, "GPU": 1}`; a replica's ranks are then placed together.
+    """
+
+    def __init__(self, address: str | None = None, resources: Mapping[str, float] | None = None) -> None:
+        self.address = address
+        self.resources = dict(resources or {})
+        self._lock = threading.Lock()
+        self._started = ExitStack()
+
+    def place(self, coordinates: Mapping[str, int], within: Mapping[str, int]) -> Ranks:
+        with self._lock:
+            ray = self._connect()
+        return _Actors(ray, prod(within.values()), self.resources)
+
+    def close(self) -> None:
+        with self._lock:
+            self._started.close()
+
+    def _connect(self) -> Any:
+        ray = _import()
+        if ray.is_initialized():
+            return ray
+        if address := self.address or os.environ.get("RAY_ADDRESS"):
+            try:
+                ray.init(address=address)
+            except (ConnectionError, ValueError) as error:
+                raise ConfigError(f"launcher: no Ray cluster answers at {address}: {error}") from None
+            self._started.callback(ray.shutdown)
+        else:
+            self._started.enter_context(private_ray())
+        return ray
+
+
+def _import() -> Any:
+    try:
+        import ray
+    except ImportError:
+        raise ConfigError('launcher=ray needs Ray. In a clone of rl-refit: pip install ".[ray]"') from None
+    return ray
+
+
+@contextmanager
+def private_ray() -> Iterator[None]:
+    """A one-host Ray that talks to nobody else.
+
+    Even with usage statistics off, Ray asks cloud metadata services where it is unless it finds a cluster file in its
+    home. So it gets a home of its own, with links to what ranks need from the real one: models and S3 profiles.
+    """
+    ray = _import()
+    constants = ray._private.ray_constants
+    with tempfile.TemporaryDirectory(prefix="refit-", ignore_cleanup_errors=True) as home, ExitStack() as stack:
+        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        for shared in (".cache", ".aws"):
+            if (Path.home() / shared).is_dir():
+                Path(home, shared).symlink_to(Path.home() / shared)
+        # Ray reads this variable on import, which is past. Left on, it looks for a routable address and binds to it.
+        stack.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
+        constants.ENABLE_RAY_CLUSTER = False
+        stack.callback(ray.shutdown)
+        with _environment(HOME=home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                logging_level="ERROR",
+                object_store_memory=256 << 20,  # weights do not pass through it
+                _node_ip_address=LOOPBACK,
+            )
+        yield
+
+
+@contextmanager
+def _environment(**variables: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+class _RankActor:
+    def __init__(self) -> None:
+        self._rank = Rank(_import().util.get_node_ip_address())
+
+    async def submit(self, message: bytes) -> bytes:
+        return await asyncio.wrap_future(self._rank.submit(message))
+
+
+class _Actors:
+    def __init__(self, ray: Any, size: int, resources: dict[str, float]) -> None:
+        self._ray = ray
+        self._bundles = ray.util.placement_group([resources] * size, strategy="PACK") if resources else None
+        custom = {name: amount for name, amount in resources.items() if name not in ("CPU", "GPU")}
+        actor = ray.remote(num_cpus=resources.get("CPU", 0), num_gpus=resources.get("GPU", 0), resources=custom)
+        self._actors = [actor(_RankActor).options(**self._placement(rank)).remote() for rank in range(size)]
+
+    def _placement(self, rank: int) -> dict[str, Any]:
+        if self._bundles is None:
+            return {}
+        strategy = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
+        return {"scheduling_strategy": strategy(self._bundles, placement_group_bundle_index=rank)}
+
+    def send(self, rank: int, request: bytes) -> Future[bytes]:
+        if not self._ray.is_initialized():  # a call would start a new Ray, with none of our settings
+            raise ConnectionError("Ray has been shut down")
+        return self._actors[rank].submit.remote(request).future()
+
+    def stop(self) -> None:
+        if not self._ray.is_initialized():
+            return
+        with suppress(self._ray.exceptions.RayError):
+            for actor in self._actors:
+                self._ray.kill(actor)
+            if self._bundles is not None:
+                self._ray.util.remove_placement_group(self._bundles)

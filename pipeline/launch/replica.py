@@ -1,0 +1,212 @@
+"""The driver's end of one replica: calls in order, and supervision."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from math import inf
+from typing import Any
+
+from refit.pipeline.errors import ConfigError, RefitError
+from refit.pipeline.launch.errors import LostError
+from refit.pipeline.launch.futures import running, settle
+from refit.pipeline.launch.launcher import Launcher, Ranks
+from refit.pipeline.launch.rank import PING, Lane, Place, Rank, outcome, request
+from refit.pipeline.launch.shape import Shape
+
+log = logging.getLogger("refit")
+_TICK_S = 0.25
+_CLOSE_S = 10.0
+
+
+@dataclass(frozen=True)
+class Supervision:
+    """When a replica that has not died is evicted all the same."""
+
+    frozen_after_s: float = 60.0  # a rank answers no ping; a busy rank does answer
+    call_timeout_s: float = 1800.0  # one call, or the start, has not ended
+
+    def __post_init__(self) -> None:
+        for key, value in vars(self).items():
+            if not (isinstance(value, int | float) and 0 < value < inf):
+                raise ConfigError(f"{key} is {value!r}; it must be a positive, finite number of seconds.")
+
+
+class Serial:
+    """Runs work in order on one thread. Unlike an executor's, that thread never keeps the program from ending."""
+
+    def __init__(self, name: str) -> None:
+        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._ended = False
+        threading.Thread(target=self._run, name=name, daemon=True).start()
+
+    def submit(self, work: Callable[[], None]) -> None:
+        """After `end`, `work` runs on the caller's thread, so that it can still fail its future."""
+        with self._lock:
+            if not self._ended:
+                return self._queue.put(work)
+        work()
+
+    def end(self) -> None:
+        with self._lock:
+            self._ended = True
+            self._queue.put(None)
+
+    def _run(self) -> None:
+        for work in iter(self._queue.get, None):
+            work()
+
+
+class Replica:
+    """Ranks that work together. If one is lost, all are."""
+
+    def __init__(self, name: str, coordinates: Mapping[str, int], shape: Shape, supervision: Supervision) -> None:
+        self.name = name
+        self.coordinates = coordinates
+        self.points = shape.ranks(coordinates)
+        self.pids: list[int] = []
+        self.lost: Future[str] = running()  # why it takes no more calls
+        self.stopped = threading.Event()  # its processes have ended
+        self._within = shape.inner
+        self._supervision = supervision
+        self._ranks: Future[Ranks] = running()
+        self._lock = threading.Lock()
+        self._lanes = {lane: Serial(f"refit-{name}") for lane in Lane}
+        self._jobs = Serial(f"refit-{name}")
+
+    def job(self, work: Callable[[], Any]) -> Future:
+        """Run `work`, which may make several calls, after this replica's earlier jobs."""
+        future = running()
+        self._jobs.submit(partial(settle, future, work))
+        return future
+
+    def start(self, launcher: Launcher, factory: Callable[[Place], Any]) -> None:
+        """Returns once every rank has built its worker."""
+        settle(self._ranks, lambda: launcher.place(self.coordinates, self._within))
+        self._ranks.result()
+        timeout_s = self._supervision.call_timeout_s
+        self.pids = self.run(Lane.SERVE, Rank.identify)
+        [address] = self.submit(Lane.SERVE, {0: request(Lane.SERVE, Rank.listen, timeout_s)}).result()
+        build = partial(request, Lane.SERVE, Rank.build, factory, self.name, self.points)
+        built = self.submit(Lane.SERVE, {rank: build(rank, address, timeout_s) for rank in range(len(self.points))})
+        built.result()
+        # Only now: loading a large library can hold the interpreter for longer than a ping may take.
+        threading.Thread(target=self._watch, name=f"refit-{self.name}", daemon=True).start()
+
+    def run(self, lane: Lane, function: Callable[..., Any], *args: Any) -> list:
+        """Call `function(rank, *args)` on every rank and wait."""
+        return self.submit(lane, dict.fromkeys(range(len(self.points)), request(lane, function, *args))).result()
+
+    def submit(self, lane: Lane, requests: Mapping[int, bytes]) -> Future[list]:
+        """Send each rank its request once the lane's earlier calls have ended on all ranks."""
+        future = running()
+        self._lanes[lane].submit(partial(self._exchange, requests, future))
+        return future
+
+    def retire(self, why: str) -> None:
+        """Let the calls under way end and the workers close, for a few seconds at most, then stop. Does not wait."""
+
+        def close_then_stop() -> None:
+            if self.pids:
+                closing = dict.fromkeys(range(len(self.points)), request(Lane.SERVE, Rank.close))
+                with suppress(RefitError, TimeoutError):
+                    self.submit(Lane.SERVE, closing).result(_CLOSE_S)
+            self.stop(why)
+
+        threading.Thread(target=close_then_stop, name=f"refit-{self.name}", daemon=True).start()
+
+    def stop(self, why: str) -> bool:
+        """Fail all calls and end the processes in the background. False if that had already begun."""
+        with self._lock:
+            if self.lost.done():
+                return False
+            self.lost.set_result(why)
+        for serial in (*self._lanes.values(), self._jobs):
+            serial.end()
+        threading.Thread(target=self._end_processes, name=f"refit-{self.name}", daemon=True).start()
+        return True
+
+    def _end_processes(self) -> None:
+        try:
+            if self._ranks.exception(self._supervision.call_timeout_s) is None:
+                self._ranks.result().stop()
+        finally:
+            self.stopped.set()
+
+    def _evict(self, why: str) -> None:
+        if self.stop(why):
+            log.warning("%s is evicted: %s.", self.name, why)
+
+    def _exchange(self, requests: Mapping[int, bytes], future: Future[list]) -> None:
+        values: dict[int, Any] = {}
+        failure: list[RefitError] = []
+
+        def take(rank: int, reply: bytes) -> None:
+            try:
+                values[rank] = outcome(reply, self.name if len(self.points) == 1 else f"{self.name} rank {rank}")
+            except RefitError as error:
+                failure.append(error)
+
+        def report_early() -> None:
+            # Others may be stuck in a collective with the rank that failed: do not keep its error until they give up.
+            # A rank also fails when its peer dies, and that is a loss, so first see that all are alive.
+            if failure and not future.done() and (len(self.points) == 1 or self._ping()):
+                future.set_exception(failure[0])
+
+        self._gather(requests, self._supervision.call_timeout_s, "did not end a call", take, report_early)
+        if future.done():
+            return
+        if len(values) == len(requests):
+            future.set_result([values[rank] for rank in requests])
+        else:
+            future.set_exception(LostError(f"{self.name} is out of service: {self.lost.result()}."))
+
+    def _watch(self) -> None:
+        while not wait([self.lost], _TICK_S * 2).done:
+            self._ping()
+
+    def _ping(self) -> bool:
+        pings = dict.fromkeys(range(len(self.points)), PING)
+        self._gather(pings, self._supervision.frozen_after_s, "is frozen or cut off: it answered no ping")
+        return not self.lost.done()
+
+    def _gather(
+        self,
+        requests: Mapping[int, bytes],
+        timeout_s: float,
+        late: str,
+        take: Callable[[int, bytes], None] = lambda rank, reply: None,
+        then: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Send, and `take` each reply, until all have come or the replica is lost."""
+        if self.lost.done():
+            return
+        waiting = {self._send(rank, message): rank for rank, message in requests.items()}
+        waited_s = 0.0  # counted in ticks, so that a driver that was itself suspended evicts nobody
+        while waiting and not self.lost.done():
+            either: Sequence[Future] = [*waiting, self.lost]
+            done = wait(either, _TICK_S, FIRST_COMPLETED).done - {self.lost}
+            for reply in sorted(done, key=waiting.__getitem__):
+                rank = waiting.pop(reply)
+                if (error := reply.exception()) is None:
+                    take(rank, reply.result())
+                else:
+                    first_line = str(error).strip().partition("\n")[0]
+                    self._evict(f"rank {rank} died ({first_line.rstrip('.')})")
+            then()
+            waited_s += 0 if done else _TICK_S
+            if waiting and waited_s >= timeout_s:
+                self._evict(f"rank {min(waiting.values())} {late} in {timeout_s:g} s")
+
+    def _send(self, rank: int, message: bytes) -> Future[bytes]:
+        try:
+            return self._ranks.result().send(rank, message)
+        except Exception as error:
+            failed = running()
+            failed.set_exception(error)
+            return failed
