@@ -1,0 +1,127 @@
+"""Weights as they are, with an optional selection and cast."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+
+import torch
+
+from refit.pipeline.errors import ConfigError, WeightsError
+from refit.pipeline.shard import Captured, Shard
+from refit.pipeline.stage import Stage
+from refit.stages.weights.documents import read_documents, with_config
+from refit.stages.weights.locations import locate
+from refit.stages.weights.patterns import Patterns
+from refit.stages.weights.sources import Source, read
+from refit.stages.weights.ties import find_ties
+
+_FLOATS = {
+    torch.bfloat16: ("bfloat16", "bf16"),
+    torch.float16: ("float16", "fp16", "f16", "half"),
+    torch.float32: ("float32", "fp32", "f32", "float"),
+    torch.float64: ("float64", "fp64", "f64", "double"),
+}
+_SCALES = ("weight_scale", "_scale_inv", "input_scale")  # of quantised weights, which a cast would spoil
+
+
+class Capture(Stage):
+    """Finds this rank's tensors and their checkpoint names, without copying them.
+
+    Args:
+        dtype: cast floating-point tensors of 16 bits or more to this before the diff.
+        keep: patterns of names that `dtype` leaves exact.
+        include: patterns of the names to publish; all, if there is none.
+        exclude: patterns of names to leave out.
+        files: a folder or hub id whose config and tokenizer travel, where the weights bring none or other ones.
+    """
+
+    def __init__(
+        self,
+        dtype: str | torch.dtype | None = None,
+        keep: str | Iterable[str] = (),
+        include: str | Iterable[str] = (),
+        exclude: str | Iterable[str] = (),
+        files: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.dtype = None if dtype is None else _float(dtype)
+        self.keep = Patterns("capture.keep", keep)
+        self.include = Patterns("capture.include", include)
+        self.exclude = Patterns("capture.exclude", exclude)
+        self.files = files
+        self._given: Mapping[str, bytes] | None = None
+        self._documents: tuple[object, Mapping[str, bytes]] = (None, {})
+
+    def __call__(self, weights: object) -> Captured:
+        source = self._read(weights)
+        shards = self._prepared(source.shards)
+        if source.shards and not shards and source.later is None and not _distributed():
+            raise WeightsError(
+                f"capture.include={self.include} and capture.exclude={self.exclude} leave no tensor. A pattern must "
+                f"match a whole name, such as {source.shards[0].name!r}; `*` stands for any part."
+            )
+        ties = {} if source.aliases is None else find_ties(shards, source.aliases)
+        if ties:
+            shards = [shard for shard in shards if shard[0] not in ties]
+        files = self._files(source.files)
+        if source.later is None:
+            return Captured([shards], ties, files)
+        # The core copies a bucket of an iterator whole, so what is steady goes one tensor at a time.
+        buckets: Iterator[list[Shard]] = chain(([shard] for shard in shards), map(self._prepared, source.later))
+        return Captured(filter(None, buckets), ties, files)
+
+    def _read(self, weights: object) -> Source:
+        return read(weights)
+
+    def _prepared(self, shards: list[Shard]) -> list[Shard]:
+        include, exclude, keep, dtype = self.include, self.exclude, self.keep, self.dtype
+        if include:
+            shards = [shard for shard in shards if include[shard[0]]]
+        if exclude:
+            shards = [shard for shard in shards if not exclude[shard[0]]]
+        if dtype is None:
+            return shards
+        others = _FLOATS.keys() - {dtype}
+        return [
+            Shard(name, tensor, shape, offset, dtype)
+            if own is None and tensor.dtype in others and not keep[name] and not name.endswith(_SCALES)
+            else shard
+            for shard in shards
+            for name, tensor, shape, offset, own in (shard,)
+        ]
+
+    def _files(self, own: Mapping[str, bytes]) -> Mapping[str, bytes]:
+        known, files = self._documents
+        if known == own:
+            return files
+        if self._given is None:
+            self._given = {} if self.files is None else _documents(self.files)
+        # The weights' own config describes them best; the tokenizer is the user's to choose.
+        files = {**own, **self._given, **{name: own[name] for name in ("config.json",) if name in own}}
+        files = with_config(files, **changes) if (changes := self._config()) else files
+        self._documents = own, files
+        return files
+
+    def _config(self) -> dict[str, object]:
+        """What this capture changes in config.json."""
+        return {} if self.dtype is None else {"dtype": _FLOATS[self.dtype][0]}
+
+
+def _float(given: object) -> torch.dtype:
+    spelled = str(given).lower().removeprefix("torch.")
+    for dtype, names in _FLOATS.items():
+        if spelled in names:
+            return dtype
+    legal = ", ".join(names[0] for names in _FLOATS.values())
+    raise ConfigError(f"capture.dtype is {given!r}; it can be {legal} or null. For FP8 with scales use capture=fp8.")
+
+
+def _documents(source: str | os.PathLike[str]) -> dict[str, bytes]:
+    folder = locate(source, weights=False)
+    if files := read_documents(folder) if folder.is_dir() else None:
+        return files
+    raise ConfigError(f"capture.files is {str(folder)!r}, which is not a folder with a config.json or a tokenizer.")
+
+
+def _distributed() -> bool:
+    """Among several ranks, one may well hold none of the tensors selected."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -1,0 +1,182 @@
+"""Engines that transform their weights: patches go into a host mirror, and the engine's own loader reads that."""
+
+import mmap
+import os
+import re
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from math import prod
+from typing import TypeAlias
+
+import torch
+
+from refit.pipeline.dtypes import DTYPES
+from refit.pipeline.engine import Change, Engine
+from refit.pipeline.errors import ConfigError, InstallError, WeightsError
+from refit.pipeline.schema import Schema, listed
+from refit.pipeline.shard import Shard
+from refit.stages.weights.checkpoints import open_checkpoint
+
+Needs: TypeAlias = Callable[[str, tuple[int, ...]], bool | tuple[slice, ...]]
+_LAYER = re.compile(r"(?:.*?\.)??\d+(?=\.)")
+
+
+def same_layer(name: str) -> str:
+    """The name up to its first number. All the tensors outside numbered layers count as one more layer."""
+    layer = _LAYER.match(name)
+    return layer[0] if layer else ""
+
+
+class MirrorEngine(Engine):
+    """Keeps what this rank needs of the checkpoint in host memory, and hands `load` whatever changed.
+
+    Args:
+        load: called in the pause with a list of (checkpoint name, tensor). It must copy what it keeps, and change
+            nothing that it is given. The first install gives it everything.
+        needs: given a name and its shape, whether this rank needs that tensor, or the slices of it that it needs.
+            `load` still gets whole shapes, with zeros outside the slices; rows of zeros take no memory.
+        companions: tensors for which it returns equal values always come in one call, if any of them changed.
+        bucket_bytes: about the most that one call is given. Companions are never parted.
+        initial: the checkpoint that the engine has loaded, as a path or tensors. With it the first install fetches
+            only what differs, and can be undone.
+
+    To pause and resume the engine, subclass this and override `pause` and `resume`.
+    """
+
+    def __init__(
+        self,
+        load: Callable[[list[tuple[str, torch.Tensor]]], object],
+        *,
+        needs: Needs | None = None,
+        companions: Callable[[str], Hashable] = same_layer,
+        bucket_bytes: int | None = None,
+        initial: str | os.PathLike[str] | Mapping[str, torch.Tensor] | None = None,
+    ) -> None:
+        if bucket_bytes is not None and bucket_bytes < 1:
+            raise ConfigError(f"bucket_bytes is {bucket_bytes}; give a positive number, or None for a single call.")
+        self.load = load
+        self.needs = needs
+        self.companions = companions
+        self.bucket_bytes = bucket_bytes
+        self.initial = initial
+        self._lock = threading.Lock()
+        self._schema: Schema | None = None
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._shards: list[Shard] = []
+        self._groups: list[list[str]] = []
+        self._blank: set[str] = set()  # names whose mirror began as zeros, not as what the engine held
+        self._owed: set[str] = set()  # names for which the engine may not hold what the mirror does
+        self._given: set[str] = set()  # names that `load` has seen
+
+    def shards(self, schema: Schema) -> Sequence[Shard]:
+        with self._lock:
+            if schema is not self._schema and schema != self._schema:
+                self._allocate(schema)
+            self._schema = schema
+            return self._shards
+
+    def ignores(self, name: str) -> bool:
+        return name not in self._tensors
+
+    def refresh(self, change: Change) -> None:
+        assert self._schema is not None
+        changed = set(change.names)
+        changed |= {alias for alias, name in self._schema.ties.items() if name in changed}
+        self._owed |= changed & self._tensors.keys()
+        if change.version is None:
+            if lost := self._given & self._blank:
+                raise InstallError(
+                    f"The engine's first weights cannot be put back ({listed(sorted(lost), 3)}), as the mirror never "
+                    "had them. Install again; to make a first install undoable, give MirrorEngine initial=."
+                )
+            due = set(self._given)
+        else:
+            due = set(self._owed)
+        for bucket in self._buckets(due):
+            self._given.update(bucket)
+            self._owed.update(bucket)
+            self.load([(name, self._tensors[name].detach()) for name in bucket])
+        self._owed -= {name for group in self._groups if not due.isdisjoint(group) for name in group}
+
+    def close(self) -> None:
+        self._schema, self._tensors, self._shards = None, {}, []
+
+    def _buckets(self, due: Collection[str]) -> Iterator[list[str]]:
+        bucket: list[str] = []
+        filled = 0
+        for group in self._groups:
+            if any(name in due for name in group):
+                size = sum(self._tensors[name].nbytes for name in group)
+                if bucket and self.bucket_bytes is not None and filled + size > self.bucket_bytes:
+                    yield bucket
+                    bucket, filled = [], 0
+                bucket, filled = bucket + group, filled + size
+        if bucket:
+            yield bucket
+
+    def _allocate(self, schema: Schema) -> None:
+        wanted = {
+            name: self.needs(name, schema.shapes[position]) if self.needs else True
+            for name, position in schema.index.items()
+        }
+        wanted = {name: box for name, box in sorted(wanted.items()) if box is not False and box is not None}
+        self._check(schema, wanted)
+        start = open_checkpoint(self.initial)[0] if isinstance(self.initial, str | os.PathLike) else self.initial or {}
+        stored = _zeros(schema, sorted({schema.index[name] for name in wanted}))
+        tensors = {name: stored[schema.index[name]] for name in wanted}
+        shards, blank, groups = [], set(), dict[Hashable, list[str]]()
+        for name, box in wanted.items():
+            whole = tensors[name]
+            where, offset = _box(name, box, whole.shape)
+            shards.append(Shard(name, whole[where], tuple(whole.shape), offset))
+            first = start.get(name, start.get(schema.names[schema.index[name]]))
+            if first is not None and (first.shape, first.dtype) == (whole.shape, whole.dtype):
+                whole[where].copy_(first.detach()[where])
+            else:
+                blank.add(name)
+            groups.setdefault(self.companions(name), []).append(name)
+        self._tensors, self._shards, self._groups = tensors, shards, list(groups.values())
+        self._blank, self._owed, self._given = blank, set(tensors), self._given & tensors.keys()
+
+    def _check(self, schema: Schema, wanted: Collection[str]) -> None:
+        """A loader keeps its old value for what it is not given, so what is missing must be refused here."""
+        scaled = {name.rpartition(".")[0] for name in schema.names if "scale" in name.rpartition(".")[2]}
+        bare = [
+            name
+            for name in wanted
+            if schema.dtypes[schema.index[name]].startswith(("F8_E4", "F8_E5"))
+            and len(schema.shapes[schema.index[name]]) > 1
+            and name.rpartition(".")[0] not in scaled
+        ]
+        if bare:
+            raise WeightsError(
+                f"FP8 weights were published without their scales: {listed(map(repr, bare))}. Nothing was written. "
+                "Publish each weight's scale beside it, as capture=fp8 does."
+            )
+
+
+def _zeros(schema: Schema, positions: Sequence[int]) -> dict[int, torch.Tensor]:
+    """Views of one anonymous map, whose pages take memory only once they are written."""
+    sizes = [-(-int(schema.nbytes[position]) // 64) * 64 for position in positions]
+    pages = mmap.mmap(-1, sum(sizes) + 64, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    tensors, start = {}, 0
+    for position, size in zip(positions, sizes, strict=True):
+        shape, dtype = schema.shapes[position], DTYPES[schema.dtypes[position]]
+        if size:
+            tensors[position] = torch.frombuffer(pages, dtype=dtype, count=prod(shape), offset=start).view(shape)
+        else:
+            tensors[position] = torch.empty(shape, dtype=dtype, device="cpu")
+        start += size
+    return tensors
+
+
+def _box(name: str, box: object, shape: Sequence[int]) -> tuple[tuple[slice, ...], tuple[int, ...]]:
+    where = () if box is True else box
+    if (
+        not isinstance(where, tuple)
+        or len(where) > len(shape)
+        or not all(isinstance(part, slice) and part.step in (None, 1) for part in where)
+    ):
+        raise ConfigError(f"needs gave {box!r} for {name!r} {tuple(shape)}. Give True, False or a tuple of slices.")
+    starts = tuple(part.indices(size)[0] for part, size in zip(where, shape, strict=False))
+    return where, starts + (0,) * (len(shape) - len(starts))

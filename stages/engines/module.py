@@ -1,0 +1,128 @@
+"""A torch module, a mapping of tensors or a list of shards as an engine, written in place."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from refit.pipeline.engine import Change, Engine
+from refit.pipeline.errors import ConfigError, WeightsError
+from refit.pipeline.schema import Schema, listed
+from refit.pipeline.shard import Shard
+from refit.stages.engines.watched import Watch, Watched
+from refit.stages.weights import pretrained
+from refit.stages.weights.boxes import boxes, resolved, shards_of
+from refit.stages.weights.modules import EXTRA_STATE, Walk, bare_name
+
+
+def as_engine(target: object) -> Engine:
+    """The engine that writes into `target`."""
+    if isinstance(target, Engine):
+        return target
+    if isinstance(target, nn.Module):
+        return ModuleEngine(target)
+    if type(target).__name__ == "ContinuousBatchingManager":
+        from refit.stages.engines.batching import ContinuousBatching
+
+        return ContinuousBatching(target)
+    if isinstance(target, Mapping):
+        return MappingEngine(target)
+    if isinstance(target, Sequence) and not isinstance(target, str) and all(isinstance(s, Shard) for s in target):
+        return _ShardsEngine(target)
+    raise ConfigError(
+        f"Cannot install into a {type(target).__name__}. Give a module, a mapping of names to tensors, "
+        "a list of refit.Shard, or a refit.Engine."
+    )
+
+
+class ModuleEngine(Watched):
+    """A module's parameters and persistent buffers. A transformers model takes what `from_pretrained` would read."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self._ignored: set[str] = set()
+        self._sharded: list[Any] = []
+
+    def ignores(self, name: str) -> bool:
+        return name in self._ignored
+
+    def refresh(self, change: Change) -> None:
+        for module in self._sharded:  # FSDP keeps a gathered copy after a forward pass
+            module.reshard()
+
+    def _find(self, schema: Schema) -> tuple[list[Shard], Watch]:
+        walk = Walk(self.module)
+        self._check(walk)
+        self._sharded = walk.sharded
+        if pretrained.is_pretrained(walk.root):
+            links, self._ignored = pretrained.loaded_links(walk.root, walk.tensors, schema)
+            found = [s for name, value in walk.tensors.items() for s in pretrained.linked(name, value, links[name])]
+        else:
+            found = _under_published_names(walk.tensors, schema)
+        return found, Watch(walk.holders, walk.tensors.values())
+
+    def _check(self, walk: Walk) -> None:
+        if walk.adapted:
+            raise WeightsError(
+                f"The model has active PEFT adapters, at {next(iter(walk.adapted)).rstrip('.')!r} first, which would "
+                "act on top of the published weights. Give model.unload(), or model.state_dict() on both sides."
+            )
+        if not walk.custom:
+            return
+        own = {s for value in chain(self.module.parameters(), self.module.buffers()) for s in _storages("", value)}
+        if copies := [name for name in walk.custom if not own.issuperset(_storages(name, walk.tensors[name]))]:
+            raise WeightsError(
+                f"The module's state dict has copies, not its memory, for {listed(map(repr, copies))}. Writing them "
+                "would change nothing. Use a MirrorEngine whose loader calls load_state_dict."
+            )
+
+
+class MappingEngine(Watched):
+    """The tensors of a mapping. They are written in place; the mapping itself is never changed."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
+        self.tensors = tensors
+        self._names: list[str] = []
+
+    def _moved(self) -> bool:
+        return list(self.tensors) != self._names or super()._moved()
+
+    def _find(self, schema: Schema) -> tuple[list[Shard], Watch]:
+        self._names = list(self.tensors)
+        if odd := [name for name in self._names if not isinstance(name, str)]:
+            raise WeightsError(f"A tensor's name must be a string, but one is {odd[0]!r:.60}.")
+        tensors = {name: value for name, value in self.tensors.items() if not name.endswith(EXTRA_STATE)}
+        found = _under_published_names(tensors, schema)
+        return found, Watch([self.tensors], tensors.values())
+
+
+class _ShardsEngine(Watched):
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        super().__init__()
+        self._given = list(shards)
+
+    def _find(self, schema: Schema) -> tuple[list[Shard], Watch]:
+        found = [shard for given in self._given for shard in resolved(given)]
+        return found, Watch([], [shard.tensor for shard in self._given])
+
+
+def _under_published_names(tensors: Mapping[str, object], schema: Schema) -> list[Shard]:
+    """A wrapper's marks in a name are dropped, unless the version has them too."""
+
+    def published(name: str) -> str:
+        if name in schema.index:
+            return name
+        spelled = bare = bare_name(name)
+        while spelled not in schema.index and spelled.startswith("module."):
+            spelled = spelled.removeprefix("module.")
+        return spelled if spelled in schema.index else bare
+
+    return [shard for name, value in tensors.items() for shard in shards_of(published(name), value)]
+
+
+def _storages(name: str, value: object) -> list[int]:
+    return [view.untyped_storage().data_ptr() for _, view in boxes(name, value).held]

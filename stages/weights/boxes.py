@@ -1,0 +1,159 @@
+"""The boxes of a tensor that this rank holds: all of a plain tensor, the local part of a DTensor or of a flat shard."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from refit.pipeline.errors import WeightsError
+from refit.pipeline.shard import Shard
+
+Index: TypeAlias = tuple[int, ...]
+Runs: TypeAlias = tuple[tuple[int, int], ...]  # (start, length) along one global dimension, in local order
+
+
+class Boxes(NamedTuple):
+    """A tensor's global shape, and each box held here as (offset, view). A rank may hold none."""
+
+    shape: Index
+    held: Sequence[tuple[Index, torch.Tensor]]
+
+
+@cache
+def is_dtensor(kind: type) -> bool:
+    # By name, because importing torch.distributed.tensor takes a second.
+    return any(base.__name__ == "DTensor" and base.__module__.startswith("torch.") for base in kind.__mro__)
+
+
+def plain(name: str, tensor: object) -> torch.Tensor:
+    """`tensor`'s memory as an ordinary tensor outside autograd."""
+    if not isinstance(tensor, torch.Tensor):
+        raise WeightsError(f"{name!r} is a {type(tensor).__name__}, not a torch tensor. Convert it or leave it out.")
+    kind = type(tensor)
+    if kind is not torch.Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise WeightsError(f"{name!r} is not initialised yet. Run the lazy module once first.")
+        if hasattr(tensor, "ds_id") and not tensor.numel():
+            raise WeightsError(f"{name!r} is partitioned by ZeRO-3. Pass an iterator that gathers each parameter.")
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or kind.__name__ == "ShardedTensor":
+            raise WeightsError(f"{name!r} is a {kind.__name__}, whose memory is not its values. Pass a plain tensor.")
+    if tensor.is_meta:
+        raise WeightsError(f"{name!r} is on the meta device and has no memory. Load it, or turn off offloading.")
+    if tensor.layout is not torch.strided or tensor.is_quantized:
+        raise WeightsError(f"{name!r} is sparse or packed ({tensor.layout}, {tensor.dtype}). Pass a dense tensor.")
+    detached = tensor.detach()
+    return detached if type(detached) is torch.Tensor else detached.as_subclass(torch.Tensor)
+
+
+def boxes(name: str, value: object) -> Boxes:
+    if isinstance(value, Boxes):
+        return value
+    if is_dtensor(type(value)):  # type: ignore[arg-type]
+        return _local_boxes(name, value)
+    tensor = plain(name, value)
+    return Boxes(tuple(tensor.shape), [((0,) * tensor.ndim, tensor)])
+
+
+def shards_of(name: str, value: object) -> list[Shard]:
+    """What this rank holds of a tensor, a DTensor or `Boxes`, under `name`."""
+    if not isinstance(value, Boxes) and not is_dtensor(type(value)):  # type: ignore[arg-type]
+        return [Shard(name, plain(name, value))]
+    shape, held = boxes(name, value)
+    return [Shard(name, view, shape, offset) for offset, view in held]
+
+
+def resolved(shard: Shard) -> list[Shard]:
+    """A user's own `Shard`, whose tensor may be a parameter or a DTensor, as plain ones."""
+    name, tensor, shape, offset, dtype = shard
+    if not is_dtensor(type(tensor)):
+        return [Shard(name, plain(name, tensor), shape, offset, dtype)]
+    own, held = _local_boxes(name, tensor)
+    start = offset or (0,) * len(own)
+    if len(start) != len(own):
+        raise WeightsError(f"A shard of {name!r} has {len(own)} dimensions, but its offset is {start}.")
+    return [Shard(name, view, shape or own, tuple(map(int.__add__, start, at)), dtype) for at, view in held]
+
+
+def flat_boxes(flat: torch.Tensor, start: int, shape: Index) -> Iterator[tuple[Index, torch.Tensor]]:
+    """Cut `flat`, the elements from `start` on of a row-major tensor of `shape`, into boxes."""
+    if not shape:
+        yield (), flat.view(())
+        return
+    row = prod(shape[1:])
+    while flat.numel():
+        index, within = divmod(start, row)
+        if within or flat.numel() < row:
+            count = min(row - within, flat.numel())
+            for offset, view in flat_boxes(flat[:count], within, shape[1:]):
+                yield (index, *offset), view.unsqueeze(0)
+        else:
+            count = flat.numel() // row * row
+            yield (index,) + (0,) * (len(shape) - 1), flat[:count].view(-1, *shape[1:])
+        flat, start = flat[count:], start + count
+
+
+def _local_boxes(name: str, tensor: Any) -> Boxes:
+    mesh, shape = tensor.device_mesh, tuple(tensor.shape)
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise WeightsError(
+            f"{name!r} is placed {tensor.placements}: a Partial tensor holds addends, not values. "
+            "Redistribute it to Shard or Replicate first."
+        )
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return Boxes(shape, [])
+    local = tensor._local_tensor
+    local = plain(name, local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local)
+    expected, places = _places(shape, tuple(tensor.placements), tuple(mesh.shape), tuple(coordinate))
+    if not prod(shape):
+        return Boxes(shape, [((0,) * len(shape), local.reshape(shape))])
+    if local.shape != expected and (local.numel() or prod(expected)):
+        raise WeightsError(
+            f"{name!r} is {shape} placed {tensor.placements}, so this rank should hold {expected}, but it holds "
+            f"{tuple(local.shape)}. For uneven shards, give DTensor.from_local the global shape= and stride=."
+        )
+    return Boxes(shape, [(offset, local if len(places) == 1 else local[where]) for offset, where in places])
+
+
+@lru_cache(maxsize=4096)
+def _places(
+    shape: Index, placements: tuple[Any, ...], sizes: Index, coordinate: Index
+) -> tuple[Index, list[tuple[Index, tuple[slice, ...]]]]:
+    """The local shape, and for each box that is not empty its global offset and its slices of the local tensor."""
+    runs: list[Runs] = [((0, size),) for size in shape]
+    for placement, size, index in zip(placements, sizes, coordinate, strict=True):
+        if placement.is_replicate():
+            continue
+        # A strided shard cuts the dimension into `split_factor` parts and takes this rank's chunk of each.
+        factor = int(getattr(placement, "split_factor", 1))
+        parts = (_chunk(runs[placement.dim], factor, part) for part in range(factor))
+        runs[placement.dim] = tuple(run for part in parts for run in _chunk(part, size, index))
+    along = [_joined(dimension) for dimension in runs]
+    places = [(tuple(start for start, _ in box), tuple(where for _, where in box)) for box in product(*along)]
+    return tuple(sum(length for _, length in dimension) for dimension in runs), places
+
+
+def _chunk(runs: Runs, count: int, index: int) -> Runs:
+    """Chunk `index` of `count`, cut as torch.chunk does, of the positions that `runs` lists."""
+    step = -(-sum(length for _, length in runs) // count)
+    low, kept = index * step, []
+    for start, length in runs:
+        first, last = max(low, 0), min(low + step, length)
+        if first < last:
+            kept.append((start + first, last - first))
+        low -= length
+    return tuple(kept)
+
+
+def _joined(runs: Runs) -> list[tuple[int, slice]]:
+    """Each stretch of adjacent runs, as its global start and its local slice."""
+    stretches: list[tuple[int, slice]] = []
+    local, end = 0, None
+    for start, length in runs:
+        first, where = stretches.pop() if start == end else (start, slice(local, local))
+        local, end = local + length, start + length
+        stretches.append((first, slice(where.start, local)))
+    return stretches
