@@ -45,7 +45,7 @@ bench: $(VENV)/.dev  ## measure beside the alternatives, and draw the charts
 $(VENV)/.torch: constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
-	"$(BIN)/python" -m pip install --quiet --no-deps --no-compile -c constraints.txt torch uv
+	"$(BIN)/python" -m pip install --quiet --no-deps -c constraints.txt torch uv
 	@touch "$@"
 
 $(VENV)/.refit: $(VENV)/.torch pyproject.toml

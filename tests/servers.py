@@ -77,8 +77,13 @@ def seaweedfs() -> Iterator[str]:
             *("-s3", f"-s3.config={folder}/s3.json", "-s3.port.iceberg=0"),
             *(f"-{name}={port}" for name, port in ports.items()),
         ]
-        with _serve(command, ports["s3.port"], folder) as endpoint:
-            yield endpoint
+        try:
+            with _serve(command, ports["s3.port"], folder) as endpoint:
+                yield endpoint
+        finally:
+            for port in ports.values():
+                for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                    leftover.unlink()
 
 
 @contextmanager
@@ -94,7 +99,8 @@ def _serve(command: list[str], port: int, folder: str) -> Iterator[str]:
             try:
                 if not client.list_buckets()["Buckets"]:
                     client.create_bucket(Bucket=BUCKET)
-                client.put_object(Bucket=BUCKET, Key="ready", Body=b"SeaweedFS makes its volumes at the first write.")
+                for key in ("ready", "warm"):  # a new SeaweedFS holds its second write back for 13 s
+                    client.put_object(Bucket=BUCKET, Key=key, Body=b"x")
                 break
             except (BotoCoreError, ClientError) as error:
                 if server.poll() is not None or time.monotonic() > deadline:
