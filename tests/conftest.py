@@ -9,7 +9,7 @@ import pytest
 
 from tests import servers
 
-pytest.register_assert_rewrite("tests.stages.stores.contract", "tests.stages.stores.s3_contract")
+pytest.register_assert_rewrite(*(f"tests.stages.stores.{kind}contract" for kind in ("", "s3_", "tensor_")))
 
 # Bound but never listening: an S3 client that a test forgot to point at a server is refused here.
 _nowhere = socket.socket()

@@ -16,8 +16,9 @@ attempts: 8               # of one request, within timeout_s
 host: null                # this client's address; null takes the one that routes to the master
 protocol: tcp
 devices: ""
-segment_bytes: 1073741824 # the memory that a writer lends
+segment_bytes: null       # the memory that a writer lends; null is 1 GiB, and only if the cluster has none
 pin: false                # true makes a put fail when the store is full, where it would evict
+admin_port: 9003          # the master's --metrics_port, for listing
 
 schemes:
   file:
@@ -41,3 +42,4 @@ schemes:
     devices: ${store.devices}
     segment_bytes: ${store.segment_bytes}
     pin: ${store.pin}
+    admin_port: ${store.admin_port}
