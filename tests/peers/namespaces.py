@@ -1,0 +1,50 @@
+"""Network namespaces of the tests' own: hosts that reach nothing but each other."""
+
+import ctypes
+import os
+import subprocess
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_CLONE_NEWNET = 0x40000000
+
+
+def ip(*arguments: str) -> None:
+    subprocess.run(["ip", *arguments], check=True, timeout=30)
+
+
+@contextmanager
+def namespace() -> Iterator[str]:
+    """The name of a new host that has only loopback."""
+    name = f"refit-{uuid.uuid4().hex[:8]}"
+    ip("netns", "add", name)
+    try:
+        ip("-n", name, "link", "set", "lo", "up")
+        yield name
+    finally:
+        ip("netns", "delete", name)
+
+
+@contextmanager
+def inside(name: str) -> Iterator[None]:
+    """Move this thread, and so the threads and processes that it starts, to that host."""
+
+    def enter(descriptor: int) -> None:
+        if ctypes.CDLL(None, use_errno=True).setns(descriptor, _CLONE_NEWNET):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{name}") as away:
+        enter(away.fileno())
+        try:
+            yield
+        finally:
+            enter(home.fileno())
+
+
+def join(first: str, second: str, device: str, addresses: tuple[str, str]) -> None:
+    """A cable between two hosts, named `device` on both."""
+    ip("link", "add", device, "netns", first, "type", "veth", "peer", "name", device, "netns", second)
+    for host, address in zip((first, second), addresses, strict=True):
+        ip("-n", host, "address", "add", f"{address}/24", "dev", device)
+        ip("-n", host, "link", "set", device, "up")
