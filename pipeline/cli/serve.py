@@ -1,0 +1,47 @@
+"""Run the control plane until it is interrupted.
+
+    refit serve                                   on 127.0.0.1:8001
+    refit serve control.address=0.0.0.0:8001 control.token_file=token cert_file=cert.pem key_file=key.pem
+
+Trainers and generators reach it with announce=grpc control.address=HOST:PORT. ModelExpress's clients can use it too.
+"""
+
+import resource
+import signal
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from refit.stages.control.server import Server
+from refit.stages.control.settings import Address
+
+DEFAULT_ADDRESS = "127.0.0.1:8001"
+
+
+def run(config: DictConfig) -> None:
+    address = Address.parse(config.control.address or DEFAULT_ADDRESS)
+    state = Path(config.state or f"refit-control-{address.port}.sqlite").expanduser().absolute()
+    with suppress(ValueError, OSError):  # each generator holds a socket, and the usual soft limit is 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    with Server(
+        str(address),
+        state=state,
+        token=config.control.token,
+        token_file=config.control.token_file,
+        cert_file=config.cert_file,
+        key_file=config.key_file,
+        allow_anonymous=config.allow_anonymous,
+        metrics_address=config.metrics_address,
+        max_message_bytes=config.max_message_bytes,
+        forget_after_s=config.forget_after_s,
+    ) as server:
+        print(f"Serving on {server.address}, with its state in {state}", flush=True)
+        if server.metrics_address:
+            print(f"Metrics at http://{server.metrics_address}/metrics", flush=True)
+        with suppress(KeyboardInterrupt):
+            while not stop.wait(1.0):  # a signal that another thread received is handled only between waits
+                pass

@@ -1,0 +1,170 @@
+"""The client of the control plane."""
+
+import secrets
+import weakref
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, Self, TypeVar
+
+from refit.pipeline.entry import Entry
+from refit.pipeline.errors import ConfigError
+from refit.pipeline.store import Store
+from refit.protos import control_pb2 as pb
+from refit.stages.control.catalog import Catalog
+from refit.stages.control.connection import Connection
+from refit.stages.control.keeper import CALL_S
+from refit.stages.control.lease import Lease
+from refit.stages.control.records import Advert, GeneratorStatus, Source, Status
+from refit.stages.control.settings import File, period
+from refit.stages.control.watch import Watch
+from refit.stages.control.worker import Worker
+
+PATIENCE_S = 30.0  # a server that is away for longer is not just restarting
+_STATES = {pb.WORKER_STATE_READY: "ready", pb.WORKER_STATE_STALE: "stale", pb.WORKER_STATE_CLOSED: "closed"}
+_Held = TypeVar("_Held", Worker, Watch, Lease)
+
+
+class Control:
+    """Thread-safe, and connects on first use. A server that is down gives `StoreError`, a bad token `ConfigError`.
+
+    Calls that a refit depends on wait out a restart of the server, for `timeout_s` or half a minute.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        token: str | None = None,
+        token_file: File | None = None,
+        tls: bool = False,
+        ca_file: File | None = None,
+        ttl_s: float = 15.0,
+        timeout_s: float = PATIENCE_S,
+    ) -> None:
+        self.connection = Connection(address, token, token_file, tls, ca_file)
+        self.address = str(self.connection.address)
+        self.ttl_s = period(ttl_s, "control.ttl_s")
+        if not isinstance(timeout_s, int | float) or not timeout_s > 0:
+            raise ConfigError(f"control.timeout_s is {timeout_s!r}; expected seconds above 0.")
+        self.call_s = min(timeout_s, PATIENCE_S)
+        self._brief_s = min(timeout_s, CALL_S)
+        self._held: weakref.WeakSet[Worker | Watch | Lease] = weakref.WeakSet()
+
+    def store(self, run: str) -> Store:
+        return Catalog(self.connection, run, self.call_s)
+
+    def announce(self, run: str, entry: Entry) -> None:
+        version = pb.Version(
+            run=run,
+            number=entry.number,
+            name=entry.version,
+            digest=entry.manifest.hash,
+            state=pb.VERSION_STATE_READY,
+            committed_s=entry.time_s,
+        )
+        self.connection.call("CreateVersion", version, self._brief_s)
+
+    def release(self, run: str, below: int) -> None:
+        self.connection.call("ReleaseVersions", pb.VersionKey(run=run, number=below), self._brief_s)
+
+    def watch(self, run: str) -> Watch:
+        return self._hold(Watch(self.connection, run))
+
+    def worker(
+        self,
+        run: str,
+        name: str,
+        role: str = "trainer",
+        *,
+        ttl_s: float | None = None,
+        heartbeat_s: float | None = None,
+        background: bool = False,
+    ) -> Worker:
+        """Take `name`, from an earlier holder too. With `background`, the server need not be up yet."""
+        ttl_s = self.ttl_s if ttl_s is None else ttl_s
+        worker = self._hold(Worker(self.connection, run, name, role, ttl_s, heartbeat_s, self.call_s))
+        if not background:
+            try:
+                worker.register()
+            except BaseException:
+                worker.close()
+                raise
+        return worker
+
+    def forget(self, run: str, name: str) -> None:
+        """Drop a worker that will not come back, so that nothing waits for it."""
+        self.connection.call("ForgetWorker", pb.WorkerKey(run=run, name=name), self.call_s, retry=True)
+
+    def status(self, run: str) -> Status:
+        reply = self.connection.call("GetStatus", pb.Run(run=run), self._brief_s)
+        generators = tuple(
+            GeneratorStatus(
+                name=found.name,
+                state=_STATES.get(found.state, "stale"),
+                silent_seconds=found.silent_seconds,
+                **{name: _optional(found.standing, name) for name in pb.Standing.DESCRIPTOR.fields_by_name},
+            )
+            for found in reply.generators
+        )
+        newest = _optional(reply, "newest")
+        return Status(newest and newest.name, newest and newest.number, generators)
+
+    def sources(
+        self, run: str, kind: str | None = None, number: int | None = None, tables: bool = False
+    ) -> list[Source]:
+        """Every advertisement that matches, stale ones too, in one call; sorted by rank, worker and slot."""
+        request = pb.ListSourcesRequest(run=run, kind=kind, number=number, tables=tables)
+        sources = [
+            Source(
+                *(found.key.worker, found.key.incarnation, found.key.serial, found.ready, found.readers),
+                Advert(**{field.name: getattr(found.advert, field.name) for field in fields(Advert)}),
+            )
+            for found in self.connection.call("ListSources", request, self.call_s, retry=True)
+        ]
+        return sorted(sources, key=lambda source: (source.advert.rank, source.worker, source.advert.slot))
+
+    def lease(self, run: str, holder: str, sources: Sequence[Source], ttl_s: float | None = None) -> Lease:
+        """Lease all of `sources` or none: `MissingError` if one is withdrawn, replaced or stale."""
+        request = self._lease(run, holder, ttl_s)
+        for source in sources:
+            request.sources.add(
+                worker=source.worker, incarnation=source.incarnation, slot=source.advert.slot, serial=source.serial
+            )
+        self.connection.call("AcquireLease", request, self.call_s, retry=True)
+        return self._hold(Lease(self.connection, request, self.call_s))
+
+    def lease_version(self, run: str, holder: str, number: int) -> Lease:
+        """Keep clean-up from a version. Never fails: a server that is away is asked again while it is held."""
+        request = self._lease(run, holder, None)
+        request.number = number
+        return self._hold(Lease(self.connection, request, self.call_s))
+
+    def leased(self, run: str) -> set[int]:
+        """The numbers of the versions under a lease."""
+        reply = self.connection.call("ListLeases", pb.Run(run=run), self._brief_s)
+        return {lease.number for lease in reply.leases if lease.HasField("number")}
+
+    def close(self) -> None:
+        for held in list(self._held):
+            (held.release if isinstance(held, Lease) else held.close)()
+        self.connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Control(address={self.address!r})"
+
+    def _hold(self, held: _Held) -> _Held:
+        self._held.add(held)
+        return held
+
+    def _lease(self, run: str, holder: str, ttl_s: float | None) -> pb.Lease:
+        ttl_s = self.ttl_s if ttl_s is None else period(ttl_s, "ttl_s")
+        return pb.Lease(key=pb.LeaseKey(run=run, id=secrets.token_hex(8)), holder=holder, ttl_s=ttl_s)
+
+
+def _optional(message: Any, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None

@@ -1,0 +1,82 @@
+"""One publisher's or subscriber's dealings with the control plane."""
+
+import threading
+from contextlib import ExitStack
+from functools import cached_property
+
+from refit.pipeline.announcer import Standing
+from refit.pipeline.entry import Entry
+from refit.stages.control.client import Control
+from refit.stages.control.keeper import Keeper
+from refit.stages.control.lease import Lease
+from refit.stages.control.watch import Watch
+from refit.stages.control.worker import Worker
+
+
+class Presence:
+    """Each part starts on first use, so ranks other than the leader, and commands that only read, leave no trace."""
+
+    def __init__(self, control: Control, run: str, name: str) -> None:
+        self._control, self._run, self._name = control, run, name
+        self._stack = ExitStack()
+        self._lock = threading.Lock()
+        self._worker: Worker | None = None
+        self._herald: Keeper | None = None
+        self._newest: Entry | None = None
+        self._floor = self._floor_told = 0
+
+    @cached_property
+    def watch(self) -> Watch:
+        watch = self._control.watch(self._run)
+        self._stack.callback(watch.close)
+        return watch
+
+    def announce(self, entry: Entry) -> None:
+        self._newest = entry
+        self._tell_soon()
+
+    def release(self, below: int) -> None:
+        self._floor = below
+        self._tell_soon()
+
+    def acknowledge(self, standing: Standing) -> None:
+        with self._lock:
+            if self._worker is None:
+                self._worker = self._control.worker(self._run, standing.generator, "generator", background=True)
+                self._stack.callback(self._worker.close)
+        self._worker.acknowledge(standing)
+
+    def lease(self, number: int) -> Lease:
+        return self._control.lease_version(self._run, self._name, number)
+
+    def leased(self) -> set[int]:
+        return self._control.leased(self._run)
+
+    def standings(self) -> list[Standing]:
+        """A closed generator counts only for the newest version, which it may have installed as its last act."""
+        status = self._control.status(self._run)
+        newest = self._newest.number if self._newest else status.number
+        return [
+            Standing(each.name, each.version, each.number, each.pause_seconds, each.error, each.state == "ready")
+            for each in status.generators
+            if each.state != "closed" or (each.number is not None and each.number == newest)
+        ]
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _tell_soon(self) -> None:
+        with self._lock:
+            if self._herald is None:
+                trouble = "Cannot announce versions, so generators will find them by polling"
+                self._herald = Keeper(self._control.connection, self._tell, self._control.ttl_s, trouble)
+                self._stack.callback(self._herald.stop)
+        self._herald.poke()
+
+    def _tell(self) -> None:
+        """Also repeated now and then, for a server that has lost its state."""
+        if (entry := self._newest) is not None:
+            self._control.announce(self._run, entry)
+        if (floor := self._floor) != self._floor_told:
+            self._control.release(self._run, floor)
+            self._floor_told = floor
