@@ -1,0 +1,70 @@
+"""A transformers generator that runs continuous batching."""
+
+import secrets
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from refit.pipeline.engine import Change, Engine
+from refit.pipeline.errors import ConfigError
+from refit.pipeline.schema import Schema
+from refit.pipeline.shard import Shard
+from refit.stages.engines.module import as_engine
+
+
+class ContinuousBatching(Engine):
+    """Installs between two steps of a `ContinuousBatchingManager`. Requests in flight go on, with the KV they have.
+
+    With `flush`, no later request reuses KV that older weights computed.
+    """
+
+    def __init__(self, manager: Any, flush: bool = True) -> None:
+        if not hasattr(manager, "pause"):
+            raise ConfigError(
+                f"This {type(manager).__name__} has no pause(). Continuous batching is tested with transformers 5.19: "
+                "pip install -U transformers"
+            )
+        self.manager, self.flush = manager, flush
+        self._weights = as_engine(manager.model)
+        self._held: ExitStack | None = None
+
+    def shards(self, schema: Schema) -> Sequence[Shard]:
+        return self._weights.shards(schema)
+
+    def ignores(self, name: str) -> bool:
+        return self._weights.ignores(name)
+
+    def pause(self) -> None:
+        if self._held is None and self.manager.is_running():  # an engine that is out of service is still held
+            held = ExitStack()
+            held.enter_context(self.manager.pause())
+            self._held = held
+
+    def refresh(self, change: Change) -> None:
+        self._weights.refresh(change)
+        if self.flush and change.names and self.manager.batch_processor is not None:
+            _forget_prefixes(self.manager.batch_processor.cache)
+
+    def resume(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            held.close()
+
+    def close(self) -> None:
+        self._weights.close()
+
+
+def _forget_prefixes(cache: Any) -> None:
+    """Drop the idle blocks, and give those in use hashes that no prompt has.
+
+    A block's hash derives from its parent's, so whatever a running request adds later cannot be matched either.
+    """
+    if not cache.use_prefix_sharing:
+        return
+    cache.evict_cached_blocks()
+    for allocator in cache.cache_allocators.values():
+        ledger = allocator.ledger
+        blocks = {*ledger.block_to_hash, *(table[0] for table in allocator.block_table.values() if table)}
+        ledger.hash_to_block.clear()
+        for block in blocks:
+            ledger.register_new_hash(block, secrets.randbits(63))
