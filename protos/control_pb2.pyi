@@ -191,16 +191,18 @@ class WithdrawRequest(_message.Message):
     def __init__(self, worker: _Optional[_Union[WorkerKey, _Mapping]] = ..., serial: _Optional[int] = ..., slot: _Optional[str] = ...) -> None: ...
 
 class ListSourcesRequest(_message.Message):
-    __slots__ = ("run", "kind", "number", "tables")
+    __slots__ = ("run", "kind", "number", "tables", "workers")
     RUN_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
     run: str
     kind: str
     number: int
     tables: bool
-    def __init__(self, run: _Optional[str] = ..., kind: _Optional[str] = ..., number: _Optional[int] = ..., tables: bool = ...) -> None: ...
+    workers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, run: _Optional[str] = ..., kind: _Optional[str] = ..., number: _Optional[int] = ..., tables: bool = ..., workers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SourceKey(_message.Message):
     __slots__ = ("worker", "incarnation", "slot", "serial")

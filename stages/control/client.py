@@ -109,10 +109,17 @@ class Control:
         return Status(newest and newest.name, newest and newest.number, generators)
 
     def sources(
-        self, run: str, kind: str | None = None, number: int | None = None, tables: bool = False
+        self,
+        run: str,
+        kind: str | None = None,
+        number: int | None = None,
+        tables: bool = False,
+        workers: Sequence[str] | None = None,
     ) -> list[Source]:
         """Every advertisement that matches, stale ones too, in one call; sorted by rank, worker and slot."""
-        request = pb.ListSourcesRequest(run=run, kind=kind, number=number, tables=tables)
+        if workers is not None and not workers:
+            return []
+        request = pb.ListSourcesRequest(run=run, kind=kind, number=number, tables=tables, workers=workers)
         sources = [
             Source(
                 *(found.key.worker, found.key.incarnation, found.key.serial, found.ready, found.readers),

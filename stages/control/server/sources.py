@@ -44,8 +44,10 @@ def list_sources(db: Database, request: pb.ListSourcesRequest) -> list[pb.Source
     require(request, "run")
     kind, number = (getattr(request, name) if request.HasField(name) else None for name in ("kind", "number"))
     matching = f"{_SOURCES} AND kind = coalesce(?, kind) AND number = coalesce(?, number)"
-    sources = []
+    wanted, sources = set(request.workers), []
     for row in db.all(matching, request.run, kind, number):
+        if wanted and row["worker"] not in wanted:
+            continue
         advert, slot = pb.Advert.FromString(row["advert"]), (request.run, row["worker"], row["slot"])
         if request.tables and (
             table := db.one("SELECT data FROM tables WHERE run = ? AND worker = ? AND slot = ?", *slot)

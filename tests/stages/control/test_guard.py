@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -49,6 +50,14 @@ def outcome(server, method: str, message: bytes, header: str | None = f"Bearer {
     return Code.OK
 
 
+def outcomes(server, methods: list[str], *call) -> dict[grpc.StatusCode, list[str]]:
+    found = {}
+    with ThreadPoolExecutor(len(methods)) as pool:  # gRPC holds each oversized call back for up to a second
+        for method, code in zip(methods, pool.map(lambda each: outcome(server, each, *call), methods), strict=True):
+            found.setdefault(code, []).append(method)
+    return found
+
+
 def is_up(server) -> bool:
     with Control(server.address, token=TOKEN) as control:
         return control.status("run").generators == ()
@@ -58,31 +67,25 @@ def is_up(server) -> bool:
     "header", [None, "", "Bearer ", "Bearer wrong", TOKEN, f"Bearer {TOKEN[:-1]}", f"Bearer {TOKEN}x"]
 )
 def test_every_rpc_refuses_a_wrong_or_missing_token(guarded, header):
-    assert {method: outcome(guarded, method, b"", header) for method in METHODS} == dict.fromkeys(
-        METHODS, Code.UNAUTHENTICATED
-    )
+    assert outcomes(guarded, METHODS, b"", header) == {Code.UNAUTHENTICATED: METHODS}
     assert is_up(guarded)
 
 
 def test_every_rpc_refuses_an_oversized_message(guarded):
     message = health_pb2.HealthCheckRequest(service="x" * LIMIT).SerializeToString()
-    assert {method: outcome(guarded, method, message) for method in METHODS} == dict.fromkeys(
-        METHODS, Code.RESOURCE_EXHAUSTED
-    )
+    assert outcomes(guarded, METHODS, message) == {Code.RESOURCE_EXHAUSTED: METHODS}
     assert is_up(guarded)
 
 
 @pytest.mark.parametrize("message", [b"\xff" * 20, b"\x0a\x7fcut off", b"\x0a\x02\xff\xfe"])
 def test_every_rpc_refuses_a_malformed_message(guarded, message, caplog):
-    assert {method: outcome(guarded, method, message) for method in METHODS} == dict.fromkeys(
-        METHODS, Code.INVALID_ARGUMENT
-    )
+    assert outcomes(guarded, METHODS, message) == {Code.INVALID_ARGUMENT: METHODS}
     assert is_up(guarded)
     assert not caplog.records
 
 
 def test_every_rpc_of_ours_refuses_an_empty_message(guarded):
-    assert {method: outcome(guarded, method, b"") for method in OURS} == dict.fromkeys(OURS, Code.INVALID_ARGUMENT)
+    assert outcomes(guarded, OURS, b"") == {Code.INVALID_ARGUMENT: OURS}
 
 
 def test_a_client_is_told_which_setting_to_change_and_no_token_is_shown(guarded, caplog):

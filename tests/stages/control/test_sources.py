@@ -19,6 +19,7 @@ def test_sources_are_listed_by_rank_with_tables_only_on_request(control, run):
     assert [(s.worker, s.ready, s.advert.note, s.advert.table) for s in brief] == [(n, True, b"n", b"") for n in "bca"]
     assert [source.advert.table for source in whole] == [b"b", b"c", b"a"]
     assert len(control.sources(run)) == 4
+    assert [source.worker for source in control.sources(run, workers=["a", "gone"])] == ["a"]
     assert control.sources(run + "other") == []
 
 
