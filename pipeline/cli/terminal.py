@@ -1,0 +1,67 @@
+"""What commands print. Names come from stored data, so nothing in them may act on the terminal."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+
+def plain(text: object) -> str:
+    """`text` with escapes in place of control characters, line ends included."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if nbytes < 999.5 or unit == "TB":
+            break
+        nbytes /= 1000
+    return f"{nbytes:.3g} {unit}"
+
+
+def share(part: float, whole: float) -> str:
+    return f"{part / whole:.2%}" if whole else "-"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> str:
+    """Columns that are never wrapped or cut. The first `left` are aligned left, and the rest right."""
+    lines = [list(headers), *([plain(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(line)).rstrip()
+        for line in lines
+    )
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
+    """A callable of (activity, bytes done, bytes in all), for any thread. It draws only if stderr is a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda activity, done, total: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    label = progress.TextColumn("{task.description}", markup=False)
+    columns = (label, progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
+    # rich would send stdout's lines to stderr, which is right only if both are the terminal.
+    bars = progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
+    )
+    tasks: dict[str, progress.TaskID] = {}
+    lock = threading.Lock()
+
+    def advance(activity: str, done: int, total: int) -> None:
+        with lock:
+            if activity not in tasks:
+                tasks[activity] = bars.add_task(plain(activity), total=total)
+            bars.update(tasks[activity], completed=done, total=total)
+            if done >= total:
+                bars.remove_task(tasks.pop(activity))
+
+    with bars:
+        yield advance
