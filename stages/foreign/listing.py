@@ -1,0 +1,169 @@
+"""Which foreign versions a store holds, in what order, and how each is reached."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from refit.pipeline.errors import ConfigError, IntegrityError, MissingError
+from refit.pipeline.history.keys import INDEX, ROOT
+from refit.pipeline.store import Listed, Store
+from refit.pipeline.workers import Workers
+from refit.stages.foreign.index import SLIME_FOLDER, Stored, check_readable, describe, folder_name
+
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,15})")
+_SHARD = re.compile(r".*-([0-9]+)-of-([0-9]+)\.safetensors")
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a ModelExpress server knows of a version."""
+
+    uri: str | None  # of its index; None for a seed
+    ready: bool
+
+
+class Listing:
+    """`look_up` asks a ModelExpress server about an id. `seed_version` is the seed's id, where that is not plain."""
+
+    def __init__(
+        self,
+        store: Store,
+        workers: Workers,
+        look_up: Callable[[str], Record | None] = lambda name: None,
+        seed_version: str | None = None,
+    ) -> None:
+        self.store, self._workers, self._look_up, self._seed_version = store, workers, look_up, seed_version
+        self.versions: list[Stored] = []  # oldest first
+        self._described: dict[Listed, Stored] = {}
+        self._named: dict[str, Stored] = {}
+        self._indexes: dict[str, Listed] = {}
+
+    def refresh(self) -> None:
+        objects = list(self.store.list(""))
+        if any(listed.key.startswith(ROOT) for listed in objects):  # our own, caught in its first commit
+            objects = []
+        self._indexes = {listed.key: listed for listed in objects if listed.key.endswith(f"/{INDEX}")}
+        # Deeper folders may be other runs, and are read only when a server points to them.
+        indexes = [listed for key, listed in self._indexes.items() if key.count("/") == 1]
+        new = [index for index in indexes if index not in self._described]
+        known = self._described | dict(
+            zip(new, self._workers.map_io(lambda i: describe(self.store, i), new), strict=True)
+        )
+        self._described = {index: known[index] for index in indexes if not known[index].damage}
+        self.versions = _ordered([*(known[index] for index in indexes), *self._unindexed(objects)])
+        self._named = {name: each for each in self.versions for name in (str(each.folder), each.name)}
+
+    def newest(self) -> Stored | None:
+        for version in reversed(self.versions):
+            record = self._look_up(version.name)
+            if record is None or record.ready or self._key(record) != f"{version.folder}/{INDEX}":
+                return version
+        return None
+
+    def find(self, name: str) -> Stored | None:
+        """By id or by folder; slime's versions also by any spelling of their number."""
+        record = self._look_up(name)
+        if record is not None and (key := self._key(record)) is not None:
+            return self._recorded(name, key) if record.ready else None
+        if record is not None and record.uri is not None and name not in self._named:
+            raise ConfigError(f"The version {name!r} is at {record.uri}, which does not lie under {self.store.uri}/.")
+        if found := self._listed(name):
+            return found
+        bases = {version.base for version in self.versions if version.base and not self._listed(version.base)}
+        if record is not None and self.versions:
+            return Stored(name)
+        return next((Stored(base) for base in bases if self._same(base, name) and self._is_seed(base, bases)), None)
+
+    def chain(self, target: Stored, held: Stored | None) -> list[Stored]:
+        """Oldest first: `held`, the seed or a whole version, and then the deltas up to `target`."""
+        chain, seen = [target], set()
+        while (version := chain[-1]).identity != (held and held.identity):
+            check_readable(version, self.store.uri)
+            if version.base is None:
+                break
+            if version.identity in seen:
+                raise IntegrityError(f"The bases of {target.name} in {self.store.uri} form a loop at {version.name}.")
+            seen.add(version.identity)
+            base = self._base(version.base) or (held if held and held.name == version.base else None)
+            if base is None:
+                raise MissingError(
+                    f"{target.name} cannot be rebuilt from {self.store.uri}: the base of {version.name}, "
+                    f"{version.base!r}, is not there. If seed= is that version, say transfer.seed_version="
+                    f"{version.base}; if a ModelExpress server gave that id, give its control.address."
+                )
+            chain.append(base)
+        return chain[::-1]
+
+    def _base(self, name: str) -> Stored | None:
+        """A base is usable whatever its state, so the server is asked only about ids that no folder has."""
+        if found := self._listed(name):
+            return found
+        record = self._look_up(name)
+        key = record and self._key(record)
+        return self._recorded(name, key) if key else self.find(name)
+
+    def _key(self, record: Record) -> str | None:
+        prefix = self.store.uri.rstrip("/") + "/"
+        return record.uri.removeprefix(prefix) if record.uri and record.uri.startswith(prefix) else None
+
+    def _recorded(self, name: str, key: str) -> Stored | None:
+        if (index := self._indexes.get(key)) is None:
+            return None
+        version = self._named.get(key.removesuffix(f"/{INDEX}"))
+        if version is None or version.stamp != (index,):
+            earlier = sum(other.modified_s <= index.modified_s for other in self._indexes.values())
+            version = replace(describe(self.store, index), number=earlier)
+        return replace(version, name=name)
+
+    def _listed(self, name: str) -> Stored | None:
+        digits = re.fullmatch(r"v?([0-9]{1,15})", name)
+        return self._named.get(name) or (digits and self._named.get(f"weight_v{int(digits[1]):06d}")) or None
+
+    def _same(self, base: str, name: str) -> bool:
+        digits = re.fullmatch(r"(?:weight_v|v)?([0-9]{1,15})", name)
+        return base == name or bool(digits and base == f"{int(digits[1]):06d}")
+
+    def _is_seed(self, base: str, absent: set[str]) -> bool:
+        """A base that was deleted must not pass for the seed: tensors that later deltas leave alone would be stale."""
+        if self._seed_version is not None:
+            return self._same(base, self._seed_version)
+        first, numbered = self.versions[0], _NUMBERED.fullmatch(base)
+        if numbered and (child := _NUMBERED.fullmatch(first.name)) and child[1] == numbered[1]:
+            return int(numbered[2]) == 0
+        return first.base == base and len(absent) == 1
+
+    def _unindexed(self, objects: Iterable[Listed]) -> list[Stored]:
+        """slime's whole versions need no index. Its deltas have none either until they are complete."""
+        folders: dict[str, list[Listed]] = {}
+        for listed in objects:
+            folder, _, file = listed.key.rpartition("/")
+            if SLIME_FOLDER.fullmatch(folder) and file.endswith(".safetensors") and not file.startswith("."):
+                folders.setdefault(folder, []).append(listed)
+        return [
+            Stored(folder_name(folder), folder, stamp=tuple(sorted(shards, key=lambda listed: listed.key)))
+            for folder, shards in folders.items()
+            if f"{folder}/{INDEX}" not in self._indexes and _all_there(shards)
+        ]
+
+
+def _all_there(shards: list[Listed]) -> bool:
+    """A checkpoint's shards count from 1, and a delta's from 0."""
+    numbered = [found for listed in shards if (found := _SHARD.fullmatch(listed.key))]
+    numbers = sorted(int(found[1]) for found in numbered)
+    return not numbered or (numbers == list(range(1, len(numbers) + 1)) and int(numbered[0][2]) == len(numbers))
+
+
+def _ordered(versions: list[Stored]) -> list[Stored]:
+    """By number where the folders are one numbered series. Else by time, a base always before its deltas."""
+    parts = [_NUMBERED.fullmatch(str(version.folder)) for version in versions]
+    if all(parts) and len({part[1] for part in parts if part}) == 1:
+        counted = [replace(version, number=int(part[2])) for version, part in zip(versions, parts, strict=True) if part]
+        return sorted(counted, key=lambda version: version.number)
+    named, placed = {version.name: version for version in versions}, dict[Stored, None]()
+    for version in sorted(versions, key=lambda each: (max(listed.modified_s for listed in each.stamp), each.name)):
+        line: dict[Stored, None] = {}
+        ancestor: Stored | None = version
+        while ancestor is not None and ancestor not in placed and ancestor not in line:
+            line[ancestor], ancestor = None, named.get(ancestor.base or "")
+        placed |= dict.fromkeys(reversed(line))
+    return [replace(version, number=number) for number, version in enumerate(placed, 1)]
