@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import chain
 
 import torch
@@ -48,7 +49,6 @@ class Capture(Stage):
         self.include = Patterns("capture.include", include)
         self.exclude = Patterns("capture.exclude", exclude)
         self.files = files
-        self._given: Mapping[str, bytes] | None = None
         self._documents: tuple[object, Mapping[str, bytes]] = (None, {})
 
     def __call__(self, weights: object) -> Captured:
@@ -93,13 +93,15 @@ class Capture(Stage):
         known, files = self._documents
         if known == own:
             return files
-        if self._given is None:
-            self._given = {} if self.files is None else _documents(self.files)
         # The weights' own config describes them best; the tokenizer is the user's to choose.
         files = {**own, **self._given, **{name: own[name] for name in ("config.json",) if name in own}}
         files = with_config(files, **changes) if (changes := self._config()) else files
         self._documents = own, files
         return files
+
+    @cached_property
+    def _given(self) -> Mapping[str, bytes]:
+        return {} if self.files is None else _documents(self.files)
 
     def _config(self) -> dict[str, object]:
         """What this capture changes in config.json."""

@@ -13,7 +13,7 @@ from refit.pipeline.schema import Schema, listed
 from refit.pipeline.shard import Shard
 from refit.stages.engines.watched import Watch, Watched
 from refit.stages.weights import pretrained
-from refit.stages.weights.boxes import boxes, resolved, shards_of
+from refit.stages.weights.boxes import Boxes, boxes, resolved, shards_of
 from refit.stages.weights.modules import EXTRA_STATE, Walk, bare_name
 
 
@@ -62,13 +62,19 @@ class ModuleEngine(Watched):
             found = [s for name, value in walk.tensors.items() for s in pretrained.linked(name, value, links[name])]
         else:
             found = _under_published_names(walk.tensors, schema)
-        return found, Watch(walk.holders, walk.tensors.values())
+        behind = chain(self.module.parameters(), self.module.buffers()) if walk.custom else ()  # of a hook's views
+        return found, Watch(walk.holders, chain(walk.tensors.values(), behind))
 
     def _check(self, walk: Walk) -> None:
         if walk.adapted:
             raise WeightsError(
                 f"The model has active PEFT adapters, at {next(iter(walk.adapted)).rstrip('.')!r} first, which would "
                 "act on top of the published weights. Give model.unload(), or model.state_dict() on both sides."
+            )
+        if any(isinstance(value, Boxes) for value in walk.tensors.values()):
+            raise WeightsError(
+                "FullyShardedDataParallel can go on serving a gathered copy after its shards are written. "
+                "Shard a generator with fully_shard instead."
             )
         if not walk.custom:
             return

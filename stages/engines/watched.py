@@ -11,7 +11,7 @@ import torch
 from refit.pipeline.engine import Engine
 from refit.pipeline.schema import Schema
 from refit.pipeline.shard import Shard
-from refit.stages.weights.boxes import Boxes, is_dtensor
+from refit.stages.weights.boxes import is_dtensor
 
 
 class Watch:
@@ -23,9 +23,9 @@ class Watch:
     def __init__(self, holders: Sequence[Mapping[str, Any]], tensors: Iterable[object]) -> None:
         self._views = [holder.values() for holder in holders]
         self._values = list(chain.from_iterable(self._views))
-        every = [tensor for tensor in tensors if not isinstance(tensor, Boxes)]
-        self._plain: list[Any] = [tensor for tensor in every if not is_dtensor(type(tensor))]  # type: ignore[arg-type]
-        self._distributed = [tensor for tensor in every if is_dtensor(type(tensor))]  # type: ignore[arg-type]
+        every = list(tensors)
+        self._plain: list[Any] = [tensor for tensor in every if not is_dtensor(tensor)]
+        self._distributed = [tensor for tensor in every if is_dtensor(tensor)]
         self._addresses = self._now()
 
     def _now(self) -> list[int]:

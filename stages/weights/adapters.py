@@ -1,4 +1,4 @@
-"""The weights that a PEFT layer stands for. PEFT's own `merge` runs on a stand-in, so the trainer's base is not touched."""
+"""The weights that a PEFT layer stands for. PEFT's own `merge` runs on a stand-in, so the base is not touched."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import nn
 
 from refit.pipeline.errors import WeightsError
 from refit.stages.weights.boxes import Boxes, boxes, is_dtensor
-from refit.stages.weights.modules import Walk
+from refit.stages.weights.modules import Walk, is_unmerged
 
 
 def merged(layer: Any, prefix: str) -> dict[str, object]:
@@ -26,11 +26,15 @@ def merged(layer: Any, prefix: str) -> dict[str, object]:
             "unquantised base, or pass a mapping of the adapters' own tensors."
         )
     # Plain LoRA adds element by element, so a rank's box needs the adapters whole but no other rank's base.
-    local = getattr(layer, "lora_variant", None) == {}
+    local = all(getattr(m, "lora_variant", None) == {} for m in layer.modules() if "base_layer" in m._modules)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         stand_in = _stand_in(layer, {id(value) for value in base.values()}, local)
         try:
-            stand_in.merge()
+            while outermost := Walk(stand_in).adapted:  # one layer can wrap another
+                inner = next(iter(outermost.values()))
+                inner.merge()
+                if is_unmerged(inner):
+                    raise NotImplementedError(f"{type(inner).__name__}.merge did nothing")
         except (NotImplementedError, RuntimeError, ValueError) as error:
             raise WeightsError(f"PEFT cannot merge the adapters of {prefix.rstrip('.')!r}: {error}") from error
     whole = Walk(stand_in).tensors
@@ -50,7 +54,7 @@ def _stand_in(module: nn.Module, base: set[int], local: bool) -> Any:
 
 
 def _whole(value: Any, is_base: bool, local: bool) -> torch.Tensor:
-    if not is_dtensor(type(value)):
+    if not is_dtensor(value):
         return value.detach().clone() if is_base else value.detach()
     if not (is_base and local):
         return value.full_tensor().clone()

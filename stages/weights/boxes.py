@@ -1,7 +1,8 @@
 """The boxes of a tensor that this rank holds: all of a plain tensor, the local part of a DTensor or of a flat shard."""
 
+import sys
 from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
@@ -22,10 +23,10 @@ class Boxes(NamedTuple):
     held: Sequence[tuple[Index, torch.Tensor]]
 
 
-@cache
-def is_dtensor(kind: type) -> bool:
-    # By name, because importing torch.distributed.tensor takes a second.
-    return any(base.__name__ == "DTensor" and base.__module__.startswith("torch.") for base in kind.__mro__)
+def is_dtensor(value: object) -> bool:
+    # There is none until its module is imported, which takes a second.
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and isinstance(value, kind)
 
 
 def plain(name: str, tensor: object) -> torch.Tensor:
@@ -51,7 +52,7 @@ def plain(name: str, tensor: object) -> torch.Tensor:
 def boxes(name: str, value: object) -> Boxes:
     if isinstance(value, Boxes):
         return value
-    if is_dtensor(type(value)):  # type: ignore[arg-type]
+    if is_dtensor(value):
         return _local_boxes(name, value)
     tensor = plain(name, value)
     return Boxes(tuple(tensor.shape), [((0,) * tensor.ndim, tensor)])
@@ -59,7 +60,7 @@ def boxes(name: str, value: object) -> Boxes:
 
 def shards_of(name: str, value: object) -> list[Shard]:
     """What this rank holds of a tensor, a DTensor or `Boxes`, under `name`."""
-    if not isinstance(value, Boxes) and not is_dtensor(type(value)):  # type: ignore[arg-type]
+    if not isinstance(value, Boxes) and not is_dtensor(value):
         return [Shard(name, plain(name, value))]
     shape, held = boxes(name, value)
     return [Shard(name, view, shape, offset) for offset, view in held]
@@ -68,7 +69,7 @@ def shards_of(name: str, value: object) -> list[Shard]:
 def resolved(shard: Shard) -> list[Shard]:
     """A user's own `Shard`, whose tensor may be a parameter or a DTensor, as plain ones."""
     name, tensor, shape, offset, dtype = shard
-    if not is_dtensor(type(tensor)):
+    if not is_dtensor(tensor):
         return [Shard(name, plain(name, tensor), shape, offset, dtype)]
     own, held = _local_boxes(name, tensor)
     start = offset or (0,) * len(own)

@@ -67,10 +67,9 @@ def _siblings(path: Path) -> list[Path]:
         return [path]
     stem, number, count, suffix = numbered.groups()
     every = [path.with_name(f"{stem}-{i:0{len(number)}}-of-{count}{suffix}") for i in range(min(int(count), 10**5) + 1)]
+    expected = every[1:]
     if os.path.lexists(every[0]):  # numbered from 0, up to the count or to one less
         expected = every if os.path.lexists(every[-1]) else every[:-1]
-    else:
-        expected = every[1:]
     _require(expected, path.parent)
     return expected
 

@@ -58,7 +58,7 @@ class Walk:
 
     def __init__(self, module: nn.Module) -> None:
         self.tensors: dict[str, Any] = {}  # a tensor, a DTensor or Boxes
-        self.adapted: dict[str, nn.Module] = {}  # PEFT layers to merge, by prefix; `tensors` has their base weights
+        self.adapted: dict[str, Any] = {}  # PEFT layers to merge, by prefix; `tensors` has their base weights
         self.custom: list[str] = []  # names from a module's own state-dict code, which may have made copies
         self.sharded: list[Any] = []  # fully_shard modules
         self.holders: list[dict[str, Any]] = []  # while their values stay the same, so does this walk
@@ -67,7 +67,7 @@ class Walk:
 
     def _visit(self, module: Any, prefix: str) -> nn.Module:
         """Returns the module inside the wrappers."""
-        wrapper, sharded, custom = _traits(type(module))
+        wrapper, sharded, custom = _traits(module.__class__)
         if sharded:
             self.sharded.append(module)
             self._place(fsdp.sharded_parameters(module))
@@ -94,17 +94,14 @@ class Walk:
                 "Pass a mapping of its tensors, such as peft.get_peft_model_state_dict(model)."
             )
         elif wrapper == "BaseTunerLayer" and is_unmerged(module):
-            if not any(prefix.startswith(outer) for outer in self._enclosing()):
+            # The walk is depth first, so only the layer found last can enclose this one.
+            if not self.adapted or not prefix.startswith(next(reversed(self.adapted))):
                 self.adapted[prefix] = module
         elif wrapper == "ModulesToSaveWrapper" and not module.disable_adapters:
             for adapter in module.active_adapters:
                 if adapter in module.modules_to_save:
                     return module.modules_to_save[adapter]
         return module._modules[_WRAPPERS[wrapper]]
-
-    def _enclosing(self) -> list[str]:
-        # The walk is depth first, so only the layer found last can enclose the present one.
-        return [next(reversed(self.adapted))] if self.adapted else []
 
     def _place(self, parameters: Any) -> None:
         for owner, attribute, value in parameters:

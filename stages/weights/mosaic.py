@@ -198,10 +198,8 @@ class Mosaic:
 
     def _merge(self, dim: int) -> "Mosaic":
         inner = self.shape[dim + 1]
-        rows = [_moved(row, dim + 1, index * inner) for index, row in self._bands(dim, 1)]
-        return Mosaic(_put(self.shape, dim + 1, self.shape[dim] * inner), rows).permute(
-            [d for d in range(self.ndim) if d != dim]
-        )
+        rows = [_moved(_moved(row, dim, -index), dim + 1, index * inner) for index, row in self._bands(dim, 1)]
+        return Mosaic(_put(_put(self.shape, dim, 1), dim + 1, self.shape[dim] * inner), rows).squeeze(dim)
 
     def _split(self, dim: int, outer: int) -> "Mosaic":
         inner = self.shape[dim] // outer

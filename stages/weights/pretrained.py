@@ -9,13 +9,13 @@ import importlib
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.schema import Schema
+from refit.pipeline.schema import Schema, listed
 from refit.pipeline.shard import Shard
 from refit.stages.weights.boxes import Index, boxes, shards_of
 from refit.stages.weights.mosaic import Mosaic, Tile
@@ -74,7 +74,7 @@ def saved_links(model: Any, tensors: Mapping[str, Any]) -> dict[str, list[Link]]
 
 
 def loaded_links(model: Any, tensors: Mapping[str, Any], schema: Schema) -> tuple[dict[str, list[Link]], set[str]]:
-    """For each of the model's tensors, what `from_pretrained` would read into it; and the names that it would ignore."""
+    """For each of the model's tensors, what `from_pretrained` would read into it; and the names it would ignore."""
     rename = _renamer(model, tensors)
     unexpected, missing = _ignored(model)
     links: dict[str, list[Link]] = {name: [] for name in tensors}
@@ -179,8 +179,8 @@ def links_into(target: str, shape: Index, mosaic: Mosaic, schema: Schema) -> lis
     if mosaic.shape != shape:
         sources = sorted({tile.source for tile in mosaic.tiles}, key=_natural)
         raise WeightsError(
-            f"{target!r} is {shape} here, but the {len(sources)} published tensors that make it up, from "
-            f"{sources[0]!r} on, give {tuple(mosaic.shape)}. Check that trainer and generator load the same model."
+            f"{target!r} is {shape} here, but the published tensors that make it up ({listed(sources, 3)}) give "
+            f"{tuple(mosaic.shape)}. Check that trainer and generator load the same model."
         )
     return [Link(t.source, schema.shapes[schema.index[t.source]], t.inverse(target)) for t in mosaic.tiles]
 
@@ -195,6 +195,6 @@ def _traced(model: Any, what: str, convert: Callable[[], Any]) -> Any:
         ) from error
 
 
-def _natural(name: str) -> Sequence[tuple[int, str]]:
+def _natural(name: str) -> list[tuple[int, str]]:
     """Sorts expert 10 after expert 9, which is the order in which they are stacked."""
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in name.split(".")]

@@ -1,0 +1,53 @@
+"""A Megatron-Core model under checkpoint names, whatever its tensor, pipeline and expert parallelism."""
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from refit.pipeline.errors import ConfigError
+from refit.stages.capture.default import Capture
+from refit.stages.weights.documents import parse_json
+from refit.stages.weights.megatron import megatron_shards
+from refit.stages.weights.sources import Source
+
+_MIXTRAL = {".mlp.": ".block_sparse_moe.", ".gate_proj.": ".w1.", ".down_proj.": ".w2.", ".up_proj.": ".w3."}
+
+
+class MegatronCapture(Capture):
+    """Takes a `GPTModel`, or the list of this rank's pipeline chunks. Anything else, such as a seed, is read as usual.
+
+    Args:
+        vocab_size: the vocabulary without Megatron's padding. By default it comes from the config in `files`.
+    """
+
+    def __init__(
+        self,
+        dtype: str | torch.dtype | None = None,
+        keep: str | Iterable[str] = (),
+        include: str | Iterable[str] = (),
+        exclude: str | Iterable[str] = (),
+        files: str | os.PathLike[str] | None = None,
+        vocab_size: int | None = None,
+    ) -> None:
+        super().__init__(dtype, keep, include, exclude, files)
+        if vocab_size is not None and (type(vocab_size) is not int or vocab_size < 1):
+            raise ConfigError(f"capture.vocab_size is {vocab_size!r}; give a positive whole number, or null.")
+        self.vocab_size = vocab_size
+
+    def _read(self, weights: object) -> Source:
+        chunks: Any = weights if isinstance(weights, list | tuple) else [weights]
+        if not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
+            return super()._read(weights)
+        vocab_size = self.vocab_size or self._checkpoint.get("vocab_size")
+        shards = [shard for chunk in chunks for shard in megatron_shards(chunk, vocab_size, self.exclude.__getitem__)]
+        if self._checkpoint.get("model_type") == "mixtral":
+            for usual, own in _MIXTRAL.items():
+                shards = [shard._replace(name=shard.name.replace(usual, own)) for shard in shards]
+        return Source(shards)
+
+    @cached_property
+    def _checkpoint(self) -> dict[str, Any]:
+        return parse_json(self._given.get("config.json", b"{}"), "config.json")

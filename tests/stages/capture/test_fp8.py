@@ -1,0 +1,90 @@
+import json
+
+import pytest
+import torch
+
+from refit.pipeline.errors import ConfigError, WeightsError
+from refit.pipeline.shard import Shard
+from refit.stages.capture import Fp8Capture
+from tests.stages.weights.samples import assemble, bits, drain, tiny
+
+NAME = "mlp.up_proj.weight"
+
+
+def by_blocks(name, weight, block):
+    """The quantisation written out, one block at a time."""
+    rows, columns = (range(0, total, size) for total, size in zip(weight.shape, block, strict=True))
+    values, scales = torch.empty(weight.shape, dtype=torch.float8_e4m3fn), torch.empty(len(rows), len(columns))
+    for i, top in enumerate(rows):
+        for j, left in enumerate(columns):
+            here = slice(top, top + block[0]), slice(left, left + block[1])
+            scales[i, j] = weight[here].float().abs().max() / 448 or 1.0
+            values[here] = weight[here].float() / scales[i, j]
+    return {name: values, f"{name}_scale_inv": scales}
+
+
+def matrix(*shape):
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    weight[:4, :8] = 0
+    return weight
+
+
+@pytest.mark.parametrize(("shape", "block"), [((8, 16), (4, 8)), ((10, 19), (4, 8)), ((1100, 2100), (128, 128))])
+def test_each_block_gets_its_own_scale(shape, block):
+    weight = matrix(*shape)
+    assert bits(assemble(drain(Fp8Capture(block=block)({NAME: weight})))) == bits(by_blocks(NAME, weight, block))
+
+
+def test_masters_are_cast_before_they_are_quantised():
+    result = assemble(drain(Fp8Capture(dtype="bfloat16", block=(4, 8))({NAME: matrix(8, 16)})))
+    assert bits(result) == bits(by_blocks(NAME, matrix(8, 16).bfloat16(), (4, 8)))
+
+
+def test_shards_that_cut_through_blocks_give_the_same_bits_even_from_a_reused_buffer():
+    weight, buffer = matrix(10, 19), torch.empty(10, 19)
+
+    def shards():
+        for top, bottom in ((0, 1), (1, 3), (3, 8), (8, 10)):
+            for left, right in ((0, 8), (8, 11), (11, 19)):
+                part = buffer[: bottom - top, : right - left].copy_(weight[top:bottom, left:right])
+                yield Shard(NAME, part, (10, 19), (top, left))
+
+    assert bits(assemble(drain(Fp8Capture(block=(4, 8))(shards())))) == bits(by_blocks(NAME, weight, (4, 8)))
+
+
+def test_only_linear_weights_are_quantised_and_the_config_lists_the_rest():
+    result = Fp8Capture(keep="*.0.self_attn.o_proj.*", block=(4, 4))(tiny("qwen3_moe", tie_word_embeddings=True))
+    tensors = assemble(drain(result))
+    plain = sorted(
+        n.removesuffix(".weight")
+        for n, t in tensors.items()
+        if t.ndim == 2 and t.dtype == torch.float32 and "scale" not in n
+    )
+    assert plain == [
+        "model.embed_tokens",
+        "model.layers.0.mlp.gate",
+        "model.layers.0.self_attn.o_proj",
+        "model.layers.1.mlp.gate",
+    ]
+    assert tensors["model.layers.1.mlp.experts.11.down_proj.weight_scale_inv"].shape == (4, 2)
+    described = json.loads(result.files["config.json"])["quantization_config"]
+    assert (described["weight_block_size"], described["modules_to_not_convert"]) == ([4, 4], ["lm_head", *plain])
+
+
+def test_weights_that_are_quantised_already_pass_through():
+    quantised = by_blocks(NAME, matrix(8, 16), (4, 8))
+    assert bits(assemble(drain(Fp8Capture(dtype="bfloat16", block=(4, 8))(quantised)))) == bits(quantised)
+
+
+def test_settings_that_quantise_nothing_are_refused():
+    with pytest.raises(WeightsError, match="nothing to quantise"):
+        drain(Fp8Capture()(tiny("gpt_neox")))
+    with pytest.raises(ConfigError, match=r"capture\.block"):
+        Fp8Capture(block=[128, 0])
+
+
+@pytest.mark.gpu
+def test_a_gpu_gives_the_same_bits():
+    weight = matrix(300, 500)
+    shards = [Shard(NAME, part, (300, 500), (150 * i, 0)) for i, part in enumerate(weight.cuda().chunk(2))]
+    assert bits(assemble(drain(Fp8Capture()(shards)))) == bits(by_blocks(NAME, weight, (128, 128)))

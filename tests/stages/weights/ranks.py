@@ -1,0 +1,113 @@
+"""Real gloo processes for a fraction of a second each: they are forked from one that has done the slow imports."""
+
+import atexit
+import importlib
+import multiprocessing
+import os
+import pickle
+import signal
+import tempfile
+import time
+import traceback
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+DEADLINE_S = 200
+
+
+class Job:
+    """`function(*arguments)` on `size` processes that share a default gloo group."""
+
+    def __init__(self, size, function, *arguments):
+        self._folder = tempfile.TemporaryDirectory()
+        self._results = [Path(self._folder.name, str(rank)) for rank in range(size)]
+        _server().send_bytes(pickle.dumps((function, arguments, self._results, dict(os.environ))))
+        assert _server().poll(DEADLINE_S), "the process that forks ranks did not answer"
+        self._pids = _server().recv()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for pid, result in zip(self._pids, self._results, strict=True):
+            if not result.exists():
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        self._folder.cleanup()
+
+    def result(self):
+        """What each rank returned. The first exception on any rank fails the test."""
+        values, deadline = {}, time.monotonic() + DEADLINE_S
+        while len(values) < len(self._results):
+            assert time.monotonic() < deadline, f"only ranks {sorted(values)} finished"
+            time.sleep(0.01)
+            for rank, path in enumerate(self._results):
+                if rank not in values and path.exists():
+                    failure, values[rank] = pickle.loads(path.read_bytes())
+                    assert failure is None, f"rank {rank}: {failure}"
+        return [values[rank] for rank in range(len(values))]
+
+
+def on_ranks(size, function, *arguments):
+    with Job(size, function, *arguments) as job:
+        return job.result()
+
+
+def store_bytes():
+    """On a rank: how much its job has written to the default group's key-value store."""
+    return os.path.getsize(dist.distributed_c10d._get_default_store().underlying_store.path)
+
+
+@cache
+def _server():
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(theirs,), daemon=True)
+    process.start()
+    atexit.register(process.kill)
+    return ours
+
+
+def _serve(connection):
+    torch.set_num_threads(1)
+    for module in ("torch.distributed.fsdp", "torch.distributed.tensor.parallel", "torch._dynamo", "peft"):
+        importlib.import_module(module)
+    _warm_up()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with suppress(EOFError):
+        while True:
+            function, arguments, results, environment = pickle.loads(connection.recv_bytes())
+            pids = []
+            for rank in range(len(results)):
+                pids.append(os.fork() or _rank(rank, function, arguments, results, environment))
+            connection.send(pids)
+
+
+def _warm_up():
+    """Load once what each rank would load for itself."""
+    from tests.stages.weights.samples import tiny
+
+    tiny()
+
+
+def _rank(rank, function, arguments, results, environment):
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.alarm(2 * DEADLINE_S)  # no rank outlives a test run that was killed
+        os.environ.update(environment)
+        store = dist.FileStore(str(results[0].with_name("store")), len(results))
+        dist.init_process_group("gloo", None, timedelta(seconds=DEADLINE_S), len(results), rank, store)
+        outcome = pickle.dumps((None, function(*arguments)))
+        dist.barrier()  # a rank that left early would break the others' last collective
+    except BaseException:
+        outcome = pickle.dumps((traceback.format_exc(), None))
+    try:
+        results[rank].with_suffix(".part").write_bytes(outcome)
+        results[rank].with_suffix(".part").rename(results[rank])
+    finally:
+        os._exit(0)

@@ -1,0 +1,76 @@
+import json
+
+import peft
+import pytest
+import torch
+
+from refit.pipeline.errors import WeightsError
+from refit.stages.capture import Capture
+from refit.stages.engines.module import as_engine
+from tests.stages.weights.samples import assemble, bits, drain, logits, schema_of, step, tiny, write
+
+ATTENTION = ["q_proj", "v_proj"]
+METHODS = {
+    "lora": ("llama", peft.LoraConfig(r=2, lora_alpha=6, target_modules="all-linear")),
+    "dora": ("llama", peft.LoraConfig(r=2, use_dora=True, target_modules=ATTENTION)),
+    "embedding": ("llama", peft.LoraConfig(r=2, target_modules=["embed_tokens"], modules_to_save=["norm"])),
+    "tokens": ("llama", peft.LoraConfig(r=2, target_modules=ATTENTION, trainable_token_indices=[1, 5])),
+    "bias": ("qwen2", peft.LoraConfig(r=2, target_modules=ATTENTION, lora_bias=True)),
+    "transposed": ("gpt2", peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)),
+    "experts": ("qwen3_moe", peft.LoraConfig(r=2, target_parameters=["experts.gate_up_proj", "experts.down_proj"])),
+    "ia3": ("llama", peft.IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"])),
+}
+
+
+def adapted(kind, config, dtype=torch.float32, **changes):
+    model = peft.get_peft_model(tiny(kind, dtype=dtype, **changes), config)
+    step({name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}, share=0.5)
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("method", METHODS)
+def test_adapters_are_merged_as_peft_merges_them_and_the_base_is_untouched(method, dtype):
+    model = adapted(*METHODS[method], dtype)
+    before, outputs = bits(model), logits(model)
+    published = bits(assemble(drain(Capture()(model))))
+    assert bits(model) == before
+    assert torch.equal(logits(model), outputs)
+    assert published == bits(assemble(drain(Capture()(model.merge_and_unload()))))
+    assert published != bits(assemble(drain(Capture()(tiny(METHODS[method][0], dtype=dtype)))))
+
+
+def test_the_merged_weight_is_w_plus_s_b_a():
+    model = adapted(*METHODS["lora"])
+    layer = model.base_model.model.model.layers[1].mlp.up_proj
+    expected = layer.base_layer.weight + 3 * (layer.lora_B["default"].weight @ layer.lora_A["default"].weight)
+    assert torch.equal(assemble(drain(Capture()(model)))["model.layers.1.mlp.up_proj.weight"], expected)
+
+
+def test_adapters_that_are_merged_already_or_disabled_are_not_added():
+    model = adapted(*METHODS["lora"])
+    expected = bits(assemble(drain(Capture()(model))))
+    with model.disable_adapter():
+        assert bits(assemble(drain(Capture()(model)))) == bits(tiny())
+    model.merge_adapter()
+    assert bits(assemble(drain(Capture()(model)))) == expected
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_an_adapter_on_a_tied_head_unties_it():
+    model = adapted("llama", peft.LoraConfig(r=2, target_modules=["lm_head"]), tie_word_embeddings=True)
+    result, target = Capture()(model), tiny(seed=1)
+    write(as_engine(target), assemble(drain(result)))
+    torch.testing.assert_close(logits(target), logits(model))
+    assert json.loads(result.files["config.json"])["tie_word_embeddings"] is False
+
+
+def test_a_learned_prompt_is_refused():
+    model = peft.get_peft_model(tiny(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(WeightsError, match="learns a prompt"):
+        Capture()(model)
+
+
+def test_a_generator_with_active_adapters_is_refused():
+    with pytest.raises(WeightsError, match="active PEFT adapters"):
+        as_engine(adapted(*METHODS["lora"])).shards(schema_of(tiny().state_dict()))

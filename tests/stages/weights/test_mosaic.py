@@ -1,0 +1,47 @@
+from math import prod
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from refit.pipeline.shard import Shard
+from refit.stages.weights.mosaic import Mosaic
+from tests.stages.weights.samples import assemble, where
+
+SHAPE = (4, 6, 2)
+MOVES = {
+    "chunk": lambda x: torch.chunk(x, 4, dim=1)[-1],
+    "split": lambda x: torch.split(x, [1, 3])[1].tensor_split(4, dim=1)[2],
+    "slices": lambda x: x[1, ..., None, -1:][2:-1],
+    "transposes": lambda x: torch.transpose(x, 0, -1).permute(1, 2, 0)[3].T,
+    "cat and stack": lambda x: torch.stack([torch.cat(x.unbind(2)[::-1], dim=-1), x.reshape(4, 12)], 1),
+    "interleave": lambda x: x.reshape(4, 3, 2, 2).transpose(1, 2).reshape(SHAPE).contiguous(),
+    "unrelated shape": lambda x: x.view(3, -1, 1, 8).squeeze(),
+    "flat": lambda x: x.transpose(0, 1).reshape(-1),
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_tiles_say_where_torch_itself_puts_each_element(move):
+    source = torch.arange(prod(SHAPE)).view(SHAPE)
+    expected, mosaic = MOVES[move](source), MOVES[move](Mosaic.of("x", SHAPE))
+    halves = [((0, 0, 0), source[:, :1]), ((0, 1, 0), source[:, 1:])]
+    found = [view for tile in mosaic.tiles for half in halves if (view := tile.view(*half))]
+    assert torch.equal(assemble(Shard("y", view, mosaic.shape, offset) for offset, view in found)["y"], expected)
+    for tile in mosaic.tiles:
+        offset, view = tile.inverse("y").view((0,) * expected.ndim, expected)
+        assert torch.equal(view, source[where(Shard("x", view, SHAPE, offset))])
+
+
+def test_padding_has_no_tile():
+    mosaic = F.pad(Mosaic.of("x", (3, 2)), (0, 0, 1, 4))
+    assert (tuple(mosaic.shape), [(tile.offset, tile.size) for tile in mosaic.tiles]) == ((8, 2), [((1, 0), (3, 2))])
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [torch.neg, lambda x: x * 2, lambda x: x.float(), lambda x: x[::2], lambda x: x[9], lambda x: x.permute(0, 0, 1)],
+)
+def test_anything_but_a_move_fails(compute):
+    with pytest.raises((TypeError, AttributeError, IndexError)):
+        compute(Mosaic.of("x", SHAPE))

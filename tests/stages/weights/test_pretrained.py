@@ -1,0 +1,62 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from refit.pipeline.errors import WeightsError
+from refit.stages.capture import Capture
+from refit.stages.engines.module import as_engine
+from tests.stages.weights.samples import assemble, bits, drain, logits, tiny, write
+
+KINDS = ["llama", "gpt2", "gpt_neox", "mixtral", "qwen3_moe"]
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    return load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_model_gives_what_save_pretrained_writes_as_views_of_its_parameters(kind, tmp_path):
+    model = tiny(kind)
+    result = Capture()(model)
+    assert bits(assemble(drain(result))) == bits(saved(model, tmp_path))
+    assert json.loads(result.files["config.json"]) == json.loads((tmp_path / "config.json").read_text())
+    memory = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    assert {shard.tensor.untyped_storage().data_ptr() for shard in result.buckets[0]} == memory
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("form", ["checkpoint", "state dict"])
+def test_a_model_takes_its_checkpoint_or_its_state_dict(kind, form, tmp_path):
+    source, target = tiny(kind), tiny(kind, seed=1)
+    assert write(as_engine(target), saved(source, tmp_path) if form == "checkpoint" else source.state_dict()) == set()
+    assert bits(target) == bits(source)
+
+
+def test_a_model_takes_an_old_checkpoint_and_ignores_only_what_from_pretrained_does(tmp_path):
+    old = {name.removeprefix("transformer."): t for name, t in saved(tiny("gpt2"), tmp_path).items()}
+    old |= {"h.0.attn.bias": torch.ones(1, 1, 16, 16), "v_head.weight": torch.ones(3)}
+    save_file(old, tmp_path / "model.safetensors")
+    loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    target = tiny("gpt2", seed=1)
+    engine = as_engine(target)
+    unheld = write(engine, old)
+    assert {name for name in unheld if not engine.ignores(name)} == set(report["unexpected_keys"]) == {"v_head.weight"}
+    assert torch.equal(logits(target), logits(loaded))
+
+
+def test_a_missing_expert_is_named_before_anything_is_written(tmp_path):
+    tensors = {name: t for name, t in saved(tiny("qwen3_moe"), tmp_path).items() if "1.mlp.experts.3." not in name}
+    with pytest.raises(WeightsError, match=r"layers\.1\.mlp\.experts\.\w+' is \(12, .* give \(11, "):
+        write(as_engine(tiny("qwen3_moe")), tensors)
+
+
+def test_the_tokenizer_beside_a_loaded_model_travels(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    (tmp_path / "tokenizer.json").write_text('{"version": "1.0"}')
+    files = Capture(dtype="bfloat16")(AutoModelForCausalLM.from_pretrained(tmp_path)).files
+    assert set(files) == {"config.json", "generation_config.json", "tokenizer.json"}
+    assert json.loads(files["config.json"])["dtype"] == "bfloat16"
