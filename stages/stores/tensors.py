@@ -47,7 +47,7 @@ class TensorStore:
         return torch.frombuffer(stored["data"], dtype=dtype).reshape(shape).to(device)
 
     def remove(self, key: str, force: bool = False) -> None:
-        """`MissingError` if there is none. On Mooncake, `ConflictError` while a reader's lease lasts, unless `force`."""
+        """`MissingError` if there is none. On Mooncake, `ConflictError` while it is leased, unless `force`."""
         if not force and hasattr(self._store, "remove"):
             self._store.remove(key)
         else:

@@ -16,7 +16,7 @@ from refit.pipeline.errors import DeadlineError, StoreError
 
 
 class SharedMemory:
-    """Zeroed memory that a child can map. It has no name, so a kill leaves nothing behind, and /dev/shm's size is moot."""
+    """Zeroed memory that a child can map. It is not in /dev/shm, so it has no quota and a kill leaves nothing."""
 
     def __init__(self, size: int) -> None:
         self.size = max(size, 1)  # nothing empty can be mapped or registered
