@@ -1,0 +1,148 @@
+"""Which rank holds which rectangles of each tensor.
+
+A large model has few distinct ways of being split, so tensors that are split alike share one table: metadata grows
+with tensors plus ranks, not with their product.
+"""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from refit.pipeline.geometry.tiles import Rectangle, matrix
+from refit.pipeline.schema import Schema
+
+
+@dataclass(frozen=True)
+class Holding:
+    """One rank's tiles, in the form that ranks exchange."""
+
+    kinds: list[tuple[Rectangle, ...]]  # the first is the empty one
+    kind_of: np.ndarray  # for each tensor
+
+    @classmethod
+    def of(cls, tiles: np.ndarray, tensors: int) -> "Holding":
+        held: dict[int, list[Rectangle]] = defaultdict(list)
+        for tensor, row, rows, col, cols in tiles.tolist():
+            held[tensor].append((row, rows, col, cols))
+        kinds: dict[tuple[Rectangle, ...], int] = {(): 0}
+        kind_of = np.zeros(tensors, np.int32)
+        kind_of[list(held)] = [kinds.setdefault(tuple(sorted(own)), len(kinds)) for own in held.values()]
+        return cls(list(kinds), kind_of)
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    ranks: int
+    tables: Sequence[np.ndarray]  # rows of (rank, row, rows, col, cols)
+    table_of: np.ndarray  # for each tensor
+
+    @classmethod
+    def of(cls, holdings: Sequence[Holding]) -> "Placement":
+        seen: dict[bytes, int] = {}
+        by_tensor = np.stack([holding.kind_of for holding in holdings], axis=1)
+        table_of = np.array([seen.setdefault(row.tobytes(), len(seen)) for row in by_tensor], np.int64)
+        tables = []
+        for key in seen:
+            kinds = np.frombuffer(key, by_tensor.dtype)
+            rows = [(rank, *own) for rank in np.flatnonzero(kinds) for own in holdings[rank].kinds[kinds[rank]]]
+            tables.append(np.array(rows, np.int64).reshape(-1, 5))
+        return cls(len(holdings), tables, table_of)
+
+    @classmethod
+    def whole(cls, schema: Schema, owners: Sequence[int], ranks: int) -> "Placement":
+        """Each tensor whole on its owner."""
+        seen: dict[tuple[int, int, int], int] = {}
+        keys = ((owner, *matrix(shape)) for owner, shape in zip(owners, schema.shapes, strict=True))
+        table_of = np.array([seen.setdefault(key, len(seen)) for key in keys], np.int64)
+        tables = [np.array([(rank, 0, r, 0, c)] if r * c else [], np.int64).reshape(-1, 5) for rank, r, c in seen]
+        return cls(ranks, tables, table_of)
+
+    @cached_property
+    def _by_rank(self) -> tuple[np.ndarray, np.ndarray]:
+        """All tables as rows of (table, row, rows, col, cols), sorted by rank, and where each rank's rows start."""
+        rows = np.concatenate([np.empty((0, 5), np.int64), *self.tables])
+        order = np.argsort(rows[:, 0], kind="stable")
+        starts = np.searchsorted(rows[order, 0], np.arange(self.ranks + 1))
+        rows[:, 0] = np.repeat(np.arange(len(self.tables)), [len(table) for table in self.tables])
+        return rows[order], starts
+
+    def tiles(self, rank: int) -> np.ndarray:
+        """The tiles of `rank`, in the order of their tensors."""
+        rows, starts = self._by_rank
+        rows = rows[starts[rank] : starts[rank + 1]]
+        bounds = np.searchsorted(rows[:, 0], np.arange(len(self.tables) + 1))
+        counts = np.diff(bounds)[self.table_of]
+        tensors = np.repeat(np.arange(len(counts)), counts)
+        within = np.arange(len(tensors)) - (np.cumsum(counts) - counts)[tensors]
+        tiles = rows[bounds[self.table_of[tensors]] + within]
+        tiles[:, 0] = tensors
+        return tiles
+
+    @cached_property
+    def holders(self) -> list[dict[Rectangle, list[int]]]:
+        """For each table, the ranks with a copy of each rectangle."""
+        found: list[dict[Rectangle, list[int]]] = [defaultdict(list) for _ in self.tables]
+        for copies, table in zip(found, self.tables, strict=True):
+            for rank, row, rows, col, cols in table.tolist():
+                copies[row, rows, col, cols].append(rank)
+        return found
+
+    def faults(self, schema: Schema) -> dict[int, str]:
+        """What is wrong with each tensor whose distinct rectangles do not cover it exactly once."""
+        verdicts: dict[tuple[int, tuple[int, ...]], str | None] = {}
+        faults = {}
+        for tensor, key in enumerate(zip(self.table_of.tolist(), schema.shapes, strict=True)):
+            if key not in verdicts:
+                verdicts[key] = _fault(list(self.holders[key[0]]), *matrix(key[1]))
+            if verdict := verdicts[key]:
+                faults[tensor] = verdict
+        return faults
+
+    def without_replicas(self, schema: Schema) -> "Placement":
+        """Give each rectangle to one of its holders, so that replicas share the work about equally."""
+        load = np.zeros(self.ranks)
+        tables: list[np.ndarray] = []
+        table_of = np.zeros_like(self.table_of)
+        members: dict[int, list[int]] = defaultdict(list)
+        for tensor in np.argsort(-schema.nbytes, kind="stable").tolist():
+            members[int(self.table_of[tensor])].append(tensor)
+        replicas = {table: max(map(len, self.holders[table].values()), default=1) for table in members}
+        for table in sorted(members, key=lambda table: replicas[table] > 1):  # what cannot move counts first
+            copies = self.holders[table].items()
+            choices = [
+                np.array([(ranks[turn % len(ranks)], *own) for own, ranks in copies], np.int64).reshape(-1, 5)
+                for turn in range(replicas[table])
+            ]
+            share = 1 / max(len(copies), 1)
+            queue = sorted((float(load[choice[:, 0]].max(initial=0)), turn) for turn, choice in enumerate(choices))
+            given = np.zeros(len(choices))
+            for tensor in members[table]:
+                (level, turn), size = queue[0], float(schema.nbytes[tensor]) * share
+                heapq.heapreplace(queue, (level + size, turn))
+                table_of[tensor] = len(tables) + turn
+                given[turn] += size
+            for choice, size in zip(choices, given, strict=True):
+                np.add.at(load, choice[:, 0], size)
+            tables += choices
+        used, table_of = np.unique(table_of, return_inverse=True)
+        return Placement(self.ranks, [tables[table] for table in used], table_of)
+
+
+def _fault(rectangles: Sequence[Rectangle], rows: int, cols: int) -> str | None:
+    # Rectangles cover another exactly once just when their signed corners cancel down to its own.
+    corners: Counter[tuple[int, int]] = Counter()
+    for sign, (row, height, col, width) in [(-1, (0, rows, 0, cols)), *((1, own) for own in rectangles)]:
+        corners[row, col] += sign
+        corners[row + height, col] -= sign
+        corners[row, col + width] -= sign
+        corners[row + height, col + width] += sign
+    if not any(corners.values()):
+        return None
+    held = sum(height * width for _, height, _, width in rectangles)
+    if held < rows * cols:
+        return f"has a gap: its shards hold {held} of {rows * cols} elements"
+    return "has shards that overlap without being copies of the same box"
