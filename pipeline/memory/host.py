@@ -1,0 +1,152 @@
+"""The numba back end: host tensors, reached by address."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba import carray
+
+from refit.pipeline.errors import ConflictError, InstallError
+from refit.pipeline.geometry.tiles import ADDRESS, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, STRIDE, TILE
+from refit.pipeline.jit import inlined, kernel, pointer, prefetch
+from refit.pipeline.memory.bits import UNSIGNED
+from refit.pipeline.memory.digest import digest_spans
+from refit.pipeline.memory.memory import Memory, Write
+
+READ, WRITE, SWAP = range(3)
+_AHEAD = 48  # elements between a prefetch and its use
+
+MOVED = "the weights changed between stage and install"
+NOT_TAKEN = "the weights that were read back are not those that were written"
+
+
+class HostMemory(Memory):
+    def digest(self, spans: np.ndarray) -> np.ndarray:
+        return digest_spans(spans, int(self.widths[spans[0, TILE]]))
+
+    def read(self, spans: np.ndarray, out: np.ndarray) -> None:
+        move(spans, out, READ)
+
+    def take(self, spans: np.ndarray, addresses: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+        out = np.empty(len(addresses), UNSIGNED[int(self.widths[spans[0, TILE]])])
+        _take(addresses, out)
+        return out
+
+    def sparse(
+        self, spans: np.ndarray, addresses: np.ndarray, bounds: np.ndarray, old: np.ndarray, new: np.ndarray
+    ) -> Write:
+        return _Sparse(addresses, old, new)
+
+    def dense(self, spans: np.ndarray, values: np.ndarray, digests: np.ndarray) -> Write:
+        return _Dense(spans, values, digests)
+
+    def ready(self, writes: list[Write]) -> list[Write]:
+        for dtype in {write.new.dtype for write in writes if isinstance(write, _Sparse | _Dense)}:
+            empty = np.empty(0, dtype)  # compile, or load from the cache, before the pause
+            _exchange(np.empty(0, np.int64), empty, empty)
+            move(np.empty((0, COL_STEP + 1), np.int64), empty, SWAP)
+        return writes
+
+
+@dataclass(eq=False)
+class _Sparse:
+    addresses: np.ndarray
+    old: np.ndarray
+    new: np.ndarray
+    applied: bool = False
+
+    def apply(self) -> None:
+        self.applied = True
+        moved, wrong = _exchange(self.addresses, self.old, self.new)
+        if moved:
+            raise ConflictError(MOVED)
+        if wrong:
+            raise InstallError(NOT_TAKEN)
+
+    def undo(self) -> None:
+        if self.applied:
+            _exchange(self.addresses, self.new, self.old)
+            self.applied = False
+
+
+@dataclass(eq=False)
+class _Dense:
+    spans: np.ndarray
+    new: np.ndarray  # the old bits, once applied
+    digests: np.ndarray
+    applied: bool = False
+
+    def apply(self) -> None:
+        self.applied = True
+        move(self.spans, self.new, SWAP)
+        if not np.array_equal(digest_spans(self.spans, self.new.itemsize), self.digests):
+            raise InstallError(NOT_TAKEN)
+
+    def undo(self) -> None:
+        if self.applied:
+            move(self.spans, self.new, SWAP)
+            self.applied = False
+
+
+@inlined
+def _element(address: int, like: np.ndarray) -> Any:
+    return carray(pointer(address), 1, like.dtype)
+
+
+@kernel
+def move(spans: np.ndarray, flat: np.ndarray, how: int) -> None:
+    """Copy or swap between spans of memory and their places in `flat`."""
+    for span in spans:
+        rows, cols, step = span[ROWS], span[COLS], span[COL_STEP]
+        if span[OFFSET] < 0 or span[OFFSET] + (rows - 1) * span[STRIDE] + cols > len(flat):
+            raise IndexError("a span lies outside its chunk")
+        if step == flat.itemsize and span[STRIDE] == cols and span[ROW_STEP] == cols * step:
+            rows, cols = 1, rows * cols
+        for row in range(rows):
+            address = span[ADDRESS] + row * span[ROW_STEP]
+            own = carray(
+                pointer(flat.ctypes.data + (span[OFFSET] + row * span[STRIDE]) * flat.itemsize), cols, flat.dtype
+            )
+            live = carray(pointer(address), cols, flat.dtype)
+            if step != flat.itemsize:
+                for col in range(cols):
+                    element = _element(address + col * step, flat)
+                    before = element[0]
+                    if how != READ:
+                        element[0] = own[col]
+                    if how != WRITE:
+                        own[col] = before
+            elif how == READ:
+                for col in range(cols):
+                    own[col] = live[col]
+            elif how == WRITE:
+                for col in range(cols):
+                    live[col] = own[col]
+            else:
+                for col in range(cols):
+                    own[col], live[col] = live[col], own[col]
+
+
+@kernel
+def _take(addresses: np.ndarray, out: np.ndarray) -> None:
+    last = len(addresses) - 1
+    for at in range(len(addresses)):
+        prefetch(addresses[min(at + _AHEAD, last)])
+        out[at] = _element(addresses[at], out)[0]
+
+
+@kernel
+def _exchange(addresses: np.ndarray, old: np.ndarray, new: np.ndarray) -> tuple[int, int]:
+    """Write `new`, leaving in `old` what was really there. Counts surprises in what was there, and in reading back."""
+    moved = wrong = 0
+    last = len(addresses) - 1
+    for start in range(0, len(addresses), 256):  # read back while the lines are still in the nearest cache
+        stop = min(start + 256, len(addresses))
+        for at in range(start, stop):
+            prefetch(addresses[min(at + _AHEAD, last)])
+            element = _element(addresses[at], new)
+            moved += element[0] != old[at]
+            old[at], element[0] = element[0], new[at]
+        for at in range(start, stop):
+            wrong += _element(addresses[at], new)[0] != new[at]
+    return moved, wrong

@@ -1,0 +1,80 @@
+"""Room for bytes that wait: in memory up to a budget, then on disk."""
+
+import mmap
+import os
+import tempfile
+import threading
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from refit.pipeline.errors import StoreError
+from refit.pipeline.store import Buffer
+
+_FIRST_SLAB, _LARGEST_SLAB, _ALIGN = 1 << 20, 4 << 30, 64
+
+
+class Spool:
+    """Hands out arrays, which live for as long as they are referred to. Its files have no names, so none is left."""
+
+    def __init__(self, budget_bytes: int, folder: str | None = None) -> None:
+        self._left, self._folder = budget_bytes, folder
+        self._slab = np.empty(0, np.uint8)  # the unused end of the newest file
+        self._roots: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()  # what `allocate` has given out
+        self._lock = threading.Lock()
+        self.spilled_bytes = 0
+
+    def _fits(self, nbytes: int) -> bool:
+        with self._lock:
+            fits = nbytes <= self._left
+            self._left -= nbytes * fits
+            return fits
+
+    def allocate(self, nbytes: int) -> np.ndarray:
+        """Uninitialised bytes."""
+        if not self._fits(nbytes):
+            return self._spill(nbytes)
+        array = np.empty(nbytes, np.uint8)
+        self._roots[id(array)] = array
+        return array
+
+    def keep(self, data: Buffer) -> np.ndarray:
+        """A private copy of `data`; an array keeps its type."""
+        array = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
+        kept = np.empty_like(array) if self._fits(array.nbytes) else self._spill(array.nbytes).view(array.dtype)
+        np.copyto(kept, array)
+        return kept
+
+    def adopt(self, array: np.ndarray) -> np.ndarray:
+        """Like `keep`, for an array that nobody else uses: it is copied only if it must go to disk."""
+        if not (array.flags.writeable and array.flags.aligned):
+            return self.keep(array)
+        if id(array.base) in self._roots or self._fits(array.nbytes):
+            return array
+        kept = self._spill(array.nbytes).view(array.dtype)
+        np.copyto(kept, array)
+        return kept
+
+    def _spill(self, nbytes: int) -> np.ndarray:
+        room = -(-nbytes // _ALIGN) * _ALIGN
+        with self._lock:
+            if room > len(self._slab):  # files grow, because each mapping holds a descriptor
+                self._slab = self._map(max(room, min(max(self.spilled_bytes // 4, _FIRST_SLAB), _LARGEST_SLAB)))
+                self._roots[id(self._slab)] = self._slab
+            array, self._slab = self._slab[:nbytes], self._slab[room:]
+            self.spilled_bytes += room
+        return array
+
+    def _map(self, nbytes: int) -> np.ndarray:
+        try:
+            with tempfile.TemporaryFile(dir=self._folder) as file:
+                if hasattr(os, "posix_fallocate"):  # a full disk is then an error here, and no SIGBUS later
+                    os.posix_fallocate(file.fileno(), 0, nbytes)
+                else:
+                    file.truncate(nbytes)
+                return np.frombuffer(mmap.mmap(file.fileno(), nbytes), np.uint8)
+        except OSError as error:
+            raise StoreError(
+                f"Cannot spill {nbytes:,} bytes to {self._folder or tempfile.gettempdir()}: {error.strerror}. "
+                "Set spill_dir to a folder with room, or raise memory_bytes."
+            ) from error
