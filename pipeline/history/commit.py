@@ -1,0 +1,75 @@
+"""Writing a version's metadata, and last of all the entry that makes it exist."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+import msgspec
+import numpy as np
+
+from refit.pipeline.entry import Entry, Ref
+from refit.pipeline.errors import IntegrityError, WeightsError
+from refit.pipeline.geometry.layout import Layout
+from refit.pipeline.history import keys
+from refit.pipeline.history.history import History
+from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, Manifest, pack, pack_layout, ref
+from refit.pipeline.memory.digest import fingerprint
+from refit.pipeline.store import check_key
+
+if TYPE_CHECKING:
+    from refit.pipeline.publishing.draft import Draft, Receipt
+
+_packed: WeakKeyDictionary[Layout, bytes] = WeakKeyDictionary()
+
+
+def commit(
+    history: History, draft: "Draft", receipts: Sequence["Receipt"], digests: np.ndarray, copies: Mapping[str, bytes]
+) -> tuple[Entry, Manifest]:
+    """Every byte is a function of the arguments, so a retry repeats the same writes."""
+    objects: dict[str, bytes] = {}
+
+    def store(name: str, data: bytes) -> Ref:
+        """Equal bytes are stored once, and shared with the version before."""
+        if len(data) > MAX_DOCUMENT_BYTES:
+            raise WeightsError(f"publish: {name} has {len(data):,} bytes; the limit is {MAX_DOCUMENT_BYTES:,}.")
+        new = ref(check_key(draft.key(name)), data)
+        found = draft.shared.setdefault(new.hash, draft.stored.get(new.hash, new))
+        if found == new:
+            objects[new.key] = data
+        return found
+
+    if draft.layout not in _packed:
+        _packed[draft.layout] = pack_layout(draft.layout)
+    draft.shared.clear()
+    manifest = Manifest(
+        version=draft.version,
+        base=draft.base,
+        encoding=draft.encoding,
+        checksum=draft.checksum,
+        layout=store("layout.json.zst", _packed[draft.layout]),
+        digests=digests.astype("<u8").tobytes(),
+        parts=tuple(receipt.part for receipt in receipts),
+        files={name: store(f"files/{name}", data) for name, data in sorted(draft.files.items())},
+        copies={key: store(f"copies/{key.rpartition('/')[2]}", data) for key, data in sorted(copies.items())},
+    )
+    entry = Entry(
+        number=draft.number,
+        version=draft.version,
+        parent=draft.base,
+        counter=draft.counter,
+        manifest=store("manifest.json.zst", pack(manifest)),
+        fingerprint=fingerprint(draft.layout.schema, digests),
+        total_bytes=draft.layout.schema.total_bytes,
+        changed_bytes=draft.changed_bytes,
+        wire_bytes=sum(receipt.wire_bytes for receipt in receipts)
+        + sum(map(len, (*objects.values(), *copies.values()))),
+        time_s=draft.time_s,
+    )
+    history.workers.map_io(lambda key: draft.put(history.catalog, key, [objects[key]]), list(objects))
+    if not draft.snapshot:
+        history.log.append(entry)
+    elif entry.fingerprint == history.entry(entry.number).fingerprint:
+        history.catalog.put(keys.numbered(keys.SNAPSHOTS, entry.number), [msgspec.json.encode(entry)])
+    else:
+        raise IntegrityError(f"The snapshot of {entry.version} does not have that version's digests, and was dropped.")
+    return entry, manifest

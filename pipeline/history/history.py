@@ -1,0 +1,113 @@
+"""Reading a history: entries, the manifests and layouts behind them, and snapshots."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from refit.pipeline.entry import Entry, Ref
+from refit.pipeline.errors import IntegrityError, MissingError
+from refit.pipeline.geometry.layout import Layout
+from refit.pipeline.history import keys
+from refit.pipeline.history.log import Log
+from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, Manifest, Version, ref, unpack, unpack_layout
+from refit.pipeline.memory.digest import fingerprint
+from refit.pipeline.store import Store, check_key
+from refit.pipeline.workers import Workers
+
+if TYPE_CHECKING:
+    from refit.pipeline.subscribing.feed import Request, Route
+
+_LAYOUTS = 4  # that stay parsed
+
+
+class History:
+    def __init__(self, catalog: Store, workers: Workers) -> None:
+        self.catalog, self.workers, self.log = catalog, workers, Log(catalog)
+        self.uri = catalog.uri
+        self._layouts: dict[str, Layout] = {}
+
+    def newest(self) -> Entry | None:
+        return self.log.newest()
+
+    def entry(self, number: int) -> Entry:
+        return self.log.entry(number)
+
+    def entries(self, newest: Entry | None = None, above: int = -1) -> Iterator[Entry]:
+        """The kept entries, newest first. One that is lost or damaged is left out, so that it hides no other."""
+        newest = newest or self.newest()
+        if newest is None or newest.number <= above:
+            return
+        yield newest
+        top, batch = newest.number - 1, 1
+        while numbers := range(top, max(top - batch, above, self.log.floor - 1), -1):
+            yield from filter(None, self.workers.map_io(self._entry_if_sound, numbers))
+            top, batch = numbers[-1] - 1, min(batch * 4, 64)
+
+    def _entry_if_sound(self, number: int) -> Entry | None:
+        try:
+            return self.entry(number)
+        except (MissingError, IntegrityError):
+            return None
+
+    def find(self, version: str, newest: Entry | None = None, above: int = -1) -> Entry | None:
+        """The latest entry of that name, among those numbered over `above`."""
+        counter = keys.counter_in(version)
+        for entry in self.entries(newest, above):
+            if entry.version == version:
+                return entry
+            if counter is not None and entry.counter < counter:  # no earlier entry can have that name
+                break
+        return None
+
+    def version(self, entry: Entry) -> Version:
+        where = f"{self.uri}/{entry.manifest.key}"
+        manifest = unpack(self.read(entry.manifest), Manifest, where)
+        layout = self._layouts.get(manifest.layout.hash)
+        if layout is None:
+            layout = unpack_layout(self.read(manifest.layout), f"{self.uri}/{manifest.layout.key}")
+            self._layouts = dict([*self._layouts.items(), (manifest.layout.hash, layout)][-_LAYOUTS:])
+        version = Version(entry, manifest, layout)
+        if (
+            len(manifest.digests) != 8 * len(layout.schema)
+            or len(manifest.parts) != layout.placement.ranks
+            or (manifest.version, manifest.base) != (entry.version, entry.parent)
+            or fingerprint(layout.schema, version.digests) != entry.fingerprint
+        ):
+            raise IntegrityError(f"{where} does not agree with its layout, or with entry {entry.number} of the log.")
+        return version
+
+    def read(self, wanted: Ref) -> bytes:
+        """An object of the catalog, checked."""
+        if wanted.size > MAX_DOCUMENT_BYTES:
+            raise IntegrityError(
+                f"{wanted.key!r} is said to have {wanted.size:,} bytes; the limit is {MAX_DOCUMENT_BYTES:,}."
+            )
+        data = self.catalog.get(check_key(wanted.key), wanted.size)
+        if ref(wanted.key, data) != wanted:
+            raise IntegrityError(f"{self.uri}/{wanted.key} is damaged or cut off: it does not match its hash.")
+        return data
+
+    def files(self, version: Version) -> dict[str, bytes]:
+        """Config and tokenizer files, by plain name."""
+        for name in version.manifest.files:
+            if "/" in check_key(name):
+                raise IntegrityError(
+                    f"The manifest of {version.entry.version} lists {name!r}, which is no plain file name."
+                )
+        return {name: self.read(wanted) for name, wanted in version.manifest.files.items()}
+
+    def routes(self, request: "Request") -> Sequence["Route"]:
+        """For a history that is not made of our records: the ways to read it."""
+        return ()
+
+    def snapshots(self) -> list[int]:
+        """The numbers of the entries that have a whole copy beside them, ascending."""
+        return self.log.numbers(keys.SNAPSHOTS)
+
+    def snapshot(self, number: int) -> Entry:
+        return self.log.read(keys.SNAPSHOTS, number)
+
+    def complete(self, manifest: Manifest, store: Store, at_hand: Mapping[str, bytes] | None = None) -> None:
+        """Make a committed version's copies. Whoever finds that work unfinished may do it."""
+        ordered = sorted(manifest.copies.items(), key=lambda item: item[0].endswith(keys.INDEX))  # readers start there
+        for key, source in ordered:
+            store.put(check_key(key), [at_hand[key] if at_hand else self.read(source)])

@@ -1,0 +1,55 @@
+"""The keys of our objects, and the names that versions may have."""
+
+import re
+
+from refit.pipeline.errors import ConfigError
+
+ROOT = "_refit/"
+LOG, FLOORS, SNAPSHOTS, DATA = (f"{ROOT}{folder}/" for folder in ("log", "floor", "snapshots", "data"))
+INDEX = "model.safetensors.index.json"
+
+_NUMBERED = re.compile(r"(\d{12})\.json")
+_ATTEMPT = r"(\d{12})-[0-9a-f]{16}"
+_OF_AN_ATTEMPT = re.compile(rf"{DATA}{_ATTEMPT}/.+|[^/]+/model-\d+-of-\d+-{_ATTEMPT}\.safetensors")
+
+
+def numbered(folder: str, number: int) -> str:
+    return f"{folder}{number:012d}.json"
+
+
+def number_in(folder: str, key: str) -> int | None:
+    found = _NUMBERED.fullmatch(key.removeprefix(folder))
+    return int(found[1]) if found else None
+
+
+def attempt(number: int, token: int) -> str:
+    """Every object of one try at one entry has this in its key, so no try can block or overwrite another."""
+    return f"{number:012d}-{token % 2**64:016x}"
+
+
+def attempted(key: str) -> int | None:
+    """The entry that the object was written for; None if the key is not one of ours."""
+    found = _OF_AN_ATTEMPT.fullmatch(key)
+    return int(found[1] or found[2]) if found else None
+
+
+def counter_in(version: str) -> int | None:
+    return int(version[1:]) if re.fullmatch(r"v[0-9]{1,15}", version) else None
+
+
+def version_name(version: object, uri: str) -> str:
+    """Check a name that a user gave. A version's folder or index under `uri` stands for its name."""
+    if not isinstance(version, str):
+        raise ConfigError(f"A version is a string, such as 'v7'; found {version!r}.")
+    name = version
+    if "://" in version or version.startswith("/"):
+        prefix = uri.removeprefix("file://").rstrip("/") + "/"
+        if not version.removeprefix("file://").startswith(prefix):
+            raise ConfigError(f"The version {version!r} does not lie under {prefix}.")
+        name = version.removeprefix("file://").removeprefix(prefix).removesuffix(f"/{INDEX}").rstrip("/")
+    if not name.isprintable() or not 0 < len(name.encode()) <= 200 or name[0] in "._" or re.search(r"[/\\]", name):
+        raise ConfigError(
+            f"{version!r} cannot name a version: a name is printable, has at most 200 bytes and no slash, and does "
+            "not start with '.' or '_'."
+        )
+    return name

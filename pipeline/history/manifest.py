@@ -1,0 +1,193 @@
+"""Manifests and layouts as they are stored: zstd-compressed JSON. What is read is not trusted."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import numpy as np
+import xxhash
+import zstandard
+
+from refit.pipeline.dtypes import DTYPES
+from refit.pipeline.entry import FORMAT, Entry, Ref
+from refit.pipeline.errors import FormatError, IntegrityError, RefitError
+from refit.pipeline.geometry.layout import Layout
+from refit.pipeline.geometry.placement import Placement
+from refit.pipeline.schema import Schema
+
+T = TypeVar("T")
+
+MAX_DOCUMENT_BYTES = 256 << 20  # a manifest or a layout, stored or unpacked; also a config or tokenizer file
+MAX_TENSORS = 1 << 20
+MAX_RANKS = 1 << 16
+MAX_TILES = 1 << 26  # in a layout
+MAX_CHUNKS = 1 << 24  # in a version
+MAX_MODEL_BYTES = 1 << 48
+MIN_CHUNK_BYTES, MAX_CHUNK_BYTES = 8, 256 << 20
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_MODEL_BYTES)]
+_RECORD = np.dtype([("object", "<u4"), ("offset", "<i8"), ("size", "<u4"), ("seal", "<u4")])
+
+
+class Part(msgspec.Struct, frozen=True):
+    """Where one rank's records are. The tables have a little-endian word for each chunk, split into byte planes."""
+
+    objects: tuple[str, ...] = ()
+    table: bytes = b""  # empty if no chunk changed
+
+    @classmethod
+    def of(cls, objects: list[str], records: list[tuple[int, int, int, int]]) -> "Part":
+        """From each chunk's (object, offset, size, seal); size 0 is no change."""
+        table = np.array(records, _RECORD)
+        if not table["size"].any():
+            return cls()
+        table["offset"][1:] -= (table["offset"] + table["size"])[:-1]  # mostly zero, as records follow each other
+        return cls(tuple(objects), table.view(np.uint8).reshape(len(table), -1).T.tobytes())
+
+    def records(self) -> np.ndarray:
+        """A row for each chunk, with the fields `object`, `offset`, `size` and `seal`; no rows if none changed."""
+        if len(self.table) % _RECORD.itemsize:
+            raise IntegrityError("its table of records is cut off")
+        table = np.frombuffer(self.table, np.uint8).reshape(_RECORD.itemsize, -1).T.copy().view(_RECORD)[:, 0]
+        table["offset"] = np.cumsum(table["offset"] + table["size"]) - table["size"]
+        used = table[table["size"] > 0]
+        if ((used["object"] >= len(self.objects)) | (used["offset"] < 0) | (used["offset"] > MAX_MODEL_BYTES)).any():
+            raise IntegrityError("its table of records points outside its objects")
+        return table
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    version: str
+    base: str | None  # None for a whole version
+    encoding: str  # an encode stage's name, or "seed"
+    checksum: str
+    layout: Ref
+    digests: bytes  # a little-endian uint64 for each tensor of the layout
+    parts: Annotated[tuple[Part, ...], msgspec.Meta(max_length=MAX_RANKS)]  # one for each rank
+    files: dict[str, Ref] = {}  # config and tokenizer
+    copies: dict[str, Ref] = {}  # made after the commit, under keys that other tools look for
+
+
+@dataclass(frozen=True, eq=False)
+class Version:
+    """An entry with all that describes it. For a snapshot, `entry` is the snapshot's own."""
+
+    entry: Entry
+    manifest: Manifest
+    layout: Layout
+
+    @cached_property
+    def digests(self) -> np.ndarray:
+        return np.frombuffer(self.manifest.digests, "<u8")
+
+
+SEED = "seed"
+
+
+class _StoredLayout(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    names: Annotated[tuple[str, ...], msgspec.Meta(max_length=MAX_TENSORS)]
+    dtypes: tuple[str, ...]
+    shapes: tuple[Annotated[tuple[_Count, ...], msgspec.Meta(max_length=64)], ...]
+    ties: dict[str, str]
+    ranks: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
+    tables: list[list[tuple[_Count, _Count, _Count, _Count, _Count]]]  # rank, row, rows, col, cols
+    table_of: list[_Count]
+    chunk_bytes: Annotated[int, msgspec.Meta(ge=MIN_CHUNK_BYTES, le=MAX_CHUNK_BYTES)]
+    packed: bool
+
+
+class _Format(msgspec.Struct):
+    format: int
+
+
+def parse(data: bytes, kind: type[T], where: str) -> T:
+    """Typed JSON. The format is looked at first, since a newer one may differ in any other way."""
+    try:
+        found = msgspec.json.decode(data, type=_Format).format
+        if found > FORMAT:
+            raise FormatError(f"{where} is in format {found}, and this release reads up to {FORMAT}. Upgrade rl-refit.")
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise IntegrityError(f"{where} is damaged, or past a limit: {error}.") from None
+
+
+def pack(document: Any) -> bytes:
+    return zstandard.compress(msgspec.json.encode(document), 3)
+
+
+def unpack(data: bytes, kind: type[T], where: str) -> T:
+    try:
+        size = zstandard.frame_content_size(data)
+        if not 0 <= size <= MAX_DOCUMENT_BYTES:
+            raise IntegrityError(f"{where} declares {size:,} bytes; the limit is {MAX_DOCUMENT_BYTES:,}.")
+        return parse(zstandard.decompress(data), kind, where)
+    except zstandard.ZstdError as error:
+        raise IntegrityError(f"{where} is damaged: {error}.") from None
+
+
+def ref(key: str, data: bytes) -> Ref:
+    return Ref(key, len(data), xxhash.xxh3_128_hexdigest(data))
+
+
+def pack_layout(layout: Layout) -> bytes:
+    schema, placement = layout.schema, layout.placement
+    return pack(
+        _StoredLayout(
+            names=schema.names,
+            dtypes=schema.dtypes,
+            shapes=schema.shapes,
+            ties=dict(schema.ties),
+            ranks=placement.ranks,
+            tables=[table.tolist() for table in placement.tables],
+            table_of=placement.table_of.tolist(),
+            chunk_bytes=layout.chunk_bytes,
+            packed=layout.packed,
+        )
+    )
+
+
+def unpack_layout(data: bytes, where: str) -> Layout:
+    stored = unpack(data, _StoredLayout, where)
+    names = stored.names
+    if not len(names) == len(stored.dtypes) == len(stored.shapes) == len(stored.table_of):
+        raise IntegrityError(f"{where} is damaged: its lists differ in length.")
+    if unknown := set(stored.dtypes) - DTYPES.keys():
+        raise FormatError(f"{where} has the dtype {min(unknown)!r}, which this release and this torch do not know.")
+    if list(names) != sorted(set(names)) or not set(stored.ties.values()) <= set(names):
+        raise IntegrityError(f"{where} is damaged: its names are repeated, out of order or tied to nothing.")
+    tables = [np.array(table, np.int64).reshape(-1, 5) for table in stored.tables]
+    if max(stored.table_of, default=-1) >= len(tables) or not all(_sound(table, stored.ranks) for table in tables):
+        raise IntegrityError(f"{where} is damaged: it has a tile that is empty, repeated or on no rank.")
+    placement = Placement(stored.ranks, tables, np.array(stored.table_of, np.int64))
+    layout = Layout(
+        Schema(names, stored.dtypes, stored.shapes, stored.ties), placement, stored.chunk_bytes, stored.packed
+    )
+    check_limits(layout, where, IntegrityError)
+    for tensor, fault in placement.faults(layout.schema).items():
+        raise IntegrityError(f"{where} is damaged: {names[tensor]!r} {fault}.")
+    return layout
+
+
+def _sound(table: np.ndarray, ranks: int) -> bool:
+    distinct = len({row.tobytes() for row in table[:, 1:]}) == len(table)
+    return distinct and bool((table[:, 0] < ranks).all() and table[:, 2].all() and table[:, 4].all())
+
+
+def check_limits(layout: Layout, where: str, error: type[RefitError]) -> None:
+    """Both sides apply the same limits, so nothing is published that could not be read."""
+    schema, placement = layout.schema, layout.placement
+    sizes = zip(schema.shapes, schema.dtypes, strict=True)
+    nbytes = [(prod(n or 1 for n in shape) * DTYPES[dtype].itemsize, 0 not in shape) for shape, dtype in sizes]
+    for what, found, limit in (
+        ("tensors", len(schema), MAX_TENSORS),
+        ("ranks", placement.ranks, MAX_RANKS),
+        ("bytes", sum(size for size, _ in nbytes), MAX_MODEL_BYTES),
+        ("chunks", sum(size for size, real in nbytes if real) // layout.chunk_bytes, MAX_CHUNKS),
+        ("tiles", sum(len(placement.tables[table]) for table in placement.table_of.tolist()), MAX_TILES),
+    ):
+        if found > limit:
+            raise error(f"{where} has {found:,} {what}; the limit is {limit:,}.")
