@@ -26,7 +26,9 @@ _TORCH_NAMES = {
     "F64": "float64",
     "C64": "complex64",
 }
-DTYPES: dict[str, torch.dtype] = {name: getattr(torch, own) for name, own in _TORCH_NAMES.items() if hasattr(torch, own)}
+DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, own) for name, own in _TORCH_NAMES.items() if hasattr(torch, own)
+}
 NAMES: dict[torch.dtype, str] = {dtype: name for name, dtype in DTYPES.items()}
 
 # Bits move as integers of the element's width, so that NaN payloads and -0.0 survive.

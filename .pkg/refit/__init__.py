@@ -1,1 +1,111 @@
-"""Move policy weights from a trainer into inference engines, bit for bit."""
+"""Move policy weights from a trainer into inference engines, bit for bit.
+
+These names are the public API. Each loads on first use, so that `import refit` costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from refit.pipeline.api import graph, publisher, subscriber, tensors
+    from refit.pipeline.chunk import Chunk, Delta, Op, Record, Sums, Whole
+    from refit.pipeline.engine import Change, Engine
+    from refit.pipeline.errors import (
+        ConfigError,
+        ConflictError,
+        DeadlineError,
+        FormatError,
+        GraphError,
+        InstallError,
+        IntegrityError,
+        MissingError,
+        RefitError,
+        StoreError,
+        WeightsError,
+    )
+    from refit.pipeline.graph import Graph
+    from refit.pipeline.group import ALONE, Group
+    from refit.pipeline.launch.fleet import open_fleet as fleet
+    from refit.pipeline.publishing.publisher import Publisher, StagedVersion
+    from refit.pipeline.report import InstallReport, PublishReport
+    from refit.pipeline.roles import Encoder
+    from refit.pipeline.shard import Captured, Shard
+    from refit.pipeline.stage import Stage
+    from refit.pipeline.subscribing.subscriber import Subscriber, Update
+    from refit.stages.engines.mapped import MappedEngine
+    from refit.stages.engines.mirror import MirrorEngine
+
+_HOMES = {
+    "pipeline.api": "graph publisher subscriber tensors",
+    "pipeline.chunk": "Chunk Delta Op Record Sums Whole",
+    "pipeline.engine": "Change Engine",
+    "pipeline.errors": "ConfigError ConflictError DeadlineError FormatError GraphError InstallError IntegrityError "
+    "MissingError RefitError StoreError WeightsError",
+    "pipeline.graph": "Graph",
+    "pipeline.group": "ALONE Group",
+    "pipeline.launch.fleet": "fleet=open_fleet",
+    "pipeline.publishing.publisher": "Publisher StagedVersion",
+    "pipeline.report": "InstallReport PublishReport",
+    "pipeline.roles": "Encoder",
+    "pipeline.shard": "Captured Shard",
+    "pipeline.stage": "Stage",
+    "pipeline.subscribing.subscriber": "Subscriber Update",
+    "stages.engines.mapped": "MappedEngine",
+    "stages.engines.mirror": "MirrorEngine",
+}
+_EXPORTS = {
+    name.partition("=")[0]: (home, name.rpartition("=")[2]) for home, names in _HOMES.items() for name in names.split()
+}
+__all__ = [
+    "ALONE",
+    "Captured",
+    "Change",
+    "Chunk",
+    "ConfigError",
+    "ConflictError",
+    "DeadlineError",
+    "Delta",
+    "Encoder",
+    "Engine",
+    "FormatError",
+    "Graph",
+    "GraphError",
+    "Group",
+    "InstallError",
+    "InstallReport",
+    "IntegrityError",
+    "MappedEngine",
+    "MirrorEngine",
+    "MissingError",
+    "Op",
+    "PublishReport",
+    "Publisher",
+    "Record",
+    "RefitError",
+    "Shard",
+    "Stage",
+    "StagedVersion",
+    "StoreError",
+    "Subscriber",
+    "Sums",
+    "Update",
+    "WeightsError",
+    "Whole",
+    "fleet",
+    "graph",
+    "publisher",
+    "subscriber",
+    "tensors",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _EXPORTS:
+            raise AttributeError(f"module 'refit' has no attribute {name!r}")
+        home, own = _EXPORTS[name]
+        globals()[name] = value = getattr(import_module(f"refit.{home}"), own)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,49 @@
+defaults:
+  - capture: default
+  - diff: sparse
+  - encode: planes
+  - checksum: xxh3
+  - upload: objects
+  - index: log
+  - announce: poll
+  - transfer: store
+  - install: in_place
+  - store: default
+  - control: default
+  - launcher: local
+  # What a subscriber can read without being told, whatever its own graph.
+  - encode@decoders.planes: planes
+  - encode@decoders.xor_zstd: xor_zstd
+  - encode@decoders.raw: raw
+  - checksum@checksums.xxh3: xxh3
+  - checksum@checksums.adler32: adler32
+  - checksum@checksums.digest: digest
+  - _self_
+  - graph: sparse_delta
+  - command: null
+  - experiment: null
+
+uri: null                 # a directory, s3://bucket/prefix or mooncake://host:port/prefix
+needs_uri: true           # a graph that moves weights without a store turns this off
+seed: null                # a checkpoint that both sides have; it becomes v0
+run: null                 # names the history on a control plane; by default the uri
+name: null                # names this generator there; by default host and process
+timeout_s: 300            # the deadline of every wait
+workers: null             # threads for kernels; by default the cores, up to 8; 0 runs all in the caller's thread
+chunk_bytes: 4194304
+memory_bytes: 4294967296  # for one version in flight; the rest goes to spill_dir
+spill_dir: null           # by default the system's temporary folder
+
+retention:
+  keep: null              # how many of the newest versions stay reachable; null deletes nothing
+  grace_s: 86400          # how old a dead attempt's objects must be before clean-up removes them
+
+snapshot:
+  mode: null              # beside, inline or never; by default what suits the upload stage
+  every: 64               # the longest chain that a late joiner replays
+
+branches: {}              # more nodes: NAME: {_target_: ...}
+wiring: {}                # NODE: {PORT: SOURCE}, for ports whose name or type does not say
+
+tensors:                  # what refit.tensors() opens on the store
+  _target_: refit.stages.stores.tensors.TensorStore

@@ -1,0 +1,2 @@
+_target_: refit.stages.diff.SparseDiff
+base: host  # or device: a second copy of the shard there, so that only the changes cross

@@ -1,0 +1,2 @@
+_target_: refit.stages.diff.XorDiff
+base: host  # or device

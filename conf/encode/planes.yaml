@@ -1,0 +1,3 @@
+_target_: refit.stages.encode.PlanesEncode
+compression: zstd  # or lz4, or none
+level: 1

@@ -1,0 +1,2 @@
+_target_: refit.stages.encode.XorZstdEncode
+level: 1

@@ -1,0 +1,3 @@
+_target_: refit.stages.transfer.StoreTransfer
+range_bytes: 8388608  # the most that one request fetches
+foreign: null

@@ -1,0 +1,2 @@
+_target_: refit.stages.upload.ObjectsUpload
+object_bytes: 67108864

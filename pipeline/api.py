@@ -1,0 +1,39 @@
+"""The functions that `import refit` offers. Positional strings are Hydra overrides."""
+
+from typing import Any
+
+from refit.pipeline.config import build_graph, compose, instantiate, open_publisher, open_store, open_subscriber
+from refit.pipeline.errors import ConfigError
+from refit.pipeline.graph import Graph
+from refit.pipeline.publishing.publisher import Publisher
+from refit.pipeline.subscribing.subscriber import Subscriber
+
+
+def publisher(*overrides: str, graph: Graph | None = None, group: Any = None) -> Publisher:
+    """Open the trainer's side, for example `refit.publisher("uri=s3://bucket/run1")`.
+
+    `graph` replaces the configured stages. `group` is the ranks that publish together: by default all of
+    `torch.distributed`, if it is initialised; otherwise a process group, a `refit.Group`, or `refit.ALONE`.
+    """
+    return open_publisher(compose(overrides), graph=graph, group=group)
+
+
+def subscriber(target: Any, *overrides: str, graph: Graph | None = None, group: Any = None) -> Subscriber:
+    """Open a generator's side on a module, a mapping of tensors, a list of `Shard` or an `Engine`, written in place.
+
+    `graph` and `group` are as for `publisher`; the group is the ranks of one engine.
+    """
+    if isinstance(target, str):
+        raise ConfigError("subscriber: the first argument is the model to write into; the overrides come after it.")
+    return open_subscriber(target, compose(overrides), graph=graph, group=group)
+
+
+def graph(*overrides: str) -> Graph:
+    """The graph that the overrides describe, to look at, or to change and pass as `graph=`."""
+    return build_graph(compose(overrides))
+
+
+def tensors(*overrides: str) -> Any:
+    """Single tensors by key, in the store that `uri` names: put, get, remove, save and load."""
+    config = compose(overrides)
+    return instantiate(config.tensors, _partial_=True)(open_store(config))

@@ -1,0 +1,229 @@
+"""From Hydra overrides to objects. Importing this loads neither torch nor any stage."""
+
+import copy
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
+from hydra.errors import HydraException
+from hydra.version import VersionBase
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from refit.pipeline.errors import ConfigError, RefitError
+
+if TYPE_CHECKING:
+    from refit.pipeline.context import Progress
+    from refit.pipeline.graph import Graph
+    from refit.pipeline.publishing.publisher import Publisher
+    from refit.pipeline.session import Session
+    from refit.pipeline.store import Store
+    from refit.pipeline.subscribing.subscriber import Subscriber
+
+# Keys whose values are text, taken as typed: Hydra's grammar rejects =, ~, accents and brackets, and reads 1.10 as 1.1.
+_AS_TYPED = re.compile(
+    r"(.+\.)?(uri|seed|run|name|version|checkpoint|before|after|out|model|state|token|url|address|trace"
+    r"|\w+_(dir|file|url|address|uri))|capture\.files"
+)
+_SECRETS = ("control.token", "engine.api_key")
+_HOST_STATE = (GlobalHydra, JobRuntime, VersionBase)  # the singletons that composing changes
+_hydra_lock = threading.RLock()
+
+
+def quote(overrides: Sequence[str]) -> list[str]:
+    """The same overrides, with paths, URIs and versions made safe from Hydra's grammar, unless already quoted."""
+    quoted = []
+    for override in overrides:
+        if not isinstance(override, str):
+            raise ConfigError(f"An override is a string such as 'uri=/data/run1'; found a {type(override).__name__}.")
+        key, equals, value = override.partition("=")
+        as_typed = _AS_TYPED.fullmatch(key.lstrip("+")) or key.lstrip("+") in _SECRETS
+        flag = key == "capture.files" and value.lower() in ("true", "false")
+        if equals and as_typed and not flag and value != "null" and not re.fullmatch(r"""(['"]).*\1|\$\{.*\}""", value):
+            literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # no interpolation
+            override = f"{key}={QuotedString(literal, Quote.single).with_quotes()}"
+        quoted.append(override)
+    return quoted
+
+
+def hide_secrets(config: DictConfig) -> DictConfig:
+    """A copy that is safe to print or save."""
+    hidden = copy.deepcopy(config)
+    for key in _SECRETS:
+        if OmegaConf.select(config, key, throw_on_resolution_failure=False) is not None:
+            OmegaConf.update(hidden, key, "***")
+    return hidden
+
+
+def compose(overrides: Sequence[str], config_dir: str | None = None) -> DictConfig:
+    """Our configuration, leaving untouched the Hydra state of a host that has its own."""
+    typed = quote(overrides)
+    if config_dir is not None:
+        typed = [f"hydra.searchpath=[{QuotedString(f'file://{config_dir}', Quote.single).with_quotes()}]", *typed]
+    with _hydra_lock:
+        hosts = dict(Singleton._instances)
+        for kind in _HOST_STATE:
+            Singleton._instances.pop(kind, None)
+        try:
+            with (
+                _explaining(overrides),
+                hydra.initialize_config_module("refit.conf", job_name="refit", version_base="1.3"),
+            ):
+                return hydra.compose("config", typed)
+        finally:
+            for kind in _HOST_STATE:
+                Singleton._instances.pop(kind, None)
+            Singleton._instances.update(hosts)
+
+
+@contextmanager
+def _explaining(overrides: Sequence[str] = ()) -> Iterator[None]:
+    """Hydra's and OmegaConf's errors as ours, with no secret in them."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, YAMLError, UnicodeError) as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, RefitError):
+            cause = cause.__cause__
+        if cause:
+            raise cause from cause.__cause__
+        text = (
+            str(error)
+            .split("\n\nConfig search path")[0]
+            .replace(", set env var HYDRA_FULL_ERROR=1 to see chained exception", "")
+        )
+        for key, _, value in (override.partition("=") for override in overrides):
+            text = text.replace(value, "***") if value and key.lstrip("+") in _SECRETS else text
+        raise ConfigError(f"config: {text.strip()}") from (None if overrides else error)
+
+
+def instantiate(node: Any, **arguments: Any) -> Any:
+    """Build the object that a node with a `_target_` describes."""
+    with _explaining():
+        return hydra.utils.instantiate(node, **arguments, _convert_="all")
+
+
+def _plain(config: DictConfig, key: str) -> Any:
+    with _explaining():
+        value = OmegaConf.select(config, key)
+        return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def build_graph(config: DictConfig) -> "Graph":
+    from refit.pipeline.graph import SLOTS, Graph
+
+    nodes = {**{slot: config[slot] for slot in SLOTS}, **{str(name): node for name, node in config.branches.items()}}
+    for name, node in nodes.items():
+        if not isinstance(node, Mapping) or "_target_" not in node:
+            raise ConfigError(f"config: the stage {name} needs a `_target_`, the dotted path of its class.")
+    return Graph(wiring=_plain(config, "wiring"), **{name: instantiate(node) for name, node in nodes.items()})
+
+
+def open_store(config: DictConfig) -> "Store":
+    """The store that the scheme of `uri` picks."""
+    uri = _plain(config, "uri")
+    if not isinstance(uri, str) or not uri.strip():
+        raise ConfigError(f"config: uri is {uri!r}. Give uri=DIRECTORY or uri=s3://bucket/prefix.")
+    found = re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", uri)
+    scheme = found[1].lower() if found else "file"
+    if scheme not in config.store.schemes:
+        raise ConfigError(
+            f"config: the scheme of uri={uri} is unknown; the schemes are {', '.join(config.store.schemes)}."
+        )
+    # The uri goes in after Hydra has resolved the node, so that nothing in a path is read as an interpolation.
+    return instantiate(config.store.schemes[scheme], _partial_=True)(uri=uri)
+
+
+def open_session(
+    config: DictConfig, role: str, graph: "Graph", group: Any = None, progress: "Progress | None" = None
+) -> "Session":
+    """Connects to nothing that a stage does not connect to, and closes what it opened if it fails."""
+    from refit.pipeline.opening import open_context
+    from refit.pipeline.session import Session
+
+    settings = {key: _plain(config, key) for key in _SETTINGS}
+    known = [*map(instantiate, config.decoders.values()), *map(instantiate, config.checksums.values())]
+    with ExitStack() as resources:
+        control = store = None
+        if _plain(config, "control.address") is not None:
+            control = instantiate(config.control)
+            resources.callback(control.close)
+        if _plain(config, "uri") is not None or config.needs_uri:
+            store = open_store(config)
+            resources.callback(store.close)
+        context = open_context(
+            role, settings, store, control, [*known, *graph.stages.values()], group, progress, resources
+        )
+        session = Session(graph, context, resources)
+        session.own(resources.pop_all())
+        return session
+
+
+_SETTINGS = ("run", "name", "seed", "timeout_s", "workers", "chunk_bytes", "memory_bytes", "spill_dir")
+
+
+def _graph(config: DictConfig, graph: Any) -> "Graph":
+    from refit.pipeline.graph import Graph
+
+    if graph is not None and not isinstance(graph, Graph):
+        raise ConfigError(f"graph= takes a refit.Graph; to choose one by name, pass the override 'graph={graph}'.")
+    return graph or build_graph(config)
+
+
+def open_publisher(
+    config: DictConfig, *, graph: "Graph | None" = None, group: Any = None, progress: "Progress | None" = None
+) -> "Publisher":
+    from refit.pipeline.history.retention import Retention
+    from refit.pipeline.publishing.publisher import Publisher
+    from refit.pipeline.publishing.upkeep import Snapshots
+
+    graph, retention, snapshots = (
+        _graph(config, graph),
+        Retention(**_plain(config, "retention")),
+        _plain(config, "snapshot"),
+    )
+    policy = Snapshots(**snapshots | {"mode": snapshots["mode"] or graph["upload"].snapshots})
+    with ExitStack() as failing:
+        session = open_session(config, "publisher", graph, group, progress)
+        failing.callback(session.close)
+        publisher = Publisher(graph, session, retention, policy)
+        failing.pop_all()
+        return publisher
+
+
+def open_subscriber(
+    target: Any,
+    config: DictConfig,
+    *,
+    graph: "Graph | None" = None,
+    group: Any = None,
+    progress: "Progress | None" = None,
+) -> "Subscriber":
+    from refit.pipeline.subscribing.subscriber import Subscriber
+
+    with ExitStack() as failing:
+        session = open_session(config, "subscriber", _graph(config, graph), group, progress)
+        failing.callback(session.close)
+        subscriber = Subscriber(target, session)
+        failing.pop_all()
+        return subscriber
+
+
+@contextmanager
+def open_history(config: DictConfig) -> Iterator["Session"]:
+    """For commands that read or clean a history: `.history`, `.context.store` and `.announcer`."""
+    from refit.pipeline.group import ALONE
+
+    session = open_session(config, "subscriber", build_graph(config), ALONE)
+    try:
+        yield session
+    finally:
+        session.close()

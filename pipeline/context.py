@@ -1,0 +1,40 @@
+"""What the stages of one publisher or subscriber share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from refit.pipeline.group import Group
+from refit.pipeline.spool import Spool
+from refit.pipeline.store import Store
+from refit.pipeline.workers import Workers
+
+if TYPE_CHECKING:
+    from refit.pipeline.roles import Checksummer, Encoder
+
+Progress = Callable[[str, int, int], None]  # an activity, its bytes done, its bytes in all; called from any thread
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    role: Literal["publisher", "subscriber"]
+    store: Store  # payloads
+    catalog: Store  # the log, manifests and layouts; the same store, unless that cannot commit
+    control: Any = None  # the control plane's client, if there is an address
+    run: str
+    name: str  # of this generator or trainer
+    seed: str | None = None
+    timeout_s: float
+    group: Group
+    workers: Workers
+    chunk_bytes: int
+    memory_bytes: int
+    spill_dir: str | None = None
+    # Stored data names its encoding and its checksum; only these can answer to those names.
+    decoders: Mapping[str, "Encoder"] = field(default_factory=dict)
+    checksums: Mapping[str, "Checksummer"] = field(default_factory=dict)
+    progress: Progress = lambda activity, done, total: None
+
+    def spool(self) -> Spool:
+        """Room for one version in flight."""
+        return Spool(self.memory_bytes, self.spill_dir)

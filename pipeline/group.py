@@ -1,0 +1,177 @@
+"""The ranks of one trainer or one engine, and how they come to one verdict.
+
+They talk through a key-value store, never through collectives: it works from any thread, cannot disturb the group that
+trains or serves, outlives a missed deadline, and can say who is missing. Ranks trust each other, as in
+`torch.distributed`, so values are pickled.
+"""
+
+import contextlib
+import pickle
+import time
+from collections import Counter
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from refit.pipeline.errors import ConfigError, DeadlineError, RefitError, StoreError
+
+T = TypeVar("T")
+U = TypeVar("U")
+_opened: Counter[tuple[str, str]] = Counter()  # channels of each process group, so that each has keys of its own
+
+
+class Group:
+    """Rank `rank` of `size` processes that share a `torch.distributed.Store`. All make the same calls in one order."""
+
+    def __init__(self, store: "dist.Store | None", rank: int, size: int) -> None:
+        if not 0 <= rank < size or (store is None and size > 1):
+            raise ConfigError(f"A group needs a store and 0 <= rank < size; found rank {rank} of {size}.")
+        self.store, self.rank, self.size = store, rank, size
+        self.timeout_s = 300.0
+        self._channels: Counter[str] = Counter()
+        self._round = self._tidied = 0
+
+    @staticmethod
+    def of(group: "Group | dist.ProcessGroup | None", name: str, timeout_s: float) -> "Group":
+        """A new channel on what the user passed as `group=`."""
+        if isinstance(group, Group):
+            return group.channel(name, timeout_s)
+        if group is None:
+            if not (dist.is_available() and dist.is_initialized()):
+                return ALONE.channel(name, timeout_s)
+            group = dist.group.WORLD
+        if not isinstance(group, dist.ProcessGroup):
+            raise ConfigError(f"group= is {group!r}; give a process group that this rank is in, or refit.ALONE.")
+        store = dist.distributed_c10d._get_process_group_store(group)
+        _opened[group.group_name, name] += 1
+        return Group(store, group.rank(), group.size()).channel(f"{name}{_opened[group.group_name, name]}", timeout_s)
+
+    def channel(self, name: str, timeout_s: float | None = None) -> "Group":
+        """The same ranks with an order of calls of their own, as each thread needs."""
+        if self.size == 1:
+            return Group(None, 0, 1)
+        self._channels[name] += 1
+        prefix = f"refit/{name}/{self._channels[name]}"
+        channel = Group(self.store and dist.PrefixStore(prefix, self.store), self.rank, self.size)
+        channel.timeout_s = self.timeout_s if timeout_s is None else timeout_s
+        return channel
+
+    def agree(self, what: str, local: Callable[[], T], decide: Callable[[list[T]], U], patience: float = 1) -> U:
+        """Run `local` on every rank and `decide` on the leader; all get its result, or all raise.
+
+        `patience` is how many deadlines `decide` may use up.
+        """
+        if self.size == 1:
+            return decide([local()])
+        own: BaseException | None = None
+        try:
+            mine: Any = local()
+        except BaseException as error:
+            own, mine = error, self._failure(what, error)
+        self._round += 1
+        try:
+            if self.rank:
+                self._kv.set(f"{self._round}/{self.rank}", pickle.dumps(mine))
+                verdict = self._settle(self._follow(what, patience))
+            else:
+                try:
+                    verdict = mine if own else decide(self._gather(what, mine))
+                except BaseException as error:
+                    own, verdict = error, self._failure(what, error, relayed=isinstance(error, RefitError))
+                verdict = self._settle(verdict)
+        except RuntimeError as error:  # torch's errors, when the process with the store has gone
+            raise StoreError(f"{what}: lost contact with the other ranks: {error}") from own or error
+        if not isinstance(verdict, _Failure):
+            self._tidy()
+            return verdict
+        if own is not None and not isinstance(own, RefitError):
+            raise own
+        raise verdict.error from own
+
+    def gather(self, what: str, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        return self.agree(what, lambda: value, list)
+
+    def abstain(self, error: RefitError) -> None:
+        """Answer the next `agree` with `error`, and do not wait for the others."""
+        if self.size > 1:
+            self._round += 1
+            with contextlib.suppress(RuntimeError):
+                self._kv.set(f"{self._round}/{self.rank}", pickle.dumps(self._failure("", error)))
+                self._settle(self._failure("", error))
+
+    @property
+    def _kv(self) -> "dist.Store":
+        assert self.store is not None
+        return self.store
+
+    def _failure(self, what: str, error: BaseException, relayed: bool = False) -> "_Failure":
+        if relayed:
+            assert isinstance(error, RefitError)
+            return _Failure(error)
+        if not isinstance(error, RefitError):
+            return _Failure(RefitError(f"{what}: rank {self.rank} raised {type(error).__name__}: {error}"))
+        told = type(error)(f"{error} (on rank {self.rank})")
+        vars(told).update(vars(error))
+        return _Failure(told)
+
+    def _gather(self, what: str, mine: T) -> list[T]:
+        keys = [f"{self._round}/{rank}" for rank in range(1, self.size)]
+        if not self._await(lambda: self._kv.check(keys) or self._kv.check([f"{self._round}/verdict"]), self.timeout_s):
+            late = [rank for rank, key in enumerate(keys, 1) if not self._kv.check([key])]
+            if late:
+                raise self._late(what, f"rank(s) {late} of {self.size}")
+        if self._kv.check([f"{self._round}/verdict"]):  # a rank has given up, or abstained
+            raise pickle.loads(self._kv.get(f"{self._round}/verdict")).error
+        values = [mine, *(pickle.loads(self._kv.get(key)) for key in keys)]
+        for value in values:
+            if isinstance(value, _Failure):
+                raise value.error
+        return values
+
+    def _follow(self, what: str, patience: float) -> "_Failure":
+        """Wait for the verdict, and return what to propose in case there is none."""
+        self._await(lambda: self._kv.check([f"{self._round}/verdict"]), self.timeout_s * patience + 1)
+        return _Failure(self._late(what, "the leader, rank 0,"))
+
+    def _settle(self, proposal: Any) -> Any:
+        """The first verdict written stands, so a rank that gives up and a leader that is late cannot disagree."""
+        return pickle.loads(self._kv.compare_set(f"{self._round}/verdict", "", pickle.dumps(proposal)))  # type: ignore[arg-type]
+
+    def _late(self, what: str, who: str) -> DeadlineError:
+        return DeadlineError(
+            f"{what}: {who} did not answer within {self.timeout_s:g} s (timeout_s). Every rank must make the same "
+            "calls; a rank that acts by itself passes group=refit.ALONE."
+        )
+
+    @staticmethod
+    def _await(ready: Callable[[], bool], timeout_s: float) -> bool:
+        # Polling, because a blocking wait holds the store's one connection against the host's other threads.
+        start = time.monotonic()
+        while not ready():
+            if (waited := time.monotonic() - start) > timeout_s:
+                return False
+            time.sleep(min(max(waited / 10, 1e-4), 0.02))
+        return True
+
+    def _tidy(self) -> None:
+        """Every rank took part in this round, so none needs an earlier one's keys."""
+        with contextlib.suppress(RuntimeError):
+            for past in range(self._tidied + 1, self._round):
+                self._kv.delete_key(f"{past}/{self.rank or 'verdict'}")
+        self._tidied = self._round - 1
+
+    def bulk(self) -> Any:
+        """A gloo group of our own, for tensors. Every rank calls this together."""
+        store = self.channel("bulk").store
+        return dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=self.timeout_s))  # type: ignore[arg-type]
+
+
+class _Failure:
+    def __init__(self, error: RefitError) -> None:
+        self.error = error
+
+
+ALONE = Group(None, 0, 1)

@@ -1,0 +1,70 @@
+"""What a publisher fixes at its first step: the layout, and how this rank's shards become its chunks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from refit.pipeline.context import Context
+from refit.pipeline.errors import WeightsError
+from refit.pipeline.geometry.grid import Grid
+from refit.pipeline.geometry.layout import Claim, Layout, combine, lay_out
+from refit.pipeline.geometry.placement import Placement
+from refit.pipeline.geometry.tiles import Box, box_of
+from refit.pipeline.history.manifest import check_limits
+from refit.pipeline.publishing.gather import Gather
+from refit.pipeline.publishing.source import Job, Source, flattened
+from refit.pipeline.shard import Captured, Shard
+
+_GATHER_BYTES = 256 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    layout: Layout
+    grid: Grid
+    source: Source
+    gather: Gather | None  # if tensors must travel to be whole
+    device: torch.device | None  # of chunks and of the base; None for numpy arrays on the host
+    files_rank: int  # whose config and tokenizer are published
+
+    @classmethod
+    def survey(cls, captured: Captured, context: Context, whole_tensors: bool, on_device: bool) -> "Frame":
+        """Every rank calls this together, with weights that are in place."""
+        group, shards, boxes = context.group, flattened(captured), list[Box]()
+
+        def claim() -> tuple[Claim, bool]:
+            boxes.extend(map(box_of, shards))
+            return Claim.of(boxes, captured.ties), bool(captured.files)
+
+        def decide(ranks: list[tuple[Claim, bool]]) -> tuple[Layout, Placement | None, int]:
+            schema, held = combine([claim for claim, _ in ranks])
+            layout = lay_out(schema, held, context.chunk_bytes, whole_tensors)
+            check_limits(layout, "publish: the model", WeightsError)
+            files_rank = next((rank for rank, (_, files) in enumerate(ranks) if files), 0)
+            return layout, held if whole_tensors and group.size > 1 else None, files_rank
+
+        layout, held, files_rank = group.agree("publish", claim, decide)
+        grid = layout.grid(group.rank)
+        gather = held and Gather(layout, held, boxes, group, min(_GATHER_BYTES, context.memory_bytes // 4))
+        gather = gather if gather and gather.needed else None
+        device = _device_of(shards) if on_device else None
+        return cls(
+            layout,
+            grid,
+            Source(layout.schema, grid, gather.boxes if gather else boxes, device),
+            gather,
+            device,
+            files_rank,
+        )
+
+    def jobs(self, captured: Captured) -> Callable[[], Iterator[Job]]:
+        """Checks what can be checked now. With a gather, every rank must call the result, or none."""
+        if (gather := self.gather) is None:
+            return lambda: self.source.jobs(captured)
+        read = gather.reader(flattened(captured))
+        return lambda: self.source.jobs(Captured(gather(read)))
+
+
+def _device_of(shards: Sequence[Shard]) -> torch.device:
+    return next((shard.tensor.device for shard in shards if not shard.tensor.is_cpu), torch.device("cpu"))

@@ -1,0 +1,98 @@
+"""Bringing each tensor whole to its owner, for the formats that need that. Nothing else moves weights between ranks."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+
+from refit.pipeline.dtypes import DTYPES
+from refit.pipeline.errors import StoreError
+from refit.pipeline.geometry.grid import cut
+from refit.pipeline.geometry.layout import Layout
+from refit.pipeline.geometry.placement import Placement
+from refit.pipeline.geometry.tiles import CHUNK, COL, COLS, ROW, ROWS, TENSOR, Box, matrix
+from refit.pipeline.group import Group
+from refit.pipeline.memory.bits import Bits, to_host
+from refit.pipeline.publishing.source import Source
+from refit.pipeline.shard import Shard
+
+
+class Gather:
+    """Tensors travel in rounds. In one, a rank receives at most `bucket_bytes`, or a single larger tensor."""
+
+    def __init__(self, layout: Layout, held: Placement, boxes: Sequence[Box], group: Group, bucket_bytes: int) -> None:
+        self._schema, self._group = layout.schema, group
+        self._gloo: Any = None
+        schema = layout.schema
+        self._rounds: list[list[tuple[int, int, np.ndarray]]] = [[]]  # tensor, owner, rows of (sender, rectangle)
+        load: dict[int, int] = defaultdict(int)
+        self.needed = False
+        for tensor, size in enumerate(schema.nbytes.tolist()):
+            if size:
+                owner = int(layout.placement.tables[layout.placement.table_of[tensor]][0, 0])
+                copies = held.holders[held.table_of[tensor]].items()
+                senders = np.array([(owner if owner in ranks else ranks[0], *own) for own, ranks in copies])
+                self.needed |= bool((senders[:, 0] != owner).any())
+                if load[owner] and load[owner] + size > bucket_bytes:
+                    self._rounds.append([])
+                    load.clear()
+                load[owner] += size
+                self._rounds[-1].append((tensor, owner, senders))
+        self.boxes: list[Box] = [  # what this rank has after the gather
+            (schema.names[t], schema.dtypes[t], schema.shapes[t], (0,) * len(schema.shapes[t]), schema.shapes[t])
+            for t in layout.placement.tiles(group.rank)[:, TENSOR].tolist()
+        ]
+        grid = cut(held.tiles(group.rank), schema.widths, layout.chunk_bytes, False)
+        self._own = Source(schema, grid, boxes)
+        self._pieces: dict[int, list[list[int]]] = defaultdict(list)  # of this rank's shards, by tensor
+        for piece in grid.pieces.tolist():
+            self._pieces[piece[TENSOR]].append(piece)
+
+    def reader(self, shards: Sequence[Shard]) -> Callable[[int], Bits]:
+        """Check one step's shards. All ranks must have passed this before any starts to gather."""
+        return self._own.reader(shards)
+
+    def __call__(self, read: Callable[[int], Bits]) -> Iterator[list[Shard]]:
+        """Every rank calls this together. It gives this rank's tensors, a round at a time."""
+        try:
+            self._gloo = self._gloo or self._group.bulk()
+            for moves in self._rounds:
+                yield self._round(moves, read)
+        except RuntimeError as error:
+            self._gloo = None
+            raise StoreError(f"publish: gathering whole tensors from the other ranks failed: {error}") from error
+
+    def _round(self, moves: list[tuple[int, int, np.ndarray]], read: Callable[[int], Bits]) -> list[Shard]:
+        rank, schema, gloo = self._group.rank, self._schema, self._gloo
+        assert gloo is not None
+        transfers, arrivals, wholes = [], [], []
+        for tensor, owner, senders in moves:
+            width = int(schema.widths[tensor])
+            if owner == rank:
+                rows, cols = matrix(schema.shapes[tensor])
+                whole = torch.empty(rows, cols * width, dtype=torch.uint8)
+                wholes.append(
+                    Shard(schema.names[tensor], whole.view(DTYPES[schema.dtypes[tensor]]).view(schema.shapes[tensor]))
+                )
+            for sender, row, rows, col, cols in senders.tolist():
+                if rank not in (sender, owner):
+                    continue
+                part = torch.empty(rows, cols * width, dtype=torch.uint8)  # bytes: gloo refuses fp8 and int16
+                if sender == rank:
+                    for piece in self._pieces[tensor]:
+                        down, across = piece[ROW] - row, (piece[COL] - col) * width
+                        if 0 <= down < rows and 0 <= across < cols * width:
+                            bits = to_host(read(piece[CHUNK])).view(np.uint8).reshape(piece[ROWS], -1)
+                            part.numpy()[down : down + piece[ROWS], across : across + piece[COLS] * width] = bits
+                if sender != owner:
+                    transfers.append(gloo.send([part], owner, 0) if sender == rank else gloo.recv([part], sender, 0))
+                if owner == rank:
+                    arrivals.append((whole[row : row + rows, col * width : (col + cols) * width], part))
+        for transfer in transfers:
+            transfer.wait(timedelta(seconds=self._group.timeout_s))
+        for place, part in arrivals:
+            place.copy_(part)
+        return wholes

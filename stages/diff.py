@@ -1,0 +1,54 @@
+"""The diff stage: how a chunk differs from its base. Bits are compared, never floats, so NaN and -0.0 are exact."""
+
+import numpy as np
+
+from refit.pipeline.chunk import Chunk, Delta, Op, Whole, XorDelta
+from refit.pipeline.errors import ConfigError
+from refit.pipeline.stage import Stage
+from refit.stages.kernels.scan import differing
+
+_SAMPLE = 512
+
+
+class _FromBase(Stage):
+    def __init__(self, base: str = "host") -> None:
+        """With `base="device"` the base is kept, and compared, where the weights are."""
+        if base not in ("host", "device"):
+            raise ConfigError(f"diff.base is {base!r}; it must be host or device.")
+        self.base = base
+
+
+class SparseDiff(_FromBase):
+    """The changed elements, as integer differences: most are one step in the last place.
+
+    Past one element in eight, positions cost more time than they save bytes, and the delta is dense.
+    """
+
+    def __call__(self, chunk: Chunk, base: Chunk) -> Delta:
+        size = len(chunk.bits)
+        count, positions, new, old = differing(chunk.bits, base.bits, size // 8)
+        if positions is None and _unrelated(new, old):
+            return Delta(size, new, None, Op.SET, count)
+        return Delta(size, new - old, positions, Op.ADD, count)
+
+
+class XorDiff(_FromBase):
+    """Bitwise difference from the base; unchanged elements are zero, and are left out while they are the most."""
+
+    def __call__(self, chunk: Chunk, base: Chunk) -> XorDelta:
+        size = len(chunk.bits)
+        count, positions, new, old = differing(chunk.bits, base.bits, size // 8)
+        return XorDelta(size, new ^ old, positions, Op.XOR, count)
+
+
+class WholeDiff(Stage):
+    """No difference is taken and no base is kept: every version is whole."""
+
+    def __call__(self, chunk: Chunk) -> Whole:
+        return Whole.of(chunk)
+
+
+def _unrelated(new: np.ndarray, old: np.ndarray) -> bool:
+    """Whether, by a sample, so many signs have flipped that the values would pack better than their differences."""
+    step = len(new) // _SAMPLE | 1
+    return bool(((new[::step] ^ old[::step]) >> (8 * new.itemsize - 1)).mean() > 0.35)

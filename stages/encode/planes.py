@@ -1,0 +1,77 @@
+"""Our own encoding: gaps and values as byte planes, each compressed by itself."""
+
+import struct
+from collections.abc import Callable
+
+import numpy as np
+
+from refit.pipeline.chunk import Delta, Op, Record
+from refit.pipeline.errors import IntegrityError
+from refit.pipeline.memory.bits import UNSIGNED
+from refit.pipeline.roles import Encoder
+from refit.pipeline.store import Buffer
+from refit.stages.kernels import compression as codecs
+from refit.stages.kernels import planes
+
+# The op, with 4 added if there are positions and 8 times the compression; the planes that are not all zero; the values.
+_HEAD = struct.Struct("<BHI")
+_SPARSE, _METHOD = 4, 8
+_FIRST = {Op.SET: planes.ROTATED, Op.ADD: planes.ZIGZAG, Op.XOR: planes.PLAIN}
+
+
+class PlanesEncode(Encoder):
+    """Takes any delta. `compression` is zstd, lz4 or none; `level` is zstd's."""
+
+    name = "planes"
+
+    def __init__(self, compression: str = "zstd", level: int = 1) -> None:
+        codecs.check(compression, level)
+        self.compression, self.level = compression, level
+
+    def __call__(self, delta: Delta) -> Record:
+        if not len(delta.values):
+            return Record(b"")
+        table, present = planes.split(delta.values, _FIRST[delta.op])
+        rows = list(table)
+        if delta.positions is not None:
+            table, more = planes.split(planes.gaps_of(delta.positions), planes.PLAIN)
+            present, rows = present | more << len(rows), rows + list(table)
+        bodies = [self._squeeze(row) for number, row in enumerate(rows) if present >> number & 1]
+        kind = delta.op + _SPARSE * (delta.positions is not None) + _METHOD * codecs.METHODS.index(self.compression)
+        sizes = struct.pack(f"<{len(bodies)}I", *map(len, bodies))
+        return Record(b"".join([_HEAD.pack(kind, present, len(delta.values)), sizes, *bodies]))  # type: ignore[list-item]
+
+    def _squeeze(self, plane: np.ndarray) -> Buffer:
+        """A plane that does not shrink is stored as it is, and known by its size."""
+        if self.compression == "none":
+            return plane
+        packed = codecs.compress(plane, self.compression, self.level, noisy=True)
+        return packed if len(packed) < len(plane) else plane
+
+    def decode(self, data: np.ndarray, size: int, width: int, base: Callable[[], np.ndarray] | None) -> Delta:
+        try:
+            kind, present, count = _HEAD.unpack_from(data)  # type: ignore[arg-type]
+            sizes = struct.unpack_from(f"<{present.bit_count()}I", data, _HEAD.size)  # type: ignore[arg-type]
+            op, sparse, method = Op(kind % _SPARSE), bool(kind & _SPARSE), codecs.METHODS[kind // _METHOD]
+        except (struct.error, ValueError, IndexError):
+            raise IntegrityError("its header is cut off or unknown") from None
+        start = _HEAD.size + 4 * len(sizes)
+        if (
+            count > size
+            or (count < size and not sparse)
+            or present >> (width + 4 * sparse)
+            or start + sum(sizes) != len(data)
+        ):
+            raise IntegrityError("its header does not fit its chunk or its length")
+        values, gaps = np.zeros(count, UNSIGNED[width]), np.zeros(count * sparse, np.uint32)
+        numbers = [number for number in range(width + 4) if present >> number & 1]
+        for number, stored in zip(numbers, sizes, strict=True):
+            body = data[start : start + stored]
+            plane = body if stored == count else codecs.decompress(body, method, count)
+            plane.flags.writeable = False  # one compiled variant serves both
+            planes.merge(plane, *((number, values) if number < width else (number - width, gaps)))
+            start += stored
+        planes.restore(values, _FIRST[op])
+        if sparse and planes.to_positions(gaps) > size:
+            raise IntegrityError("it has a position outside its chunk")
+        return Delta(size, values, gaps if sparse else None, op)

@@ -1,0 +1,67 @@
+"""Encodings whose records, joined, are the entries of a safetensors file that other tools read."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from refit.pipeline.chunk import Delta, Op, TensorBytes, Whole, XorDelta
+from refit.pipeline.errors import IntegrityError
+from refit.pipeline.memory.bits import UNSIGNED
+from refit.pipeline.roles import Encoder
+from refit.stages.kernels import compression
+from refit.stages.kernels.scan import differing
+
+
+class RawEncode(Encoder):
+    """A whole chunk's bytes, as they are."""
+
+    name = "raw"
+
+    def __call__(self, delta: Whole) -> TensorBytes:
+        return TensorBytes(delta.values.view(np.uint8))
+
+    def decode(self, data: np.ndarray, size: int, width: int, base: Callable[[], np.ndarray] | None) -> Delta:
+        return _whole(data, size, width)
+
+
+class XorZstdEncode(Encoder):
+    """One zstd frame of new XOR base for each chunk. In a whole version, the bytes as they are."""
+
+    name = "xor_zstd"
+
+    def __init__(self, level: int = 1) -> None:
+        compression.check("zstd", level)
+        self.level = level
+
+    def __call__(self, delta: XorDelta | Whole) -> TensorBytes:
+        if isinstance(delta, Whole):
+            return TensorBytes(delta.values.view(np.uint8))
+        if not len(delta.values):
+            return TensorBytes(b"")
+        dense = delta.values
+        if delta.positions is not None:
+            delta.apply(dense := np.zeros(delta.size, dense.dtype))
+        return TensorBytes(compression.compress(dense.view(np.uint8), "zstd", self.level))
+
+    def decode(self, data: np.ndarray, size: int, width: int, base: Callable[[], np.ndarray] | None) -> Delta:
+        if base is None:
+            return _whole(data, size, width)
+        dense = compression.decompress(data, "zstd", size * width).view(UNSIGNED[width])
+        count, positions, values, _ = differing(
+            dense, _zeros(1 << (size * width).bit_length()).view(dense.dtype)[:size], size // 8
+        )
+        return XorDelta(size, values, positions, Op.XOR, count)
+
+
+def _whole(data: np.ndarray, size: int, width: int) -> Whole:
+    if len(data) != size * width:
+        raise IntegrityError(f"it has {len(data):,} bytes where {size * width:,} belong")
+    values = data.view(UNSIGNED[width])
+    return Whole(size, values if values.flags.aligned else values.copy())
+
+
+@lru_cache(32)
+def _zeros(nbytes: int) -> np.ndarray:
+    """Never written, so it takes no memory."""
+    return np.zeros(max(nbytes, 8), np.uint8)

@@ -1,0 +1,44 @@
+"""Installing into the tensors that the engine already has, so that no address changes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from refit.pipeline.engine import Engine
+from refit.pipeline.errors import ConfigError
+from refit.pipeline.memory.device import DeviceMemory
+from refit.pipeline.memory.host import HostMemory
+from refit.pipeline.memory.memory import Memory
+from refit.pipeline.roles import Installer
+from refit.pipeline.schema import Schema
+from refit.pipeline.shard import Shard
+from refit.pipeline.subscribing.feed import Leg, Patch, Request
+from refit.stages.engines.module import as_engine
+from refit.stages.install.resolver import Resolver
+
+_BACKENDS = ("auto", "numba", "torch")
+
+
+class InPlaceInstall(Installer):
+    """`check_base` reads all live weights at each stage, to notice drift; `check_result`, again in the pause."""
+
+    def __init__(self, backend: str = "auto", check_base: bool = True, check_result: bool = False) -> None:
+        if backend not in _BACKENDS:
+            raise ConfigError(f"install.backend is {backend!r}; it must be one of {', '.join(_BACKENDS)}.")
+        self.backend, self.check_base, self.check_result = backend, check_base, check_result
+
+    def engine(self, target: Any) -> Engine:
+        return as_engine(target)
+
+    def memory(self, schema: Schema, shards: Sequence[Shard]) -> Memory:
+        elsewhere = next((shard for shard in shards if not shard.tensor.is_cpu), None)
+        if elsewhere and self.backend == "numba":
+            raise ConfigError(
+                f"install.backend=numba reaches only host memory; {elsewhere.name!r} is on {elsewhere.tensor.device}."
+            )
+        return DeviceMemory(schema, shards) if elsewhere or self.backend == "torch" else HostMemory(schema, shards)
+
+    def __call__(self, legs: Sequence[Leg], request: Request) -> Patch:
+        resolver = Resolver(request)
+        for leg in legs:
+            resolver.add(leg)
+        return resolver.patch()

@@ -1,0 +1,193 @@
+"""Resolving a chain of deltas into absolute values at this rank's own addresses.
+
+Differences are never applied to live memory: on tied storage, or in a retry, they would apply twice.
+"""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from refit.pipeline.chunk import Delta, Op
+from refit.pipeline.errors import ConfigError
+from refit.pipeline.geometry.plan import Window
+from refit.pipeline.geometry.tiles import COLS, OFFSET, ROWS, STRIDE, TENSOR, TILE
+from refit.pipeline.memory.bits import UNSIGNED, address_of, scratch
+from refit.pipeline.memory.digest import digest_spans, flat_spans
+from refit.pipeline.memory.host import READ, WRITE, move
+from refit.pipeline.memory.locate import locate
+from refit.pipeline.memory.memory import Write, place
+from refit.pipeline.subscribing.feed import Feed, Leg, Patch, Request
+from refit.stages.kernels.scan import differing
+
+_DENSE = 8  # past one changed element in so many, addresses take more room and time than the values of all
+
+
+@dataclass(frozen=True, eq=False)
+class _Resolved:
+    write: Write
+    tiles: np.ndarray
+    changes: np.ndarray  # to the digests of those
+    changed_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Task:
+    window: Window
+    spans: np.ndarray  # to be written
+    known: np.ndarray  # all that this rank holds of the chunk
+
+
+class Resolver:
+    def __init__(self, request: Request) -> None:
+        self._request, self._site, self._memory = request, request.site, request.site.memory
+        self._resolved: list[_Resolved] = []
+        self._shadow: tuple[np.ndarray, np.ndarray] | None = None  # a host copy of all tiles, and their places in it
+
+    def add(self, leg: Leg) -> None:
+        """Chunk by chunk, if all the feeds have one layout. Where it changes, the state between goes through a copy."""
+        runs = [list(feeds) for _, feeds in itertools.groupby(leg.feeds, lambda feed: feed.layout.structure)]
+        if len(runs) > 1 and self._shadow is None:
+            self._make_shadow()
+        needs_base = any(feed.needs_base for feed in leg.feeds)
+        tasks = [self._tasks(feeds, leg.tensors | (needs_base and feeds is not runs[-1])) for feeds in runs]
+        for feeds, own in zip(runs, tasks, strict=True):
+            for feed in feeds:
+                feed.fetch([task.window for task in own])
+        for feeds, own in zip(runs, tasks, strict=True):
+
+            def work(task: _Task, feeds: Sequence[Feed] = feeds) -> _Resolved | None:
+                return self._resolve(task, feeds, feeds is runs[0], feeds is runs[-1])
+
+            self._resolved += filter(None, self._request.context.workers.map(work, own))
+
+    def patch(self) -> Patch:
+        changes = np.zeros(len(self._memory.tiles), np.uint64)
+        if self._resolved:
+            tiles = np.concatenate([own.tiles for own in self._resolved])
+            np.add.at(changes, tiles, np.concatenate([own.changes for own in self._resolved]))
+        writes = self._memory.ready([own.write for own in self._resolved])
+        return Patch(writes, changes[self._site.written_as], sum(own.changed_bytes for own in self._resolved))
+
+    def _tasks(self, feeds: Sequence[Feed], tensors: np.ndarray) -> list[_Task]:
+        routing = self._site.routing(feeds[0].layout)
+        wanted = tensors[routing.spans[:, TENSOR]]
+        before = np.concatenate([[0], np.cumsum(wanted)]).tolist()
+        needs_base, tasks = any(feed.needs_base for feed in feeds), []
+        for window in routing.plan.windows:
+            if count := before[window.stop] - before[window.start]:
+                known = routing.spans[window.start : window.stop]
+                tasks.append(
+                    _Task(window, known if count == len(known) else known[wanted[window.start : window.stop]], known)
+                )
+                if needs_base and _area(np.unique(known[:, : STRIDE + 1], axis=0)) < window.size:
+                    raise ConfigError(
+                        "install: this history's encoding is decoded from each chunk's old values, and this rank holds "
+                        f"only a part of the chunk with {self._site.schema.names[known[0, TENSOR]]!r}. Publish with "
+                        "encode=planes for sharded generators."
+                    )
+        return tasks
+
+    def _resolve(self, task: _Task, feeds: Sequence[Feed], first: bool, last: bool) -> _Resolved | None:
+        window = task.window
+        feeds = [feed for feed in feeds if feed.changes(window)]
+        if not feeds and first and last:
+            return None
+        state: list[np.ndarray] = []  # the chunk's bits, once they are needed; zeros where this rank holds none
+
+        def bits() -> np.ndarray:
+            if not state:
+                state.append(scratch(window.size, window.width, self._memory.pinned))
+                if not self._covers(task.known, window):
+                    state[0].fill(0)
+                if first:
+                    self._memory.read(task.known, state[0])
+                else:
+                    move(self._shadow_spans(task.known), state[0], READ)
+            return state[0]
+
+        for feed in feeds:
+            delta = feed.delta(window, bits)
+            if (
+                first
+                and last
+                and len(feeds) == 1
+                and delta.positions is not None
+                and len(delta.values) * _DENSE <= window.size
+            ):
+                return self._timed(self._sparse, task.spans, delta)
+            if delta.op is Op.SET and delta.positions is None:
+                state[:] = [delta.values if delta.values.flags.writeable or feed is feeds[-1] else delta.values.copy()]
+            else:
+                delta.apply(bits())
+        if last:
+            return self._timed(self._absolute, task, bits())
+        move(self._shadow_spans(task.spans), np.require(bits(), requirements="W"), WRITE)
+        return None
+
+    def _timed(self, step: Callable[..., _Resolved | None], *arguments: object) -> _Resolved | None:
+        start_ns = time.perf_counter_ns()
+        resolved = step(*arguments)
+        self._request.metrics.add("resolve", start_ns, resolved.changed_bytes if resolved else 0)
+        return resolved
+
+    def _covers(self, spans: np.ndarray, window: Window) -> bool:
+        """Whether the spans are the whole chunk, each element once."""
+        return _area(spans) == window.size and not self._site.repeated[spans[:, TILE]].any()
+
+    def _sparse(self, spans: np.ndarray, delta: Delta) -> _Resolved | None:
+        assert delta.positions is not None
+        located, spool = locate(spans, delta.positions, delta.values.itemsize), self._request.spool
+        if not len(located.addresses):
+            return None
+        old = self._memory.take(spans, located.addresses, located.bounds)
+        new = delta.combine(old, delta.values.take(located.picks))
+        changes = located.digest_changes(old, new)
+        write = self._memory.sparse(
+            spans, spool.adopt(located.addresses), located.bounds, spool.adopt(old), spool.adopt(new)
+        )
+        return _Resolved(write, spans[:, TILE], changes, new.nbytes)
+
+    def _absolute(self, task: _Task, new: np.ndarray) -> _Resolved | None:
+        """Write what differs from `new`, so that even after a whole download the pause follows the change."""
+        spans, window, spool = task.spans, task.window, self._request.spool
+        covers, area = self._covers(spans, window), _area(spans)
+        old = scratch(window.size, window.width, self._memory.pinned)
+        if not covers:
+            np.copyto(old, new)
+        self._memory.read(spans, old)
+        # `old` shows one copy of a box that is held twice, so such boxes are written in full.
+        most = -1 if self._site.repeated[spans[:, TILE]].any() else area // _DENSE
+        count, positions, values, _ = differing(new, old, most)
+        if positions is not None:
+            return self._sparse(spans, Delta(window.size, values, positions)) if count else None
+        source = flat_spans(spans, new, spans[:, STRIDE])
+        digests = digest_spans(source, window.width)
+        if covers:
+            values = spool.adopt(new)
+        else:
+            sizes, spans = spans[:, ROWS] * spans[:, COLS], spans.copy()
+            for table in (spans, source):
+                table[:, OFFSET], table[:, STRIDE] = np.cumsum(sizes) - sizes, table[:, COLS]
+            move(source, values := spool.allocate(area * window.width).view(UNSIGNED[window.width]), READ)
+        write = self._memory.dense(spans, values, digests)
+        return _Resolved(write, spans[:, TILE], digests - self._memory.digest(spans), count * window.width)
+
+    def _make_shadow(self) -> None:
+        tiles, widths = self._memory.tiles, self._memory.widths
+        sizes = -(-tiles[:, ROWS] * tiles[:, COLS] * widths // 8) * 8
+        room = self._request.spool.allocate(int(sizes.sum()))
+        self._shadow = (
+            room,
+            np.column_stack([address_of(room) + np.cumsum(sizes) - sizes, tiles[:, COLS] * widths, widths]),
+        )
+
+    def _shadow_spans(self, spans: np.ndarray) -> np.ndarray:
+        assert self._shadow is not None
+        return place(spans, self._memory.tiles, self._shadow[1])
+
+
+def _area(spans: np.ndarray) -> int:
+    return int(spans[:, ROWS] @ spans[:, COLS])

@@ -1,0 +1,144 @@
+"""One stored version as a feed: ranged reads in the background, then each record checked and decoded."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from refit.pipeline.chunk import Delta, Op
+from refit.pipeline.errors import FormatError, IntegrityError
+from refit.pipeline.geometry.plan import Window
+from refit.pipeline.history.manifest import Version
+from refit.pipeline.history.route import blaming, source_of
+from refit.pipeline.store import check_key
+from refit.pipeline.subscribing.feed import Request
+
+_MANY_RANGES, _GAP_BYTES = 64, 64 << 10  # with so many requests for one object, reading through gaps is cheaper
+
+
+@dataclass(eq=False)
+class _Range:
+    key: str
+    start: int
+    stop: int
+    windows: list[Window] = field(default_factory=list)
+
+
+class RecordFeed:
+    def __init__(self, request: Request, version: Version, range_bytes: int) -> None:
+        context, manifest = request.context, version.manifest
+        if manifest.encoding not in context.decoders or manifest.checksum not in context.checksums:
+            kind, name = (
+                ("encode", manifest.encoding)
+                if manifest.checksum in context.checksums
+                else ("checksum", manifest.checksum)
+            )
+            raise FormatError(
+                f"{manifest.version} in {request.history.uri} was written by the {kind} stage {name!r}, which this "
+                f"subscriber does not have. Give it the publisher's {kind} stage, or upgrade rl-refit."
+            )
+        self._request, self._version, self._range_bytes = request, version, range_bytes
+        self._decoder, self._checksum = context.decoders[manifest.encoding], context.checksums[manifest.checksum]
+        self.layout, self.whole, self.needs_base = version.layout, manifest.base is None, self._decoder.needs_base
+        self._source = source_of(version.entry)
+        self._tables: dict[int, np.ndarray] = {}
+        self._records: dict[Window, tuple[Future[np.ndarray], str, int, int, int]] = {}  # read, key, offset, size, seal
+        self._reads: list[Future[np.ndarray]] = []
+        self._times: list[float] = []
+        self._read_bytes: list[int] = []
+
+    def fetch(self, windows: Sequence[Window]) -> None:
+        by_object: dict[str, list[tuple[int, int, int, Window]]] = defaultdict(list)
+        with blaming(self._source):
+            try:
+                for window in windows:
+                    if record := self._record(window):
+                        by_object[record[0]].append((*record[1:], window))
+            except IntegrityError as error:
+                where = f"{self._request.history.uri}/{self._version.entry.manifest.key}"
+                raise IntegrityError(f"{where} is damaged: {error}.") from None
+        total = sum(record[1] for records in by_object.values() for record in records)
+        self._times.append(time.perf_counter())
+        for key, records in by_object.items():
+            records.sort()
+            ranges = self._join(key, records, 0)
+            ranges = self._join(key, records, _GAP_BYTES) if len(ranges) > _MANY_RANGES else ranges
+            found = {window: rest for *rest, window in records}
+            for own in ranges:
+                self._reads.append(read := self._request.context.workers.start_io(self._read, own, total))
+                for window in own.windows:
+                    offset, size, seal = found[window]
+                    self._records[window] = read, key, offset - own.start, size, seal
+
+    def _record(self, window: Window) -> tuple[str, int, int, int] | None:
+        part = self._version.manifest.parts[window.rank]
+        if window.rank not in self._tables:
+            self._tables[window.rank] = part.records()
+        table = self._tables[window.rank]
+        number, offset, size, seal = table[window.chunk].item() if window.chunk < len(table) else (0, 0, 0, 0)
+        if (self.whole and not size) or 0 < len(table) <= window.chunk:
+            raise IntegrityError(f"it has no record for chunk {window.chunk} of rank {window.rank}")
+        if size > 16 * window.size * window.width + 65536:
+            raise IntegrityError(f"it gives {size:,} bytes for a chunk of {window.size * window.width:,}")
+        return (check_key(part.objects[number]), offset, size, seal) if size else None
+
+    def _join(self, key: str, records: Sequence[tuple[int, int, int, Window]], gap: int) -> list[_Range]:
+        """Records that overlap never share a buffer, as each is taken over by whoever decodes it."""
+        ranges: list[_Range] = []
+        for offset, size, _, window in records:
+            if (
+                not ranges
+                or not 0 <= offset - ranges[-1].stop <= gap
+                or offset + size - ranges[-1].start > self._range_bytes
+            ):
+                ranges.append(_Range(key, offset, offset))
+            ranges[-1].stop = offset + size
+            ranges[-1].windows.append(window)
+        return ranges
+
+    def _read(self, own: _Range, total: int) -> np.ndarray:
+        request, size = self._request, own.stop - own.start
+        out = request.spool.allocate(size)
+        with request.metrics.timing("transfer", size):
+            request.context.store.read_into(own.key, own.start, out)
+        self._times.append(time.perf_counter())
+        self._read_bytes.append(size)
+        request.context.progress("transfer", min(sum(self._read_bytes), total), total)
+        return out
+
+    def changes(self, window: Window) -> bool:
+        return window in self._records
+
+    def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:
+        read, key, offset, size, seal = self._records[window]
+        try:
+            data = self._request.context.workers.result(read)[offset : offset + size]
+            start_ns = time.perf_counter_ns()
+            try:
+                if self._checksum.seal(data) != seal:
+                    raise IntegrityError(f"its {self._checksum.name} does not match")
+                delta = self._decoder.decode(data, window.size, window.width, None if self.whole else base)
+                if self.whole and (delta.op is not Op.SET or delta.positions is not None):
+                    raise IntegrityError("it is a delta, in a whole version")
+            except IntegrityError as error:
+                where = f"{self._request.context.store.uri}/{key}"
+                raise IntegrityError(
+                    f"{where}, of {self._version.entry.version}, has a damaged record: {error}."
+                ) from None
+        except Exception:
+            with blaming(self._source):
+                raise
+        self._request.metrics.add("decode", start_ns, delta.nbytes)
+        return delta
+
+    def close(self) -> None:
+        self._request.context.workers.drain(self._reads)
+        self._request.wire_bytes += sum(self._read_bytes)
+        self._request.wire_seconds = max(
+            self._request.wire_seconds, max(self._times, default=0) - min(self._times, default=0)
+        )
+        self._records.clear()
+        self._reads.clear()

@@ -1,0 +1,132 @@
+"""Safetensors files in a folder named for the version: a Hugging Face checkpoint, or a ModelExpress XOR delta."""
+
+import json
+import struct
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import zstandard
+
+from refit.pipeline.chunk import Adler32Sums, Sums, TensorBytes
+from refit.pipeline.errors import ConflictError, MissingError, WeightsError
+from refit.pipeline.geometry.tiles import TENSOR
+from refit.pipeline.history.keys import INDEX
+from refit.pipeline.history.manifest import Part
+from refit.pipeline.publishing.draft import Draft, Receipt
+from refit.pipeline.store import Buffer
+from refit.stages.upload.objects import StoreUpload, check_size
+
+_ADLER = 65521
+
+
+class SafetensorsUpload(StoreUpload):
+    """A whole version is split into files of at most `shard_bytes`; a delta has one file for each rank with changes."""
+
+    whole_tensors = True
+    snapshots = "inline"  # other readers of these files see only the chain
+
+    def __init__(self, shard_bytes: int = 4 << 30) -> None:
+        check_size("shard_bytes", shard_bytes)
+        self.shard_bytes = shard_bytes
+
+    def check(self, draft: Draft) -> None:
+        if "__metadata__" in draft.layout.schema.index:
+            raise WeightsError("publish: a safetensors file cannot hold a tensor named '__metadata__'.")
+        store = self._context.store
+        try:
+            store.size(f"{draft.version}/{INDEX}")
+        except MissingError:
+            return
+        raise ConflictError(
+            f"publish: {store.uri}/{draft.version} already exists, and this format keeps a version under its name. "
+            "Nothing was overwritten; choose another name."
+        )
+
+    def __call__(self, records: list[TensorBytes], sums: list[Sums], draft: Draft) -> Receipt:
+        schema, chunks = draft.layout.schema, defaultdict[int, list[int]](list)
+        for chunk, tensor in enumerate(draft.grid.pieces[:, TENSOR].tolist()):
+            chunks[tensor].append(chunk)
+        seals, table = self._seals(draft, list(records)), [(0, 0, 0, 0)] * len(records)
+        with_adler32 = draft.checksum == "adler32"
+        objects: dict[str, list[Buffer]] = {}
+        weight_map = {}
+        for file, tensors in self._files(draft, chunks, records).items():
+            header: dict[str, dict[str, object]] = {"__metadata__": {"format": "pt"} if draft.base is None else {}}
+            parts: list[Buffer] = []
+            places, end = [], 0
+            for tensor in sorted(tensors, key=lambda tensor: -schema.widths[tensor]):  # keeps each aligned
+                name, start = schema.names[tensor], end
+                for chunk in chunks[tensor]:
+                    parts.append(records[chunk].data if records[chunk].nbytes else _no_change(_nbytes(draft, chunk)))
+                    places.append((chunk, end))
+                    end += memoryview(parts[-1]).nbytes
+                kind = (
+                    _kind(schema.dtypes[tensor], schema.shapes[tensor]) if draft.base is None else ("U8", [end - start])
+                )
+                header[name] = {"dtype": kind[0], "shape": kind[1], "data_offsets": [start, end]}
+                if with_adler32:
+                    header["__metadata__"][name] = _adler32([(sums[n], _nbytes(draft, n)) for n in chunks[tensor]])
+                weight_map[name] = file
+            text = json.dumps(header, separators=(",", ":")).encode()
+            head = struct.pack("<Q", len(text) + -len(text) % 8) + text + b" " * (-len(text) % 8)
+            for chunk, offset in places:
+                table[chunk] = (len(objects), len(head) + offset, records[chunk].nbytes, seals[chunk])
+            objects[f"{draft.version}/{file}"] = [head, *parts]
+        metadata = {"checksum_format": "adler32"} if with_adler32 else {}
+        if draft.base is not None:
+            metadata |= {"compression_format": "zstd", "delta_encoding": "xor"}
+        return Receipt(Part.of(list(objects), table), self._put(draft, objects), weight_map, metadata)
+
+    def _files(
+        self, draft: Draft, chunks: dict[int, list[int]], records: Sequence[TensorBytes]
+    ) -> dict[str, list[int]]:
+        """This rank's files and their tensors. The attempt is in each name, so that debris never blocks."""
+        placement, schema = draft.layout.placement, draft.layout.schema
+        if draft.base is not None:
+            changed = [tensor for tensor, own in chunks.items() if any(records[chunk].nbytes for chunk in own)]
+            return (
+                {f"model-{draft.rank:05d}-of-{placement.ranks:05d}-{draft.attempt}.safetensors": changed}
+                if changed
+                else {}
+            )
+        owners = np.array([table[0, 0] if len(table) else 0 for table in placement.tables])[placement.table_of]
+        files: list[tuple[int, list[int]]] = []
+        room = 0
+        for tensor in np.argsort(owners, kind="stable").tolist():
+            if not files or files[-1][0] != owners[tensor] or schema.nbytes[tensor] > room:
+                files.append((owners[tensor], []))
+                room = self.shard_bytes
+            files[-1][1].append(tensor)
+            room -= schema.nbytes[tensor]
+        return {
+            f"model-{number:05d}-of-{len(files):05d}-{draft.attempt}.safetensors": tensors
+            for number, (owner, tensors) in enumerate(files, 1)
+            if owner == draft.rank
+        }
+
+
+def _nbytes(draft: Draft, chunk: int) -> int:
+    return int(draft.grid.sizes[chunk] * draft.grid.widths[chunk])
+
+
+def _kind(dtype: str, shape: tuple[int, ...]) -> tuple[str, list[int]]:
+    """Safetensors counts 4-bit values, where torch counts the bytes that hold two."""
+    return dtype, [*shape[:-1], 2 * shape[-1]] if dtype == "F4" and shape else list(shape)
+
+
+@lru_cache(64)
+def _no_change(nbytes: int) -> bytes:
+    """The frame of a chunk that did not change, in a tensor that did."""
+    return zstandard.compress(bytes(nbytes), 1)
+
+
+def _adler32(chunks: Sequence[tuple[Sums, int]]) -> str:
+    """The checksum of a tensor, from its chunks' and their lengths."""
+    low, high = 1, 0
+    for sums, length in chunks:
+        assert isinstance(sums, Adler32Sums)
+        high = (high + (sums.adler32 >> 16) + length * (low - 1)) % _ADLER
+        low = (low + (sums.adler32 & 0xFFFF) - 1) % _ADLER
+    return f"{high << 16 | low:08x}"
