@@ -15,9 +15,11 @@ from refit.pipeline.launch.mesh import Mesh
 from refit.pipeline.launch.rank import Lane, Place, Rank
 from refit.pipeline.launch.replica import Replica, Supervision
 from refit.pipeline.launch.shape import check_count
+from refit.pipeline.report import InstallReport
+from refit.pipeline.schema import listed
 
 if TYPE_CHECKING:
-    from refit.pipeline.subscriber import Subscriber
+    from refit.pipeline.subscribing.subscriber import Subscriber
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class _Progress:
 
 
 class Fleet(Mesh):
-    """Each rank holds `factory(place)`, a subscriber's target, and `subscribe(target, place)`. See `open_fleet`."""
+    """Each rank holds `factory(place)`, a subscriber's target, and `subscribe(target, place)`. See `refit.fleet`."""
 
     def __init__(
         self,
@@ -56,13 +58,15 @@ class Fleet(Mesh):
         within: str | Iterable[str] | None = None,
         name: str = "generator",
         supervision: Supervision | None = None,
+        on_evicted: Callable[[str], None] = lambda name: None,
     ) -> None:
         self._progress = _Progress()
-        self._owned = ExitStack()
+        self._on_evicted = on_evicted
+        self.resources = ExitStack()  # closed after the replicas
         worker = partial(Generator, factory, subscribe)
         super().__init__(launcher, worker, shape, within=within, name=name, supervision=supervision)
 
-    def refit(self, version: str | None = None, *, at_once: int | None = None) -> Futures[Any]:
+    def refit(self, version: str | None = None, *, at_once: int | None = None) -> Futures[InstallReport | None]:
         """Bring each replica to `version`, or to the newest. Its result is the install's report; None if it was there.
 
         Replicas stage while they serve. With `at_once`, no more than that many pause for the install at one time.
@@ -74,7 +78,8 @@ class Fleet(Mesh):
             replicas = self._addressed()
             if any(len(self._ranks(replica)) < len(replica.points) for replica in replicas):
                 raise ConfigError(
-                    f"All ranks of a replica move to a version together, so a refit cannot slice {list(self._shape.inner)}."
+                    "All ranks of a replica move to a version together, so a refit cannot slice "
+                    f"{listed(map(repr, self._shape.inner))}."
                 )
             if not self._selection:
                 self._progress.begun += 1
@@ -90,7 +95,7 @@ class Fleet(Mesh):
         return Futures({name: mapped(future, _served) for name, future in calls.items()})
 
     def close(self) -> None:
-        with self._owned:
+        with self.resources:
             super().close()
 
     def _refit(self, replica: Replica, version: str | None, turns: AbstractContextManager, number: int = 0) -> Any:
@@ -106,6 +111,7 @@ class Fleet(Mesh):
 
     def _admit(self, replica: Replica) -> None:
         """A newcomer takes no call until it holds what the others do, however many refits begin meanwhile."""
+        replica.stopped.add_done_callback(lambda _: replica.name in self.evicted and self._on_evicted(replica.name))
         progress = self._progress
         while True:
             with self._lock:
@@ -125,3 +131,11 @@ class Fleet(Mesh):
 
 def _served(ranks: list[tuple[str, Any]]) -> Served:
     return Served(ranks[0][0], [value for _, value in ranks])
+
+
+def __getattr__(name: str) -> Any:  # TEMP
+    if name != "open_fleet":
+        raise AttributeError(name)
+    from refit.pipeline.launch.opening import open_fleet
+
+    return open_fleet

@@ -7,7 +7,7 @@ from refit.pipeline.launch.errors import NotReadyError
 from refit.pipeline.launch.rank import Place, apply
 
 if TYPE_CHECKING:
-    from refit.pipeline.subscriber import Subscriber, Update
+    from refit.pipeline.subscribing.subscriber import Subscriber, Update
 
 
 class Generator:

@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import wait
 from functools import partial
 from typing import Any, Self
 
@@ -83,7 +84,7 @@ class Mesh:
         return view
 
     def call(self, function: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Futures[Any]:
-        """Call a method of each worker by name, or `function(worker, ...)`. A replica's result lists its ranks' values."""
+        """Call a method of each worker by name, or `function(worker, ...)`. A result lists the ranks' values."""
         message = request(Lane.SERVE, Rank.call, function, *args, **kwargs)
         return Futures(
             {r.name: r.submit(Lane.SERVE, dict.fromkeys(self._ranks(r), message)) for r in self._addressed()}
@@ -107,8 +108,7 @@ class Mesh:
             self._admitted.difference_update(names)
         for name in names:
             self._placed[name].retire(_REMOVED)
-        for name in names:
-            self._placed[name].stopped.wait(self._supervision.call_timeout_s)
+        wait([self._placed[name].stopped for name in names], self._supervision.call_timeout_s)
 
     def close(self) -> None:
         """End every replica of the whole mesh."""

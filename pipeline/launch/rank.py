@@ -10,19 +10,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 import torch
 import torch.distributed as dist
 
-import refit
 from refit.pipeline.errors import ConfigError, RefitError
+from refit.pipeline.group import Group
 from refit.pipeline.launch.errors import WorkerError
 from refit.pipeline.launch.launcher import LOOPBACK
-
-if TYPE_CHECKING:
-    from refit.pipeline.group import Group
 
 PING = b"?"
 
@@ -42,12 +39,7 @@ class Place:
     coordinates: Mapping[str, int]  # in every dimension
     rank: int  # within its replica
     size: int  # ranks in its replica
-    store: dist.Store  # shared by those ranks
-
-    @property
-    def group(self) -> "Group":
-        """The replica's ranks, as `group=` of a publisher or subscriber."""
-        return refit.Group(dist.PrefixStore("refit", self.store), self.rank, self.size)
+    group: Group  # those ranks, for the `group=` of a publisher or subscriber
 
 
 class Rank:
@@ -113,7 +105,8 @@ class Rank:
             store = dist.PrefixStore("default", self._store)
             dist.init_process_group(backend, store=store, rank=rank, world_size=len(points), timeout=timeout)
             self._owns_default_group = True
-        self.worker = factory(Place(name, points[rank], rank, len(points), self._store))
+        group = Group(self._store, rank, len(points))
+        self.worker = factory(Place(name, points[rank], rank, len(points), group))
 
     def call(self, function: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return apply(self.worker, function, args, kwargs)

@@ -71,7 +71,7 @@ class Replica:
         self.points = shape.ranks(coordinates)
         self.pids: list[int] = []
         self.lost: Future[str] = running()  # why it takes no more calls
-        self.stopped = threading.Event()  # its processes have ended
+        self.stopped: Future[None] = running()  # its processes have ended
         self._within = shape.inner
         self._supervision = supervision
         self._ranks: Future[Ranks] = running()
@@ -136,7 +136,7 @@ class Replica:
             if self._ranks.exception(self._supervision.call_timeout_s) is None:
                 self._ranks.result().stop()
         finally:
-            self.stopped.set()
+            self.stopped.set_result(None)
 
     def _evict(self, why: str) -> None:
         if self.stop(why):

@@ -15,7 +15,7 @@ def points(sizes: Mapping[str, int]) -> list[dict[str, int]]:
 
 
 class Shape:
-    """`within` names the dimensions of one replica; by default "tp", if there is one. Only the first other one grows."""
+    """`within` names the dimensions of one replica; by default "tp", if there is one. The first other one grows."""
 
     def __init__(self, sizes: Mapping[str, int], within: str | Iterable[str] | None = None) -> None:
         if not isinstance(sizes, Mapping):
@@ -57,7 +57,7 @@ class Shape:
             chosen = []
         if not chosen:
             raise ConfigError(
-                f"{name}={index!r} does not fit: {name!r} has size {size}. Give an index, a slice or a list in 0..{size - 1}."
+                f"{name}={index!r} does not fit: {name!r} has size {size}. Give an index, slice or list within that."
             )
         return frozenset(chosen)
 

@@ -1,0 +1,117 @@
+"""Setting the demo up from its configuration, and what it prints."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from math import inf
+from statistics import fmean
+
+from omegaconf import DictConfig
+
+from refit.pipeline.cli.demo.loop import Step, train
+from refit.pipeline.cli.demo.policy import MOST_TOKENS
+from refit.pipeline.cli.demo.sampler import Sampler
+from refit.pipeline.cli.demo.trainer import Trainer
+from refit.pipeline.cli.terminal import count, plain, share, size
+from refit.pipeline.config import instantiate, open_publisher
+from refit.pipeline.errors import ConfigError
+from refit.pipeline.launch.mesh import Mesh
+from refit.pipeline.launch.opening import anchor_paths, start_fleet
+from refit.pipeline.launch.shape import check_count
+from refit.stages.announce import GrpcAnnounce
+
+_ROW = "{:>4}  {:<8}{:>6}  {:>8}  {:>9}  {:>9}  {:>9}  {}"
+
+
+def demo(config: DictConfig) -> None:
+    _complete(config)
+    kept = config.uri
+    with ExitStack() as stack:
+        if config.uri is None and config.needs_uri:
+            config.uri = stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-demo-"))
+        if config.control.address is None and _needs_control_plane(config):
+            from refit.stages.control.server import Server
+
+            config.control.address = stack.enter_context(Server()).address
+            print(f"Started a control plane on {config.control.address}.")
+        anchor_paths(config)
+        print(_introduction(config), flush=True)
+        launcher = stack.enter_context(instantiate(config.launcher))
+        factory = partial(
+            Trainer,
+            model=config.model,
+            learning_rate=config.learning_rate,
+            publisher=lambda place: open_publisher(config, group=place.group),
+        )
+        trainer = Mesh(launcher, factory, {"fsdp": config.trainers}, within="fsdp", name="trainer")
+        stack.callback(trainer.close)
+        shape = {"replica": config.generators, "tp": config.tensor_parallel}
+        fleet = start_fleet(
+            config, partial(Sampler, model=config.model), shape, lambda sampler: sampler.module, launcher
+        )
+        stack.enter_context(fleet)
+        trainer.started.result()
+        print(_ROW.format("step", "version", "reward", "changed", "sent", "of model", "pause", "exact"), flush=True)
+        steps: list[Step] = []
+        for step in train(trainer, fleet, steps=config.steps, rollouts=config.rollouts, tokens=config.tokens):
+            steps.append(step)
+            print(_row(len(steps), step, config.generators), flush=True)
+    print(_summary(steps))
+    if kept:
+        print(f"The history is in {plain(kept)}.")
+
+
+def _complete(config: DictConfig) -> None:
+    """Fill in the defaults that depend on the model, and refuse what cannot run."""
+    small = config.model is None
+    if config.rollouts is None:
+        config.rollouts = 32 if small else 4
+    if config.learning_rate is None:
+        config.learning_rate = 3e-6 if small else 1e-6
+    for key in ("steps", "generators", "tensor_parallel", "trainers", "rollouts", "tokens"):
+        check_count(f"demo: {key}", config[key])
+    if type(config.learning_rate) not in (int, float) or not 0 <= config.learning_rate < inf:
+        raise ConfigError(f"demo: learning_rate is {config.learning_rate!r}; it must be a number such as 3e-6.")
+    if config.tokens > MOST_TOKENS:
+        raise ConfigError(f"demo: tokens is {config.tokens}; the most is {MOST_TOKENS}.")
+    if config.trainers > config.rollouts:
+        raise ConfigError(f"demo: {config.trainers} trainers need rollouts={config.trainers} or more, one for each.")
+    if "dtype" not in config.capture or config.capture.dtype not in (None, "bfloat16"):
+        raise ConfigError("demo: its generators are bfloat16, so leave capture and capture.dtype at their defaults.")
+    config.capture.dtype = "bfloat16"
+
+
+def _needs_control_plane(config: DictConfig) -> bool:
+    return not config.needs_uri or isinstance(instantiate(config.announce), GrpcAnnounce)
+
+
+def _introduction(config: DictConfig) -> str:
+    model = plain(config.model or "a small decoder")
+    ranks = f" of {config.tensor_parallel} ranks" if config.tensor_parallel > 1 else ""
+    return (
+        f"Teaching {model} to write digits: {count(config.trainers, 'trainer rank')} (AdamW on fp32, learning rate "
+        f"{config.learning_rate:g}), {count(config.generators, 'bf16 generator')}{ranks}.\n"
+    )
+
+
+def _row(number: int, step: Step, generators: int) -> str:
+    report = step.report
+    changed = share(report.changed_bytes, report.total_bytes) if report.base else "whole"
+    sent = size(report.wire_bytes), share(report.wire_bytes, report.total_bytes)
+    pause = f"{step.pause_seconds * 1e3:.1f} ms"
+    exact = f"{step.exact} of {generators}"
+    return _ROW.format(number, plain(report.version), f"{step.reward:.3f}", changed, *sent, pause, exact)
+
+
+def _summary(steps: Sequence[Step]) -> str:
+    lines = ["", "Every rollout came from exactly the trainer's weights (SHA-256 of all tensors, on every rank)."]
+    if later := steps[1:]:
+        part, total = max(len(steps) // 4, 1), steps[0].report.total_bytes
+        before, after = (fmean(step.reward for step in some) for some in (steps[:part], steps[-part:]))
+        sent = fmean(step.report.wire_bytes for step in later)
+        lines += [
+            f"Mean reward: {before:.3f} in the first {count(part, 'step')}, {after:.3f} in the last.",
+            f"After the first, a step sent {size(sent)} on average: {share(sent, total)} of the {size(total)} model.",
+        ]
+    return "\n".join(lines)

@@ -1,0 +1,63 @@
+"""The demo's trainer: policy gradient with AdamW on fp32 master weights."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from refit.pipeline.cli.demo.policy import Rollouts, load, sha256
+from refit.pipeline.launch.rank import Place
+from refit.pipeline.report import PublishReport
+
+if TYPE_CHECKING:
+    from refit.pipeline.publishing.publisher import Publisher
+
+
+class Trainer:
+    """One rank. Several ranks shard the model with FSDP2, and each publishes its own shard."""
+
+    def __init__(
+        self, place: Place, *, model: str | None, learning_rate: float, publisher: Callable[[Place], "Publisher"]
+    ) -> None:
+        self._place = place
+        self._policy = load(model, torch.float32, seed=0)
+        if place.size > 1:
+            _shard(self._policy.module, place.size)
+        self._optimizer = torch.optim.AdamW(self._policy.module.parameters(), lr=learning_rate, weight_decay=0.0)
+        self._publisher = publisher(place)
+
+    def learn(self, groups: Sequence[Rollouts]) -> None:
+        """One step on this rank's share of the rollouts, each weighted by how far it beat the mean."""
+        tokens = torch.tensor([sequence for group in groups for sequence in group.tokens])
+        rewards = torch.tensor([reward for group in groups for reward in group.rewards])
+        advantages = (rewards - rewards.mean()) / (rewards.std(correction=0) + 1e-6)
+        mine = slice(self._place.rank, None, self._place.size)
+        start = len(self._policy.prompt)
+        logits = self._policy.logits(tokens[mine, :-1])[0][:, start - 1 :]
+        chosen = logits.log_softmax(-1).gather(-1, tokens[mine, start:, None]).squeeze(-1)
+        loss = -(advantages[mine] * chosen.mean(-1)).sum() * self._place.size / len(tokens)  # FSDP averages the ranks
+        loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def publish(self, version: str | None = None) -> PublishReport:
+        return self._publisher.publish(self._policy.module, version=version)
+
+    def sha256(self) -> str:
+        """Of what a generator should hold."""
+        return sha256(self._policy.module.named_parameters(), torch.bfloat16)
+
+    def close(self) -> None:
+        self._publisher.close()
+
+
+def _shard(module: nn.Module, ranks: int) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (ranks,))
+    for layers in [child for child in module.modules() if isinstance(child, nn.ModuleList)][:1]:
+        for layer in layers:
+            fully_shard(layer, mesh=mesh)
+    fully_shard(module, mesh=mesh)
