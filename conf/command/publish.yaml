@@ -1,0 +1,3 @@
+# @package _global_
+checkpoint: null  # a folder, a file of weights, or a hub id
+version: null     # its name; by default v1, v2, ...

@@ -1,0 +1,125 @@
+"""The `refit` command: its arguments, and how a failure reaches the user."""
+
+import argparse
+import difflib
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+from refit.pipeline.cli import help as manual
+from refit.pipeline.cli.terminal import plain
+from refit.pipeline.errors import ConfigError, RefitError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The exit status: 0, 1 for a failure, 2 for a mistake in the command line or the config, 130 if interrupted."""
+    secrets: set[str] = set()  # filled as they become known
+    try:
+        with _logging(secrets):
+            _dispatch(list(sys.argv[1:] if arguments is None else arguments), secrets)
+        sys.stdout.flush()
+    except RefitError as error:
+        full = os.environ.get("HYDRA_FULL_ERROR") == "1"
+        print(_safe(traceback.format_exc() if full else f"refit: {error}", secrets), file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        print("refit: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `refit inspect | head`; Python would report it again when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception:  # a fault in our code or in a user's stage, so the traceback is what helps
+        print(_safe(traceback.format_exc(), secrets), file=sys.stderr)
+        return 1
+    return 0
+
+
+def _dispatch(arguments: list[str], secrets: set[str]) -> None:
+    flags, unknown = _parser().parse_known_intermixed_args(arguments)
+    if flags.command == "help":
+        flags.command, flags.help = next(iter(flags.overrides), None), True
+    if flags.version and flags.command is None:
+        from importlib.metadata import version
+
+        print(f"refit {version('rl-refit')}")
+    elif flags.command is None and not unknown:
+        print(manual.overview())
+        if not flags.help:
+            raise ConfigError("Give a command.")
+    else:
+        _check(flags, ["--version"] if flags.version else unknown)
+        if flags.help:
+            print(manual.usage(flags.command))
+        else:
+            from refit.pipeline.cli.jobs import run_jobs
+
+            run_jobs(flags, secrets)
+
+
+def _check(flags: argparse.Namespace, unknown: Sequence[str]) -> None:
+    """Messages name keys and not values, as a value may be a secret."""
+    commands = manual.commands()
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        raise ConfigError(f"There is no flag {flag}. Settings are written key=value, as in {flag.lstrip('-')}=VALUE.")
+    if flags.command not in commands:
+        close = difflib.get_close_matches(flags.command, commands, 1)
+        hint = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(commands)}."
+        raise ConfigError(f"There is no command {flags.command.partition('=')[0]!r}. {hint}")
+    for place, override in enumerate(flags.overrides, 1):
+        if ("=" not in override and not override.startswith("~")) or override.startswith(("~/", "=")):
+            raise ConfigError(
+                f"Argument {place} of `refit {flags.command}` is not of the form key=value, with no spaces around "
+                f"the =. See `refit {flags.command} --help`."
+            )
+    if (flags.resolve or flags.package) and not flags.cfg:
+        raise ConfigError("--resolve and --package go with --cfg job.")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    """Hydra's flags. Its own entry point is not used: that makes output folders and saves secrets in them."""
+    parser = _Parser(prog="refit", add_help=False, allow_abbrev=False)
+    parser.add_argument("command", nargs="?")
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--help", "-h", "--hydra-help", action="store_true")
+    parser.add_argument("--version", action="store_true")
+    parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
+    parser.add_argument("--resolve", action="store_true")
+    parser.add_argument("--package", "-p")
+    parser.add_argument("--run", "-r", action="store_true")
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp")
+    parser.add_argument("--config-name", "-cn", default="config")
+    topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
+    parser.add_argument("--info", "-i", nargs="?", const="all", choices=topics)
+    return parser
+
+
+def _safe(text: str, secrets: set[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return "\n".join(map(plain, text.rstrip().split("\n")))
+
+
+@contextmanager
+def _logging(secrets: set[str]) -> Iterator[None]:
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            # sys.stderr is looked up each time, as a progress bar stands in for it.
+            print(_safe(f"refit: {record.levelname.lower()}: {self.format(record)}", secrets), file=sys.stderr)
+
+    logger, handler = logging.getLogger("refit"), Handler(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

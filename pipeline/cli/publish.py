@@ -1,0 +1,28 @@
+"""Add a checkpoint to a history, as its next version.
+
+    refit publish uri=s3://bucket/run1 checkpoint=out/step-10
+    refit publish uri=/shared/run1 checkpoint=out/step-20 version=step-20 retention.keep=10
+
+Only what changed since the newest version is stored. The config and tokenizer travel too.
+"""
+
+from omegaconf import DictConfig
+
+from refit.pipeline.cli.terminal import plain, progress_bars, share, size
+from refit.pipeline.config import open_publisher
+from refit.pipeline.errors import ConfigError
+
+
+def run(config: DictConfig) -> None:
+    if not config.checkpoint:
+        raise ConfigError("publish: give checkpoint=DIR, a file of weights, or a hub id.")
+    version = None if config.version is None else str(config.version)
+    with progress_bars() as progress, open_publisher(config, progress=progress) as publisher:
+        report = publisher.publish(str(config.checkpoint), version)
+    kind = (
+        "whole"
+        if report.base is None
+        else f"{share(report.changed_bytes, report.total_bytes)} changed since {report.base}"
+    )
+    sent = f"sent {size(report.wire_bytes)} of {size(report.total_bytes)}"
+    print(plain(f"Published {report.version}: {kind}, {sent} in {report.seconds:.2f} s"))

@@ -1,0 +1,95 @@
+"""Keep a folder a loadable Hugging Face checkpoint of a version.
+
+    refit pull uri=s3://bucket/run1 out=model               the newest version
+    refit pull uri=s3://bucket/run1 out=model version=v7    that one, older or newer
+    refit pull uri=s3://bucket/run1 out=model follow=true   each new one, until interrupted
+
+The folder is whole at every moment, also after a kill. If it already holds some version, only the rest is fetched.
+Other files in it are left alone.
+"""
+
+import logging
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from refit.pipeline.cli.terminal import plain, progress_bars, size
+from refit.pipeline.config import open_subscriber
+from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, MissingError, StoreError
+from refit.pipeline.report import InstallReport
+from refit.pipeline.subscribing.subscriber import Subscriber
+from refit.stages.engines.folder import FolderEngine
+from refit.stages.stores.directory import local_path
+
+log = logging.getLogger("refit")
+
+_LONGEST_PAUSE_S = 5.0
+
+
+def run(config: DictConfig) -> None:
+    out = _destination(config)
+    version = None if config.version is None else str(config.version)
+    with progress_bars() as progress, open_subscriber(FolderEngine(out), config, progress=progress) as subscriber:
+        if config.follow:
+            with suppress(KeyboardInterrupt), _ending_on_sigterm():
+                _follow(subscriber, out, config.timeout_s)
+        elif report := subscriber.sync(version):
+            _say(report, out)
+        else:
+            raise MissingError(
+                f"Nothing is published in {config.uri or config.run}. Check the uri, or add follow=true."
+            )
+
+
+def _destination(config: DictConfig) -> Path:
+    if not config.out:
+        raise ConfigError("pull: give out=DIR, the folder to keep.")
+    if config.follow and config.version is not None:
+        raise ConfigError("pull: follow=true goes to each new version. Give it or version=, not both.")
+    if "://" in str(config.out).removeprefix("file://"):
+        raise ConfigError(f"pull: out={config.out} must be a local folder.")
+    out = Path(local_path(str(config.out)))
+    for key in ("uri", "seed"):
+        if config[key] and Path(local_path(str(config[key]))).resolve() == out.resolve():
+            raise ConfigError(f"pull: out and {key} are the same folder, {out}. Choose another for out.")
+    return out
+
+
+def _follow(subscriber: Subscriber, out: Path, timeout_s: float) -> None:
+    """Quiet times have no end. A store that fails, or a damaged version, has `timeout_s` to come right."""
+    subscriber.wait(0)  # a wrong bucket or wrong credentials end it at once
+    failing_since, pause_s, said = None, 0.1, ""
+    while True:
+        try:
+            if subscriber.wait(1.0) and (report := subscriber.sync()):
+                _say(report, out)
+            failing_since, pause_s, said = None, 0.1, ""
+        except (StoreError, IntegrityError, DeadlineError) as error:
+            failing_since = failing_since or time.monotonic()
+            if time.monotonic() - failing_since >= timeout_s:
+                raise
+            if str(error) != said:
+                log.warning("%s Trying again for up to %g s (timeout_s).", said := str(error), timeout_s)
+            time.sleep(pause_s := min(2 * pause_s, _LONGEST_PAUSE_S, timeout_s))
+
+
+def _say(report: InstallReport, out: Path) -> None:
+    fetched = f"fetched {size(report.wire_bytes)} of {size(report.total_bytes)}"
+    print(plain(f"{out} holds {report.version}: {fetched} in {report.seconds:.2f} s"), flush=True)
+
+
+@contextmanager
+def _ending_on_sigterm() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
