@@ -1,0 +1,41 @@
+"""What TRL's calls must get when something fails. tests/peers/trainers runs the real trainer."""
+
+import pytest
+import torch
+
+import refit
+from refit.pipeline.errors import StoreError, WeightsError
+from refit.stages.trainers.trl import RefitWeightTransfer
+from tests.faults import Faults
+
+
+def sync(transfer, pairs):
+    transfer.pause()
+    transfer.send_weights(pairs)
+    transfer.resume()
+
+
+def test_the_iterator_is_drained_even_when_a_tensor_is_refused(tmp_path):
+    transfer = RefitWeightTransfer(f"uri={tmp_path}")
+    transfer.init_weight_transfer()
+    pairs = iter([("bad", torch.zeros(2, dtype=torch.complex128)), *((f"w{n}", torch.ones(2)) for n in range(3))])
+    with pytest.raises(WeightsError, match="bad"):
+        sync(transfer, pairs)
+    transfer.destroy()
+    assert next(pairs, None) is None
+
+
+def test_after_a_failed_sync_the_next_sends_its_own_weights(tmp_path):
+    with Faults(str(tmp_path)) as faults:
+        transfer = RefitWeightTransfer(f"uri={tmp_path}", *faults.overrides)
+        transfer.init_weight_transfer()
+        faults.fail("put", "*", times=1000)
+        with pytest.raises(StoreError):
+            sync(transfer, iter([("w", torch.ones(2))]))
+        faults.heal()
+        sync(transfer, iter([("w", torch.full([2], 2.0))]))
+        transfer.destroy()
+    held = {"w": torch.zeros(2)}
+    with refit.subscriber(held, f"uri={tmp_path}") as subscriber:
+        assert subscriber.sync().version == "v1"
+    assert held["w"].tolist() == [2.0, 2.0]
