@@ -1,0 +1,181 @@
+"""Weights that change as they do in training, cheaply enough to measure with.
+
+Real changes sit in the small weights, whose rounding intervals are narrow. So a step here is what an optimizer does:
+it moves float32 masters and rounds them. It never picks positions at random.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+
+from refit.pipeline.errors import ConfigError
+from refit.pipeline.memory.bits import integers
+from refit.stages.weights.checkpoints import open_checkpoint
+from refit.stages.weights.locations import locate
+
+Weights = dict[str, torch.Tensor]
+
+# Drawing a number for each element would cost most of a step, so each block reads pools at offsets of its own.
+_BLOCK, _POOL = 1 << 17, 1 << 21
+_MOST = 0.99  # noise that changed more than this would drown the weights
+
+
+def stepped(state_dict: Mapping[str, torch.Tensor], sigma: float = 2e-6, seed: int = 0) -> Iterator[Weights]:
+    """The weights after each of endless steps, as new tensors. Ties are kept, and integers never change.
+
+    On SmolLM2-135M, a sigma of 2e-6 changes about 1% of the elements and 1e-5 about 4%. See `sigma_for`.
+    """
+    weights, random = dict(state_dict), np.random.default_rng(seed)
+    while True:
+        weights = copied(weights)
+        step(weights, sigma, random)
+        yield dict(weights)
+
+
+def step(weights: Mapping[str, torch.Tensor], sigma: float, random: np.random.Generator, every: bool = False) -> None:
+    """Spread masters evenly over each rounding interval, add Gaussian noise, and round, in place.
+
+    With `every`, an element that would keep its value has its last bit flipped.
+    """
+    for tensor in _distinct(weights):
+        if not tensor.is_floating_point():
+            continue
+        for block in tensor.detach().view(-1).split(_BLOCK):
+            noise = _draw("normal", block, random)
+            new = torch.add(_masters(block, random), noise, alpha=sigma).to(block.dtype)
+            if every:
+                integers(new).bitwise_xor_(integers(new) == integers(block))
+            block.copy_(new)
+
+
+def sigma_for(weights: Mapping[str, torch.Tensor], density: float) -> float:
+    """The sigma at which a step changes this share of the floating-point elements, up to 99%."""
+    if type(density) not in (int, float) or not 0 < density <= 1:
+        raise ConfigError(f"density is {density!r}; it must be a share above 0 and at most 1, such as 0.01.")
+    floats = [tensor.detach().reshape(-1) for tensor in _distinct(weights) if tensor.is_floating_point()]
+    stride = sum(map(len, floats)) // (2 * _BLOCK) | 1
+    samples: dict[str, list[torch.Tensor]] = {}
+    for tensor in floats:
+        samples.setdefault(str(tensor.dtype), []).append(tensor[::stride].cpu())
+    before = {name: torch.cat(parts) for name, parts in samples.items()}
+    low, high = -14.0, 6.0  # powers of ten
+    for _ in range(18):
+        after, middle = copied(before), (low + high) / 2
+        step(after, 10**middle, np.random.default_rng(0))
+        low, high = (middle, high) if changed_share(before, after) < min(density, _MOST) else (low, middle)
+    return 10**high
+
+
+def changed_share(before: Mapping[str, torch.Tensor], after: Mapping[str, torch.Tensor]) -> float:
+    """Of the elements, those whose bits differ."""
+    changed = sum(int(torch.count_nonzero(integers(before[name]) != integers(after[name]))) for name in before)
+    return changed / max(sum(tensor.numel() for tensor in before.values()), 1)
+
+
+def synthetic(nbytes: float = 64e6, tensors: int = 100, seed: int = 0) -> Weights:
+    """About `nbytes` of bfloat16 in equal matrices: Gaussian near 0.03, with a scale for each tensor and row."""
+    return dict(synthetic_tensors(nbytes, tensors, seed))
+
+
+def synthetic_tensors(nbytes: float, tensors: int, seed: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """The same, one at a time."""
+    if type(tensors) is not int or type(nbytes) not in (int, float) or not 0 < 2 * tensors <= nbytes < math.inf:
+        raise ConfigError(f"Cannot make {tensors!r} tensors of {nbytes!r} bytes in all; give two positive numbers.")
+    random, elements = np.random.default_rng(seed), nbytes / 2 / tensors
+    columns = 2 ** int(math.log2(elements) / 2)
+    for number in range(tensors):
+        tensor = torch.empty(round(elements / columns), columns, dtype=torch.bfloat16)
+        scale = 0.03 * random.lognormal(0, 0.3)
+        for rows in tensor.split(max(_BLOCK // columns, 1)):
+            scales = torch.from_numpy(scale * random.lognormal(0, 0.2, (len(rows), 1))).float()
+            rows.copy_(_draw("normal", rows, random).view_as(rows) * scales)
+        yield f"model.layers.{number // 8}.linear{number % 8}.weight", tensor
+
+
+def checkpoint(source: str) -> Weights:
+    """A folder's, file's or hub model's tensors as memory maps, with each tied one under its first name only."""
+    first: dict[object, tuple[str, torch.Tensor]] = {}
+    for name, tensor in open_checkpoint(source)[0].items():
+        first.setdefault(_identity(tensor), (name, tensor))
+    return dict(first.values())
+
+
+def alternating(before: str, after: str) -> Iterator[Weights]:
+    """Two checkpoints in turn, without end, so that the same change is measured again and again."""
+    pair = [open_checkpoint(before)[0], open_checkpoint(after)[0]]
+    for name in sorted(pair[0].keys() | pair[1].keys()):
+        found = [f"{own[name].dtype} {tuple(own[name].shape)}" if name in own else "missing" for own in pair]
+        if found[0] != found[1]:
+            raise ConfigError(f"{name} is {found[0]} in {before} and {found[1]} in {after}. Give two of one model.")
+    names = list(checkpoint(before))
+    while True:
+        yield from ({name: own[name] for name in names} for own in pair)
+
+
+def optimized(model: str, learning_rate: float = 1e-6, seed: int = 0) -> Iterator[Weights]:
+    """A language model's bfloat16 weights, then the same after each AdamW step on float32 masters.
+
+    The loss is next-token prediction on random tokens. The masters start spread, as they are well into a run.
+    """
+    try:
+        from transformers import AutoModelForCausalLM
+    except ImportError:
+        raise ConfigError("Optimizer steps need transformers: pip install 'rl-refit[hf]'") from None
+    try:
+        network = AutoModelForCausalLM.from_pretrained(locate(model), dtype=torch.float32)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{model} does not load as a language model: {str(error).splitlines()[0]}") from None
+    random = np.random.default_rng(seed)
+    for parameter in network.parameters():
+        for block in parameter.detach().view(-1).split(_BLOCK):
+            block.copy_(_masters(block.bfloat16(), random))
+    optimizer = torch.optim.AdamW(network.parameters(), lr=learning_rate, weight_decay=0, fused=True)
+    while True:
+        yield {name: parameter.detach().bfloat16() for name, parameter in network.named_parameters()}
+        tokens = torch.from_numpy(random.integers(network.config.vocab_size, size=(2, 16)))
+        network(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def copied(weights: Mapping[str, torch.Tensor]) -> Weights:
+    """New, contiguous tensors with the same ties."""
+    copies = {_identity(own): own.detach().clone(memory_format=torch.contiguous_format) for own in _distinct(weights)}
+    return {name: copies[_identity(tensor)] for name, tensor in weights.items()}
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _distinct(weights: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+    first: dict[object, torch.Tensor] = {}
+    for tensor in weights.values():
+        first.setdefault(_identity(tensor), tensor)
+    return list(first.values())
+
+
+def _masters(block: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
+    """Wider floats, spread evenly over those that round to each element."""
+    if block.itemsize >= 4:
+        return block
+    wide = block.float()
+    spare_bits = 23 + round(math.log2(torch.finfo(block.dtype).eps))
+    spread = (wide.view(torch.int32) + (_draw("bits", block, random) >> (32 - spare_bits))).view(torch.float32)
+    return spread.nan_to_num_(0.0)  # below a zero lie the bits of NaN
+
+
+def _draw(kind: str, like: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
+    start = int(random.integers(_POOL - like.numel()))
+    return _pool(kind, like.device)[start : start + like.numel()]
+
+
+@functools.cache
+def _pool(kind: str, device: torch.device) -> torch.Tensor:
+    random = np.random.default_rng(len(kind))
+    if kind == "normal":
+        return torch.from_numpy(random.standard_normal(_POOL, np.float32)).to(device)
+    return torch.from_numpy(random.integers(-(1 << 31) + (1 << 20), 1 << 31, _POOL, np.int32)).to(device)
