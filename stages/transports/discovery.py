@@ -44,7 +44,7 @@ class Discovery:
     def trainers(
         self, entry: Entry, layout: str, ranks: Collection[int], wait_s: float, broken: Collection[str] = ()
     ) -> dict[int, Found]:
-        """A source for each of `ranks`. Waits only for ranks that have promised `entry`, or whose structure is `broken`."""
+        """A source for each of `ranks`. Waits only for those that have promised `entry`, or are `broken`."""
         deadline, pause_s = time.monotonic() + wait_s, 0.002
         while True:
             sources = [source for source in self._sweep(TRAINER) if source.advert.rank in ranks]
@@ -140,6 +140,6 @@ def _census(entry: Entry, states: Mapping[int, tuple[str, str]]) -> str:
     tally = ", ".join(f"{counts[state]} {state}" for state in (_READY, _EMPTY, _UNREADABLE, _ABSENT))
     reasons = listed((f"rank {rank} {reason}" for rank, (_, reason) in sorted(states.items()) if reason), 3)
     return (
-        f"{entry.version}: of {len(states)} rank(s) needed, {tally}{f' ({reasons})' if reasons else ''}. A trainer serves "
-        "only its newest version, while it runs; give both sides a uri to keep versions in a store too."
+        f"{entry.version}: of {len(states)} rank(s) needed, {tally}{f' ({reasons})' if reasons else ''}. "
+        "A trainer serves only its newest version, while it runs; give both sides a uri to keep versions in a store too."
     )

@@ -11,6 +11,7 @@ from refit.pipeline.context import Context
 from refit.pipeline.entry import Entry
 from refit.pipeline.errors import ConfigError, RefitError
 from refit.stages.control import Advert, Control
+from refit.stages.control.catalog import Catalog
 from refit.stages.transports.source import Exposure
 from refit.stages.transports.table import COMING, Note, Table, pack, structure_of
 
@@ -25,6 +26,11 @@ def control_of(context: Context) -> Control:
             "control.address=HOST:PORT."
         )
     return context.control
+
+
+def has_store(context: Context) -> bool:
+    """With no `uri`, the control plane's catalog stands in for the store, and it must not be sent weights."""
+    return not isinstance(context.store, Catalog)
 
 
 def positive(value: float, key: str) -> float:
@@ -43,7 +49,7 @@ class Offer:
         self._worker = control_of(context).worker(context.run, name, kind, heartbeat_s=heartbeat_s, background=True)
         self._lock, self._closing = threading.RLock(), threading.Event()
         self._exposure: Exposure | None = None
-        self._layout, self._places = "", b""
+        self._places = b""
         self._advert: Advert | None = None  # while it is offered
         self._structure = ""  # of the table that the control plane has
         threading.Thread(target=self._watch, name="refit-nixl-source", daemon=True).start()

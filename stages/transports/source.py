@@ -12,6 +12,7 @@ from refit.stages.transports import agent
 from refit.stages.transports.agent import HOST, Agent
 from refit.stages.transports.child import Child, SharedMemory
 
+_PING_S = 10.0
 _START_S = 30.0  # a short `timeout_s` is meant for waits on others, not for loading UCX on a busy machine
 
 
@@ -92,7 +93,7 @@ class SharedExposure:
 
     def revive(self) -> bool:
         try:
-            self._child.ask("ping", self._timeout_s)
+            self._child.ask("ping", min(self._timeout_s, _PING_S))
         except (StoreError, TimeoutError):
             self._start()
             return True

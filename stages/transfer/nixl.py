@@ -1,0 +1,174 @@
+"""Reading versions straight from the memory of the trainer or of other generators."""
+
+import copy
+import logging
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Self, TypeAlias
+
+from refit.pipeline.context import Context
+from refit.pipeline.entry import Entry
+from refit.pipeline.errors import ConfigError, MissingError, RefitError
+from refit.pipeline.history.history import History
+from refit.pipeline.memory.digest import fingerprint
+from refit.pipeline.roles import Transferer
+from refit.pipeline.subscribing.feed import Feed, Leg, Patch, Request, Route
+from refit.pipeline.subscribing.site import Site
+from refit.stages.transports.feeds import PatchFeed, ShardFeed
+from refit.stages.transports.link import Link
+from refit.stages.transports.offer import Offer, has_store, positive
+from refit.stages.transports.peer import Boxes, PeerWrite
+from refit.stages.transports.table import PEER, TRAINER
+
+log = logging.getLogger(__name__)
+_Install: TypeAlias = Callable[[Sequence[Leg]], Patch]
+_STORE = "store"
+_SOURCES = (PEER, TRAINER, _STORE)
+_HEALING_S = 5.0  # a trainer replaces its lost serving process in about a second
+
+
+class NixlTransfer(Transferer):
+    """Tries `sources` in order. `store` reads the store, if there is a `uri`.
+
+    A peer is read inside the pause and cannot be undone, so a generator that holds a version tries peers last, unless
+    `peers_while_serving`. With `serve`, this generator is a peer to others.
+    """
+
+    def __init__(
+        self,
+        store: Transferer | None = None,
+        sources: Sequence[str] = _SOURCES,
+        peers_while_serving: bool = False,
+        serve: bool = True,
+        stall_s: float = 20.0,
+        drain_s: float = 10.0,
+        window_bytes: int = 4 << 20,
+        gap_bytes: int = 16 << 10,
+    ) -> None:
+        names = sources.split(",") if isinstance(sources, str) else sources if isinstance(sources, Sequence) else []
+        if not names or any(name not in _SOURCES for name in names) or len(set(names)) < len(names):
+            raise ConfigError(f"transfer.sources is {sources!r}; give some of [peer,trainer,store], each once.")
+        for key, value, least in (("window_bytes", window_bytes, 64), ("gap_bytes", gap_bytes, 0)):
+            if type(value) is not int or value < least:
+                raise ConfigError(f"transfer.{key} is {value!r}; it must be a whole number of bytes from {least} up.")
+        self.store, self.sources, self.peers_while_serving, self.serve = store, list(names), peers_while_serving, serve
+        self.stall_s, self.drain_s = positive(stall_s, "transfer.stall_s"), positive(drain_s, "transfer.drain_s")
+        self.window_bytes, self.gap_bytes = window_bytes, gap_bytes
+
+    def bind(self, context: Context) -> Self:
+        bound = copy.copy(self)
+        bound._open(context)
+        return bound
+
+    def _open(self, context: Context) -> None:
+        self._context = context
+        self.store = self.store.bind(context) if self.store and has_store(context) else None
+        self._boxes: Boxes | None = None
+        self._exposed: Boxes | None = None
+        self._link: Link | None = None
+        self._offer: Offer | None = None
+        if context.role == "subscriber":  # a restarted publisher rebuilds its base only from the store
+            if self.sources == [_STORE] and not self.store:
+                raise ConfigError("transfer.sources has only the store, and there is no uri. Give one, or add trainer.")
+            self._link = Link(context, self.window_bytes, self.gap_bytes, self.stall_s)
+            self._offer = Offer(context, PEER, self.drain_s) if self.serve else None
+
+    def history(self, own: History) -> History:
+        return self.store.history(own) if self.store else own
+
+    def __call__(self, request: Request) -> Iterator[Route]:
+        link, deadline = self._link, time.monotonic() + request.context.timeout_s
+        if link is None:
+            yield from self.store(request) if self.store else [_no_store]
+            return
+        last = request.held is not None and not self.peers_while_serving
+        for source in sorted(self.sources, key=lambda source: last and source == PEER):
+            if source == TRAINER:
+                yield partial(self._from_trainer, link, request, deadline, True, ())
+            elif source == PEER:
+                if request.context.group.agree("stage", partial(self._has_peer, link, request), all):
+                    yield partial(self._from_peer, link, request, link.broken)
+            elif self.store:
+                yield from self.store(request)
+        # Nothing else is left, so sources that failed get one more chance.
+        if TRAINER in self.sources:
+            healed = min(deadline, time.monotonic() + min(link.stall_s, _HEALING_S))
+            yield partial(self._from_trainer, link, request, healed, False, link.broken)
+        if PEER in self.sources:
+            yield partial(self._from_peer, link, request, ())
+
+    def _from_trainer(
+        self, link: Link, request: Request, deadline: float, patches: bool, avoid: Collection[str], install: _Install
+    ) -> Patch:
+        target = request.target
+        ranks = {window.rank for window in request.site.routing(target.layout).plan.windows}
+        wait_s = round(max(deadline - time.monotonic(), 0), 1)
+        sources = link.discovery.trainers(target.entry, target.layout.structure, ranks, wait_s, avoid)
+        patches = patches and all(found.note.patch for found in sources.values()) and _one_step_behind(request)
+        feed: Feed = PatchFeed(link, request, sources) if patches else ShardFeed(link, request, sources)
+        return install([Leg([feed], request.wanted)])
+
+    def _has_peer(self, link: Link, request: Request) -> bool:
+        try:
+            if len(request.site.memory.tiles):
+                link.discovery.peer(request.target.entry, self._boxes_of(request.site).layout, link.broken)
+        except MissingError:
+            return False
+        return True
+
+    def _from_peer(self, link: Link, request: Request, avoid: Collection[str], install: _Install) -> Patch:
+        if not len(request.site.memory.tiles):
+            return Patch([], None, 0)
+        boxes = self._boxes_of(request.site)
+        return PeerWrite(link, request, boxes, link.discovery.peer(request.target.entry, boxes.layout, avoid)).patch()
+
+    def _boxes_of(self, site: Site) -> Boxes:
+        if self._boxes is None or self._boxes.site is not site:
+            self._boxes = Boxes(site)
+        return self._boxes
+
+    @contextmanager
+    def rewriting(self) -> Iterator[None]:
+        if self._offer:
+            self._offer.withdraw()
+        yield
+
+    def serving(self, entry: Entry, site: Site) -> None:
+        if self._offer is None or not len(site.memory.tiles):
+            return
+        boxes = self._boxes_of(site)
+        try:
+            if boxes is not self._exposed:
+                self._offer.expose(*boxes.expose())
+                self._exposed = boxes
+        except RefitError as error:
+            log.warning("%s will not be a source for other generators: %s", self._context.name, error)
+            self._offer.close()
+            self._offer = None
+        else:
+            self._offer.advertise(entry, boxes.layout, len(site.memory.shards))
+
+    def close(self) -> None:
+        for part in (self._offer, self._link, self.store):
+            if part:
+                part.close()
+        self._boxes = self._exposed = None
+
+
+def _one_step_behind(request: Request) -> bool:
+    """Whether the live weights are the base of the target, whose records this subscriber can decode."""
+    entry, manifest, context = request.target.entry, request.target.manifest, request.context
+    if request.live is None or manifest.encoding not in context.decoders or manifest.checksum not in context.checksums:
+        return False
+    held = request.held and request.held.entry
+    try:
+        base = held if held and held.number == entry.number - 1 else request.history.entry(entry.number - 1)
+    except MissingError:
+        return False
+    return base.fingerprint == fingerprint(request.target.layout.schema, request.live)
+
+
+def _no_store(install: _Install) -> Patch:
+    raise MissingError("With no uri, a version is gone once its trainer is.")

@@ -1,0 +1,119 @@
+"""Serving the publisher's base over NIXL. Nothing is sent: generators read it where it lies."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+import numpy as np
+import torch
+
+from refit.pipeline.chunk import Record
+from refit.pipeline.context import Context
+from refit.pipeline.entry import Entry
+from refit.pipeline.geometry.tiles import TENSOR
+from refit.pipeline.history.manifest import Part
+from refit.pipeline.memory.memory import synchronize
+from refit.pipeline.publishing.draft import Draft, Receipt
+from refit.pipeline.roles import Uploader
+from refit.stages.transports.child import SharedMemory
+from refit.stages.transports.offer import Offer, has_store, positive
+from refit.stages.transports.source import Exposure, LiveExposure, SharedExposure, installed_package
+from refit.stages.transports.table import TRAINER
+
+_LEAST_PATCH_BYTES = 1 << 20
+
+
+class NixlUpload(Uploader):
+    """Each rank registers two flat buffers once: its shard, and the records of the last step if that was a delta.
+
+    A delta over `patch_share` of the shard is served only as whole shards. A commit waits up to `drain_s` for readers
+    of the version before. If there is a `uri`, `store` uploads each version there as well.
+    """
+
+    serves_base = True
+
+    def __init__(
+        self,
+        store: Uploader | None = None,
+        patch_share: float = 0.125,
+        drain_s: float = 60.0,
+        heartbeat_s: float | None = None,
+    ) -> None:
+        self.store, self.heartbeat_s = store, heartbeat_s
+        self.patch_share, self.drain_s = (
+            positive(patch_share, "upload.patch_share"),
+            positive(drain_s, "upload.drain_s"),
+        )
+        self.whole_tensors = bool(store and store.whole_tensors)
+
+    def bind(self, context: Context) -> Self:
+        installed_package()
+        bound = copy.copy(self)
+        bound._open(context)
+        return bound
+
+    def _open(self, context: Context) -> None:
+        self._context, self._device = context, torch.device("cpu")
+        self._patch = np.empty(0, np.uint8)
+        self._pending: tuple[Draft, list[Record]] | None = None  # what the next commit will serve
+        self.store = self.store.bind(context) if self.store and has_store(context) else None
+        self.snapshots = self.store.snapshots if self.store else "never"
+        self._offer = Offer(context, TRAINER, self.drain_s, self.heartbeat_s)
+
+    def check(self, draft: Draft) -> None:
+        if self.store:
+            self.store.check(draft)
+
+    def allocate(self, nbytes: int, device: torch.device) -> torch.Tensor:
+        patch = SharedMemory(max(int(nbytes * self.patch_share), _LEAST_PATCH_BYTES))
+        exposure: Exposure
+        if device.type == "cpu":
+            memory = SharedMemory(max(nbytes, 1))
+            base, exposure = torch.from_numpy(memory.array), SharedExposure([memory, patch], self._context.timeout_s)
+        else:
+            base = torch.empty(max(nbytes, 1), dtype=torch.uint8, device=device)
+            exposure = LiveExposure([base, torch.from_numpy(patch.array)])
+        self._offer.expose(exposure)
+        self._patch, self._device = patch.array, base.device
+        return base[:nbytes]
+
+    def __call__(self, records: list[Record], draft: Draft) -> Receipt:
+        receipt = self.store(records, draft) if self.store else self._receipt(records, draft)  # type: ignore[operator]
+        if not draft.snapshot:
+            self._pending = draft, records if self._is_patch(records, draft) else []
+            self._offer.promise(draft.number)
+        return receipt
+
+    def _is_patch(self, records: list[Record], draft: Draft) -> bool:
+        return draft.base is not None and sum(record.nbytes for record in records) <= len(self._patch)
+
+    def _receipt(self, records: list[Record], draft: Draft) -> Receipt:
+        """The records as one object that no store has, so that a reader of stores is told it is missing."""
+        patch, table, offset = self._is_patch(records, draft), [], 0
+        for record in records:
+            table.append((0, offset, record.nbytes, draft.seal(record.data) if patch and record.nbytes else 0))
+            offset += record.nbytes
+        served = offset if patch else int(draft.grid.sizes @ draft.grid.widths)
+        return Receipt(Part.of([draft.key(f"{draft.rank:05d}-served-only-by-graph=nixl")], table), served)
+
+    @contextmanager
+    def rewriting(self, entry: Entry | None) -> Iterator[None]:
+        pending, self._pending = self._pending, None
+        self._offer.withdraw()
+        yield
+        if entry and pending:
+            draft, records = pending
+            offset = 0
+            for record in records:
+                self._patch[offset : offset + record.nbytes] = np.frombuffer(record.data, np.uint8)
+                offset += record.nbytes
+            synchronize({self._device})
+            tensors = len(np.unique(draft.grid.pieces[:, TENSOR]))
+            self._offer.advertise(entry, draft.layout.structure, tensors, patch=bool(records))
+
+    def close(self) -> None:
+        self._offer.close()
+        self._pending, self._patch = None, np.empty(0, np.uint8)
+        if self.store:
+            self.store.close()
