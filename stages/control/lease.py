@@ -16,9 +16,9 @@ class Lease:
     def __init__(self, connection: Connection, request: pb.Lease, call_s: float) -> None:
         self._connection, self._key, self._call_s = connection, request.key, call_s
         # A version's bytes cannot change, so its lease may be taken again after a gap. A source's may not.
-        renewal = ("RenewLease", request.key) if request.sources else ("AcquireLease", request)
+        method, message = ("RenewLease", request.key) if request.sources else ("AcquireLease", request)
         # The thread must not refer to self, or a dropped lease would be renewed for ever.
-        renew = partial(connection.call, *renewal, CALL_S)
+        renew = partial(connection.call, method, message, CALL_S)
         release = partial(connection.call, "ReleaseLease", request.key, CALL_S)
         self._keeper = Keeper(connection, renew, request.ttl_s / 3, None, release)
         weakref.finalize(self, self._keeper.stop, wait=False)

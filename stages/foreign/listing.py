@@ -18,8 +18,9 @@ _SHARD = re.compile(r".*-([0-9]+)-of-([0-9]+)\.safetensors")
 class Record:
     """What a ModelExpress server knows of a version."""
 
-    uri: str | None  # of its index; None for a seed
+    uri: str  # of its index
     ready: bool
+    seed: bool  # then nothing is stored there
 
 
 class Listing:
@@ -37,6 +38,7 @@ class Listing:
         self._described: dict[Listed, Stored] = {}
         self._named: dict[str, Stored] = {}
         self._indexes: dict[str, Listed] = {}
+        self._ids: dict[object, str] = {}  # from the server: a whole version's index does not say its id
 
     def refresh(self) -> None:
         objects = list(self.store.list(""))
@@ -50,7 +52,8 @@ class Listing:
             zip(new, self._workers.map_io(lambda i: describe(self.store, i), new), strict=True)
         )
         self._described = {index: known[index] for index in indexes if not known[index].damage}
-        self.versions = _ordered([*(known[index] for index in indexes), *self._unindexed(objects)])
+        found = [*(known[index] for index in indexes), *self._unindexed(objects)]
+        self.versions = _ordered([replace(each, name=self._ids.get(each.identity, each.name)) for each in found])
         self._named = {name: each for each in self.versions for name in (str(each.folder), each.name)}
 
     def newest(self) -> Stored | None:
@@ -63,15 +66,16 @@ class Listing:
     def find(self, name: str) -> Stored | None:
         """By id or by folder; slime's versions also by any spelling of their number."""
         record = self._look_up(name)
-        if record is not None and (key := self._key(record)) is not None:
+        key = record and self._key(record)
+        if record and key and record.seed:
+            return Stored(name)
+        if record and key:
             return self._recorded(name, key) if record.ready else None
-        if record is not None and record.uri is not None and name not in self._named:
-            raise ConfigError(f"The version {name!r} is at {record.uri}, which does not lie under {self.store.uri}/.")
         if found := self._listed(name):
             return found
+        if record and not record.seed:
+            raise ConfigError(f"The version {name!r} is at {record.uri}, which does not lie under {self.store.uri}/.")
         bases = {version.base for version in self.versions if version.base and not self._listed(version.base)}
-        if record is not None and self.versions:
-            return Stored(name)
         return next((Stored(base) for base in bases if self._same(base, name) and self._is_seed(base, bases)), None)
 
     def chain(self, target: Stored, held: Stored | None) -> list[Stored]:
@@ -88,7 +92,7 @@ class Listing:
             if base is None:
                 raise MissingError(
                     f"{target.name} cannot be rebuilt from {self.store.uri}: the base of {version.name}, "
-                    f"{version.base!r}, is not there. If seed= is that version, say transfer.seed_version="
+                    f"{version.base!r}, is not there. If seed= is that version, say transfer.foreign.seed_version="
                     f"{version.base}; if a ModelExpress server gave that id, give its control.address."
                 )
             chain.append(base)
@@ -99,12 +103,12 @@ class Listing:
         if found := self._listed(name):
             return found
         record = self._look_up(name)
-        key = record and self._key(record)
+        key = self._key(record) if record and not record.seed else None
         return self._recorded(name, key) if key else self.find(name)
 
     def _key(self, record: Record) -> str | None:
         prefix = self.store.uri.rstrip("/") + "/"
-        return record.uri.removeprefix(prefix) if record.uri and record.uri.startswith(prefix) else None
+        return record.uri.removeprefix(prefix) if record.uri.startswith(prefix) else None
 
     def _recorded(self, name: str, key: str) -> Stored | None:
         if (index := self._indexes.get(key)) is None:
@@ -113,6 +117,7 @@ class Listing:
         if version is None or version.stamp != (index,):
             earlier = sum(other.modified_s <= index.modified_s for other in self._indexes.values())
             version = replace(describe(self.store, index), number=earlier)
+        self._ids[version.identity] = name
         return replace(version, name=name)
 
     def _listed(self, name: str) -> Stored | None:

@@ -63,6 +63,10 @@ class Mirror:
             self.version, self._done = delta, set()
         return {name: _tensor(held) for name, held in self._held.items()}
 
+    def is_seeds(self, name: str) -> bool:
+        """Whether no version has written to this tensor."""
+        return self._held[name].borrowed
+
     def _read_seed(self) -> dict[str, _Held]:
         return {
             name: _Held(dtype_name(tensor.dtype, name), tuple(tensor.shape), _bytes(tensor), borrowed=True)

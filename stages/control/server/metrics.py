@@ -48,7 +48,7 @@ def gauges(db: Database) -> list[GaugeMetricFamily]:
         if status.HasField("newest"):
             newest.add_metric([run], status.newest.number)
         leases.add_metric([run], db.one("SELECT count(*) FROM leases WHERE run = ? AND expires > ?", run, db.now)[0])
-        tally = Tally(generator.state for generator in status.generators)
+        tally = Tally[int](generator.state for generator in status.generators)
         for name, state in pb.WorkerState.items()[1:]:
             states.add_metric([run, name.removeprefix("WORKER_STATE_").lower()], tally[state])
         for generator in status.generators:

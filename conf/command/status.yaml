@@ -1,0 +1,2 @@
+# @package _global_
+json: false  # print one JSON object in place of the table

@@ -1,0 +1,75 @@
+"""Show who serves what: each generator's version, lag, last pause and last error.
+
+    refit status uri=s3://bucket/run1 control.address=HOST:PORT [json=true]
+
+Generators report only with announce=grpc. If they were given run=NAME, give that too. A lag is in versions behind the
+newest; "stale" means that a generator's heartbeats have stopped.
+"""
+
+import json
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from typing import Any
+
+from omegaconf import DictConfig
+
+from refit.pipeline.cli.terminal import plain, table
+from refit.pipeline.config import instantiate, open_store
+from refit.pipeline.errors import ConfigError
+from refit.stages.control import Control, Status
+
+
+def run(config: DictConfig) -> None:
+    if config.uri is None and config.control.address is None:
+        raise ConfigError("status: give control.address=HOST:PORT, and the uri= or run= that the generators have.")
+    report = _report(config)
+    if config.json:
+        print(json.dumps(report, indent=2))
+        return
+    print(
+        f"{plain(report['run'])}: "
+        + (f"the newest version is {plain(report['newest'])}" if report["newest"] else "no version yet")
+    )
+    if report["generators"]:
+        print(
+            table(
+                ("generator", "state", "version", "lag", "last pause", "last error"),
+                map(_row, report["generators"]),
+                left=6,
+            )
+        )
+    elif config.control.address is None:
+        print("Only the control plane knows what generators serve: give control.address=HOST:PORT.")
+    else:
+        print("No generator has reported. Each needs announce=grpc, and this uri= or run=.")
+
+
+def _report(config: DictConfig) -> dict[str, Any]:
+    with ExitStack() as stack:
+        store = None if config.uri is None else stack.enter_context(closing(open_store(config)))
+        run = str(config.run) if config.run is not None else store.uri if store else "default"
+        status = Status(None, None, ())
+        if config.control.address is not None:
+            control: Control = stack.enter_context(instantiate(config.control))
+            status = control.status(run)
+        newest, number = status.newest, status.number
+        if store and store.can_commit:  # the log is the truth, and an announcement can be lost
+            from refit.pipeline.history.log import Log
+
+            if entry := Log(store).newest():
+                newest, number = entry.version, entry.number
+    generators = [
+        asdict(each) | {"lag": None if each.number is None or number is None else max(0, number - each.number)}
+        for each in status.generators
+    ]
+    return {"run": run, "newest": newest, "number": number, "generators": generators}
+
+
+def _row(generator: dict[str, Any]) -> list[object]:
+    pause, error = generator["pause_seconds"], generator["last_error"]
+    cells = [generator[key] for key in ("name", "state", "version", "lag")]
+    cells += [
+        None if pause is None else f"{pause * 1000:.1f} ms",
+        error and (error if generator["error"] else f"(past) {error}"),
+    ]
+    return ["-" if cell is None else cell for cell in cells]
