@@ -1,0 +1,2 @@
+# @package _global_
+dry_run: false  # only say what would be removed

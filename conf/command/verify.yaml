@@ -1,0 +1,2 @@
+# @package _global_
+version: null  # by default every kept version

@@ -1,0 +1,40 @@
+"""Remove old versions, and what dead attempts left behind.
+
+    refit gc uri=s3://bucket/run1 retention.keep=10 dry_run=true   say what would go
+    refit gc uri=s3://bucket/run1 retention.keep=10
+
+The newest `retention.keep` versions stay, with all that they are rebuilt from. Debris goes once it is
+`retention.grace_s` old (a day). Without `retention.keep` nothing is deleted. Only Refit's own objects are touched.
+"""
+
+from omegaconf import DictConfig
+
+from refit.pipeline.cli.terminal import count, plain, size
+from refit.pipeline.config import open_history
+from refit.pipeline.errors import MissingError
+from refit.pipeline.history.retention import Retention
+
+
+def run(config: DictConfig) -> None:
+    retention = Retention(**config.retention)
+    dry_run = config.dry_run or retention.keep is None
+    with open_history(config) as session:
+        history = session.history
+        cleaned = retention.clean(history, session.context.store, session.announcer.leased(), dry_run)
+        newest = history.newest()
+        if newest is None and not cleaned.objects and not cleaned.debris:
+            raise MissingError(f"Nothing is published in {history.uri}. Check the uri.")
+        if not dry_run:
+            session.announcer.release(cleaned.floor)
+        print(
+            f"{'Would remove' if dry_run else 'Removed'} {count(cleaned.versions, 'version')}: "
+            f"{count(cleaned.objects, 'object')} ({cleaned.debris:,} of them debris), {size(cleaned.nbytes)}."
+        )
+        kept = [entry for entry in history.entries(newest) if entry.number >= cleaned.floor]
+    if kept:
+        oldest, newest_name = plain(kept[-1].version), plain(kept[0].version)
+        print(f"Keeping {count(len(kept), 'version')}, from {oldest} to {newest_name}.")
+        if retention.keep is not None and len(kept) > retention.keep:
+            print(f"That is more than {retention.keep}: newer ones are rebuilt from {oldest}, or it is being read.")
+    if retention.keep is None:
+        print("Nothing was deleted, as retention.keep is not set.")

@@ -1,0 +1,153 @@
+"""Replaying a history into scratch memory. Unlike a subscriber, it skips nothing and goes round no damage."""
+
+import json
+import logging
+import zlib
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+import torch
+
+from refit.pipeline.dtypes import DTYPES
+from refit.pipeline.engine import Engine
+from refit.pipeline.entry import Entry
+from refit.pipeline.errors import IntegrityError, MissingError
+from refit.pipeline.history.history import History
+from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, SEED, Version
+from refit.pipeline.metrics import Metrics
+from refit.pipeline.schema import Schema
+from refit.pipeline.session import Session
+from refit.pipeline.shard import Shard
+from refit.pipeline.spool import Spool
+from refit.pipeline.subscribing.feed import Leg, Patch, Request
+from refit.pipeline.subscribing.local import seed_feed
+from refit.pipeline.subscribing.site import Site
+from refit.pipeline.subscribing.stager import prove
+from refit.pipeline.subscribing.transaction import Live
+from refit.stages.transfer.records import RecordFeed
+
+log = logging.getLogger("refit")
+
+_RANGE_BYTES = 8 << 20
+
+
+class _Scratch(Engine):
+    def __init__(self, spool: Spool) -> None:
+        self._spool, self._shards = spool, list[Shard]()
+        self._schema: Schema | None = None
+        self.bytes: dict[str, np.ndarray] = {}
+
+    def shards(self, schema: Schema) -> Sequence[Shard]:
+        if schema != self._schema:
+            sizes = dict(zip(schema.names, schema.nbytes.tolist(), strict=True))
+            self._schema, self.bytes = schema, {name: self._spool.allocate(size) for name, size in sizes.items()}
+            self._shards = [
+                Shard(name, _viewed(self.bytes[name], DTYPES[dtype], shape))
+                for name, dtype, shape in zip(schema.names, schema.dtypes, schema.shapes, strict=True)
+            ]
+        return self._shards
+
+
+def _viewed(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(data).view(dtype).reshape(shape) if data.size else torch.empty(shape, dtype=dtype)
+
+
+class Replay:
+    def __init__(self, session: Session, history: History) -> None:
+        self._session, self._context, self._history = session, session.context, history
+        self._scratch = _Scratch(self._context.spool())
+        self._live = Live(self._scratch, session, history)
+        self._held: Version | None = None  # what the scratch memory is proven to be
+        self._sound_files: set[object] = set()
+
+    def lose(self) -> None:
+        """A version was not applied, so the deltas after it have no base."""
+        self._held = None
+
+    def step(self, entry: Entry, newest: bool) -> bool:
+        """Apply `entry`, or raise. False for a delta with no base, whose records could only be checked on their own."""
+        version, site = self._live.fit(partial(self._history.version, entry))
+        held, self._held = self._held, None
+        based = entry.parent is None or (held is not None and held.entry.number == entry.number - 1)
+        decoder = self._context.decoders.get(version.manifest.encoding)
+        if based or not (decoder and decoder.needs_base):
+            with closing(self._patch(version, site, held)) as patch:
+                self._context.workers.map(lambda write: write.apply(), patch.writes)
+        if based:
+            prove(site, version, [site.share(site.memory.measure(self._context.workers))], self._history.uri)
+        self._check_companions(version, based, newest)
+        self._held = version if based else None
+        return based
+
+    def _patch(self, version: Version, site: Site, held: Version | None) -> Patch:
+        everything = np.ones(len(site.schema), bool)
+        request = Request(
+            context=self._context,
+            history=self._history,
+            site=site,
+            target=version,
+            held=held,
+            live=None,
+            wanted=everything,
+            spool=self._context.spool(),
+            metrics=Metrics(),
+            read_seed=partial(seed_feed, self._session.capture_seed, self._context),
+        )
+
+        def install(legs: Sequence[Leg]) -> Patch:
+            return self._session.stages["install"](legs, request)
+
+        for route in self._history.routes(request):  # another tool's history
+            return route(install)
+        if version.manifest.encoding == SEED:
+            return install([Leg([request.read_seed(version)], everything)])
+        with closing(RecordFeed(request, version, _RANGE_BYTES)) as feed:
+            return install([Leg([feed], everything)])
+
+    def _check_companions(self, version: Version, rebuilt: bool, newest: bool) -> None:
+        """What no record covers: config and tokenizer, and the indexes and headers that other tools read."""
+        store = self._context.store
+        if not self._sound_files.issuperset(version.manifest.files.values()):
+            self._history.files(version)
+            self._sound_files = set(version.manifest.files.values())
+        for key, source in version.manifest.copies.items():
+            expected = self._history.read(source)
+            try:
+                if store.get(key, len(expected)) != expected:
+                    raise IntegrityError(f"{store.uri}/{key} is damaged: it differs from what was published.")
+            except MissingError:
+                if not newest:
+                    raise
+                log.warning("%s is not there yet, and other tools need it. The next publish writes it.", key)
+        for key in (key for part in version.manifest.parts for key in part.objects if key.endswith(".safetensors")):
+            try:
+                self._check_header(version, key, rebuilt)
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+                raise IntegrityError(f"{store.uri}/{key} has a damaged header: {error}.") from None
+
+    def _check_header(self, version: Version, key: str, rebuilt: bool) -> None:
+        store, schema = self._context.store, version.layout.schema
+        store.read_into(key, 0, length := np.empty(8, np.uint8))
+        size, start = store.size(key), 8 + int(length.view("<u8")[0])
+        if start > min(size, MAX_DOCUMENT_BYTES):
+            raise ValueError("its length is wrong")
+        store.read_into(key, 8, text := np.empty(start - 8, np.uint8))
+        header, end = json.loads(text.tobytes()), 0
+        sums = header.pop("__metadata__")
+        for name, found in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            stop, tensor = found["data_offsets"][1], schema.index[name]
+            dtype, shape = schema.dtypes[tensor], list(schema.shapes[tensor])
+            if version.entry.parent is not None:
+                dtype, shape = "U8", [stop - end]
+            elif dtype == "F4" and shape:  # torch counts pairs of values, safetensors single ones
+                shape[-1] *= 2
+            if found != {"dtype": dtype, "shape": shape, "data_offsets": [end, stop]}:
+                raise ValueError(f"its entry for {name!r} is wrong")
+            summed = rebuilt and version.manifest.checksum == "adler32"
+            if summed and sums[name] != f"{zlib.adler32(self._scratch.bytes[name].data):08x}":
+                raise ValueError(f"its checksum of {name!r} is wrong")
+            end = stop
+        if start + end != size:
+            raise ValueError(f"it accounts for {start + end:,} of {size:,} bytes")
