@@ -1,0 +1,21 @@
+# @package _global_
+suite: steps         # steps; ranks (CPU time and memory on 1, 2 and 4); planning (a 1T MoE); watchers; nixl
+options: {}          # a suite's own arguments, as in +options.watchers=100 or +options.ranks=[1,8]
+out: results         # each job adds a file to OUT/SUITE/
+
+workload: stepped    # stepped (noise on fp32 masters), optimizer (AdamW steps on `model`) or pair (`before`, `after`)
+model: null          # a hub id or a checkpoint; null for a synthetic model of `size` bytes in `tensors` tensors
+size: 256e6
+tensors: 256
+density: 0.01        # stepped: the share of the elements that a step changes, up to 1
+sigma: null          # stepped: the noise itself, in place of a density
+learning_rate: 1e-6  # optimizer
+before: null         # pair: two checkpoints of one model, published in turn
+after: null
+
+compare: []          # more configurations to measure in the same run, each as overrides: ['graph=full workers=1']
+steps: 7             # measured, after the first version and `warmup` steps
+warmup: 1
+device: cpu          # or cuda: where both sides keep their weights
+trainers: 1          # ranks on each side; each holds an even share of every tensor's rows
+tensor_parallel: 1

@@ -1,0 +1,50 @@
+"""From a configuration to a suite's rows, saved and shown."""
+
+import inspect
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from refit.pipeline.cli.bench import results, summary
+from refit.pipeline.cli.bench.contender import Figures
+from refit.pipeline.cli.terminal import plain
+from refit.pipeline.errors import ConfigError
+
+# Each suite's function, in refit.pipeline.cli. One that has a `config` parameter gets the job's.
+_SUITES = {
+    "steps": "bench.steps.measure",
+    "ranks": "bench.steps.measure_ranks",
+    "planning": "bench.planning.measure",
+    "watchers": "watchers.measure",
+}
+
+
+def bench(config: DictConfig) -> None:
+    if not isinstance(config.suite, str) or config.suite not in _SUITES:
+        raise ConfigError(f"bench: suite is {config.suite!r}; the suites are {', '.join(_SUITES)}.")
+    module, _, name = _SUITES[config.suite].rpartition(".")
+    measure = getattr(import_module(f"refit.pipeline.cli.{module}"), name)
+    arguments = _arguments(measure, config)
+    path = results.reserve(config.out, config.suite)
+    rows = measure(**arguments)
+    results.save([{"config": results.described(config)} | row for row in rows], path)
+    print({"steps": summary.of_steps, "ranks": summary.of_ranks}.get(config.suite, summary.of_rows)(rows))
+    print(f"\nSaved {len(rows)} rows to {plain(path)}.")
+
+
+def _arguments(measure: Callable[..., list[Figures]], config: DictConfig) -> dict[str, Any]:
+    """The options, each of the type of its default."""
+    parameters = inspect.signature(measure).parameters
+    defaults = {name: own.default for name, own in parameters.items() if name != "config"}
+    if not isinstance(config.options, DictConfig):
+        raise ConfigError(f"bench: options is {config.options!r}; give each as +options.NAME=VALUE.")
+    options: Any = OmegaConf.to_container(config.options, resolve=True)
+    for name, value in options.items():
+        if name not in defaults:
+            raise ConfigError(f"bench: suite={config.suite} has no option {name}; it has {list(defaults) or 'none'}.")
+        kind = type(defaults[name])
+        if type(value) not in {float: (int, float), tuple: (list,)}.get(kind, (kind,)):  # type: ignore[call-overload]
+            raise ConfigError(f"bench: options.{name} is {value!r}; its default is {defaults[name]!r}.")
+    return options | ({"config": config} if "config" in parameters else {})

@@ -1,0 +1,172 @@
+"""Planning for a trillion-parameter mixture of experts, from metadata alone: no weight of it exists.
+
+The layout, the plan and the manifest are made by the code that a run uses. Records are given the sizes that a real
+chunk has at 1% changed; digests and seals are random, as real ones are.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from refit.pipeline.chunk import Chunk
+from refit.pipeline.cli import workloads
+from refit.pipeline.cli.bench.contender import Figures
+from refit.pipeline.errors import ConfigError
+from refit.pipeline.geometry.layout import Claim, Layout, combine, lay_out, tiles_of
+from refit.pipeline.geometry.placement import Holding
+from refit.pipeline.geometry.plan import plan
+from refit.pipeline.geometry.tiles import Box, Rectangle
+from refit.pipeline.history import manifest as stored
+from refit.stages.diff import SparseDiff
+from refit.stages.encode import PlanesEncode
+
+T = TypeVar("T")
+_HIDDEN, _EXPERT, _VOCABULARY, _ATTENTION = 7168, 2048, 163840, 8192
+_TENSOR_PARALLEL, _CHUNK_BYTES = 8, 4 << 20
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """Tensors of one kind are split alike."""
+
+    rows: int
+    cols: int
+    expert: int | None = None
+    by_column: bool = False  # on the generator
+
+
+def measure(layers: int = 61, experts: int = 384, trainers: int = 256, generators: int = 128) -> list[Figures]:
+    """A row for experts placed whole on trainer ranks, and one for the worst case: every tensor split over all."""
+    if min(layers, experts, trainers, generators) < 1:
+        raise ConfigError("bench: layers, experts, trainers and generators must each be 1 or more.")
+    _measure(dict(_model(1, 1)), 1, 2, 2, True, 0.01)  # loads the kernels
+    model, cost = dict(_model(layers, experts)), _cost_of_a_step()
+    return [_measure(model, experts, trainers, generators, whole, cost) for whole in (True, False)]
+
+
+def _measure(
+    model: dict[str, _Kind], experts: int, trainers: int, generators: int, whole: bool, cost: float
+) -> Figures:
+    def trained(kind: _Kind, rank: int) -> Rectangle | None:
+        return (
+            _placed(kind, rank, trainers, experts) if whole and kind.expert is not None else _cut(kind, rank, trainers)
+        )
+
+    def served(kind: _Kind) -> Rectangle | None:
+        if kind.expert is not None:
+            return _placed(kind, 0, generators, experts)
+        return _cut(kind, 0, min(_TENSOR_PARALLEL, generators), kind.by_column)
+
+    own, claims = _boxes(model, lambda kind: trained(kind, 0)), _claims(model, trainers, trained)
+    claims[0], claim_seconds = _timed(lambda: Claim.of(own, {}))
+    layout, leader_seconds = _timed(lambda: lay_out(*combine(claims), _CHUNK_BYTES, False))
+    packed, pack_seconds = _timed(lambda: stored.pack_layout(layout))
+    _, grid_seconds = _timed(lambda: layout.grid(0))
+    read, read_seconds = _timed(lambda: stored.unpack_layout(packed, "the layout"))
+    boxes = _boxes(model, served)
+    made, plan_seconds = _timed(lambda: plan(read, tiles_of(boxes, read.schema.index)[0]))
+    manifest = _manifest(layout, packed, cost)
+    sources = {window.rank for window in made.windows}
+    _, parse_seconds = _timed(lambda: _parse(manifest, sources))
+    shard = sum(2 * rows * cols for *_, (rows, cols) in boxes)
+    return {
+        "trainer_layout": "whole experts" if whole else "all split by rows",
+        "tensors": len(model),
+        "parameters": sum(kind.rows * kind.cols for kind in model.values()),
+        "trainers": trainers,
+        "generators": generators,
+        "trainer_plan_seconds": claim_seconds + grid_seconds,
+        "leader_plan_seconds": leader_seconds + pack_seconds,
+        "generator_plan_seconds": read_seconds + plan_seconds,
+        "layout_once_bytes": len(packed),
+        "manifest_each_step_bytes": len(manifest),
+        "manifest_parse_seconds": parse_seconds,
+        "generator_shard_bytes": shard,
+        "delta_share_bytes": int(cost * shard),
+        "delta_read_bytes": int(cost * sum(window.size * window.width for window in made.windows)),
+    }
+
+
+def _model(layers: int, experts: int) -> Iterator[tuple[str, _Kind]]:
+    yield from ((name, _Kind(_VOCABULARY, _HIDDEN)) for name in ("model.embed_tokens.weight", "lm_head.weight"))
+    for layer in (f"model.layers.{number}" for number in range(layers)):
+        yield f"{layer}.self_attn.q_proj.weight", _Kind(_ATTENTION, _HIDDEN)
+        yield f"{layer}.self_attn.kv_proj.weight", _Kind(_ATTENTION // 4, _HIDDEN)
+        yield f"{layer}.self_attn.o_proj.weight", _Kind(_HIDDEN, _ATTENTION, by_column=True)
+        yield f"{layer}.mlp.gate.weight", _Kind(experts, _HIDDEN)
+        for expert in range(experts):
+            yield f"{layer}.mlp.experts.{expert}.gate_proj.weight", _Kind(_EXPERT, _HIDDEN, expert)
+            yield f"{layer}.mlp.experts.{expert}.up_proj.weight", _Kind(_EXPERT, _HIDDEN, expert)
+            yield f"{layer}.mlp.experts.{expert}.down_proj.weight", _Kind(_HIDDEN, _EXPERT, expert)
+
+
+def _placed(kind: _Kind, rank: int, ranks: int, experts: int) -> Rectangle | None:
+    return (0, kind.rows, 0, kind.cols) if (kind.expert or 0) * ranks // experts == rank else None
+
+
+def _cut(kind: _Kind, rank: int, ranks: int, by_column: bool = False) -> Rectangle | None:
+    length = kind.cols if by_column else kind.rows
+    start, stop = -(-length * rank // ranks), -(-length * (rank + 1) // ranks)
+    if start == stop:
+        return None
+    return (0, kind.rows, start, stop - start) if by_column else (start, stop - start, 0, kind.cols)
+
+
+def _boxes(model: dict[str, _Kind], share: Callable[[_Kind], Rectangle | None]) -> list[Box]:
+    return [
+        (name, "BF16", (kind.rows, kind.cols), (own[0], own[2]), (own[1], own[3]))
+        for name, kind in model.items()
+        if (own := share(kind))
+    ]
+
+
+def _claims(model: dict[str, _Kind], ranks: int, share: Callable[[_Kind, int], Rectangle | None]) -> list[Claim]:
+    """What `Claim.of` gives on each rank, made a kind at a time, since one process stands for all of them."""
+    kinds: dict[_Kind, int] = {}
+    kind_of = np.array([kinds.setdefault(kind, len(kinds)) for kind in model.values()])
+    names, described = np.array(list(model), object), np.empty(len(kinds), object)
+    described[:] = [("BF16", (kind.rows, kind.cols)) for kind in kinds]
+    claims: list[Claim] = []
+    tensors: dict[bytes, dict] = {}  # ranks that hold the same tensors share one, to spare memory
+    for rank in range(ranks):
+        held: dict[tuple[Rectangle, ...], int] = {(): 0}
+        shares = [held.setdefault((own,) if (own := share(kind, rank)) else (), len(held)) for kind in kinds]
+        numbers = np.array(shares, np.int32)[kind_of]
+        if (key := (numbers > 0).tobytes()) not in tensors:
+            tensors[key] = dict(zip(names[numbers > 0], described[kind_of[numbers > 0]], strict=True))
+        claims.append(Claim(tensors[key], Holding(list(held), numbers[numbers > 0]), {}))
+    return claims
+
+
+def _cost_of_a_step() -> float:
+    """Encoded bytes for each byte of weights, at 1% changed."""
+    before = workloads.synthetic(_CHUNK_BYTES, 1)
+    after = next(workloads.stepped(before, workloads.sigma_for(before, 0.01)))
+    new, old = (Chunk.of(*weights.values()) for weights in (after, before))
+    return PlanesEncode()(SparseDiff()(new, old)).nbytes / old.nbytes
+
+
+def _manifest(layout: Layout, packed: bytes, cost: float) -> bytes:
+    random, parts = np.random.default_rng(0), []
+    for rank in range(layout.placement.ranks):
+        grid = layout.grid(rank)
+        sizes = (grid.sizes * grid.widths * cost * random.lognormal(0, 0.3, len(grid))).astype(np.int64) + 1
+        columns = (0 * sizes, np.cumsum(sizes) - sizes, sizes, random.integers(1 << 32, size=len(grid)))
+        records = list(zip(*(column.tolist() for column in columns), strict=True))
+        parts.append(stored.Part.of([f"_refit/data/{random.bytes(8).hex()}/{rank:05d}-00000.bin"], records))
+    facts = {"version": "v2", "base": "v1", "encoding": "planes", "checksum": "xxh3"}
+    digests, where = random.bytes(8 * len(layout.schema)), stored.ref("layout", packed)
+    return stored.pack(stored.Manifest(**facts, layout=where, digests=digests, parts=tuple(parts)))  # type: ignore[arg-type]
+
+
+def _parse(manifest: bytes, ranks: set[int]) -> list[np.ndarray]:
+    parts = stored.unpack(manifest, stored.Manifest, "the manifest").parts
+    return [parts[rank].records() for rank in ranks]
+
+
+def _timed(work: Callable[[], T]) -> tuple[T, float]:
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start

@@ -1,0 +1,117 @@
+"""The suites that publish and install steps."""
+
+import copy
+import secrets
+import shlex
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import fields
+
+import torch
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from refit.pipeline.cli.bench import results
+from refit.pipeline.cli.bench.arena import Arena
+from refit.pipeline.cli.bench.contender import Figures, Refit
+from refit.pipeline.cli.bench.workload import Workload
+from refit.pipeline.cli.help import own_keys
+from refit.pipeline.config import build_graph, compose, instantiate, open_store
+from refit.pipeline.errors import ConfigError
+from refit.pipeline.launch.opening import anchor_paths
+from refit.pipeline.launch.shape import check_count
+from refit.pipeline.workers import default_count
+from refit.stages.announce import GrpcAnnounce
+
+_PRIMER = Workload(size=8e6, tensors=4)  # loads the kernels and clients, whose memory no model's size explains
+
+
+def measure(config: DictConfig) -> list[Figures]:
+    """The job's configuration and those of `compare`, through the same steps."""
+    return _measure(config, _compared(config), config.trainers, config.tensor_parallel)
+
+
+def measure_ranks(config: DictConfig, ranks: Sequence[int] = (1, 2, 4)) -> list[Figures]:
+    """The same model on more and more ranks, on both sides."""
+    if config.compare or config.workload != "stepped" or not ranks:
+        raise ConfigError("bench: suite=ranks counts memory, so it takes workload=stepped, no compare, and some ranks.")
+    return [row for count in ranks for row in _measure(config, _compared(config), count, count)]
+
+
+@contextmanager
+def scratch(name: str, config: DictConfig) -> Iterator[Refit]:
+    """A contender with a new, empty history, and a control plane if it needs one. Both end with the block."""
+    config, own = copy.deepcopy(config), f"bench-{secrets.token_hex(6)}"
+    announce = build_graph(config)["announce"]
+    with ExitStack() as stack:
+        anchor_paths(config)
+        if config.uri is not None:
+            open_store(config).close()  # a bad uri is refused under its own name
+            config.uri = f"{config.uri.rstrip('/')}/{own}".replace("${", "\\${")
+            store = stack.enter_context(closing(open_store(config)))
+            stack.callback(lambda: store.delete([listed.key for listed in store.list("")]))
+        elif config.needs_uri:
+            config.uri = stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-bench-"))
+        logged = config.needs_uri and not config.uri.startswith("mooncake://")
+        if config.control.address is None and (not logged or isinstance(announce, GrpcAnnounce)):
+            from refit.stages.control.server import Server
+
+            config.control.address = stack.enter_context(Server()).address
+        config.run = own
+        yield Refit(name, config)
+
+
+def _measure(config: DictConfig, configs: dict[str, DictConfig], trainers: int, tensor_parallel: int) -> list[Figures]:
+    workload = Workload(**{field.name: config[field.name] for field in fields(Workload)})
+    _check(config, trainers, tensor_parallel)
+    threads = default_count() if config.workers is None else config.workers
+    with ExitStack() as stack:
+        contenders = [stack.enter_context(scratch(name, own)) for name, own in configs.items()]
+        launcher = stack.enter_context(instantiate(config.launcher))
+        arena = stack.enter_context(Arena(launcher, trainers, tensor_parallel, config.device))
+        if len(contenders) == 1:
+            with scratch("primer", config) as primer:
+                arena.run(_PRIMER, [primer], 1, threads, warmup=0)
+        rows = arena.run(workload, contenders, config.steps, threads, config.warmup)
+    facts = {name: results.facts(own) for name, own in configs.items()}
+    return [row | facts[row["contender"]] for row in rows]
+
+
+def _check(config: DictConfig, trainers: int, tensor_parallel: int) -> None:
+    for key, value in (("steps", config.steps), ("trainers", trainers), ("tensor_parallel", tensor_parallel)):
+        check_count(f"bench: {key}", value)
+    for key, value in (("warmup", config.warmup), ("workers", 0 if config.workers is None else config.workers)):
+        if type(value) is not int or value < 0:
+            raise ConfigError(f"bench: {key} is {value!r}; it must be a whole number, 0 or more.")
+    try:
+        known = torch.device(config.device).type in ("cpu", "cuda") and isinstance(config.device, str)
+    except (RuntimeError, TypeError):
+        known = False
+    if not known:
+        raise ConfigError(f"bench: device is {config.device!r}; it must be cpu, cuda or cuda:N.")
+
+
+def _compared(config: DictConfig) -> dict[str, DictConfig]:
+    """Each configuration by name: the job's first, then the job's with each item of `compare` on top."""
+    hydra = HydraConfig.get()
+    if not OmegaConf.is_list(config.compare) or not all(isinstance(item, str) for item in config.compare):
+        raise ConfigError("""bench: compare is a list of overrides, as in "compare=['graph=full','workers=1']".""")
+    configs = {str(hydra.runtime.choices["graph"]): config}
+    folder = next((own.partition("://")[2] for own in hydra.searchpath), None)
+    shared = {"launcher", *OmegaConf.create(own_keys("bench"))}
+    for item in config.compare:
+        try:
+            more = shlex.split(item)
+        except ValueError as error:
+            raise ConfigError(f"bench: cannot read an item of compare: {error}.") from None
+        keys = {_key(own) for own in more}
+        if clash := [key for key in keys if key.partition(".")[0] in shared]:
+            raise ConfigError(f"bench: all of compare share one {clash[0]}. To vary it, use --multirun.")
+        own = compose([*(own for own in hydra.overrides.task if _key(own) not in keys), *more], folder)
+        configs[results.without_secrets(item)] = own
+    return configs
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")

@@ -1,0 +1,131 @@
+"""What a benchmark moves, and the rows of it that one rank holds."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+import xxhash
+
+from refit.pipeline.cli import workloads
+from refit.pipeline.errors import ConfigError
+from refit.pipeline.memory.bits import integers
+from refit.pipeline.shard import Shard
+
+Specs = dict[str, tuple[torch.dtype, tuple[int, ...]]]
+Hashes = dict[tuple[str, int], str]  # by tensor and first row
+
+
+class Held:
+    """An even share of the rows of every tensor. A scalar is on every rank."""
+
+    def __init__(self, rank: int, ranks: int, device: str) -> None:
+        self.rank, self.ranks, self.device = rank, ranks, torch.device(device)
+        if self.device.type == "cuda":
+            if not torch.cuda.is_available():
+                raise ConfigError(f"bench: device={device}, but torch finds no CUDA device.")
+            if self.device.index is None:
+                self.device = torch.device("cuda", rank % torch.cuda.device_count())
+            torch.cuda.set_device(self.device)
+        self.specs: Specs = {}
+        self.tensors: workloads.Weights = {}
+
+    def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Take this rank's rows of whole tensors, into the same memory each time."""
+        for name, whole in tensors:
+            if name not in self.specs:
+                self.add_zeros({name: (whole.dtype, tuple(whole.shape))})
+            self.tensors[name].copy_(whole[slice(*self._rows(len(whole)))] if whole.ndim else whole)
+
+    def add_zeros(self, specs: Specs) -> None:
+        self.specs |= specs
+        for name, (dtype, shape) in specs.items():
+            start, stop = self._rows(shape[0] if shape else 0)
+            self.tensors[name] = torch.zeros(shape and (stop - start, *shape[1:]), dtype=dtype, device=self.device)
+
+    def described(self) -> Mapping[str, torch.Tensor] | list[Shard]:
+        """As a publisher or a subscriber takes it."""
+        if self.ranks == 1:
+            return self.tensors
+        return [
+            Shard(name, self.tensors[name], shape, shape and (self._rows(shape[0])[0], *[0] * (len(shape) - 1)))
+            for name, (_, shape) in self.specs.items()
+        ]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    def hashes(self, parts: int) -> Hashes:
+        """XXH3 of this rank's share of `parts` runs of rows, which owes nothing to the digest under test."""
+        found, each = {}, parts // self.ranks
+        for name, tensor in self.tensors.items():
+            bits, shape = integers(tensor).cpu().numpy(), self.specs[name][1]
+            if not shape:
+                found[name, 0] = xxhash.xxh3_128_hexdigest(bits.tobytes())
+                continue
+            cuts = [shape[0] * part // parts for part in range(self.rank * each, (self.rank + 1) * each + 1)]
+            for start, stop in pairwise(cuts):
+                if stop > start:
+                    found[name, start] = xxhash.xxh3_128_hexdigest(bits[start - cuts[0] : stop - cuts[0]].reshape(-1))
+        return found
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def _rows(self, rows: int) -> tuple[int, int]:
+        return rows * self.rank // self.ranks, rows * (self.rank + 1) // self.ranks
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The fields are those of `refit bench`."""
+
+    workload: str = "stepped"
+    model: str | None = None
+    size: float = 256e6
+    tensors: int = 256
+    density: float = 0.01
+    sigma: float | None = None
+    learning_rate: float = 1e-6
+    before: str | None = None
+    after: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.workload not in ("stepped", "optimizer", "pair"):
+            raise ConfigError(f"bench: workload is {self.workload!r}; it must be stepped, optimizer or pair.")
+        if self.workload == "optimizer" and self.model is None:
+            raise ConfigError("bench: workload=optimizer needs model=, a hub id or the folder of a language model.")
+        if {self.before is None, self.after is None} != {self.workload != "pair"}:
+            raise ConfigError("bench: workload=pair, before=CHECKPOINT and after=CHECKPOINT go together.")
+        for key in ("size", "density", "learning_rate", *(["sigma"] if self.sigma is not None else [])):
+            if type(value := getattr(self, key)) not in (int, float) or not 0 <= value < math.inf:
+                raise ConfigError(f"bench: {key} is {value!r}; it must be a plain number, such as 0.01 or 256e6.")
+        if not 0 < self.density <= 1:
+            raise ConfigError(f"bench: density is {self.density}; it must be above 0 and at most 1, where 0.01 is 1%.")
+
+    def steps(self, held: Held) -> Iterator[None]:
+        """Fills `held`, and then changes it in place, once for each item."""
+        if self.workload != "stepped":
+            pair = self.workload == "pair"
+            for whole in (
+                workloads.alternating(str(self.before), str(self.after))
+                if pair
+                else workloads.optimized(str(self.model), self.learning_rate)
+            ):
+                held.load(whole.items())
+                yield
+        held.load(
+            workloads.checkpoint(self.model).items()
+            if self.model
+            else workloads.synthetic_tensors(self.size, self.tensors)
+        )
+        sigma = workloads.sigma_for(held.tensors, self.density) if self.sigma is None else self.sigma
+        random = np.random.default_rng(held.rank)
+        own = {name: tensor for name, tensor in held.tensors.items() if tensor.ndim or held.ranks == 1}
+        while True:
+            yield
+            workloads.step(own, sigma, random, every=self.sigma is None and self.density == 1)
