@@ -45,8 +45,8 @@ class Follower:
         self._paused = False
         self._met = False
 
-    def run(self, installed: Callable[[Installed], None], wait: Callable[[int, float], None]) -> None:
-        """Follow until `stop` is set. `wait(number, timeout_s)` returns early when the log may have a later entry."""
+    def run(self, installed: Callable[[Installed], None], wait: Callable[[float], None]) -> None:
+        """Follow until `stop` is set. `wait(timeout_s)` returns early when there may be a new version."""
         deadline, failures, checked = time.monotonic() + self.server.timeout_s, 0, -CHECK_S
         while not self.stop.is_set():
             try:
@@ -54,7 +54,7 @@ class Follower:
                     if report := self.step():
                         installed(report)
                     failures, checked = 0, time.monotonic()
-                wait(self._reached.number if self._reached else -1, CHECK_S / 4)
+                wait(CHECK_S / 4)
             except (ConfigError, WeightsError, FormatError):  # trying again cannot help
                 raise
             except RefitError as error:

@@ -142,7 +142,7 @@ class SglangServer(Server):
 
 def _root(url: str) -> str:
     """The server's root, from what people paste: host:port, a trailing slash, or an OpenAI base URL."""
-    text = str(url).strip()
+    text = str(url or "").strip()
     text = (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")
     try:
         parts = urlsplit(text)

@@ -1,0 +1,14 @@
+from itertools import product
+
+IN_CI = [("vllm", "moe", 2), ("sglang", "llama", 2)]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--matrix", action="store_true", help="every engine, model and size, with more cold starts")
+
+
+def pytest_generate_tests(metafunc):
+    if "case" in metafunc.fixturenames:
+        whole = metafunc.config.getoption("--matrix", default=False)
+        cases = list(product(["vllm", "sglang"], ["llama", "moe"], [1, 2])) if whole else IN_CI
+        metafunc.parametrize("case", cases, ids=["{}-{}-tp{}".format(*case) for case in cases], scope="module")

@@ -1,0 +1,116 @@
+import pytest
+import torch
+
+import refit
+from refit.pipeline.errors import InstallError, WeightsError
+from refit.stages.engines.served import ServedEngine
+from tests.stages.engines.toy_server import Host, repack, weights
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Publishes, and installs into one subscriber."""
+    uri, subscribers = f"uri={tmp_path / 'run'}", {}
+
+    def step(engine, tensors):
+        publisher.publish(tensors)
+        if engine not in subscribers:
+            subscribers[engine] = refit.subscriber(engine, uri)
+        subscribers[engine].sync()
+
+    with refit.publisher(uri) as publisher:
+        yield step
+    for subscriber in subscribers.values():
+        subscriber.close()
+
+
+def test_a_plain_copy_is_written_in_place_with_no_reload(run, tmp_path):
+    host = Host(tmp_path, weights(0))
+    engine = ServedEngine(host)
+    for seed in (1, 2):
+        run(engine, weights(seed))
+        assert host.holds(weights(seed))
+    assert (host.reloads, engine.mirrored) == (0, None)
+
+
+def test_an_engine_that_repacks_after_loading_equals_a_cold_load_at_every_version(run, tmp_path):
+    host = Host(tmp_path, weights(0), after_loading=repack)
+    engine = ServedEngine(host)
+    for seed in (1, 2, 1):
+        run(engine, weights(seed))
+        assert host.holds(weights(seed))
+    assert "'experts.0' differs" in engine.mirrored
+
+
+@pytest.mark.parametrize("local", [True, False], ids=["beside its checkpoint", "with no checkpoint"])
+def test_a_dummy_start_is_reloaded_once_and_then_written_in_place(run, tmp_path, local):
+    host = Host(tmp_path if local else None, weights(0), dummy=True)
+    engine = ServedEngine(host)
+    for seed in (0, 1, 2):
+        run(engine, weights(seed))
+        assert host.holds(weights(seed))
+    assert (host.reloads, engine.mirrored) == (1, None)
+
+
+def test_a_parameter_that_the_engine_has_moved_is_followed(run, tmp_path):
+    host = Host(tmp_path, weights(0))
+    engine = ServedEngine(host)
+    run(engine, weights(1))
+    host.model.qk.data = host.model.qk.data.clone()
+    run(engine, weights(2))
+    assert host.holds(weights(2)) and host.reloads == 0
+
+
+@pytest.mark.parametrize("after_loading", [lambda model: None, repack], ids=["in place", "mirrored"])
+class TestBothWays:
+    @pytest.fixture
+    def host(self, tmp_path, after_loading):
+        return Host(tmp_path, weights(0), after_loading)
+
+    def test_a_failed_install_is_undone(self, run, host):
+        engine = ServedEngine(host)
+        run(engine, weights(1))
+        host.faults = 1
+        with pytest.raises(InstallError, match="out of memory"):
+            run(engine, weights(2))
+        assert host.holds(weights(1)) and engine.whole
+
+    def test_a_tensor_that_the_loader_drops_is_refused(self, run, host):
+        with pytest.raises(WeightsError, match="value_head"):
+            run(ServedEngine(host), weights(1) | {"value_head": torch.ones(3)})
+        assert host.holds(weights(0))
+
+    def test_another_dtype_is_refused(self, run, host):
+        with pytest.raises(WeightsError, match=r"'q' is .*float32"):
+            run(ServedEngine(host), weights(1) | {"q": weights(1)["q"].float()})
+        assert host.holds(weights(0))
+
+    def test_another_shape_is_refused(self, run, host):
+        with pytest.raises(WeightsError, match="'q'"):
+            run(ServedEngine(host), weights(1) | {"q": torch.ones(16, 4).bfloat16()})
+        assert host.holds(weights(0))
+
+    def test_tensors_that_are_not_published_keep_their_values(self, run, host):
+        run(ServedEngine(host), {"k": weights(1)["k"]})
+        assert host.holds(weights(0) | {"k": weights(1)["k"]})
+
+
+def test_a_tensor_that_the_engine_skips_in_its_own_checkpoint_is_left_out(run, tmp_path):
+    extra = {"inv_freq": torch.ones(3)}
+    host = Host(tmp_path, weights(0) | extra)
+    run(ServedEngine(host), weights(1) | extra)
+    assert host.holds(weights(1))
+
+
+def test_a_second_copy_of_a_tied_head_is_taken_only_while_it_is_equal(run, tmp_path):
+    host = Host(tmp_path, weights(0))
+    engine = ServedEngine(host)
+    run(engine, weights(1) | {"head": weights(1)["embed"]})
+    with pytest.raises(refit.RefitError, match="head"):
+        run(engine, weights(2) | {"head": weights(3)["embed"]})
+    assert host.holds(weights(1)) and host.reloads == 0
+
+
+def test_a_part_of_the_model_is_refused_where_nothing_gives_the_rest(run):
+    with pytest.raises(WeightsError, match="fills the engine's 'experts'"):
+        run(ServedEngine(Host(None, weights(0), dummy=True)), {"k": weights(1)["k"]})
