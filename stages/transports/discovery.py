@@ -141,5 +141,5 @@ def _census(entry: Entry, states: Mapping[int, tuple[str, str]]) -> str:
     reasons = listed((f"rank {rank} {reason}" for rank, (_, reason) in sorted(states.items()) if reason), 3)
     return (
         f"{entry.version}: of {len(states)} rank(s) needed, {tally}{f' ({reasons})' if reasons else ''}. "
-        "A trainer serves only its newest version, while it runs; give both sides a uri to keep versions in a store too."
+        "A trainer serves only its newest version, while it runs; give both sides a uri to keep versions too."
     )

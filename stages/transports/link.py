@@ -62,7 +62,7 @@ class Link:
             version = request.target.entry.version
             raise type(error)(f"Reading {version} from {found.source.worker} over NIXL failed: {error}.") from None
         finally:
-            request.metrics.add("transfer", start_ns, traffic.bytes)
+            request.metrics.add(found.table.kind, start_ns, traffic.bytes)
             request.wire_bytes += traffic.bytes
             request.wire_seconds += traffic.seconds
 

@@ -7,7 +7,12 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_CLONE_NEWNET = 0x40000000
+_CLONE_NEWNET, _CLONE_NEWNS = 0x40000000, 0x20000
+
+
+def _system(call: str, *arguments: int) -> None:
+    if getattr(ctypes.CDLL(None, use_errno=True), call)(*arguments):
+        raise OSError(ctypes.get_errno(), f"{call}: {os.strerror(ctypes.get_errno())}")
 
 
 def ip(*arguments: str) -> None:
@@ -29,17 +34,21 @@ def namespace() -> Iterator[str]:
 @contextmanager
 def inside(name: str) -> Iterator[None]:
     """Move this thread, and so the threads and processes that it starts, to that host."""
-
-    def enter(descriptor: int) -> None:
-        if ctypes.CDLL(None, use_errno=True).setns(descriptor, _CLONE_NEWNET):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
     with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{name}") as away:
-        enter(away.fileno())
+        _system("setns", away.fileno(), _CLONE_NEWNET)
         try:
             yield
         finally:
-            enter(home.fileno())
+            _system("setns", home.fileno(), _CLONE_NEWNET)
+
+
+def settle_on(name: str) -> None:
+    """Move a new process there for good, as `ip netns exec` does: with a /sys of its own, where UCX finds devices."""
+    with open(f"/run/netns/{name}") as away:
+        _system("setns", away.fileno(), _CLONE_NEWNET)
+    _system("unshare", _CLONE_NEWNS)
+    subprocess.run(["mount", "--make-rslave", "/"], check=True, timeout=30)
+    subprocess.run(["mount", "-t", "sysfs", name, "/sys"], check=True, timeout=30)
 
 
 def join(first: str, second: str, device: str, addresses: tuple[str, str]) -> None:

@@ -13,6 +13,7 @@ from refit.stages.transports.agent import HOST
 from refit.stages.transports.child import SharedMemory
 from refit.stages.transports.reader import Reader, Traffic, plan_batches
 from refit.stages.transports.source import Endpoint, LiveExposure, Region, SharedExposure
+from tests.stages.transports.actors import freeze
 
 SIZE = 4 << 20
 PAPER = Endpoint("paper", b"", (Region(4096, 1000, HOST), Region(5096, 1000, HOST), Region(1 << 20, 1000, 0)))
@@ -29,12 +30,6 @@ def source(seed=0):
     with closing(SharedExposure([memory], timeout_s=5)) as exposure:
         (process,) = serving_children() - before
         yield exposure, memory.array, process
-
-
-def freeze(process):
-    process.suspend()
-    while any(psutil.Process(thread.id).status() != psutil.STATUS_STOPPED for thread in process.threads()):
-        time.sleep(0.01)
 
 
 def read(reader, endpoint, ranges=((0, 0, SIZE),), timeout_s=30, traffic=None, device=HOST):
