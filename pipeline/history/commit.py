@@ -12,7 +12,7 @@ from refit.pipeline.errors import IntegrityError, WeightsError
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.history import keys
 from refit.pipeline.history.history import History
-from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, Manifest, pack, pack_layout, ref
+from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, Manifest, check_manifest, pack, pack_layout, ref
 from refit.pipeline.memory.digest import fingerprint
 from refit.pipeline.store import check_key
 
@@ -52,6 +52,7 @@ def commit(
         files={name: store(f"files/{name}", data) for name, data in sorted(draft.files.items())},
         copies={key: store(f"copies/{key.rpartition('/')[2]}", data) for key, data in sorted(copies.items())},
     )
+    check_manifest(manifest, f"publish: {draft.version}", WeightsError)
     entry = Entry(
         number=draft.number,
         version=draft.version,

@@ -8,7 +8,15 @@ from refit.pipeline.errors import IntegrityError, MissingError
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.history import keys
 from refit.pipeline.history.log import Log
-from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, Manifest, Version, ref, unpack, unpack_layout
+from refit.pipeline.history.manifest import (
+    MAX_DOCUMENT_BYTES,
+    Manifest,
+    Version,
+    check_manifest,
+    ref,
+    unpack,
+    unpack_layout,
+)
 from refit.pipeline.memory.digest import fingerprint
 from refit.pipeline.store import Store, check_key
 from refit.pipeline.workers import Workers
@@ -37,10 +45,18 @@ class History:
         if newest is None or newest.number <= above:
             return
         yield newest
-        top, batch = newest.number - 1, 1
-        while numbers := range(top, max(top - batch, above, self.log.floor - 1), -1):
-            yield from filter(None, self.workers.map_io(self._entry_if_sound, numbers))
-            top, batch = numbers[-1] - 1, min(batch * 4, 64)
+        yield from self.between(newest.number - 1, above)
+
+    def between(self, top: int, above: int) -> Iterator[Entry]:
+        """The sound entries from number `top` down to just over `above`."""
+        rest: Sequence[int] = range(top, max(above, self.log.floor - 1), -1)
+        batch = 1
+        while rest:
+            found = list(filter(None, self.workers.map_io(self._entry_if_sound, rest[:batch])))
+            yield from found
+            rest, batch = rest[batch:], min(batch * 4, 64)
+            if not found and rest and isinstance(rest, range):  # a gap may be of any width
+                rest = [number for number in reversed(self.log.numbers(keys.LOG)) if number in rest]
 
     def _entry_if_sound(self, number: int) -> Entry | None:
         try:
@@ -58,9 +74,12 @@ class History:
                 break
         return None
 
-    def version(self, entry: Entry) -> Version:
+    def manifest(self, entry: Entry) -> Manifest:
         where = f"{self.uri}/{entry.manifest.key}"
-        manifest = unpack(self.read(entry.manifest), Manifest, where)
+        return check_manifest(unpack(self.read(entry.manifest), Manifest, where), where, IntegrityError)
+
+    def version(self, entry: Entry) -> Version:
+        where, manifest = f"{self.uri}/{entry.manifest.key}", self.manifest(entry)
         layout = self._layouts.get(manifest.layout.hash)
         if layout is None:
             layout = unpack_layout(self.read(manifest.layout), f"{self.uri}/{manifest.layout.key}")
@@ -77,7 +96,7 @@ class History:
 
     def read(self, wanted: Ref) -> bytes:
         """An object of the catalog, checked."""
-        if wanted.size > MAX_DOCUMENT_BYTES:
+        if not 0 <= wanted.size <= MAX_DOCUMENT_BYTES:
             raise IntegrityError(
                 f"{wanted.key!r} is said to have {wanted.size:,} bytes; the limit is {MAX_DOCUMENT_BYTES:,}."
             )
@@ -86,13 +105,16 @@ class History:
             raise IntegrityError(f"{self.uri}/{wanted.key} is damaged or cut off: it does not match its hash.")
         return data
 
+    def sound(self, wanted: Ref, store: Store | None = None, key: str | None = None) -> bool:
+        """Whether an object, or its copy at `key` in `store`, is there and as it was written."""
+        try:
+            limit = min(max(wanted.size, 0), MAX_DOCUMENT_BYTES)
+            return ref(wanted.key, (store or self.catalog).get(key or wanted.key, limit)) == wanted
+        except (MissingError, IntegrityError):
+            return False
+
     def files(self, version: Version) -> dict[str, bytes]:
         """Config and tokenizer files, by plain name."""
-        for name in version.manifest.files:
-            if "/" in check_key(name):
-                raise IntegrityError(
-                    f"The manifest of {version.entry.version} lists {name!r}, which is no plain file name."
-                )
         return {name: self.read(wanted) for name, wanted in version.manifest.files.items()}
 
     def routes(self, request: "Request") -> Sequence["Route"]:

@@ -37,6 +37,11 @@ def counter_in(version: str) -> int | None:
     return int(version[1:]) if re.fullmatch(r"v[0-9]{1,15}", version) else None
 
 
+def is_name(name: str) -> bool:
+    """Whether a version may be called so. Some formats make the name a folder."""
+    return name.isprintable() and 0 < len(name.encode()) <= 200 and name[0] not in "._" and not set(name) & set("/\\")
+
+
 def version_name(version: object, uri: str) -> str:
     """Check a name that a user gave. A version's folder or index under `uri` stands for its name."""
     if not isinstance(version, str):
@@ -47,7 +52,7 @@ def version_name(version: object, uri: str) -> str:
         if not version.removeprefix("file://").startswith(prefix):
             raise ConfigError(f"The version {version!r} does not lie under {prefix}.")
         name = version.removeprefix("file://").removeprefix(prefix).removesuffix(f"/{INDEX}").rstrip("/")
-    if not name.isprintable() or not 0 < len(name.encode()) <= 200 or name[0] in "._" or re.search(r"[/\\]", name):
+    if not is_name(name):
         raise ConfigError(
             f"{version!r} cannot name a version: a name is printable, has at most 200 bytes and no slash, and does "
             "not start with '.' or '_'."

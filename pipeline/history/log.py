@@ -14,13 +14,15 @@ import msgspec
 from refit.pipeline.entry import FORMAT, Entry
 from refit.pipeline.errors import ConflictError, IntegrityError, MissingError, StoreError
 from refit.pipeline.history import keys
-from refit.pipeline.history.manifest import parse
+from refit.pipeline.history.manifest import check_entry, parse
 from refit.pipeline.store import Store
 
 MAX_ENTRY_BYTES = 1 << 14
 _CACHED = 256
+_TRIES = 8  # at finding the newest entry while clean-up moves the floor
 _PROBES = 8  # further behind than this, a listing is quicker
-_RELIST_S = 10  # probing cannot see past a lost entry, or that the history was replaced
+# Probing cannot see past a lost entry, or that the history was replaced. A longer log is listed less often.
+_RELIST_S, _RELIST_S_AN_ENTRY = 10, 0.01
 
 
 class Log:
@@ -28,24 +30,23 @@ class Log:
         self.store = store
         self.floor = 0
         self._head: Entry | None = None
-        self._listed_at: float | None = None
+        self._listed_at: float | None = None  # None until the next listing, which alone can then be believed
+        self._relist_s: float = _RELIST_S
         self._cache: OrderedDict[int, Entry] = OrderedDict()
-        self._lock = threading.RLock()
+        self._asking = threading.RLock()  # held across calls to the store
+        self._lock = threading.Lock()  # of the cache and the floor, and never held that long
 
     def newest(self) -> Entry | None:
         """Ask the store. While the history moves steadily this takes the same few calls, however long it is."""
-        with self._lock:
-            for _ in range(5):
-                head = self._probe() if self._head else None
+        with self._asking:
+            for _ in range(_TRIES):
+                head = self._probe()
                 if head is None:
                     try:
                         head = self._list()
                     except MissingError:  # clean-up overtook the listing
                         continue
-                    if head is None:
-                        self._head, self.floor = None, 0
-                        return None
-                if self.refresh_floor() <= head.number:
+                if self.refresh_floor() <= (head.number if head else 0):
                     self._head = head
                     return head
                 self._head = None
@@ -53,30 +54,25 @@ class Log:
 
     def _probe(self) -> Entry | None:
         """The newest entry, found by trying the next numbers; None if only a listing can tell."""
-        head = self._head
-        assert head is not None and self._listed_at is not None
+        head, listed_at = self._head, self._listed_at
+        if head is None or listed_at is None:
+            return None
         for _ in range(_PROBES):
             try:
                 head = self._read(head.number + 1)
             except MissingError:
                 if head is not self._head:
-                    self._listed_at = time.monotonic()
-                return head if time.monotonic() - self._listed_at < _RELIST_S else None
+                    self._listed_at = listed_at = time.monotonic()
+                return head if time.monotonic() - listed_at < self._relist_s else None
             except IntegrityError:  # a later entry may be sound
                 return None
         return None
 
     def _list(self) -> Entry | None:
-        self._listed_at = time.monotonic()
+        self.forget()  # the history may have been deleted and begun again
         numbers = self.numbers(keys.LOG)
-        if not numbers:
-            self._cache.clear()
-            return None
-        known = self._head
-        head = self._read(numbers[-1])
-        if known and head.number <= known.number and head != known:  # the history was deleted and begun again
-            self._cache.clear()
-            self.floor = 0
+        head = self._read(numbers[-1]) if numbers else None
+        self._listed_at, self._relist_s = time.monotonic(), max(_RELIST_S, len(numbers) * _RELIST_S_AN_ENTRY)
         return head
 
     def numbers(self, folder: str) -> list[int]:
@@ -84,9 +80,11 @@ class Log:
         return sorted(number for number in found if number is not None)
 
     def refresh_floor(self) -> int:
-        floor = max(self.numbers(keys.FLOORS), default=0)
+        known, floor = self.floor, max(self.numbers(keys.FLOORS), default=0)
+        if floor < known:  # a listing can race with clean-up, but not twice: the history was then begun again
+            floor = max(self.numbers(keys.FLOORS), default=0)
         with self._lock:
-            self.floor = max(self.floor, floor)
+            self.floor = floor if floor < known else max(self.floor, floor)
             for number in [number for number in self._cache if number < self.floor]:
                 del self._cache[number]
             return self.floor
@@ -101,28 +99,33 @@ class Log:
 
     def read(self, folder: str, number: int) -> Entry:
         key = keys.numbered(folder, number)
-        entry = parse(self.store.get(key, MAX_ENTRY_BYTES), Entry, f"{self.store.uri}/{key}")
+        where = f"{self.store.uri}/{key}"
+        entry = check_entry(parse(self.store.get(key, MAX_ENTRY_BYTES), Entry, where), where)
         if entry.number != number:
-            raise IntegrityError(f"{self.store.uri}/{key} is damaged: it says that it is entry {entry.number}.")
+            raise IntegrityError(f"{where} is damaged: it says that it is entry {entry.number}.")
         return entry
 
     def _read(self, number: int) -> Entry:
         return self._remember(self.read(keys.LOG, number))
 
     def _remember(self, entry: Entry) -> Entry:
-        self._cache[entry.number] = entry
-        with contextlib.suppress(KeyError):
+        with self._lock:
+            self._cache[entry.number] = entry
             while len(self._cache) > _CACHED:
                 self._cache.popitem(last=False)
         return entry
 
     def forget(self) -> None:
-        """Read entries anew, as after damage that may have been repaired."""
-        self._cache.clear()
+        """Read entries anew, the newest too, as after damage that may have been repaired."""
+        with self._lock:
+            self._cache.clear()
+            self._listed_at = None
 
     def append(self, entry: Entry) -> None:
         """Commit. After `StoreError` it may have happened, and calling again with the same entry is safe."""
         key, data = keys.numbered(keys.LOG, entry.number), msgspec.json.encode(entry)
+        if keys.number_in(keys.LOG, key) is None:
+            raise IntegrityError(f"publish: the log of {self.store.uri} has no number left. Use another uri.")
         try:
             try:
                 self.store.put(key, [data])
@@ -142,7 +145,7 @@ class Log:
                 f"publish: another publisher has already added entry {entry.number} to {self.store.uri}, so "
                 f"{entry.version} was not published. Stop one of the two; this one would continue from the newest."
             ) from None
-        with self._lock:
+        with self._asking:
             self._head, self._listed_at = self._remember(entry), time.monotonic()
 
     def raise_floor(self, number: int) -> None:

@@ -1,6 +1,7 @@
 """Manifests and layouts as they are stored: zstd-compressed JSON. What is read is not trusted."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Annotated, Any, TypeVar
@@ -12,14 +13,19 @@ import zstandard
 
 from refit.pipeline.dtypes import DTYPES
 from refit.pipeline.entry import FORMAT, Entry, Ref
-from refit.pipeline.errors import FormatError, IntegrityError, RefitError
+from refit.pipeline.errors import FormatError, IntegrityError, RefitError, WeightsError
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.geometry.placement import Placement
+from refit.pipeline.geometry.tiles import matrix
+from refit.pipeline.history.keys import is_name
 from refit.pipeline.schema import Schema
+from refit.pipeline.store import check_key
 
 T = TypeVar("T")
 
 MAX_DOCUMENT_BYTES = 256 << 20  # a manifest or a layout, stored or unpacked; also a config or tokenizer file
+MAX_VALUES, MAX_LISTS = 1 << 24, 1 << 22  # in a document: parsed, each takes far more room than its few bytes
+MAX_FILES, MAX_FILES_BYTES = 1024, 1 << 30  # config and tokenizer files of a version
 MAX_TENSORS = 1 << 20
 MAX_RANKS = 1 << 16
 MAX_TILES = 1 << 26  # in a layout
@@ -101,7 +107,7 @@ class _StoredLayout(msgspec.Struct, kw_only=True):
 
 
 class _Format(msgspec.Struct):
-    format: int
+    format: Annotated[int, msgspec.Meta(ge=1)]
 
 
 def parse(data: bytes, kind: type[T], where: str) -> T:
@@ -116,7 +122,22 @@ def parse(data: bytes, kind: type[T], where: str) -> T:
 
 
 def pack(document: Any) -> bytes:
-    return zstandard.compress(msgspec.json.encode(document), 3)
+    text = msgspec.json.encode(document)
+    _check_text(text, "publish: the description of this version", WeightsError)
+    return zstandard.compress(text, 3)
+
+
+def _check_text(text: bytes, where: str, error: type[RefitError]) -> None:
+    found = [("bytes", len(text), MAX_DOCUMENT_BYTES)]
+    if len(text) > MAX_LISTS:
+        found += [("values", text.count(b","), MAX_VALUES), ("lists", text.count(b"[") + text.count(b"{"), MAX_LISTS)]
+    _within(found, where, error)
+
+
+def _within(counts: Iterable[tuple[str, int, int]], where: str, error: type[RefitError]) -> None:
+    for what, found, limit in counts:
+        if found > limit:
+            raise error(f"{where} has {found:,} {what}; the limit is {limit:,}.")
 
 
 def unpack(data: bytes, kind: type[T], where: str) -> T:
@@ -124,9 +145,50 @@ def unpack(data: bytes, kind: type[T], where: str) -> T:
         size = zstandard.frame_content_size(data)
         if not 0 <= size <= MAX_DOCUMENT_BYTES:
             raise IntegrityError(f"{where} declares {size:,} bytes; the limit is {MAX_DOCUMENT_BYTES:,}.")
-        return parse(zstandard.decompress(data), kind, where)
+        text = zstandard.decompress(data)
     except zstandard.ZstdError as error:
         raise IntegrityError(f"{where} is damaged: {error}.") from None
+    _check_text(text, where, IntegrityError)
+    return parse(text, kind, where)
+
+
+def check_entry(entry: Entry, where: str) -> Entry:
+    counts = (entry.counter, entry.manifest.size, entry.total_bytes, entry.changed_bytes, entry.wire_bytes)
+    if not all(0 <= count < 1 << 62 for count in counts) or not 0 <= entry.time_s < 1e11:
+        raise IntegrityError(f"{where} is damaged: one of its numbers is out of range.")
+    for name in (entry.version, entry.parent):
+        if name is not None and not is_name(name):
+            raise IntegrityError(f"{where} is damaged: {name[:200]!r} cannot name a version.")
+    _check_keys([entry.manifest.key], where, IntegrityError)
+    return entry
+
+
+def check_manifest(manifest: Manifest, where: str, error: type[RefitError]) -> Manifest:
+    """Every path in it stays where it belongs: objects in the store, files in one folder, copies in a version's."""
+    files, refs = manifest.files, [manifest.layout, *manifest.files.values(), *manifest.copies.values()]
+    counts = [
+        ("config and tokenizer files", max(len(files), len(manifest.copies) - 1), MAX_FILES),
+        ("bytes of config and tokenizer files", sum(abs(own.size) for own in files.values()), MAX_FILES_BYTES),
+    ]
+    _within(counts, where, error)
+    objects = [key for part in manifest.parts for key in part.objects]
+    _check_keys([*objects, *files, *manifest.copies, *(own.key for own in refs)], where, error)
+    for name in files:
+        if "/" in name or len(name.encode()) > 255:
+            raise error(f"{where} lists {name!r}, which is no plain file name.")
+    for key in manifest.copies:
+        if key.count("/") != 1 or not is_name(key.partition("/")[0]):
+            raise error(f"{where} lists {key!r}, which is no file in a version's folder.")
+    return manifest
+
+
+def _check_keys(keys: Iterable[str], where: str, error: type[RefitError]) -> None:
+    for key in keys:
+        try:
+            _within([("characters in a key", len(key), 1024)], "it", IntegrityError)
+            check_key(key)
+        except IntegrityError as cause:
+            raise error(f"{where} cannot be used: {cause}") from None
 
 
 def ref(key: str, data: bytes) -> Ref:
@@ -167,7 +229,12 @@ def unpack_layout(data: bytes, where: str) -> Layout:
         Schema(names, stored.dtypes, stored.shapes, stored.ties), placement, stored.chunk_bytes, stored.packed
     )
     check_limits(layout, where, IntegrityError)
-    for tensor, fault in placement.faults(layout.schema).items():
+    # A table is checked against one matrix only, or a small layout could ask for hours of checking.
+    flat, first = replace(layout.schema, shapes=tuple(map(matrix, stored.shapes))), dict[int, tuple[int, ...]]()
+    for name, table, shape in zip(names, stored.table_of, flat.shapes, strict=True):
+        if len(tables[table]) and first.setdefault(table, shape) != shape:
+            raise IntegrityError(f"{where} is damaged: {name!r} has the tiles of a tensor of another shape.")
+    for tensor, fault in placement.faults(flat).items():
         raise IntegrityError(f"{where} is damaged: {names[tensor]!r} {fault}.")
     return layout
 
@@ -182,12 +249,11 @@ def check_limits(layout: Layout, where: str, error: type[RefitError]) -> None:
     schema, placement = layout.schema, layout.placement
     sizes = zip(schema.shapes, schema.dtypes, strict=True)
     nbytes = [(prod(n or 1 for n in shape) * DTYPES[dtype].itemsize, 0 not in shape) for shape, dtype in sizes]
-    for what, found, limit in (
+    counts = (
         ("tensors", len(schema), MAX_TENSORS),
         ("ranks", placement.ranks, MAX_RANKS),
         ("bytes", sum(size for size, _ in nbytes), MAX_MODEL_BYTES),
         ("chunks", sum(size for size, real in nbytes if real) // layout.chunk_bytes, MAX_CHUNKS),
         ("tiles", sum(len(placement.tables[table]) for table in placement.table_of.tolist()), MAX_TILES),
-    ):
-        if found > limit:
-            raise error(f"{where} has {found:,} {what}; the limit is {limit:,}.")
+    )
+    _within(counts, where, error)

@@ -1,16 +1,27 @@
 """Clean-up. It deletes only our own objects, and in an order that any crash leaves sound."""
 
 import contextlib
+import logging
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from refit.pipeline.entry import Entry
 from refit.pipeline.errors import ConfigError, IntegrityError, MissingError
 from refit.pipeline.history import keys
 from refit.pipeline.history.history import History
-from refit.pipeline.history.manifest import Manifest, unpack
-from refit.pipeline.store import Store
+from refit.pipeline.history.manifest import MAX_CHUNK_BYTES
+from refit.pipeline.store import Listed, Store
+
+if TYPE_CHECKING:
+    from refit.pipeline.roles import Checksummer
+
+log = logging.getLogger("refit")
+
+_CHECKED_BYTES = 8 << 30  # of a larger snapshot, only a sample of about this much is read back
 
 
 @dataclass(frozen=True)
@@ -32,46 +43,78 @@ class Retention:
     def __post_init__(self) -> None:
         if self.keep is not None and (type(self.keep) is not int or self.keep < 1):
             raise ConfigError(f"retention.keep is {self.keep!r}; it must be a whole number from 1 up, or null.")
-        if not isinstance(self.grace_s, int | float) or not self.grace_s >= 0:
+        if type(self.grace_s) not in (int, float) or not self.grace_s >= 0:
             raise ConfigError(f"retention.grace_s is {self.grace_s!r}; it must be 0 or more seconds.")
 
-    def floor(self, history: History, newest: Entry, leased: Collection[int] = ()) -> int:
-        """The latest whole version or snapshot from which every kept or leased version can be rebuilt."""
-        floor = history.log.floor
-        if self.keep is None:
-            return floor
-        oldest = min([newest.number - self.keep + 1, *(number for number in leased if number >= floor)])
-        if oldest <= floor:
-            return floor
-        floor = max([floor, *(number for number in history.snapshots() if number <= oldest)])
-        return next((n for n in range(oldest, floor, -1) if history.entry(n).parent is None), floor)
+    def oldest(self, newest: Entry, floor: int, leased: Collection[int] = ()) -> int:
+        """The lowest entry that is kept or leased."""
+        kept = floor if self.keep is None else newest.number - self.keep + 1
+        return min([kept, *(number for number in leased if number >= floor)])
 
-    def clean(self, history: History, store: Store, leased: Collection[int] = (), dry_run: bool = False) -> Cleaned:
-        """Remove the versions below the floor, and dead attempts' debris. With no `keep` it is always a dry run."""
+    def starts(
+        self, history: History, newest: Entry, leased: Collection[int] = (), searched: int = 0
+    ) -> Iterator[tuple[int, bool]]:
+        """The places above the floor from which all that is kept can be rebuilt, latest first.
+
+        Each is a number, and whether that entry is whole itself; otherwise it has a snapshot. No entry up to
+        `searched` is read.
+        """
+        floor = history.log.floor
+        if (oldest := self.oldest(newest, floor, leased)) <= floor:
+            return
+        snapshots = [number for number in history.snapshots() if floor < number <= oldest]
+        for entry in history.between(oldest, max(floor, searched)):
+            while snapshots and snapshots[-1] > entry.number:
+                yield snapshots.pop(), False
+            if entry.parent is None:
+                yield entry.number, True
+        yield from ((number, False) for number in reversed(snapshots))
+
+    def clean(
+        self,
+        history: History,
+        store: Store,
+        leased: Collection[int] = (),
+        dry_run: bool = False,
+        checksums: Mapping[str, "Checksummer"] | None = None,
+    ) -> Cleaned:
+        """Remove the versions below the floor, and dead attempts' debris. With no `keep` it is always a dry run.
+
+        A snapshot is read back with `checksums` before it becomes the floor.
+        """
         dry_run = dry_run or self.keep is None
         stores = [history.catalog] if store is history.catalog else [history.catalog, store]
         # Listed before the log is read: an object of a version that commits meanwhile is in use or in its grace.
         listings = [(own, list(own.list(""))) for own in stores]
-        newest = history.newest()
-        floor = self.floor(history, newest, leased) if newest else 0
-        used = set(_used(history, floor, newest)) if newest else set()
-        if floor > history.log.floor:
-            _check_start(history, store, floor)
-        old = [number for number in history.log.numbers(keys.LOG) if number < floor]
-        copies = {key for number in old for key in _copies(history, number)} - used
-        if floor > history.log.floor and not dry_run:
+        newest, damaged = history.newest(), set[int]()
+        before = floor = history.log.floor
+        for number, whole in self.starts(history, newest, leased) if newest else ():
+            if whole or _is_sound(history, store, number, checksums or {}):
+                floor = number
+                break
+            damaged.add(number)
+        snapshots, numbers = history.snapshots(), history.log.numbers(keys.LOG)
+        kept = history.workers.map_io(history.entry, [number for number in numbers if number >= floor])
+        used = set(_used(history, [*kept, *(history.snapshot(n) for n in set(snapshots) - damaged if n >= floor)]))
+        old = [number for number in numbers if number < floor]
+        removed = list(filter(None, history.workers.map_io(lambda number: _read(history, number), old)))
+        copies = {key for entry in removed for key in _copies(history, store, entry, used)}
+        if floor > before and not dry_run:
             history.log.raise_floor(floor)
 
         stale_floors = history.log.numbers(keys.FLOORS)[:-2]  # a listing that races with this still sees one
         records = {keys.numbered(keys.FLOORS, number) for number in stale_floors}
         records |= {keys.numbered(keys.LOG, number) for number in old}
-        records |= {keys.numbered(keys.SNAPSHOTS, number) for number in history.snapshots() if number < floor}
+        records |= {keys.numbered(keys.SNAPSHOTS, n) for n in snapshots if n < floor or n in damaged}
+        read = {entry.number for entry in kept}
         objects = debris = nbytes = 0
         doomed: list[tuple[int, Store, str]] = []
         for own, listing in listings:
-            for listed in listing:
+            for listed in _ours(listing, {entry.version for entry in (*kept, *removed)}):
                 number = None if listed.key in used else keys.attempted(listed.key)
-                dead = number is not None and number >= floor and time.time() - listed.modified_s >= self.grace_s
+                # The objects of an entry that is lost are no debris: it may be put back.
+                unused = number is not None and (number in read or number > max(numbers[-1:], default=-1))
+                dead = unused and time.time() - listed.modified_s >= self.grace_s
                 if dead or listed.key in copies or listed.key in records or (number is not None and number < floor):
                     # Copies go first, as only their manifests know them; entries last, as they lead to the manifests.
                     doomed.append((0 if listed.key in copies else 2 if listed.key in records else 1, own, listed.key))
@@ -84,38 +127,59 @@ class Retention:
         return Cleaned(floor, len(old), objects + swept, debris + swept, nbytes)
 
 
-def _manifest(history: History, entry: Entry) -> Manifest:
-    return unpack(history.read(entry.manifest), Manifest, f"{history.uri}/{entry.manifest.key}")
+def _ours(listing: Sequence[Listed], versions: Collection[str]) -> Iterator[Listed]:
+    """All but the checkpoints that are no version of the log: a user's copy of one has files named like ours."""
+    indexed = {own.key.partition("/")[0] for own in listing if own.key.partition("/")[2] == keys.INDEX}
+    theirs = indexed.difference(versions)
+    return (own for own in listing if own.key.partition("/")[0] not in theirs)
 
 
-def _used(history: History, floor: int, newest: Entry) -> Iterator[str]:
-    """Every key that a kept version needs. If one cannot be read this raises, and nothing is deleted."""
-    entries = history.workers.map_io(history.entry, range(floor, newest.number + 1))
-    entries += [history.snapshot(number) for number in history.snapshots() if number >= floor]
+def _used(history: History, entries: Sequence[Entry]) -> Iterator[str]:
+    """Every key that these need. If one cannot be read this raises, and nothing is deleted."""
     for start in range(0, len(entries), 16):
         batch = entries[start : start + 16]
-        for entry, manifest in zip(batch, history.workers.map_io(lambda e: _manifest(history, e), batch), strict=True):
+        for entry, manifest in zip(batch, history.workers.map_io(history.manifest, batch), strict=True):
             yield from (entry.manifest.key, manifest.layout.key, *manifest.copies)
             yield from (own.key for own in (*manifest.files.values(), *manifest.copies.values()))
             yield from (key for part in manifest.parts for key in part.objects)
 
 
-def _copies(history: History, number: int) -> list[str]:
-    """A manifest is not trusted with what to delete: only plain files in its version's own folder count."""
+def _read(history: History, number: int) -> Entry | None:
     with contextlib.suppress(MissingError, IntegrityError):
-        entry = history.log.read(keys.LOG, number)
-        folder = entry.version + "/"
-        return [key for key in _manifest(history, entry).copies if key.startswith(folder) and key.count("/") == 1]
-    return []
+        return history.log.read(keys.LOG, number)
+    return None
 
 
-def _check_start(history: History, store: Store, floor: int) -> None:
-    """Everything kept will be rebuilt from here, so its objects must be there in full before the older ones go."""
-    entry = history.entry(floor)
-    version = history.version(entry if entry.parent is None else history.snapshot(floor))
-    for part in version.manifest.parts:
-        records = part.records()
-        for number, key in enumerate(part.objects):
-            own = records[(records["object"] == number) & (records["size"] > 0)]
-            if store.size(key) < (own["offset"] + own["size"]).max(initial=0):
-                raise IntegrityError(f"{store.uri}/{key} is cut off, so the versions before it were not removed.")
+def _copies(history: History, store: Store, entry: Entry, used: Collection[str]) -> Iterator[str]:
+    """A manifest is not trusted with what to delete: a file must be in its version's folder, with the bytes written."""
+    with contextlib.suppress(MissingError, IntegrityError):
+        for key, source in history.manifest(entry).copies.items():
+            if key.partition("/")[0] == entry.version and key not in used and history.sound(source, store, key):
+                yield key
+
+
+def _is_sound(history: History, store: Store, number: int, checksums: Mapping[str, "Checksummer"]) -> bool:
+    """Its digests were checked as it was written. This checks that the store still has what was written."""
+    try:
+        snapshot = history.snapshot(number)
+        version, logged = history.version(snapshot), _read(history, number)
+        if snapshot.parent is not None or (logged and logged.fingerprint != snapshot.fingerprint):
+            raise IntegrityError("It is no whole copy of that entry.")
+        records = [
+            (part.objects[own], offset, size, seal)
+            for part in version.manifest.parts
+            for own, offset, size, seal in part.records().tolist()
+            if size
+        ]
+        for key, end in sorted({key: offset + size for key, offset, size, _ in sorted(records)}.items()):
+            if store.size(key) < end:
+                raise IntegrityError(f"{store.uri}/{key} is cut off.")
+        if checksum := checksums.get(version.manifest.checksum):
+            for key, offset, size, seal in records[:: 1 + sum(record[2] for record in records) // _CHECKED_BYTES]:
+                store.read_into(key, offset, data := np.empty(min(size, 2 * MAX_CHUNK_BYTES), np.uint8))
+                if checksum.seal(data) != seal:
+                    raise IntegrityError(f"{store.uri}/{key} has a damaged record.")
+    except (MissingError, IntegrityError) as error:
+        log.warning("Clean-up drops the snapshot of entry %d, and keeps what it stood for: %s", number, error)
+        return False
+    return True

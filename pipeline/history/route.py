@@ -55,6 +55,7 @@ class Router:
         self._wanted = wanted
         self._snapshots: Collection[int] | None = None
         self._versions = {target.entry.number: target}  # manifests read so far
+        self._based = False  # whether any delta so far is decoded from the old values
         self.wire_bytes = 0
 
     def stretches(self) -> list[Stretch]:
@@ -77,8 +78,9 @@ class Router:
             if entry is None:
                 break
             deltas.insert(0, self._version(entry))
+            self._based |= self._needs_base(deltas[0])
             number -= 1
-            matching = self._matching(number, deltas)
+            matching = self._matching(number)
             if matching.any() and (best is None or self._bytes(matching) > self._bytes(best.tensors)):
                 best = Stretch(list(deltas), matching)
                 if np.array_equal(matching, self._wanted):
@@ -97,14 +99,14 @@ class Router:
     def _bytes(self, tensors: np.ndarray) -> int:
         return int(self._target.layout.schema.nbytes[tensors].sum())
 
-    def _matching(self, number: int, deltas: Sequence[Version]) -> np.ndarray:
+    def _matching(self, number: int) -> np.ndarray:
         """The wanted tensors that hold entry `number`."""
         entry, nothing = self._entry(number), np.zeros_like(self._wanted)
         if self._live is None or entry is None:
             return nothing
         if self._is_live(entry):
             return self._wanted
-        if any(map(self._needs_base, deltas)):  # such a record cannot be decoded beside a tensor that has drifted
+        if self._based:  # such a record cannot be decoded beside a tensor that has drifted
             return nothing
         if self._held and self._held.entry == entry:
             return self._wanted & (self._live == self._held.digests)
@@ -148,10 +150,11 @@ class Router:
             self._snapshots = set(self._history.snapshots())
         if number not in self._snapshots or f"snapshot {number}" in self._avoid:
             return None
+        logged = self._entry(number)
         with blaming(f"snapshot {number}"):
             entry = self._history.snapshot(number)
-            if entry.parent is not None:
-                raise IntegrityError(f"Snapshot {number} of {self._history.uri} is damaged: it is not whole.")
+            if entry.parent is not None or (logged and entry.fingerprint != logged.fingerprint):
+                raise IntegrityError(f"Snapshot {number} of {self._history.uri} is no whole copy of that entry.")
         return None if source_of(entry) in self._avoid else entry
 
     def _version(self, entry: Entry) -> Version:

@@ -1,6 +1,7 @@
 """The history as a publisher sees it: the newest entry, its base in memory, and when a whole version is due."""
 
 import contextlib
+import itertools
 import logging
 import secrets
 import time
@@ -12,7 +13,7 @@ import torch
 
 from refit.pipeline.dtypes import DTYPES
 from refit.pipeline.entry import Entry, Ref
-from refit.pipeline.errors import ConfigError, ConflictError, IntegrityError, MissingError, WeightsError
+from refit.pipeline.errors import ConfigError, ConflictError, FormatError, IntegrityError, MissingError, WeightsError
 from refit.pipeline.geometry.tiles import matrix
 from refit.pipeline.history import keys
 from refit.pipeline.history.commit import commit
@@ -32,6 +33,8 @@ from refit.pipeline.subscribing.stager import Stager, add_up
 
 log = logging.getLogger("refit")
 
+_RECHECK = 64  # versions share their layout and files; this often, those that were lost or damaged are stored anew
+
 
 @dataclass(frozen=True)
 class Tip:
@@ -42,6 +45,7 @@ class Tip:
     replay_bytes: int = 0  # in those
     whole_bytes: int = 0  # in that; 0 for a seed
     shared: Mapping[str, Ref] = field(default_factory=dict)  # its layout and files, by hash
+    damaged: int = 0  # entries after it that cannot be read, so that the next version must be whole
 
     def after(self, entry: Entry, shared: Mapping[str, Ref]) -> "Tip":
         if entry.parent is None:
@@ -50,9 +54,15 @@ class Tip:
 
 
 class Chain:
-    """Every rank calls `catch_up` together."""
+    """Every rank calls `catch_up` together.
 
-    def __init__(self, session: Session, frame: Frame, keeps_base: bool) -> None:
+    `rebuilds` is whether the next version can use the old base; `longest`, the hops past which counting is useless.
+    """
+
+    def __init__(
+        self, session: Session, frame: Frame, keeps_base: bool, rebuilds: bool = True, longest: int = HOPS_IN_A_WHOLE
+    ) -> None:
+        self._rebuilds, self._longest = rebuilds, longest
         self._session, self._context, self._history, self.frame = session, session.context, session.history, frame
         self._upload = session.stages["upload"]
         self.tip = Tip()
@@ -71,10 +81,12 @@ class Chain:
     def catch_up(self, shards: Sequence[Shard]) -> None:
         """Continue from whatever is newest in the log. `shards` are the weights about to be published."""
         group, known = self._context.group, self.tip.entry
-        tip, self._token = group.agree("publish", lambda: None, lambda _: (self._read_tip(), secrets.randbits(63)))
-        if tip.entry is None:
+        tip, self._token, self.based = group.agree(
+            "publish", lambda: self.based, lambda based: (self._read_tip(), secrets.randbits(63), all(based))
+        )
+        if tip.entry is None or tip.damaged:
             self.based, self._seed, self._seed_draft = False, None, None
-            if self._context.seed:
+            if self._context.seed and not tip.damaged:
                 self._seed = group.agree("publish", self._read_seed, add_up)
                 self.based = self.base is not None
         elif tip.entry != known:
@@ -85,20 +97,39 @@ class Chain:
         self.tip, self.sure = tip, True
 
     def _read_tip(self) -> Tip:
-        history, newest = self._history, self._history.newest()
+        history, self._unfinished = self._history, None
+        history.log.forget()
+        try:
+            newest = history.newest()
+        except IntegrityError as error:
+            log.warning("The next version is whole, because the newest entry cannot be read: %s", error)
+            return self._past_damage()
         if newest is None:
             return Tip()
-        shared: dict[str, Ref] = {}
+        shared: Mapping[str, Ref] = {}
         with contextlib.suppress(MissingError, IntegrityError):
-            manifest = self._unfinished = history.version(newest).manifest
-            shared = {own.hash: own for own in (manifest.layout, *manifest.files.values())}
+            manifest = self._unfinished = history.manifest(newest)
+            shared = self._sound({own.hash: own for own in (manifest.layout, *manifest.files.values())})
         snapshots, hops, replay_bytes, whole_bytes = history.snapshots(), 0, 0, 0
         for entry in history.entries(newest):
-            if entry.parent is None or entry.number in snapshots or hops > HOPS_IN_A_WHOLE:
+            if entry.parent is None or entry.number in snapshots or hops > self._longest:
                 whole_bytes = entry.wire_bytes if entry.parent is None and entry.number else 0
                 break
             hops, replay_bytes = hops + 1, replay_bytes + entry.wire_bytes
         return Tip(newest, hops, replay_bytes, whole_bytes, shared)
+
+    def _past_damage(self) -> Tip:
+        log = self._history.log
+        numbers = log.numbers(keys.LOG)
+        top = max([log.refresh_floor() - 1, *numbers[-1:]])
+        for number in reversed(numbers):
+            with contextlib.suppress(MissingError, IntegrityError):
+                return Tip(log.entry(number), damaged=top - number)
+        return Tip(damaged=max(top, 1))
+
+    def _sound(self, shared: Mapping[str, Ref]) -> Mapping[str, Ref]:
+        sound = self._context.workers.map_io(self._history.sound, list(shared.values()))
+        return {own.hash: own for own in itertools.compress(shared.values(), sound)}
 
     def _read_seed(self) -> np.ndarray:
         """Fill the base from this rank's part of the seed, touching no other. Gives its share of the digests."""
@@ -126,14 +157,14 @@ class Chain:
             group.agree("publish", lambda: found.append(self._history.version(entry)), list)
             if problems := self.frame.layout.schema.differences(found[0].layout.schema):
                 raise WeightsError(
-                    f"publish: these are not the tensors of {entry.version} in {self._history.uri}: {listed(problems)}. "
-                    "No version was made. Another model needs another uri."
+                    f"publish: these are not the tensors of {entry.version} in {self._history.uri}: "
+                    f"{listed(problems)}. No version was made. Another model needs another uri."
                 )
-            if self.base:
+            if self.base and self._rebuilds:
                 with self._upload.rewriting(None):
                     self._rebuild(self.base, found[0], None if was_based else shards)
                 self.based = True
-        except (MissingError, IntegrityError, ConfigError) as error:
+        except (MissingError, IntegrityError, ConfigError, FormatError) as error:
             log.warning("The next version is whole, because %s could not be rebuilt: %s", entry.version, error)
             return False
         return True
@@ -162,10 +193,12 @@ class Chain:
         """The next version, not yet made. Every rank takes one at each `stage`, whatever comes of it."""
         entry = self.tip.entry
         parent = entry.version if entry else "v0" if self._seed is not None else None
-        counter = (entry.counter if entry else 0) + 1
-        name = name or f"v{counter}"
-        counter = max(counter, keys.counter_in(name) or 0)
-        return self._draft(name, None if whole else parent, entry.number + 1 if entry else 1, counter)
+        number, counter = (self.tip.damaged + own for own in ((entry.number, entry.counter) if entry else (0, 0)))
+        name = name or f"v{counter + 1}"
+        named = keys.counter_in(name)
+        return self._draft(
+            name, None if whole else parent, number + 1, counter + 1 if named is None else max(counter, named)
+        )
 
     def _draft(self, name: str, base: str | None, number: int, counter: int) -> Draft:
         self._token += 1
@@ -191,7 +224,10 @@ class Chain:
             with contextlib.suppress(MissingError, IntegrityError, ConflictError):
                 self._history.complete(self._unfinished, self._context.store)
             self._unfinished = None
+            self._upload.check(draft)  # those copies may have taken its name
         if self._seed is None:
+            if draft.number % _RECHECK == 0:
+                self.tip = replace(self.tip, shared=self._sound(self.tip.shared))
             return self.tip.shared
         self._seed_draft = seed = self._seed_draft or replace(
             self._copy(draft, 0), version="v0", counter=0, encoding=SEED, changed_bytes=0

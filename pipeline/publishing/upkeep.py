@@ -29,7 +29,7 @@ from refit.pipeline.workers import Workers
 log = logging.getLogger("refit")
 
 _MODES = ("beside", "inline", "never")
-_TRIVIAL_BYTES = 1 << 20  # no replay this small is worth a snapshot
+_TRIVIAL_BYTES, _TRIVIAL_HOPS = 1 << 20, 16  # no replay this small and this short is worth a snapshot
 _SNAPSHOT_MEMORY_BYTES = 32 << 20  # nobody waits for a snapshot, so it goes through the disk
 _IN_FLIGHT_S = 3600  # clean-up runs beside the next version's upload, which must not look like debris
 
@@ -52,7 +52,8 @@ class Snapshots:
         if self.mode != "beside" or tip.entry is None or not tip.hops:
             return False
         whole_bytes = tip.whole_bytes or tip.entry.total_bytes
-        return tip.hops >= self.every or tip.replay_bytes > max(whole_bytes, _TRIVIAL_BYTES)
+        trivial = tip.replay_bytes <= _TRIVIAL_BYTES and tip.hops < _TRIVIAL_HOPS
+        return tip.hops >= self.every or (tip.replay_bytes > whole_bytes and not trivial)
 
 
 class Upkeep:
@@ -67,9 +68,12 @@ class Upkeep:
         self._snapshot: Future[None] | None = None
         self._cleaning: Future[None] | None = None
         self._newest: Entry | None = None
-        self.snapshot_failed = False
+        self._searched = 0  # the oldest kept entry when clean-up last found nothing to start from
+        self._failures = self._retry_at = 0  # snapshots that failed in a row, and the entry after which to try again
         needed = {"upload", "diff", "encode"}
-        for node in reversed(nodes.values()):  # a user's other branches see each version once, not its snapshot too
+        for node in reversed(
+            list(nodes.values())
+        ):  # a user's other branches see each version once, not its snapshot too
             needed |= {source for _, source in node.inputs} if node.name in needed else set()
         self._nodes = {name: node for name, node in nodes.items() if name in needed and node.scope < Scope.VERSION}
 
@@ -77,10 +81,15 @@ class Upkeep:
     def idle(self) -> bool:
         return self._snapshot is None or self._snapshot.done()
 
+    @property
+    def snapshot_failed(self) -> bool:
+        """Whether to try again now. Each try may leave a model's worth of debris, so they come ever more rarely."""
+        return self._failures > 0 and self._newest is not None and self._newest.number >= self._retry_at
+
     def snapshot(self, base: Base, draft: Draft) -> None:
         """Every rank calls this at the same version, before its base moves on."""
         spool = Spool(min(self._context.memory_bytes, _SNAPSHOT_MEMORY_BYTES), self._context.spill_dir)
-        base.frozen, self.snapshot_failed = Frozen(base, spool), False
+        base.frozen = Frozen(base, spool)
         self._snapshot = self._start(f"The snapshot of {draft.version}", partial(self._write, base, draft, spool))
 
     def _write(self, base: Base, draft: Draft, spool: Spool) -> None:
@@ -110,8 +119,10 @@ class Upkeep:
         try:
             self._group.agree("snapshot", local, decide, patience=2)
         except Exception:
-            self.snapshot_failed = True
+            self._retry_at = draft.number + min(2**self._failures, HOPS_IN_A_WHOLE) - 1
+            self._failures += 1
             raise
+        self._failures = 0
 
     def clean(self, newest: Entry) -> None:
         """On the leader, after each commit."""
@@ -122,11 +133,13 @@ class Upkeep:
 
     def _clean(self) -> None:
         history, announcer = self._history, self._session.announcer
-        assert self._newest is not None
-        if self._retention.floor(history, self._newest) > history.log.refresh_floor():
-            before = history.log.floor
-            if self._retention.floor(history, self._newest, leased := announcer.leased()) > before:
-                announcer.release(self._retention.clean(history, self._context.store, leased).floor)
+        retention, newest, context = self._retention, self._newest, self._context
+        assert newest is not None
+        floor = history.log.refresh_floor()
+        if next(retention.starts(history, newest, searched=self._searched), None) is None:
+            self._searched = retention.oldest(newest, floor)
+        elif next(retention.starts(history, newest, leased := announcer.leased()), None) is not None:
+            announcer.release(retention.clean(history, context.store, leased, checksums=context.checksums).floor)
 
     def _start(self, what: str, task: Callable[[], None]) -> Future[None] | None:
         def logged() -> None:
