@@ -3,15 +3,20 @@
 Hydra's own reader takes only UTF-8, and behind a byte-order mark it silently misses the `# @package` line.
 """
 
+import difflib
 import io
 import json
+import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
@@ -21,7 +26,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from refit.pipeline.errors import ConfigError
 
-_SCHEME = "refit-file"
+_SCHEME, _ROOT = "refit-file", "refit_with_user_config"
+_PLAIN_NODES = ("store", "retention", "snapshot")  # other nodes have a constructor to refuse unknown keys
 _PACKAGE = re.compile(r"#\s*@package\s+(\S+)\s*(#.*)?")
 # A word processor's or web page's spaces and quotes. YAML would take them for part of a key or a value.
 _LOOKALIKE = re.compile(r"(?:^|[:\-\[,])[ \t]*([\u00a0\u2000-\u200b\u202f\u3000\ufeff\u2018\u201c\u201e])")
@@ -68,6 +74,54 @@ def searching(overrides: Sequence[str], config_dir: str | None = None) -> list[s
     places = [place.removeprefix("file://") for place in places]
     quoted = (QuotedString(own if "://" in own else f"{_SCHEME}://{own}", Quote.single) for own in places)
     return [f"hydra.searchpath=[{','.join(own.with_quotes() for own in quoted)}]", *rest]
+
+
+def main_config(name: str, config_dir: str | None) -> str:
+    """The name of a config that lays the user's file `name` over ours, whether or not that file says to."""
+    source = UserConfigSource("user", os.path.expanduser(config_dir or "."))
+    if config_dir is None or not source.is_config(name):
+        raise ConfigError(f"There is no config {name!r} in {config_dir or 'reach'}. Give --config-dir its folder.")
+    if name.removesuffix(".yaml") == "config":
+        raise ConfigError(f"Refit's own config is called config too. Give {config_dir}/config.yaml another name.")
+    includes_ours = {"config", "/config"} & set(map(str, source.load_config(name).config.get("defaults") or ()))
+    ConfigStore.instance().store(_ROOT, {"defaults": [name] if includes_ours else ["config", name]}, provider="refit")
+    return _ROOT
+
+
+def check_keys(config: DictConfig, overrides: Sequence[str]) -> None:
+    """Hydra lets a YAML file add any key, so a misspelt one would silently do nothing."""
+    values: Any = OmegaConf.to_container(config)
+    if isinstance(values.get("experiment"), dict):
+        raise ConfigError("config: an experiment's file must start with the line `# @package _global_`.")
+    added, known, text = {own.partition("=")[0].lstrip("+") for own in overrides}, _known_keys(), repr(values)
+    for key in _dotted(values):
+        if key in known or any(f"{own}.".startswith(f"{key}.") for own in added) or f"${{{key}" in text:
+            continue
+        if close := difflib.get_close_matches(key, known, 1, 0.8):
+            raise ConfigError(f"config: a YAML file sets {key}, which nothing reads. Did you mean {close[0]}?")
+        if "." in key:
+            raise ConfigError(f"config: a YAML file sets {key}, which nothing reads. Remove it.")
+        logging.getLogger("refit").warning("A YAML file sets %s, which nothing reads.", key)
+
+
+def _dotted(values: dict[Any, Any]) -> Iterator[str]:
+    for key, value in values.items():
+        yield str(key)
+        if key in _PLAIN_NODES and isinstance(value, dict):
+            yield from (f"{key}.{own}" for own in value)
+
+
+@cache
+def _known_keys() -> frozenset[str]:
+    """One file may serve several commands, so the keys of all count."""
+    conf, known = Path(__file__).parents[1] / "conf", {"hydra"}
+    for path in conf.rglob("*.yaml"):
+        group, text = path.relative_to(conf).parts[0], path.read_text(encoding="utf-8")
+        values = yaml.safe_load(text) or {}
+        known.update(_dotted(values if path.parent == conf or _package(text, path) == "_global_" else {group: values}))
+        for default in values.get("defaults", ()):  # GROUP@PACKAGE makes the key PACKAGE
+            known.update(re.findall(r"@(\w+)", str(default)))
+    return frozenset(known)
 
 
 def _read(path: Path) -> str:

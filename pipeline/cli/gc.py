@@ -20,7 +20,8 @@ def run(config: DictConfig) -> None:
     dry_run = config.dry_run or retention.keep is None
     with open_history(config) as session:
         history = session.history
-        cleaned = retention.clean(history, session.context.store, session.announcer.leased(), dry_run)
+        store, checksums = session.context.store, session.context.checksums
+        cleaned = retention.clean(history, store, session.announcer.leased(), dry_run, checksums=checksums)
         newest = history.newest()
         if newest is None and not cleaned.objects and not cleaned.debris:
             raise MissingError(f"Nothing is published in {history.uri}. Check the uri.")

@@ -1,8 +1,10 @@
 """Show a history and its sizes, or where one version changes the model.
 
-refit inspect uri=s3://bucket/run1                       a line for each version
-refit inspect uri=s3://bucket/run1 tensors=true top=10   the newest version's costliest tensors
-refit inspect uri=s3://bucket/run1 version=v7 json=true  that version's tensors, for a program
+    refit inspect uri=s3://bucket/run1                       a line for each version
+    refit inspect uri=s3://bucket/run1 tensors=true top=10   the newest version's costliest tensors
+    refit inspect uri=s3://bucket/run1 version=v7 json=true  that version's tensors, for a program
+
+No model is rebuilt: the first form reads only the log, and the others one version's records.
 """
 
 import json

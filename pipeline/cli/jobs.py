@@ -26,7 +26,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from refit.pipeline.cli.help import own_keys
 from refit.pipeline.config import hide_secrets, quote
-from refit.pipeline.config_source import searching
+from refit.pipeline.config_source import check_keys, main_config, searching
 from refit.pipeline.errors import ConfigError
 
 
@@ -34,9 +34,12 @@ def run_jobs(flags: argparse.Namespace, secrets: set[str]) -> None:
     """Every job is composed before the first one runs. `secrets` gains the values that no message may show."""
     secrets.update(value for key, _, value in (own.partition("=") for own in flags.overrides) if _is_secret(key, value))
     with hydra.initialize_config_module("refit.conf", job_name="refit", version_base="1.3"), _explaining():
+        flags.config_name = main_config(flags.config_name, flags.config_dir) if flags.config_name else "config"
         jobs = list(_jobs(flags))
         for job in jobs:
             secrets.update(_secrets_in(job))
+            if job.hydra.searchpath:
+                check_keys(job, job.hydra.overrides.task)
         if flags.info:
             return _show_info(flags, jobs[0], secrets)
     for number, job in enumerate(jobs):
@@ -103,10 +106,6 @@ def _compose(flags: argparse.Namespace, overrides: Sequence[str]) -> DictConfig:
         unknown = re.match(r"Could not override '([^']*)'", str(error))
         if unknown is None or "Did you mean to override" in str(error):
             raise
-    if unknown[1] == "command":
-        raise ConfigError(
-            f"config: {flags.config_name} must build on ours. Start it with `defaults: [config, _self_]`."
-        )
     known = hydra.compose(flags.config_name, searching([f"command={flags.command}"], flags.config_dir))
     close = difflib.get_close_matches(unknown[1], [key for key, _ in _walk(known)], 1, 0.7)
     hint = (

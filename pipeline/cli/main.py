@@ -76,6 +76,10 @@ def _check(flags: argparse.Namespace, unknown: Sequence[str]) -> None:
                 f"Argument {place} of `refit {flags.command}` is not of the form key=value, with no spaces around "
                 f"the =. See `refit {flags.command} --help`."
             )
+    if flags.config_path:
+        raise ConfigError(
+            "Your files add to Refit's config and cannot replace it: use --config-dir, and --config-name."
+        )
     if (flags.resolve or flags.package) and not flags.cfg:
         raise ConfigError("--resolve and --package go with --cfg job.")
 
@@ -97,8 +101,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--package", "-p")
     parser.add_argument("--run", "-r", action="store_true")
     parser.add_argument("--multirun", "-m", action="store_true")
-    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp")
-    parser.add_argument("--config-name", "-cn", default="config")
+    parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--config-path", "-cp")
+    parser.add_argument("--config-name", "-cn")
     topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
     parser.add_argument("--info", "-i", nargs="?", const="all", choices=topics)
     return parser
