@@ -1,6 +1,7 @@
 """The only module that touches `nixl`. Run as a script it serves shared memory, so it imports nothing of Refit's."""
 
 import importlib
+import logging
 import mmap
 import os
 import sys
@@ -20,7 +21,13 @@ TCP_SEGMENTS = {"TCP_TX_SEG_SIZE": "256k", "TCP_RX_SEG_SIZE": "256k"}
 
 def package() -> str:
     """The build of NIXL that suits this process. Choosing imports torch, so a child is told the choice."""
-    return str(importlib.import_module("nixl._api").__package__)
+    # Importing NIXL reconfigures logging, which closes every handler on this list: the host's log file would end here.
+    handlers = getattr(logging, "_handlerList", [])
+    hidden, handlers[:], raising = list(handlers), [], logging.raiseExceptions
+    try:
+        return str(importlib.import_module("nixl").nixl_agent.__module__.partition(".")[0])
+    finally:
+        handlers[:0], logging.raiseExceptions = hidden, raising
 
 
 class Agent:

@@ -3,6 +3,7 @@
 import logging
 import math
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -52,7 +53,8 @@ class Offer:
         self._places = b""
         self._advert: Advert | None = None  # while it is offered
         self._structure = ""  # of the table that the control plane has
-        threading.Thread(target=self._watch, name="refit-nixl-source", daemon=True).start()
+        watched = weakref.WeakMethod(self._revive), self._closing  # so that a dropped publisher frees its memory
+        threading.Thread(target=_watch, args=watched, name="refit-nixl-source", daemon=True).start()
 
     def expose(self, exposure: Exposure | None, places: bytes = b"") -> None:
         """Take over `exposure`, in place of the last."""
@@ -108,12 +110,11 @@ class Offer:
             self._worker.advertise(replace(self._advert, structure=structure, table=None if known else table))
             self._structure = structure
 
-    def _watch(self) -> None:
-        while not self._closing.wait(_WATCH_S):
-            with self._lock, self._logging_failure():
-                if self._exposure and self._exposure.revive():
-                    log.warning("The process that served %s over NIXL was lost, and is replaced.", self._worker.name)
-                    self._send()
+    def _revive(self) -> None:
+        with self._lock, self._logging_failure():
+            if self._exposure and self._exposure.revive():
+                log.warning("The process that served %s over NIXL was lost, and is replaced.", self._worker.name)
+                self._send()
 
     @contextmanager
     def _logging_failure(self) -> Iterator[None]:
@@ -121,3 +122,9 @@ class Offer:
             yield
         except RefitError as error:
             log.warning("%s may not be readable over NIXL for now: %s", self._worker.name, error)
+
+
+def _watch(method: weakref.WeakMethod, closing: threading.Event) -> None:
+    while not closing.wait(_WATCH_S) and (revive := method()):
+        revive()
+        del revive

@@ -64,8 +64,8 @@ class Trainer:
         self.publisher = refit.publisher(*overrides, group=_group(rendezvous, rank, ranks))
         self._place = rank, ranks
 
-    def publish(self, step):
-        return self.publisher.publish(boxes(weights(step), *self._place)).version
+    def publish(self, step, version=None):
+        return self.publisher.publish(boxes(weights(step), *self._place), version).version
 
     def close(self):
         self.publisher.close()
@@ -109,6 +109,15 @@ class Generator(refit.Engine):
         }
         self.report, self.planned = report, "plan" in rows
         return sources
+
+    def attempt(self):
+        """Sync, whatever comes of it; then the version that it claims, and whether the engine is paused."""
+        with suppress(refit.RefitError):
+            self.subscriber.sync()
+        return self.subscriber.version, self.paused
+
+    def is_blank(self):
+        return not any(shard.tensor.any() for shard in self.boxes)
 
     def was_planned(self):
         return self.planned

@@ -139,7 +139,7 @@ def test_a_peer_is_read_only_at_install_and_leased_until_then(scene, plane):
         return plane.sources(scene.run, "peer")[0].readers
 
     update = newcomer.subscriber.stage()
-    assert readers() == 1 and not any(shard.tensor.any() for shard in newcomer.boxes)
+    assert readers() == 1 and newcomer.is_blank()
     del update
     until(lambda: readers() == 0)
     update = newcomer.subscriber.stage()

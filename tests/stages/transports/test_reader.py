@@ -1,5 +1,7 @@
 """The real NIXL, with each source in a process of its own."""
 
+import subprocess
+import sys
 import time
 from contextlib import closing, contextmanager
 
@@ -117,6 +119,15 @@ def test_transports_that_do_not_exist_are_named(monkeypatch):
     for start in (lambda: Reader(8), lambda: SharedExposure([SharedMemory(8)], 5)):
         with pytest.raises(StoreError, match="UCX_TLS"):
             start()
+
+
+def test_loading_nixl_leaves_the_host_s_log_file_open(tmp_path):
+    script = (
+        f"import logging; logging.basicConfig(filename={str(tmp_path / 'log')!r}, filemode='w')\n"
+        "from refit.stages.transports.agent import package; package(); logging.error('still here')"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+    assert "still here" in (tmp_path / "log").read_text()
 
 
 @pytest.mark.gpu
