@@ -18,6 +18,7 @@ _SUITES = {
     "ranks": "bench.steps.measure_ranks",
     "planning": "bench.planning.measure",
     "watchers": "watchers.measure",
+    "nixl": "wire.measure",
 }
 
 

@@ -48,7 +48,8 @@ def save(rows: Sequence[Figures], path: Path) -> None:
 def described(config: DictConfig) -> str:
     """As JSON. Interpolations stay unresolved, since one may name a secret in the environment."""
     hidden = hide_secrets(config)
-    hidden.compare = [without_secrets(item) for item in hidden.get("compare", [])]
+    if "compare" in hidden:
+        hidden.compare = [without_secrets(str(item)) for item in hidden.compare]
     return _USER_INFO.sub("***@", json.dumps(OmegaConf.to_container(hidden), default=str))
 
 

@@ -1,0 +1,95 @@
+"""What we ask of ourselves. Each target is a ratio of medians from one part."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from refit.pipeline.cli.bench.summary import diff_speedup, medians
+from refit.pipeline.cli.terminal import table
+
+OURS, THEIRS = "sparse_delta", "ModelExpress"
+
+
+class Medians:
+    def __init__(self, rows: Sequence[dict]) -> None:
+        self.rows = rows
+
+    def row(self, contender: str = OURS, **where) -> dict:
+        return medians([row for row in self.rows if where.items() <= row.items()])[contender]
+
+    def __call__(self, key: str, contender: str = OURS, **where) -> float:
+        return self.row(contender, **where)[key]
+
+
+@dataclass(frozen=True)
+class Target:
+    part: str
+    claim: str
+    ratio: Callable[[Medians], float]
+    least: float | None = None
+    most: float | None = None
+
+    def met(self, value: float) -> bool:
+        return value >= self.least if self.most is None else value <= self.most
+
+
+def _against(key: str, theirs: str, ours: str = OURS, **where) -> Callable[[Medians], float]:
+    return lambda m: m(key, theirs, **where) / m(key, ours, **where)
+
+
+def _over(key: str, other: str) -> Callable[[Medians], float]:
+    return lambda m: m(key) / m(other)
+
+
+def _across(case: str, other: str, *keys: str) -> Callable[[Medians], float]:
+    return lambda m: sum(m(key, case=case) for key in keys) / sum(m(key, case=other) for key in keys)
+
+
+def _shards(side: str) -> Callable[[Medians], float]:
+    """Memory for each byte of shard, between the fewest ranks and the most: fixed buffers cancel out."""
+
+    def ratio(m: Medians) -> float:
+        few, many = (m.row(trainers=pick(row["trainers"] for row in m.rows)) for pick in (min, max))
+        memory, shard = (few[key] - many[key] for key in (f"{side}_memory_bytes", f"{side}_shard_bytes"))
+        return memory / shard
+
+    return ratio
+
+
+_MEMORY = ("trainer_memory_bytes", "generator_memory_bytes")
+TARGETS = [
+    Target("headline", "End to end, times faster than ModelExpress", _against("seconds", THEIRS), least=4),
+    Target("headline", "Bytes sent, times fewer than ModelExpress", _against("wire_bytes", THEIRS), least=1.9),
+    Target("headline", "Generator's pause, in copies", _over("pause_seconds", "copy_seconds"), most=0.4),
+    Target("headline", "Trainer blocked, in copies", _over("stage_seconds", "copy_seconds"), most=2.5),
+    Target(
+        "headline", "xor_delta, times faster than ModelExpress", _against("seconds", THEIRS, "xor_delta"), least=1.3
+    ),
+    Target("headline", "Bytes sent, in % of the model", lambda m: 100 * m("wire_bytes") / m("total_bytes"), most=0.8),
+    Target("headline", "Diff and encode, times faster than XOR", lambda m: diff_speedup(m.row()), least=3),
+    *(
+        Target("dense", f"{case} changed: {what} over full's", _against(key, OURS, "full", case=case), most=most)
+        for case in ("25%", "100%")
+        for what, key, most in (("bytes", "wire_bytes", 1), ("time", "seconds", 1.5))
+    ),
+    Target("large", "Ten times the size: times the time", _across("10x", "1x", "seconds"), most=12),
+    Target("large", "Ten times the size: times the memory", _across("10x", "1x", *_MEMORY), most=12),
+    Target("small", "20,000 tensors: times the time", _across("20000 tensors", "64 tensors", "seconds"), most=2),
+    Target(
+        "link", "compact: times fewer bytes than ModelExpress", _against("wire_bytes", THEIRS, "compact"), least=2.6
+    ),
+    Target("link", "compact at 100 Mbit/s: times faster than planes", _against("seconds", OURS, "compact"), least=1),
+    Target("ranks", "Publisher's memory beyond fixed buffers, in shards", _shards("trainer"), most=1.15),
+    Target("ranks", "Generator's memory beyond fixed buffers, in shards", _shards("generator"), most=0.15),
+]
+
+
+def verdicts(parts: Mapping[str, Sequence[dict]]) -> str:
+    lines = []
+    for target in TARGETS:
+        bound = f"at least {target.least}" if target.most is None else f"at most {target.most}"
+        if target.part in parts:
+            value = target.ratio(Medians(parts[target.part]))
+            lines.append([target.claim, bound, f"{value:.2f}", "met" if target.met(value) else "MISSED"])
+        else:
+            lines.append([target.claim, bound, "-", "not run"])
+    return table(["", "target", "measured", ""], lines, left=2)
