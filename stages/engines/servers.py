@@ -1,6 +1,7 @@
 """Running vLLM and SGLang servers, driven over HTTP. This side needs neither package."""
 
 import json
+import time
 import urllib.error
 import urllib.request
 from abc import ABC, abstractmethod
@@ -13,6 +14,7 @@ from refit.pipeline.errors import ConfigError, RefitError, StoreError
 from refit.stages.engines.sglang import ACTION
 
 PROTOCOL = 1  # of the requests that `ask` carries
+FLUSH_S = 5.0  # for SGLang's cache transfers that are still under way when it has paused
 
 
 class UnreachableError(StoreError):
@@ -106,7 +108,9 @@ class VllmServer(Server):
     )
 
     def _ask(self, request: str, timeout_s: float | None) -> dict[str, Any]:
-        answers = json.loads(self._post("/collective_rpc", {"method": "refit", "args": [request]}, timeout_s))["results"]
+        answers = json.loads(self._post("/collective_rpc", {"method": "refit", "args": [request]}, timeout_s))[
+            "results"
+        ]
         return next((answer for answer in answers if answer["error"]), answers[0])
 
     def pause(self) -> None:
@@ -130,8 +134,16 @@ class SglangServer(Server):
 
     def pause(self) -> None:
         self._post("/pause_generation", {"mode": self.mode})
-        if self.flush:
-            self._post(f"/flush_cache?timeout={self.timeout_s / 2}", {})
+        deadline = time.monotonic() + FLUSH_S
+        while self.flush:
+            try:
+                # Not with the route's own `timeout`: that waits for the queue to empty, which a pause prevents.
+                self._post("/flush_cache", {})
+                return
+            except RefusedError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.02)
 
     def label(self, version: str) -> None:
         self._post("/update_weight_version", {"new_version": version, "abort_all_requests": False})

@@ -52,7 +52,9 @@ class Client:
 
     def __init__(self, server):
         self.times = []
-        self.thread = threading.Thread(target=lambda: [self.times.append(time.perf_counter()) for _ in server.stream(8)])
+        self.thread = threading.Thread(
+            target=lambda: [self.times.append(time.perf_counter()) for _ in server.stream(8)]
+        )
 
     def begin(self):
         self.thread.start()
@@ -72,7 +74,9 @@ def measure(engine, model, folder, rounds):
     with SERVERS[engine](folder) as server, refit.publisher(*overrides) as publisher:
         server.start(source)
         base = {"vllm": VllmServer, "sglang": SglangServer}[engine]
-        driver = type("Driver", (Timed, base), {})(server.url, mode="keep" if engine == "vllm" else "in_place", flush=False)
+        driver = type("Driver", (Timed, base), {})(
+            server.url, mode="keep" if engine == "vllm" else "in_place", flush=False
+        )
         steps = stepped(load_file(source / "model.safetensors"), SIGMA, 0)
         with open_history(compose(overrides)) as session:
             follower = Follower(driver, overrides, session.history.newest)
@@ -99,7 +103,9 @@ def measure(engine, model, folder, rounds):
         assert ours == server.checksums() and report.mirrored is None
     share = published.changed_bytes / published.total_bytes
     print(f"{engine}, {model}, {share:.2%} changed, medians of {rounds} rounds after a first; milliseconds")
-    print(f"A usual token gap is {median(usual[1:]) * 1e3:.0f}. Inside the rank, we write for {median(inside[1:]) * 1e3:.1f}.")
+    print(
+        f"A usual token gap is {median(usual[1:]) * 1e3:.0f}. Inside the rank, we write for {median(inside[1:]) * 1e3:.1f}."
+    )
     return {way: [median(column) for column in zip(*times[1:], strict=True)] for way, times in rows.items()}
 
 

@@ -164,7 +164,9 @@ def test_a_server_that_never_answers_is_named_at_the_deadline(closed_endpoint):
         follower.run(print, lambda *_: None)
 
 
-@pytest.mark.parametrize("override", ["install._target_=os.getcwd", "+x=1", "name=${oc.env:HOME}", "hydra.searchpath=[]"])
+@pytest.mark.parametrize(
+    "override", ["install._target_=os.getcwd", "+x=1", "name=${oc.env:HOME}", "hydra.searchpath=[]"]
+)
 def test_a_server_refuses_overrides_that_could_run_code_or_read_its_environment(server, follower, publish, override):
     publish(1)
     follower.overrides.append(override)
