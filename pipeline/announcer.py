@@ -3,10 +3,22 @@
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from refit.pipeline.entry import Entry
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.stage import Stage
+
+if TYPE_CHECKING:
+    from refit.pipeline.publishing.draft import Draft
+
+
+@dataclass(frozen=True)
+class Reserved:
+    """Where an orchestrator expects a version's safetensors files, and what it has told others that they are."""
+
+    folder: str
+    whole: bool
 
 
 @dataclass(frozen=True)
@@ -22,10 +34,14 @@ class Standing:
 
 
 class Announcer(Stage):
-    """The log is the truth and announcements only save polling, so no method but `standings` may fail a refit.
+    """The log is the truth and announcements only save polling, so no method after the commit may fail a refit.
 
-    Only the leader rank of a trainer or an engine calls these.
+    Only the leader rank of a trainer or an engine calls these, but for `reserved`.
     """
+
+    def reserved(self, draft: "Draft") -> Reserved | None:
+        """Every rank asks before it stages `draft`, a delta if it can be one. Raises if that cannot be announced."""
+        return None
 
     def __call__(self, entry: Entry) -> None:
         """Say that `entry` is committed."""

@@ -12,7 +12,7 @@ from refit.pipeline.jit import kernel, prefetch
 from refit.pipeline.memory.bits import Bits, integers, to_host, to_torch
 from refit.pipeline.schema import Schema
 from refit.pipeline.shard import Shard
-from refit.pipeline.store import Buffer
+from refit.pipeline.store import Buffer, size_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +112,7 @@ class Record:
 
     @property
     def nbytes(self) -> int:
-        return memoryview(self.data).nbytes
+        return size_of(self.data)
 
 
 class TensorBytes(Record):

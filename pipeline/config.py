@@ -1,10 +1,12 @@
 """From Hydra overrides to objects. Importing this loads neither torch nor any stage."""
 
 import copy
+import pickle
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import hydra
@@ -18,6 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from refit.pipeline.config_source import searching
 from refit.pipeline.errors import ConfigError, RefitError
 
 if TYPE_CHECKING:
@@ -66,8 +69,24 @@ def hide_secrets(config: DictConfig) -> DictConfig:
 def compose(overrides: Sequence[str], config_dir: str | None = None) -> DictConfig:
     """Our configuration, leaving untouched the Hydra state of a host that has its own."""
     typed = quote(overrides)
-    if config_dir is not None:
-        typed = [f"hydra.searchpath=[{QuotedString(f'file://{config_dir}', Quote.single).with_quotes()}]", *typed]
+    uris = [override for override in typed if override.lstrip("+~").startswith("uri")]
+    plain = re.fullmatch(r"uri='([^'\\$]+)'", uris[0]) if len(uris) == 1 else None
+    if config_dir is not None or not plain or any(override.lstrip("+~").startswith("hydra") for override in typed):
+        return _compose(overrides, typed, config_dir)
+    config = pickle.loads(
+        _remembered(tuple(given for given, own in zip(overrides, typed, strict=True) if own != uris[0]))
+    )
+    config.uri = plain[1]
+    return config
+
+
+@lru_cache(maxsize=64)
+def _remembered(overrides: tuple[str, ...]) -> bytes:
+    """Composing takes a quarter of a second. These use only our files, and none is chosen by `uri`."""
+    return pickle.dumps(_compose(overrides, quote(overrides), None))
+
+
+def _compose(overrides: Sequence[str], typed: list[str], config_dir: str | None) -> DictConfig:
     with _hydra_lock:
         hosts = dict(Singleton._instances)
         for kind in _HOST_STATE:
@@ -77,7 +96,7 @@ def compose(overrides: Sequence[str], config_dir: str | None = None) -> DictConf
                 _explaining(overrides),
                 hydra.initialize_config_module("refit.conf", job_name="refit", version_base="1.3"),
             ):
-                return hydra.compose("config", typed)
+                return hydra.compose("config", searching(typed, config_dir))
         finally:
             for kind in _HOST_STATE:
                 Singleton._instances.pop(kind, None)
@@ -185,16 +204,13 @@ def open_publisher(
     from refit.pipeline.publishing.publisher import Publisher
     from refit.pipeline.publishing.upkeep import Snapshots
 
-    graph, retention, snapshots = (
-        _graph(config, graph),
-        Retention(**_plain(config, "retention")),
-        _plain(config, "snapshot"),
-    )
-    policy = Snapshots(**snapshots | {"mode": snapshots["mode"] or graph["upload"].snapshots})
+    graph, retention = _graph(config, graph), Retention(**_plain(config, "retention"))
+    snapshots = _plain(config, "snapshot")
     with ExitStack() as failing:
         session = open_session(config, "publisher", graph, group, progress)
         failing.callback(session.close)
-        publisher = Publisher(graph, session, retention, policy)
+        snapshots["mode"] = snapshots["mode"] or session.stages["upload"].snapshots
+        publisher = Publisher(graph, session, retention, Snapshots(**snapshots))
         failing.pop_all()
         return publisher
 

@@ -66,7 +66,7 @@ class Graph:
         self.stages: Mapping[str, Any] = MappingProxyType(stages)
         self.wiring = {node: dict(wires) for node, wires in (wiring or {}).items()}
         self._check_stages()
-        self._outputs = {name: (kind,) for name, kind in _GIVEN.items()}
+        self._outputs: dict[str, tuple[type, ...]] = {name: (kind,) for name, kind in _GIVEN.items()}
         self._outputs |= {name: ports.output(stages[name]) for name in stages if name not in _GIVEN}
         del self._outputs["transfer"], self._outputs["install"]
         wires = {name: self._wire(name) for name in self._outputs if name not in _GIVEN}

@@ -103,8 +103,8 @@ class Group:
                 self._settle(self._failure("", error))
 
     @property
-    def _kv(self) -> "dist.Store":
-        assert self.store is not None
+    def _kv(self) -> Any:
+        """The store takes bytes, though its type stubs say str."""
         return self.store
 
     def _failure(self, what: str, error: BaseException, relayed: bool = False) -> "_Failure":
@@ -138,7 +138,7 @@ class Group:
 
     def _settle(self, proposal: Any) -> Any:
         """The first verdict written stands, so a rank that gives up and a leader that is late cannot disagree."""
-        return pickle.loads(self._kv.compare_set(f"{self._round}/verdict", "", pickle.dumps(proposal)))  # type: ignore[arg-type]
+        return pickle.loads(self._kv.compare_set(f"{self._round}/verdict", "", pickle.dumps(proposal)))
 
     def _late(self, what: str, who: str) -> DeadlineError:
         return DeadlineError(

@@ -43,7 +43,7 @@ def spelled(kinds: Sequence[type]) -> str:
 
 def _hints(stage: Any) -> dict[str, Any]:
     function = stage if inspect.isroutine(stage) else type(stage).__call__
-    hints = {}
+    hints: dict[str, Any] = {}
     for name, hint in getattr(function, "__annotations__", {}).items():
         holder = types.SimpleNamespace(__annotations__={name: hint})
         try:

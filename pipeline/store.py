@@ -55,6 +55,10 @@ class Store(Protocol):
     def close(self) -> None: ...
 
 
+def size_of(*parts: Buffer) -> int:
+    return sum(part.nbytes if isinstance(part, np.ndarray | memoryview) else len(part) for part in parts)
+
+
 def check_key(key: str) -> str:
     """Refuse a key that could leave its store's folder. Keys can come from stored data, which is not trusted."""
     if "\\" in key or not key.isprintable() or any(part in ("", ".", "..") for part in key.split("/")):

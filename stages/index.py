@@ -32,7 +32,7 @@ class LogIndex(Stage):
         copies = {}
         if receipts[0].weight_map is not None:
             files = {**(draft.files if draft.base is None else {}), INDEX: _index(receipts, digests, draft)}
-            copies = {f"{draft.version}/{name}": data for name, data in files.items()}
+            copies = {f"{draft.folder}/{name}": data for name, data in files.items()}
         entry, manifest = commit(self._history, draft, receipts, digests, copies)
         self._history.complete(manifest, self._context.store, copies)
         return entry

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from refit.pipeline.roles import Encoder
     from refit.pipeline.shard import Captured, Shard
     from refit.pipeline.stage import Stage
+    from refit.pipeline.subscribing.follower import Follower
     from refit.pipeline.subscribing.subscriber import Subscriber, Update
     from refit.stages.engines.mapped import MappedEngine
     from refit.stages.engines.mirror import MirrorEngine
@@ -49,6 +50,7 @@ _HOMES = {
     "pipeline.roles": "Encoder",
     "pipeline.shard": "Captured Shard",
     "pipeline.stage": "Stage",
+    "pipeline.subscribing.follower": "Follower",
     "pipeline.subscribing.subscriber": "Subscriber Update",
     "stages.engines.mapped": "MappedEngine",
     "stages.engines.mirror": "MirrorEngine",
@@ -67,6 +69,7 @@ __all__ = [
     "Delta",
     "Encoder",
     "Engine",
+    "Follower",
     "FormatError",
     "Graph",
     "GraphError",

@@ -1,7 +1,7 @@
 """A layout: the tensors, the tiles that each trainer rank publishes, and how those are cut into chunks."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -55,6 +55,7 @@ class Claim:
     tensors: dict[str, tuple[str, Dims]]  # dtype and global shape, in the order of `holding`
     holding: Holding
     ties: dict[str, str]
+    repeats: list[str]  # a phrase for each
 
     @classmethod
     def of(cls, boxes: Sequence[Box], ties: Mapping[str, str]) -> "Claim":
@@ -65,10 +66,8 @@ class Claim:
             kind = kinds.setdefault((dtype, shape), (dtype, shape))
             if tensors.setdefault(name, kind) != kind:
                 problems.append(f"{name!r} is repeated, as {tensors[name]} and as {kind}")
-        if problems:
-            raise WeightsError(f"publish: {listed(problems)}. No version was made.")
         tiles, _, _ = tiles_of(boxes, {name: number for number, name in enumerate(tensors)})
-        return cls(tensors, Holding.of(tiles, len(tensors)), dict(ties))
+        return cls(tensors, Holding.of(tiles, len(tensors)), dict(ties), problems)
 
 
 def _counts(box: Box) -> bool:
@@ -76,8 +75,14 @@ def _counts(box: Box) -> bool:
     return 0 not in box[4] or box[2] == box[4]
 
 
-def combine(claims: Sequence[Claim]) -> tuple[Schema, Placement]:
-    """The model that all ranks' claims make up, and who holds what of it, replicas included."""
+def combine(claims: Sequence[Claim], earlier: Callable[[], Sequence[str]] = tuple) -> tuple[Schema, Placement]:
+    """The model that all ranks' claims make up, and who holds what of it, replicas included.
+
+    `earlier` gives the names in earlier versions: a repeated tensor often stands in the place of another.
+    """
+    if repeats := [phrase for claim in claims for phrase in claim.repeats]:
+        absent = [name for name in earlier() if not any(name in claim.tensors for claim in claims)]
+        raise WeightsError(f"publish: {listed(repeats + [f'{n!r} is missing' for n in absent])}. No version was made.")
     tensors: dict[str, tuple[str, Dims]] = {}
     ties: dict[str, str] = {}
     for rank, claim in enumerate(claims):

@@ -48,7 +48,9 @@ class Placement:
         tables = []
         for key in seen:
             kinds = np.frombuffer(key, by_tensor.dtype)
-            rows = [(rank, *own) for rank in np.flatnonzero(kinds) for own in holdings[rank].kinds[kinds[rank]]]
+            rows = [
+                (rank, *own) for rank in np.flatnonzero(kinds).tolist() for own in holdings[rank].kinds[kinds[rank]]
+            ]
             tables.append(np.array(rows, np.int64).reshape(-1, 5))
         return cls(len(holdings), tables, table_of)
 

@@ -1,7 +1,7 @@
 """Elements as plain integers: numpy arrays on the host, torch tensors for the torch back end."""
 
 import ctypes
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ def at_address(address: int, size: int, width: int) -> np.ndarray:
     return np.frombuffer(_Anywhere.from_address(address), UNSIGNED[width], size)
 
 
-_Anywhere = ctypes.c_char * (1 << 46)  # one type for every length: ctypes never frees an array type
+_Anywhere: Any = ctypes.c_char * (1 << 46)  # one type for every length: ctypes never frees an array type
 
 
 def address_of(array: np.ndarray) -> int:

@@ -10,7 +10,7 @@ from refit.pipeline.geometry.grid import Grid
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.history import keys
 from refit.pipeline.history.manifest import Part
-from refit.pipeline.store import Buffer, Store
+from refit.pipeline.store import Buffer, Store, size_of
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -28,6 +28,7 @@ class Draft:
     checksum: str
     seal: Callable[[Buffer], int] = field(repr=False)
     snapshot: bool = False  # a whole copy of a version that is already in the log
+    reserved_folder: str | None = None
     # Known only once every rank has reported:
     changed_bytes: int = 0
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
@@ -35,13 +36,18 @@ class Draft:
     shared: dict[str, Ref] = field(default_factory=dict, repr=False)  # the commit fills in what this one shares
     _sent: set[str] = field(default_factory=set, repr=False)
 
+    @property
+    def folder(self) -> str:
+        """For formats that other tools read."""
+        return self.reserved_folder or self.version
+
     def key(self, name: str) -> str:
         """A key that only this attempt uses, and that clean-up knows as ours."""
         return f"{keys.DATA}{self.attempt}/{name}"
 
     def put(self, store: Store, key: str, parts: list[Buffer]) -> int:
         """Upload an object, unless an earlier try did and it is still there. Returns its size."""
-        size = sum(memoryview(part).nbytes for part in parts)
+        size = size_of(*parts)
         mark = f"{store.uri}/{key}"
         with contextlib.suppress(MissingError):
             if mark in self._sent and store.size(key) == size:

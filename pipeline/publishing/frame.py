@@ -11,8 +11,10 @@ from refit.pipeline.geometry.grid import Grid
 from refit.pipeline.geometry.layout import Claim, Layout, combine, lay_out
 from refit.pipeline.geometry.placement import Placement
 from refit.pipeline.geometry.tiles import Box, box_of
+from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import check_limits
 from refit.pipeline.publishing.gather import Gather
+from refit.pipeline.publishing.replicas import check_replicas
 from refit.pipeline.publishing.source import Job, Source, flattened
 from refit.pipeline.shard import Captured, Shard
 
@@ -29,7 +31,9 @@ class Frame:
     files_rank: int  # whose config and tokenizer are published
 
     @classmethod
-    def survey(cls, captured: Captured, context: Context, whole_tensors: bool, on_device: bool) -> "Frame":
+    def survey(
+        cls, captured: Captured, context: Context, history: History, whole_tensors: bool, on_device: bool
+    ) -> "Frame":
         """Every rank calls this together, with weights that are in place."""
         group, shards, boxes = context.group, flattened(captured), list[Box]()
 
@@ -37,17 +41,25 @@ class Frame:
             boxes.extend(map(box_of, shards))
             return Claim.of(boxes, captured.ties), bool(captured.files)
 
-        def decide(ranks: list[tuple[Claim, bool]]) -> tuple[Layout, Placement | None, int]:
-            schema, held = combine([claim for claim, _ in ranks])
+        def earlier() -> Sequence[str]:
+            newest = history.newest()
+            return history.version(newest).layout.schema.names if newest else ()
+
+        def decide(ranks: list[tuple[Claim, bool]]) -> tuple[Layout, Placement, int]:
+            schema, held = combine([claim for claim, _ in ranks], earlier)
             layout = lay_out(schema, held, context.chunk_bytes, whole_tensors)
             check_limits(layout, "publish: the model", WeightsError)
             files_rank = next((rank for rank, (_, files) in enumerate(ranks) if files), 0)
-            return layout, held if whole_tensors and group.size > 1 else None, files_rank
+            return layout, held, files_rank
 
         layout, held, files_rank = group.agree("publish", claim, decide)
         grid = layout.grid(group.rank)
-        gather = held and Gather(layout, held, boxes, group, min(_GATHER_BYTES, context.memory_bytes // 4))
-        gather = gather if gather and gather.needed else None
+        gather = None
+        if group.size > 1:
+            check_replicas(shards, boxes, layout.schema, held, group)
+            if whole_tensors:
+                gather = Gather(layout, held, boxes, group, min(_GATHER_BYTES, context.memory_bytes // 4))
+                gather = gather if gather.needed else None
         device = _device_of(shards) if on_device else None
         return cls(
             layout,

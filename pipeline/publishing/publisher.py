@@ -18,6 +18,7 @@ from refit.pipeline.history import keys
 from refit.pipeline.history.retention import Retention
 from refit.pipeline.metrics import Metrics
 from refit.pipeline.publishing.chain import Chain
+from refit.pipeline.publishing.draft import Draft
 from refit.pipeline.publishing.frame import Frame
 from refit.pipeline.publishing.quorum import await_generators
 from refit.pipeline.publishing.runner import Run, Values
@@ -43,7 +44,7 @@ class _Pending:
 class _Ballot:
     """What a rank brings to the barrier."""
 
-    draft: tuple[str, str]  # version and attempt
+    draft: tuple[str, ...]  # version, attempt, folder and base
     values: Values
     changed_bytes: int
     files: Mapping[str, bytes]
@@ -118,7 +119,7 @@ class Publisher:
         chain, ready = self._chain, None
         if chain is None or not chain.sure or chain.frame.gather:
             chain, ready = self._prepare(weights)
-        draft = chain.draft(name, whole=not (self._diffs and chain.based) or self._snapshots.due_inline(chain.tip))
+        draft = self._draft(chain, name)
         run = Run(self._nodes, draft, self._context.spool(), metrics)
         # A whole version needs nothing of the old base, so unless that is being served it goes straight in.
         direct = draft.base is None and not (chain.based and self._upload.serves_base)
@@ -170,6 +171,16 @@ class Publisher:
             raise DeadlineError(f"The version before is still being published after {self._context.timeout_s:g} s.")
         self._future = None
 
+    def _draft(self, chain: Chain, name: str | None) -> Draft:
+        draft = chain.draft(name, whole=not (self._diffs and chain.based))
+        try:
+            reserved = self._session.announcer.reserved(draft)
+        except RefitError as error:
+            self._abstain(error)
+            raise
+        whole = reserved.whole if reserved else self._snapshots.due_inline(chain.tip)
+        return replace(draft, base=None if whole else draft.base, reserved_folder=reserved and reserved.folder)
+
     def _capture(self, weights: Any, frame: Frame) -> tuple[Captured, Callable[[], Iterator[Job]]]:
         captured = self._session.stages["capture"](weights)
         return captured, frame.jobs(captured)
@@ -182,8 +193,8 @@ class Publisher:
         captured, chain = found[0], self._chain
         if chain is None:
             on_device = getattr(self._session.stages["diff"], "base", "host") == "device"
-            frame = Frame.survey(captured, self._context, self._upload.whole_tensors, on_device)
-            chain = Chain(self._session, frame, self._keeps_base)
+            frame = Frame.survey(captured, self._context, self._session.history, self._upload.whole_tensors, on_device)
+            chain = Chain(self._session, frame, self._keeps_base, self._diffs, self._snapshots.every)
         group.agree("stage", lambda: found.append(chain.frame.jobs(captured)), list)
         if not chain.sure:
             self._upkeep.finish()  # a snapshot reads the base, which may now be rebuilt
@@ -195,12 +206,10 @@ class Publisher:
         base, whole, deltas = chain.base, run.draft.base is None, list[tuple[int, Delta]]()
 
         def keep(chunk: int, values: Values) -> None:
-            delta = values["diff"]
             if base and direct:
                 base.write(chunk, values["capture"].bits)
-            elif base and len(delta.values):
-                positions = None if delta.positions is None else run.spool.keep(delta.positions)
-                deltas.append((chunk, replace(delta, values=run.spool.keep(delta.values), positions=positions)))
+            elif base and len(values["diff"].values):
+                deltas.append((chunk, run.keep(chunk, values)))
 
         read = base.chunks.__getitem__ if base and not whole else None
         run.chunks(jobs, self._context, self._context.workers, read, keep, eager)
@@ -259,7 +268,11 @@ class Publisher:
             self._upload.check(run.draft)
             pending.checked = True
         return _Ballot(
-            (run.draft.version, run.draft.attempt), run.rank(), run.changed_bytes, pending.files, self._upkeep.idle
+            (run.draft.version, run.draft.attempt, run.draft.folder, run.draft.base or ""),
+            run.rank(),
+            run.changed_bytes,
+            pending.files,
+            self._upkeep.idle,
         )
 
     def _commit(self, chain: Chain, run: Run, ballots: list[_Ballot]) -> tuple[Entry, Mapping[str, Ref], bool]:

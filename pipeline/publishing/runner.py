@@ -14,11 +14,12 @@ from refit.pipeline.chunk import Chunk, Delta, Record, Whole
 from refit.pipeline.context import Context
 from refit.pipeline.errors import GraphError
 from refit.pipeline.graph import Node, Scope
-from refit.pipeline.memory.bits import Bits
+from refit.pipeline.memory.bits import Bits, address_of
 from refit.pipeline.metrics import Metrics
 from refit.pipeline.publishing.draft import Draft
 from refit.pipeline.publishing.source import Job
 from refit.pipeline.spool import Spool
+from refit.pipeline.store import Buffer
 from refit.pipeline.workers import Workers
 
 Values = dict[str, Any]  # outputs, by node
@@ -100,6 +101,14 @@ class Run:
             kept[number] = replace(value, data=self.spool.keep(value.data)) if isinstance(value, Record) else value
         return values
 
+    def keep(self, number: int, values: Values) -> Delta:
+        """A chunk's delta in memory that outlives the chunk. A raw record already is that."""
+        delta = values["diff"]
+        if delta.positions is None and "encode" in self._kept and _same_bytes(values["encode"].data, delta.values):
+            return replace(delta, values=self._kept["encode"][number].data.view(delta.values.dtype))
+        positions = None if delta.positions is None else self.spool.keep(delta.positions)
+        return replace(delta, values=self.spool.keep(delta.values), positions=positions)
+
     def _call(self, node: Node, arguments: Values) -> Any:
         start_ns = time.perf_counter_ns()
         result = node.stage(**arguments)
@@ -132,6 +141,10 @@ class Run:
                     arguments[port.name] = parts if port.many else _merged(parts)
             values[node.name] = self._call(node, arguments)
         return values
+
+
+def _same_bytes(data: Buffer, values: np.ndarray) -> bool:
+    return isinstance(data, np.ndarray) and (address_of(data), data.nbytes) == (address_of(values), values.nbytes)
 
 
 def _merged(parts: list[Any]) -> Any:

@@ -1,7 +1,7 @@
 """Making a proven patch, without writing a bit. Subscribers use it, and so do publishers to rebuild their base."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -27,11 +27,11 @@ class Prepared:
     patch: Patch
     changed_bytes: int
     wire_bytes: int
-    wire_seconds: float
+    wire_seconds: Callable[[], float]  # this rank's; a patch that reads as it writes still adds to it
 
 
 def add_up(shares: Sequence[np.ndarray]) -> np.ndarray:
-    return np.sum(shares, axis=0, dtype=np.uint64)
+    return np.add.reduce(np.stack(shares))
 
 
 def prove(site: Site, version: Version, shares: Sequence[np.ndarray], source: str) -> None:
@@ -77,7 +77,7 @@ class Stager:
             wire_bytes=target.entry.manifest.size,
         )
         if not request.wanted.any():
-            return Prepared(Patch([], np.zeros_like(tiles), 0), 0, request.wire_bytes, 0)
+            return Prepared(Patch([], np.zeros_like(tiles), 0), 0, request.wire_bytes, lambda: request.wire_seconds)
         try:
             for route in session.stages["transfer"](request):
                 try:
@@ -116,7 +116,7 @@ class Stager:
             for patch in patches:
                 patch.close()
             raise
-        return Prepared(patches[0], changed_bytes, wire_bytes, request.wire_seconds)
+        return Prepared(patches[0], changed_bytes, wire_bytes, lambda: request.wire_seconds)
 
 
 def _summary(failures: Sequence[RefitError], target: Version) -> RefitError:

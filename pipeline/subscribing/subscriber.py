@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from refit.pipeline.announcer import Standing
@@ -19,8 +20,6 @@ from refit.pipeline.subscribing.transaction import Live, Staged
 
 if TYPE_CHECKING:
     from refit.pipeline.subscribing.follower import Follower
-
-_RESTARTS = 3  # when clean-up or a new version takes away what was being read
 
 
 class Update:
@@ -78,16 +77,16 @@ class Subscriber:
         """
         with self._taking_turn(), self._acknowledging():
             name = None if version is None else keys.version_name(version, self._context.store.uri)
-            entry = self._agree(lambda: self._pick(name))
-            for _ in range(_RESTARTS):
+            entry, deadline = self._agree(lambda: self._pick(name)), time.monotonic() + self._context.timeout_s
+            while entry:
                 floor = self._history.log.floor
                 try:
-                    return self._stage(entry) if entry else None
-                except MissingError:
-                    before, (entry, moved) = entry, self._agree(lambda: self._pick_again(name, floor))  # noqa: B023
-                    if entry == before and not moved:
+                    return self._stage(entry)
+                except MissingError:  # clean-up, or a newer version, may have taken away what was being read
+                    entry, moved = self._agree(partial(self._pick_again, name, entry, floor, deadline))
+                    if not moved:
                         raise
-            return self._stage(entry) if entry else None
+            return None
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Wait until the newest version is not the one held. False if `timeout_s` passes first."""
@@ -146,7 +145,7 @@ class Subscriber:
             return None if newest == self._live.entry else newest
         searched, newest = -1, None
         for newest in self._polling(self._context.timeout_s):
-            if newest and (found := self._history.find(name, newest, searched)):
+            if found := self._history.find(name, newest, searched):
                 return found
             searched, floor, counter = newest.number if newest else -1, self._history.log.floor, keys.counter_in(name)
             if floor and counter is not None and counter < (oldest := self._history.entry(floor)).counter:
@@ -156,8 +155,9 @@ class Subscriber:
             + (f"the newest version there is {newest.version}." if newest else "nothing is there. Check the uri.")
         )
 
-    def _pick_again(self, name: str | None, floor: int) -> tuple[Entry | None, bool]:
-        return self._pick(name), self._history.log.floor != floor
+    def _pick_again(self, name: str | None, tried: Entry, floor: int, deadline: float) -> tuple[Entry | None, bool]:
+        entry = self._pick(name)
+        return entry, (entry != tried or self._history.log.floor != floor) and time.monotonic() < deadline
 
     def _stage(self, entry: Entry) -> Update | None:
         start, metrics, live = time.perf_counter(), Metrics(), self._live

@@ -145,7 +145,7 @@ class Live:
             total_bytes=site.schema.total_bytes,
             changed_bytes=staged.prepared.changed_bytes,
             wire_bytes=staged.prepared.wire_bytes,
-            wire_seconds=staged.prepared.wire_seconds,
+            wire_seconds=staged.prepared.wire_seconds(),
             seconds=staged.seconds + time.perf_counter() - start,
             pause_seconds=resumed - paused,
             repaired=staged.drifted,
@@ -203,7 +203,7 @@ class Live:
             if not self._in_service:
                 return "The engine is still out of service."
             self._group.agree("undo", lambda: self._refresh(self.held if entry and intact else None, names), list)
-            self._engine.resume()
+            self._group.agree("undo", self._engine.resume, list)
         except Exception as error:
             self._in_service, self.tiles, self.writes = False, None, self.writes + 1
             return f"Going back failed too ({_cause(error)}): the engine is out of service until a sync succeeds."
@@ -215,11 +215,13 @@ class Live:
 
     def _resume(self) -> None:
         try:
-            self._engine.resume()
+            self._group.agree("install", self._engine.resume, list)
             self._in_service = True
         except Exception as error:
+            self.entry, self._in_service = None, False  # so that the next sync has something to do
             raise InstallError(
-                f"install: the weights are in place, but the engine did not resume: {_cause(error)}."
+                f"install: the weights are in place, but the engine did not resume: {_cause(error)}. It is out of "
+                "service until a sync succeeds."
             ) from error
 
     def close(self) -> None:

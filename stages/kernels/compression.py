@@ -39,7 +39,7 @@ def decompress(data: np.ndarray, method: str, size: int) -> np.ndarray:
     try:
         if method == "lz4":
             out = _lz4().decompress(data, size)
-        elif (declared := zstandard.frame_content_size(data)) == size:
+        elif (declared := zstandard.frame_content_size(data.data)) == size:
             out = _threads.decompressor.decompress(data)
         else:
             raise IntegrityError(f"a frame declares {declared:,} bytes where {size:,} belong")

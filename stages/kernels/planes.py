@@ -78,7 +78,7 @@ def gaps_of(positions: np.ndarray) -> np.ndarray:
 @kernel
 def to_positions(gaps: np.ndarray) -> int:
     """Turn gaps into positions, in place. Gives the end of the last, which the caller checks against the chunk."""
-    end = 0
+    end: Any = 0
     for at in range(len(gaps)):
         end += np.int64(gaps[at]) + 1
         gaps[at] = end - 1

@@ -9,7 +9,7 @@ from refit.pipeline.errors import ConfigError
 from refit.pipeline.history.manifest import Part
 from refit.pipeline.publishing.draft import Draft, Receipt
 from refit.pipeline.roles import Uploader
-from refit.pipeline.store import Buffer
+from refit.pipeline.store import Buffer, size_of
 
 
 class StoreUpload(Uploader):
@@ -25,7 +25,7 @@ class StoreUpload(Uploader):
     def _put(self, draft: Draft, objects: dict[str, list[Buffer]]) -> int:
         """Upload concurrently; gives the bytes."""
         context, sent = self._context, list[int]()
-        total = sum(memoryview(part).nbytes for parts in objects.values() for part in parts)
+        total = sum(size_of(*parts) for parts in objects.values())
 
         def put(key: str) -> None:
             sent.append(draft.put(context.store, key, objects[key]))

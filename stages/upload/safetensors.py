@@ -15,7 +15,7 @@ from refit.pipeline.geometry.tiles import TENSOR
 from refit.pipeline.history.keys import INDEX
 from refit.pipeline.history.manifest import Part
 from refit.pipeline.publishing.draft import Draft, Receipt
-from refit.pipeline.store import Buffer
+from refit.pipeline.store import Buffer, size_of
 from refit.stages.upload.objects import StoreUpload, check_size
 
 _ADLER = 65521
@@ -36,11 +36,11 @@ class SafetensorsUpload(StoreUpload):
             raise WeightsError("publish: a safetensors file cannot hold a tensor named '__metadata__'.")
         store = self._context.store
         try:
-            store.size(f"{draft.version}/{INDEX}")
+            store.size(f"{draft.folder}/{INDEX}")
         except MissingError:
             return
         raise ConflictError(
-            f"publish: {store.uri}/{draft.version} already exists, and this format keeps a version under its name. "
+            f"publish: {store.uri}/{draft.folder} already exists, and this format keeps a version under its name. "
             "Nothing was overwritten; choose another name."
         )
 
@@ -61,7 +61,7 @@ class SafetensorsUpload(StoreUpload):
                 for chunk in chunks[tensor]:
                     parts.append(records[chunk].data if records[chunk].nbytes else _no_change(_nbytes(draft, chunk)))
                     places.append((chunk, end))
-                    end += memoryview(parts[-1]).nbytes
+                    end += size_of(parts[-1])
                 kind = (
                     _kind(schema.dtypes[tensor], schema.shapes[tensor]) if draft.base is None else ("U8", [end - start])
                 )
@@ -73,7 +73,7 @@ class SafetensorsUpload(StoreUpload):
             head = struct.pack("<Q", len(text) + -len(text) % 8) + text + b" " * (-len(text) % 8)
             for chunk, offset in places:
                 table[chunk] = (len(objects), len(head) + offset, records[chunk].nbytes, seals[chunk])
-            objects[f"{draft.version}/{file}"] = [head, *parts]
+            objects[f"{draft.folder}/{file}"] = [head, *parts]
         metadata = {"checksum_format": "adler32"} if with_adler32 else {}
         if draft.base is not None:
             metadata |= {"compression_format": "zstd", "delta_encoding": "xor"}
