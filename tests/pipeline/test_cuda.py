@@ -1,0 +1,94 @@
+import pytest
+import torch
+
+import refit
+from refit.pipeline.dtypes import DTYPES
+from tests.weights import GRAPHS, assert_same_bits, blank, cloned, model, noise, step
+
+pytestmark = pytest.mark.gpu
+BASES = [(graph, [f"diff.base={base}"]) for graph in GRAPHS[:2] for base in ("host", "device")] + [("full", [])]
+
+
+@pytest.mark.parametrize(("graph", "chosen"), BASES)
+@pytest.mark.parametrize(("here", "there"), [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")])
+def test_weights_cross_between_devices_exactly(tmp_path, graph, chosen, here, there):
+    generator = torch.Generator().manual_seed(0)
+    weights = model(device=here) | {name: noise((9, 333), dtype, generator).to(here) for name, dtype in DTYPES.items()}
+    weights |= {"turned": torch.randn(70, 5000, device=here).t(), "scalar": torch.tensor(1.0, device=here)}
+    target = {name: tensor.to(there) for name, tensor in blank(weights).items()}
+    target["left"] = target["left"].t()
+    target["norm"] = target["norm"].cpu()  # an engine may keep some tensors on the host
+    overrides = (f"uri={tmp_path}", f"graph={graph}", "chunk_bytes=32768", *chosen)
+    with refit.subscriber(target, f"uri={tmp_path}") as receiver:
+        with refit.publisher(*overrides) as sender:
+            for seed, share in enumerate([0, 0.01, 0.01, 0.6, 0]):
+                step(weights, share, seed)
+                sender.publish(iter(weights.items()) if seed == 2 else weights)
+                receiver.sync()
+                assert_same_bits(target, weights)
+        with refit.publisher(*overrides) as restarted:
+            for seed in (7, 8):
+                assert (restarted.publish(step(weights, seed=seed)).base is None) == (graph == "full")
+        receiver.sync()
+    assert_same_bits(target, weights)
+
+
+@pytest.mark.parametrize("base", ["host", "device"])
+def test_stage_waits_for_other_streams_and_casts_on_the_device(tmp_path, base):
+    masters, side = {"w": torch.zeros(2048, 2048, device="cuda")}, torch.cuda.Stream()
+    target = {"w": torch.ones(2048, 2048, dtype=torch.bfloat16, device="cuda")}
+    with (
+        refit.publisher(f"uri={tmp_path}", "capture.dtype=bfloat16", f"diff.base={base}") as sender,
+        refit.subscriber(target, f"uri={tmp_path}") as receiver,
+    ):
+        for number in range(1, 4):
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(200_000_000)
+                masters["w"][::7].fill_(number + 0.001)
+                staged = sender.stage(masters)
+                expected = {"w": masters["w"].bfloat16()}
+                masters["w"].fill_(-1)
+            side.synchronize()
+            staged.publish()
+            receiver.sync()
+            assert_same_bits(target, expected)
+
+
+def test_a_captured_cuda_graph_sees_the_new_weights(tmp_path):
+    weights = model(device="cuda")
+    target, graph = blank(weights), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = target["left"] * 2
+    with refit.publisher(f"uri={tmp_path}") as sender, refit.subscriber(target, f"uri={tmp_path}") as receiver:
+        for seed in range(2):
+            sender.publish(step(weights, seed=seed))
+            receiver.sync()
+            graph.replay()
+            assert torch.equal(out, weights["left"] * 2)
+
+
+@pytest.mark.parametrize("share", [0.02, 0.9])
+def test_a_failed_install_is_undone_on_the_device_and_drift_is_repaired(tmp_path, share):
+    weights = model(device="cuda")
+    target = cloned(weights)
+
+    class Failing(refit.Engine):
+        own, failures = [refit.Shard(*item) for item in target.items()], ["v2"]
+
+        def shards(self, schema):
+            return self.own
+
+        def refresh(self, change):
+            if change.version in self.failures:
+                raise RuntimeError(self.failures.pop())
+
+    with refit.publisher(f"uri={tmp_path}") as sender, refit.subscriber(Failing(), f"uri={tmp_path}") as receiver:
+        sender.publish(weights)
+        receiver.sync()
+        sender.publish(step(weights, share))
+        with pytest.raises(refit.InstallError, match="wholly at v1"):
+            receiver.sync()
+        assert_same_bits(target, model())
+        target["right"][3, 3] += 1
+        assert receiver.sync().repaired == ("right",)
+    assert_same_bits(target, weights)

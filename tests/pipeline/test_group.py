@@ -1,0 +1,72 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from torch.distributed import HashStore
+
+import refit
+
+
+def on_ranks(size, work, timeout_s=60, store=None):
+    """Each rank's result or error."""
+    store = store or HashStore()
+    with ThreadPoolExecutor(size) as pool:
+        groups = [refit.Group(store, rank, size).channel("test", timeout_s) for rank in range(size)]
+        return [future.exception() or future.result() for future in [pool.submit(work, group) for group in groups]]
+
+
+def test_all_ranks_get_the_leaders_result_and_old_keys_are_cleared():
+    def work(group):
+        return [group.agree("sum", lambda n=n: group.rank + n, sum) for n in range(50)]
+
+    assert on_ranks(3, work, store=(store := HashStore())) == [[3 + 3 * n for n in range(50)]] * 3
+    assert store.num_keys() <= 3
+
+
+@pytest.mark.parametrize("culprit", [0, 2])
+def test_one_ranks_error_is_raised_on_all_and_the_group_goes_on(culprit):
+    def work(group):
+        def local():
+            if group.rank == culprit:
+                raise refit.StoreError("disk full")
+
+        with pytest.raises(refit.StoreError, match=rf"disk full \(on rank {culprit}\)"):
+            group.agree("publish", local, list)
+        return group.gather("next", group.rank)
+
+    assert on_ranks(3, work) == [[0, 1, 2]] * 3
+
+
+def test_an_error_of_the_users_stays_itself_on_its_own_rank():
+    found = on_ranks(2, lambda group: group.agree("stage", lambda: 1 // (1 - group.rank), list))
+    assert type(found[1]) is ZeroDivisionError
+    assert isinstance(found[0], refit.RefitError) and "rank 1 raised ZeroDivisionError" in str(found[0])
+
+
+@pytest.mark.parametrize(("late", "phrase"), [(2, r"rank\(s\) \[2\] of 3"), (0, "the leader")])
+def test_a_late_rank_is_named_and_gets_the_same_verdict(late, phrase):
+    given_up = threading.Event()
+
+    def work(group):
+        if group.rank == late:
+            assert given_up.wait(60)
+        with pytest.raises(refit.DeadlineError, match=phrase):
+            group.gather("publish", None)
+        given_up.set()
+        group.timeout_s = 60
+        return group.gather("next", group.rank)
+
+    assert on_ranks(3, work, timeout_s=0.5) == [[0, 1, 2]] * 3
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_rank_that_abstains_fails_the_others_without_waiting_for_them(culprit):
+    def work(group):
+        if group.rank == culprit:
+            group.abstain(refit.WeightsError("'left' is missing"))
+        else:
+            with pytest.raises(refit.WeightsError, match="'left' is missing"):
+                group.gather("publish", None)
+        return group.gather("next", group.rank)
+
+    assert on_ranks(3, work) == [[0, 1, 2]] * 3

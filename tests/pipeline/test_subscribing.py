@@ -1,0 +1,149 @@
+import threading
+
+import pytest
+import torch
+
+import refit
+from tests.weights import assert_same_bits, blank, cloned, model, step
+
+
+@pytest.fixture
+def uri(tmp_path):
+    return f"uri={tmp_path / 'run'}"
+
+
+@pytest.fixture
+def sender(uri):
+    with refit.publisher(uri) as publisher:
+        yield publisher
+
+
+def test_a_subscriber_may_open_before_anything_is_published(uri, sender):
+    with refit.subscriber(target := blank(model()), uri) as receiver:
+        assert receiver.sync() is None and receiver.version is None and not receiver.wait(0)
+        later = threading.Timer(0.1, lambda: [sender.publish(model(seed)) for seed in range(3)])
+        later.start()
+        assert receiver.sync("v2").version == receiver.version == "v2"
+        later.join()
+        assert_same_bits(target, model(1))
+        assert receiver.wait(0) and receiver.sync().version == "v3"
+        assert receiver.sync() is None and receiver.sync("v3") is None
+
+
+def test_waiting_for_a_version_ends_at_the_deadline(uri, sender):
+    sender.publish(model())
+    with (
+        refit.subscriber(model(), uri, "timeout_s=0.2") as receiver,
+        pytest.raises(refit.DeadlineError, match=r"'v9'.*v1"),
+    ):
+        receiver.sync("v9")
+
+
+def test_staging_writes_nothing_and_an_update_installs_once(uri, sender):
+    sender.publish(model())
+    with refit.subscriber(target := model(1), uri) as receiver:
+        update = receiver.stage()
+        assert (update.version, receiver.version) == ("v1", None)
+        assert_same_bits(target, model(1))
+        report = update.install()
+        assert 0 < report.pause_seconds < report.seconds
+        with pytest.raises(refit.ConflictError, match="already installed"):
+            update.install()
+    assert_same_bits(target, model())
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"),
+    [
+        ({"left": torch.zeros(64, 32).bfloat16()}, "'left' is BF16 (64, 32) here and BF16 (64, 64) there"),
+        ({"left": torch.zeros(64, 64).half()}, "'left' is F16 (64, 64) here"),
+        ({"extra": torch.zeros(1)}, "'extra' is not in it"),
+        ({"norm": None}, "'norm' has no place here"),
+        ({"norm": torch.zeros(1).bfloat16().expand(64)}, "'norm' is an expanded view"),
+        ({"norm": torch.zeros(64, dtype=torch.bfloat16, device="meta")}, "meta device"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_named_and_left_alone(uri, sender, change, phrase):
+    sender.publish(model())
+    target = {name: tensor for name, tensor in (model(1) | change).items() if tensor is not None}
+    with pytest.raises(refit.WeightsError) as caught, refit.subscriber(target, uri) as receiver:
+        receiver.sync()
+    assert phrase in str(caught.value)
+    assert torch.equal(target["embed"], model(1)["embed"])
+
+
+def test_an_update_is_refused_once_its_base_has_moved(uri, sender):
+    weights = model()
+    sender.publish(weights)
+    with refit.subscriber(target := cloned(weights), uri) as receiver:
+        receiver.sync()
+        sender.publish(step(weights))
+        first, second = receiver.stage(), receiver.stage()
+        first.install()
+        with pytest.raises(refit.ConflictError, match="another update"):
+            second.install()
+
+        sender.publish(step(weights, seed=2))
+        update = receiver.stage()
+        target["left"] = target["left"].clone()
+        with pytest.raises(refit.ConflictError, match="moved or replaced"):
+            update.install()
+        assert receiver.version == "v2" and receiver.sync().version == "v3"
+    assert_same_bits(target, weights)
+
+
+@pytest.mark.parametrize("back_end", ["numba", "torch"])
+def test_weights_changed_between_stage_and_install_are_noticed(uri, sender, back_end):
+    weights = model()
+    sender.publish(weights)
+    with refit.subscriber(target := cloned(weights), uri, f"install.backend={back_end}") as receiver:
+        receiver.sync()
+        sender.publish(step(weights))
+        update = receiver.stage()
+        target["left"].neg_()
+        meddled = cloned(target)
+        with pytest.raises(refit.ConflictError, match="changed between stage and install"):
+            update.install()
+        assert receiver.version is None
+        assert_same_bits(target, meddled)
+        assert receiver.sync().repaired == ("left",)
+    assert_same_bits(target, weights)
+
+
+def test_check_result_proves_in_the_pause_what_the_patch_does_not_touch(uri, sender):
+    weights = model()
+    sender.publish(weights)
+    with refit.subscriber(target := cloned(weights), uri, "install.check_result=true") as receiver:
+        receiver.sync()
+        step({"left": weights["left"]})
+        sender.publish(weights)
+        update = receiver.stage()
+        target["right"].neg_()
+        with pytest.raises(refit.InstallError, match="'right'"):
+            update.install()
+
+
+def test_without_check_base_only_a_named_sync_of_the_held_version_finds_drift(uri, sender):
+    weights = model()
+    sender.publish(weights)
+    with refit.subscriber(target := cloned(weights), uri, "install.check_base=false") as receiver:
+        receiver.sync()
+        target["right"].neg_()
+        step({"left": weights["left"]})
+        sender.publish(weights)
+        assert receiver.sync().repaired == ()
+        assert receiver.sync("v2").repaired == ("right",)
+    assert_same_bits(target, weights)
+
+
+@pytest.mark.parametrize("back_end", ["numba", "torch"])
+def test_weights_made_in_inference_mode_and_parameters_that_need_gradients_are_written(uri, sender, back_end):
+    weights = model()
+    with torch.inference_mode():
+        target = blank(weights)
+    target["left"] = torch.nn.Parameter(torch.zeros_like(weights["left"]))
+    with refit.subscriber(target, uri, f"install.backend={back_end}") as receiver:
+        for _ in range(2):
+            sender.publish(step(weights))
+            receiver.sync()
+    assert_same_bits(target, weights)
