@@ -8,7 +8,7 @@ Trainers and generators reach it with announce=grpc control.address=HOST:PORT. M
 
 import resource
 import signal
-import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,8 +25,6 @@ def run(config: DictConfig) -> None:
     state = Path(config.state or f"refit-control-{address.port}.sqlite").expanduser().absolute()
     with suppress(ValueError, OSError):  # each generator holds a socket, and the usual soft limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    stop = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())
     with Server(
         str(address),
         state=state,
@@ -39,9 +37,11 @@ def run(config: DictConfig) -> None:
         max_message_bytes=config.max_message_bytes,
         forget_after_s=config.forget_after_s,
     ) as server:
+        stops: list[int] = []
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda number, _: stops.append(number))
         print(f"Serving on {server.address}, with its state in {state}", flush=True)
         if server.metrics_address:
             print(f"Metrics at http://{server.metrics_address}/metrics", flush=True)
-        with suppress(KeyboardInterrupt):
-            while not stop.wait(1.0):  # a signal that another thread received is handled only between waits
-                pass
+        while not stops:
+            time.sleep(0.2)

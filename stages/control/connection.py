@@ -47,7 +47,7 @@ class Connection:
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
         self._methods: dict[str, Any] = {}
-        self._closed = False
+        self.closed = False
 
     def call(
         self, method: str, request: Message, timeout_s: float, *, retry: bool = False, service: Service = CONTROL
@@ -98,7 +98,7 @@ class Connection:
 
     def close(self) -> None:
         with self._lock:
-            channel, self._channel, self._closed = self._channel, None, True
+            channel, self._channel, self.closed = self._channel, None, True
         if channel is not None:
             channel.close()
 
@@ -110,7 +110,7 @@ class Connection:
         path = f"/{service.name}/{method.name}"
         try:
             with self._lock:
-                if self._closed:
+                if self.closed:
                     raise ValueError
                 if path not in self._methods:
                     channel = self._channel = self._channel or self._open()

@@ -59,6 +59,7 @@ class Keeper:
             with self._turn:
                 rest_s = min(self._period_s, RETRY_S) if self._failing else self._period_s
                 self._turn.wait_for(lambda: self._asked > self._done, rest_s)
+                self._stopping |= self._connection.closed
                 asked, stopping = self._asked, self._stopping
             if action := self._last if stopping else self._step:
                 self._attempt(action)

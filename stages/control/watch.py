@@ -51,7 +51,7 @@ class Watch:
         while True:
             try:
                 with self._changed:
-                    if self._closed.is_set():
+                    if self._closed.is_set() or self._connection.closed:
                         return
                     self._call = self._connection.stream("Watch", pb.Run(run=self._run))
                 for newest in self._call:

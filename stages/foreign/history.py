@@ -123,7 +123,7 @@ class ForeignHistory(History):
         seed, head = self._seed[0], "lm_head.weight"
         if head not in seed or (head in tensors and not self._mirror.is_seeds(head)):
             return {}
-        return {head: name for name, tensor in seed.items() if name != head and tensor is seed[head]}
+        return next(({head: name} for name, tensor in seed.items() if name != head and tensor is seed[head]), {})
 
     def _read_files(self) -> None:
         """Config and tokenizer: those beside the whole version, if it has any, over the seed's."""

@@ -12,7 +12,7 @@ import numpy as np
 from refit.pipeline.dtypes import DTYPES
 from refit.pipeline.errors import FormatError, IntegrityError
 from refit.pipeline.history.keys import INDEX
-from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES
+from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, MAX_MODEL_BYTES
 from refit.pipeline.store import Listed, Store
 
 ENCODINGS, CHECKSUMS = ("xor", "overwrite"), ("adler32", "xxh3-128", "blake3")
@@ -70,7 +70,7 @@ class _Index(msgspec.Struct):
 
 class _Entry(msgspec.Struct):
     dtype: str
-    shape: tuple[_Count, ...]
+    shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=64)]
     data_offsets: tuple[_Count, _Count]
 
 
@@ -138,6 +138,8 @@ def spans_of(store: Store, key: str, names: list[str] | None, version: Stored) -
         # A file counts 4-bit values, and torch pairs of them.
         shape = (*entry.shape[:-1], entry.shape[-1] // 2) if entry.dtype == "F4" and entry.shape else entry.shape
         first, end = entry.data_offsets
+        if prod(length or 1 for length in shape) > MAX_MODEL_BYTES:
+            raise IntegrityError(f"{where} is damaged: {name!r} has the shape {shape}.")
         if end - first != prod(shape) * DTYPES[entry.dtype].itemsize or start + end > size:
             raise IntegrityError(f"{where} is cut off or damaged: the bytes of {name!r} are not all there.")
         spans.append(Span(name, entry.dtype, shape, start + first, end - first, checksums.get(name)))

@@ -4,7 +4,7 @@ from refit.pipeline.announcer import Reserved
 from refit.pipeline.context import Context
 from refit.pipeline.entry import Entry
 from refit.pipeline.errors import ConfigError, ConflictError, MissingError, StoreError
-from refit.pipeline.history.keys import INDEX
+from refit.pipeline.history.keys import INDEX, version_name
 from refit.pipeline.history.log import Log
 from refit.pipeline.store import check_key
 from refit.protos import modelexpress_pb2 as pb
@@ -34,11 +34,17 @@ class Recorder:
         """What the server's record, if there is one, asks of a version that can be whole or a delta on `base`."""
         try:
             record = self.registry.get(version, COURTESY_S)
+            seed = self.registry.get(base, COURTESY_S) if base == "v0" else None
         except StoreError:
             if self._orchestrated:  # its record may name another folder
                 raise
             return None
         if record is None:
+            if seed is not None and not self._is_our_seed(seed):
+                raise ConflictError(
+                    f"publish: on {self.registry.connection.address}, the seed's id 'v0' belongs to the model "
+                    f"{seed.model_name!r}. Give that as announce.model if it is this one; else publish without seed=."
+                )
             return None
         where, uri = f"publish: {version!r} on {self.registry.connection.address}", record.object_storage.uri
         if record.state != STAGING or record.model_name != (self._model or record.model_name):
@@ -47,14 +53,14 @@ class Recorder:
                 "that server, so give another with publish(version=...)."
             )
         folder = uri.removeprefix(self._prefix).removesuffix(f"/{INDEX}")
-        if uri != f"{self._prefix}{folder}/{INDEX}" or folder.startswith("_refit"):
+        if uri != f"{self._prefix}{folder}/{INDEX}" or "/" in folder or folder[:1] in "._":
             raise ConfigError(f"{where} has the URI {uri!r}; it must be {self._prefix}FOLDER/{INDEX}.")
         if record.payload_format != WHOLE and (record.payload_format, record.base_version_id) != (DELTA, base):
             asked = f"a delta on {record.base_version_id!r}" if record.payload_format == DELTA else "a direct transfer"
             able = f"a delta on {base!r} or a whole checkpoint" if base else "only a whole checkpoint"
             raise ConfigError(f"{where} is recorded as {asked}, and this publisher can now write {able}.")
         self._orchestrated = True
-        return Reserved(check_key(folder), whole=record.payload_format == WHOLE)
+        return Reserved(version_name(folder, self._prefix), whole=record.payload_format == WHOLE)
 
     def record(self, entry: Entry) -> None:
         self._newest = entry
@@ -71,6 +77,10 @@ class Recorder:
     def close(self) -> None:
         if self._keeper:
             self._keeper.stop()
+
+    def _is_our_seed(self, record: pb.WeightVersion) -> bool:
+        """Runs of one model may share a seed's record, as nothing is stored behind it."""
+        return record.model_name == self._model if self._model else record.object_storage.uri.startswith(self._prefix)
 
     def _catch_up(self) -> None:
         newest = self._newest
@@ -114,7 +124,8 @@ class Recorder:
             self.registry.create(model, entry.version, kind, entry.parent, self._prefix + key)
             return
         uri = record.object_storage.uri
-        if not uri.startswith(self._prefix) or record.base_version_id != (entry.parent or ""):
+        ours = self._is_our_seed(record) if seed else uri.startswith(self._prefix)
+        if not ours or record.base_version_id != (entry.parent or ""):
             raise ConflictError(f"the server has another version of that id, at {uri!r}.")
         if not seed:
             self._store.size(check_key(uri.removeprefix(self._prefix)))

@@ -31,7 +31,10 @@ def create_version(db: Database, request: pb.Version) -> pb.Version:
             f"entry {known.number} of run {known.run!r} is already {known.name!r}. Give each history its own run=.",
             Code.ALREADY_EXISTS,
         )
-        db.run("DELETE FROM versions WHERE run = ? AND number >= ?", request.run, request.number)
+    # Records that are not lower, yet older, are of a history that was deleted. So are the generators that have gone.
+    superseded = "DELETE FROM versions WHERE run = ? AND number >= ? AND committed_s < ?"
+    if db.run(superseded, request.run, request.number, request.committed_s):
+        db.run("DELETE FROM workers WHERE run = ? AND (closed OR expires <= ?)", request.run, db.now)
     values = (request.run, request.number, request.name, request.digest, request.state, request.committed_s)
     db.run("INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?)", *values)
     db.changed_runs.add(request.run)

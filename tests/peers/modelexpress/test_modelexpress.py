@@ -10,6 +10,7 @@ import pytest
 import torch
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from modelexpress_rl import refit_pb2
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import refit
 from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, MissingError
@@ -115,7 +116,7 @@ def test_we_follow_an_orchestrators_ids_uris_and_formats(setup, tmp_path):
     ):
         for number, weights in enumerate(VERSIONS[1:], 1):
             base = None if number == 3 else uid
-            uid = orchestrator.create(None, base, f"step={number}/hf")
+            uid = orchestrator.create(None, base, f"step={number}")
             assert publisher.publish(weights, version=uid).base == base
             assert bits(generator.sync(uid)) == bits(weights)
             assert (subscriber.sync().version, bits(target)) == (uid, bits(weights))
@@ -131,10 +132,16 @@ def test_a_record_that_we_cannot_honour_stops_the_publish_before_any_write(setup
         for uid, error, complaint in (
             (neighbour.create("outside", "v0"), ConfigError, f"must be {setup.uri}/FOLDER"),
             (orchestrator.create("forked", "taken"), ConfigError, "a delta on 'taken'"),
+            (orchestrator.create("deep", "v0", "a/b"), ConfigError, f"must be {setup.uri}/FOLDER"),
             ("taken", ConflictError, "already a version"),
         ):
             with pytest.raises(error, match=complaint):
                 publisher.publish(VERSIONS[1], version=uid)
+    with (
+        refit.publisher(*ours(replace(setup, model="other"), "graph=xor_delta")) as other,
+        pytest.raises(ConflictError, match="'v0' belongs to the model 'org/model'"),
+    ):
+        other.publish(VERSIONS[1])
     with refit.publisher(*ours(setup)) as sparse, pytest.raises(ConfigError, match="graph=xor_delta"):
         sparse.publish(VERSIONS[1])
     client, prefix = servers.s3_client(setup.storage()["endpoint_url"]), setup.uri.rpartition("/")[2]
@@ -206,3 +213,20 @@ def test_versions_from_two_ranks_are_exact_in_both_directions(setup, tmp_path):
         for number in range(1, ranks.COUNT + 1):
             subscriber.sync(f"their-{number}")
             assert bits(target) == bits(generator.sync(f"v{number}")) == bits(VERSIONS[number])
+
+
+def test_a_transformers_model_takes_its_deltas_and_gives_the_trainers_logits(setup, tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=64, tie_word_embeddings=True, **sizes)
+    trained, served = (LlamaForCausalLM(config).bfloat16().eval() for _ in range(2))
+    trained.save_pretrained(tmp_path / "llama")
+    setup, weights = replace(setup, seed=tmp_path / "llama"), dict(trained.named_parameters())
+    with torch.no_grad(), Orchestrator(setup) as orchestrator, Trainer(setup, weights) as trainer:
+        for tensor in weights.values():
+            tensor.view(-1)[::7] *= 1.5
+        trainer.stage(orchestrator.create("v1", "v0"), weights).publish()
+    with refit.subscriber(served, f"uri={setup.uri}", f"seed={setup.seed}") as subscriber:
+        subscriber.sync()
+    prompt = torch.arange(8)[None]
+    assert bits(served.state_dict()) == bits(trained.state_dict())
+    assert torch.equal(served(prompt).logits, trained(prompt).logits)

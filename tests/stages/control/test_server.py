@@ -55,13 +55,17 @@ def test_late_and_repeated_announcements_do_not_move_the_newest_back(control, ru
         assert control.status(run).number == 3
 
 
-def test_a_history_that_starts_again_replaces_the_old_one(control, run):
-    for number in (1, 2, 3):
+@pytest.mark.parametrize("kept", [(1, 2, 3), (8, 9)])
+def test_a_history_that_starts_again_replaces_the_old_one_and_its_departed_generators(control, run, kept):
+    for number in kept:
         control.announce(run, entry(number))
+    with control.worker(run, "old", "generator") as old:
+        old.acknowledge(Standing("old", "v1", 1))
+    eventually(lambda: control.status(run).generators[0].state == "closed")
     control.announce(run, entry(1, "fresh", time_s=100))
     with pytest.raises(ConflictError, match="its own run="):
         control.announce(run, entry(1))
-    assert control.status(run).newest == "fresh"
+    assert (control.status(run).newest, control.status(run).generators) == ("fresh", ())
 
 
 def test_an_announcement_wakes_a_watcher_once_and_only_in_its_run(control, run):

@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import shutil
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import torch.distributed as dist
 import zstandard
 
 import refit
+from refit.pipeline.cli.main import main
 from refit.pipeline.errors import FormatError, IntegrityError, MissingError, StoreError, WeightsError
 from tests.faults import Faults
 from tests.stages.foreign.writers import (
@@ -250,10 +252,43 @@ def test_two_generator_ranks_each_take_their_own_rows(root, overrides):
 
 
 def test_the_config_beside_a_whole_version_replaces_the_seeds(root, overrides, tmp_path):
-    from refit.pipeline.cli.main import main
-
     write_whole(root / "weight_v000001", VERSIONS[1])
     (root / "weight_v000001" / "config.json").write_text('{"new": 1}')
     slime_delta(root, 2, VERSIONS)
-    main(["pull", *overrides, f"out={tmp_path / 'out'}"])
+    assert main(["pull", *overrides, f"out={tmp_path / 'out'}"]) == 0
     assert json.loads((tmp_path / "out" / "config.json").read_text()) == {"new": 1}
+
+
+@pytest.mark.parametrize("encoding", ["xor", "overwrite"])
+def test_tensors_that_span_many_blocks_or_none_are_exact(root, tmp_path, encoding):
+    old = {"large": torch.zeros(1_100_001, dtype=torch.int16), "empty": torch.zeros(0, 3), "flag": torch.tensor([True])}
+    new = {name: tensor.clone() for name, tensor in old.items()}
+    new["large"][::524_287] = -1
+    write_whole(root / "weight_v000001", old)
+    slime_delta(root, 2, [None, old, new], encoding)
+    target = {name: torch.ones_like(tensor) for name, tensor in old.items()}
+    with refit.subscriber(target, f"uri={root}", "chunk_bytes=300000") as subscriber:
+        subscriber.sync()
+    assert bits(target) == bits(new)
+
+
+def test_a_random_change_to_any_stored_byte_gives_our_error_or_the_exact_weights(root, target, overrides):
+    write_whole(root / "v1", VERSIONS[1], "adler32")
+    write_delta(root / "v2", "v2", "v1", VERSIONS[1], VERSIONS[3])
+    chance, files, refused = random.Random(0), sorted(root.glob("*/*.safetensors")), 0
+    with refit.subscriber(target, *overrides) as subscriber:
+        for trial in range(150):
+            file = chance.choice(files)
+            sound = file.read_bytes()
+            at = chance.randrange(len(sound))
+            file.write_bytes(sound[:at] + bytes([sound[at] ^ 1 << chance.randrange(8)]) + sound[at + 1 :])
+            for index in root.glob(f"*/{INDEX}"):  # so that both versions count as written anew
+                os.utime(index, (trial, trial))
+            try:
+                subscriber.sync()
+            except refit.RefitError:
+                refused += 1
+            else:
+                assert bits(target) == bits(VERSIONS[3])
+            file.write_bytes(sound)
+    assert refused > 100

@@ -22,7 +22,7 @@ CHECKSUMS = {
 
 
 def raw(tensor: torch.Tensor) -> bytes:
-    return bytes(tensor.contiguous().clone().untyped_storage())
+    return tensor.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
 
 
 def bits(weights) -> dict:
@@ -59,9 +59,10 @@ def save(folder: Path, weights) -> Path:
 
 
 def encode(encoding: str, old: bytes, new: bytes) -> bytes:
+    difference = np.frombuffer(old, np.uint8) ^ np.frombuffer(new, np.uint8)
     if encoding == "xor":
-        return bytes(a ^ b for a, b in zip(old, new, strict=True))
-    offsets = [offset for offset in range(len(new)) if old[offset] != new[offset]]
+        return difference.tobytes()
+    offsets = np.flatnonzero(difference).tolist()
     return struct.pack(f"<{1 + len(offsets)}I", len(offsets), *offsets) + bytes(new[offset] for offset in offsets)
 
 
