@@ -83,7 +83,8 @@ def main_config(name: str, config_dir: str | None) -> str:
         raise ConfigError(f"There is no config {name!r} in {config_dir or 'reach'}. Give --config-dir its folder.")
     if name.removesuffix(".yaml") == "config":
         raise ConfigError(f"Refit's own config is called config too. Give {config_dir}/config.yaml another name.")
-    includes_ours = {"config", "/config"} & set(map(str, source.load_config(name).config.get("defaults") or ()))
+    defaults = OmegaConf.select(source.load_config(name).config, "defaults") or ()
+    includes_ours = {"config", "/config"} & set(map(str, defaults))
     ConfigStore.instance().store(_ROOT, {"defaults": [name] if includes_ours else ["config", name]}, provider="refit")
     return _ROOT
 
@@ -91,17 +92,21 @@ def main_config(name: str, config_dir: str | None) -> str:
 def check_keys(config: DictConfig, overrides: Sequence[str]) -> None:
     """Hydra lets a YAML file add any key, so a misspelt one would silently do nothing."""
     values: Any = OmegaConf.to_container(config)
-    if isinstance(values.get("experiment"), dict):
+    if values.get("experiment"):
         raise ConfigError("config: an experiment's file must start with the line `# @package _global_`.")
     added, known, text = {own.partition("=")[0].lstrip("+") for own in overrides}, _known_keys(), repr(values)
     for key in _dotted(values):
-        if key in known or any(f"{own}.".startswith(f"{key}.") for own in added) or f"${{{key}" in text:
+        if key in known or any(f"{own}.".startswith(f"{key}.") for own in added) or _is_used(key, text):
             continue
         if close := difflib.get_close_matches(key, known, 1, 0.8):
             raise ConfigError(f"config: a YAML file sets {key}, which nothing reads. Did you mean {close[0]}?")
         if "." in key:
             raise ConfigError(f"config: a YAML file sets {key}, which nothing reads. Remove it.")
         logging.getLogger("refit").warning("A YAML file sets %s, which nothing reads.", key)
+
+
+def _is_used(key: str, text: str) -> bool:
+    return re.search(rf"\$\{{(oc\.\w+:)?{re.escape(key)}\b", text) is not None
 
 
 def _dotted(values: dict[Any, Any]) -> Iterator[str]:
@@ -114,7 +119,7 @@ def _dotted(values: dict[Any, Any]) -> Iterator[str]:
 @cache
 def _known_keys() -> frozenset[str]:
     """One file may serve several commands, so the keys of all count."""
-    conf, known = Path(__file__).parents[1] / "conf", {"hydra"}
+    conf, known = Path(__file__).parents[1] / "conf", {"hydra", "experiment"}
     for path in conf.rglob("*.yaml"):
         group, text = path.relative_to(conf).parts[0], path.read_text(encoding="utf-8")
         values = yaml.safe_load(text) or {}
@@ -131,8 +136,8 @@ def _read(path: Path) -> str:
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise ConfigError(f"{path}, line {line} is not UTF-8 text. Save the file as UTF-8.") from None
+        number = data[: error.start].count(b"\n") + 1
+        raise ConfigError(f"{path}, line {number} is not UTF-8 text. Save the file as UTF-8.") from None
     lines = re.split(r"\r\n|\r|\n", text.removesuffix("\x1a"))
     lines = [line.rstrip() for line in lines]
     for number, line in enumerate(lines, 1):

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import io
 import logging
 import os
 import sys
@@ -18,6 +19,8 @@ from refit.pipeline.errors import ConfigError, RefitError
 def main(arguments: Sequence[str] | None = None) -> int:
     """The exit status: 0, 1 for a failure, 2 for a mistake in the command line or the config, 130 if interrupted."""
     secrets: set[str] = set()  # filled as they become known
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an accent must not fail a command in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _logging(secrets):
             _dispatch(list(sys.argv[1:] if arguments is None else arguments), secrets)

@@ -39,6 +39,8 @@ class DirectoryStore:
     def __init__(self, uri: str | os.PathLike[str], fsync: bool = True) -> None:
         self.uri = os.fspath(uri)
         self.path = local_path(self.uri)
+        if not isinstance(fsync, bool):
+            raise ConfigError(f"store.fsync is {fsync!r}; it must be true or false.")
         self.fsync = fsync
 
     def __repr__(self) -> str:

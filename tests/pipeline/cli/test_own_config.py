@@ -1,5 +1,7 @@
 """A user's own YAML files and stages, through the command line."""
 
+import os
+import subprocess
 import sys
 
 import pytest
@@ -134,6 +136,13 @@ def test_yaml_as_people_save_it_means_the_same(tmp_path, saved):
     config = yaml.safe_load(ok("graph", "-cd", tmp_path / "my conf=é,[1]", "experiment=mine", "--cfg", "job"))
     assert (config["uri"], config["retention"]["keep"]) == ("/data/été", 5)
     assert config["encode"]["_target_"].endswith("XorZstdEncode")
+
+
+def test_accents_do_not_fail_a_command_in_an_ascii_locale(tmp_path):
+    write(tmp_path, "experiment/mine", RECIPE)
+    command = [sys.executable, "-m", "refit.pipeline.cli", "graph", "-cd", tmp_path, "experiment=mine", "--cfg", "job"]
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert rb"uri: /data/\xe9t\xe9" in subprocess.check_output(command, env=ascii_only, timeout=120)
 
 
 def test_the_python_api_reads_a_users_yaml_in_the_same_way(tmp_path):
