@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import itertools
-import socket
 import threading
 import uuid
 from collections.abc import Callable, Mapping
@@ -42,13 +41,13 @@ class MonarchLauncher(Launcher):
             actor, loop = _prepare()
             name = f"{_MARK}{uuid.uuid4().hex[:8]}"
             if self.shape is not None:
-                procs, alone = self.mesh.slice(**coordinates), self.mesh.host_mesh.size() == 1
+                procs = self.mesh.slice(**coordinates)
             else:
                 hosts = _import().this_host() if self.mesh is None else self.mesh
                 every = points(hosts.sizes)
                 host = hosts.slice(**every[next(self._turns) % len(every)])
-                procs, alone = host.spawn_procs(dict(within), name=name), True
-            actors = procs.spawn(name, actor, alone)
+                procs = host.spawn_procs(dict(within), name=name)
+            actors = procs.spawn(name, actor, LOOPBACK if self.mesh is None else None)
         ranks = [actors.slice(**point) for point in points(within)]
         return _Actors(loop, ranks, owned=procs if self.shape is None else actors)
 
@@ -70,8 +69,8 @@ def _prepare() -> tuple[type, asyncio.AbstractEventLoop]:
     monarch = _import()
 
     class RankActor(monarch.Actor):  # type: ignore[name-defined]
-        def __init__(self, on_one_host: bool) -> None:
-            self._rank = Rank(LOOPBACK if on_one_host else socket.gethostbyname(socket.gethostname()))
+        def __init__(self, host: str | None) -> None:
+            self._rank = Rank(host)
 
         @monarch.concurrent_endpoint
         async def submit(self, message: bytes) -> bytes:
@@ -81,7 +80,8 @@ def _prepare() -> tuple[type, asyncio.AbstractEventLoop]:
 
     def hook(failure: Any) -> None:
         # Monarch's default ends the driver. Our ranks' deaths reach us as failed calls; other faults are not ours.
-        if _MARK not in failure.mesh_name:
+        # Monarch's own log forwarder fails with any process, and says nothing that the actors there do not.
+        if not failure.mesh_name.startswith((_MARK, "logger-")) and _MARK not in failure.report():
             theirs(failure)
 
     monarch.unhandled_fault_hook = hook

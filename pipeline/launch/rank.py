@@ -43,9 +43,12 @@ class Place:
 
 
 class Rank:
-    """Runs the driver's functions, each with this object as its first argument. `host` is how its peers reach it."""
+    """Runs the driver's functions, each with this object as its first argument.
 
-    def __init__(self, host: str = LOOPBACK) -> None:
+    `host` is the address at which other hosts reach this one; None for whatever its name resolves to.
+    """
+
+    def __init__(self, host: str | None = LOOPBACK) -> None:
         self.worker: Any = None
         self._host = host
         self._store: dist.Store | None = None
@@ -67,25 +70,19 @@ class Rank:
         except BaseException as error:  # a sys.exit() in user code is its error too
             return cloudpickle.dumps((None, _Failure.of(error)))
 
-    def identify(self) -> int:
-        return os.getpid()
+    def identify(self) -> tuple[int, object]:
+        """This process's id, and a value that is equal for ranks on one host."""
+        return os.getpid(), (socket.gethostname(), self._host)
 
-    def listen(self, timeout_s: float) -> tuple[str, int]:
-        """On the first rank: open the replica's key-value store, on `host` alone."""
-        listener = socket.create_server(
-            (self._host, 0), family=socket.AF_INET6 if ":" in self._host else socket.AF_INET
-        )
-        port = listener.getsockname()[1]
-        timeout = timedelta(seconds=timeout_s)
+    def listen(self, on_one_host: bool, timeout_s: float) -> tuple[str, int]:
+        """On the first rank: open the replica's key-value store, on one address and not on all of the host's."""
+        host = LOOPBACK if on_one_host else self._host or socket.gethostbyname(socket.gethostname())
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port, timeout = listener.getsockname()[1], timedelta(seconds=timeout_s)
         self._store = dist.TCPStore(
-            self._host,
-            port,
-            is_master=True,
-            timeout=timeout,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
+            host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-        return self._host, port
+        return host, port
 
     def build(
         self,

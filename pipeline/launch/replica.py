@@ -90,8 +90,10 @@ class Replica:
         settle(self._ranks, lambda: launcher.place(self.coordinates, self._within))
         self._ranks.result()
         timeout_s = self._supervision.call_timeout_s
-        self.pids = self.run(Lane.SERVE, Rank.identify)
-        [address] = self.submit(Lane.SERVE, {0: request(Lane.SERVE, Rank.listen, timeout_s)}).result()
+        pids, hosts = zip(*self.run(Lane.SERVE, Rank.identify), strict=True)
+        self.pids = list(pids)
+        listen = request(Lane.SERVE, Rank.listen, len(set(hosts)) == 1, timeout_s)
+        [address] = self.submit(Lane.SERVE, {0: listen}).result()
         build = partial(request, Lane.SERVE, Rank.build, factory, self.name, self.points)
         built = self.submit(Lane.SERVE, {rank: build(rank, address, timeout_s) for rank in range(len(self.points))})
         built.result()

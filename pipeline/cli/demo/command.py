@@ -111,7 +111,7 @@ def _summary(steps: Sequence[Step]) -> str:
         before, after = (fmean(step.reward for step in some) for some in (steps[:part], steps[-part:]))
         sent = fmean(step.report.wire_bytes for step in later)
         lines += [
-            f"Mean reward: {before:.3f} in the first {count(part, 'step')}, {after:.3f} in the last.",
+            f"Mean reward: {before:.3f} at the start, {after:.3f} at the end ({count(part, 'step')} each).",
             f"After the first, a step sent {size(sent)} on average: {share(sent, total)} of the {size(total)} model.",
         ]
     return "\n".join(lines)

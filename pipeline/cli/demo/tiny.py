@@ -63,4 +63,4 @@ class TinyDecoder(nn.Module):
         x = self.embed_tokens(tokens) + self.embed_positions(torch.arange(start, start + tokens.shape[1]))
         for layer, block in enumerate(self.layers):
             x = block(x, cache, layer)
-        return self.lm_head(self.norm(x)), cache
+        return self.lm_head(self.norm(x)), {} if self.training else cache
