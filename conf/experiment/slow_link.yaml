@@ -1,0 +1,6 @@
+# @package _global_
+# For a publisher behind a slow link: the fewest bytes for each step, and few whole snapshots.
+defaults:
+  - override /encode: compact
+snapshot:
+  every: 256
