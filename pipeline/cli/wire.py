@@ -97,7 +97,7 @@ class _Side:
 
     def hashes(self) -> set[str]:
         copies = [self._weights] if self._trains else self._targets.values()
-        return {"".join(xxhash.xxh3_64_hexdigest(integers(t).numpy()) for t in copy.values()) for copy in copies}
+        return {"".join(xxhash.xxh3_64_hexdigest(integers(t).numpy().data) for t in copy.values()) for copy in copies}
 
     def idle(self, seconds: float) -> float:
         """The share of a core that this process uses, with all its agents, heartbeats and children."""
@@ -142,7 +142,7 @@ def measure(
 def _rounds(mesh: Mesh, steps: int) -> dict[str, list[dict[str, float]]]:
     trainer, generator = mesh.slice(side=0), mesh.slice(side=1)
     _call(generator, "connect", *_call(trainer, "endpoint"))
-    samples = defaultdict(list)
+    samples: dict[str, list[dict[str, float]]] = defaultdict(list)
     for _ in range(steps + 2):
         _call(trainer, "step")
         samples["bare read"] += _call(generator, "read_bare")

@@ -10,7 +10,7 @@ from typing import Self, TypeAlias
 
 from refit.pipeline.context import Context
 from refit.pipeline.entry import Entry
-from refit.pipeline.errors import ConfigError, MissingError, RefitError
+from refit.pipeline.errors import ConfigError, DeadlineError, MissingError, RefitError, StoreError
 from refit.pipeline.history.history import History
 from refit.pipeline.memory.digest import fingerprint
 from refit.pipeline.roles import Transferer
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _Install: TypeAlias = Callable[[Sequence[Leg]], Patch]
 _STORE = "store"
 _SOURCES = (PEER, TRAINER, _STORE)
+_PATIENCE = 0.75  # of timeout_s, for a trainer: over the half that it may spend on slow readers
 _HEALING_S = 5.0  # a trainer replaces its lost serving process in about a second
 
 
@@ -79,7 +80,7 @@ class NixlTransfer(Transferer):
         return self.store.history(own) if self.store else own
 
     def __call__(self, request: Request) -> Iterator[Route]:
-        link, deadline = self._link, time.monotonic() + request.context.timeout_s
+        link, deadline = self._link, time.monotonic() + request.context.timeout_s * _PATIENCE
         if link is None:
             yield from self.store(request) if self.store else [_no_store]
             return
@@ -114,7 +115,7 @@ class NixlTransfer(Transferer):
         try:
             if len(request.site.memory.tiles):
                 link.discovery.peer(request.target.entry, self._boxes_of(request.site).layout, link.broken)
-        except MissingError:
+        except (StoreError, DeadlineError):  # with a uri, the store does without the control plane
             return False
         return True
 

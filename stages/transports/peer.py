@@ -125,7 +125,8 @@ class PeerWrite:
         done, total = 0, sum(piece.size for piece in self._pieces)
         for batch, window in self._link.read(self._found, self._batches, self._request, self._device):
             self._written = True
-            for piece, start, stop in zip(self._pieces[batch.first :], batch.starts, batch.stops, strict=False):
+            for number, (start, stop) in enumerate(zip(batch.starts, batch.stops, strict=True), batch.first):
+                piece = self._pieces[number]
                 landed = window[start:stop].view(piece.target.dtype)
                 piece.target.copy_(landed.as_strided(piece.target.shape, piece.steps))
             self._request.context.progress("transfer", done := done + int(batch.sizes.sum()), total)
