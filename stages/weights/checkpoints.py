@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from refit.pipeline.errors import ConfigError, IntegrityError
 from refit.pipeline.schema import listed
-from refit.stages.weights.documents import first_bytes, parse_json, read_documents, read_json
+from refit.stages.weights.documents import first_bytes, parse_json, read_documents, read_json, with_config
 from refit.stages.weights.locations import locate
 from refit.stages.weights.modules import EXTRA_STATE
 
@@ -34,8 +34,9 @@ def open_checkpoint(source: str | os.PathLike[str]) -> tuple[dict[str, torch.Ten
     tensors = _indexed(chosen[0]) if chosen[0].suffix == ".json" else _joined(chosen)
     if not tensors:
         raise IntegrityError(f"The checkpoint {path} holds no tensors.")
-    if "config.json" in files and parse_json(files["config.json"], folder).get("tie_word_embeddings"):
-        _tie_head(tensors)
+    tied = parse_json(files.get("config.json", b"{}"), folder).get("tie_word_embeddings")
+    if tied and not _tie_head(tensors):  # or an engine would drop the head
+        files = dict(with_config(files, tie_word_embeddings=False))
     return tensors, files
 
 
@@ -168,11 +169,14 @@ def _unpickled(path: Path, zipped: bool) -> dict[str, torch.Tensor]:
     return {name: value for name, value in state.items() if not str(name).endswith(EXTRA_STATE)}
 
 
-def _tie_head(tensors: dict[str, torch.Tensor]) -> None:
-    """Some tied models are saved with the head written out too. A loader ties the two if they are equal; so do we."""
+def _tie_head(tensors: dict[str, torch.Tensor]) -> bool:
+    """Some tied models are saved with the head written out too. Tie it again; False if it is not the embedding."""
     head = tensors.get("lm_head.weight")
-    embeddings = [tensor for name, tensor in tensors.items() if name.endswith(_EMBEDDINGS)]
-    if head is None or len(embeddings) != 1 or (head.shape, head.dtype) != (embeddings[0].shape, embeddings[0].dtype):
-        return
-    if torch.equal(head.reshape(-1).view(torch.uint8), embeddings[0].reshape(-1).view(torch.uint8)):
-        tensors["lm_head.weight"] = embeddings[0]
+    embeddings = [tensor for name, tensor in tensors.items() if str(name).endswith(_EMBEDDINGS)]
+    if not isinstance(head, torch.Tensor) or len(embeddings) != 1:
+        return True
+    first, second = ((t.dtype, t.shape, t.detach().reshape(-1).view(torch.uint8)) for t in (head, embeddings[0]))
+    if first[:2] != second[:2] or not torch.equal(first[2], second[2]):
+        return False
+    tensors["lm_head.weight"] = embeddings[0]
+    return True

@@ -1,6 +1,7 @@
 """Real gloo processes for a fraction of a second each: they are forked from one that has done the slow imports."""
 
 import atexit
+import gc
 import importlib
 import multiprocessing
 import os
@@ -12,12 +13,13 @@ import traceback
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-DEADLINE_S = 200
+DEADLINE_S = 240
 
 
 class Job:
@@ -78,6 +80,7 @@ def _serve(connection):
     for module in ("torch.distributed.fsdp", "torch.distributed.tensor.parallel", "torch._dynamo", "peft"):
         importlib.import_module(module)
     _warm_up()
+    gc.freeze()  # or a rank's first collection would copy every page
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with suppress(EOFError):
         while True:
@@ -90,9 +93,18 @@ def _serve(connection):
 
 def _warm_up():
     """Load once what each rank would load for itself."""
-    from tests.stages.weights.samples import tiny
+    import refit
+    from tests.stages.weights.samples import GRAPHS, step, tiny
 
-    tiny()
+    for graph, dtype in product(GRAPHS, (torch.float32, torch.bfloat16)):
+        source, target = tiny(dtype=dtype), tiny(seed=1, dtype=dtype)
+        with tempfile.TemporaryDirectory() as folder:
+            overrides = f"uri={folder}", f"graph={graph}"
+            with refit.publisher(*overrides) as publisher, refit.subscriber(target, *overrides) as subscriber:
+                for _ in range(2):
+                    step(source)
+                    publisher.publish(source)
+                    subscriber.sync()
 
 
 def _rank(rank, function, arguments, results, environment):

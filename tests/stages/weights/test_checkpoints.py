@@ -177,7 +177,9 @@ def test_a_head_saved_beside_its_embedding_is_a_tie_only_if_they_are_equal(chang
         {"lm_head.weight": torch.eye(3) + change, "model.embed_tokens.weight": torch.eye(3)},
         tmp_path / "model.safetensors",
     )
-    assert Capture()(tmp_path).ties == ({"lm_head.weight": "model.embed_tokens.weight"} if tied else {})
+    result = Capture()(tmp_path)
+    assert result.ties == ({"lm_head.weight": "model.embed_tokens.weight"} if tied else {})
+    assert json.loads(result.files["config.json"])["tie_word_embeddings"] is tied
 
 
 @pytest.mark.parametrize(("name", "dump"), [("model.safetensors", save_file), ("pytorch_model.bin", torch.save)])

@@ -1,0 +1,183 @@
+"""The real Megatron-Core on gloo. Its own forward pass is the reference: a round trip would hide a wrong mapping."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe import moe_utils
+from safetensors.torch import load_file
+
+import refit
+from refit.stages.capture import MegatronCapture
+from tests.stages.weights.ranks import on_ranks
+from tests.stages.weights.samples import TOKENS, assemble, drain, logits, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def build(tp=1, pp=1, ep=1, tied=False, chunks=None, **changes):
+    """This rank's pipeline chunks of a model like `tiny()`, with the vocabulary padded from 37 to 56."""
+    # Megatron asks for a CUDA device and its random state even where it builds on the CPU.
+    torch.cuda.current_device = lambda: "cpu"
+    torch.Tensor.cuda = lambda tensor: tensor
+    moe_utils.te_general_gemm = None  # left undefined without Transformer Engine
+    tensor_parallel.get_cuda_rng_tracker().fork = nullcontext
+    torch.compiler.set_stance("force_eager")
+    sizes = {
+        "tensor_model_parallel_size": tp,
+        "pipeline_model_parallel_size": pp,
+        "expert_model_parallel_size": ep,
+        "virtual_pipeline_model_parallel_size": chunks,
+    }
+    parallel_state.initialize_model_parallel(**sizes)
+    torch.manual_seed(0)
+    config = TransformerConfig(
+        **{"num_layers": 2, "hidden_size": 16, "num_attention_heads": 4, "num_query_groups": 2} | sizes | changes,
+        ffn_hidden_size=24,
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=False,
+        normalization="RMSNorm",
+        layernorm_epsilon=1e-6,
+        init_method_std=0.3,
+        use_cpu_initialization=True,
+        pipeline_dtype=torch.float32,
+    )
+    spec = get_gpt_layer_local_spec(config.num_moe_experts, qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
+    models = []
+    for stage in range(chunks) if chunks else [None]:
+        torch.manual_seed(10 * (stage or 0) + parallel_state.get_pipeline_model_parallel_rank())
+        ends = {
+            "pre_process": parallel_state.is_pipeline_first_stage(ignore_virtual=not chunks, vp_stage=stage),
+            "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=not chunks, vp_stage=stage),
+        }
+        options = {
+            "position_embedding_type": "rope",
+            "parallel_output": False,
+            "share_embeddings_and_output_weights": tied,
+        }
+        models.append(GPTModel(config, spec, 56, 16, vp_stage=stage, **ends, **options).eval())
+    return models
+
+
+def train(models):
+    """Give every tensor values of its own, keeping replicas equal."""
+    for name, parameter in (pair for model in models for pair in model.named_parameters()):
+        own = parameter.ndim == 2 and "router" not in name and "gate_weight" not in name
+        if not own:
+            parameter.detach().add_(
+                torch.randn(parameter.shape, generator=torch.Generator().manual_seed(sum(name.encode()))) / 4
+            )
+        elif "local_experts" in name:
+            parameter.detach().mul_(1 + dist.get_rank() / 8)
+
+
+def forward(models):
+    """The logits on the last pipeline stage, and None on the others."""
+    before, after = (
+        parallel_state.get_pipeline_model_parallel_prev_rank(),
+        parallel_state.get_pipeline_model_parallel_next_rank(),
+    )
+    for model in models:
+        if not model.pre_process:
+            hidden = torch.empty(6, 1, 16)
+            dist.recv(hidden, before)
+            model.set_input_tensor(hidden)
+        with torch.no_grad():
+            output = model(TOKENS, torch.arange(6)[None], torch.ones(1, 1, 6, 6, dtype=torch.bool).triu(1))
+        if model.post_process:
+            return output[..., :37]
+        dist.send(output.contiguous(), after)
+    return None
+
+
+def publish(uri, files, settings):
+    models = build(**settings)
+    with refit.publisher(f"uri={uri}", "capture=megatron", f"capture.files={files}") as publisher:
+        publisher.publish(models)
+        train(models)
+        publisher.publish(models)
+    return forward(models), [shard.name for shard in drain(MegatronCapture(files=files)(models))]
+
+
+MOE = {"num_moe_experts": 4}
+CASES = {
+    "tensor and pipeline, tied": (
+        4,
+        {"tp": 2, "pp": 2, "tied": True, "qk_layernorm": True},
+        "qwen3",
+        {"tie_word_embeddings": True},
+    ),
+    "more ranks than key heads": (4, {"tp": 4, "add_qkv_bias": True}, "qwen2", {}),
+    "virtual pipeline": (2, {"pp": 2, "chunks": 2, "num_layers": 4}, "llama", {"num_hidden_layers": 4}),
+    "experts": (
+        2,
+        MOE | {"ep": 2, "qk_layernorm": True},
+        "qwen3_moe",
+        {"num_experts": 4, "moe_intermediate_size": 24, "norm_topk_prob": True},
+    ),
+    "sliced experts": (2, MOE | {"tp": 2}, "mixtral", {"rope_theta": 10000.0, "rms_norm_eps": 1e-6}),
+    "shared expert": (
+        2,
+        MOE | {"tp": 2, "add_qkv_bias": True, "moe_shared_expert_intermediate_size": 8, "moe_shared_expert_gate": True},
+        "qwen2_moe",
+        {"shared_expert_intermediate_size": 8},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_transformers_generator_computes_what_megatron_does(case, tmp_path):
+    size, settings, kind, changes = CASES[case]
+    generator = tiny(kind, **changes)
+    generator.save_pretrained(tmp_path / "files")
+    outputs = on_ranks(size, publish, tmp_path / "store", tmp_path / "files", settings)
+    with refit.subscriber(generator, f"uri={tmp_path / 'store'}") as subscriber:
+        assert subscriber.sync().version == "v2"
+    names = [name for _, held in outputs for name in held]
+    torch.testing.assert_close(logits(generator), outputs[-1][0], atol=1e-4, rtol=1e-4)
+    assert set(names) == set(load_file(tmp_path / "files" / "model.safetensors"))
+
+
+def export_rows(tp):
+    (model,) = build(tp=tp, kv_channels=2)
+    weight = model.decoder.layers[0].self_attention.linear_qkv.weight.detach()
+    weight.copy_((torch.arange(len(weight)) + dist.get_rank() * len(weight))[:, None])
+    model.config.bf16 = True
+    return drain(MegatronCapture(include="*.0.self_attn.[qkv]_proj.*")(Float16Module(model.config, model)))
+
+
+@pytest.mark.parametrize("tp", [1, 2, 4])
+def test_rows_interleaved_by_query_group_are_sorted_out(tp):
+    tensors = assemble(shard for rank in on_ranks(tp, export_rows, tp) for shard in rank)
+    assert {name.split(".")[-2]: tensor[:, 0].tolist() for name, tensor in tensors.items()} == {
+        "q_proj": [0, 1, 2, 3, 8, 9, 10, 11],
+        "k_proj": [4, 5, 12, 13],
+        "v_proj": [6, 7, 14, 15],
+    }
+
+
+def refusals():
+    (model,) = build()
+    model.value_head = torch.nn.Linear(16, 1, bias=False)
+    with pytest.raises(refit.RefitError, match=r"no checkpoint name for 'value_head\.weight'"):
+        MegatronCapture()(model)
+    names = {shard.name for shard in drain(MegatronCapture(exclude="value_head.*")(model))}
+    with pytest.raises(refit.RefitError, match="vocabulary is 57"):
+        MegatronCapture(vocab_size=57)(model)
+    with pytest.raises(refit.RefitError, match="got a LlamaForCausalLM"):
+        MegatronCapture()(tiny())
+    model.config.rotary_interleaved = True
+    with pytest.raises(refit.RefitError, match="rotary_interleaved"):
+        MegatronCapture()(model)
+    return names
+
+
+def test_what_has_no_mapping_is_refused_by_name():
+    assert on_ranks(1, refusals) == [set(tiny().state_dict())]
