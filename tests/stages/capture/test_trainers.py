@@ -51,7 +51,7 @@ def test_a_tied_generator_takes_both_names_from_an_iterator(where):
 def test_a_part_of_a_model_goes_into_a_mapping_of_that_part(where):
     trainer, generator = tiny(), tiny(seed=1)
     send(where, trainer, overrides=["capture.include=[*.mlp.*]", "capture.exclude=*.0.*"])
-    with pytest.raises(refit.RefitError, match=r"lm_head\.weight"):
+    with pytest.raises(refit.RefitError, match=r"embed_tokens\.weight. is not in it"):
         receive(where, generator)
     receive(where, {name: tensor for name, tensor in generator.state_dict().items() if ".1.mlp." in name})
     assert bits(generator.model.layers[1].mlp) == bits(trainer.model.layers[1].mlp)
