@@ -46,7 +46,7 @@ class Log:
                         head = self._list()
                     except MissingError:  # clean-up overtook the listing
                         continue
-                if self.refresh_floor() <= (head.number if head else 0):
+                if self.floor <= self.refresh_floor() <= (head.number if head else 0):  # a floor never sinks
                     self._head = head
                     return head
                 self._head = None
@@ -83,6 +83,8 @@ class Log:
         known, floor = self.floor, max(self.numbers(keys.FLOORS), default=0)
         if floor < known:  # a listing can race with clean-up, but not twice: the history was then begun again
             floor = max(self.numbers(keys.FLOORS), default=0)
+        if floor < known:
+            self.forget()
         with self._lock:
             self.floor = floor if floor < known else max(self.floor, floor)
             for number in [number for number in self._cache if number < self.floor]:

@@ -1,0 +1,107 @@
+import threading
+
+import pytest
+import torch
+
+import refit
+from refit.stages.encode import PlanesEncode
+from tests.pipeline.recovery.world import graph_named
+from tests.weights import model
+
+
+def test_a_snapshot_is_written_once_replay_would_cost_more_and_not_before(world):
+    world.weights = {"w": torch.randn(1 << 19).bfloat16()}
+    publisher = world.publisher(chunk_bytes=1 << 20)
+    whole = world.advance(publisher).wire_bytes
+    assert 8 * world.advance(publisher, 8).wire_bytes < whole and world.numbers("snapshots") == []
+    for _ in range(2):
+        publisher.publish({"w": torch.randn(1 << 19).bfloat16()})
+    assert world.numbers("snapshots") == [11]
+
+
+def test_a_late_joiner_starts_from_the_latest_snapshot(world):
+    world.advance(world.publisher(every=4), 11)
+    assert world.numbers("snapshots") == [5, 9]
+    world.faults.calls.clear()
+    world.assert_rebuilds("v11")
+    assert set(world.faults.keys("read_into")) == {*world.data(9, "snapshots"), *world.data(10), *world.data(11)}
+
+
+@pytest.mark.parametrize("lag", [1, 3])
+def test_a_generator_that_is_up_to_date_never_downloads_a_snapshot(world, lag):
+    world.advance(publisher := world.publisher(every=2, keep=lag))
+    subscriber, live = world.generator("v1")
+    for _ in range(6):
+        version = world.advance(publisher, lag).version
+        world.faults.calls.clear()
+        subscriber.sync()
+        world.assert_holds(subscriber, live, version)
+        deltas = {key for number in world.numbers("log")[-lag:] for key in world.data(number)}
+        assert set(world.faults.keys("read_into")) == deltas
+    assert world.numbers("snapshots")
+
+
+class Gate(PlanesEncode):
+    """Holds a snapshot up after its first chunk."""
+
+    def __init__(self):
+        super().__init__()
+        self.reached, self.go = threading.Event(), threading.Event()
+
+    def __call__(self, delta: refit.Delta) -> refit.Record:
+        if threading.current_thread().name.startswith("refit-upkeep"):
+            self.reached.set()
+            self.go.wait(60)
+        return super().__call__(delta)
+
+
+def test_a_snapshot_is_of_its_own_version_though_the_base_moves_on_while_it_is_written(world):
+    graph = refit.Graph(**{**world.graph.stages, "encode": (gate := Gate())})
+    world.advance(publisher := world.publisher(every=2, graph=graph, workers=2), 3)
+    assert gate.reached.wait(60)
+    for share in (0.02, 1, 0.02):
+        world.advance(publisher, share=share)
+    assert world.numbers("snapshots") == []
+    gate.go.set()
+    publisher.close()
+    assert world.numbers("snapshots") == [3]
+    world.store.delete([*world.data(1), *world.data(2), *world.data(3)])
+    world.assert_rebuilds("v3", "v6")
+
+
+def test_a_snapshot_that_does_not_have_its_versions_digests_is_dropped(world, caplog):
+    class Wrong(PlanesEncode):
+        def __call__(self, delta: refit.Delta) -> refit.Record:
+            return super().__call__(refit.Whole(delta.size, ~delta.values) if isinstance(delta, refit.Whole) else delta)
+
+    world.advance(world.publisher())
+    graph = refit.Graph(**{**world.graph.stages, "encode": Wrong()})
+    world.advance(world.publisher(keep=1, every=2, graph=graph), 4)
+    assert world.numbers("snapshots") == [] and "does not have that version's digests" in caplog.text
+    world.assert_rebuilds("v5")
+
+
+def test_a_snapshot_that_fails_fails_no_publish_and_is_tried_ever_more_rarely(world):
+    publisher = world.publisher(every=50)
+    world.advance(publisher, share=0)
+    rule = world.faults.fail("put", "_refit/snapshots/*", times=None)
+    world.advance(publisher, 90, share=0)
+    assert 3 <= rule.fired <= 10
+    world.faults.heal()
+    world.advance(publisher, 50, share=0)
+    assert world.numbers("snapshots")
+
+
+def test_publishers_that_each_live_for_one_version_still_write_snapshots(world):
+    for _ in range(9):
+        with world.publisher(every=4, workers=2) as publisher:
+            world.advance(publisher)
+    assert world.numbers("snapshots") == [5, 9]
+
+
+def test_xor_delta_puts_whole_versions_in_the_chain_before_its_readers_limit_of_64_hops(world):
+    world.weights = {"norm": model()["norm"]}
+    publisher = world.publisher(graph=graph_named("xor_delta"))
+    reports = [world.advance(publisher) for _ in range(130)]
+    assert [report.version for report in reports if report.base is None] == ["v1", "v65", "v129"]
+    assert world.numbers("snapshots") == []
