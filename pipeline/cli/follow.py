@@ -45,8 +45,15 @@ def run(config: DictConfig) -> None:
         if config.ready_address is not None:
             probe = stack.enter_context(readiness(config.ready_address, follower.unready))
             print(f"The readiness probe is {probe}", flush=True)
-        for stop in (signal.SIGTERM, signal.SIGINT):  # an install under way is finished, and the engine resumed
-            stack.callback(signal.signal, stop, signal.signal(stop, lambda *_: follower.stop.set()))
+
+        def stop(*_: object) -> None:
+            """An install under way is finished and the engine resumed, unless the user insists."""
+            if follower.stop.is_set():
+                raise KeyboardInterrupt
+            follower.stop.set()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            stack.callback(signal.signal, number, signal.signal(number, stop))
         waiting = "" if wanted() else ", once that is published"
         print(f"Keeping {server.url} on {held or 'the newest version'} of {uri}{waiting}", flush=True)
         follower.run(_print, wait)

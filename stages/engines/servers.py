@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 from refit.pipeline.errors import ConfigError, RefitError, StoreError
+from refit.stages.engines.releases import TESTED
 from refit.stages.engines.sglang import ACTION
 
 PROTOCOL = 1  # of the requests that `ask` carries
@@ -103,7 +104,7 @@ class VllmServer(Server):
     NAME = "vLLM"
     MODES = ("keep", "wait", "abort")
     SETUP = (
-        "Install rl-refit beside vLLM (0.33 is tested), and start it with VLLM_SERVER_DEV_MODE=1 and "
+        f"Install rl-refit beside vLLM ({TESTED[NAME]} is tested), and start it with VLLM_SERVER_DEV_MODE=1 and "
         """--weight-transfer-config '{"backend": "refit"}'."""
     )
 
@@ -126,7 +127,9 @@ class VllmServer(Server):
 class SglangServer(Server):
     NAME = "SGLang"
     MODES = ("retract", "in_place", "abort")
-    SETUP = "Install rl-refit beside SGLang (0.5.23 is tested) and restart it. If SGLANG_PLUGINS is set, add refit."
+    SETUP = (
+        f"Install rl-refit beside SGLang ({TESTED[NAME]} is tested) and restart it; SGLANG_PLUGINS must allow refit."
+    )
 
     def _ask(self, request: str, timeout_s: float | None) -> dict[str, Any]:
         message = json.loads(self._post("/weights_checker", {"action": ACTION + request}, timeout_s))["message"]

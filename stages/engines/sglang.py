@@ -5,21 +5,28 @@ rank and brings one back without waiting for running requests.
 """
 
 import json
+import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from refit.pipeline.errors import ConfigError
+from refit.stages.engines.releases import unsupported
 
-TESTED = "0.5.23"
 ACTION = "refit:"
 _workers: dict[int, Any] = {}
 
 
 def register() -> None:
-    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+    import sglang
 
     manager = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
-    HookRegistry.register(f"{manager}.check_weights", _check_weights, HookType.AROUND)
+    try:
+        from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+        pkgutil.resolve_name(f"{manager}.check_weights")
+        HookRegistry.register(f"{manager}.check_weights", _check_weights, HookType.AROUND)
+    except (ImportError, AttributeError) as error:  # SGLang logs it, and starts without the plug-in
+        raise unsupported("SGLang", sglang.__version__, error) from error
 
 
 def _check_weights(original: Callable[..., Any], manager: Any, request: Any) -> Any:
@@ -39,12 +46,12 @@ def _check_weights(original: Callable[..., Any], manager: Any, request: Any) -> 
 def _worker(runner: Any) -> Any:
     import sglang
 
-    from refit.stages.engines.worker import Worker, unsupported
+    from refit.stages.engines.worker import Worker
 
     try:
         host = SglangHost(runner)
     except (ImportError, AttributeError) as error:
-        raise unsupported("SGLang", sglang.__version__, TESTED, error) from error
+        raise unsupported("SGLang", sglang.__version__, error) from error
     return Worker(host, host.device)
 
 
@@ -52,7 +59,7 @@ class SglangHost:
     def __init__(self, runner: Any) -> None:
         import torch
         from sglang.srt.model_executor.model_runner_components import weight_updater
-        from sglang.srt.model_loader.loader import DefaultModelLoader
+        from sglang.srt.model_loader import loader
         from sglang.srt.model_loader.utils import set_default_torch_dtype
         from sglang.srt.runtime_context import get_parallel
 
@@ -72,7 +79,8 @@ class SglangHost:
         self.checkpoint = already_here(config.model_path, config.revision)
         self.transforms = f"it is quantised ({config.quantization})" if config.quantization else None
         self._begin, self._end = runner.weight_updater.begin_weight_update, runner.weight_updater.end_weight_update
-        self._load = DefaultModelLoader.load_weights_only
+        self._load = loader.DefaultModelLoader.load_weights_only
+        self._post_load, self._methods = loader.post_load_weights, list(loader._modules_with_quant_method(self.model))
         self._dtype = lambda: set_default_torch_dtype(config.dtype)
 
     def reload(self, weights: Iterator[tuple[str, Any]]) -> None:
@@ -84,5 +92,8 @@ class SglangHost:
                 self._end(run_post_load=False)
 
     def rederive(self) -> None:
+        """What SGLang does after weights have been written over RDMA, less its walk over the model."""
         with self._dtype():
-            self._end(run_post_load=True)  # as SGLang does after weights have been written over RDMA
+            self._post_load(self.model)
+            for module, method in self._methods:
+                method.process_weights_after_loading(module)

@@ -44,11 +44,13 @@ def trace(model: nn.Module, schema: Schema) -> list[Copy]:
     live = owners(model)
     recorder = _Recorder(live)
     stand_ins = [(name, recorder.stand_in(schema, position)) for name, position in schema.index.items()]
+    twin = _twin(model, {})
     try:
         with torch.no_grad(), recorder:
-            _twin(model, {}).load_weights(iter(stand_ins))  # type: ignore[operator]
+            twin.load_weights(iter(stand_ins))  # type: ignore[operator]
     except Exception as error:
         recorder.refusal = recorder.refusal or f"its loader raised {type(error).__name__}: {error}"
+    recorder.refuse_kept(twin)
     if recorder.refusal:  # also if the loader swallowed it
         raise NotPlainError(recorder.refusal)
     copies = list(dict.fromkeys(recorder.copies))
@@ -122,6 +124,12 @@ class _Recorder(TorchDispatchMode):
         if func in (aten.fill_.Scalar, aten.zero_.default) and used[0] in self._owners:
             return args[0]  # padding, which the first load has filled
         raise self._refuse(f"its loader applies {func} to {names[0]!r}")
+
+    def refuse_kept(self, twin: nn.Module) -> None:
+        """A loader that holds on to a tensor, and copies nothing, would otherwise seem to skip it."""
+        for leaf in tree_leaves([vars(module) for module in twin.modules()]):
+            if isinstance(leaf, torch.Tensor) and leaf.is_meta and _storage(leaf) in self._sources:
+                self._refuse(f"its loader keeps {self._sources[_storage(leaf)][0]!r} itself")
 
     def _refuse(self, reason: str) -> NotPlainError:
         self.refusal = self.refusal or reason

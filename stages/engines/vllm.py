@@ -1,7 +1,16 @@
 """vLLM's plug-in entry point. Every vLLM process runs it, so the back end itself loads only when it is chosen."""
 
+import logging
+
+from refit.stages.engines.releases import unsupported
+
 
 def register() -> None:
-    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+    import vllm
 
-    WeightTransferEngineFactory.register_engine("refit", "refit.stages.engines.vllm_backend", "RefitBackend")
+    try:
+        from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+
+        WeightTransferEngineFactory.register_engine("refit", "refit.stages.engines.vllm_backend", "RefitBackend")
+    except (ImportError, AttributeError, TypeError) as error:  # raising would stop servers that do not use Refit
+        logging.getLogger(__name__).warning("%s", unsupported("vLLM", vllm.__version__, error))

@@ -9,10 +9,9 @@ import torch
 import vllm
 
 from refit.pipeline.errors import ConfigError
-from refit.stages.engines.worker import Worker, unsupported
+from refit.stages.engines.releases import unsupported
+from refit.stages.engines.worker import Worker
 from refit.stages.weights.locations import already_here
-
-TESTED = "0.33.0"
 
 try:
     from vllm.config import set_current_vllm_config
@@ -22,7 +21,7 @@ try:
     from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
     from vllm.v1.worker.worker_base import WorkerBase
 except ImportError as error:
-    raise unsupported("vLLM", vllm.__version__, TESTED, error) from error
+    raise unsupported("vLLM", vllm.__version__, error) from error
 
 
 class VllmHost:

@@ -18,10 +18,6 @@ log = logging.getLogger(__name__)
 _PLAIN = re.compile(r"(?!hydra)[a-z][\w.]*=.*", re.DOTALL)
 
 
-def unsupported(engine: str, found: str, tested: str, cause: Exception) -> ConfigError:
-    return ConfigError(f"Refit cannot work with {engine} {found}: {cause}. It is tested with {engine} {tested}.")
-
-
 class Worker:
     """Every rank gets the same requests in the same order, on the thread that serves.
 

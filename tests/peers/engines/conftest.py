@@ -12,3 +12,7 @@ def pytest_generate_tests(metafunc):
         whole = metafunc.config.getoption("--matrix", default=False)
         cases = list(product(["vllm", "sglang"], ["llama", "moe"], [1, 2])) if whole else IN_CI
         metafunc.parametrize("case", cases, ids=["{}-{}-tp{}".format(*case) for case in cases], scope="module")
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not (item.name.startswith("test_only_vllm") and "[sglang" in item.name)]

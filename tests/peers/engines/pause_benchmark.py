@@ -20,7 +20,7 @@ import refit
 from refit.pipeline.cli.workloads import stepped
 from refit.pipeline.config import compose, open_history
 from refit.stages.engines.follower import Follower
-from refit.stages.engines.servers import SglangServer, VllmServer
+from refit.stages.engines.servers import PROTOCOL, SglangServer, VllmServer
 from refit.stages.weights.locations import locate
 from tests.peers.engines.servers import SERVERS, until
 
@@ -35,6 +35,7 @@ class Timed:
         self.before_pause()
         self.paused = time.perf_counter()
         super().pause()
+        super().ask({"protocol": PROTOCOL, "command": "status"})  # SGLang says "paused" before its step has ended
 
     def ask(self, request, timeout_s=None):
         start, answer = time.perf_counter(), super().ask(request, timeout_s)
@@ -103,9 +104,7 @@ def measure(engine, model, folder, rounds):
         assert ours == server.checksums() and report.mirrored is None
     share = published.changed_bytes / published.total_bytes
     print(f"{engine}, {model}, {share:.2%} changed, medians of {rounds} rounds after a first; milliseconds")
-    print(
-        f"A usual token gap is {median(usual[1:]) * 1e3:.0f}. Inside the rank, we write for {median(inside[1:]) * 1e3:.1f}."
-    )
+    print(f"A usual token gap is {median(usual[1:]) * 1e3:.0f}. The rank writes for {median(inside[1:]) * 1e3:.1f}.")
     return {way: [median(column) for column in zip(*times[1:], strict=True)] for way, times in rows.items()}
 
 

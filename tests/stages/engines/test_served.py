@@ -114,3 +114,14 @@ def test_a_second_copy_of_a_tied_head_is_taken_only_while_it_is_equal(run, tmp_p
 def test_a_part_of_the_model_is_refused_where_nothing_gives_the_rest(run):
     with pytest.raises(WeightsError, match="fills the engine's 'experts'"):
         run(ServedEngine(Host(None, weights(0), dummy=True)), {"k": weights(1)["k"]})
+
+
+@pytest.mark.gpu
+def test_weights_on_a_gpu_are_traced_and_written_in_place(run, tmp_path):
+    host = Host(tmp_path, weights(0))
+    host.model.cuda()
+    engine = ServedEngine(host)
+    for seed in (1, 2):
+        run(engine, weights(seed))
+    host.model.cpu()
+    assert host.holds(weights(2)) and host.reloads == 0

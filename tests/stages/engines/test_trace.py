@@ -87,5 +87,6 @@ def test_a_loader_that_does_more_than_copy_is_refused_with_the_reason(load, reas
 def test_what_a_loader_assigns_does_not_reach_the_serving_model():
     model = OneWeight((2,), lambda model, tensor: setattr(model, "w", nn.Parameter(tensor)))
     before = model.w
-    assert trace(model, schema_of({"w": torch.ones(2).bfloat16()})) == []
+    with pytest.raises(NotPlainError, match="keeps 'w' itself"):
+        trace(model, schema_of({"w": torch.ones(2).bfloat16()}))
     assert model.w is before
