@@ -48,7 +48,7 @@ class ForeignHistory(History):
         self._listing = Listing(context.store, context.workers, self._look_up, seed_version and str(seed_version))
         self._mirror = Mirror(self._listing, context.workers, self._seed_tensors, context.spill_dir)
         self._files: tuple[Stored | None, dict[str, bytes]] = None, {}
-        self._loaded: tuple[_MirrorFeed, int] | None = None  # the last version read, and the bytes that it took
+        self._feed: _MirrorFeed | None = None  # of the last version read
 
     def newest(self) -> Entry | None:
         own = super().newest()
@@ -78,12 +78,12 @@ class ForeignHistory(History):
             raise MissingError(
                 f"{entry.version} was removed from {self.uri}, or written anew, while it was being read."
             )
-        before, tensors = self._mirror.wire_bytes, self._mirror.load(stored)
+        tensors = self._mirror.load(stored)
         ties = self._ties(tensors)
         shards = [Shard(name, tensor) for name, tensor in tensors.items() if name not in ties]
         schema, held = combine([Claim.of(list(map(box_of, shards)), ties)])
         feed = _MirrorFeed(lay_out(schema, held, self._context.chunk_bytes, False), shards)
-        self._loaded = feed, self._mirror.wire_bytes - before
+        self._feed = feed
         self._read_files()
         manifest = Manifest(
             version=entry.version,
@@ -100,10 +100,10 @@ class ForeignHistory(History):
         return dict(self._files[1]) if _is_foreign(version.entry) else super().files(version)
 
     def routes(self, request: Request) -> Sequence[Route]:
-        if not _is_foreign(request.target.entry) or self._loaded is None:
+        if not _is_foreign(request.target.entry) or (feed := self._feed) is None:
             return ()
-        feed, wire_bytes = self._loaded
-        request.wire_bytes += wire_bytes
+        request.wire_bytes += self._mirror.wire_bytes
+        request.wire_seconds += self._mirror.wire_seconds
         return [lambda install: install([Leg([feed], request.wanted)])]
 
     @cached_property

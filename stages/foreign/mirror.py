@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from time import perf_counter
 
 import numpy as np
 import torch
@@ -40,7 +41,7 @@ class Mirror:
         self._seed, self._folder = seed, folder
         self.version: Stored | None = None
         self.whole: Stored | None = None  # what the present weights were built on
-        self.wire_bytes = 0  # of all loads
+        self.wire_bytes, self.wire_seconds = 0, 0.0  # of the last load
         self._held: dict[str, _Held] = {}
         self._spool = Spool(0, folder)
         self._begun: Stored | None = None  # a delta that only the tensors in `_done` have had
@@ -49,6 +50,7 @@ class Mirror:
 
     def load(self, target: Stored) -> dict[str, torch.Tensor]:
         """The tensors of `target`. They are the mirror's own memory, and the next load changes them."""
+        self.wire_bytes, self.wire_seconds = 0, 0.0
         start, *deltas = self._listing.chain(target, self.version)
         going_on = self.version is not None and start.identity == self.version.identity
         if going_on and self._done and (not deltas or not self._begun or deltas[0].identity != self._begun.identity):
@@ -130,7 +132,9 @@ class Mirror:
                 batches[-1].append(span)
             for batch in batches:
                 data = allocate(sum(span.size for span in batch))
+                started = perf_counter()
                 self._store.read_into(key, batch[0].start, data)
+                self.wire_seconds += perf_counter() - started
                 self.wire_bytes += data.size
                 yield key, batch, data
 

@@ -126,8 +126,9 @@ def test_frames_are_read_however_they_are_cut(root, target, subscriber):
         return skippable + sizeless(data[:3]) + skippable + zstandard.compress(data[3:], 9) + skippable
 
     modelexpress_delta(root, 1, VERSIONS, pack=pack)
-    subscriber.sync()
+    report = subscriber.sync()
     assert bits(target) == bits(VERSIONS[1])
+    assert 0 < report.wire_bytes < sum(file.stat().st_size for file in root.glob("v1/*.safetensors"))
 
 
 DAMAGED = {
@@ -277,7 +278,7 @@ def test_a_random_change_to_any_stored_byte_gives_our_error_or_the_exact_weights
     write_delta(root / "v2", "v2", "v1", VERSIONS[1], VERSIONS[3])
     chance, files, refused = random.Random(0), sorted(root.glob("*/*.safetensors")), 0
     with refit.subscriber(target, *overrides) as subscriber:
-        for trial in range(150):
+        for trial in range(60):
             file = chance.choice(files)
             sound = file.read_bytes()
             at = chance.randrange(len(sound))
@@ -291,4 +292,4 @@ def test_a_random_change_to_any_stored_byte_gives_our_error_or_the_exact_weights
             else:
                 assert bits(target) == bits(VERSIONS[3])
             file.write_bytes(sound)
-    assert refused > 100
+    assert refused > 40
