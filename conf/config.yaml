@@ -15,6 +15,7 @@ defaults:
   - encode@decoders.planes: planes
   - encode@decoders.xor_zstd: xor_zstd
   - encode@decoders.raw: raw
+  - encode@decoders.compact: compact
   - checksum@checksums.xxh3: xxh3
   - checksum@checksums.adler32: adler32
   - checksum@checksums.digest: digest
@@ -33,6 +34,7 @@ workers: null             # threads for kernels; by default the cores, up to 8; 
 chunk_bytes: 4194304
 memory_bytes: 4294967296  # for one version in flight; the rest goes to spill_dir
 spill_dir: null           # by default the system's temporary folder
+trace: null               # a JSON file for Perfetto, to which every publish and install is added
 
 retention:
   keep: null              # how many of the newest versions stay reachable; null deletes nothing

@@ -73,9 +73,6 @@ class Delta:
     def nbytes(self) -> int:
         return self.values.nbytes + (0 if self.positions is None else self.positions.nbytes)
 
-    def combine(self, old: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return values if self.op is Op.SET else old + values if self.op is Op.ADD else old ^ values
-
     def apply(self, bits: Bits) -> None:
         """Turn the base's bits into the new ones, in place."""
         if not len(self.values):

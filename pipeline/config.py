@@ -167,6 +167,7 @@ def open_session(
     """Connects to nothing that a stage does not connect to, and closes what it opened if it fails."""
     from refit.pipeline.opening import open_context
     from refit.pipeline.session import Session
+    from refit.pipeline.trace import Trace
 
     settings = {key: _plain(config, key) for key in _SETTINGS}
     known = [*map(instantiate, config.decoders.values()), *map(instantiate, config.checksums.values())]
@@ -182,6 +183,8 @@ def open_session(
             role, settings, store, control, [*known, *graph.stages.values()], group, progress, resources
         )
         session = Session(graph, context, resources)
+        if (path := _plain(config, "trace")) is not None:
+            session.trace = Trace(str(path), f"{role} {context.name}, rank {context.group.rank}").add
         session.own(resources.pop_all())
         return session
 

@@ -1,5 +1,6 @@
 """A graph bound to its context: what a publisher and a subscriber both stand on."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from refit.pipeline.errors import ConfigError
 from refit.pipeline.graph import Graph
 from refit.pipeline.group import ALONE
 from refit.pipeline.history.history import History
+from refit.pipeline.report import Report
 
 _SUBSCRIBING = ("announce", "transfer", "install")
 
@@ -20,6 +22,7 @@ class Session:
     def __init__(self, graph: Graph, context: Context, resources: ExitStack) -> None:
         self.context, self._resources, self.closed = context, resources, False
         self.history = History(context.catalog, context.workers)
+        self.trace: Callable[[Report], None] = lambda report: None
         self.stages: dict[str, Any] = {}
         for name in graph.stages if context.role == "publisher" else _SUBSCRIBING:
             # A capture may exchange values with the other ranks while an iterator is being read.

@@ -41,16 +41,20 @@ class Spool:
     def keep(self, data: Buffer) -> np.ndarray:
         """A private copy of `data`; an array keeps its type."""
         array = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
-        kept = np.empty_like(array) if self._fits(array.nbytes) else self._spill(array.nbytes).view(array.dtype)
-        np.copyto(kept, array)
-        return kept
+        return array.copy() if self._fits(array.nbytes) else self._on_disk(array)
 
     def adopt(self, array: np.ndarray) -> np.ndarray:
         """Like `keep`, for an array that nobody else uses: it is copied only if it must go to disk."""
         if not (array.flags.writeable and array.flags.aligned):
             return self.keep(array)
-        if id(array.base) in self._roots or self._fits(array.nbytes):
-            return array
+        return array if id(array.base) in self._roots or self._fits(array.nbytes) else self._on_disk(array)
+
+    def hold(self, data: bytes) -> np.ndarray:
+        """Like `adopt`, for bytes that will only be read."""
+        array = np.frombuffer(data, np.uint8)
+        return array if self._fits(array.nbytes) else self._on_disk(array)
+
+    def _on_disk(self, array: np.ndarray) -> np.ndarray:
         kept = self._spill(array.nbytes).view(array.dtype)
         np.copyto(kept, array)
         return kept

@@ -11,7 +11,7 @@ class Stage:
 
     The parameters of `__call__` are its input ports and the return value is its output; their annotations are the
     ports' types. A stage that takes single chunks is called from several threads at once, and must not keep a
-    chunk's bits after it returns.
+    chunk's bits after it returns. What it returns is no longer its own to change.
     """
 
     def bind(self, context: "Context") -> Self:

@@ -1,9 +1,8 @@
 """The diff stage: how a chunk differs from its base. Bits are compared, never floats, so NaN and -0.0 are exact."""
 
-import numpy as np
-
 from refit.pipeline.chunk import Chunk, Delta, Op, Whole, XorDelta
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.memory.bits import Bits, to_host
 from refit.pipeline.stage import Stage
 from refit.stages.kernels.scan import differing
 
@@ -26,10 +25,10 @@ class SparseDiff(_FromBase):
 
     def __call__(self, chunk: Chunk, base: Chunk) -> Delta:
         size = len(chunk.bits)
-        count, positions, new, old = differing(chunk.bits, base.bits, size // 8)
-        if positions is None and _unrelated(new, old):
-            return Delta(size, new, None, Op.SET, count)
-        return Delta(size, new - old, positions, Op.ADD, count)
+        count, positions, values = differing(chunk.bits, base.bits, size // 8, Op.ADD)
+        if positions is None and _unrelated(chunk.bits, base.bits):
+            return Delta(size, to_host(chunk.bits), None, Op.SET, count)
+        return Delta(size, values, positions, Op.ADD, count)
 
 
 class XorDiff(_FromBase):
@@ -37,8 +36,8 @@ class XorDiff(_FromBase):
 
     def __call__(self, chunk: Chunk, base: Chunk) -> XorDelta:
         size = len(chunk.bits)
-        count, positions, new, old = differing(chunk.bits, base.bits, size // 8)
-        return XorDelta(size, new ^ old, positions, Op.XOR, count)
+        count, positions, values = differing(chunk.bits, base.bits, size // 8, Op.XOR)
+        return XorDelta(size, values, positions, Op.XOR, count)
 
 
 class WholeDiff(Stage):
@@ -48,7 +47,7 @@ class WholeDiff(Stage):
         return Whole.of(chunk)
 
 
-def _unrelated(new: np.ndarray, old: np.ndarray) -> bool:
+def _unrelated(new: Bits, old: Bits) -> bool:
     """Whether, by a sample, so many signs have flipped that the values would pack better than their differences."""
     step = len(new) // _SAMPLE | 1
-    return bool(((new[::step] ^ old[::step]) >> (8 * new.itemsize - 1)).mean() > 0.35)
+    return bool(((to_host(new[::step]) ^ to_host(old[::step])) >> (8 * new.itemsize - 1)).mean() > 0.35)

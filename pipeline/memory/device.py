@@ -12,6 +12,7 @@ from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, OFFSET, 
 from refit.pipeline.memory.bits import integers, to_host, to_torch
 from refit.pipeline.memory.digest import collect, digest_matrix
 from refit.pipeline.memory.host import MOVED, NOT_TAKEN
+from refit.pipeline.memory.locate import Located, locate
 from refit.pipeline.memory.memory import Memory, Write, synchronize
 from refit.pipeline.schema import Schema
 from refit.pipeline.shard import Shard
@@ -59,20 +60,18 @@ class DeviceMemory(Memory):
                 flat = self._flats[owner]
                 yield owner, slice(start, stop), (addresses[start:stop] - flat.data_ptr()) // flat.itemsize
 
-    @_unguarded()
-    def take(self, spans: np.ndarray, addresses: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-        found = [
-            to_host(self._flats[owner][torch.from_numpy(indices).to(self._flats[owner].device)])
-            for owner, _, indices in self._indices(spans, addresses, bounds)
-        ]
-        return np.concatenate(found)
+    def locate(self, spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int) -> Located:
+        @_unguarded()
+        def take(addresses: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+            runs = ((self._flats[owner], indices) for owner, _, indices in self._indices(spans, addresses, bounds))
+            return np.concatenate([to_host(flat[torch.from_numpy(indices).to(flat.device)]) for flat, indices in runs])
 
-    def sparse(
-        self, spans: np.ndarray, addresses: np.ndarray, bounds: np.ndarray, old: np.ndarray, new: np.ndarray
-    ) -> Write:
+        return locate(spans, positions, values, op, take)
+
+    def sparse(self, spans: np.ndarray, located: Located) -> Write:
         write = _Sparse(self._flats)
-        for owner, part, indices in self._indices(spans, addresses, bounds):
-            write.parts[owner].append((indices, old[part], new[part]))
+        for owner, part, indices in self._indices(spans, located.addresses, located.bounds):
+            write.parts[owner].append((indices, located.old[part], located.new[part]))
         return write
 
     def dense(self, spans: np.ndarray, values: np.ndarray, digests: np.ndarray) -> Write:

@@ -9,12 +9,12 @@ from numba import carray
 from refit.pipeline.errors import ConflictError, InstallError
 from refit.pipeline.geometry.tiles import ADDRESS, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, STRIDE, TILE
 from refit.pipeline.jit import inlined, kernel, pointer, prefetch
-from refit.pipeline.memory.bits import UNSIGNED
 from refit.pipeline.memory.digest import digest_spans
+from refit.pipeline.memory.locate import Located, locate
 from refit.pipeline.memory.memory import Memory, Write
 
 READ, WRITE, SWAP = range(3)
-_AHEAD = 48  # elements between a prefetch and its use
+_AHEAD = 32  # elements between a prefetch and its use
 
 MOVED = "the weights changed between stage and install"
 NOT_TAKEN = "the weights that were read back are not those that were written"
@@ -27,15 +27,11 @@ class HostMemory(Memory):
     def read(self, spans: np.ndarray, out: np.ndarray) -> None:
         move(spans, out, READ)
 
-    def take(self, spans: np.ndarray, addresses: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-        out = np.empty(len(addresses), UNSIGNED[int(self.widths[spans[0, TILE]])])
-        _take(addresses, out)
-        return out
+    def locate(self, spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int) -> Located:
+        return locate(spans, positions, values, op)
 
-    def sparse(
-        self, spans: np.ndarray, addresses: np.ndarray, bounds: np.ndarray, old: np.ndarray, new: np.ndarray
-    ) -> Write:
-        return _Sparse(addresses, old, new)
+    def sparse(self, spans: np.ndarray, located: Located) -> Write:
+        return _Sparse(located.addresses, located.old, located.new)
 
     def dense(self, spans: np.ndarray, values: np.ndarray, digests: np.ndarray) -> Write:
         return _Dense(spans, values, digests)
@@ -128,25 +124,17 @@ def move(spans: np.ndarray, flat: np.ndarray, how: int) -> None:
 
 
 @kernel
-def _take(addresses: np.ndarray, out: np.ndarray) -> None:
-    last = len(addresses) - 1
-    for at in range(len(addresses)):
-        prefetch(addresses[min(at + _AHEAD, last)])
-        out[at] = _element(addresses[at], out)[0]
-
-
-@kernel
 def _exchange(addresses: np.ndarray, old: np.ndarray, new: np.ndarray) -> tuple[int, int]:
     """Write `new`, leaving in `old` what was really there. Counts surprises in what was there, and in reading back."""
     moved = wrong = 0
-    last = len(addresses) - 1
-    for start in range(0, len(addresses), 256):  # read back while the lines are still in the nearest cache
-        stop = min(start + 256, len(addresses))
-        for at in range(start, stop):
-            prefetch(addresses[min(at + _AHEAD, last)])
-            element = _element(addresses[at], new)
-            moved += element[0] != old[at]
-            old[at], element[0] = element[0], new[at]
-        for at in range(start, stop):
-            wrong += _element(addresses[at], new)[0] != new[at]
+    count, ahead = np.uint64(len(addresses)), np.uint64(_AHEAD)
+    for at in range(count):
+        prefetch(addresses[min(at + ahead, count - np.uint64(1))])
+        element = _element(addresses[at], new)
+        moved += element[0] != old[at]
+        old[at], element[0] = element[0], new[at]
+        if at >= ahead:  # read back a little behind, while the line is still in the nearest cache
+            wrong += _element(addresses[at - ahead], new)[0] != new[at - ahead]
+    for at in range(count - min(count, ahead), count):
+        wrong += _element(addresses[at], new)[0] != new[at]
     return moved, wrong

@@ -1,32 +1,55 @@
-"""From positions in a trainer's chunk to addresses in this rank's memory, and the effect of a patch on digests."""
+"""From a sparse delta of a trainer's chunk to old and new values at addresses in this rank's memory."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+from numba import carray
 
 from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, OFFSET, ROW, ROW_STEP, ROWS, STRIDE
-from refit.pipeline.jit import inlined, kernel
+from refit.pipeline.jit import inlined, kernel, pointer, prefetch
 from refit.pipeline.memory.digest import FOLD, LANE_KEYS, row_key
 
+_AHEAD = 24  # elements between a prefetch and its use
 
-@dataclass(frozen=True, eq=False)
-class Located:
-    """The positions that fall in some spans, span by span. No address can lie outside those spans."""
+
+class Located(NamedTuple):
+    """The changes that fall in some spans, span by span. No address can lie outside those spans."""
 
     addresses: np.ndarray
-    picks: np.ndarray  # each one's place among the positions
     bounds: np.ndarray  # where each span's start, and the end
-    row_keys: np.ndarray
-    lanes: np.ndarray  # the element's first lane, within its fold
-
-    def digest_changes(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
-        """What replacing `old` by `new` adds to each span's digest."""
-        return _digest_changes(self.bounds, self.row_keys, self.lanes, old, new, LANE_KEYS)
+    old: np.ndarray
+    new: np.ndarray
+    digest_changes: np.ndarray  # what replacing `old` by `new` adds to each span's digest
 
 
-def locate(spans: np.ndarray, positions: np.ndarray, width: int) -> Located:
-    """`positions` ascend."""
-    return Located(*_locate(spans, positions, max(width // 2, 1)))
+def locate(
+    spans: np.ndarray,
+    positions: np.ndarray,
+    values: np.ndarray,
+    op: int,
+    take: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
+) -> Located:
+    """`positions` ascend. `take(addresses, bounds)` gives the old values; without it they are read from host memory."""
+    if len(positions) != len(values):
+        raise IndexError("a delta needs one value for each position")
+    if take is None:
+        return Located(*_on_host(spans, positions, values, op, LANE_KEYS))
+    addresses, bounds, places, new = _find(spans, positions, values)
+    old = take(addresses, bounds) if len(addresses) else new.copy()
+    return Located(
+        addresses, bounds, old, new, _combine(spans, addresses, bounds, places, old, new, op, LANE_KEYS, False)
+    )
+
+
+@kernel
+def _on_host(
+    spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int, keys: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """One call, because each return from a kernel may have to wait for the GIL."""
+    addresses, bounds, places, new = _find(spans, positions, values)
+    old = np.empty_like(new)
+    return addresses, bounds, old, new, _combine(spans, addresses, bounds, places, old, new, op, keys, len(old) > 0)
 
 
 @inlined
@@ -42,7 +65,8 @@ def _first_from(positions: np.ndarray, position: int) -> int:
 
 
 @kernel
-def _locate(spans: np.ndarray, positions: np.ndarray, per_element: int) -> tuple[np.ndarray, ...]:
+def _find(spans: np.ndarray, positions: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each change's address, its row and column in its span, and its value."""
     ranges = np.empty((len(spans), 2), np.int64)
     most = 0
     for number, span in enumerate(spans):
@@ -50,42 +74,54 @@ def _locate(spans: np.ndarray, positions: np.ndarray, per_element: int) -> tuple
         high = _first_from(positions, span[OFFSET] + (span[ROWS] - 1) * span[STRIDE] + span[COLS])
         ranges[number, 0], ranges[number, 1] = low, high
         most += max(high - low, 0)
-    addresses, picks = np.empty(most, np.int64), np.empty(most, np.uint32)
-    row_keys, lanes = np.empty(most, np.uint64), np.empty(most, np.uint16)
+    addresses, places, picked = np.empty(most, np.int64), np.empty((most, 2), np.uint32), np.empty(most, values.dtype)
     bounds = np.zeros(len(spans) + 1, np.int64)
-    count = 0
+    count = np.uint64(0)
     for number, span in enumerate(spans):
         offset, stride, rows, cols = span[OFFSET], span[STRIDE], span[ROWS], span[COLS]
-        address, row_step, col_step, top, left = span[ADDRESS], span[ROW_STEP], span[COL_STEP], span[ROW], span[COL]
-        for pick in range(ranges[number, 0], ranges[number, 1]):
+        address, row_step, col_step = span[ADDRESS], span[ROW_STEP], span[COL_STEP]
+        for pick in range(np.uint64(ranges[number, 0]), np.uint64(ranges[number, 1])):
             distance = np.uint32(positions[pick] - offset)
             row = np.int64(np.uint32(distance // np.uint32(stride)))
             col = np.int64(distance) - row * stride
-            if col < cols and row < rows:
-                lane = np.uint64((left + col) * per_element)
-                addresses[count], picks[count] = address + row * row_step + col * col_step, pick
-                row_keys[count], lanes[count] = row_key(top + row, lane // np.uint64(FOLD)), lane % np.uint64(FOLD)
-                count += 1
+            addresses[count], picked[count] = address + row * row_step + col * col_step, values[pick]
+            places[count, 0], places[count, 1] = row, col
+            count += np.uint64((col < cols) & (row < rows))
         bounds[number + 1] = count
-    if count < most:  # only the addresses are kept for long
-        addresses = addresses[:count].copy()
-    return addresses, picks[:count], bounds, row_keys, lanes
+    if bounds[-1] < most:  # these two are kept until the install
+        addresses, picked = addresses[: bounds[-1]].copy(), picked[: bounds[-1]].copy()
+    return addresses, bounds, places, picked
 
 
 @kernel
-def _digest_changes(
-    bounds: np.ndarray, row_keys: np.ndarray, lanes: np.ndarray, old: np.ndarray, new: np.ndarray, keys: np.ndarray
+def _combine(
+    spans: np.ndarray,
+    addresses: np.ndarray,
+    bounds: np.ndarray,
+    places: np.ndarray,
+    old: np.ndarray,
+    new: np.ndarray,
+    op: int,
+    keys: np.ndarray,
+    read: bool,
 ) -> np.ndarray:
-    out = np.empty(len(bounds) - 1, np.uint64)
-    low = np.uint64(0xFFFF)
-    for number in range(len(out)):
-        total = np.uint64(0)
-        for at in range(bounds[number], bounds[number + 1]):
-            inner = np.uint64(0)
-            for part in range(max(old.itemsize // 2, 1)):
+    """Turn `new` from a delta's values into absolute ones; with `read`, fill `old` first. Gives digest changes."""
+    out = np.empty(len(spans), np.uint64)
+    low, fold, last = np.uint64(0xFFFF), np.uint64(FOLD), np.uint64(len(addresses) - 1)
+    lanes = max(old.itemsize // 2, 1)
+    for number, span in enumerate(spans):
+        total, top, left = np.uint64(0), span[ROW], span[COL]
+        for at in range(np.uint64(bounds[number]), np.uint64(bounds[number + 1])):
+            if read:
+                prefetch(addresses[min(at + np.uint64(_AHEAD), last)])
+                old[at] = carray(pointer(addresses[at]), 1, old.dtype)[0]
+            before, value = np.uint64(old[at]), np.uint64(new[at])
+            new[at] = value if op == 0 else before + value if op == 1 else before ^ value
+            after, lane, inner = np.uint64(new[at]), np.uint64((left + places[at, 1]) * lanes), np.uint64(0)
+            for part in range(lanes):
                 shift = np.uint64(16 * part)
-                step = ((np.uint64(new[at]) >> shift) & low) - ((np.uint64(old[at]) >> shift) & low)
-                inner += step * np.uint64(keys[lanes[at] + part])
-            total += inner * row_keys[at]
+                step = ((after >> shift) & low) - ((before >> shift) & low)
+                inner += step * np.uint64(keys[(lane + np.uint64(part)) % fold])
+            total += inner * row_key(top + places[at, 0], lane // fold)
         out[number] = total
     return out

@@ -9,6 +9,7 @@ import torch
 
 from refit.pipeline.errors import WeightsError
 from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, ROW, ROW_STEP, ROWS, TENSOR, TILE, rectangles
+from refit.pipeline.memory.locate import Located
 from refit.pipeline.schema import Schema
 from refit.pipeline.shard import Shard
 from refit.pipeline.workers import Workers
@@ -102,13 +103,11 @@ class Memory(ABC):
         """Copy each span to its place in the flat array `out`."""
 
     @abstractmethod
-    def take(self, spans: np.ndarray, addresses: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-        """The elements at some addresses; `bounds` says where those of each span start."""
+    def locate(self, spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int) -> Located:
+        """Resolve a sparse delta against what the spans hold now."""
 
     @abstractmethod
-    def sparse(
-        self, spans: np.ndarray, addresses: np.ndarray, bounds: np.ndarray, old: np.ndarray, new: np.ndarray
-    ) -> Write:
+    def sparse(self, spans: np.ndarray, located: Located) -> Write:
         """A write of single elements."""
 
     @abstractmethod

@@ -251,7 +251,7 @@ class Publisher:
             raise
         self._pending = None
         self._advance(chain, pending, entry, shared, snapshot)
-        return PublishReport(
+        report = PublishReport(
             version=entry.version,
             base=entry.parent,
             total_bytes=entry.total_bytes,
@@ -261,6 +261,8 @@ class Publisher:
             stage_seconds=pending.stage_seconds,
             _metrics=run.metrics,
         )
+        self._session.trace(report)
+        return report
 
     def _vote(self, pending: _Pending) -> _Ballot:
         run = pending.run

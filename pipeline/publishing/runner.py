@@ -98,7 +98,9 @@ class Run:
         self._changed[number] = delta.changed_bytes
         for name, kept in self._kept.items():
             value = values[name]
-            kept[number] = replace(value, data=self.spool.keep(value.data)) if isinstance(value, Record) else value
+            kept[number] = (
+                replace(value, data=self._lasting(value.data, values)) if isinstance(value, Record) else value
+            )
         return values
 
     def keep(self, number: int, values: Values) -> Delta:
@@ -106,8 +108,17 @@ class Run:
         delta = values["diff"]
         if delta.positions is None and "encode" in self._kept and _same_bytes(values["encode"].data, delta.values):
             return replace(delta, values=self._kept["encode"][number].data.view(delta.values.dtype))
-        positions = None if delta.positions is None else self.spool.keep(delta.positions)
-        return replace(delta, values=self.spool.keep(delta.values), positions=positions)
+        positions = None if delta.positions is None else self.spool.adopt(delta.positions)
+        return replace(delta, values=self._lasting(delta.values, values), positions=positions)
+
+    def _lasting(self, data: Buffer, values: Values) -> np.ndarray:
+        """What a stage returns is ours, unless it is a view of the trainer's weights or of the base."""
+        if isinstance(data, bytes):
+            return self.spool.hold(data)
+        array = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
+        borrowed = (own.bits for own in (values["capture"], values["base"]) if own)
+        shared = any(not isinstance(bits, np.ndarray) or np.may_share_memory(array, bits) for bits in borrowed)
+        return self.spool.keep(array) if shared else self.spool.adopt(array)
 
     def _call(self, node: Node, arguments: Values) -> Any:
         start_ns = time.perf_counter_ns()

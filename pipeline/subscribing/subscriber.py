@@ -185,6 +185,7 @@ class Subscriber:
             with self._taking_turn(), self._acknowledging():
                 report = self._live.install(staged)
                 self._acknowledge(report.pause_seconds)
+                self._session.trace(report)
                 return report
         finally:
             staged.prepared.patch.close()

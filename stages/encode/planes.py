@@ -17,6 +17,7 @@ from refit.stages.kernels import planes
 _HEAD = struct.Struct("<BHI")
 _SPARSE, _METHOD = 4, 8
 _FIRST = {Op.SET: planes.ROTATED, Op.ADD: planes.ZIGZAG, Op.XOR: planes.PLAIN}
+_EVERY, _ZERO = np.empty(0, np.uint32), np.frombuffer(b"", np.uint8)  # no positions; a plane of zeros
 
 
 class PlanesEncode(Encoder):
@@ -31,11 +32,9 @@ class PlanesEncode(Encoder):
     def __call__(self, delta: Delta) -> Record:
         if not len(delta.values):
             return Record(b"")
-        table, present = planes.split(delta.values, _FIRST[delta.op])
-        rows = list(table)
-        if delta.positions is not None:
-            table, more = planes.split(planes.gaps_of(delta.positions), planes.PLAIN)
-            present, rows = present | more << len(rows), rows + list(table)
+        rows, present = planes.split(
+            delta.values, _FIRST[delta.op], _EVERY if delta.positions is None else delta.positions
+        )
         bodies = [self._squeeze(row) for number, row in enumerate(rows) if present >> number & 1]
         kind = delta.op + _SPARSE * (delta.positions is not None) + _METHOD * codecs.METHODS.index(self.compression)
         sizes = struct.pack(f"<{len(bodies)}I", *map(len, bodies))
@@ -63,15 +62,13 @@ class PlanesEncode(Encoder):
             or start + sum(sizes) != len(data)
         ):
             raise IntegrityError("its header does not fit its chunk or its length")
-        values, gaps = np.zeros(count, UNSIGNED[width]), np.zeros(count * sparse, np.uint32)
-        numbers = [number for number in range(width + 4) if present >> number & 1]
-        for number, stored in zip(numbers, sizes, strict=True):
+        rows = [_ZERO] * (width + 4)
+        for number, stored in zip((n for n in range(len(rows)) if present >> n & 1), sizes, strict=True):
             body = data[start : start + stored]
-            plane = body if stored == count else codecs.decompress(body, method, count)
-            plane.flags.writeable = False  # one compiled variant serves both
-            planes.merge(plane, *((number, values) if number < width else (number - width, gaps)))
+            rows[number] = body if stored == count else codecs.decompress(body, method, count)
+            rows[number].flags.writeable = False  # the kernel takes arrays of one type
             start += stored
-        planes.restore(values, _FIRST[op])
-        if sparse and planes.to_positions(gaps) > size:
+        values, positions = np.empty(count, UNSIGNED[width]), np.empty(count * sparse, np.uint32)
+        if planes.join(tuple(rows), _FIRST[op], values, positions) > size:
             raise IntegrityError("it has a position outside its chunk")
-        return Delta(size, values, gaps if sparse else None, op)
+        return Delta(size, values, positions if sparse else None, op)

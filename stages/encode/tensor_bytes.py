@@ -48,7 +48,7 @@ class XorZstdEncode(Encoder):
         if base is None:
             return _whole(data, size, width)
         dense = compression.decompress(data, "zstd", size * width).view(UNSIGNED[width])
-        count, positions, values, _ = differing(
+        count, positions, values = differing(
             dense, _zeros(1 << (size * width).bit_length()).view(dense.dtype)[:size], size // 8
         )
         return XorDelta(size, values, positions, Op.XOR, count)

@@ -17,7 +17,7 @@ from refit.pipeline.geometry.tiles import COLS, OFFSET, ROWS, STRIDE, TENSOR, TI
 from refit.pipeline.memory.bits import UNSIGNED, address_of, scratch
 from refit.pipeline.memory.digest import digest_spans, flat_spans
 from refit.pipeline.memory.host import READ, WRITE, move
-from refit.pipeline.memory.locate import locate
+from refit.pipeline.memory.locate import Located
 from refit.pipeline.memory.memory import Write, place
 from refit.pipeline.subscribing.feed import Feed, Leg, Patch, Request
 from refit.stages.kernels.scan import differing
@@ -139,16 +139,16 @@ class Resolver:
 
     def _sparse(self, spans: np.ndarray, delta: Delta) -> _Resolved | None:
         assert delta.positions is not None
-        located, spool = locate(spans, delta.positions, delta.values.itemsize), self._request.spool
+        located, adopt = (
+            self._memory.locate(spans, delta.positions, delta.values, int(delta.op)),
+            self._request.spool.adopt,
+        )
         if not len(located.addresses):
             return None
-        old = self._memory.take(spans, located.addresses, located.bounds)
-        new = delta.combine(old, delta.values.take(located.picks))
-        changes = located.digest_changes(old, new)
-        write = self._memory.sparse(
-            spans, spool.adopt(located.addresses), located.bounds, spool.adopt(old), spool.adopt(new)
+        kept = Located(
+            adopt(located.addresses), located.bounds, adopt(located.old), adopt(located.new), located.digest_changes
         )
-        return _Resolved(write, spans[:, TILE], changes, new.nbytes)
+        return _Resolved(self._memory.sparse(spans, kept), spans[:, TILE], kept.digest_changes, kept.new.nbytes)
 
     def _absolute(self, task: _Task, new: np.ndarray) -> _Resolved | None:
         """Write what differs from `new`, so that even after a whole download the pause follows the change."""
@@ -160,7 +160,7 @@ class Resolver:
         self._memory.read(spans, old)
         # `old` shows one copy of a box that is held twice, so such boxes are written in full.
         most = -1 if self._site.repeated[spans[:, TILE]].any() else area // _DENSE
-        count, positions, values, _ = differing(new, old, most)
+        count, positions, values = differing(new, old, most)
         if positions is not None:
             return self._sparse(spans, Delta(window.size, values, positions)) if count else None
         source = flat_spans(spans, new, spans[:, STRIDE])

@@ -15,18 +15,24 @@ def _top(values: np.ndarray) -> Any:
 
 
 @kernel
-def split(values: np.ndarray, how: int) -> tuple[np.ndarray, int]:
-    """A row for each byte of the elements, and a bit for each row that is not all zero.
+def split(values: np.ndarray, how: int, positions: np.ndarray) -> tuple[np.ndarray, int]:
+    """A row for each byte of the values, then four for the gaps between `positions` if there are any.
 
-    ZIGZAG makes small differences of either sign small numbers. ROTATED moves the sign to the lowest bit, which gives
-    the exponent of bfloat16 and float32 a byte of its own.
+    Also gives a bit for each row that is not all zero. ZIGZAG makes small differences of either sign small numbers.
+    ROTATED moves the sign to the lowest bit, which gives the exponent of bfloat16 and float32 a byte of its own.
     """
-    planes = np.empty((values.itemsize, len(values)), np.uint8)
-    one, kind = np.uint64(1), values.dtype.type
-    present = 0
-    for plane in range(values.itemsize):
-        row, shift = planes[plane], np.uint64(8 * plane)
-        if how == PLAIN:
+    if len(positions) not in (0, len(values)):
+        raise IndexError("a delta needs one value for each position")
+    planes = np.empty((values.itemsize + 4 * (len(positions) > 0), len(values)), np.uint8)
+    one, kind, present = np.uint64(1), values.dtype.type, 0
+    for plane, row in enumerate(planes):
+        shift = np.uint64(8 * plane)
+        if plane >= values.itemsize:  # a gap is how many elements are skipped before a position
+            shift = np.uint64(8 * (plane - values.itemsize))
+            row[0], later, rest = positions[0] >> shift, positions[1:], row[1:]
+            for at in range(len(rest)):
+                rest[at] = np.uint32(later[at] - positions[at] - one) >> shift
+        elif how == PLAIN:
             for at in range(len(values)):
                 row[at] = kind(values[at] >> shift)
         elif how == ZIGZAG:
@@ -43,18 +49,13 @@ def split(values: np.ndarray, how: int) -> tuple[np.ndarray, int]:
 
 
 @kernel
-def merge(plane: np.ndarray, byte: int, values: np.ndarray) -> None:
-    """Add one plane to `values`, which start as zeros."""
-    if len(plane) != len(values):
-        raise IndexError("a plane needs one byte for each value")
-    kind, shift = values.dtype.type, np.uint64(8 * (byte % values.itemsize))
-    for at in range(len(values)):
-        values[at] |= kind(np.uint64(plane[at]) << shift)
+def join(planes: tuple[np.ndarray, ...], how: int, values: np.ndarray, positions: np.ndarray) -> int:
+    """Undo `split`, into `values` and `positions`. There are four more planes than bytes; an empty one is all zero.
 
-
-@kernel
-def restore(values: np.ndarray, how: int) -> None:
-    """Undo, in place, what `split` did first."""
+    Gives the end of the last position, which the caller checks against the chunk.
+    """
+    _merge(planes, 0, values)
+    _merge(planes, values.itemsize, positions)
     one, kind = np.uint64(1), values.dtype.type
     if how == ZIGZAG:
         for at in range(len(values)):
@@ -62,24 +63,21 @@ def restore(values: np.ndarray, how: int) -> None:
     elif how == ROTATED:
         for at in range(len(values)):
             values[at] = kind(values[at] >> one) | kind(values[at] << _top(values))
-
-
-@kernel
-def gaps_of(positions: np.ndarray) -> np.ndarray:
-    """How many elements are skipped before each position."""
-    gaps = np.empty(len(positions), np.uint32)
-    if len(positions):
-        gaps[0] = positions[0]
-    for at in range(1, len(positions)):
-        gaps[at] = positions[at] - positions[at - 1] - 1
-    return gaps
-
-
-@kernel
-def to_positions(gaps: np.ndarray) -> int:
-    """Turn gaps into positions, in place. Gives the end of the last, which the caller checks against the chunk."""
     end: Any = 0
-    for at in range(len(gaps)):
-        end += np.int64(gaps[at]) + 1
-        gaps[at] = end - 1
+    for at in range(len(positions)):
+        end += np.int64(positions[at]) + 1
+        positions[at] = end - 1
     return end
+
+
+@kernel
+def _merge(planes: tuple[np.ndarray, ...], first: int, out: np.ndarray) -> None:
+    kind = out.dtype.type
+    for at in range(len(out)):
+        out[at] = 0
+    for byte in range(out.itemsize):
+        plane, shift = planes[first + byte], np.uint64(8 * byte)
+        if len(plane) not in (0, len(out)):
+            raise IndexError("a plane needs one byte for each value")
+        for at in range(len(plane)):
+            out[at] |= kind(np.uint64(plane[at]) << shift)

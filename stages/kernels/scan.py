@@ -8,30 +8,35 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from refit.pipeline.chunk import Op
 from refit.pipeline.jit import kernel
 from refit.pipeline.memory.bits import Bits, to_host
 
 _BLOCK = 64
 
 
-def differing(new: Bits, old: Bits, most: int) -> tuple[int, np.ndarray | None, np.ndarray, np.ndarray]:
-    """How many elements differ, their positions, and their new and old bits, on the host.
+def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> tuple[int, np.ndarray | None, np.ndarray]:
+    """How many elements differ, their positions, and the values that `op` takes to change them, on the host.
 
-    If there are over `most`, the positions are None and the bits are those of every element.
+    If there are over `most`, the positions are None and there is a value for every element.
     """
     if isinstance(new, torch.Tensor):
         assert isinstance(old, torch.Tensor)
         at = (new != old).nonzero().view(-1)
         if len(at) > most:
-            return len(at), None, to_host(new), to_host(old)
-        return len(at), to_host(at.int()), to_host(new[at]), to_host(old[at])
+            return len(at), None, to_host(_values(new, old, op))
+        return len(at), to_host(at.int()), to_host(_values(new[at], old[at], op))
     assert isinstance(old, np.ndarray)
     if new.shape != old.shape or new.dtype != old.dtype or not (new.flags.c_contiguous and old.flags.c_contiguous):
         raise ValueError(
             f"cannot compare {new.dtype}{new.shape} with {old.dtype}{old.shape}: both must be flat and alike"
         )
-    count, positions, news, olds = _scan(new, old, most)
-    return (count, positions, news, olds) if count <= most else (count, None, new, old)
+    count, positions, values = _scan(new, old, most, int(op))
+    return (count, positions, values) if count <= most else (count, None, _values(new, old, op))
+
+
+def _values(new: Any, old: Any, op: Op) -> Any:
+    return new if op is Op.SET else new - old if op is Op.ADD else new ^ old
 
 
 @intrinsic
@@ -60,7 +65,7 @@ def _lowest(_: Any, word: Any) -> Any:
 
 
 @kernel
-def _scan(new: np.ndarray, old: np.ndarray, most: int) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+def _scan(new: np.ndarray, old: np.ndarray, most: int, op: int) -> tuple[int, np.ndarray, np.ndarray]:
     blocks = len(new) // _BLOCK
     masks, starts = np.empty(blocks + 2, np.uint64), np.empty(blocks + 2, np.uint32)
     used = count = 0
@@ -77,7 +82,7 @@ def _scan(new: np.ndarray, old: np.ndarray, most: int) -> tuple[int, np.ndarray,
     count += _ones(mask)
 
     size = count if count <= most else 0
-    positions, news, olds = np.empty(size + 4, np.uint32), np.empty(size, new.dtype), np.empty(size, new.dtype)
+    positions, values = np.empty(size + 4, np.uint32), np.empty(size, new.dtype)
     found = 0
     for number in range(used if size else 0):
         mask, start = masks[number], starts[number]
@@ -88,5 +93,6 @@ def _scan(new: np.ndarray, old: np.ndarray, most: int) -> tuple[int, np.ndarray,
                 mask &= mask - np.uint64(1)
         found += here
     for at in range(size):
-        news[at], olds[at] = new[positions[at]], old[positions[at]]
-    return count, positions[:size], news, olds
+        after, before = new[positions[at]], old[positions[at]]
+        values[at] = after if op == 0 else after - before if op == 1 else after ^ before
+    return count, positions[:size], values
