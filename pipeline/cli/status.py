@@ -16,6 +16,8 @@ from omegaconf import DictConfig
 from refit.pipeline.cli.terminal import plain, table
 from refit.pipeline.config import instantiate, open_store
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.store import Store
+from refit.pipeline.workers import Workers
 from refit.stages.control import Control, Status
 
 
@@ -53,16 +55,25 @@ def _report(config: DictConfig) -> dict[str, Any]:
             control: Control = stack.enter_context(instantiate(config.control))
             status = control.status(run)
         newest, number = status.newest, status.number
-        if store and store.can_commit:  # the log is the truth, and an announcement can be lost
-            from refit.pipeline.history.log import Log
-
-            if entry := Log(store).newest():
-                newest, number = entry.version, entry.number
+        if store and store.can_commit:  # the store is the truth, and an announcement can be lost
+            newest, number = _newest(store, config.timeout_s) or (newest, number)
     generators = [
         asdict(each) | {"lag": None if each.number is None or number is None else max(0, number - each.number)}
         for each in status.generators
     ]
     return {"run": run, "newest": newest, "number": number, "generators": generators}
+
+
+def _newest(store: Store, timeout_s: float) -> tuple[str, int] | None:
+    from refit.pipeline.history.log import Log  # these load torch
+    from refit.stages.foreign.listing import Listing
+
+    if entry := Log(store).newest():
+        return entry.version, entry.number
+    listing = Listing(store, Workers(0, timeout_s))
+    listing.refresh()
+    foreign = listing.newest()
+    return (foreign.name, foreign.number) if foreign else None
 
 
 def _row(generator: dict[str, Any]) -> list[object]:

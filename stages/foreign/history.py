@@ -62,7 +62,8 @@ class ForeignHistory(History):
         newest = newest or self.newest()
         if self._ours:
             return super().entries(newest, above)
-        return filter(None, (_entry(each) for each in reversed(self._listing.versions) if each.number > above))
+        listed = [each for each in reversed(self._listing.versions) if each.number > above]
+        return filter(None, (_entry(each, self._listing.sizes[each.folder]) for each in listed))
 
     def find(self, version: str, newest: Entry | None = None, above: int = -1) -> Entry | None:
         newest = newest or self.newest()
@@ -161,7 +162,7 @@ def _ref(stored: Stored) -> Ref:
     return Ref(FOREIGN + (stored.folder or ""), 0, xxhash.xxh3_128_hexdigest(repr(stored.identity).encode()))
 
 
-def _entry(stored: Stored | None) -> Entry | None:
+def _entry(stored: Stored | None, wire_bytes: int = 0) -> Entry | None:
     """What only reading the weights could tell is left blank."""
     if stored is None:
         return None
@@ -174,6 +175,6 @@ def _entry(stored: Stored | None) -> Entry | None:
         fingerprint="",
         total_bytes=0,
         changed_bytes=0,
-        wire_bytes=0,
+        wire_bytes=wire_bytes,
         time_s=max((listed.modified_s for listed in stored.stamp), default=0.0),
     )

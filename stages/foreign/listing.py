@@ -1,6 +1,7 @@
 """Which foreign versions a store holds, in what order, and how each is reached."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
@@ -35,6 +36,7 @@ class Listing:
     ) -> None:
         self.store, self._workers, self._look_up, self._seed_version = store, workers, look_up, seed_version
         self.versions: list[Stored] = []  # oldest first
+        self.sizes: Counter[str | None] = Counter()  # of each folder's objects
         self._described: dict[Listed, Stored] = {}
         self._named: dict[str, Stored] = {}
         self._indexes: dict[str, Listed] = {}
@@ -44,6 +46,9 @@ class Listing:
         objects = list(self.store.list(""))
         if any(listed.key.startswith(ROOT) for listed in objects):  # our own, caught in its first commit
             objects = []
+        self.sizes = Counter()
+        for listed in objects:
+            self.sizes[listed.key.rpartition("/")[0]] += listed.size
         self._indexes = {listed.key: listed for listed in objects if listed.key.endswith(f"/{INDEX}")}
         # Deeper folders may be other runs, and are read only when a server points to them.
         indexes = [listed for key, listed in self._indexes.items() if key.count("/") == 1]
