@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from refit.pipeline.errors import ConfigError, DeadlineError, StoreError
+from refit.pipeline.errors import ConfigError, DeadlineError, InstallError, StoreError
 from refit.pipeline.launch.futures import Futures, mapped
 from refit.pipeline.launch.generator import Generator
 from refit.pipeline.launch.launcher import Launcher
@@ -120,13 +120,19 @@ class Fleet(Mesh):
                 if future.exception() is None:
                     break
             try:
-                self._refit(replica, progress.version, nullcontext())
+                self._catch_up(replica, progress.version)
             except (StoreError, DeadlineError):
                 if begun == progress.begun:  # otherwise that version may be gone only because there is a newer goal
                     raise
             with self._lock:
                 if begun == progress.begun:
                     return super()._admit(replica)
+
+    def _catch_up(self, replica: Replica, version: str | None) -> None:
+        try:
+            self._refit(replica, version, nullcontext())
+        except InstallError:  # the peer that it was reading from may have died; a second try avoids that one
+            self._refit(replica, version, nullcontext())
 
 
 def _served(ranks: list[tuple[str, Any]]) -> Served:

@@ -26,6 +26,9 @@ class Launcher(ABC):
         """The named dimensions of the processes that it was given, if it was given any."""
         return None
 
+    def open(self) -> None:  # noqa: B027
+        """Get ready to place ranks. Each mesh calls this first, on the thread that creates the mesh."""
+
     @abstractmethod
     def place(self, coordinates: Mapping[str, int], within: Mapping[str, int]) -> Ranks:
         """Start the replica at `coordinates`: a rank for each point of the dimensions `within`, in row-major order.

@@ -43,6 +43,7 @@ class Mesh:
             )
         self._shape = Shape(given if given is not None else {"replica": 1} if shape is None else shape, within)
         request(Lane.SERVE, factory)  # refused now if it cannot be sent
+        launcher.open()
         self._launcher, self._factory, self._name = launcher, factory, name
         self._supervision = supervision or Supervision()
         # A slice is a shallow copy with another selection, so all else that changes lives in shared objects.

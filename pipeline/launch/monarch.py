@@ -29,12 +29,15 @@ class MonarchLauncher(Launcher):
     def __init__(self, mesh: Any = None) -> None:
         if mesh is not None and not isinstance(mesh, _import().HostMesh | _import().ProcMesh):
             raise ConfigError(f"launcher: mesh is a {type(mesh).__name__}; it must be Monarch's HostMesh or ProcMesh.")
-        self.mesh = mesh
+        self.mesh: Any = mesh
         self._turns = itertools.count()
 
     @property
     def shape(self) -> Mapping[str, int] | None:
         return self.mesh.sizes if self.mesh is not None and isinstance(self.mesh, _import().ProcMesh) else None
+
+    def open(self) -> None:
+        _import()
 
     def place(self, coordinates: Mapping[str, int], within: Mapping[str, int]) -> Ranks:
         with _preparing:

@@ -25,31 +25,43 @@ class RayLauncher(Launcher):
     def __init__(self, address: str | None = None, resources: Mapping[str, float] | None = None) -> None:
         self.address = address
         self.resources = dict(resources or {})
-        self._lock = threading.Lock()
-        self._started = ExitStack()
+
+    def open(self) -> None:
+        # Not in `place`: Ray's daemons die with the thread that started them, and a replica's threads end with it.
+        with _lock:
+            ray = _import()
+            if not ray.is_initialized():
+                address = self.address or os.environ.get("RAY_ADDRESS")
+                _connection.enter_context(_attached(address) if address else private_ray())
+            _users.add(self)
 
     def place(self, coordinates: Mapping[str, int], within: Mapping[str, int]) -> Ranks:
-        with self._lock:
-            ray = self._connect()
-        return _Actors(ray, prod(within.values()), self.resources)
+        return _Actors(_import(), prod(within.values()), self.resources)
 
     def close(self) -> None:
-        with self._lock:
-            self._started.close()
+        with _lock:
+            _users.discard(self)
+            if not _users:
+                _connection.close()
 
-    def _connect(self) -> Any:
-        ray = _import()
-        if ray.is_initialized():
-            return ray
-        if address := self.address or os.environ.get("RAY_ADDRESS"):
-            try:
-                ray.init(address=address)
-            except (ConnectionError, ValueError) as error:
-                raise ConfigError(f"launcher: no Ray cluster answers at {address}: {error}") from None
-            self._started.callback(ray.shutdown)
-        else:
-            self._started.enter_context(private_ray())
-        return ray
+
+# A process has one connection to Ray. If a launcher made it, the last launcher to close ends it.
+_lock = threading.Lock()
+_connection = ExitStack()
+_users: set[RayLauncher] = set()
+
+
+@contextmanager
+def _attached(address: str) -> Iterator[None]:
+    ray = _import()
+    try:
+        ray.init(address=address)
+    except (ConnectionError, ValueError) as error:
+        raise ConfigError(f"launcher: no Ray cluster answers at {address}: {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
 
 
 def _import() -> Any:
@@ -77,6 +89,10 @@ def private_ray() -> Iterator[None]:
         # Ray reads this variable on import, which is past. Left on, it looks for a routable address and binds to it.
         stack.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
         constants.ENABLE_RAY_CLUSTER = False
+        # Ray keeps an access token in its home, and remembers it for longer than this home lasts.
+        if tokens := getattr(ray._raylet, "AuthenticationTokenLoader", None):
+            tokens.instance().reset_cache()
+            stack.callback(tokens.instance().reset_cache)
         stack.callback(ray.shutdown)
         with _environment(HOME=home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"):
             ray.init(

@@ -169,6 +169,6 @@ class Chaos:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        chaos = Chaos(Path(scratch), int(sys.argv[2]) if sys.argv[2:] else 0, sys.argv[3:])
+        chaos = Chaos(Path(scratch), int(sys.argv[2]) if sys.argv[2:] else 0, sys.argv[3:], frozen_after_s=20)
         chaos.run(int(sys.argv[1]), every=4)
     print(dict(chaos.done), f"{len(chaos.rollouts)} batches of rollouts, each from the version that it reported")

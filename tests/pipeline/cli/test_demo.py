@@ -13,6 +13,7 @@ from refit.pipeline.cli.demo.policy import Rollouts, sha256
 from refit.pipeline.cli.main import main
 from refit.pipeline.errors import IntegrityError
 from refit.pipeline.launch.fleet import Served
+from refit.stages.capture import Capture
 
 ROW = re.compile(r"^ *\d+  (v\d+) +([\d.]+) +(whole|[\d.]+%) +[\d.]+ \w+ +([\d.]+)% +[\d.]+ ms  (\d+ of \d+)$", re.M)
 
@@ -47,6 +48,20 @@ def test_the_default_demo_learns_sends_little_and_keeps_its_history_with_no_tran
 def test_sharded_trainers_reach_tensor_parallel_ranks_over_nixl_with_a_control_plane_of_its_own(capsys):
     rows = demo(capsys, "graph=nixl", "trainers=2", "tensor_parallel=2", "generators=1", "steps=3", "rollouts=8")
     assert [(row[0], row[-1]) for row in rows] == [(f"v{step}", "1 of 1") for step in (1, 2, 3)]
+
+
+class OffByOneBit(Capture):
+    """Refit's own proof cannot see this fault: it digests what was captured."""
+
+    def __call__(self, weights: object) -> refit.Captured:
+        copies = {name: tensor.bfloat16() for name, tensor in weights.state_dict().items()}
+        copies["norm.weight"].view(torch.int16)[0] ^= 1
+        return super().__call__(copies)
+
+
+def test_a_mismatch_fails_the_demo(capsys):
+    assert main(["demo", f"capture._target_={__name__}.OffByOneBit", "generators=1", "rollouts=1"]) == 1
+    assert "generator-0 rank 0 is not exact" in capsys.readouterr().err
 
 
 def test_one_wrong_bit_on_one_rank_or_a_wrong_version_fails_the_check():
