@@ -107,10 +107,11 @@ class Retention:
         records |= {keys.numbered(keys.LOG, number) for number in old}
         records |= {keys.numbered(keys.SNAPSHOTS, n) for n in snapshots if n < floor or n in damaged}
         read = {entry.number for entry in kept}
+        folders = {entry.version for entry in removed} | {key.partition("/")[0] for key in used | copies}
         objects = debris = nbytes = 0
         doomed: list[tuple[int, Store, str]] = []
         for own, listing in listings:
-            for listed in _ours(listing, {entry.version for entry in (*kept, *removed)}):
+            for listed in _ours(listing, folders):
                 number = None if listed.key in used else keys.attempted(listed.key)
                 # The objects of an entry that is lost are no debris: it may be put back.
                 unused = number is not None and (number in read or number > max(numbers[-1:], default=-1))
@@ -127,10 +128,10 @@ class Retention:
         return Cleaned(floor, len(old), objects + swept, debris + swept, nbytes)
 
 
-def _ours(listing: Sequence[Listed], versions: Collection[str]) -> Iterator[Listed]:
+def _ours(listing: Sequence[Listed], folders: Collection[str]) -> Iterator[Listed]:
     """All but the checkpoints that are no version of the log: a user's copy of one has files named like ours."""
     indexed = {own.key.partition("/")[0] for own in listing if own.key.partition("/")[2] == keys.INDEX}
-    theirs = indexed.difference(versions)
+    theirs = indexed.difference(folders)
     return (own for own in listing if own.key.partition("/")[0] not in theirs)
 
 
@@ -151,10 +152,10 @@ def _read(history: History, number: int) -> Entry | None:
 
 
 def _copies(history: History, store: Store, entry: Entry, used: Collection[str]) -> Iterator[str]:
-    """A manifest is not trusted with what to delete: a file must be in its version's folder, with the bytes written."""
+    """A manifest is not trusted with what to delete: a file must still have the bytes that were written there."""
     with contextlib.suppress(MissingError, IntegrityError):
         for key, source in history.manifest(entry).copies.items():
-            if key.partition("/")[0] == entry.version and key not in used and history.sound(source, store, key):
+            if key not in used and history.sound(source, store, key):
                 yield key
 
 

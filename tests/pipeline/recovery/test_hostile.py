@@ -11,8 +11,11 @@ import torch
 import zstandard
 
 import refit
+from refit.pipeline.geometry.layout import Layout
+from refit.pipeline.geometry.placement import Placement
 from refit.pipeline.history import manifest as limits
 from refit.pipeline.history.manifest import Part
+from refit.pipeline.schema import Schema
 from refit.stages.encode import PlanesEncode
 from tests.pipeline.recovery.forgery import Forgery, packed
 from tests.pipeline.recovery.test_damage import with_files
@@ -226,6 +229,17 @@ def test_a_small_document_of_very_many_values_is_refused_before_it_is_parsed(wor
     document = b'{"format":1,"tables":[' + item * count + b"[]]}"
     forgery.save(layout=packed(document))
     assert peak_of_refusing(world, f"{limit}; the limit is {count:,}") < 1.2 * len(document)
+
+
+def test_the_layout_of_a_trillion_parameters_on_256_ranks_is_within_the_limits():
+    count, rows = 70_000, np.arange(256)
+    schema = Schema(
+        tuple(f"layers.{n:05d}.experts.weight" for n in range(count)), ("BF16",) * count, ((2048, 7168),) * count
+    )
+    table = np.column_stack([rows, 8 * rows, 0 * rows + 8, 0 * rows, 0 * rows + 7168])
+    layout = Layout(schema, Placement(256, [table], np.zeros(count, np.int64)), 4 << 20, True)
+    assert schema.total_bytes > 2e12
+    assert limits.unpack_layout(limits.pack_layout(layout), "it").structure == layout.structure
 
 
 def test_too_many_tensors_are_refused(world, forgery):

@@ -7,7 +7,7 @@ import torch
 
 import refit
 from tests.pipeline.recovery.world import graph_named
-from tests.weights import GRAPHS, blank, model, step
+from tests.weights import GRAPHS
 
 BUDGET = 4 << 20
 
@@ -26,20 +26,20 @@ def peak_of(call):
 def test_a_64_mib_tensor_goes_through_a_4_mib_budget_within_three_times_the_budget(tmp_path, graph):
     overrides = (f"graph={graph}", f"memory_bytes={BUDGET}", "workers=2", "store.fsync=false", "snapshot.mode=never")
 
-    def through(weights, uri, changes, measure):
-        live = blank(weights)
+    def peaks(nbytes):
+        """Of publishing and installing a whole version, a sparse step and a dense one."""
+        bits, found = torch.from_numpy(np.random.default_rng(0).integers(0, 1 << 14, nbytes // 2, np.int16)), []
+        weights, live = {"w": bits.view(torch.bfloat16)}, {"w": torch.zeros(len(bits), dtype=torch.bfloat16)}
+        uri = f"uri={tmp_path}/{nbytes}"
         with refit.publisher(uri, *overrides) as publisher, refit.subscriber(live, uri, *overrides) as subscriber:
-            for change in changes:
-                change(weights)
-                assert measure(lambda: publisher.publish(weights)) <= 3 * BUDGET
-                assert measure(subscriber.sync) <= 3 * BUDGET
-                assert all(torch.equal(live[name].view(torch.uint8), weights[name].view(torch.uint8)) for name in live)
+            for change in (lambda: None, lambda: bits[::97].add_(1), lambda: bits.add_(bits & 1)):
+                change()
+                found += [peak_of(lambda: publisher.publish(weights)), peak_of(subscriber.sync)]
+                assert torch.equal(live["w"].view(torch.int16), bits)
+        return found
 
-    warm_up = [step, step, lambda weights: step(weights, 1)]  # loading a kernel takes memory too
-    through(model(), f"uri={tmp_path}/small", warm_up, lambda call: 0 * call().wire_bytes)
-    bits = torch.from_numpy(np.random.default_rng(0).integers(0, 1 << 14, 32 << 20, np.int16))
-    changes = [lambda _: None, lambda _: bits[::97].add_(1), lambda _: bits.add_(bits % 3)]
-    through({"w": bits.view(torch.bfloat16)}, f"uri={tmp_path}/large", changes, peak_of)
+    peaks(4 << 20)  # loading a kernel takes memory too
+    assert max(peaks(64 << 20)) <= 3 * BUDGET
 
 
 def untouched(count):

@@ -1,11 +1,11 @@
 import itertools
-import json
 from contextlib import closing
 
 import pytest
 import torch
 
 import refit
+from refit.pipeline.announcer import Reserved
 from refit.pipeline.history.retention import Retention
 from refit.stages.announce import PollAnnounce
 from tests.faults import Faults
@@ -124,6 +124,17 @@ def test_clean_up_spares_a_copy_of_a_checkpoint_and_a_file_that_the_user_replace
         assert world.keys("v[12]/*") == ["v1/config.json"] and len(world.keys("v3/*")) == 3
 
 
+def test_clean_up_finds_versions_whose_folders_an_orchestrator_named():
+    class Orchestrated(PollAnnounce):
+        def reserved(self, draft):
+            return Reserved(f"step-{draft.number}", True)
+
+    with closing(World("full")) as world:
+        graph = refit.Graph(**{**world.graph.stages, "announce": Orchestrated()})
+        world.advance(world.publisher(keep=1, graph=graph), 3)
+        assert {key.partition("/")[0] for key in world.objects} == {"_refit", "step-3"}
+
+
 @every_damage
 def test_clean_up_does_not_rely_on_a_damaged_snapshot(world, damage):
     world.advance(world.publisher(every=3), 8)
@@ -191,7 +202,7 @@ def test_a_clean_up_that_fails_fails_no_publish(any_world):
     publisher.close()
     world.faults.heal()
     world.assert_rebuilds("v6")
-    assert json.loads(world.objects["_refit/log/000000000001.json"])["version"] == "v1"
+    assert world.numbers("log")[0] == 1 and world.numbers("floor")
 
 
 @pytest.mark.parametrize("settings", [{"keep": 0}, {"keep": 1.5}, {"keep": True}, {"grace_s": -1}, {"grace_s": "1d"}])

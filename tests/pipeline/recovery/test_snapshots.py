@@ -1,12 +1,14 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.distributed import HashStore
 
 import refit
 from refit.stages.encode import PlanesEncode
 from tests.pipeline.recovery.world import graph_named
-from tests.weights import model
+from tests.weights import cloned, model
 
 
 def test_a_snapshot_is_written_once_replay_would_cost_more_and_not_before(world):
@@ -90,6 +92,25 @@ def test_a_snapshot_that_fails_fails_no_publish_and_is_tried_ever_more_rarely(wo
     world.faults.heal()
     world.advance(publisher, 50, share=0)
     assert world.numbers("snapshots")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_ranks_write_snapshots_together_and_go_on_after_one_of_them_fails_in_one(world, workers):
+    store, steps = HashStore(), [cloned(world.step()) for _ in range(12)]
+    rule = world.faults.fail("put", "_refit/data/000000000003-[89a-f]*/00001-*")
+
+    def train(rank):
+        for some in (steps[:6], steps[6:9], steps[9:]):  # closing waits for a snapshot
+            with world.publisher(keep=2, every=2, workers=workers, group=group[rank]) as publisher:
+                for weights in some:
+                    publisher.publish(weights)
+
+    group = [refit.Group(store, rank, 3) for rank in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(train, range(3)))
+    world.truth.update(v11=steps[-2], v12=steps[-1])
+    assert rule.fired and world.numbers("log")[0] > 3
+    world.assert_rebuilds("v11", "v12")
 
 
 def test_publishers_that_each_live_for_one_version_still_write_snapshots(world):
