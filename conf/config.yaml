@@ -31,7 +31,7 @@ run: null                 # names the history on a control plane; by default the
 name: null                # names this generator there; by default host and process
 timeout_s: 300            # the deadline of every wait
 workers: null             # threads for kernels; by default the cores, up to 8; 0 runs all in the caller's thread
-chunk_bytes: 4194304
+chunk_bytes: 16777216
 memory_bytes: 4294967296  # for one version in flight; the rest goes to spill_dir
 spill_dir: null           # by default the system's temporary folder
 trace: null               # a JSON file for Perfetto, to which every publish and install is added

@@ -10,6 +10,7 @@ import torch
 from refit.pipeline.geometry.tiles import COLS, ROWS, TENSOR, box_of, matrix
 from refit.pipeline.jit import kernel, prefetch
 from refit.pipeline.memory.bits import Bits, integers, to_host, to_torch
+from refit.pipeline.memory.scattered import Scattered, joined
 from refit.pipeline.schema import Schema
 from refit.pipeline.shard import Shard
 from refit.pipeline.store import Buffer, size_of
@@ -19,7 +20,7 @@ from refit.pipeline.store import Buffer, size_of
 class Chunk:
     """A cache-sized run of one tensor, or several small tensors joined. Stages read it and never write to it."""
 
-    bits: Bits  # unsigned numpy integers of the elements' width; a torch tensor with diff.base=device
+    content: Bits | Scattered
     pieces: np.ndarray = field(repr=False)
     schema: Schema = field(repr=False)
 
@@ -33,8 +34,17 @@ class Chunk:
         return cls(to_host(bits) if tensor.is_cpu else bits, pieces, Schema((name,), (dtype,), (shape,)))
 
     @property
+    def bits(self) -> Bits:
+        """Flat unsigned numpy integers of the elements' width; a torch tensor with diff.base=device."""
+        return joined(self.content)
+
+    @property
+    def size(self) -> int:
+        return len(self.content)
+
+    @property
     def nbytes(self) -> int:
-        return self.bits.nbytes
+        return self.content.nbytes
 
     @property
     def names(self) -> list[str]:
@@ -94,7 +104,7 @@ class Whole(Delta):
 
     @classmethod
     def of(cls, chunk: Chunk) -> "Whole":
-        return cls(len(chunk.bits), to_host(chunk.bits))
+        return cls(chunk.size, to_host(chunk.bits))
 
 
 class XorDelta(Delta):

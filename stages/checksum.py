@@ -7,7 +7,8 @@ import xxhash
 from refit.pipeline.chunk import Adler32Sums, Chunk, Sums
 from refit.pipeline.geometry.tiles import TENSOR
 from refit.pipeline.memory.bits import to_host
-from refit.pipeline.memory.digest import digest_pieces
+from refit.pipeline.memory.digest import digest_pieces, digest_spans
+from refit.pipeline.memory.scattered import Scattered
 from refit.pipeline.publishing.draft import Draft
 from refit.pipeline.roles import Checksummer
 from refit.pipeline.store import Buffer
@@ -19,6 +20,8 @@ class DigestChecksum(Checksummer):
     name = "digest"
 
     def __call__(self, chunk: Chunk) -> Sums:
+        if isinstance(apart := chunk.content, Scattered):
+            return Sums(apart.spans[:, TENSOR], digest_spans(apart.spans, apart.itemsize))
         return Sums(chunk.pieces[:, TENSOR], digest_pieces(chunk.pieces, chunk.bits))
 
 

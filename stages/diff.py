@@ -24,8 +24,8 @@ class SparseDiff(_FromBase):
     """
 
     def __call__(self, chunk: Chunk, base: Chunk) -> Delta:
-        size = len(chunk.bits)
-        count, positions, values = differing(chunk.bits, base.bits, size // 8, Op.ADD)
+        size = chunk.size
+        count, positions, values = differing(chunk.content, base.bits, size // 8, Op.ADD)
         if positions is None and _unrelated(chunk.bits, base.bits):
             return Delta(size, to_host(chunk.bits), None, Op.SET, count)
         return Delta(size, values, positions, Op.ADD, count)
@@ -35,8 +35,8 @@ class XorDiff(_FromBase):
     """Bitwise difference from the base; unchanged elements are zero, and are left out while they are the most."""
 
     def __call__(self, chunk: Chunk, base: Chunk) -> XorDelta:
-        size = len(chunk.bits)
-        count, positions, values = differing(chunk.bits, base.bits, size // 8, Op.XOR)
+        size = chunk.size
+        count, positions, values = differing(chunk.content, base.bits, size // 8, Op.XOR)
         return XorDelta(size, values, positions, Op.XOR, count)
 
 

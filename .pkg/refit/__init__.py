@@ -25,7 +25,11 @@ if TYPE_CHECKING:
     )
     from refit.pipeline.graph import Graph
     from refit.pipeline.group import ALONE, Group
-    from refit.pipeline.launch.fleet import open_fleet as fleet
+    from refit.pipeline.launch.errors import LostError, NotReadyError, WorkerError
+    from refit.pipeline.launch.fleet import Fleet
+    from refit.pipeline.launch.opening import open_fleet as fleet
+    from refit.pipeline.launch.rank import Place
+    from refit.pipeline.launch.replica import Supervision
     from refit.pipeline.publishing.publisher import Publisher, StagedVersion
     from refit.pipeline.report import InstallReport, PublishReport
     from refit.pipeline.roles import Encoder
@@ -44,7 +48,11 @@ _HOMES = {
     "MissingError RefitError StoreError WeightsError",
     "pipeline.graph": "Graph",
     "pipeline.group": "ALONE Group",
-    "pipeline.launch.fleet": "fleet=open_fleet",
+    "pipeline.launch.errors": "LostError NotReadyError WorkerError",
+    "pipeline.launch.fleet": "Fleet",
+    "pipeline.launch.opening": "fleet=open_fleet",
+    "pipeline.launch.rank": "Place",
+    "pipeline.launch.replica": "Supervision",
     "pipeline.publishing.publisher": "Publisher StagedVersion",
     "pipeline.report": "InstallReport PublishReport",
     "pipeline.roles": "Encoder",
@@ -69,6 +77,7 @@ __all__ = [
     "Delta",
     "Encoder",
     "Engine",
+    "Fleet",
     "Follower",
     "FormatError",
     "Graph",
@@ -77,10 +86,13 @@ __all__ = [
     "InstallError",
     "InstallReport",
     "IntegrityError",
+    "LostError",
     "MappedEngine",
     "MirrorEngine",
     "MissingError",
+    "NotReadyError",
     "Op",
+    "Place",
     "PublishReport",
     "Publisher",
     "Record",
@@ -91,9 +103,11 @@ __all__ = [
     "StoreError",
     "Subscriber",
     "Sums",
+    "Supervision",
     "Update",
     "WeightsError",
     "Whole",
+    "WorkerError",
     "fleet",
     "graph",
     "publisher",

@@ -15,6 +15,7 @@ from refit.pipeline.context import Context
 from refit.pipeline.errors import GraphError
 from refit.pipeline.graph import Node, Scope
 from refit.pipeline.memory.bits import Bits, address_of
+from refit.pipeline.memory.scattered import Scattered
 from refit.pipeline.metrics import Metrics
 from refit.pipeline.publishing.draft import Draft
 from refit.pipeline.publishing.source import Job
@@ -116,8 +117,11 @@ class Run:
         if isinstance(data, bytes):
             return self.spool.hold(data)
         array = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
-        borrowed = (own.bits for own in (values["capture"], values["base"]) if own)
-        shared = any(not isinstance(bits, np.ndarray) or np.may_share_memory(array, bits) for bits in borrowed)
+        borrowed = (own.content for own in (values["capture"], values["base"]) if own)
+        shared = any(
+            np.may_share_memory(array, bits) if isinstance(bits, np.ndarray) else not isinstance(bits, Scattered)
+            for bits in borrowed
+        )
         return self.spool.keep(array) if shared else self.spool.adopt(array)
 
     def _call(self, node: Node, arguments: Values) -> Any:

@@ -32,11 +32,12 @@ from refit.pipeline.geometry.tiles import (
 from refit.pipeline.memory.bits import Bits, at_address, integers, scratch, to_torch
 from refit.pipeline.memory.host import READ, move
 from refit.pipeline.memory.memory import place, synchronize
+from refit.pipeline.memory.scattered import Scattered, joined
 from refit.pipeline.schema import Schema, listed
 from refit.pipeline.shard import Captured, Shard
 from refit.pipeline.spool import Spool
 
-Job = tuple[int, Callable[[], Bits]]  # a chunk's number, and how a worker gets its bits
+Job = tuple[int, Callable[[], Bits | Scattered]]  # a chunk's number, and how a worker gets its bits
 
 
 def in_place(captured: Captured) -> bool:
@@ -108,6 +109,7 @@ class Source:
         self.boxes, self._grid, self._device = boxes, grid, device
         self._tiles, self._box_of, self._first_row = tiles_of(boxes, schema.index)
         self._blocks = Finder(self._tiles, len(schema)).blocks(grid)
+        self._blocks = self._blocks[np.lexsort((self._blocks[:, OFFSET], self._blocks[:, CHUNK]))]
         self._bounds = np.searchsorted(self._blocks[:, CHUNK], np.arange(len(grid) + 1))
         self._signature: list[Any] | None = None  # of the last step's shards, so that a like step is not checked again
         self._order: list[int] = []  # the shard of each box
@@ -117,12 +119,16 @@ class Source:
 
     def jobs(self, captured: Captured) -> Iterator[Job]:
         if in_place(captured):
-            read = self.reader(flattened(captured))
+            read = self._finder(flattened(captured))
             return ((chunk, partial(read, chunk)) for chunk in range(len(self._grid)))
         return self._streamed(captured.buckets)
 
     def reader(self, shards: Sequence[Shard]) -> Callable[[int], Bits]:
         """Gives any chunk's bits, on any thread, for as long as the shards stay as they are."""
+        find = self._finder(shards)
+        return lambda chunk: joined(find(chunk))
+
+    def _finder(self, shards: Sequence[Shard]) -> Callable[[int], Bits | Scattered]:
         signature = [
             (name, t.dtype, t.shape, t.stride(), t.is_cpu, shape, at, cast) for name, t, shape, at, cast in shards
         ]
@@ -136,22 +142,20 @@ class Source:
         spans = place(self._blocks, self._tiles, places)
         indirect = np.zeros(len(self._grid), bool)
         indirect[spans[spans[:, COL_STEP] < 0, CHUNK]] = True
+        widths, strided = self._grid.widths[spans[:, CHUNK]], np.zeros(len(self._grid), bool)
+        gaps = (spans[:, ROW_STEP] != spans[:, COLS] * widths) | (spans[:, STRIDE] != spans[:, COLS])
+        strided[spans[(spans[:, COL_STEP] != widths) | (gaps & (spans[:, ROWS] > 1)), CHUNK]] = True
         devices = {shard.tensor.device for shard in ordered} if indirect.any() else set()
         synchronize(devices)  # workers use other streams than the one that made these weights
         pinned = any(device.type == "cuda" for device in devices)
 
-        def read(chunk: int) -> Bits:
+        def read(chunk: int) -> Bits | Scattered:
             own = spans[self._bounds[chunk] : self._bounds[chunk + 1]]
             size, width = int(self._grid.sizes[chunk]), int(self._grid.widths[chunk])
             if indirect[chunk]:
                 return self._through_torch(own, ordered, size, width, pinned)
-            first = own[0].tolist()
-            if (
-                len(own) == 1
-                and first[COL_STEP] == width
-                and (first[ROWS] == 1 or first[ROW_STEP] == first[COLS] * width)
-            ):
-                return at_address(first[ADDRESS], size, width)
+            if not strided[chunk]:
+                return at_address(int(own[0, ADDRESS]), size, width) if len(own) == 1 else Scattered(own, size, width)
             bits = scratch(size, width)
             move(own, bits, READ)
             return bits

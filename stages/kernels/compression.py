@@ -29,7 +29,8 @@ def compress(data: Buffer, method: str, level: int, noisy: bool = False) -> byte
         tuned = {"min_match": 7, "hash_log": 6} if noisy and level <= 1 else {}
         parameters = zstandard.ZstdCompressionParameters.from_level(level, **tuned)
         compressors[level, noisy] = zstandard.ZstdCompressor(compression_params=parameters)
-    return compressors[level, noisy].compress(data)
+    packed = compressors[level, noisy].compress(data)
+    return packed if noisy else memoryview(packed).tobytes()  # zstandard's result keeps its worst-case allocation
 
 
 def decompress(data: np.ndarray, method: str, size: int) -> np.ndarray:

@@ -5,17 +5,20 @@ from typing import Any
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import types
+from numba import carray, types
 from numba.extending import intrinsic
 
 from refit.pipeline.chunk import Op
-from refit.pipeline.jit import kernel
-from refit.pipeline.memory.bits import Bits, to_host
+from refit.pipeline.jit import inlined, kernel, pointer
+from refit.pipeline.memory.bits import Bits, address_of, to_host
+from refit.pipeline.memory.scattered import Scattered, joined
 
-_BLOCK = 64
+_BLOCK, _STRIDE = 64, 1 << 16  # in elements
 
 
-def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> tuple[int, np.ndarray | None, np.ndarray]:
+def differing(
+    new: Bits | Scattered, old: Bits, most: int, op: Op = Op.SET
+) -> tuple[int, np.ndarray | None, np.ndarray]:
     """How many elements differ, their positions, and the values that `op` takes to change them, on the host.
 
     If there are over `most`, the positions are None and there is a value for every element.
@@ -27,12 +30,12 @@ def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> tuple[int, np
             return len(at), None, to_host(_values(new, old, op))
         return len(at), to_host(at.int()), to_host(_values(new[at], old[at], op))
     assert isinstance(old, np.ndarray)
-    if new.shape != old.shape or new.dtype != old.dtype or not (new.flags.c_contiguous and old.flags.c_contiguous):
-        raise ValueError(
-            f"cannot compare {new.dtype}{new.shape} with {old.dtype}{old.shape}: both must be flat and alike"
-        )
-    count, positions, values = _scan(new, old, most, int(op))
-    return (count, positions, values) if count <= most else (count, None, _values(new, old, op))
+    flat = old.flags.c_contiguous and (isinstance(new, Scattered) or new.flags.c_contiguous)
+    if not flat or (len(new), new.itemsize, new.nbytes) != (len(old), old.itemsize, old.nbytes):
+        raise ValueError(f"cannot compare {len(new)} elements with {len(old)}: both must be flat and alike")
+    runs = new.runs if isinstance(new, Scattered) else np.array([[address_of(new), len(new)]], np.int64)
+    count, positions, values = _scan(runs, old, most, int(op))
+    return (count, positions, values) if count <= most else (count, None, _values(joined(new), old, op))
 
 
 def _values(new: Any, old: Any, op: Op) -> Any:
@@ -65,34 +68,54 @@ def _lowest(_: Any, word: Any) -> Any:
 
 
 @kernel
-def _scan(new: np.ndarray, old: np.ndarray, most: int, op: int) -> tuple[int, np.ndarray, np.ndarray]:
-    blocks = len(new) // _BLOCK
-    masks, starts = np.empty(blocks + 2, np.uint64), np.empty(blocks + 2, np.uint32)
-    used = count = 0
-    for block in range(blocks):
-        mask = _unequal(new, old, block * _BLOCK)
-        masks[used], starts[used] = mask, block * _BLOCK
-        used += mask != 0
-        count += _ones(mask)
-    mask = np.uint64(0)
-    for at in range(blocks * _BLOCK, len(new)):
-        mask |= np.uint64(new[at] != old[at]) << np.uint64(at % _BLOCK)
-    masks[used], starts[used] = mask, blocks * _BLOCK
-    used += mask != 0
-    count += _ones(mask)
+def _scan(runs: np.ndarray, old: np.ndarray, most: int, op: int) -> tuple[int, np.ndarray, np.ndarray]:
+    """The new bits are runs of (address, length). Works a stride at a time, so that what it finds is still cached."""
+    masks, starts = np.empty(_STRIDE // _BLOCK + 2, np.uint64), np.empty(_STRIDE // _BLOCK + 2, np.uint32)
+    positions, values = np.empty(max(most, 0) + 4, np.uint32), np.empty(max(most, 0), old.dtype)
+    count = offset = 0
+    for address, length in runs:
+        for first in range(0, length, _STRIDE):
+            size = min(_STRIDE, length - first)
+            after = carray(pointer(address + first * old.itemsize), size, old.dtype)
+            before = old[offset : offset + size]
+            used, found = _mark(after, before, masks, starts)
+            if count + found <= most:
+                own, own_values = positions[count:], values[count:]
+                _list(masks[:used], starts, own)
+                for at in range(found):
+                    new, base = after[own[at]], before[own[at]]
+                    own_values[at] = new if op == 0 else new - base if op == 1 else new ^ base
+                    own[at] += offset
+            count, offset = count + found, offset + size
+    kept = count if count <= most else 0
+    return count, positions[:kept].copy(), values[:kept].copy()
 
-    size = count if count <= most else 0
-    positions, values = np.empty(size + 4, np.uint32), np.empty(size, new.dtype)
+
+@inlined
+def _mark(new: np.ndarray, old: np.ndarray, masks: np.ndarray, starts: np.ndarray) -> tuple[int, int]:
+    """List the blocks that differ, each with its mask. Gives their number, and that of the elements that differ."""
+    whole = len(new) // _BLOCK * _BLOCK
+    used = found = 0
+    for start in range(0, whole, _BLOCK):
+        mask = _unequal(new, old, start)
+        masks[np.uint64(used)], starts[np.uint64(used)] = mask, start
+        used += mask != 0
+        found += _ones(mask)
+    mask = np.uint64(0)
+    for at in range(whole, len(new)):
+        mask |= np.uint64(new[at] != old[at]) << np.uint64(at - whole)
+    masks[used], starts[used] = mask, whole
+    return used + (mask != 0), found + _ones(mask)
+
+
+@inlined
+def _list(masks: np.ndarray, starts: np.ndarray, positions: np.ndarray) -> None:
+    """Writes four at a time, needed or not, so most masks take one turn and `positions` needs three to spare."""
     found = 0
-    for number in range(used if size else 0):
-        mask, start = masks[number], starts[number]
-        here = _ones(mask)
-        for first in range(found, found + here, 4):  # four at a time, needed or not: most masks then take one turn
-            for at in range(first, first + 4):
-                positions[np.uint64(at)] = start + _lowest(mask)
+    for number in range(len(masks)):
+        mask, start, here = masks[number], starts[number], _ones(masks[number])
+        for first in range(found, found + here, 4):
+            for at in range(4):
+                positions[np.uint64(first + at)] = start + _lowest(mask)
                 mask &= mask - np.uint64(1)
         found += here
-    for at in range(size):
-        after, before = new[positions[at]], old[positions[at]]
-        values[at] = after if op == 0 else after - before if op == 1 else after ^ before
-    return count, positions[:size], values

@@ -16,7 +16,7 @@ from refit.pipeline.history.route import blaming, source_of
 from refit.pipeline.store import check_key
 from refit.pipeline.subscribing.feed import Request
 
-_MANY_RANGES, _GAP_BYTES = 64, 64 << 10  # with so many requests for one object, reading through gaps is cheaper
+_MANY_RANGES, _GAP_BYTES = 64, 1 << 20  # with so many requests for one object, reading through gaps is cheaper
 
 
 @dataclass(eq=False)

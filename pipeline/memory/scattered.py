@@ -1,0 +1,36 @@
+"""A chunk whose pieces still lie apart, in the trainer's own tensors."""
+
+import numpy as np
+
+from refit.pipeline.geometry.tiles import ADDRESS, COLS, ROWS
+from refit.pipeline.memory.bits import Bits, scratch
+from refit.pipeline.memory.host import READ, move
+
+
+class Scattered:
+    """Kernels that can follow the spans do, so that joining many small tensors costs no copy.
+
+    Each span is one run of host memory, and one run of the chunk. They are in the chunk's order.
+    """
+
+    def __init__(self, spans: np.ndarray, size: int, itemsize: int) -> None:
+        self.spans, self.itemsize, self.nbytes = spans, itemsize, size * itemsize
+        self._joined: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return self.nbytes // self.itemsize
+
+    @property
+    def runs(self) -> np.ndarray:
+        """Rows of (address, elements)."""
+        return np.column_stack([self.spans[:, ADDRESS], self.spans[:, ROWS] * self.spans[:, COLS]])
+
+    def joined(self) -> np.ndarray:
+        if self._joined is None:
+            self._joined = scratch(len(self), self.itemsize)
+            move(self.spans, self._joined, READ)
+        return self._joined
+
+
+def joined(content: Bits | Scattered) -> Bits:
+    return content.joined() if isinstance(content, Scattered) else content
