@@ -1,7 +1,6 @@
 """Reading others' memory, with deadlines, through windows that can be abandoned."""
 
 import ctypes
-import os
 import threading
 import time
 from collections.abc import Collection, Iterator
@@ -155,8 +154,9 @@ class Reader:
         try:
             over = self._agent.post(handle)
             while not over and (waited := time.perf_counter() - started) < timeout_s:
-                os.sched_yield() if waited < _SPIN_S else time.sleep(0.0005)
-                over = self._agent.done(handle)
+                if waited > _SPIN_S:
+                    time.sleep(0.001)
+                over = self._poll(handle)
         except Exception as error:
             over = True
             with self._lock:
@@ -196,8 +196,7 @@ class Reader:
         pending = []
         for name, handle, window in self._abandoned:
             try:
-                # A poll moves one TCP segment at most.
-                if not any(self._agent.done(handle) for _ in range(256)):
+                if not self._poll(handle):
                     pending.append((name, handle, window))
                     continue
                 self._release(handle)
@@ -206,6 +205,10 @@ class Reader:
                 self._disconnect(name)
             self._free.append(window)
         self._abandoned = pending
+
+    def _poll(self, handle: Any) -> bool:
+        """Each call into NIXL moves one TCP segment at most, and on a busy host a pause between two is long."""
+        return any(self._agent.done(handle) for _ in range(64))
 
     def _release(self, handle: Any) -> None:
         with suppress(Exception):
