@@ -137,7 +137,7 @@ def _claims(model: dict[str, _Kind], ranks: int, share: Callable[[_Kind, int], R
         numbers = np.array(shares, np.int32)[kind_of]
         if (key := (numbers > 0).tobytes()) not in tensors:
             tensors[key] = dict(zip(names[numbers > 0], described[kind_of[numbers > 0]], strict=True))
-        claims.append(Claim(tensors[key], Holding(list(held), numbers[numbers > 0]), {}))
+        claims.append(Claim(tensors[key], Holding(list(held), numbers[numbers > 0]), {}, []))
     return claims
 
 

@@ -20,7 +20,7 @@ class Yardsticks:
 
     def __init__(self, held: Held, workers: Workers) -> None:
         self._held, self._workers = held, workers
-        self._live = [integers(tensor).view(-1) for tensor in held.tensors.values()]
+        self._live = [integers(tensor).view(-1) for tensor in held.tensors.values() if tensor.ndim or not held.rank]
         self._on_host = held.device.type == "cpu"
         self._staged = self._live if self._on_host else [bits.cpu().pin_memory() for bits in self._live]
         self._spare = [] if self._on_host else [bits.clone() for bits in self._live]

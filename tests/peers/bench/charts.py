@@ -10,7 +10,7 @@ from tests.peers.bench.parts import OURS
 
 _LABELS = {"sparse_delta": "refit", "xor_delta": "refit, xor_delta", "full": "refit, full", "compact": "refit, compact"}
 _PANELS = {
-    "seconds": ("Trainer's call to generator serving (ms)", 1e3),
+    "seconds": ("End to end (ms)", 1e3),
     "wire_bytes": ("Sent (MB)", 1e-6),
     "pause_seconds": ("Generator's pause (ms)", 1e3),
 }

@@ -1,0 +1,83 @@
+import json
+from importlib.resources import files
+
+import pyarrow.parquet as pq
+import pytest
+
+from refit.pipeline.cli.bench import results
+from refit.pipeline.config import build_graph, compose
+from tests.pipeline.cli.commands import fails, ok, tree
+
+RECIPES = sorted(own.name.removesuffix(".yaml") for own in (files("refit.conf") / "experiment").iterdir())
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_sweep_saves_one_table_with_its_configs_and_leaves_the_store_as_it_was(tmp_path):
+    (tmp_path / "store").mkdir()
+    (tmp_path / "store" / "theirs").write_bytes(b"kept")
+    small = ["size=1e6", "tensors=4", "steps=2", "uri=store", "control.token=hunter2"]
+    out = ok("bench", "-m", *small, "density=0.01,1", "graph=xor_delta", "compare=['graph=full control.token=hunter3']")
+    rows = pq.read_table("results/steps").to_pylist()
+    found = {(row["diff"], json.loads(row["config"])["density"]): row for row in rows}
+    assert len(rows) == 8 and set(found) == {(diff, own) for diff in ("XorDiff", "WholeDiff") for own in (0.01, 1)}
+    assert found["XorDiff", 0.01]["wire_bytes"] < 0.03e6 < 1e6 <= found["WholeDiff", 0.01]["wire_bytes"] * 1.01
+    assert found["XorDiff", 1]["changed_bytes"] == found["XorDiff", 1]["total_bytes"]
+    assert "hunter" not in out + repr(rows)
+    assert out.count("each checked bit for bit") == 2
+    assert tree(tmp_path / "store") == {"theirs": b"kept"}
+
+
+def test_a_password_in_a_url_is_not_saved():
+    described = results.described(compose(["command=bench", "store.endpoint_url=http://me:hunter2@127.0.0.1:9"]))
+    assert json.loads(described)["store"]["endpoint_url"] == "http://***@127.0.0.1:9"
+
+
+def test_planning_reads_only_what_a_rank_needs():
+    sizes = {"layers": 2, "experts": 16, "trainers": 16, "generators": 16}
+    ok("bench", "suite=planning", *(f"+options.{key}={value}" for key, value in sizes.items()))
+    placed, split = pq.read_table("results/planning").to_pylist()
+    assert placed["tensors"] == split["tensors"] == 2 + 2 * (4 + 3 * 16)
+    for row in (placed, split):
+        assert 8 * row["tensors"] < row["manifest_each_step_bytes"] < row["delta_share_bytes"] / 100
+        assert row["delta_share_bytes"] <= row["delta_read_bytes"] < 2 * row["delta_share_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("suite=step", "the suites are steps"),
+        ("density=5", "0.01 is 1%"),
+        ("density=1%", "a plain number"),
+        ("size=1GB", "a plain number"),
+        ("steps=0", "1 or more"),
+        ("workers=-1", "0 or more"),
+        ("device=gpu", "cpu, cuda or cuda:N"),
+        ("workload=optimizer", "needs model="),
+        ("before=a", "go together"),
+        ("compare=full", "a list of overrides"),
+        ("compare=['density=1']", "--multirun"),
+        ("compare=['graph=ful']", "graph/ful"),
+        ("encode=xor_zstd", "Choose stages that fit"),
+        ("uri=ftp://127.0.0.1/x", "the scheme of uri"),
+        ("out=/dev/null/x", "cannot write results"),
+        ("suite=planning +options.layer=1", "no option layer"),
+        ("suite=planning +options.layers=two", "its default is 61"),
+        ("suite=ranks +options.ranks=[0]", "1 or more"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_no_folder(overrides, message, tmp_path):
+    assert message in fails("bench", *overrides.split())
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe_composes_into_graphs_that_fit(recipe):
+    config = compose(["command=bench", f"experiment={recipe}"])
+    for item in ["", *config.compare]:
+        build_graph(compose(item.split()) if item else config)
+    jobs = ok("bench", f"experiment={recipe}", "--cfg", "job")
+    assert jobs != ok("bench", "--cfg", "job")
