@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results/peers"), help="a part replaces its own results")
     parser.add_argument("--images", type=Path, default=Path("docs/images"))
     parser.add_argument("--steps", type=int, help="in place of each part's own number")
+    parser.add_argument("--size", type=float, default=Parts.size, help="of the synthetic model in large and small")
     flags = parser.parse_intermixed_args()
     overrides = [word for word in flags.words if "=" in word]
     chosen = [word for word in flags.words if "=" not in word] or PARTS
@@ -53,7 +54,7 @@ def _measure(name: str, flags: argparse.Namespace, overrides: list[str]) -> None
     with ExitStack() as stack:
         endpoint = stack.enter_context(seaweedfs())
         arena = stack.enter_context(Arena(stack.enter_context(LocalLauncher())))
-        rows = getattr(Parts(arena, endpoint, steps=flags.steps, overrides=overrides), name)()
+        rows = getattr(Parts(arena, endpoint, size=flags.size, steps=flags.steps, overrides=overrides), name)()
     results.save(rows, results.reserve(str(flags.out), name))
     for case in dict.fromkeys(row["case"] for row in rows):
         print(f"\n{case}: {summary.of_steps([row for row in rows if row['case'] == case])}", flush=True)
