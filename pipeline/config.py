@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import hydra
@@ -146,9 +146,9 @@ def build_graph(config: DictConfig) -> "Graph":
     return Graph(wiring=_plain(config, "wiring"), **{name: instantiate(node) for name, node in nodes.items()})
 
 
-def open_store(config: DictConfig) -> "Store":
+def open_store(config: DictConfig, uri: str | None = None) -> "Store":
     """The store that the scheme of `uri` picks."""
-    uri = _plain(config, "uri")
+    uri = _plain(config, "uri") if uri is None else uri
     if not isinstance(uri, str) or not uri.strip():
         raise ConfigError(f"config: uri is {uri!r}. Give uri=DIRECTORY or uri=s3://bucket/prefix.")
     found = re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", uri)
@@ -169,7 +169,7 @@ def open_session(
     from refit.pipeline.session import Session
     from refit.pipeline.trace import Trace
 
-    settings = {key: _plain(config, key) for key in _SETTINGS}
+    settings = {key: _plain(config, key) for key in _SETTINGS} | {"open_store": partial(open_store, config)}
     known = [*map(instantiate, config.decoders.values()), *map(instantiate, config.checksums.values())]
     with ExitStack() as resources:
         control = store = None

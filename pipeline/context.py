@@ -20,6 +20,7 @@ class Context:
     role: Literal["publisher", "subscriber"]
     store: Store  # payloads
     catalog: Store  # the log, manifests and layouts; the same store, unless that cannot commit
+    open_store: Callable[[str], Store]  # another, by its uri, with the same settings; the caller closes it
     control: Any = None  # the control plane's client, if there is an address
     run: str
     name: str  # of this generator or trainer

@@ -57,6 +57,7 @@ def open_context(
         role=role,
         store=store or catalog,
         catalog=catalog,
+        open_store=settings["open_store"],
         control=control,
         run=run,
         name=str(settings["name"] or f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"),

@@ -1,0 +1,85 @@
+"""A branch that keeps a second store in step with the first."""
+
+import copy
+import logging
+from contextlib import suppress
+from typing import Self
+
+import msgspec
+
+from refit.pipeline.context import Context
+from refit.pipeline.entry import Entry
+from refit.pipeline.errors import ConfigError, ConflictError, MissingError, RefitError
+from refit.pipeline.history import keys
+from refit.pipeline.history.history import History
+from refit.pipeline.stage import Stage
+from refit.pipeline.store import Store, check_key
+
+log = logging.getLogger("refit")
+
+
+class Replicate(Stage):
+    """After each commit, the leader copies to `uri` every version that is not there yet. Subscribers can read either.
+
+    A failure is logged and never fails the publish: the next version catches up. Clean the copy with `refit gc`.
+    """
+
+    _context: Context
+    _source: History
+    _copy: History
+
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+
+    def bind(self, context: Context) -> Self:
+        bound, store = copy.copy(self), context.open_store(self.uri)
+        if store.uri == context.store.uri or not store.can_commit:
+            store.close()
+            raise ConfigError(f"A copy of the history needs another directory or S3 prefix; found uri={self.uri}.")
+        bound._context = context
+        bound._source, bound._copy = History(context.catalog, context.workers), History(store, context.workers)
+        return bound
+
+    def __call__(self, entry: Entry) -> None:
+        try:
+            self._catch_up(entry)
+        except RefitError as error:
+            log.warning("%s was published, but not copied to %s: %s", entry.version, self.uri, error)
+
+    def close(self) -> None:
+        self._copy.catalog.close()
+
+    def _catch_up(self, newest: Entry) -> None:
+        there, floor = self._copy.newest(), self._source.log.refresh_floor()
+        if (
+            there
+            and there.number >= floor
+            and (there.number > newest.number or there != self._source.entry(there.number))
+        ):
+            raise ConflictError("it holds another history.")
+        snapshots = set(self._source.snapshots()) - set(self._copy.snapshots())
+        for number in sorted(number for number in snapshots if number >= max(floor, self._copy.log.floor)):
+            self._send(keys.SNAPSHOTS, self._source.snapshot(number))
+        for entry in reversed(list(self._source.entries(newest, there.number if there else -1))):
+            self._send(keys.LOG, entry)
+        if floor and (there is None or there.number < floor - 1):  # it lacks what clean-up has since removed
+            self._copy.log.raise_floor(floor)
+
+    def _send(self, folder: str, entry: Entry) -> None:
+        """In the order of a commit: the entry comes after all that it refers to."""
+        target, manifest = self._copy.catalog, self._source.manifest(entry)
+        objects = [(self._context.store, key) for part in manifest.parts for key in part.objects]
+        documents = (entry.manifest, manifest.layout, *manifest.files.values(), *manifest.copies.values())
+        objects += [(self._context.catalog, key) for key in {document.key for document in documents}]
+        self._context.workers.map_io(lambda own: self._transfer(*own), objects)
+        target.put(keys.numbered(folder, entry.number), [msgspec.json.encode(entry)])
+        self._copy.complete(manifest, target)
+
+    def _transfer(self, source: Store, key: str) -> None:
+        size, target = source.size(check_key(key)), self._copy.catalog
+        with suppress(MissingError):
+            if target.size(key) == size:
+                return
+        data = self._context.spool().allocate(size)
+        source.read_into(key, 0, data)
+        target.put(key, [data])
