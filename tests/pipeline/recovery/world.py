@@ -23,6 +23,7 @@ SETTINGS = {
     "chunk_bytes": 8192,
     "memory_bytes": 1 << 30,
     "spill_dir": None,
+    "open_store": None,
 }
 
 
