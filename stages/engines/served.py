@@ -45,6 +45,7 @@ class ServedEngine(Engine):
         self.host = host
         self.mirrored: str | None = None  # why, while a mirror is in use
         self.whole = True  # false from the first write of an install until it is finished or undone
+        self._untraced: str | None = None
         self._schema: Schema | None = None
         self._copies: Sequence[Copy] = ()
         self._shards: Sequence[Shard] = ()
@@ -82,11 +83,15 @@ class ServedEngine(Engine):
     def resume(self) -> None:
         self.whole = True
 
+    def mirror_whole_tensors(self, reason: str | None) -> None:
+        """From the next stage on, use no trace; or with None, use it again."""
+        self._untraced, self._schema = reason, None
+
     def _map(self, schema: Schema) -> None:
         self._schema, self._copies, self._loaded = None, (), {}
         saved = self._saved()
         self._known = set(saved)
-        if reason := self.host.transforms or self._trace(schema) or self._prove(schema, saved):
+        if reason := self._untraced or self.host.transforms or self._trace(schema) or self._prove(schema, saved):
             self._mirror, self.mirrored = self._mirror_of(schema, saved), reason
             log.warning("Refit installs through a host mirror and the engine's own reload, because %s.", reason)
 

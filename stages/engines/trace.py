@@ -99,6 +99,7 @@ class _Recorder(TorchDispatchMode):
         self.copies: list[Copy] = []
         self.refusal: str | None = None
         self._sources: dict[int, tuple[str, torch.Tensor]] = {}
+        self._zeros: dict[int, torch.Tensor] = {}
         self._owners: dict[int, list[tuple[str, torch.Tensor]]] = {}
         for name, tensor in live.items():
             self._owners.setdefault(_storage(tensor), []).append((name, tensor))
@@ -113,6 +114,7 @@ class _Recorder(TorchDispatchMode):
         used = [_storage(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         names = [self._sources[key][0] for key in used if key in self._sources]
         names += [self._owners[key][0][0] for key in used if key in self._owners]
+        names += ["padding" for key in used if key in self._zeros]
         if not names or getattr(func, "is_view", False):
             return func(*args, **kwargs)
         if func is aten.copy_.default and used[0] in self._owners and used[1] in self._sources:
@@ -121,7 +123,14 @@ class _Recorder(TorchDispatchMode):
         moves = func in (aten._to_copy.default, aten.clone.default) and used[0] in self._sources
         if moves and kwargs.get("dtype") in (None, args[0].dtype):
             return args[0].detach()
-        if func in (aten.fill_.Scalar, aten.zero_.default) and used[0] in self._owners:
+        if func is aten.zeros_like.default:
+            zeros = torch.empty_like(args[0], device="meta")
+            self._zeros[_storage(zeros)] = zeros
+            return zeros
+        fills = func in (aten.fill_.Scalar, aten.zero_.default) or (
+            func is aten.copy_.default and used[1] in self._zeros
+        )
+        if fills and used[0] in self._owners:
             return args[0]  # padding, which the first load has filled
         raise self._refuse(f"its loader applies {func} to {names[0]!r}")
 

@@ -10,11 +10,13 @@ import torch
 
 import refit
 from refit.pipeline import errors
-from refit.pipeline.errors import ConfigError, ConflictError, RefitError
+from refit.pipeline.errors import ConfigError, ConflictError, RefitError, WeightsError
+from refit.pipeline.group import Group
 from refit.stages.engines.served import Host, ServedEngine
 from refit.stages.engines.servers import PROTOCOL
 
 log = logging.getLogger(__name__)
+AGREE_S = 300.0
 _PLAIN = re.compile(r"(?!hydra)[a-z][\w.]*=.*", re.DOTALL)
 
 
@@ -24,9 +26,9 @@ class Worker:
     What a request does never depends on how far this rank's thread has got, so ranks cannot part ways.
     """
 
-    def __init__(self, host: Host, device: torch.device) -> None:
+    def __init__(self, host: Host, device: torch.device, group: Group | None = None) -> None:
         self.engine = ServedEngine(host)
-        self._device = device
+        self._device, self._group, self._ranks = device, group, Group.of(group, "served", AGREE_S)
         self._thread = ThreadPoolExecutor(1, "refit-stage")
         self._subscriber: Any = None
         self._overrides: Sequence[str] | None = None
@@ -89,13 +91,31 @@ class Worker:
             self._drop()
             if overrides != self._overrides:
                 self._close()
-                self._subscriber, self._overrides = refit.subscriber(self.engine, *overrides), overrides
-            self._update = self._subscriber.stage(version)
+                self._subscriber, self._overrides = (
+                    refit.subscriber(self.engine, *overrides, group=self._group),
+                    overrides,
+                )
+            self._update = self._fit(version)
         except Exception as error:
             if not isinstance(error, RefitError):
                 log.exception("Refit could not stage an update.")
             raise
         return self._update
+
+    def _fit(self, version: str | None) -> Any:
+        """One rank's mirror may overlap another's boxes, which the proof cannot count. Whole tensors always agree."""
+        try:
+            return self._subscriber.stage(version)
+        except WeightsError:  # on every rank
+            reasons = self._ranks.gather("stage", self.engine.mirrored)
+            if len(reasons) == 1 or not any(reasons):
+                raise
+        self.engine.mirror_whole_tensors(next(filter(None, reasons)))
+        try:
+            return self._subscriber.stage(version)
+        except WeightsError:
+            self.engine.mirror_whole_tensors(None)
+            raise
 
     def _install(self, ticket: str) -> dict[str, Any] | None:
         if self._job is None or ticket != self._ticket:

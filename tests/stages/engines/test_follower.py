@@ -3,6 +3,7 @@
 import json
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from refit.stages.engines.follower import Follower
 from refit.stages.engines.probe import readiness
 from refit.stages.engines.servers import Server, SglangServer, UnreachableError, VllmServer
 from refit.stages.engines.worker import Worker
-from tests.stages.engines.toy_server import Host, weights
+from tests.stages.engines.toy_server import Host, Model, weights
 
 
 class ToyServer(Server):
@@ -172,6 +173,25 @@ def test_a_server_refuses_overrides_that_could_run_code_or_read_its_environment(
     follower.overrides.append(override)
     with pytest.raises(ConfigError, match="only plain"):
         follower.step()
+
+
+def test_ranks_install_together_when_only_one_of_them_needs_a_mirror(tmp_path, uri, publish):
+    publish(1)
+    store, hosts = torch.distributed.HashStore(), [Host(tmp_path / "model", weights(0)) for _ in range(2)]
+    hosts[1].transforms = "it is odd"
+
+    def rank(number):
+        host, cold = hosts[number], Model(2, number)
+        host.model = Model(2, number)
+        host.model.load_weights(weights(0).items())
+        worker = Worker(host, torch.device("cpu"), refit.Group(store, number, 2))
+        worker.sync([uri], None)
+        worker.close()
+        cold.load_weights(weights(1).items())
+        return all(map(torch.equal, host.model.parameters(), cold.parameters())), worker.engine.mirrored
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(rank, range(2))) == [(True, "it is odd")] * 2
 
 
 def test_a_follower_of_another_protocol_is_named(server):

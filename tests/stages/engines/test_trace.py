@@ -57,6 +57,16 @@ def test_any_view_that_is_made_of_boxes_is_traced(source, target, pick):
     assert torch.equal(model.w, pick(tensor).expand(target))
 
 
+def test_padding_that_is_zeroed_by_a_copy_is_still_plain():
+    def load(model, tensor):
+        model.w.data[2:].copy_(torch.zeros_like(model.w.data[2:]))
+        model.w.data[:2].copy_(tensor)
+
+    model = OneWeight((3,), load)
+    write_through_the_trace(model, {"w": torch.ones(2).bfloat16()})
+    assert model.w.tolist() == [1, 1, 0]
+
+
 def swallowing(model, tensor):
     try:
         model.w.data.copy_(tensor + 1)

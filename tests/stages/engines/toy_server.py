@@ -26,25 +26,25 @@ def blank(*shape):
 
 
 class Model(nn.Module):
-    """The last of `ranks` tensor-parallel ranks: padded vocabulary, fused q and k, transposed experts, a tied head."""
+    """One of `ranks` tensor-parallel ranks: padded vocabulary, fused q and k, transposed experts, a tied head."""
 
-    def __init__(self, ranks=1):
+    def __init__(self, ranks=1, rank=-1):
         super().__init__()
-        self.ranks, self.experts = ranks, blank(2, 4, 2)
+        self.ranks, self.rank, self.experts = ranks, rank, blank(2, 4, 2)
         self.embed, self.qk, self.out = blank(6 // ranks + 1, 4), blank(12 // ranks, 4), blank(4, 8 // ranks)
         self.head = self.embed
 
     def load_weights(self, weights):
         for name, tensor in weights:
             if name == "embed":
-                self.embed[:-1].data.copy_(tensor.chunk(self.ranks)[-1])
+                self.embed[:-1].data.copy_(tensor.chunk(self.ranks)[self.rank])
                 self.embed[-1:].data.fill_(0)
             elif name == "q":
-                self.qk.data[: 8 // self.ranks].copy_(tensor.chunk(self.ranks)[-1])
+                self.qk.data[: 8 // self.ranks].copy_(tensor.chunk(self.ranks)[self.rank])
             elif name == "k":
-                self.qk.data[8 // self.ranks :].copy_(tensor.chunk(self.ranks)[-1])
+                self.qk.data[8 // self.ranks :].copy_(tensor.chunk(self.ranks)[self.rank])
             elif name == "out":
-                self.out.data.copy_(tensor.chunk(self.ranks, 1)[-1].contiguous().to(self.out.device))
+                self.out.data.copy_(tensor.chunk(self.ranks, 1)[self.rank].contiguous().to(self.out.device))
             elif name.startswith("experts."):
                 self.experts.data[int(name[-1])].copy_(tensor.t())
 
