@@ -1,5 +1,6 @@
 """Threads: some for kernels, which release the GIL, and more for waiting on stores."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -69,7 +70,12 @@ class Workers:
             except BaseException as error:
                 errors.append(error)
 
-        helpers = [pool.submit(work) for _ in range(min(count, len(items)) - 1)] if pool else []
+        helpers = []
+        with contextlib.suppress(
+            RuntimeError
+        ):  # pools refuse work once the interpreter is exiting; this thread does it
+            for _ in range(min(count, len(items)) - 1):
+                helpers += [pool.submit(work)] if pool else []
         work()
         self.drain(helpers)
         if errors:

@@ -12,15 +12,18 @@ from refit.pipeline.jit import inlined, kernel, pointer, prefetch
 from refit.pipeline.memory.digest import digest_spans
 from refit.pipeline.memory.locate import Located, locate
 from refit.pipeline.memory.memory import Memory, Write
+from refit.pipeline.memory.pages import own_pages
 
 READ, WRITE, SWAP = range(3)
-_AHEAD = 32  # elements between a prefetch and its use
+_AHEAD = 56  # elements between a prefetch and its use
 
 MOVED = "the weights changed between stage and install"
 NOT_TAKEN = "the weights that were read back are not those that were written"
 
 
 class HostMemory(Memory):
+    _paged = False
+
     def digest(self, spans: np.ndarray) -> np.ndarray:
         return digest_spans(spans, int(self.widths[spans[0, TILE]]))
 
@@ -41,7 +44,12 @@ class HostMemory(Memory):
             empty = np.empty(0, dtype)  # compile, or load from the cache, before the pause
             _exchange(np.empty(0, np.int64), empty, empty)
             move(np.empty((0, COL_STEP + 1), np.int64), empty, SWAP)
-        return writes
+        if writes and not self._paged:
+            address, row_step, col_step = self.places.T
+            own_pages(address, address + (self.tiles[:, ROWS] - 1) * row_step + self.tiles[:, COLS] * col_step)
+            self._paged = True
+        # The largest go first, so that the threads finish together.
+        return sorted(writes, key=lambda write: -write.new.nbytes if isinstance(write, _Sparse | _Dense) else 0)
 
 
 @dataclass(eq=False)

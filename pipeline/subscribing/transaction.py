@@ -105,7 +105,7 @@ class Live:
         drifted = self._names((digests != self.held.digests) & ~self._site.ignored)
         if drifted and self.entry:
             log.warning("The weights have drifted from %s in %s.", self.entry.version, listed(map(repr, drifted)))
-            self.entry = self.tiles = None
+            self.entry, self.tiles, self.writes = None, None, self.writes + 1  # earlier updates are stale too
         return drifted
 
     def _names(self, flags: np.ndarray) -> tuple[str, ...]:

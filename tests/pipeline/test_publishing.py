@@ -1,7 +1,10 @@
 import gc
 import json
+import subprocess
+import sys
 import threading
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -351,3 +354,16 @@ def test_reports_have_a_row_for_each_stage(uri):
     assert rows["capture"]["bytes"] == sent.total_bytes
     assert rows["encode"]["bytes"] == rows["upload"]["bytes"] == rows["transfer"]["bytes"] < received.wire_bytes
     assert sent.events.num_rows == sum(sent.metrics["calls"].to_pylist())
+
+
+def test_a_script_that_ends_right_after_publish_async_still_publishes(uri):
+    script = f"""
+import refit, time
+from tests.faults import Faults
+from tests.weights import model
+with Faults({str(uri)!r}) as faults:
+    faults.on("put", "*.bin", lambda call: time.sleep(0.3))
+    refit.publisher("uri={uri}", *faults.overrides).publish_async(model())
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=200, cwd=Path(__file__).parents[2])
+    assert_same_bits(pulled(uri, model()), model())

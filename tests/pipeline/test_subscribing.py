@@ -1,3 +1,4 @@
+import resource
 import threading
 
 import pytest
@@ -147,3 +148,33 @@ def test_weights_made_in_inference_mode_and_parameters_that_need_gradients_are_w
             sender.publish(step(weights))
             receiver.sync()
     assert_same_bits(target, weights)
+
+
+def test_an_update_staged_before_drift_was_noticed_is_refused(uri, sender):
+    weights = model()
+    sender.publish(weights)
+    with refit.subscriber(target := cloned(weights), uri) as receiver:
+        receiver.sync()
+        step({"left": weights["left"]})
+        sender.publish(weights)
+        early = receiver.stage()
+        target["right"].neg_()
+        late = receiver.stage()
+        with pytest.raises(refit.ConflictError):
+            early.install()
+        late.install()
+    assert_same_bits(target, weights)
+
+
+def test_weights_mapped_from_a_file_take_their_page_faults_before_the_pause(uri, sender, tmp_path):
+    weights, pages = {"w": torch.zeros(8 << 20, dtype=torch.uint8)}, 2048
+    (file := tmp_path / "weights").write_bytes(bytes(8 << 20))
+    target = {"w": torch.from_file(str(file), shared=False, size=8 << 20, dtype=torch.uint8)}
+    sender.publish(step(weights, 0.01))
+    with refit.subscriber(target, uri, "workers=0") as receiver:
+        update = receiver.stage()
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        update.install()
+        assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before < pages / 4
+    assert_same_bits(target, weights)
+    assert not any(file.read_bytes())
