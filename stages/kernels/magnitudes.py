@@ -57,13 +57,13 @@ def _lowest(count: int) -> Any:
 
 
 @inlined
-def _level(base: np.ndarray, position: int) -> int:
+def _level(base: np.ndarray, position: int) -> Any:
     """The 8 bits after the sign: all of a bfloat16's exponent."""
     return np.uint8(base[np.uint64(position)] >> 7 if base.itemsize == 2 else base[np.uint64(position)] << 1)
 
 
 @inlined
-def _select(members: Any, skip: int) -> int:
+def _select(members: Any, skip: int) -> Any:
     """The place of a set bit that has `skip` others below it, found without a branch."""
     pairs = members - (members >> np.uint64(1) & _BYTES * np.uint64(0x55))
     fours = (pairs & _BYTES * np.uint64(0x33)) + (pairs >> np.uint64(2) & _BYTES * np.uint64(0x33))
@@ -200,19 +200,19 @@ def from_tokens(
     padded = words.view(np.uint8)
     for at in range(min(len(rest), len(padded))):
         padded[at] = rest[at]
-    used = stop = 0
+    used, stop = np.int64(0), 0
     for own in range(CLASSES):
         start, stop, shift = stop, stop + counts[own], np.int64(shifts[own])
         for at in range(start, stop):
             token, length = np.int64(tokens[at] & 15), np.int64(tokens[at] >> 4)
             high, low = token << shift, shift
             if token >= _DIRECT:
-                low = 32 if token == _ESCAPE else shift + token - 5
-                high = 0 if token == _ESCAPE else 1 << low
+                low = np.int64(32 if token == _ESCAPE else shift + token - 5)
+                high = np.int64(0 if token == _ESCAPE else 1 << low)
             bits = words[used >> 6] >> np.uint64(used & 63)
             bits |= words[(used >> 6) + 1] << np.uint64(1) << np.uint64(63 - (used & 63))
             gaps[at] = high | np.int64(bits & _lowest(low))
             signed = np.int64(bits >> np.uint64(low) & _lowest(length + 1))
             values[at] = (1 - 2 * (signed & 1)) * ((1 << length) + (signed >> 1)) & (1 << 8 * width) - 1
             used += low + length + 1
-    return gaps, values, (used + 7) // 8
+    return gaps, values, int(used + 7) // 8

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
+from omegaconf import DictConfig
 
 from refit.pipeline.chunk import Chunk
 from refit.pipeline.cli import workloads
@@ -25,7 +26,7 @@ from refit.stages.encode import PlanesEncode
 
 T = TypeVar("T")
 _HIDDEN, _EXPERT, _VOCABULARY, _ATTENTION = 7168, 2048, 163840, 8192
-_TENSOR_PARALLEL, _CHUNK_BYTES = 8, 4 << 20
+_TENSOR_PARALLEL = 8
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,22 @@ class _Kind:
     by_column: bool = False  # on the generator
 
 
-def measure(layers: int = 61, experts: int = 384, trainers: int = 256, generators: int = 128) -> list[Figures]:
+def measure(
+    config: DictConfig, layers: int = 61, experts: int = 384, trainers: int = 256, generators: int = 128
+) -> list[Figures]:
     """A row for experts placed whole on trainer ranks, and one for the worst case: every tensor split over all."""
     if min(layers, experts, trainers, generators) < 1:
         raise ConfigError("bench: layers, experts, trainers and generators must each be 1 or more.")
-    _measure(dict(_model(1, 1)), 1, 2, 2, True, 0.01)  # loads the kernels
+    chunk_bytes = config.chunk_bytes
+    if type(chunk_bytes) is not int or not 1 << 20 <= chunk_bytes <= stored.MAX_CHUNK_BYTES:
+        raise ConfigError(f"bench: chunk_bytes is {chunk_bytes!r}; planning takes a whole number, 1 MiB to 256 MiB.")
+    _measure(dict(_model(1, 1)), 1, 2, 2, True, 0.01, chunk_bytes)  # loads the kernels
     model, cost = dict(_model(layers, experts)), _cost_of_a_step()
-    return [_measure(model, experts, trainers, generators, whole, cost) for whole in (True, False)]
+    return [_measure(model, experts, trainers, generators, whole, cost, chunk_bytes) for whole in (True, False)]
 
 
 def _measure(
-    model: dict[str, _Kind], experts: int, trainers: int, generators: int, whole: bool, cost: float
+    model: dict[str, _Kind], experts: int, trainers: int, generators: int, whole: bool, cost: float, chunk_bytes: int
 ) -> Figures:
     def trained(kind: _Kind, rank: int) -> Rectangle | None:
         return (
@@ -62,7 +68,7 @@ def _measure(
 
     own, claims = _boxes(model, lambda kind: trained(kind, 0)), _claims(model, trainers, trained)
     claims[0], claim_seconds = _timed(lambda: Claim.of(own, {}))
-    layout, leader_seconds = _timed(lambda: lay_out(*combine(claims), _CHUNK_BYTES, False))
+    layout, leader_seconds = _timed(lambda: lay_out(*combine(claims), chunk_bytes, False))
     packed, pack_seconds = _timed(lambda: stored.pack_layout(layout))
     _, grid_seconds = _timed(lambda: layout.grid(0))
     read, read_seconds = _timed(lambda: stored.unpack_layout(packed, "the layout"))
@@ -143,9 +149,9 @@ def _claims(model: dict[str, _Kind], ranks: int, share: Callable[[_Kind, int], R
 
 def _cost_of_a_step() -> float:
     """Encoded bytes for each byte of weights, at 1% changed."""
-    before = workloads.synthetic(_CHUNK_BYTES, 1)
+    before = workloads.synthetic(4e6, 1)
     after = next(workloads.stepped(before, workloads.sigma_for(before, 0.01)))
-    new, old = (Chunk.of(*weights.values()) for weights in (after, before))
+    new, old = (Chunk.of(next(iter(weights.values()))) for weights in (after, before))
     return PlanesEncode()(SparseDiff()(new, old)).nbytes / old.nbytes
 
 

@@ -53,7 +53,7 @@ def scratch(name: str, config: DictConfig) -> Iterator[Refit]:
             stack.callback(lambda: store.delete([listed.key for listed in store.list("")]))
         elif config.needs_uri:
             config.uri = stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-bench-"))
-        logged = config.needs_uri and not config.uri.startswith("mooncake://")
+        logged = config.needs_uri and not str(config.uri).startswith("mooncake://")
         if config.control.address is None and (not logged or isinstance(announce, GrpcAnnounce)):
             from refit.stages.control.server import Server
 

@@ -69,7 +69,7 @@ class Held:
             cuts = [shape[0] * part // parts for part in range(self.rank * each, (self.rank + 1) * each + 1)]
             for start, stop in pairwise(cuts):
                 if stop > start:
-                    found[name, start] = xxhash.xxh3_128_hexdigest(bits[start - cuts[0] : stop - cuts[0]].reshape(-1))
+                    found[name, start] = xxhash.xxh3_128_hexdigest(bits[start - cuts[0] : stop - cuts[0]].data)
         return found
 
     def synchronize(self) -> None:
