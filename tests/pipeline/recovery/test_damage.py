@@ -140,7 +140,7 @@ def test_a_publisher_that_cannot_rebuild_its_base_publishes_a_whole_version(delt
     world = delta_world
     world.advance(world.publisher(), 2, share=0.5)
     spoil(world, world.data(2)[0], damage)
-    assert world.advance(world.publisher()).base is None
+    assert world.advance(world.publisher(), share=1).base is None
     world.assert_rebuilds("v3")
 
 

@@ -118,9 +118,10 @@ def test_publishers_that_race_make_one_history_of_just_the_versions_that_they_re
     def train(who):
         publisher, weights = world.publisher(workers=2, every=4), model(who)
         for n in range(10):
+            step(weights, seed=n)
             start.wait(60)
             with suppress(refit.ConflictError):
-                world.truth[publisher.publish(step(weights, seed=n), f"{who}-{n}").version] = cloned(weights)
+                world.truth[publisher.publish(weights, f"{who}-{n}").version] = cloned(weights)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(train, range(2)))
