@@ -19,6 +19,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from refit.pipeline.dtypes import INTEGERS
+
 DEADLINE_S = 240
 
 
@@ -94,17 +96,23 @@ def _serve(connection):
 def _warm_up():
     """Load once what each rank would load for itself."""
     import refit
-    from tests.stages.weights.samples import GRAPHS, step, tiny
+    from tests.faults import OVERRIDES
+    from tests.stages.weights.samples import GRAPHS, tiny
 
-    for graph, dtype in product(GRAPHS, (torch.float32, torch.bfloat16)):
-        source, target = tiny(dtype=dtype), tiny(seed=1, dtype=dtype)
-        with tempfile.TemporaryDirectory() as folder:
-            overrides = f"uri={folder}", f"graph={graph}"
-            with refit.publisher(*overrides) as publisher, refit.subscriber(target, *overrides) as subscriber:
-                for _ in range(2):
-                    step(source)
-                    publisher.publish(source)
-                    subscriber.sync()
+    tiny()
+    for graph, extra in product(GRAPHS, ((), OVERRIDES)):  # the kernels for every width, and the usual configs
+        source = {str(dtype): torch.zeros(8, 64, dtype=dtype) for dtype in INTEGERS.values()}
+        target = {name: tensor + 1 for name, tensor in source.items()}
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            refit.publisher(f"uri={folder}", f"graph={graph}", *extra) as publisher,
+            refit.subscriber(target, f"uri={folder}", *extra) as subscriber,
+        ):
+            for changed in (0, 1, 64):
+                for tensor in source.values():
+                    tensor[:, :changed] += 1
+                publisher.publish(source)
+                subscriber.sync()
 
 
 def _rank(rank, function, arguments, results, environment):

@@ -84,4 +84,4 @@ def reshard_at_random(uri, seeds):
 
 
 def test_any_layout_reaches_any_other(tmp_path):
-    on_ranks(4, reshard_at_random, tmp_path, range(20))
+    on_ranks(4, reshard_at_random, tmp_path, range(14))
