@@ -137,11 +137,3 @@ class Fleet(Mesh):
 
 def _served(ranks: list[tuple[str, Any]]) -> Served:
     return Served(ranks[0][0], [value for _, value in ranks])
-
-
-def __getattr__(name: str) -> Any:  # TEMP
-    if name != "open_fleet":
-        raise AttributeError(name)
-    from refit.pipeline.launch.opening import open_fleet
-
-    return open_fleet

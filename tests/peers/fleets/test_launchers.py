@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 import uuid
 
@@ -27,11 +29,27 @@ class TestMonarch(FleetContract):
 class TestRay(FleetContract):
     launcher = ("launcher=ray",)
 
-    def test_a_launcher_uses_the_ray_that_is_there_reserves_resources_and_leaves_it_running(self, run):
-        with RayLauncher(resources={"CPU": 0.5}) as launcher, Mesh(launcher, lambda place: None) as mesh:
-            bundles = mesh.call(lambda _: ray.util.get_current_placement_group().bundle_specs).result()
-        assert bundles == {"replica-0": [[{"CPU": 0.5}]]}
+    def test_a_second_launcher_leaves_the_first_ones_ray_running(self, run):
+        with RayLauncher() as second:
+            second.open()
         assert ray.is_initialized()
+
+    def test_another_program_attaches_by_address_and_reserves_resources(self, run):
+        home = ray.get(ray.remote(lambda: os.environ["HOME"]).remote())  # the private one, which has the token
+        assert os.path.exists(os.path.join(home, "ray_bootstrap_config.yaml"))
+        program = (
+            "import sys, ray\n"
+            "from refit.pipeline.launch.mesh import Mesh\n"
+            "from refit.pipeline.launch.ray import RayLauncher\n"
+            "def reserved(place): return ray.get_runtime_context().get_assigned_resources()\n"
+            "with RayLauncher(sys.argv[1], {'CPU': 0.5}) as launcher, Mesh(launcher, reserved) as mesh:\n"
+            "    print(mesh.call(dict).result())\n"
+        )
+        private = {**os.environ, "HOME": home, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        command = [sys.executable, "-c", program, ray.get_runtime_context().gcs_address]
+        printed = subprocess.check_output(command, env=private, text=True, timeout=240)
+        assert "{'replica-0': [{'CPU': 0.5}]}" in printed
+        assert ray.get(ray.remote(lambda: "still there").remote(), timeout=120) == "still there"
 
 
 def test_torchrun_places_a_replicas_ranks_and_ends_them_together():

@@ -125,7 +125,7 @@ def _shown(figures: dict) -> list[str]:
 
 if __name__ == "__main__":
     model, rows = workloads.copied(workloads.checkpoint(sys.argv[1])), []
-    for layout in ((1, 1), (4, 1), (8, 4), (4, 2, "chunk_bytes=65536")):
+    for layout in ((1, 1), (4, 1), (8, 4), (4, 2)):
         deployment, measured = measure(model, *layout)
         label = f"{layout}, {deployment.density:.2%}"
         rows += [[f"{label} model", *_shown(deployment.predicted()), "", ""], [f"{label} measured", *_shown(measured)]]
