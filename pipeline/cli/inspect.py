@@ -49,6 +49,9 @@ def _by_version(history: History, newest: Entry, config: DictConfig) -> None:
     headers = ["version", "kind", "published (UTC)", "changed", "stored", "of model", "snapshot"]
     print(table(headers, [_row(entry, snapshots.get(entry.number)) for entry in shown], left=3))
     stored = sum(entry.wire_bytes for entry in entries) + sum(snapshots.values())
+    if not newest.fingerprint:
+        print(f"{count(len(entries), 'version')} written by another tool, stored in {size(stored)}.")
+        return
     print(f"{count(len(entries), 'version')} of a {size(newest.total_bytes)} model, stored in {size(stored)}.")
     if lost := newest.number - min(entries[0].number, max(history.log.floor, 1)) + 1 - len(entries):
         print(f"{lost:,} more cannot be read. See `refit verify`.")

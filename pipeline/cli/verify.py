@@ -34,6 +34,8 @@ def run(config: DictConfig) -> None:
     with open_history(config) as session, progress_bars() as progress:
         history = followed(session)
         last, replay = chosen(history, config), Replay(session, history)
+        if not last.fingerprint:
+            return _check_foreign(history, last, only=config.version is not None)
         steps = list(_steps(history, last, only=config.version is not None))
         for done, step in enumerate(steps):
             progress("verify", done * last.total_bytes, len(steps) * last.total_bytes)
@@ -59,6 +61,15 @@ def run(config: DictConfig) -> None:
         )
     snapshots = sum(bool(step.suffix) for step in proven)
     print(f"Proved {count(len(proven) - snapshots, 'version')} and {count(snapshots, 'snapshot')}, bit for bit.")
+
+
+def _check_foreign(history: History, last: Entry, only: bool) -> None:
+    """Another tool's history has no digests to prove; rebuilding a version checks the checksums that it does have."""
+    entries = [last] if only else list(history.entries(last))[::-1]
+    for entry in entries:
+        history.version(entry)
+        print(plain(f"{entry.version}: ok"), flush=True)
+    print(f"Rebuilt {count(len(entries), 'version')} of another tool. Only tensors that it gave checksums are checked.")
 
 
 def _steps(history: History, last: Entry, only: bool) -> Iterator[_Step]:

@@ -26,3 +26,12 @@ def test_clean_up_deletes_nothing_of_a_foreign_history(settings, tmp_path):
     before = sorted(tmp_path.rglob("*"))
     main(["gc", *settings, "retention.keep=1", "retention.grace_s=0"])
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_verify_and_inspect_read_a_foreign_history_and_claim_no_proof(settings, tmp_path, capsys):
+    assert (main(["verify", *settings]), main(["inspect", *settings])) == (0, 0)
+    printed = capsys.readouterr().out
+    assert "Rebuilt 2 versions" in printed and "2 versions written by another tool" in printed
+    assert "Proved" not in printed
+    next(tmp_path.glob("history/v1/*.safetensors")).unlink()
+    assert main(["verify", *settings]) == 1
