@@ -176,7 +176,7 @@ def open_session(
         if _plain(config, "control.address") is not None:
             control = instantiate(config.control)
             resources.callback(control.close)
-        if _plain(config, "uri") is not None or config.needs_uri:
+        if _plain(config, "uri") is not None or not graph["upload"].serves_base:
             store = open_store(config)
             resources.callback(store.close)
         context = open_context(

@@ -114,7 +114,8 @@ class Graph:
                 raise GraphError(f"graph: {name} is {stage!r}; it must be an instance of a class with __call__.")
             label = f"{name} is a {type(stage).__name__}"
             if not isinstance(stage, role):
-                raise GraphError(f"graph: {label}, but that slot needs a subclass of {role.__name__}.")
+                needed = f"{role.__name__}, from {role.__module__}"
+                raise GraphError(f"graph: {label}, but that slot needs a subclass of {needed}.")
             if role in (Encoder, Checksummer) and not isinstance(getattr(stage, "name", None), str):
                 raise GraphError(f"graph: {label}, which needs a `name` for manifests to call it by.")
             if not all(issubclass(kind, result) for kind in ports.output(stage)):
@@ -145,6 +146,8 @@ class Graph:
                     f"graph: {where} takes {ports.spelled(port.kinds)}, but {giver} gives {ports.spelled(gives)}. "
                     "Choose stages that fit each other."
                 )
+            if source == "base" and name in _SLOTS and name != "diff" and not port.nullable:
+                raise GraphError(f"graph: {where} must take `Chunk | None`: a whole version has no base.")
             if source == "diff" and not port.accepts([Whole]):
                 raise GraphError(f"graph: {where} must take Whole too: that is the delta of a version with no base.")
             wires.append((port, source))

@@ -19,7 +19,7 @@ from refit.pipeline.errors import ConfigError, DeadlineError, RefitError, StoreE
 
 T = TypeVar("T")
 U = TypeVar("U")
-_opened: Counter[tuple[str, str]] = Counter()  # channels of each process group, so that each has keys of its own
+_VALUE_BYTES = 4 << 20  # a TCPStore drops the connection of a client that sends over 8 MiB
 
 
 class Group:
@@ -32,12 +32,13 @@ class Group:
         self.timeout_s = 300.0
         self._channels: Counter[str] = Counter()
         self._round = self._tidied = 0
+        self._parts: list[tuple[int, str]] = []  # round and key, of this rank's large values
 
     @staticmethod
     def of(group: "Group | dist.ProcessGroup | None", name: str, timeout_s: float) -> "Group":
         """A new channel on what the user passed as `group=`."""
         if isinstance(group, Group):
-            return group.channel(name, timeout_s)
+            return group._open(name, timeout_s)
         if group is None:
             if not (dist.is_available() and dist.is_initialized()):
                 return ALONE.channel(name, timeout_s)
@@ -45,8 +46,15 @@ class Group:
         if not isinstance(group, dist.ProcessGroup):
             raise ConfigError(f"group= is {group!r}; give a process group that this rank is in, or refit.ALONE.")
         store = dist.distributed_c10d._get_process_group_store(group)
-        _opened[group.group_name, name] += 1
-        return Group(store, group.rank(), group.size()).channel(f"{name}{_opened[group.group_name, name]}", timeout_s)
+        return Group(store, group.rank(), group.size())._open(name, timeout_s)
+
+    def _open(self, name: str, timeout_s: float) -> "Group":
+        """Counted in the store, because its keys can outlive this object and this process."""
+        try:
+            count = self._kv.add(f"refit/{name}/opened/{self.rank}", 1) if self.size > 1 else 0
+        except RuntimeError as error:
+            raise StoreError(f"{name}: lost contact with the other ranks: {error}") from error
+        return self.channel(f"{name}{count}", timeout_s)
 
     def channel(self, name: str, timeout_s: float | None = None) -> "Group":
         """The same ranks with an order of calls of their own, as each thread needs."""
@@ -73,7 +81,7 @@ class Group:
         self._round += 1
         try:
             if self.rank:
-                self._kv.set(f"{self._round}/{self.rank}", pickle.dumps(mine))
+                self._kv.set(f"{self._round}/{self.rank}", self._pack(mine))
                 verdict = self._settle(self._follow(what, patience))
             else:
                 try:
@@ -125,7 +133,7 @@ class Group:
                 raise self._late(what, f"rank(s) {late} of {self.size}")
         if self._kv.check([f"{self._round}/verdict"]):  # a rank has given up, or abstained
             raise pickle.loads(self._kv.get(f"{self._round}/verdict")).error
-        values = [mine, *(pickle.loads(self._kv.get(key)) for key in keys)]
+        values = [mine, *(self._unpack(self._kv.get(key)) for key in keys)]
         for value in values:
             if isinstance(value, _Failure):
                 raise value.error
@@ -138,7 +146,21 @@ class Group:
 
     def _settle(self, proposal: Any) -> Any:
         """The first verdict written stands, so a rank that gives up and a leader that is late cannot disagree."""
-        return pickle.loads(self._kv.compare_set(f"{self._round}/verdict", "", pickle.dumps(proposal)))
+        return self._unpack(self._kv.compare_set(f"{self._round}/verdict", "", self._pack(proposal)))
+
+    def _pack(self, value: Any) -> bytes:
+        data, parts = pickle.dumps(value), _Parts()
+        if len(data) <= _VALUE_BYTES:
+            return data
+        for start in range(0, len(data), _VALUE_BYTES):
+            parts.append(key := f"{self._round}/{self.rank}/{start}")
+            self._parts.append((self._round, key))
+            self._kv.set(key, data[start : start + _VALUE_BYTES])
+        return pickle.dumps(parts)
+
+    def _unpack(self, data: bytes) -> Any:
+        value = pickle.loads(data)
+        return pickle.loads(b"".join(map(self._kv.get, value))) if isinstance(value, _Parts) else value
 
     def _late(self, what: str, who: str) -> DeadlineError:
         return DeadlineError(
@@ -161,12 +183,18 @@ class Group:
         with contextlib.suppress(RuntimeError):
             for past in range(self._tidied + 1, self._round):
                 self._kv.delete_key(f"{past}/{self.rank or 'verdict'}")
+            while self._parts and self._parts[0][0] < self._round:
+                self._kv.delete_key(self._parts.pop(0)[1])
         self._tidied = self._round - 1
 
     def bulk(self) -> Any:
         """A gloo group of our own, for tensors. Every rank calls this together."""
-        store = self.channel("bulk").store
+        store = self.channel(f"bulk{self._round}").store  # a rank that missed an earlier call still meets the others
         return dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=self.timeout_s))  # type: ignore[arg-type]
+
+
+class _Parts(list[str]):
+    """The keys of a large value's pieces."""
 
 
 class _Failure:

@@ -33,6 +33,7 @@ def open_context(
     timeout_s = settings["timeout_s"]
     if type(timeout_s) not in (int, float) or not 0 < timeout_s < math.inf:
         raise ConfigError(f"config: timeout_s is {timeout_s!r}; it must be a finite number of seconds above 0.")
+    timeout_s = min(timeout_s, 1e9)  # thirty years; locks overflow soon after
     count = default_count() if settings["workers"] is None else _whole(settings, "workers", 0, 1024)
     memory_bytes = _whole(settings, "memory_bytes", MIN_CHUNK_BYTES * _CHUNKS_IN_BUDGET, 1 << 60)
     chunk_bytes = min(

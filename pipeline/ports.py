@@ -14,6 +14,7 @@ class Port:
     kinds: tuple[type, ...]  # any of these; none means anything
     many: bool  # a list: of all this rank's chunks, or of all ranks
     optional: bool  # may stay unwired
+    nullable: bool  # takes None
 
     def accepts(self, kinds: Sequence[type]) -> bool:
         return not self.kinds or all(issubclass(kind, self.kinds) for kind in kinds)
@@ -27,7 +28,8 @@ def inputs(stage: Any) -> list[Port]:
             hint = hints.get(name)
             many = typing.get_origin(hint) in (list, Sequence)
             kinds = _classes(typing.get_args(hint)[0] if many else hint)
-            ports.append(Port(name, kinds, many, parameter.default is not parameter.empty))
+            nullable = type(None) in typing.get_args(hint)
+            ports.append(Port(name, kinds, many, parameter.default is not parameter.empty, nullable))
     return ports
 
 

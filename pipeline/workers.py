@@ -48,7 +48,12 @@ class Workers:
     def drain(self, futures: Iterable[Future[Any]]) -> None:
         """Cancel what has not begun and wait for the rest, so that no task outlives the memory that it uses."""
         running = [future for future in futures if not future.cancel()]
-        if running and wait(running, self.timeout_s).not_done:
+        try:
+            late = running and wait(running, self.timeout_s).not_done
+        except KeyboardInterrupt:  # an undo may come next, and must not meet a write
+            wait(running, self.timeout_s)
+            raise
+        if late:
             raise DeadlineError(f"A worker thread did not finish its task in {self.timeout_s:g} s (timeout_s).")
 
     def _spread(

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from refit.pipeline.api import graph, publisher, subscriber, tensors
     from refit.pipeline.chunk import Chunk, Delta, Op, Record, Sums, Whole
     from refit.pipeline.engine import Change, Engine
+    from refit.pipeline.entry import Entry
     from refit.pipeline.errors import (
         ConfigError,
         ConflictError,
@@ -44,6 +45,7 @@ _HOMES = {
     "pipeline.api": "graph publisher subscriber tensors",
     "pipeline.chunk": "Chunk Delta Op Record Sums Whole",
     "pipeline.engine": "Change Engine",
+    "pipeline.entry": "Entry",
     "pipeline.errors": "ConfigError ConflictError DeadlineError FormatError GraphError InstallError IntegrityError "
     "MissingError RefitError StoreError WeightsError",
     "pipeline.graph": "Graph",
@@ -77,6 +79,7 @@ __all__ = [
     "Delta",
     "Encoder",
     "Engine",
+    "Entry",
     "Fleet",
     "Follower",
     "FormatError",

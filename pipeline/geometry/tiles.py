@@ -28,11 +28,22 @@ def matrix(shape: Sequence[int]) -> tuple[int, int]:
     return prod(shape[:-1]), shape[-1] if shape else 1
 
 
-def box_of(shard: Shard) -> Box:
-    """What `shard` claims to be, checked."""
+def check_memory(shard: Shard) -> None:
+    """Kernels follow a tensor's address, so it must have one."""
     name, tensor = shard.name, shard.tensor
     if tensor.is_meta:
         raise WeightsError(f"{name!r} is on the meta device, so it has no values. Load or materialise it first.")
+    if tensor.numel() and not (tensor.data_ptr() and tensor.untyped_storage().nbytes()):
+        raise WeightsError(
+            f"{name!r} has no memory: its storage was freed, or it only wraps other tensors. "
+            "Load it back first, or give the plain local tensor."
+        )
+
+
+def box_of(shard: Shard) -> Box:
+    """What `shard` claims to be, checked."""
+    check_memory(shard)
+    name, tensor = shard.name, shard.tensor
     dtype, size = dtype_name(shard.dtype or tensor.dtype, name), tuple(tensor.shape)
     shape = size if shard.shape is None else tuple(map(int, shard.shape))
     offset = (0,) * len(size) if shard.offset is None else tuple(map(int, shard.offset))

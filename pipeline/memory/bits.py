@@ -28,7 +28,7 @@ def to_torch(bits: Bits) -> torch.Tensor:
     if isinstance(bits, torch.Tensor):
         return bits
     if not bits.size:
-        return torch.empty(0, dtype=INTEGERS[bits.itemsize])
+        return torch.empty(0, dtype=INTEGERS[bits.itemsize], device="cpu")
     return torch.from_numpy((bits if bits.flags.writeable else bits.copy()).view(_TORCH_LIKE[bits.itemsize]))
 
 
@@ -47,5 +47,5 @@ def address_of(array: np.ndarray) -> int:
 def scratch(size: int, width: int, pinned: bool = False) -> np.ndarray:
     """Uninitialised host memory. Pinned blocks come from torch, which keeps them for reuse."""
     if pinned:
-        return to_host(torch.empty(size, dtype=INTEGERS[width], pin_memory=True))
+        return to_host(torch.empty(size, dtype=INTEGERS[width], device="cpu", pin_memory=True))
     return np.empty(size, UNSIGNED[width])

@@ -1,7 +1,7 @@
 """The torch back end: tensors on any device, reached through plain torch operations."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,6 +19,7 @@ from refit.pipeline.shard import Shard
 
 # Engines load their weights under inference mode, and only that mode may write to such tensors.
 _unguarded = torch.inference_mode
+_COMPARED = 1 << 23  # elements checked at a time: each check waits for the device, and copies them four times
 
 
 class DeviceMemory(Memory):
@@ -108,11 +109,20 @@ class _Sparse:
     def apply(self) -> None:
         self.upload()
         pairs: dict[tuple[torch.device, torch.dtype], list[tuple[torch.Tensor, ...]]] = defaultdict(list)
+        waiting = 0
         for flat, indices, old, new in self.staged:
             self.replaced.append(flat.index_select(0, indices))
             flat.index_copy_(0, indices, new)
             pairs[flat.device, flat.dtype].append((self.replaced[-1], old, flat.index_select(0, indices), new))
-        for rows in pairs.values():
+            if (waiting := waiting + len(indices)) >= _COMPARED:
+                self._check(pairs.values())
+                pairs.clear()
+                waiting = 0
+        self._check(pairs.values())
+
+    @staticmethod
+    def _check(groups: Iterable[list[tuple[torch.Tensor, ...]]]) -> None:
+        for rows in groups:
             found, old, written, new = map(torch.cat, zip(*rows, strict=True))
             if not torch.equal(found, old):
                 raise ConflictError(MOVED)

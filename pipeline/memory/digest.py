@@ -106,11 +106,13 @@ def _digest_spans(spans: np.ndarray, lanes: int, like: np.ndarray, keys: np.ndar
 def digest_matrix(matrix: torch.Tensor, row: int, col: int) -> torch.Tensor:
     """The torch back end: the digest of a 2-D integer tensor at (row, col), as an int64 scalar on its device."""
     per_element = max(matrix.itemsize // 2, 1)
-    lanes = matrix if matrix.itemsize <= 2 else matrix.reshape(-1).contiguous().view(torch.int16)
+    lanes = (
+        matrix if matrix.itemsize <= 2 else matrix.contiguous().as_strided((matrix.numel(),), (1,)).view(torch.int16)
+    )
     lanes = lanes.reshape(len(matrix), -1)
     first, count = col * per_element, lanes.shape[1]
     before = first % FOLD
-    products = (lanes.to(torch.int64) & 0xFFFF).mul_(_lane_keys(matrix.device, before, count))
+    products = lanes.to(torch.int64).bitwise_and_(0xFFFF).mul_(_lane_keys(matrix.device, before, count))
     if before + count <= FOLD:
         inner = products.sum(1, keepdim=True)
     else:  # differences of running sums, taken at the end of each fold

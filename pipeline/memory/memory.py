@@ -28,7 +28,7 @@ class Write(Protocol):
 
 
 class Memory(ABC):
-    """Holds on to the shards' storage, so that its addresses stay valid whatever becomes of the model."""
+    """Holds on to the shards' storage, so that its addresses stay valid unless that storage itself is resized."""
 
     pinned = False  # whether host buffers that it fills should be pinned
 
@@ -36,6 +36,7 @@ class Memory(ABC):
         """Every shard is a valid box of a tensor in `schema`."""
         self.schema, self.shards = schema, shards
         self.tensors = [shard.tensor.detach() for shard in shards]
+        self._addresses = [shard.tensor.data_ptr() for shard in shards]
         rows = []
         for owner, (shard, tensor) in enumerate(zip(shards, self.tensors, strict=True)):
             number, size, strides, width = (
@@ -58,6 +59,10 @@ class Memory(ABC):
         self.owners = table[:, 8]  # the shard of each tile
         self.widths = schema.widths[self.tiles[:, TENSOR]]
         self._slabs: list[np.ndarray] | None = None
+
+    def moved(self) -> bool:
+        """Whether a shard's tensor now lies elsewhere, as after `.data = ...` or a resize of its storage."""
+        return [shard.tensor.data_ptr() for shard in self.shards] != self._addresses
 
     def spans(self, blocks: np.ndarray) -> np.ndarray:
         return place(blocks, self.tiles, self.places)

@@ -74,6 +74,7 @@ class Chain:
         self._unfinished: Manifest | None = None  # on the leader: its publisher may have died before its copies
         self._token = 0
 
+    @torch.inference_mode(False)  # whatever mode the caller is in, other threads and later calls write to it
     def _allocate(self) -> Base:
         grid, device = self.frame.grid, self.frame.device
         return Base(grid, self._upload.allocate(int(grid.offsets[-1]), device or torch.device("cpu")), device is None)

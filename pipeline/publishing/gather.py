@@ -55,6 +55,10 @@ class Gather:
         """Check one step's shards. All ranks must have passed this before any starts to gather."""
         return self._own.reader(shards)
 
+    def disconnect(self) -> None:
+        """Every rank calls this after a failed step, which may have left transfers half done on some."""
+        self._gloo = None
+
     def __call__(self, read: Callable[[int], Bits]) -> Iterator[list[Shard]]:
         """Every rank calls this together. It gives this rank's tensors, a round at a time."""
         try:
@@ -73,14 +77,14 @@ class Gather:
             width = int(schema.widths[tensor])
             if owner == rank:
                 rows, cols = matrix(schema.shapes[tensor])
-                whole = torch.empty(rows, cols * width, dtype=torch.uint8)
+                whole = torch.empty(rows, cols * width, dtype=torch.uint8, device="cpu")
                 wholes.append(
                     Shard(schema.names[tensor], whole.view(DTYPES[schema.dtypes[tensor]]).view(schema.shapes[tensor]))
                 )
             for sender, row, rows, col, cols in senders.tolist():
                 if rank not in (sender, owner):
                     continue
-                part = torch.empty(rows, cols * width, dtype=torch.uint8)  # bytes: gloo refuses fp8 and int16
+                part = torch.empty(rows, cols * width, dtype=torch.uint8, device="cpu")  # gloo refuses fp8 and int16
                 if sender == rank:
                     for piece in self._pieces[tensor]:
                         down, across = piece[ROW] - row, (piece[COL] - col) * width

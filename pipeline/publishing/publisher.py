@@ -16,6 +16,7 @@ from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, Ref
 from refit.pipeline.graph import Graph
 from refit.pipeline.history import keys
 from refit.pipeline.history.retention import Retention
+from refit.pipeline.memory.memory import synchronize
 from refit.pipeline.metrics import Metrics
 from refit.pipeline.publishing.chain import Chain
 from refit.pipeline.publishing.draft import Draft
@@ -198,6 +199,8 @@ class Publisher:
         group.agree("stage", lambda: found.append(chain.frame.jobs(captured)), list)
         if not chain.sure:
             self._upkeep.finish()  # a snapshot reads the base, which may now be rebuilt
+            if chain.frame.gather:
+                chain.frame.gather.disconnect()
             chain.catch_up(flattened(captured))
         self._chain = chain
         return chain, (captured, found[1])
@@ -213,6 +216,8 @@ class Publisher:
 
         read = base.chunks.__getitem__ if base and not whole else None
         run.chunks(jobs, self._context, self._context.workers, read, keep, eager)
+        if chain.frame.device:  # copies out of the trainer's weights may still be queued on the workers' stream
+            synchronize({chain.frame.device})
         return deltas
 
     def _abstain(self, error: RefitError) -> None:
@@ -220,6 +225,8 @@ class Publisher:
         told = type(error)(str(error))
         vars(told)["abandoned"] = True
         self._context.group.abstain(told)
+        if self._chain and self._context.group.size > 1:
+            self._chain.sure = False  # as on the ranks that tried to publish: all must begin the next step alike
 
     def _finish(self, staged: StagedVersion) -> PublishReport:
         try:
@@ -301,6 +308,8 @@ class Publisher:
             chain.based = False  # if this is interrupted, the next version is whole
             with pending.run.metrics.timing("commit"), self._upload.rewriting(entry):
                 chain.base.advance(pending.deltas, self._context.workers)
+                if chain.frame.device:  # a snapshot reads the base from another stream
+                    synchronize({chain.frame.device})
             chain.based = True
             if snapshot:
                 chain.tip = replace(chain.tip, hops=0, replay_bytes=0)

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -82,6 +83,10 @@ class Run:
                     workers.result(running.popleft())
             while running:
                 workers.result(running.popleft())
+        except Exception:
+            with suppress(Exception):  # other ranks may be in the iterator's collectives, or in the gather
+                deque(jobs, maxlen=0)
+            raise
         finally:
             workers.drain(running)
 
@@ -90,6 +95,8 @@ class Run:
         for node in self._in[Scope.CHUNK]:
             if node.name == "diff" and base is None and node.reads("base"):
                 values["diff"] = Whole.of(chunk)
+            elif any(values[source] is None and not port.nullable for port, source in node.inputs):
+                values[node.name] = None  # a branch that needs a base, or one fed by it, sits out a whole version
             else:
                 values[node.name] = self._call(node, {port.name: values[source] for port, source in node.inputs})
         delta = values["diff"]

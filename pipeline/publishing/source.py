@@ -28,6 +28,7 @@ from refit.pipeline.geometry.tiles import (
     TILE,
     Box,
     box_of,
+    check_memory,
 )
 from refit.pipeline.memory.bits import Bits, at_address, integers, scratch, to_torch
 from refit.pipeline.memory.host import READ, move
@@ -113,6 +114,7 @@ class Source:
         self._bounds = np.searchsorted(self._blocks[:, CHUNK], np.arange(len(grid) + 1))
         self._signature: list[Any] | None = None  # of the last step's shards, so that a like step is not checked again
         self._order: list[int] = []  # the shard of each box
+        self._addresses = np.empty(0, np.int64)  # of each box, when last checked
         self._steps = np.empty(
             (0, 2), np.int64
         )  # each box's row and column step in bytes; -1 if only torch can read it
@@ -137,6 +139,10 @@ class Source:
             self._signature = signature
         ordered = [shards[number] for number in self._order]
         addresses = np.array([shard.tensor.data_ptr() for shard in ordered], np.int64)
+        if not np.array_equal(addresses, self._addresses):
+            for shard in ordered:
+                check_memory(shard)
+            self._addresses = addresses
         steps = self._steps[self._box_of]
         places = np.column_stack([addresses[self._box_of] + self._first_row * steps[:, 0], steps])
         spans = place(self._blocks, self._tiles, places)

@@ -81,14 +81,12 @@ class Site:
         copies = Counter(row.tobytes() for row in self._tiles)
         self.repeated = np.array([copies[row.tobytes()] > 1 for row in self._tiles], bool)  # boxes held twice here
         self._routings: dict[str, Routing] = {}
-        self.plans_made = 0
 
     def routing(self, layout: Layout) -> Routing:
         if layout.structure not in self._routings:
             made = plan(layout, self._tiles)
             routing = Routing(made, self.memory.spans(made.blocks))
             self._routings = dict([*self._routings.items(), (layout.structure, routing)][-_PLANS:])
-            self.plans_made += 1
         return self._routings[layout.structure]
 
     def share(self, tile_digests: np.ndarray) -> np.ndarray:

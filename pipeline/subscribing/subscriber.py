@@ -55,7 +55,7 @@ class Subscriber:
         self._history = session.stages["transfer"].history(session.history)
         self._stager = Stager(session, self._history)
         self._live = Live(session.stages["install"].engine(target), session, self._history)
-        self._turn = threading.RLock()
+        self._turn, self._installing = threading.RLock(), threading.RLock()
         self._follower: Follower | None = None
         self._acknowledge()
 
@@ -118,6 +118,9 @@ class Subscriber:
                 stack.callback(self._live.close)
                 if self._follower:
                     self._follower.close()
+                if self._installing.acquire(timeout=self._context.timeout_s):  # one that is under way must end whole
+                    self._session.closed = True
+                    self._installing.release()
 
     def __enter__(self) -> Self:
         return self
@@ -182,7 +185,8 @@ class Subscriber:
 
     def _install(self, staged: Staged) -> InstallReport:
         try:
-            with self._taking_turn(), self._acknowledging():
+            with self._taking_turn(), self._installing, self._acknowledging():
+                self._session.check_open()
                 report = self._live.install(staged)
                 self._acknowledge(report.pause_seconds)
                 self._session.trace(report)

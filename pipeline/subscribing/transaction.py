@@ -50,7 +50,7 @@ class Live:
         self.entry: Entry | None = None  # what the weights are
         self.held: Version | None = None  # what they were when last proven, if they have drifted since
         self.tiles: np.ndarray | None = None  # digests at that time
-        self.writes = 0  # installs that may have changed them
+        self.writes = 0  # installs and drifts that may have changed them
 
     def fit(self, read: Callable[[], Version]) -> tuple[Version, Site]:
         """Read a version, and make sure that the engine's memory, as it now lies, can take it."""
@@ -61,7 +61,7 @@ class Live:
             known = self._site and self._site.schema
             schema = known if known and known == version.layout.schema else version.layout.schema
             found.append((version, schema, shards := self._engine.shards(schema)))
-            return schema is not known or shards is not self._shards
+            return schema is not known or self._moved(shards)
 
         moved = self._group.agree("stage", look, any)
         version, schema, shards = found[0]
@@ -72,6 +72,9 @@ class Live:
         site = self._site
         self._group.agree("stage", lambda: self._refuse(version, site.split_ties(version.digests)), list)
         return version, site
+
+    def _moved(self, shards: Sequence[Shard]) -> bool:
+        return shards is not self._shards or self._site is None or self._site.memory.moved()
 
     def _refuse(self, version: Version, problems: Sequence[str]) -> None:
         if problems:
@@ -154,8 +157,8 @@ class Live:
 
     def _check_base(self, staged: Staged) -> None:
         if staged.writes != self.writes:
-            why = "another update was installed after it was staged"
-        elif staged.site is not self._site or self._engine.shards(staged.site.schema) is not self._shards:
+            why = "another update was installed, or the weights were found to have drifted, after it was staged"
+        elif staged.site is not self._site or self._moved(self._engine.shards(staged.site.schema)):
             why = "the model's tensors were moved or replaced after it was staged"
         else:
             return
@@ -204,8 +207,10 @@ class Live:
                 return "The engine is still out of service."
             self._group.agree("undo", lambda: self._refresh(self.held if entry and intact else None, names), list)
             self._group.agree("undo", self._engine.resume, list)
-        except Exception as error:
+        except BaseException as error:
             self._in_service, self.tiles, self.writes = False, None, self.writes + 1
+            if not isinstance(error, Exception):
+                raise
             return f"Going back failed too ({_cause(error)}): the engine is out of service until a sync succeeds."
         if not intact:
             self.tiles, self.writes = None, self.writes + 1
@@ -217,8 +222,10 @@ class Live:
         try:
             self._group.agree("install", self._engine.resume, list)
             self._in_service = True
-        except Exception as error:
+        except BaseException as error:
             self.entry, self._in_service = None, False  # so that the next sync has something to do
+            if not isinstance(error, Exception):
+                raise
             raise InstallError(
                 f"install: the weights are in place, but the engine did not resume: {_cause(error)}. It is out of "
                 "service until a sync succeeds."

@@ -38,7 +38,9 @@ def test_stage_waits_for_other_streams_and_casts_on_the_device(tmp_path, base):
     masters, side = {"w": torch.zeros(2048, 2048, device="cuda")}, torch.cuda.Stream()
     target = {"w": torch.ones(2048, 2048, dtype=torch.bfloat16, device="cuda")}
     with (
-        refit.publisher(f"uri={tmp_path}", "capture.dtype=bfloat16", f"diff.base={base}") as sender,
+        refit.publisher(
+            f"uri={tmp_path}", "capture.dtype=bfloat16", f"diff.base={base}", "chunk_bytes=262144"
+        ) as sender,
         refit.subscriber(target, f"uri={tmp_path}") as receiver,
     ):
         for number in range(1, 4):

@@ -180,3 +180,14 @@ def idle() -> None: ...
 def test_a_graph_that_could_not_run_is_refused_when_built(build, phrase):
     with pytest.raises(refit.GraphError, match=phrase):
         build()
+
+
+def test_a_branch_that_needs_a_base_sits_out_whole_versions(tmp_path):
+    seen = []
+
+    def old_bytes(base: refit.Chunk) -> int:
+        return base.nbytes
+
+    graph = by_hand().add("old", old_bytes).add("total", lambda old: seen.append(old))
+    reports = run(tmp_path, graph)
+    assert sum(seen) == reports[1].total_bytes

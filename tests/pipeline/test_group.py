@@ -2,7 +2,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from torch.distributed import HashStore
+import torch
+from torch.distributed import HashStore, TCPStore
 
 import refit
 
@@ -70,3 +71,33 @@ def test_a_rank_that_abstains_fails_the_others_without_waiting_for_them(culprit)
         return group.gather("next", group.rank)
 
     assert on_ranks(3, work) == [[0, 1, 2]] * 3
+
+
+def test_values_larger_than_a_tcp_store_takes_arrive():
+    server = TCPStore("127.0.0.1", 0, 2, True, wait_for_workers=False)
+    stores = [server, TCPStore("127.0.0.1", server.port, 2, False)]
+    with ThreadPoolExecutor(2) as pool:
+        groups = [refit.Group(store, rank, 2).channel("test", 60) for rank, store in enumerate(stores)]
+        found = list(pool.map(lambda group: group.gather("large", bytes([group.rank]) * (9 << 20)), groups))
+    assert found == [[b"\0" * (9 << 20), b"\1" * (9 << 20)]] * 2
+
+
+@pytest.mark.parametrize("graph", ["sparse_delta", "xor_delta"])
+def test_ranks_stay_in_step_after_one_fails_to_stage_and_when_they_open_again_on_the_same_store(tmp_path, graph):
+    store = HashStore()
+
+    def work(rank):
+        outcomes = []
+        with refit.publisher(f"uri={tmp_path}", f"graph={graph}", group=refit.Group(store, rank, 2)) as publisher:
+            for step in range(3):
+                name = "other" if (step, rank) == (1, 1) else "w"
+                try:
+                    shard = refit.Shard(name, torch.full((4, 8), step + rank / 2), (8, 8), (4 * rank, 0))
+                    outcomes.append(publisher.publish([shard]).version)
+                except refit.WeightsError:
+                    outcomes.append(None)
+        return outcomes
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(work, range(2))) == [["v1", None, "v2"]] * 2
+        assert list(pool.map(work, range(2))) == [["v3", None, "v4"]] * 2

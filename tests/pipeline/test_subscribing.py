@@ -178,3 +178,40 @@ def test_weights_mapped_from_a_file_take_their_page_faults_before_the_pause(uri,
         assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before < pages / 4
     assert_same_bits(target, weights)
     assert not any(file.read_bytes())
+
+
+def test_memory_that_moved_behind_an_engines_back_is_found_again(uri, sender):
+    parameter = torch.nn.Parameter(torch.zeros(8, 8))
+
+    class Forgetful(refit.Engine):
+        own = (refit.Shard("w", parameter),)
+
+        def shards(self, schema):
+            return self.own
+
+    with refit.subscriber(Forgetful(), uri) as receiver:
+        for value in (1.0, 2.0):
+            sender.publish({"w": torch.full((8, 8), value)})
+            receiver.sync()
+            assert parameter.eq(value).all()
+            parameter.data = parameter.data.clone()
+
+
+def test_a_tensor_whose_storage_was_freed_is_named_on_both_sides(uri, sender):
+    sender.publish(weights := model())
+    weights["left"].untyped_storage().resize_(0)
+    with pytest.raises(refit.WeightsError, match="'left' has no memory"):
+        sender.publish(weights)
+    with refit.subscriber(weights, uri) as receiver, pytest.raises(refit.WeightsError, match="'left' has no memory"):
+        receiver.sync()
+
+
+def test_the_torch_back_end_takes_a_lone_strided_element_and_a_base_made_in_inference_mode(uri):
+    weights, target = {"w": torch.ones(1, 1)}, {"w": torch.zeros(4, 4).t()[1:2, 2:3]}
+    with refit.publisher(uri, "diff.base=device") as sender:
+        with torch.inference_mode():
+            sender.publish(weights)
+        sender.publish(step(weights, 1))
+    with refit.subscriber(target, uri, "install.backend=torch", "timeout_s=1e12") as receiver:
+        receiver.sync()
+    assert_same_bits(target, weights)
