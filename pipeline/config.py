@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from refit.pipeline.config_source import searching
+from refit.pipeline.config_source import check_keys, searching
 from refit.pipeline.errors import ConfigError, RefitError
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ _AS_TYPED = re.compile(
     r"(.+\.)?(uri|seed|run|name|version|checkpoint|before|after|out|model|state|token|url|address|trace"
     r"|\w+_(dir|file|url|address|uri))|capture\.files"
 )
+_PLACE = re.compile(r"(uri|seed|run|name|control\.address|store\.endpoint_url)='([^'\\$]+)'")  # with a plain value
 _SECRETS = ("control.token", "engine.api_key")
 _HOST_STATE = (GlobalHydra, JobRuntime, VersionBase)  # the singletons that composing changes
 _hydra_lock = threading.RLock()
@@ -69,20 +70,24 @@ def hide_secrets(config: DictConfig) -> DictConfig:
 def compose(overrides: Sequence[str], config_dir: str | None = None) -> DictConfig:
     """Our configuration, leaving untouched the Hydra state of a host that has its own."""
     typed = quote(overrides)
-    uris = [override for override in typed if override.lstrip("+~").startswith("uri")]
-    plain = re.fullmatch(r"uri='([^'\\$]+)'", uris[0]) if len(uris) == 1 else None
-    if config_dir is not None or not plain or any(override.lstrip("+~").startswith("hydra") for override in typed):
-        return _compose(overrides, typed, config_dir)
-    config = pickle.loads(
-        _remembered(tuple(given for given, own in zip(overrides, typed, strict=True) if own != uris[0]))
-    )
-    config.uri = plain[1]
+    keys = {override.partition("=")[0].lstrip("+~") for override in typed}
+    if config_dir is not None or any(key.startswith("hydra") for key in keys):
+        config = _compose(overrides, typed, config_dir)
+        check_keys(config, typed)
+        return config
+    places = [found for override in typed if (found := _PLACE.fullmatch(override))]
+    rest = tuple(given for given, own in zip(overrides, typed, strict=True) if not _PLACE.fullmatch(own))
+    if any(override.partition("=")[0].lstrip("+~") == place[1] for override in rest for place in places):
+        return _compose(overrides, typed, None)
+    config = pickle.loads(_remembered(rest))
+    for place in places:
+        OmegaConf.update(config, place[1], place[2])
     return config
 
 
 @lru_cache(maxsize=64)
 def _remembered(overrides: tuple[str, ...]) -> bytes:
-    """Composing takes a quarter of a second. These use only our files, and none is chosen by `uri`."""
+    """Composing takes a quarter of a second. These use only our files, and none is chosen by a place."""
     return pickle.dumps(_compose(overrides, quote(overrides), None))
 
 

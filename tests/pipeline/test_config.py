@@ -59,3 +59,10 @@ def test_every_public_name_loads_and_importing_loads_no_torch():
     assert all(getattr(refit, name) for name in refit.__all__)
     code = "import sys, refit, refit.pipeline.config; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
+
+
+def test_a_misspelt_key_in_a_users_file_is_refused(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\nretention:\n  kep: 5\n")
+    with pytest.raises(refit.ConfigError, match=r"Did you mean retention\.keep"):
+        refit.graph(f"hydra.searchpath=[{tmp_path}]", "experiment=mine")
