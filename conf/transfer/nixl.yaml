@@ -8,5 +8,5 @@ peers_while_serving: false  # a generator that holds a version tries peers last:
 serve: true               # be a peer to other generators
 stall_s: 20               # give a source up when one window takes this long; at most half of timeout_s
 drain_s: 10               # how long an install waits, still serving, for peers that read this generator
-window_bytes: 4194304     # reads land in buffers of this size, which are set aside after a time-out
+window_bytes: 16777216    # reads land in buffers of this size, which are set aside after a time-out
 gap_bytes: 16384          # a smaller gap between two needed ranges is read through

@@ -45,7 +45,7 @@ class NixlTransfer(Transferer):
         serve: bool = True,
         stall_s: float = 20.0,
         drain_s: float = 10.0,
-        window_bytes: int = 4 << 20,
+        window_bytes: int = 16 << 20,
         gap_bytes: int = 16 << 10,
     ) -> None:
         names = sources.split(",") if isinstance(sources, str) else sources if isinstance(sources, Sequence) else []

@@ -1,5 +1,6 @@
 """The only module that touches `nixl`. Run as a script it serves shared memory, so it imports nothing of Refit's."""
 
+import ctypes
 import importlib
 import logging
 import mmap
@@ -7,6 +8,7 @@ import os
 import sys
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -35,7 +37,11 @@ class Agent:
 
     def __init__(self, package: str, serving: bool) -> None:
         self.name = f"refit-{uuid.uuid4().hex}"
-        self._api = api = importlib.import_module(f"{package}._api")
+        # Where rdma-core is installed, UCX pulls in the system's libnl beside the copy in NIXL's wheel. Loaded that
+        # way, the two share one list and the process crashes as it exits; loaded first, the system's keeps to itself.
+        with suppress(OSError):
+            ctypes.CDLL("libnl-route-3.so.200")
+        api = importlib.import_module(f"{package}._api")
         self._native = native = api.nixlBind
         try:
             # The public wrapper fixes the delay at zero, and its progress thread then spins while idle.

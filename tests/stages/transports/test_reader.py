@@ -121,10 +121,11 @@ def test_transports_that_do_not_exist_are_named(monkeypatch):
             start()
 
 
-def test_loading_nixl_leaves_the_host_s_log_file_open(tmp_path):
+def test_a_process_with_an_agent_keeps_its_log_file_and_exits_cleanly(tmp_path):
     script = (
         f"import logging; logging.basicConfig(filename={str(tmp_path / 'log')!r}, filemode='w')\n"
-        "from refit.stages.transports.agent import package; package(); logging.error('still here')"
+        "from refit.stages.transports.agent import Agent, package\n"
+        "agent = Agent(package(), serving=True); logging.error('still here')"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
     assert "still here" in (tmp_path / "log").read_text()
