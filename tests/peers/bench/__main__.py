@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
@@ -25,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("words", nargs="*", help=f"parts, by default all of {', '.join(PARTS)}; and overrides")
     parser.add_argument("--out", type=Path, default=Path("results/peers"), help="a part replaces its own results")
-    parser.add_argument("--images", type=Path, default=Path("docs/images"))
+    parser.add_argument("--docs", type=Path, default=Path("docs"), help="where charts writes")
     parser.add_argument("--steps", type=int, help="in place of each part's own number")
     parser.add_argument("--size", type=float, default=Parts.size, help="of the synthetic model in large and small")
     flags = parser.parse_intermixed_args()
@@ -46,7 +47,14 @@ def main() -> None:
     if "charts" in chosen:
         from tests.peers.bench.charts import draw
 
-        print("\nDrew", ", ".join(map(str, draw(found, flags.images))) or "nothing: run headline first")
+        written = [*draw(found, flags.docs / "images"), _rewrite(flags.docs / "benchmarks.md", verdicts(found))]
+        print("\nWrote", ", ".join(map(str, written)))
+
+
+def _rewrite(page: Path, table: str) -> Path:
+    """Replace the first block of text in the page, which is the table of targets."""
+    page.write_text(re.sub(r"(?s)(?<=```text\n).*?(?=```)", lambda _: f"{table}\n", page.read_text(), count=1))
+    return page
 
 
 def _measure(name: str, flags: argparse.Namespace, overrides: list[str]) -> None:
