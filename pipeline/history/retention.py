@@ -88,11 +88,11 @@ class Retention:
         listings = [(own, list(own.list(""))) for own in stores]
         newest, damaged = history.newest(), set[int]()
         before = floor = history.log.floor
-        for number, whole in self.starts(history, newest, leased) if newest else ():
-            if whole or _is_sound(history, store, number, checksums or {}):
-                floor = number
+        for start, whole in self.starts(history, newest, leased) if newest else ():
+            if whole or _is_sound(history, store, start, checksums or {}):
+                floor = start
                 break
-            damaged.add(number)
+            damaged.add(start)
         snapshots, numbers = history.snapshots(), history.log.numbers(keys.LOG)
         kept = history.workers.map_io(history.entry, [number for number in numbers if number >= floor])
         used = set(_used(history, [*kept, *(history.snapshot(n) for n in set(snapshots) - damaged if n >= floor)]))
