@@ -72,7 +72,8 @@ class Run:
                 context.progress("stage", done, total)
 
         if eager:
-            workers.map(work, list(jobs))
+            sizes = (grid.sizes * grid.widths).tolist()
+            workers.map(work, sorted(jobs, key=lambda job: -sizes[job[0]]))  # so that the threads finish together
             return
         ahead = max(min(2 * workers.count, context.memory_bytes // (2 * context.chunk_bytes)), 1)
         running: deque[Future[None]] = deque()

@@ -17,6 +17,7 @@ from refit.pipeline.store import check_key
 from refit.pipeline.subscribing.feed import Request
 
 _MANY_RANGES, _GAP_BYTES = 64, 1 << 20  # with so many requests for one object, reading through gaps is cheaper
+_TURNS, _LEAST_TURN_BYTES = 4, 256 << 10
 
 
 @dataclass(eq=False)
@@ -62,13 +63,17 @@ class RecordFeed:
                 raise IntegrityError(f"{where} is damaged: {error}.") from None
         total = sum(record[1] for records in by_object.values() for record in records)
         self._times.append(time.perf_counter())
+        # Decoding against the base is slow, and is chosen for slow links: ranges that come in turn overlap the two.
+        in_turn = self.needs_base and not self.whole
+        most = min(self._range_bytes, max(total // _TURNS, _LEAST_TURN_BYTES)) if in_turn else self._range_bytes
         for key, records in by_object.items():
             records.sort()
-            ranges = self._join(key, records, 0)
-            ranges = self._join(key, records, _GAP_BYTES) if len(ranges) > _MANY_RANGES else ranges
+            ranges = _join(key, records, 0, most)
+            ranges = _join(key, records, _GAP_BYTES, most) if len(ranges) > _MANY_RANGES else ranges
             found = {window: rest for *rest, window in records}
             for own in ranges:
-                self._reads.append(read := self._request.context.workers.start_io(self._read, own, total))
+                before = self._reads[-1] if in_turn and self._reads else None
+                self._reads.append(read := self._request.context.workers.start_io(self._read, own, total, before))
                 for window in own.windows:
                     offset, size, seal = found[window]
                     self._records[window] = read, key, offset - own.start, size, seal
@@ -85,22 +90,10 @@ class RecordFeed:
             raise IntegrityError(f"it gives {size:,} bytes for a chunk of {window.size * window.width:,}")
         return (check_key(part.objects[number]), offset, size, seal) if size else None
 
-    def _join(self, key: str, records: Sequence[tuple[int, int, int, Window]], gap: int) -> list[_Range]:
-        """Records that overlap never share a buffer, as each is taken over by whoever decodes it."""
-        ranges: list[_Range] = []
-        for offset, size, _, window in records:
-            if (
-                not ranges
-                or not 0 <= offset - ranges[-1].stop <= gap
-                or offset + size - ranges[-1].start > self._range_bytes
-            ):
-                ranges.append(_Range(key, offset, offset))
-            ranges[-1].stop = offset + size
-            ranges[-1].windows.append(window)
-        return ranges
-
-    def _read(self, own: _Range, total: int) -> np.ndarray:
+    def _read(self, own: _Range, total: int, before: Future[np.ndarray] | None) -> np.ndarray:
         request, size = self._request, own.stop - own.start
+        if before:
+            request.context.workers.result(before)
         out = request.spool.allocate(size)
         with request.metrics.timing("transfer", size):
             request.context.store.read_into(own.key, own.start, out)
@@ -142,3 +135,14 @@ class RecordFeed:
         )
         self._records.clear()
         self._reads.clear()
+
+
+def _join(key: str, records: Sequence[tuple[int, int, int, Window]], gap: int, most: int) -> list[_Range]:
+    """Records that overlap never share a buffer, as each is taken over by whoever decodes it."""
+    ranges: list[_Range] = []
+    for offset, size, _, window in records:
+        if not ranges or not 0 <= offset - ranges[-1].stop <= gap or offset + size - ranges[-1].start > most:
+            ranges.append(_Range(key, offset, offset))
+        ranges[-1].stop = offset + size
+        ranges[-1].windows.append(window)
+    return ranges
