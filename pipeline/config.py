@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 # Keys whose values are text, taken as typed: Hydra's grammar rejects =, ~, accents and brackets, and reads 1.10 as 1.1.
 _AS_TYPED = re.compile(
     r"(.+\.)?(uri|seed|run|name|version|checkpoint|before|after|out|model|state|token|url|address|trace"
-    r"|\w+_(dir|file|url|address|uri))|capture\.files"
+    r"|\w+_(dir|file|url|address|uri|version))|capture\.files"
 )
 _PLACE = re.compile(r"(uri|seed|run|name|control\.address|store\.endpoint_url)='([^'\\$]+)'")  # with a plain value
 _SECRETS = ("control.token", "engine.api_key")

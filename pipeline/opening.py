@@ -1,5 +1,6 @@
 """Checking the top-level settings, and building the context from them."""
 
+import logging
 import math
 import os
 import secrets
@@ -43,6 +44,10 @@ def open_context(
     if spill_dir and not os.path.isdir(spill_dir):
         raise ConfigError(f"config: spill_dir={spill_dir} is not a folder.")
     run = run_name(settings["run"], store)
+    if role == "publisher" and store is None and settings["run"] is None and control is not None:
+        logging.getLogger("refit").warning(
+            "With no uri and no run=, every such job on this control plane shares one history."
+        )
     catalog = store
     if store is None or not store.can_commit:
         if control is None:

@@ -101,7 +101,11 @@ class _Line:
     """Numbered requests to one rank. Its own thread writes, since a frozen rank would block the sender."""
 
     def __init__(self, path: str, ended: Callable[[], str | None]) -> None:
-        self._listener = socket.create_server(path, family=socket.AF_UNIX)
+        try:
+            self._listener = socket.create_server(path, family=socket.AF_UNIX)
+        except OSError as error:
+            advice = " Set TMPDIR to a shorter path." if "too long" in str(error) else ""
+            raise ConfigError(f"launcher: cannot make the socket {path}: {error}.{advice}") from None
         self._listener.settimeout(0.2)
         self._ended = ended
         self._socket: socket.socket | None = None

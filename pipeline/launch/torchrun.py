@@ -10,6 +10,8 @@ class TorchrunLauncher(LocalLauncher):
     """Starts a torchrun job on this host for each replica, because one killed rank ends a whole job."""
 
     def _start(self, size: int, folder: str) -> list[subprocess.Popen]:
-        rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint={LOOPBACK}:0", f"--local-addr={LOOPBACK}"]
-        job = ["--nnodes=1", f"--nproc-per-node={size}", "--max-restarts=0", "-m", WORKER, folder]
-        return [self._python(["-m", "torch.distributed.run", *rendezvous, *job])]
+        # torchrun's two TCP stores listen on every interface, whatever address it is given, so it gets neither.
+        rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/rendezvous"]
+        job = [f"--local-addr={LOOPBACK}", "--nnodes=1", f"--nproc-per-node={size}", "--max-restarts=0"]
+        arguments = ["-m", "torch.distributed.run", *rendezvous, *job, "-m", WORKER, folder]
+        return [self._python(arguments, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")]

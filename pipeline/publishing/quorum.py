@@ -19,14 +19,17 @@ def await_generators(
         raise MissingError(
             f"wait: {version or 'nothing'} has {'not ' if version else ''}been published to {session.history.uri}."
         )
-    start = time.monotonic()
+    # A number above the log's newest is of an earlier history under the same name, and does not count.
+    start, top = time.monotonic(), (newest or entry).number
     while True:
         try:
             standings = session.announcer.standings()
+            if any((own.number or 0) > top for own in standings):
+                top = (session.history.newest() or entry).number
         except StoreError as error:  # the control plane may be restarting
             found = str(error)
         else:
-            there = [own.generator for own in standings if own.number is not None and own.number >= entry.number]
+            there = [own.generator for own in standings if own.number is not None and entry.number <= own.number <= top]
             if len(there) >= (quorum or max(len(standings), 1)):
                 return there
             behind = listed((_described(own) for own in standings if own.generator not in there), most=32)

@@ -45,7 +45,8 @@ class ForeignHistory(History):
         super().__init__(own.catalog, own.workers)
         self.log, self._context = own.log, context
         self._ours = not context.store.can_commit or context.store is not context.catalog
-        self._listing = Listing(context.store, context.workers, self._look_up, seed_version and str(seed_version))
+        seed_id = None if seed_version is None else str(seed_version)
+        self._listing = Listing(context.store, context.workers, self._look_up, seed_id)
         self._mirror = Mirror(self._listing, context.workers, self._seed_tensors, context.spill_dir)
         self._files: tuple[Stored | None, dict[str, bytes]] = None, {}
         self._feed: _MirrorFeed | None = None  # of the last version read

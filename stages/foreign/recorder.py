@@ -66,7 +66,7 @@ class Recorder:
         self._newest = entry
         if self._keeper is None:
             trouble = "Cannot record versions for ModelExpress, and will go on trying"
-            self._keeper = Keeper(self.registry.connection, self._catch_up, 60.0, trouble)
+            self._keeper = Keeper(self.registry.connection, self._catch_up, 60.0, trouble, self._catch_up)
         self._keeper.poke()
 
     def release(self, below: int) -> None:
@@ -77,6 +77,13 @@ class Recorder:
     def close(self) -> None:
         if self._keeper:
             self._keeper.stop()
+        if self._newest and (self._next is None or self._next <= self._newest.number):
+            log.warning(
+                "%s is stored, but may not be recorded on %s, so ModelExpress's generators may not find it. "
+                "The next publish records it.",
+                self._newest.version,
+                self.registry.connection.address,
+            )
 
     def _is_our_seed(self, record: pb.WeightVersion) -> bool:
         """Runs of one model may share a seed's record, as nothing is stored behind it."""

@@ -1,6 +1,7 @@
 """The suites that publish and install steps."""
 
 import copy
+import os
 import secrets
 import shlex
 import tempfile
@@ -58,6 +59,7 @@ def scratch(name: str, config: DictConfig) -> Iterator[Refit]:
             from refit.stages.control.server import Server
 
             config.control.address = stack.enter_context(Server()).address
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")  # all ranks are here, and NIXL has no authentication
         config.run = own
         yield Refit(name, config)
 

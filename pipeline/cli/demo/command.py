@@ -1,5 +1,6 @@
 """Setting the demo up from its configuration, and what it prints."""
 
+import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -33,6 +34,7 @@ def demo(config: DictConfig) -> None:
         if config.control.address is None and _needs_control_plane(config):
             from refit.stages.control.server import Server
 
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")  # all ranks are here, and NIXL has no authentication
             config.control.address = stack.enter_context(Server()).address
             print(f"Started a control plane on {config.control.address}.")
         anchor_paths(config)

@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -220,3 +221,16 @@ def test_settings_that_cannot_work_fail_at_start_up(tmp_path, closed_endpoint, o
     overrides = [override.replace("CLOSED", closed_endpoint) for override in overrides]
     with pytest.raises(ConfigError, match=complaint):
         refit.publisher(f"uri={tmp_path}", *overrides)
+
+
+def test_a_generator_left_over_from_a_deleted_history_is_not_taken_for_current(settings, tmp_path):
+    with refit.subscriber(model(), *settings, "name=old") as subscriber:
+        with refit.publisher(*settings) as publisher:
+            for weights in VERSIONS[1:4]:
+                publisher.publish(weights)
+        subscriber.sync()
+        shutil.rmtree(tmp_path / "_refit")
+        with refit.publisher(*settings) as publisher:
+            publisher.publish(VERSIONS[4])
+            with pytest.raises(refit.DeadlineError, match=r"not old \(at v3"):
+                publisher.wait(timeout_s=0.1)
