@@ -14,14 +14,16 @@ from contextlib import ExitStack
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from refit.pipeline.config import instantiate, open_history
+from refit.pipeline.config import compose, instantiate, open_history
 from refit.pipeline.entry import Entry
+from refit.pipeline.errors import ConfigError
 from refit.pipeline.history.keys import version_name
 from refit.stages.engines.follower import Follower, Installed
 from refit.stages.engines.probe import readiness
 
 _OURS = ("command", "engine", "version", "ready_address", "hydra")  # the rest is for the server's subscribers
 _PATHS = ("seed", "spill_dir", "control.token_file", "control.ca_file")
+_READING = ("store", "control.address", "run", "announce", "transfer", "install", "encode", "timeout_s")
 
 
 def run(config: DictConfig) -> None:
@@ -36,12 +38,17 @@ def run(config: DictConfig) -> None:
             nonlocal newest, found
             if (latest := history.newest()) != newest:
                 newest, found = latest, history.find(held, latest) if held else latest
+                if held and not found and (oldest := history.outlived_by(held)):
+                    raise ConfigError(f"{held} is no longer in {uri}: the oldest kept is {oldest.version}.")
             return found
 
         def wait(timeout_s: float) -> None:
             session.announcer.wait(newest.number if newest else -1, timeout_s)
 
-        follower = Follower(server, forwarded(HydraConfig.get().overrides.task, config, uri), wanted)
+        overrides = forwarded(HydraConfig.get().overrides.task, config, uri)
+        if HydraConfig.get().searchpath:
+            _check_complete(overrides, config)
+        follower = Follower(server, overrides, wanted)
         if config.ready_address is not None:
             probe = stack.enter_context(readiness(config.ready_address, follower.unready))
             print(f"The readiness probe is {probe}", flush=True)
@@ -67,6 +74,18 @@ def forwarded(overrides: Sequence[str], config: DictConfig, uri: str) -> list[st
     keyed = ((override.partition("=")[0].lstrip("+"), override) for override in overrides)
     kept = [override for key, override in keyed if key not in fixed and key.partition(".")[0] not in _OURS]
     return [*kept, *(f"{key}={value}" for key, value in fixed.items())]
+
+
+def _check_complete(overrides: Sequence[str], config: DictConfig) -> None:
+    """The server does not have the user's YAML files, and must not quietly fall back to defaults."""
+    advice = "The server's ranks cannot see your YAML files: give their settings on the command line."
+    try:
+        theirs = compose(overrides)
+    except ConfigError as error:
+        raise ConfigError(f"{advice} ({str(error).splitlines()[0]})") from None
+    for key in _READING:
+        if OmegaConf.select(theirs, key) != OmegaConf.select(config, key):
+            raise ConfigError(f"{advice} That concerns `{key}`.")
 
 
 def _print(report: Installed) -> None:

@@ -78,6 +78,13 @@ class History:
         where = f"{self.uri}/{entry.manifest.key}"
         return check_manifest(unpack(self.read(entry.manifest), Manifest, where), where, IntegrityError)
 
+    def outlived_by(self, version: str) -> Entry | None:
+        """For a name that was not found: the oldest kept entry, if the name is an earlier one that clean-up removed."""
+        floor, counter = self.log.floor, keys.counter_in(version)
+        if floor and counter is not None and counter < (oldest := self.entry(floor)).counter:
+            return oldest
+        return None
+
     def version(self, entry: Entry) -> Version:
         where, manifest = f"{self.uri}/{entry.manifest.key}", self.manifest(entry)
         layout = self._layouts.get(manifest.layout.hash)

@@ -180,7 +180,7 @@ class Publisher:
             self._abstain(error)
             raise
         whole = reserved.whole if reserved else self._snapshots.due_inline(chain.tip)
-        return replace(draft, base=None if whole else draft.base, reserved_folder=reserved and reserved.folder)
+        return replace(draft, base=None if whole else draft.base, reserved_folder=reserved.folder if reserved else None)
 
     def _capture(self, weights: Any, frame: Frame) -> tuple[Captured, Callable[[], Iterator[Job]]]:
         captured = self._session.stages["capture"](weights)

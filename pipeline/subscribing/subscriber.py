@@ -150,8 +150,8 @@ class Subscriber:
         for newest in self._polling(self._context.timeout_s):
             if found := self._history.find(name, newest, searched):
                 return found
-            searched, floor, counter = newest.number if newest else -1, self._history.log.floor, keys.counter_in(name)
-            if floor and counter is not None and counter < (oldest := self._history.entry(floor)).counter:
+            searched = newest.number if newest else -1
+            if oldest := self._history.outlived_by(name):
                 raise MissingError(f"{name} is no longer in {self._history.uri}: the oldest kept is {oldest.version}.")
         raise DeadlineError(
             f"{name!r} was not published to {self._history.uri} within {self._context.timeout_s:g} s (timeout_s); "

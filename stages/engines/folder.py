@@ -3,6 +3,7 @@
 import json
 import mmap
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -171,9 +172,9 @@ class _Spare:
 
 
 def _aliases(schema: Schema, files: Mapping[str, bytes]) -> list[str]:
-    """The tied names to write out: none where a config lets the loader tie them again."""
+    """The tied names to write out: all but the embedding's, where a config lets the loader tie that again."""
     if "config.json" in files and parse_json(files["config.json"], "config.json").get("tie_word_embeddings", True):
-        return []
+        return sorted(alias for alias, name in schema.ties.items() if not re.search("emb|lm_head|wte", alias + name))
     return sorted(schema.ties)
 
 

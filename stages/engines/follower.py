@@ -47,6 +47,13 @@ class Follower:
 
     def run(self, installed: Callable[[Installed], None], wait: Callable[[float], None]) -> None:
         """Follow until `stop` is set. `wait(timeout_s)` returns early when there may be a new version."""
+        try:
+            self._loop(installed, wait)
+        finally:
+            if self._paused:  # an answer was lost, and there will be no next step
+                self._try_to_settle()
+
+    def _loop(self, installed: Callable[[Installed], None], wait: Callable[[float], None]) -> None:
         deadline, failures, checked = time.monotonic() + self.server.timeout_s, 0, -CHECK_S
         while not self.stop.is_set():
             try:
@@ -121,13 +128,16 @@ class Follower:
             self.server.pause()
             status = self._ask("install", ticket=self._identity)
         except BaseException:
-            try:
-                self._settle(self._ask("status"))
-            except RefitError as error:  # the next step settles it
-                log.warning("The engine may still be paused: %s", error)
+            self._try_to_settle()  # else the next step does
             raise
         self._settle(status)
         return status
+
+    def _try_to_settle(self) -> None:
+        try:
+            self._settle(self._ask("status"))
+        except RefitError as error:
+            log.warning("The engine may still be paused: %s", error)
 
     def _settle(self, status: dict[str, Any]) -> None:
         """Resume a server that we paused, unless its weights are mixed."""

@@ -6,9 +6,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
+from refit.pipeline.engine import Change
 from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.schema import Schema, listed
 from refit.pipeline.shard import Shard
+from refit.stages.engines.module import check_writable
 from refit.stages.engines.watched import Watch, Watched
 from refit.stages.weights.boxes import shards_of
 from refit.stages.weights.modules import Walk
@@ -42,12 +44,21 @@ class MappedEngine(Watched):
         self.target = target
         self.layout = layout
         self.ignore = Patterns("ignore", ignore)
+        self._sharded: list[Any] = []
 
     def ignores(self, name: str) -> bool:
         return self.ignore[name]
 
+    def refresh(self, change: Change) -> None:
+        for module in self._sharded:  # FSDP keeps a gathered copy after a forward pass
+            module.reshard()
+
     def _find(self, schema: Schema) -> tuple[list[Shard], Watch]:
-        walk = Walk(self.target) if isinstance(self.target, nn.Module) else None
+        walk = None
+        if isinstance(self.target, nn.Module):
+            walk = Walk(self.target)
+            check_writable(self.target, walk)
+            self._sharded = walk.sharded
         tensors: Any = self.target if walk is None else walk.tensors
         made = self._run(schema)
         if unknown := [name for name in made if name not in tensors]:

@@ -55,7 +55,7 @@ class ModuleEngine(Watched):
 
     def _find(self, schema: Schema) -> tuple[list[Shard], Watch]:
         walk = Walk(self.module)
-        self._check(walk)
+        check_writable(self.module, walk)
         self._sharded = walk.sharded
         if pretrained.is_pretrained(walk.root):
             links, self._ignored = pretrained.loaded_links(walk.root, walk.tensors, schema)
@@ -65,25 +65,27 @@ class ModuleEngine(Watched):
         behind = chain(self.module.parameters(), self.module.buffers()) if walk.custom else ()  # of a hook's views
         return found, Watch(walk.holders, chain(walk.tensors.values(), behind))
 
-    def _check(self, walk: Walk) -> None:
-        if walk.adapted:
-            raise WeightsError(
-                f"The model has active PEFT adapters, at {next(iter(walk.adapted)).rstrip('.')!r} first, which would "
-                "act on top of the published weights. Give model.unload(), or model.state_dict() on both sides."
-            )
-        if any(isinstance(value, Boxes) for value in walk.tensors.values()):
-            raise WeightsError(
-                "FullyShardedDataParallel can go on serving a gathered copy after its shards are written. "
-                "Shard a generator with fully_shard instead."
-            )
-        if not walk.custom:
-            return
-        own = {s for value in chain(self.module.parameters(), self.module.buffers()) for s in _storages("", value)}
-        if copies := [name for name in walk.custom if not own.issuperset(_storages(name, walk.tensors[name]))]:
-            raise WeightsError(
-                f"The module's state dict has copies, not its memory, for {listed(map(repr, copies))}. Writing them "
-                "would change nothing. Use a MirrorEngine whose loader calls load_state_dict."
-            )
+
+def check_writable(module: nn.Module, walk: Walk) -> None:
+    """Refuse a module that would not compute with what is written into the walk's tensors."""
+    if walk.adapted:
+        raise WeightsError(
+            f"The model has active PEFT adapters, at {next(iter(walk.adapted)).rstrip('.')!r} first, which would "
+            "act on top of the published weights. Give model.unload(), or model.state_dict() on both sides."
+        )
+    if any(isinstance(value, Boxes) for value in walk.tensors.values()):
+        raise WeightsError(
+            "FullyShardedDataParallel can go on serving a gathered copy after its shards are written. "
+            "Shard a generator with fully_shard instead."
+        )
+    if not walk.custom:
+        return
+    own = {s for value in chain(module.parameters(), module.buffers()) for s in _storages("", value)}
+    if copies := [name for name in walk.custom if not own.issuperset(_storages(name, walk.tensors[name]))]:
+        raise WeightsError(
+            f"The module's state dict has copies, not its memory, for {listed(map(repr, copies))}. Writing them "
+            "would change nothing. Use a MirrorEngine whose loader calls load_state_dict."
+        )
 
 
 class MappingEngine(Watched):

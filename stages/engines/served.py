@@ -1,14 +1,16 @@
 """One rank of an inference server as an engine: written in place where that is proven right, else through a mirror."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from math import prod
 from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import nn
 
-from refit.pipeline.dtypes import DTYPES, INTEGERS
+from refit.pipeline.dtypes import DTYPES, INTEGERS, NAMES
 from refit.pipeline.engine import Change, Engine
 from refit.pipeline.errors import RefitError, WeightsError
 from refit.pipeline.schema import Schema, listed
@@ -45,6 +47,7 @@ class ServedEngine(Engine):
         self.host = host
         self.mirrored: str | None = None  # why, while a mirror is in use
         self.whole = True  # false from the first write of an install until it is finished or undone
+        self._moved_on = False  # from the checkpoint, which an undo must then never bring back
         self._untraced: str | None = None
         self._schema: Schema | None = None
         self._copies: Sequence[Copy] = ()
@@ -79,6 +82,7 @@ class ServedEngine(Engine):
             self._mirror.refresh(change)
         else:
             self.host.rederive()
+        self._moved_on |= change.version is not None
 
     def resume(self) -> None:
         self.whole = True
@@ -159,7 +163,10 @@ class ServedEngine(Engine):
             needed = dict.fromkeys(saved, True)
         if not saved:
             _check_cover(self.host.model, self._copies)
-        unpublished = {name: tensor.clone() for name, tensor in saved.items() if name not in schema.index}
+        rest = {name: tensor for name, tensor in saved.items() if name not in schema.index}
+        renamed = {copy.owner for copy in self._copies if _source(copy.name, saved, schema) is None}
+        stale = _superseded(self.host.model, rest, self._copies, renamed) if rest and renamed else set()
+        unpublished = {name: tensor.clone() for name, tensor in rest.items() if name not in stale}
 
         def load(weights: list[tuple[str, torch.Tensor]]) -> None:
             self._loaded, every = {}, unpublished | dict(weights)
@@ -169,7 +176,34 @@ class ServedEngine(Engine):
         def needs(name: str, _: object) -> bool | tuple[slice, ...]:
             return needed.get(name) or needed.get(schema.ties.get(name, name), False)
 
-        return MirrorEngine(load, needs=needs, companions=lambda _: "all", initial=saved)
+        return MirrorEngine(load, needs=needs, companions=lambda _: "all", initial=None if self._moved_on else saved)
+
+
+def _superseded(
+    model: nn.Module, rest: Mapping[str, torch.Tensor], copies: Sequence[Copy], renamed: set[str]
+) -> set[str]:
+    """The checkpoint's tensors that are published under other names. Given both, vLLM's reload keeps the first."""
+    names = tuple(sorted(rest))
+    dtypes, shapes = tuple(NAMES[rest[name].dtype] for name in names), tuple(tuple(rest[name].shape) for name in names)
+    advice = "Nothing was written. Publish under the checkpoint's names, as publish(model) does."
+    try:
+        old = [copy for copy in trace(model, Schema(names, dtypes, shapes, {})) if copy.owner in renamed]
+    except NotPlainError as error:
+        raise WeightsError(f"The engine's checkpoint has other names than the version, and {error}. {advice}") from None
+    if short := _filled(old) - _filled(copies):
+        raise WeightsError(
+            f"The version fills only a part of the engine's {listed(map(repr, short))}, under other names than its "
+            f"checkpoint's. {advice}"
+        )
+    return {copy.name for copy in old}
+
+
+def _filled(copies: Sequence[Copy]) -> Counter[str]:
+    """How many elements of each owner are written."""
+    counts = Counter[str]()
+    for owner, _, size in {(copy.owner, copy.start, copy.size) for copy in copies}:
+        counts[owner] += prod(size)
+    return counts
 
 
 def _bounds(copies: Sequence[Copy]) -> dict[str, bool | tuple[slice, ...]]:

@@ -43,6 +43,11 @@ class Server(ABC):
         self.url, self.mode, self.flush, self.timeout_s = _root(url), mode or self.MODES[0], flush, timeout_s
         if self.mode not in self.MODES:
             raise ConfigError(f"engine.mode is {mode!r}, but {self.NAME} has {', '.join(self.MODES)}.")
+        if type(timeout_s) not in (int, float) or not 0 < timeout_s < float("inf"):
+            raise ConfigError(
+                f"engine.timeout_s (by default timeout_s) is {timeout_s!r}; give a positive, finite number of seconds."
+            )
+        self.timeout_s = min(timeout_s, 1e9)  # sockets overflow soon after
         if not isinstance(flush, bool):
             raise ConfigError(f"engine.flush is {flush!r}, but must be true or false.")
         if flush and self.mode == "in_place":

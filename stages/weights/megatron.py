@@ -39,6 +39,11 @@ def megatron_shards(chunk: torch.nn.Module, vocab_size: int | None, skip: Callab
     model: Any = walk.root
     if not all(hasattr(model, part) for part in ("decoder", "pg_collection", "share_embeddings_and_output_weights")):
         raise WeightsError(f"capture=megatron needs a megatron.core GPTModel, but got a {type(model).__name__}.")
+    if walk.adapted:
+        raise WeightsError(
+            f"capture=megatron cannot merge PEFT adapters, and {next(iter(walk.adapted)).rstrip('.')!r} has some. "
+            "Merge them before publishing, or publish refit.Shard views."
+        )
     if unmapped := [setting for setting in _UNMAPPED if getattr(model.config, setting, False)]:
         raise WeightsError(
             f"capture=megatron has no mapping for a model with {unmapped[0]}. Publish refit.Shard views."

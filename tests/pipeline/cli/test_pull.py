@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import refit
+from refit.pipeline.cli.main import main
 from refit.pipeline.dtypes import DTYPES
 from refit.stages.engines.folder import FolderEngine
 from tests.faults import Faults
@@ -198,3 +199,15 @@ def test_following_waits_rides_out_a_failure_keeps_the_folder_whole_and_stops_on
     finally:
         follower.kill()
         follower.wait()
+
+
+def test_a_tie_that_no_loader_would_make_again_is_written_out(tmp_path):
+    (tmp_path / "files").mkdir()
+    (tmp_path / "files/config.json").write_text('{"tie_word_embeddings": true}')
+    layer, embedding = torch.ones(2), torch.zeros(2)
+    with refit.publisher(f"uri={tmp_path / 'run'}", f"capture.files={tmp_path / 'files'}") as publisher:
+        publisher.publish(
+            {"embed.weight": embedding, "layers.0.w": layer, "layers.1.w": layer, "lm_head.weight": embedding}
+        )
+    assert main(["pull", f"uri={tmp_path / 'run'}", f"out={tmp_path / 'out'}"]) == 0
+    assert sorted(load_file(tmp_path / "out/model.safetensors")) == ["embed.weight", "layers.0.w", "layers.1.w"]

@@ -229,7 +229,7 @@ def test_a_generator_left_over_from_a_deleted_history_is_not_taken_for_current(s
             for weights in VERSIONS[1:4]:
                 publisher.publish(weights)
         subscriber.sync()
-        shutil.rmtree(tmp_path / "_refit")
+        shutil.rmtree(next(tmp_path.rglob("_refit")))
         with refit.publisher(*settings) as publisher:
             publisher.publish(VERSIONS[4])
             with pytest.raises(refit.DeadlineError, match=r"not old \(at v3"):

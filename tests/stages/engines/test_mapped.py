@@ -136,3 +136,13 @@ def test_a_module_with_tied_weights_needs_one_rule_for_both():
     write(engine, tensors)
     assert torch.equal(module[1].weight, tensors["embed"][3:])
     assert [shard.name for shard in engine.shards(schema_of(tensors))] == ["embed"]
+
+
+def test_a_module_whose_state_dict_holds_copies_is_refused(tmp_path):
+    module = torch.nn.Linear(2, 2, bias=False)
+    module.register_state_dict_post_hook(lambda _, state, *rest: state.update(weight=state["weight"].clone()))
+    with refit.publisher(f"uri={tmp_path}") as publisher:
+        publisher.publish({"w": torch.ones(2, 2)})
+    engine = refit.MappedEngine(module, lambda w: [("weight", w["w"])])
+    with refit.subscriber(engine, f"uri={tmp_path}") as subscriber, pytest.raises(refit.WeightsError, match="copies"):
+        subscriber.sync()

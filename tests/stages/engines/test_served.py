@@ -4,7 +4,7 @@ import torch
 import refit
 from refit.pipeline.errors import InstallError, WeightsError
 from refit.stages.engines.served import ServedEngine
-from tests.stages.engines.toy_server import Host, repack, weights
+from tests.stages.engines.toy_server import Host, Model, repack, weights
 
 
 @pytest.fixture
@@ -125,3 +125,31 @@ def test_weights_on_a_gpu_are_traced_and_written_in_place(run, tmp_path):
         run(engine, weights(seed))
     host.model.cpu()
     assert host.holds(weights(2)) and host.reloads == 0
+
+
+def test_tensors_published_under_other_names_replace_the_checkpoints_in_a_reload(run, tmp_path):
+    class FirstLoadWins(Model):  # as in vLLM's layerwise reload
+        def load_weights(self, pairs):
+            first = {}
+            for name, tensor in pairs:
+                first.setdefault(name.removeprefix("new."), tensor)
+            super().load_weights(first.items())
+
+    host = Host(tmp_path, weights(0))
+    host.model.__class__ = FirstLoadWins
+    engine = ServedEngine(host)
+    for seed in (1, 2):
+        run(engine, {f"new.{name}": tensor for name, tensor in weights(seed).items()})
+        assert host.holds(weights(seed))
+
+
+def test_an_undo_never_passes_off_the_start_up_checkpoint_as_what_was_served(run, tmp_path):
+    host = Host(tmp_path, weights(0))
+    run(engine := ServedEngine(host), weights(1))
+    uri = f"uri={tmp_path / 'other'}"
+    with refit.publisher(uri) as publisher, refit.subscriber(engine, uri) as subscriber:
+        publisher.publish({name: tensor for name, tensor in weights(2).items() if name != "k"})
+        host.faults = 1
+        with pytest.raises(InstallError, match="out of service"):
+            subscriber.sync()
+    assert not engine.whole
