@@ -73,7 +73,9 @@ class RecordFeed:
             found = {window: rest for *rest, window in records}
             for own in ranges:
                 before = self._reads[-1] if in_turn and self._reads else None
-                self._reads.append(read := self._request.context.workers.start_io(self._read, own, total, before))
+                # Allocated here: malloc would keep a freed buffer for each of the many threads that read.
+                out = self._request.spool.allocate(own.stop - own.start)
+                self._reads.append(read := self._request.context.workers.start_io(self._read, own, out, total, before))
                 for window in own.windows:
                     offset, size, seal = found[window]
                     self._records[window] = read, key, offset - own.start, size, seal
@@ -90,11 +92,10 @@ class RecordFeed:
             raise IntegrityError(f"it gives {size:,} bytes for a chunk of {window.size * window.width:,}")
         return (check_key(part.objects[number]), offset, size, seal) if size else None
 
-    def _read(self, own: _Range, total: int, before: Future[np.ndarray] | None) -> np.ndarray:
-        request, size = self._request, own.stop - own.start
+    def _read(self, own: _Range, out: np.ndarray, total: int, before: Future[np.ndarray] | None) -> np.ndarray:
+        request, size = self._request, len(out)
         if before:
             request.context.workers.result(before)
-        out = request.spool.allocate(size)
         with request.metrics.timing("transfer", size):
             request.context.store.read_into(own.key, own.start, out)
         self._times.append(time.perf_counter())
