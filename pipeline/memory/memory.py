@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Protocol
 
 import numpy as np
@@ -36,7 +37,7 @@ class Memory(ABC):
         """Every shard is a valid box of a tensor in `schema`."""
         self.schema, self.shards = schema, shards
         self.tensors = [shard.tensor.detach() for shard in shards]
-        self._addresses = [shard.tensor.data_ptr() for shard in shards]
+        self._addresses = self._addresses_now()
         rows = []
         for owner, (shard, tensor) in enumerate(zip(shards, self.tensors, strict=True)):
             number, size, strides, width = (
@@ -62,7 +63,10 @@ class Memory(ABC):
 
     def moved(self) -> bool:
         """Whether a shard's tensor now lies elsewhere, as after `.data = ...` or a resize of its storage."""
-        return [shard.tensor.data_ptr() for shard in self.shards] != self._addresses
+        return self._addresses_now() != self._addresses
+
+    def _addresses_now(self) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, map(itemgetter(1), self.shards)))
 
     def spans(self, blocks: np.ndarray) -> np.ndarray:
         return place(blocks, self.tiles, self.places)

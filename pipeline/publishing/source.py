@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from math import prod
+from operator import attrgetter, eq, itemgetter
 from typing import Any
 
 import numpy as np
@@ -103,6 +104,16 @@ def _spelled(box: Box) -> str:
     return f"{dtype} {shape}" + ("" if size == shape else f" (the box {size} at {offset})")
 
 
+def _traits(shards: Sequence[Shard]) -> list[Iterator[Any]]:
+    """All but the addresses, lazily: objects kept for each tensor at each step would set off full collections."""
+    tensors = list(map(itemgetter(1), shards))
+    return [
+        map(itemgetter(0, 2, 3, 4), shards),
+        map(attrgetter("dtype", "shape", "is_cpu"), tensors),
+        map(torch.Tensor.stride, tensors),
+    ]
+
+
 class Source:
     """Fills the chunks of `grid` from shards with these `boxes`. With a `device`, chunks are tensors there."""
 
@@ -112,12 +123,10 @@ class Source:
         self._blocks = Finder(self._tiles, len(schema)).blocks(grid)
         self._blocks = self._blocks[np.lexsort((self._blocks[:, OFFSET], self._blocks[:, CHUNK]))]
         self._bounds = np.searchsorted(self._blocks[:, CHUNK], np.arange(len(grid) + 1))
-        self._signature: list[Any] | None = None  # of the last step's shards, so that a like step is not checked again
+        self._traits: list[list[Any]] | None = None  # of the last step's shards: a like step is not checked again
         self._order: list[int] = []  # the shard of each box
         self._addresses = np.empty(0, np.int64)  # of each box, when last checked
-        self._steps = np.empty(
-            (0, 2), np.int64
-        )  # each box's row and column step in bytes; -1 if only torch can read it
+        self._steps = np.empty((0, 2), np.int64)  # by box, in bytes, down and across; -1 if only torch can read it
 
     def jobs(self, captured: Captured) -> Iterator[Job]:
         if in_place(captured):
@@ -131,14 +140,10 @@ class Source:
         return lambda chunk: joined(find(chunk))
 
     def _finder(self, shards: Sequence[Shard]) -> Callable[[int], Bits | Scattered]:
-        signature = [
-            (name, t.dtype, t.shape, t.stride(), t.is_cpu, shape, at, cast) for name, t, shape, at, cast in shards
-        ]
-        if signature != self._signature:
+        if not self._is_known(shards):
             self._learn(shards)
-            self._signature = signature
-        ordered = [shards[number] for number in self._order]
-        addresses = np.array([shard.tensor.data_ptr() for shard in ordered], np.int64)
+        ordered = list(map(shards.__getitem__, self._order))
+        addresses = np.fromiter(map(torch.Tensor.data_ptr, map(itemgetter(1), ordered)), np.int64, len(ordered))
         if not np.array_equal(addresses, self._addresses):
             for shard in ordered:
                 check_memory(shard)
@@ -168,6 +173,14 @@ class Source:
 
         return read
 
+    def _is_known(self, shards: Sequence[Shard]) -> bool:
+        known = self._traits
+        return (
+            known is not None
+            and len(known[0]) == len(shards)
+            and all(all(map(eq, now, before)) for now, before in zip(_traits(shards), known, strict=True))
+        )
+
     def _learn(self, shards: Sequence[Shard]) -> None:
         roll = Roll(self.boxes)
         found = {roll.check(shard): number for number, shard in enumerate(shards)}
@@ -175,6 +188,7 @@ class Source:
         first = {box: number for number, box in enumerate(self.boxes)}
         self._order = [found[first[box]] for box in self.boxes]
         self._steps = np.array([self._steps_of(shards[number]) for number in self._order], np.int64).reshape(-1, 2)
+        self._traits = list(map(list, _traits(shards)))
 
     def _steps_of(self, shard: Shard) -> tuple[int, int]:
         tensor, width = shard.tensor, shard.tensor.itemsize
