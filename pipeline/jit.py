@@ -44,3 +44,15 @@ def prefetch(_: Any, address: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(address), build
+
+
+@intrinsic
+def width_of(_: Any, array: Any) -> Any:
+    """`array.itemsize` as a constant, so that loops and branches on it fold away."""
+    return types.int64(array), lambda context, builder, signature, args: ir.IntType(64)(array.dtype.bitwidth // 8)
+
+
+@intrinsic
+def ones(_: Any, word: Any) -> Any:
+    """How many bits of a uint64 are set."""
+    return types.int64(types.uint64), lambda context, builder, signature, args: builder.ctpop(args[0])

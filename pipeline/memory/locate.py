@@ -7,10 +7,10 @@ import numpy as np
 from numba import carray
 
 from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, OFFSET, ROW, ROW_STEP, ROWS, STRIDE
-from refit.pipeline.jit import inlined, kernel, pointer, prefetch
+from refit.pipeline.jit import inlined, kernel, pointer, prefetch, width_of
 from refit.pipeline.memory.digest import FOLD, LANE_KEYS, row_key
 
-_AHEAD = 24  # elements between a prefetch and its use
+_AHEAD = 48  # elements between a prefetch and its use
 
 
 class Located(NamedTuple):
@@ -108,7 +108,7 @@ def _combine(
     """Turn `new` from a delta's values into absolute ones; with `read`, fill `old` first. Gives digest changes."""
     out = np.empty(len(spans), np.uint64)
     low, fold, last = np.uint64(0xFFFF), np.uint64(FOLD), np.uint64(len(addresses) - 1)
-    lanes = max(old.itemsize // 2, 1)
+    lanes = max(width_of(old) // 2, 1)
     for number, span in enumerate(spans):
         total, top, left = np.uint64(0), span[ROW], span[COL]
         for at in range(np.uint64(bounds[number]), np.uint64(bounds[number + 1])):

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from refit.pipeline.jit import inlined, kernel
+from refit.pipeline.jit import inlined, kernel, ones
 
 CLASSES = 8
 _WORDS_LOG = 7
@@ -36,11 +36,6 @@ def _below(_: Any, levels: Any, start: Any, limit: Any) -> Any:
         return builder.bitcast(builder.icmp_signed("<", loaded, limits), ir.IntType(64))
 
     return types.uint64(levels, types.int64, types.int8), build
-
-
-@intrinsic
-def _ones(_: Any, word: Any) -> Any:
-    return types.int64(types.uint64), lambda context, builder, signature, args: builder.ctpop(args[0])
 
 
 @intrinsic
@@ -68,7 +63,7 @@ def _select(members: Any, skip: int) -> Any:
     pairs = members - (members >> np.uint64(1) & _BYTES * np.uint64(0x55))
     fours = (pairs & _BYTES * np.uint64(0x33)) + (pairs >> np.uint64(2) & _BYTES * np.uint64(0x33))
     running = (fours + (fours >> np.uint64(4)) & _BYTES * np.uint64(0x0F)) * _BYTES  # set bits up to each byte
-    start = np.uint64(8 * _ones((np.uint64(skip + 0x80) * _BYTES - running) & _BYTES * np.uint64(0x80)))
+    start = np.uint64(8 * ones((np.uint64(skip + 0x80) * _BYTES - running) & _BYTES * np.uint64(0x80)))
     left = np.uint64(skip) - (running << np.uint64(8) >> start & np.uint64(0xFF))
     return np.int64(start + _SET_BITS[members >> start & np.uint64(0xFF), left])
 
@@ -93,7 +88,7 @@ def _classify(run: np.ndarray, limits: np.ndarray, levels: np.ndarray, masks: np
         everything = ~np.uint64(0) if own == CLASSES - 1 else np.uint64(0)
         for word in range(_WORDS):
             masks[own, word] = members = (_below(levels, 64 * word, high) | everything) ^ _below(levels, 64 * word, low)
-            count += _ones(members)
+            count += ones(members)
             before[own, word + 1] = count
 
 
@@ -133,7 +128,7 @@ def to_gaps(
         _classify(base[start : start + _RUN], limits, levels, masks, before)
         while at < len(positions) and positions[at] < start + _RUN:
             own, word = class_of[_level(base, positions[at])], np.uint64(positions[at] - start >> 6)
-            rank, slot = before[own, word] + _ones(masks[own, word] & _lowest(positions[at] & 63)), slots[own]
+            rank, slot = before[own, word] + ones(masks[own, word] & _lowest(positions[at] & 63)), slots[own]
             gaps[slot], ordered[slot] = rank - ends[own], values[at]
             slots[own], ends[own], at = slot + 1, rank + 1, at + 1
     return gaps, ordered

@@ -9,7 +9,7 @@ from numba import carray, types
 from numba.extending import intrinsic
 
 from refit.pipeline.chunk import Op
-from refit.pipeline.jit import inlined, kernel, pointer
+from refit.pipeline.jit import inlined, kernel, ones, pointer
 from refit.pipeline.memory.bits import Bits, address_of, to_host
 from refit.pipeline.memory.scattered import Scattered, joined
 
@@ -58,11 +58,6 @@ def _unequal(_: Any, new: Any, old: Any, start: Any) -> Any:
 
 
 @intrinsic
-def _ones(_: Any, word: Any) -> Any:
-    return types.int64(types.uint64), lambda context, builder, signature, args: builder.ctpop(args[0])
-
-
-@intrinsic
 def _lowest(_: Any, word: Any) -> Any:
     return types.int64(types.uint64), lambda context, builder, signature, args: builder.cttz(args[0], ir.IntType(1)(0))
 
@@ -100,12 +95,12 @@ def _mark(new: np.ndarray, old: np.ndarray, masks: np.ndarray, starts: np.ndarra
         mask = _unequal(new, old, start)
         masks[np.uint64(used)], starts[np.uint64(used)] = mask, start
         used += mask != 0
-        found += _ones(mask)
+        found += ones(mask)
     mask = np.uint64(0)
     for at in range(whole, len(new)):
         mask |= np.uint64(new[at] != old[at]) << np.uint64(at - whole)
     masks[used], starts[used] = mask, whole
-    return used + (mask != 0), found + _ones(mask)
+    return used + (mask != 0), found + ones(mask)
 
 
 @inlined
@@ -113,7 +108,7 @@ def _list(masks: np.ndarray, starts: np.ndarray, positions: np.ndarray) -> None:
     """Writes four at a time, needed or not, so most masks take one turn and `positions` needs three to spare."""
     found = 0
     for number in range(len(masks)):
-        mask, start, here = masks[number], starts[number], _ones(masks[number])
+        mask, start, here = masks[number], starts[number], ones(masks[number])
         for first in range(found, found + here, 4):
             for at in range(4):
                 positions[np.uint64(first + at)] = start + _lowest(mask)
