@@ -25,7 +25,6 @@ defaults:
   - experiment: null
 
 uri: null                 # a directory, s3://bucket/prefix or mooncake://host:port/prefix
-needs_uri: true           # a graph that moves weights without a store turns this off
 seed: null                # a checkpoint that both sides have; it becomes v0
 run: null                 # names the history on a control plane; by default the uri
 name: null                # names this generator there; by default host and process

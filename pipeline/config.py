@@ -151,6 +151,11 @@ def build_graph(config: DictConfig) -> "Graph":
     return Graph(wiring=_plain(config, "wiring"), **{name: instantiate(node) for name, node in nodes.items()})
 
 
+def needs_uri(config: DictConfig, graph: "Graph | None" = None) -> bool:
+    """False for a graph that moves weights without a store."""
+    return not getattr(graph["upload"] if graph else instantiate(config.upload), "serves_base", False)
+
+
 def open_store(config: DictConfig, uri: str | None = None) -> "Store":
     """The store that the scheme of `uri` picks."""
     uri = _plain(config, "uri") if uri is None else uri
@@ -181,7 +186,7 @@ def open_session(
         if _plain(config, "control.address") is not None:
             control = instantiate(config.control)
             resources.callback(control.close)
-        if _plain(config, "uri") is not None or not graph["upload"].serves_base:
+        if _plain(config, "uri") is not None or needs_uri(config, graph):
             store = open_store(config)
             resources.callback(store.close)
         context = open_context(

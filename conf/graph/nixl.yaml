@@ -8,5 +8,3 @@ defaults:
   - override /upload: nixl
   - override /announce: grpc
   - override /transfer: nixl
-
-needs_uri: false

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from refit.pipeline.config import compose, instantiate, open_store, open_subscriber
+from refit.pipeline.config import compose, instantiate, needs_uri, open_store, open_subscriber
 from refit.pipeline.errors import ConfigError, RefitError
 from refit.pipeline.launch.fleet import Fleet
 from refit.pipeline.launch.launcher import Launcher
@@ -63,7 +63,7 @@ def start_fleet(
     # Two fleets of one run must not answer to the same names on the control plane.
     suffix = "" if config.name else f"@{secrets.token_hex(3)}"
     run = config.run
-    if config.uri is not None or config.needs_uri:
+    if config.uri is not None or needs_uri(config, graph):
         with closing(open_store(config)) as store:  # a bad uri is refused before any process starts
             run = run_name(run, store)
     with ExitStack() as resources:

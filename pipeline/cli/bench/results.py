@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from omegaconf import DictConfig, OmegaConf
 
 from refit.pipeline.cli.bench.contender import Figures
-from refit.pipeline.config import hide_secrets
+from refit.pipeline.config import hide_secrets, needs_uri
 from refit.pipeline.errors import ConfigError, StoreError
 
 _BY_STAGE = ("sending", "receiving")
@@ -60,7 +60,7 @@ def without_secrets(overrides: str) -> str:
 def facts(config: DictConfig) -> Figures:
     """What a sweep most often varies, as columns of their own."""
     scheme = re.match(r"(\w+)://", config.uri or "")
-    store = scheme[1].lower() if scheme else "file" if config.uri or config.needs_uri else "none"
+    store = scheme[1].lower() if scheme else "file" if config.uri or needs_uri(config) else "none"
     stages = {slot: config[slot]._target_.rpartition(".")[2] for slot in ("diff", "encode", "upload", "launcher")}
     return stages | {"store": store, "workload": config.workload, "model": config.model, "config": described(config)}
 

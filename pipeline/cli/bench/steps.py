@@ -18,7 +18,7 @@ from refit.pipeline.cli.bench.arena import Arena
 from refit.pipeline.cli.bench.contender import Figures, Refit
 from refit.pipeline.cli.bench.workload import Workload
 from refit.pipeline.cli.help import own_keys
-from refit.pipeline.config import build_graph, compose, instantiate, open_store
+from refit.pipeline.config import build_graph, compose, instantiate, needs_uri, open_store
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.launch.opening import anchor_paths
 from refit.pipeline.launch.shape import check_count
@@ -52,9 +52,9 @@ def scratch(name: str, config: DictConfig) -> Iterator[Refit]:
             config.uri = f"{config.uri.rstrip('/')}/{own}".replace("${", "\\${")
             store = stack.enter_context(closing(open_store(config)))
             stack.callback(lambda: store.delete([listed.key for listed in store.list("")]))
-        elif config.needs_uri:
+        elif needs_uri(config):
             config.uri = stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-bench-"))
-        logged = config.needs_uri and not str(config.uri).startswith("mooncake://")
+        logged = needs_uri(config) and not str(config.uri).startswith("mooncake://")
         if config.control.address is None and (not logged or isinstance(announce, GrpcAnnounce)):
             from refit.stages.control.server import Server
 

@@ -26,7 +26,9 @@ def _median(values: Sequence[Any]) -> Any:
 def diff_speedup(row: Figures) -> float | None:
     """How many times faster diff and encode are than whole-tensor XOR + zstd-1 + adler32, in thread time."""
     stages = row.get("sending") or {}
-    return row["xor_seconds"] / (stages["diff"] + stages["encode"]) if {"diff", "encode"} <= stages.keys() else None
+    if not {"diff", "encode"} <= stages.keys() or row["wire_bytes"] >= row["total_bytes"]:  # sent whole
+        return None
+    return row["xor_seconds"] / (stages["diff"] + stages["encode"])
 
 
 def of_steps(rows: Sequence[Figures]) -> str:

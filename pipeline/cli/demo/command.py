@@ -15,7 +15,7 @@ from refit.pipeline.cli.demo.policy import MOST_TOKENS
 from refit.pipeline.cli.demo.sampler import Sampler
 from refit.pipeline.cli.demo.trainer import Trainer
 from refit.pipeline.cli.terminal import count, plain, share, size
-from refit.pipeline.config import instantiate, open_publisher
+from refit.pipeline.config import instantiate, needs_uri, open_publisher
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.launch.mesh import Mesh
 from refit.pipeline.launch.opening import anchor_paths, start_fleet
@@ -29,7 +29,7 @@ def demo(config: DictConfig) -> None:
     _complete(config)
     kept = config.uri
     with ExitStack() as stack:
-        if config.uri is None and config.needs_uri:
+        if config.uri is None and needs_uri(config):
             config.uri = stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-demo-"))
         if config.control.address is None and _needs_control_plane(config):
             from refit.stages.control.server import Server
@@ -85,7 +85,7 @@ def _complete(config: DictConfig) -> None:
 
 
 def _needs_control_plane(config: DictConfig) -> bool:
-    return not config.needs_uri or isinstance(instantiate(config.announce), GrpcAnnounce)
+    return not needs_uri(config) or isinstance(instantiate(config.announce), GrpcAnnounce)
 
 
 def _introduction(config: DictConfig) -> str:
