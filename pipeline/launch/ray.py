@@ -1,29 +1,38 @@
 """Ranks as Ray actors."""
 
 import asyncio
+import logging
 import os
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from typing import Any
 
-from refit.pipeline.errors import ConfigError
+from refit.pipeline.errors import ConfigError, DeadlineError
 from refit.pipeline.launch.launcher import LOOPBACK, Launcher, Ranks
 from refit.pipeline.launch.rank import Rank
+
+log = logging.getLogger("refit")
+_QUIET_S = 10
 
 
 class RayLauncher(Launcher):
     """Uses the Ray that this process is connected to, else the cluster at `address`, else a private one on loopback.
 
     `resources` is what each rank reserves, such as `{"CPU": 1, "GPU": 1}`; a replica's ranks are then placed together.
+    A cluster that scales has `wait_s` to find room for them.
     """
 
-    def __init__(self, address: str | None = None, resources: Mapping[str, float] | None = None) -> None:
-        self.address = address
+    def __init__(
+        self, address: str | None = None, resources: Mapping[str, float] | None = None, wait_s: float = 300
+    ) -> None:
+        if type(wait_s) not in (int, float) or not 0 < wait_s < inf:
+            raise ConfigError(f"launcher.wait_s is {wait_s!r}; it must be a positive, finite number of seconds.")
+        self.address, self.wait_s = address, wait_s
         self.resources = dict(resources or {})
 
     def open(self) -> None:
@@ -36,7 +45,22 @@ class RayLauncher(Launcher):
             _users.add(self)
 
     def place(self, coordinates: Mapping[str, int], within: Mapping[str, int]) -> Ranks:
-        return _Actors(_import(), prod(within.values()), self.resources)
+        ray, size = _import(), prod(within.values())
+        return _Actors(ray, size, self.resources, self._reserve(ray, size) if self.resources else None)
+
+    def _reserve(self, ray: Any, size: int) -> Any:
+        """Ray would leave a group that does not fit pending for ever."""
+        bundles = ray.util.placement_group([self.resources] * size, strategy="PACK")
+        if bundles.wait(min(self.wait_s, _QUIET_S)):
+            return bundles
+        free = {name: ray.available_resources().get(name, 0) for name in self.resources}
+        problem = f"launcher: Ray has no room for {size} rank(s) of {self.resources} each; it has {free} free."
+        if self.wait_s > _QUIET_S:
+            log.warning("%s Waiting for up to %g s (launcher.wait_s).", problem, self.wait_s)
+            if bundles.wait(self.wait_s - _QUIET_S):
+                return bundles
+        ray.util.remove_placement_group(bundles)
+        raise DeadlineError(f"{problem} Add nodes, or lower launcher.resources.")
 
     def close(self) -> None:
         with _lock:
@@ -126,9 +150,8 @@ class _RankActor:
 
 
 class _Actors:
-    def __init__(self, ray: Any, size: int, resources: dict[str, float]) -> None:
-        self._ray = ray
-        self._bundles = ray.util.placement_group([resources] * size, strategy="PACK") if resources else None
+    def __init__(self, ray: Any, size: int, resources: dict[str, float], bundles: Any) -> None:
+        self._ray, self._bundles = ray, bundles
         custom = {name: amount for name, amount in resources.items() if name not in ("CPU", "GPU")}
         actor = ray.remote(num_cpus=resources.get("CPU", 0), num_gpus=resources.get("GPU", 0), resources=custom)
         self._actors = [actor(_RankActor).options(**self._placement(rank)).remote() for rank in range(size)]

@@ -12,7 +12,7 @@ import ray
 from monarch.actor import Actor, endpoint, this_host
 
 import refit
-from refit.pipeline.errors import ConfigError
+from refit.pipeline.errors import ConfigError, DeadlineError
 from refit.pipeline.launch.errors import LostError
 from refit.pipeline.launch.mesh import Mesh
 from refit.pipeline.launch.monarch import MonarchLauncher
@@ -33,6 +33,14 @@ class TestRay(FleetContract):
         with RayLauncher() as second:
             second.open()
         assert ray.is_initialized()
+
+    def test_resources_that_the_cluster_lacks_are_named(self, run):
+        with (
+            RayLauncher(resources={"GPU": 64}, wait_s=0.5) as launcher,
+            pytest.raises(DeadlineError, match=r"no room for 2 rank\(s\) of \{'GPU': 64\} each"),
+            Mesh(launcher, dict, {"tp": 2}),
+        ):
+            pass
 
     def test_another_program_attaches_by_address_and_reserves_resources(self, run):
         home = ray.get(ray.remote(lambda: os.environ["HOME"]).remote())  # the private one, which has the token
