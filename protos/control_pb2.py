@@ -24,17 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1arefit/protos/control.proto\x12\x08refit.v1\"\x07\n\x05\x45mpty\"\x12\n\x03Run\x12\x0b\n\x03run\x18\x01 \x01(\t\"\x80\x01\n\x07Version\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x03\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t\x12%\n\x05state\x18\x05 \x01(\x0e\x32\x16.refit.v1.VersionState\x12\x13\n\x0b\x63ommitted_s\x18\x06 \x01(\x01\")\n\nVersionKey\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x03\"Z\n\x14UpdateVersionRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x03\x12%\n\x05state\x18\x03 \x01(\x0e\x32\x16.refit.v1.VersionState\",\n\x06Newest\x12\"\n\x07version\x18\x01 \x01(\x0b\x32\x11.refit.v1.Version\";\n\tWorkerKey\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\"Y\n\x15RegisterWorkerRequest\x12#\n\x06worker\x18\x01 \x01(\x0b\x32\x13.refit.v1.WorkerKey\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05ttl_s\x18\x03 \x01(\x01\"\xc0\x01\n\x08Standing\x12\x14\n\x07version\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06number\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x1a\n\rpause_seconds\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05\x65rror\x18\x04 \x01(\tH\x03\x88\x01\x01\x12\x17\n\nlast_error\x18\x05 \x01(\tH\x04\x88\x01\x01\x42\n\n\x08_versionB\t\n\x07_numberB\x10\n\x0e_pause_secondsB\x08\n\x06_errorB\r\n\x0b_last_error\"o\n\x12\x41\x63knowledgeRequest\x12#\n\x06worker\x18\x01 \x01(\x0b\x32\x13.refit.v1.WorkerKey\x12\x0e\n\x06serial\x18\x02 \x01(\x03\x12$\n\x08standing\x18\x03 \x01(\x0b\x32\x12.refit.v1.Standing\"}\n\tGenerator\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.refit.v1.WorkerState\x12$\n\x08standing\x18\x03 \x01(\x0b\x32\x12.refit.v1.Standing\x12\x16\n\x0esilent_seconds\x18\x04 \x01(\x01\"T\n\x06Status\x12!\n\x06newest\x18\x01 \x01(\x0b\x32\x11.refit.v1.Version\x12\'\n\ngenerators\x18\x02 \x03(\x0b\x32\x13.refit.v1.Generator\"\xdd\x01\n\x06\x41\x64vert\x12\x0c\n\x04slot\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0e\n\x06number\x18\x03 \x01(\x03\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x0f\n\x07replica\x18\x05 \x01(\t\x12\x0c\n\x04rank\x18\x06 \x01(\x03\x12\r\n\x05ranks\x18\x07 \x01(\x03\x12\x14\n\x0ctensor_count\x18\x08 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\t \x01(\x03\x12\x11\n\tstructure\x18\n \x01(\t\x12\x0c\n\x04note\x18\x0b \x01(\x0c\x12\x12\n\x05table\x18\x0c \x01(\x0cH\x00\x88\x01\x01\x42\x08\n\x06_table\"i\n\x10\x41\x64vertiseRequest\x12#\n\x06worker\x18\x01 \x01(\x0b\x32\x13.refit.v1.WorkerKey\x12\x0e\n\x06serial\x18\x02 \x01(\x03\x12 \n\x06\x61\x64vert\x18\x03 \x01(\x0b\x32\x10.refit.v1.Advert\"T\n\x0fWithdrawRequest\x12#\n\x06worker\x18\x01 \x01(\x0b\x32\x13.refit.v1.WorkerKey\x12\x0e\n\x06serial\x18\x02 \x01(\x03\x12\x0c\n\x04slot\x18\x03 \x01(\t\"~\n\x12ListSourcesRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x11\n\x04kind\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06number\x18\x03 \x01(\x03H\x01\x88\x01\x01\x12\x0e\n\x06tables\x18\x04 \x01(\x08\x12\x0f\n\x07workers\x18\x05 \x03(\tB\x07\n\x05_kindB\t\n\x07_number\"N\n\tSourceKey\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0c\n\x04slot\x18\x03 \x01(\t\x12\x0e\n\x06serial\x18\x04 \x01(\x03\"l\n\x06Source\x12 \n\x03key\x18\x01 \x01(\x0b\x32\x13.refit.v1.SourceKey\x12\r\n\x05ready\x18\x02 \x01(\x08\x12\x0f\n\x07readers\x18\x03 \x01(\x03\x12 \n\x06\x61\x64vert\x18\x04 \x01(\x0b\x32\x10.refit.v1.Advert\"#\n\x08LeaseKey\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"\x8d\x01\n\x05Lease\x12\x1f\n\x03key\x18\x01 \x01(\x0b\x32\x12.refit.v1.LeaseKey\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12\r\n\x05ttl_s\x18\x03 \x01(\x01\x12\x13\n\x06number\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12$\n\x07sources\x18\x05 \x03(\x0b\x32\x13.refit.v1.SourceKeyB\t\n\x07_number\")\n\x06Leases\x12\x1f\n\x06leases\x18\x01 \x03(\x0b\x32\x0f.refit.v1.Lease\"$\n\x12RenewLeaseResponse\x12\x0e\n\x06intact\x18\x01 \x01(\x08\"R\n\x06Object\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0c\n\x04size\x18\x04 \x01(\x03\x12\x12\n\nmodified_s\x18\x05 \x01(\x01\"z\n\x10GetObjectRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x12\n\x05limit\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x13\n\x06length\x18\x05 \x01(\x03H\x01\x88\x01\x01\x42\x08\n\x06_limitB\t\n\x07_length\"1\n\x12ListObjectsRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06prefix\x18\x02 \x01(\t\",\n\x07Objects\x12!\n\x07objects\x18\x01 \x03(\x0b\x32\x10.refit.v1.Object\"1\n\x14\x44\x65leteObjectsRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04keys\x18\x02 \x03(\t*~\n\x0cVersionState\x12\x1d\n\x19VERSION_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15VERSION_STATE_STAGING\x10\x01\x12\x17\n\x13VERSION_STATE_READY\x10\x02\x12\x1b\n\x17VERSION_STATE_RELEASING\x10\x03*t\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x16\n\x12WORKER_STATE_STALE\x10\x02\x12\x17\n\x13WORKER_STATE_CLOSED\x10\x03\x32\xe8\t\n\x07\x43ontrol\x12\x35\n\rCreateVersion\x12\x11.refit.v1.Version\x1a\x11.refit.v1.Version\x12\x35\n\nGetVersion\x12\x14.refit.v1.VersionKey\x1a\x11.refit.v1.Version\x12\x42\n\rUpdateVersion\x12\x1e.refit.v1.UpdateVersionRequest\x1a\x11.refit.v1.Version\x12\x38\n\x0fReleaseVersions\x12\x14.refit.v1.VersionKey\x1a\x0f.refit.v1.Empty\x12*\n\x05Watch\x12\r.refit.v1.Run\x1a\x10.refit.v1.Newest0\x01\x12\x42\n\x0eRegisterWorker\x12\x1f.refit.v1.RegisterWorkerRequest\x1a\x0f.refit.v1.Empty\x12\x31\n\tHeartbeat\x12\x13.refit.v1.WorkerKey\x1a\x0f.refit.v1.Empty\x12\x33\n\x0b\x43loseWorker\x12\x13.refit.v1.WorkerKey\x1a\x0f.refit.v1.Empty\x12\x34\n\x0c\x46orgetWorker\x12\x13.refit.v1.WorkerKey\x1a\x0f.refit.v1.Empty\x12<\n\x0b\x41\x63knowledge\x12\x1c.refit.v1.AcknowledgeRequest\x1a\x0f.refit.v1.Empty\x12,\n\tGetStatus\x12\r.refit.v1.Run\x1a\x10.refit.v1.Status\x12\x38\n\tAdvertise\x12\x1a.refit.v1.AdvertiseRequest\x1a\x0f.refit.v1.Empty\x12\x37\n\x08Withdraw\x12\x19.refit.v1.WithdrawRequest\x1a\x10.refit.v1.Leases\x12?\n\x0bListSources\x12\x1c.refit.v1.ListSourcesRequest\x1a\x10.refit.v1.Source0\x01\x12\x30\n\x0c\x41\x63quireLease\x12\x0f.refit.v1.Lease\x1a\x0f.refit.v1.Empty\x12>\n\nRenewLease\x12\x12.refit.v1.LeaseKey\x1a\x1c.refit.v1.RenewLeaseResponse\x12\x33\n\x0cReleaseLease\x12\x12.refit.v1.LeaseKey\x1a\x0f.refit.v1.Empty\x12-\n\nListLeases\x12\r.refit.v1.Run\x1a\x10.refit.v1.Leases\x12.\n\tPutObject\x12\x10.refit.v1.Object\x1a\x0f.refit.v1.Empty\x12\x39\n\tGetObject\x12\x1a.refit.v1.GetObjectRequest\x1a\x10.refit.v1.Object\x12@\n\x0bListObjects\x12\x1c.refit.v1.ListObjectsRequest\x1a\x11.refit.v1.Objects0\x01\x12@\n\rDeleteObjects\x12\x1e.refit.v1.DeleteObjectsRequest\x1a\x0f.refit.v1.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1arefit/protos/control.proto\x12\x08refit.v1\"\x07\n\x05\x45mpty\"\x12\n\x03Run\x12\x0b\n\x03run\x18\x01 \x01(\t\"\x80\x01\n\x07Version\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x03\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t\x12%\n\x05state\x18\x05 \x01(\x0e\x32\x16.refit.v1.VersionState\x12\x13\n\x0b\x63ommitted_s\x18\x06 \x01(\x01\")\n\nVersionKey\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x03\"Z\n\x14UpdateVersionRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x03\x12%\n\x05state\x18\x03 \x01(\x0e\x32\x16.refit.v1.VersionState\",\n\x06Newest\x12\"\n\x07version\x18\x01 \x01(\x0b\x32\x11.refit.v1.Version\";\n\tWorkerKey\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\"Y\n\x15RegisterWorkerRequest\x12#\n\x06worker\x18\x01 \x01(\x0b\x32\x13.refit.v1.WorkerKey\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05ttl_s\x18\x03 \x01(\x01\"\xc0\x01\n\x08Standing\x12\x14\n\x07version\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06number\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x1a\n\rpause_seconds\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05\x65rror\x18\x04 \x01(\tH\x03\x88\x01\x01\x12\x17\n\nlast_error\x18\x05 \x01(\tH\x04\x88\x01\x01\x42\n\n\x08_versionB\t\n\x07_numberB\x10\n\x0e_pause_secondsB\x08\n\x06_errorB\r\n\x0b_last_error\"o\n\x12\x41\x63knowledgeRequest\x12#\n\x06worker\x18\x01 \x01(\x0b\x32\x13.refit.v1.WorkerKey\x12\x0e\n\x06serial\x18\x02 \x01(\x03\x12$\n\x08standing\x18\x03 \x01(\x0b\x32\x12.refit.v1.Standing\"}\n\tGenerator\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.refit.v1.WorkerState\x12$\n\x08standing\x18\x03 \x01(\x0b\x32\x12.refit.v1.Standing\x12\x16\n\x0esilent_seconds\x18\x04 \x01(\x01\"T\n\x06Status\x12!\n\x06newest\x18\x01 \x01(\x0b\x32\x11.refit.v1.Version\x12\'\n\ngenerators\x18\x02 \x03(\x0b\x32\x13.refit.v1.Generator\"\xb9\x01\n\x06\x41\x64vert\x12\x0c\n\x04slot\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0e\n\x06number\x18\x03 \x01(\x03\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x0f\n\x07replica\x18\x05 \x01(\t\x12\x0c\n\x04rank\x18\x06 \x01(\x03\x12\x14\n\x0ctensor_count\x18\x07 \x01(\x03\x12\x11\n\tstructure\x18\x08 \x01(\t\x12\x0c\n\x04note\x18\t \x01(\x0c\x12\x12\n\x05table\x18\n \x01(\x0cH\x00\x88\x01\x01\x42\x08\n\x06_table\"i\n\x10\x41\x64vertiseRequest\x12#\n\x06worker\x18\x01 \x01(\x0b\x32\x13.refit.v1.WorkerKey\x12\x0e\n\x06serial\x18\x02 \x01(\x03\x12 \n\x06\x61\x64vert\x18\x03 \x01(\x0b\x32\x10.refit.v1.Advert\"T\n\x0fWithdrawRequest\x12#\n\x06worker\x18\x01 \x01(\x0b\x32\x13.refit.v1.WorkerKey\x12\x0e\n\x06serial\x18\x02 \x01(\x03\x12\x0c\n\x04slot\x18\x03 \x01(\t\"~\n\x12ListSourcesRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x11\n\x04kind\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06number\x18\x03 \x01(\x03H\x01\x88\x01\x01\x12\x0e\n\x06tables\x18\x04 \x01(\x08\x12\x0f\n\x07workers\x18\x05 \x03(\tB\x07\n\x05_kindB\t\n\x07_number\"N\n\tSourceKey\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0c\n\x04slot\x18\x03 \x01(\t\x12\x0e\n\x06serial\x18\x04 \x01(\x03\"l\n\x06Source\x12 \n\x03key\x18\x01 \x01(\x0b\x32\x13.refit.v1.SourceKey\x12\r\n\x05ready\x18\x02 \x01(\x08\x12\x0f\n\x07readers\x18\x03 \x01(\x03\x12 \n\x06\x61\x64vert\x18\x04 \x01(\x0b\x32\x10.refit.v1.Advert\"#\n\x08LeaseKey\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"\x8d\x01\n\x05Lease\x12\x1f\n\x03key\x18\x01 \x01(\x0b\x32\x12.refit.v1.LeaseKey\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12\r\n\x05ttl_s\x18\x03 \x01(\x01\x12\x13\n\x06number\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12$\n\x07sources\x18\x05 \x03(\x0b\x32\x13.refit.v1.SourceKeyB\t\n\x07_number\")\n\x06Leases\x12\x1f\n\x06leases\x18\x01 \x03(\x0b\x32\x0f.refit.v1.Lease\"$\n\x12RenewLeaseResponse\x12\x0e\n\x06intact\x18\x01 \x01(\x08\"R\n\x06Object\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0c\n\x04size\x18\x04 \x01(\x03\x12\x12\n\nmodified_s\x18\x05 \x01(\x01\"z\n\x10GetObjectRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x12\n\x05limit\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x13\n\x06length\x18\x05 \x01(\x03H\x01\x88\x01\x01\x42\x08\n\x06_limitB\t\n\x07_length\"1\n\x12ListObjectsRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06prefix\x18\x02 \x01(\t\",\n\x07Objects\x12!\n\x07objects\x18\x01 \x03(\x0b\x32\x10.refit.v1.Object\"1\n\x14\x44\x65leteObjectsRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04keys\x18\x02 \x03(\t*~\n\x0cVersionState\x12\x1d\n\x19VERSION_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15VERSION_STATE_STAGING\x10\x01\x12\x17\n\x13VERSION_STATE_READY\x10\x02\x12\x1b\n\x17VERSION_STATE_RELEASING\x10\x03*t\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x16\n\x12WORKER_STATE_STALE\x10\x02\x12\x17\n\x13WORKER_STATE_CLOSED\x10\x03\x32\xe8\t\n\x07\x43ontrol\x12\x35\n\rCreateVersion\x12\x11.refit.v1.Version\x1a\x11.refit.v1.Version\x12\x35\n\nGetVersion\x12\x14.refit.v1.VersionKey\x1a\x11.refit.v1.Version\x12\x42\n\rUpdateVersion\x12\x1e.refit.v1.UpdateVersionRequest\x1a\x11.refit.v1.Version\x12\x38\n\x0fReleaseVersions\x12\x14.refit.v1.VersionKey\x1a\x0f.refit.v1.Empty\x12*\n\x05Watch\x12\r.refit.v1.Run\x1a\x10.refit.v1.Newest0\x01\x12\x42\n\x0eRegisterWorker\x12\x1f.refit.v1.RegisterWorkerRequest\x1a\x0f.refit.v1.Empty\x12\x31\n\tHeartbeat\x12\x13.refit.v1.WorkerKey\x1a\x0f.refit.v1.Empty\x12\x33\n\x0b\x43loseWorker\x12\x13.refit.v1.WorkerKey\x1a\x0f.refit.v1.Empty\x12\x34\n\x0c\x46orgetWorker\x12\x13.refit.v1.WorkerKey\x1a\x0f.refit.v1.Empty\x12<\n\x0b\x41\x63knowledge\x12\x1c.refit.v1.AcknowledgeRequest\x1a\x0f.refit.v1.Empty\x12,\n\tGetStatus\x12\r.refit.v1.Run\x1a\x10.refit.v1.Status\x12\x38\n\tAdvertise\x12\x1a.refit.v1.AdvertiseRequest\x1a\x0f.refit.v1.Empty\x12\x37\n\x08Withdraw\x12\x19.refit.v1.WithdrawRequest\x1a\x10.refit.v1.Leases\x12?\n\x0bListSources\x12\x1c.refit.v1.ListSourcesRequest\x1a\x10.refit.v1.Source0\x01\x12\x30\n\x0c\x41\x63quireLease\x12\x0f.refit.v1.Lease\x1a\x0f.refit.v1.Empty\x12>\n\nRenewLease\x12\x12.refit.v1.LeaseKey\x1a\x1c.refit.v1.RenewLeaseResponse\x12\x33\n\x0cReleaseLease\x12\x12.refit.v1.LeaseKey\x1a\x0f.refit.v1.Empty\x12-\n\nListLeases\x12\r.refit.v1.Run\x1a\x10.refit.v1.Leases\x12.\n\tPutObject\x12\x10.refit.v1.Object\x1a\x0f.refit.v1.Empty\x12\x39\n\tGetObject\x12\x1a.refit.v1.GetObjectRequest\x1a\x10.refit.v1.Object\x12@\n\x0bListObjects\x12\x1c.refit.v1.ListObjectsRequest\x1a\x11.refit.v1.Objects0\x01\x12@\n\rDeleteObjects\x12\x1e.refit.v1.DeleteObjectsRequest\x1a\x0f.refit.v1.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'refit.protos.control_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_VERSIONSTATE']._serialized_start=2407
-  _globals['_VERSIONSTATE']._serialized_end=2533
-  _globals['_WORKERSTATE']._serialized_start=2535
-  _globals['_WORKERSTATE']._serialized_end=2651
+  _globals['_VERSIONSTATE']._serialized_start=2371
+  _globals['_VERSIONSTATE']._serialized_end=2497
+  _globals['_WORKERSTATE']._serialized_start=2499
+  _globals['_WORKERSTATE']._serialized_end=2615
   _globals['_EMPTY']._serialized_start=40
   _globals['_EMPTY']._serialized_end=47
   _globals['_RUN']._serialized_start=49
@@ -60,35 +60,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUS']._serialized_start=968
   _globals['_STATUS']._serialized_end=1052
   _globals['_ADVERT']._serialized_start=1055
-  _globals['_ADVERT']._serialized_end=1276
-  _globals['_ADVERTISEREQUEST']._serialized_start=1278
-  _globals['_ADVERTISEREQUEST']._serialized_end=1383
-  _globals['_WITHDRAWREQUEST']._serialized_start=1385
-  _globals['_WITHDRAWREQUEST']._serialized_end=1469
-  _globals['_LISTSOURCESREQUEST']._serialized_start=1471
-  _globals['_LISTSOURCESREQUEST']._serialized_end=1597
-  _globals['_SOURCEKEY']._serialized_start=1599
-  _globals['_SOURCEKEY']._serialized_end=1677
-  _globals['_SOURCE']._serialized_start=1679
-  _globals['_SOURCE']._serialized_end=1787
-  _globals['_LEASEKEY']._serialized_start=1789
-  _globals['_LEASEKEY']._serialized_end=1824
-  _globals['_LEASE']._serialized_start=1827
-  _globals['_LEASE']._serialized_end=1968
-  _globals['_LEASES']._serialized_start=1970
-  _globals['_LEASES']._serialized_end=2011
-  _globals['_RENEWLEASERESPONSE']._serialized_start=2013
-  _globals['_RENEWLEASERESPONSE']._serialized_end=2049
-  _globals['_OBJECT']._serialized_start=2051
-  _globals['_OBJECT']._serialized_end=2133
-  _globals['_GETOBJECTREQUEST']._serialized_start=2135
-  _globals['_GETOBJECTREQUEST']._serialized_end=2257
-  _globals['_LISTOBJECTSREQUEST']._serialized_start=2259
-  _globals['_LISTOBJECTSREQUEST']._serialized_end=2308
-  _globals['_OBJECTS']._serialized_start=2310
-  _globals['_OBJECTS']._serialized_end=2354
-  _globals['_DELETEOBJECTSREQUEST']._serialized_start=2356
-  _globals['_DELETEOBJECTSREQUEST']._serialized_end=2405
-  _globals['_CONTROL']._serialized_start=2654
-  _globals['_CONTROL']._serialized_end=3910
+  _globals['_ADVERT']._serialized_end=1240
+  _globals['_ADVERTISEREQUEST']._serialized_start=1242
+  _globals['_ADVERTISEREQUEST']._serialized_end=1347
+  _globals['_WITHDRAWREQUEST']._serialized_start=1349
+  _globals['_WITHDRAWREQUEST']._serialized_end=1433
+  _globals['_LISTSOURCESREQUEST']._serialized_start=1435
+  _globals['_LISTSOURCESREQUEST']._serialized_end=1561
+  _globals['_SOURCEKEY']._serialized_start=1563
+  _globals['_SOURCEKEY']._serialized_end=1641
+  _globals['_SOURCE']._serialized_start=1643
+  _globals['_SOURCE']._serialized_end=1751
+  _globals['_LEASEKEY']._serialized_start=1753
+  _globals['_LEASEKEY']._serialized_end=1788
+  _globals['_LEASE']._serialized_start=1791
+  _globals['_LEASE']._serialized_end=1932
+  _globals['_LEASES']._serialized_start=1934
+  _globals['_LEASES']._serialized_end=1975
+  _globals['_RENEWLEASERESPONSE']._serialized_start=1977
+  _globals['_RENEWLEASERESPONSE']._serialized_end=2013
+  _globals['_OBJECT']._serialized_start=2015
+  _globals['_OBJECT']._serialized_end=2097
+  _globals['_GETOBJECTREQUEST']._serialized_start=2099
+  _globals['_GETOBJECTREQUEST']._serialized_end=2221
+  _globals['_LISTOBJECTSREQUEST']._serialized_start=2223
+  _globals['_LISTOBJECTSREQUEST']._serialized_end=2272
+  _globals['_OBJECTS']._serialized_start=2274
+  _globals['_OBJECTS']._serialized_end=2318
+  _globals['_DELETEOBJECTSREQUEST']._serialized_start=2320
+  _globals['_DELETEOBJECTSREQUEST']._serialized_end=2369
+  _globals['_CONTROL']._serialized_start=2618
+  _globals['_CONTROL']._serialized_end=3874
 # @@protoc_insertion_point(module_scope)

@@ -143,16 +143,14 @@ class Status(_message.Message):
     def __init__(self, newest: _Optional[_Union[Version, _Mapping]] = ..., generators: _Optional[_Iterable[_Union[Generator, _Mapping]]] = ...) -> None: ...
 
 class Advert(_message.Message):
-    __slots__ = ("slot", "kind", "number", "version", "replica", "rank", "ranks", "tensor_count", "total_bytes", "structure", "note", "table")
+    __slots__ = ("slot", "kind", "number", "version", "replica", "rank", "tensor_count", "structure", "note", "table")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
-    RANKS_FIELD_NUMBER: _ClassVar[int]
     TENSOR_COUNT_FIELD_NUMBER: _ClassVar[int]
-    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
     STRUCTURE_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
@@ -162,13 +160,11 @@ class Advert(_message.Message):
     version: str
     replica: str
     rank: int
-    ranks: int
     tensor_count: int
-    total_bytes: int
     structure: str
     note: bytes
     table: bytes
-    def __init__(self, slot: _Optional[str] = ..., kind: _Optional[str] = ..., number: _Optional[int] = ..., version: _Optional[str] = ..., replica: _Optional[str] = ..., rank: _Optional[int] = ..., ranks: _Optional[int] = ..., tensor_count: _Optional[int] = ..., total_bytes: _Optional[int] = ..., structure: _Optional[str] = ..., note: _Optional[bytes] = ..., table: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, slot: _Optional[str] = ..., kind: _Optional[str] = ..., number: _Optional[int] = ..., version: _Optional[str] = ..., replica: _Optional[str] = ..., rank: _Optional[int] = ..., tensor_count: _Optional[int] = ..., structure: _Optional[str] = ..., note: _Optional[bytes] = ..., table: _Optional[bytes] = ...) -> None: ...
 
 class AdvertiseRequest(_message.Message):
     __slots__ = ("worker", "serial", "advert")

@@ -13,9 +13,7 @@ class Advert:
     version: str = ""
     replica: str = ""
     rank: int = 0
-    ranks: int = 1
     tensor_count: int = 0
-    total_bytes: int = 0
     structure: str = ""  # a digest of the table's layout, by which readers reuse their plans
     note: bytes = field(default=b"", repr=False)  # opaque, and always listed
     table: bytes | None = field(default=b"", repr=False)  # opaque, listed on request; None keeps the slot's last

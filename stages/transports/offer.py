@@ -76,7 +76,6 @@ class Offer:
             version=entry.version,
             replica=layout,
             rank=self._group.rank,
-            ranks=self._group.size,
             tensor_count=tensors,
             note=pack(Note(fingerprint=entry.fingerprint, patch=patch)),
         )
