@@ -81,7 +81,7 @@ class Group:
         self._round += 1
         try:
             if self.rank:
-                self._kv.set(f"{self._round}/{self.rank}", self._pack(mine))
+                self._kv.set(f"{self._round}/{self.rank}", self._pack(mine if own else (what, mine)))
                 verdict = self._settle(self._follow(what, patience))
             else:
                 try:
@@ -133,11 +133,14 @@ class Group:
                 raise self._late(what, f"rank(s) {late} of {self.size}")
         if self._kv.check([f"{self._round}/verdict"]):  # a rank has given up, or abstained
             raise pickle.loads(self._kv.get(f"{self._round}/verdict")).error
-        values = [mine, *(self._unpack(self._kv.get(key)) for key in keys)]
-        for value in values:
-            if isinstance(value, _Failure):
-                raise value.error
-        return values
+        answers = [(what, mine), *(self._unpack(self._kv.get(key)) for key in keys)]
+        for answer in answers:
+            if isinstance(answer, _Failure):
+                raise answer.error
+        for rank, (theirs, _) in enumerate(answers):
+            if theirs != what:
+                raise ConfigError(f"{what}: rank {rank} is in {theirs} instead. Every rank must make the same calls.")
+        return [value for _, value in answers]
 
     def _follow(self, what: str, patience: float) -> "_Failure":
         """Wait for the verdict, and return what to propose in case there is none."""

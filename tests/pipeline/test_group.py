@@ -38,6 +38,11 @@ def test_one_ranks_error_is_raised_on_all_and_the_group_goes_on(culprit):
     assert on_ranks(3, work) == [[0, 1, 2]] * 3
 
 
+def test_ranks_in_different_calls_are_told_so():
+    found = on_ranks(2, lambda group: group.gather(("publish", "wait")[group.rank], None))
+    assert [(type(error), "rank 1 is in wait" in str(error)) for error in found] == [(refit.ConfigError, True)] * 2
+
+
 def test_an_error_of_the_users_stays_itself_on_its_own_rank():
     found = on_ranks(2, lambda group: group.agree("stage", lambda: 1 // (1 - group.rank), list))
     assert type(found[1]) is ZeroDivisionError
