@@ -110,6 +110,8 @@ class Chaos:
 
     def victim(self) -> int:
         """The process id of a generator. A newcomer is started in its place, and one healthy generator is kept."""
+        for timer in self.timers:  # else the end of a stall could wake a generator that is frozen for good
+            timer.join()
         self.joining.append(self.fleet.add())
         self.done["added"] += 1
         while len(healthy := {name: pids for name, pids in self.fleet.pids.items() if name not in self.doomed}) < 2:

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from contextlib import ExitStack, suppress
+from multiprocessing import forkserver
 
 import psutil
 import torch
@@ -143,6 +144,12 @@ def _strided(like, device):
     return torch.zeros(like.shape[1], 2 * like.shape[0], dtype=like.dtype, device=device).t()[1::2]
 
 
+def start_forkserver():
+    """It outlives the test that starts it, so that must not happen inside a network namespace."""
+    multiprocessing.set_forkserver_preload([__name__, "refit.pipeline.api", "refit.stages.transfer.nixl"])
+    forkserver.ensure_running()
+
+
 def _run(connection, environment, host, kind, arguments, options):
     os.environ.clear()
     os.environ.update(environment)
@@ -163,8 +170,8 @@ class Remote:
     """`kind(*arguments, **options)` in a process of its own, on the network namespace `host`."""
 
     def __init__(self, kind, *arguments, host=None, **options):
+        start_forkserver()
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__, "refit.pipeline.api", "refit.stages.transfer.nixl"])
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_run, args=(theirs, dict(os.environ), host, kind, arguments, options))
         self._process.start()
