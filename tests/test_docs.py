@@ -9,12 +9,33 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/architecture.md"])
-def test_the_snippets_run(page, tmp_path, monkeypatch):
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def snippets(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("page", "which"),
+    [
+        ("README.md", 0),
+        ("docs/api.md", 0),
+        ("docs/architecture.md", 0),
+        ("docs/fleets.md", 0),
+        ("docs/sharding.md", 1),
+        ("docs/sharding.md", 2),
+        ("docs/weights.md", 0),
+    ],
+)
+def test_a_self_contained_snippet_runs(page, which, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(snippets), {"__name__": "snippets"})
+    exec(snippets(page)[which], {"__name__": "snippets"})
     assert any(tmp_path.glob("runs/*/_refit/log/*.json"))
+
+
+def test_the_single_tensors_snippet_runs_on_a_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(snippets("docs/mooncake.md")[0].replace("mooncake://127.0.0.1:50051/", ""), names)
+    assert names["head"].shape == (4, 8) and (tmp_path / "head.safetensors").exists()
 
 
 def test_every_public_name_is_documented():
