@@ -31,6 +31,7 @@ class Standing:
     pause_seconds: float | None = None
     error: str | None = None
     alive: bool = True
+    fingerprint: str | None = None  # that version's, since a history that begins again has the same numbers
 
 
 class Announcer(Stage):

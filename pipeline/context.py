@@ -1,9 +1,11 @@
 """What the stages of one publisher or subscriber share."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from refit.pipeline.errors import ConfigError
 from refit.pipeline.group import Group
 from refit.pipeline.spool import Spool
 from refit.pipeline.store import Store
@@ -39,3 +41,11 @@ class Context:
     def spool(self) -> Spool:
         """Room for one version in flight."""
         return Spool(self.memory_bytes, self.spill_dir)
+
+    def deadline_s(self, timeout_s: object) -> float:
+        """The seconds that a caller's `timeout_s` stands for."""
+        if timeout_s is None:
+            return self.timeout_s
+        if isinstance(timeout_s, bool) or not isinstance(timeout_s, int | float) or not abs(timeout_s) < math.inf:
+            raise ConfigError(f"wait: timeout_s is {timeout_s!r}; it must be a finite number of seconds, or None.")
+        return min(max(timeout_s, 0), 1e9)

@@ -24,7 +24,7 @@ class Store(Protocol):
     A constructor checks its arguments and makes no connection.
     """
 
-    uri: str
+    uri: str  # one spelling for each place: it names the run on a control plane
     can_commit: bool  # whether `put` is durable and has one winner, so that the log can live here
 
     def put(self, key: str, parts: Sequence[Buffer]) -> None:

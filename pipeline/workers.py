@@ -35,10 +35,10 @@ class Workers:
         return self._spread(self._io, _IO_THREADS, function, items)
 
     def start(self, function: Callable[..., U], *args: Any) -> Future[U]:
-        return _submit(self._cpu, function, *args)
+        return submit(self._cpu, function, *args)
 
     def start_io(self, function: Callable[..., U], *args: Any) -> Future[U]:
-        return _submit(self._io, function, *args)
+        return submit(self._io, function, *args)
 
     def result(self, future: Future[U]) -> U:
         if not future.done() and not wait([future], self.timeout_s).done:
@@ -76,9 +76,7 @@ class Workers:
                 errors.append(error)
 
         helpers = []
-        with contextlib.suppress(
-            RuntimeError
-        ):  # pools refuse work once the interpreter is exiting; this thread does it
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting, so this thread does it all
             for _ in range(min(count, len(items)) - 1):
                 helpers += [pool.submit(work)] if pool else []
         work()
@@ -96,9 +94,11 @@ class Workers:
                 pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _submit(pool: ThreadPoolExecutor | None, function: Callable[..., U], *args: Any) -> Future[U]:
+def submit(pool: ThreadPoolExecutor | None, function: Callable[..., U], *args: Any) -> Future[U]:
+    """With no pool the caller's thread does the work, as it does once the interpreter is exiting and pools refuse."""
     if pool:
-        return pool.submit(function, *args)
+        with contextlib.suppress(RuntimeError):
+            return pool.submit(function, *args)
     future: Future[U] = Future()
     try:
         future.set_result(function(*args))

@@ -99,18 +99,20 @@ class RegisterWorkerRequest(_message.Message):
     def __init__(self, worker: _Optional[_Union[WorkerKey, _Mapping]] = ..., role: _Optional[str] = ..., ttl_s: _Optional[float] = ...) -> None: ...
 
 class Standing(_message.Message):
-    __slots__ = ("version", "number", "pause_seconds", "error", "last_error")
+    __slots__ = ("version", "number", "pause_seconds", "error", "last_error", "fingerprint")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     LAST_ERROR_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     version: str
     number: int
     pause_seconds: float
     error: str
     last_error: str
-    def __init__(self, version: _Optional[str] = ..., number: _Optional[int] = ..., pause_seconds: _Optional[float] = ..., error: _Optional[str] = ..., last_error: _Optional[str] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, version: _Optional[str] = ..., number: _Optional[int] = ..., pause_seconds: _Optional[float] = ..., error: _Optional[str] = ..., last_error: _Optional[str] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class AcknowledgeRequest(_message.Message):
     __slots__ = ("worker", "serial", "standing")

@@ -7,6 +7,7 @@ newest; "stale" means that a generator's heartbeats have stopped.
 """
 
 import json
+import logging
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from typing import Any
@@ -15,7 +16,7 @@ from omegaconf import DictConfig
 
 from refit.pipeline.cli.terminal import plain, table
 from refit.pipeline.config import instantiate, open_store
-from refit.pipeline.errors import ConfigError
+from refit.pipeline.errors import ConfigError, StoreError
 from refit.pipeline.store import Store
 from refit.pipeline.workers import Workers
 from refit.stages.control import Control, Status
@@ -56,7 +57,12 @@ def _report(config: DictConfig) -> dict[str, Any]:
             status = control.status(run)
         newest, number = status.newest, status.number
         if store and store.can_commit:  # the store is the truth, and an announcement can be lost
-            newest, number = _newest(store, config.timeout_s) or (newest, number)
+            try:
+                newest, number = _newest(store, config.timeout_s) or (newest, number)
+            except StoreError as error:
+                if config.control.address is None:
+                    raise
+                logging.getLogger("refit").warning("The newest version is as last announced. %s", error)
     generators = [
         asdict(each) | {"lag": None if each.number is None or number is None else max(0, number - each.number)}
         for each in status.generators

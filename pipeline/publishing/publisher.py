@@ -144,11 +144,12 @@ class Publisher:
         """
         self._session.check_open()
         self._await_async()
-        seconds = self._context.timeout_s if timeout_s is None else timeout_s
+        seconds = self._context.deadline_s(timeout_s)
+        name = None if version is None else keys.version_name(version, self._context.store.uri)
         newest = self._chain.tip.entry if self._chain else None
 
         def decide(_: object) -> list[str]:
-            return await_generators(self._session, newest, version, quorum, seconds)
+            return await_generators(self._session, newest, name, quorum, seconds)
 
         return self._context.group.agree("wait", lambda: None, decide, 1 + seconds / self._context.timeout_s)
 

@@ -4,7 +4,7 @@ import time
 
 from refit.pipeline.announcer import Standing
 from refit.pipeline.entry import Entry
-from refit.pipeline.errors import ConfigError, DeadlineError, MissingError, StoreError
+from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, MissingError, StoreError
 from refit.pipeline.schema import listed
 from refit.pipeline.session import Session
 
@@ -19,23 +19,33 @@ def await_generators(
         raise MissingError(
             f"wait: {version or 'nothing'} has {'not ' if version else ''}been published to {session.history.uri}."
         )
-    # A number above the log's newest is of an earlier history under the same name, and does not count.
-    start, top = time.monotonic(), (newest or entry).number
+    start = time.monotonic()
+
+    def serves(own: Standing) -> bool:
+        """An earlier history under the same name had these numbers too, so the weights must be this log's."""
+        if own.number is None or own.number < entry.number:
+            return False
+        try:
+            logged = entry if own.number == entry.number else session.history.entry(own.number)
+        except (MissingError, IntegrityError):
+            return False
+        return own.fingerprint == logged.fingerprint
+
     while True:
         try:
             standings = session.announcer.standings()
-            if any((own.number or 0) > top for own in standings):
-                top = (session.history.newest() or entry).number
+            there = [own.generator for own in standings if serves(own)]
         except StoreError as error:  # the control plane may be restarting
             found = str(error)
         else:
-            there = [own.generator for own in standings if own.number is not None and entry.number <= own.number <= top]
             if len(there) >= (quorum or max(len(standings), 1)):
                 return there
-            behind = listed((_described(own) for own in standings if own.generator not in there), most=32)
+            behind = listed((_described(own, entry) for own in standings if own.generator not in there), most=32)
             found = f"{len(there)} of {len(standings)} known generators got there" + (
                 f", but not {behind}" if behind else ""
             )
+            if not standings:
+                found += f". Each needs announce=grpc, and the same uri or run={session.context.run}"
         if (waited := time.monotonic() - start) >= timeout_s:
             raise DeadlineError(
                 f"wait: {entry.version} is not served by {quorum or 'all'} after {timeout_s:g} s: {found}."
@@ -43,6 +53,8 @@ def await_generators(
         time.sleep(min(max(waited / 10, 0.002), 0.25))
 
 
-def _described(standing: Standing) -> str:
-    notes = [f"at {standing.version or 'no version'}", "" if standing.alive else "not answering", standing.error]
+def _described(standing: Standing, entry: Entry) -> str:
+    held = standing.version or "no version"
+    other = " of another history" * (standing.number is not None and standing.number >= entry.number)
+    notes = [f"at {held}{other}", "" if standing.alive else "not answering", standing.error]
     return f"{standing.generator} ({', '.join(filter(None, notes))})"

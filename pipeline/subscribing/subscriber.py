@@ -91,7 +91,7 @@ class Subscriber:
     def wait(self, timeout_s: float | None = None) -> bool:
         """Wait until the newest version is not the one held. False if `timeout_s` passes first."""
         self._session.check_open()
-        seconds = self._context.timeout_s if timeout_s is None else timeout_s
+        seconds = self._context.deadline_s(timeout_s)
 
         def news() -> bool:
             return any(newest and newest != self._live.entry for newest in self._polling(seconds))
@@ -217,7 +217,8 @@ class Subscriber:
 
     def _acknowledge(self, pause_seconds: float | None = None, error: str | None = None) -> None:
         if self._context.group.rank == 0:
-            number = self._live.entry.number if self._live.entry else None
+            entry = self._live.entry
+            number, fingerprint = (entry.number, entry.fingerprint) if entry else (None, None)
             self._session.announcer.acknowledge(
-                Standing(self._context.name, self.version, number, pause_seconds, error)
+                Standing(self._context.name, self.version, number, pause_seconds, error, fingerprint=fingerprint)
             )

@@ -9,6 +9,7 @@ from refit.pipeline.entry import Entry
 from refit.stages.control.client import Control
 from refit.stages.control.keeper import Keeper
 from refit.stages.control.lease import Lease
+from refit.stages.control.records import GeneratorStatus
 from refit.stages.control.watch import Watch
 from refit.stages.control.worker import Worker
 
@@ -55,11 +56,17 @@ class Presence:
     def standings(self) -> list[Standing]:
         """A closed generator counts only for the newest version, which it may have installed as its last act."""
         status = self._control.status(self._run)
-        newest = self._newest.number if self._newest else status.number
+        newest = self._newest
+
+        def is_newest(own: GeneratorStatus) -> bool:
+            if newest:
+                return (own.number, own.fingerprint) == (newest.number, newest.fingerprint)
+            return own.number is not None and own.number == status.number
+
         return [
-            Standing(each.name, each.version, each.number, each.pause_seconds, each.error, each.state == "ready")
-            for each in status.generators
-            if each.state != "closed" or (each.number is not None and each.number == newest)
+            Standing(g.name, g.version, g.number, g.pause_seconds, g.error, g.state == "ready", g.fingerprint)
+            for g in status.generators
+            if g.state != "closed" or is_newest(g)
         ]
 
     def close(self) -> None:

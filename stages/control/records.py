@@ -37,6 +37,7 @@ class GeneratorStatus:
     state: str  # ready, stale (its heartbeats stopped) or closed
     version: str | None
     number: int | None
+    fingerprint: str | None
     pause_seconds: float | None  # of its last install
     error: str | None  # of its last attempt
     last_error: str | None  # kept after later installs succeed

@@ -72,6 +72,7 @@ class Worker:
         told = pb.Standing(
             version=standing.version,
             number=standing.number,
+            fingerprint=standing.fingerprint,
             pause_seconds=self._last_pause_s,
             error=error,
             last_error=self._last_error,

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 import time
 import uuid
@@ -37,8 +38,7 @@ class DirectoryStore:
     can_commit = True
 
     def __init__(self, uri: str | os.PathLike[str], fsync: bool = True) -> None:
-        self.uri = os.fspath(uri)
-        self.path = local_path(self.uri)
+        self.uri = self.path = local_path(os.fspath(uri))
         if not isinstance(fsync, bool):
             raise ConfigError(f"store.fsync is {fsync!r}; it must be true or false.")
         self.fsync = fsync
@@ -242,7 +242,7 @@ class DirectoryStore:
 
 
 def local_path(uri: str) -> str:
-    """The absolute path that a plain path, a `~` path or a `file://` URI means."""
+    """The absolute path that a plain path, a `~` path or a `file://` URI means, in one spelling."""
     path = uri
     if uri[:7].lower() == "file://":
         host, slash, rest = uri[7:].partition("/")
@@ -251,7 +251,10 @@ def local_path(uri: str) -> str:
         path = unquote(slash + rest)
     if not path or "\0" in path:
         raise ConfigError(f"{uri!r} is not a path. Give a folder, such as /shared/run1.")
-    return os.path.join(os.getcwd(), os.path.expanduser(path)).rstrip("/") or "/"
+    if path == "None" or re.match(r"(s3|mooncake|file):/(?!/)", path):  # from f"{None}", and from pathlib
+        raise ConfigError(f"{uri!r} looks like a mistake. If it is a folder's name, write ./{uri}.")
+    path = os.path.expanduser(path)
+    return os.path.realpath(path) if ".." in path.split("/") else os.path.abspath(path)
 
 
 def _is_temporary(key: str) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 
 from refit.pipeline.errors import ConfigError, ConflictError, IntegrityError, MissingError, StoreError
 from refit.pipeline.store import Buffer, Listed, check_key
+from refit.pipeline.workers import submit
 from refit.stages.stores.joined import Joined
 from refit.stages.stores.s3_client import Refused, S3Client
 
@@ -48,7 +49,7 @@ class S3Store:
         attempts: int = 8,
         timeout_s: float = 300.0,
     ) -> None:
-        self.uri = uri
+        self.uri = uri.rstrip("/")
         self._bucket, self._prefix = _split(uri)
         for name, value, least in (
             ("part_bytes", part_bytes, _SMALLEST_PART),
@@ -239,7 +240,7 @@ class S3Store:
             return [work(item) for item in items]
         with self._lock:
             self._pool = self._pool or ThreadPoolExecutor(self._connections, "refit-s3")
-            futures = [self._pool.submit(work, item) for item in items]
+            futures = [submit(self._pool, work, item) for item in items]
         try:
             wait(futures, return_when=FIRST_EXCEPTION)
         finally:

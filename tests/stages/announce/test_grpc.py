@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch
 
 import refit
 from refit.pipeline.cli.main import main
@@ -234,3 +235,32 @@ def test_a_generator_left_over_from_a_deleted_history_is_not_taken_for_current(s
             publisher.publish(VERSIONS[4])
             with pytest.raises(refit.DeadlineError, match=r"not old \(at v3"):
                 publisher.wait(timeout_s=0.1)
+
+
+def test_one_folder_is_one_run_however_it_is_spelt_and_another_folder_is_not(server, tmp_path, monkeypatch):
+    shared, weights = ["announce=grpc", f"control.address={server.address}"], {"w": torch.ones(4)}
+    monkeypatch.chdir(tmp_path)
+    with refit.publisher("uri=run", *shared) as first, refit.subscriber(weights, "uri=./run/", *shared) as subscriber:
+        subscriber.sync(first.publish(weights).version)
+        assert len(first.wait(timeout_s=30)) == 1
+        monkeypatch.chdir(tmp_path / "run")
+        with refit.publisher("uri=run", *shared) as second, pytest.raises(DeadlineError, match="0 of 0"):
+            second.wait(second.publish(weights).version, timeout_s=0)
+
+
+def test_the_same_version_of_an_earlier_history_does_not_count(settings, tmp_path):
+    with refit.subscriber({"w": torch.zeros(4)}, *settings) as subscriber:
+        with refit.publisher(*settings) as publisher:
+            subscriber.sync(publisher.publish({"w": torch.ones(4)}).version)
+        shutil.rmtree(tmp_path / "history")
+        with refit.publisher(*settings) as publisher, pytest.raises(DeadlineError, match="at v1 of another history"):
+            publisher.wait(publisher.publish({"w": torch.ones(4) * 2}).version, timeout_s=0)
+
+
+def test_status_shows_the_generators_while_the_store_is_down(settings, tmp_path, capsys):
+    with refit.publisher(*settings) as publisher, refit.subscriber(model(), *settings) as subscriber:
+        subscriber.sync(publisher.publish(VERSIONS[1]).version)
+        with Faults(tmp_path / "history") as faults:
+            faults.fail("list", times=None)
+            shown = status([*settings, *faults.overrides], capsys)
+    assert (shown["newest"], [own["version"] for own in shown["generators"]]) == ("v1", ["v1"])
