@@ -5,6 +5,7 @@ under one lock, and each thread hears the decision on a channel of its own.
 """
 
 import logging
+import os
 import threading
 import time
 from enum import Enum, auto
@@ -34,7 +35,7 @@ class Follower:
     def __init__(self, subscriber: "Subscriber", max_lag: int | None = None) -> None:
         if max_lag is not None and (type(max_lag) is not int or max_lag < 0):
             raise ConfigError(f"follow: max_lag is {max_lag!r}; it must be a number of versions from 0 up, or None.")
-        self._subscriber, self._max_lag = subscriber, max_lag
+        self._subscriber, self._max_lag, self._pid = subscriber, max_lag, os.getpid()
         self._history, self._live, self._announcer = (
             subscriber._history,
             subscriber._live,
@@ -73,6 +74,8 @@ class Follower:
         """
         if self._closing:
             raise ConfigError("This follower is closed.")
+        if os.getpid() != self._pid:
+            raise ConfigError("A follower's thread does not survive a fork. Open the subscriber in the child process.")
         deadline, report = time.monotonic() + self._timeout_s, None
         least = None if self._max_lag is None else self._visits.agree("follow", lambda: None, self._least, patience=2)
         while True:

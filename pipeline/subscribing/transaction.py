@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from refit.pipeline.engine import Change, Engine
 from refit.pipeline.entry import Entry
@@ -188,6 +189,7 @@ class Live:
         return found[0]
 
     def _refresh(self, version: Version | None, names: Sequence[str]) -> None:
+        torch.clear_autocast_cache()  # it has casts of the old weights
         files = (lambda: self._history.files(version)) if version else dict
         self._engine.refresh(Change(version.entry.version if version else None, names, files))
 

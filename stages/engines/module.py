@@ -14,7 +14,7 @@ from refit.pipeline.shard import Shard
 from refit.stages.engines.watched import Watch, Watched
 from refit.stages.weights import pretrained
 from refit.stages.weights.boxes import Boxes, boxes, resolved, shards_of
-from refit.stages.weights.modules import EXTRA_STATE, Walk, bare_name
+from refit.stages.weights.modules import EXTRA_STATE, Walk, bare_name, is_unmerged
 
 
 def as_engine(target: object) -> Engine:
@@ -45,6 +45,7 @@ class ModuleEngine(Watched):
         self.module = module
         self._ignored: set[str] = set()
         self._sharded: list[Any] = []
+        self._tuners: list[Any] = []
 
     def ignores(self, name: str) -> bool:
         return name in self._ignored
@@ -53,10 +54,13 @@ class ModuleEngine(Watched):
         for module in self._sharded:  # FSDP keeps a gathered copy after a forward pass
             module.reshard()
 
+    def _moved(self) -> bool:
+        return any(map(is_unmerged, self._tuners)) or super()._moved()
+
     def _find(self, schema: Schema) -> tuple[list[Shard], Watch]:
         walk = Walk(self.module)
         check_writable(self.module, walk)
-        self._sharded = walk.sharded
+        self._sharded, self._tuners = walk.sharded, walk.tuners
         if pretrained.is_pretrained(walk.root):
             links, self._ignored = pretrained.loaded_links(walk.root, walk.tensors, schema)
             found = [s for name, value in walk.tensors.items() for s in pretrained.linked(name, value, links[name])]

@@ -59,6 +59,7 @@ class Walk:
     def __init__(self, module: nn.Module) -> None:
         self.tensors: dict[str, Any] = {}  # a tensor, a DTensor or Boxes
         self.adapted: dict[str, Any] = {}  # PEFT layers to merge, by prefix; `tensors` has their base weights
+        self.tuners: list[Any] = []  # all PEFT layers, in use or not
         self.custom: list[str] = []  # names from a module's own state-dict code, which may have made copies
         self.sharded: list[Any] = []  # fully_shard modules
         self.holders: list[dict[str, Any]] = []  # while their values stay the same, so does this walk
@@ -93,9 +94,10 @@ class Walk:
                 f"{type(module.active_peft_config).__name__} learns a prompt, which cannot be merged into weights. "
                 "Pass a mapping of its tensors, such as peft.get_peft_model_state_dict(model)."
             )
-        elif wrapper == "BaseTunerLayer" and is_unmerged(module):
+        elif wrapper == "BaseTunerLayer":
+            self.tuners.append(module)
             # The walk is depth first, so only the layer found last can enclose this one.
-            if not self.adapted or not prefix.startswith(next(reversed(self.adapted))):
+            if is_unmerged(module) and not (self.adapted and prefix.startswith(next(reversed(self.adapted)))):
                 self.adapted[prefix] = module
         elif wrapper == "ModulesToSaveWrapper" and not module.disable_adapters:
             for adapter in module.active_adapters:
@@ -131,6 +133,7 @@ class Walk:
         inner._collect(module, prefix)
         self.holders += inner.holders
         self.sharded += inner.sharded
+        self.tuners += inner.tuners
         if inner.adapted or self._placed:  # the state dict would show adapters, or gather
             self.tensors |= inner.tensors
             self.adapted |= inner.adapted

@@ -215,3 +215,28 @@ def test_the_torch_back_end_takes_a_lone_strided_element_and_a_base_made_in_infe
     with refit.subscriber(target, uri, "install.backend=torch", "timeout_s=1e12") as receiver:
         receiver.sync()
     assert_same_bits(target, weights)
+
+
+def test_a_generator_under_autocast_computes_with_the_new_weights(uri, sender):
+    trainer, generator, inputs = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8), torch.ones(8)
+    with refit.subscriber(generator, uri) as subscriber, torch.no_grad(), torch.autocast("cpu"):
+        for _ in range(2):
+            trainer.weight += 1
+            sender.publish(trainer)
+            subscriber.sync()
+            assert torch.equal(generator(inputs), torch.nn.functional.linear(inputs, trainer.weight.data, trainer.bias))
+
+
+@pytest.mark.parametrize("timeout_s", ["1", float("nan"), float("inf"), True])
+def test_a_wait_takes_only_a_finite_number_of_seconds(uri, sender, timeout_s):
+    with refit.subscriber(model(), uri) as subscriber:
+        for side in (sender, subscriber):
+            with pytest.raises(refit.ConfigError, match="finite number of seconds"):
+                side.wait(timeout_s=timeout_s)
+
+
+def test_a_follower_refuses_another_process_than_its_threads(uri, monkeypatch):
+    with refit.subscriber(model(), uri) as subscriber, subscriber.follow() as follower:
+        monkeypatch.setattr("os.getpid", lambda: -1)
+        with pytest.raises(refit.ConfigError, match="fork"):
+            follower.install()
