@@ -21,6 +21,7 @@ from omegaconf import DictConfig
 from refit.pipeline.cli.terminal import plain, progress_bars, size
 from refit.pipeline.config import open_subscriber
 from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, MissingError, StoreError
+from refit.pipeline.history import keys
 from refit.pipeline.report import InstallReport
 from refit.pipeline.subscribing.subscriber import Subscriber
 from refit.stages.engines.folder import FolderEngine
@@ -57,6 +58,10 @@ def _destination(config: DictConfig) -> Path:
     for key in ("uri", "seed"):
         if config[key] and Path(local_path(str(config[key]))).resolve() == out.resolve():
             raise ConfigError(f"pull: out and {key} are the same folder, {out}. Choose another for out.")
+    if config.uri and "://" not in str(config.uri).removeprefix("file://"):
+        history, place = Path(local_path(str(config.uri))).resolve(), out.resolve()
+        if place.is_relative_to(history / keys.ROOT) or (place.parent == history and (place / keys.INDEX).exists()):
+            raise ConfigError(f"pull: {out} is a part of the history in {history}. Choose another folder for out.")
     return out
 
 

@@ -1,6 +1,7 @@
 """Writing a version's metadata, and last of all the entry that makes it exist."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -50,7 +51,7 @@ def commit(
         digests=digests.astype("<u8").tobytes(),
         parts=tuple(receipt.part for receipt in receipts),
         files={name: store(f"files/{name}", data) for name, data in sorted(draft.files.items())},
-        copies={key: store(f"copies/{key.rpartition('/')[2]}", data) for key, data in sorted(copies.items())},
+        copies={key: store(f"copies/{key.partition('/')[2]}", data) for key, data in sorted(copies.items())},
     )
     check_manifest(manifest, f"publish: {draft.version}", WeightsError)
     entry = Entry(
@@ -66,7 +67,10 @@ def commit(
         + sum(map(len, (*objects.values(), *copies.values()))),
         time_s=draft.time_s,
     )
-    history.workers.map_io(lambda key: draft.put(history.catalog, key, [objects[key]]), list(objects))
+    tasks: list[Callable[[], object]] = [partial(draft.put, history.catalog, k, [data]) for k, data in objects.items()]
+    if draft.base is not None:
+        tasks.append(partial(history.log.check_parent, entry))
+    history.workers.map_io(lambda task: task(), tasks)
     if not draft.snapshot:
         history.log.append(entry)
     elif entry.fingerprint == history.entry(entry.number).fingerprint:

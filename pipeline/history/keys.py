@@ -7,6 +7,7 @@ from refit.pipeline.errors import ConfigError
 ROOT = "_refit/"
 LOG, FLOORS, SNAPSHOTS, DATA = (f"{ROOT}{folder}/" for folder in ("log", "floor", "snapshots", "data"))
 INDEX = "model.safetensors.index.json"
+TEMPLATES = "additional_chat_templates"  # the only folder among a version's config and tokenizer files
 
 _NUMBERED = re.compile(r"(\d{12})\.json")
 _ATTEMPT = r"(\d{12})-[0-9a-f]{16}"
@@ -58,3 +59,7 @@ def version_name(version: object, uri: str) -> str:
             "not start with '.' or '_'."
         )
     return name
+
+
+def is_file_name(name: str) -> bool:
+    return "/" not in name.removeprefix(f"{TEMPLATES}/") and len(name.encode()) <= 255

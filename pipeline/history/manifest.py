@@ -17,7 +17,7 @@ from refit.pipeline.errors import FormatError, IntegrityError, RefitError, Weigh
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.geometry.placement import Placement
 from refit.pipeline.geometry.tiles import matrix
-from refit.pipeline.history.keys import is_name
+from refit.pipeline.history.keys import is_file_name, is_name
 from refit.pipeline.schema import Schema
 from refit.pipeline.store import check_key
 
@@ -174,10 +174,11 @@ def check_manifest(manifest: Manifest, where: str, error: type[RefitError]) -> M
     objects = [key for part in manifest.parts for key in part.objects]
     _check_keys([*objects, *files, *manifest.copies, *(own.key for own in refs)], where, error)
     for name in files:
-        if "/" in name or len(name.encode()) > 255:
+        if not is_file_name(name):
             raise error(f"{where} lists {name!r}, which is no plain file name.")
     for key in manifest.copies:
-        if key.count("/") != 1 or not is_name(key.partition("/")[0]):
+        folder, _, name = key.partition("/")
+        if not (is_name(folder) and name and is_file_name(name)):
             raise error(f"{where} lists {key!r}, which is no file in a version's folder.")
     return manifest
 

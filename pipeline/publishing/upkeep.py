@@ -24,7 +24,7 @@ from refit.pipeline.publishing.draft import Draft, Receipt
 from refit.pipeline.publishing.runner import Run, Values
 from refit.pipeline.session import Session
 from refit.pipeline.spool import Spool
-from refit.pipeline.workers import Workers
+from refit.pipeline.workers import Workers, submit
 
 log = logging.getLogger("refit")
 
@@ -141,17 +141,14 @@ class Upkeep:
         elif next(retention.starts(history, newest, leased := announcer.leased()), None) is not None:
             announcer.release(retention.clean(history, context.store, leased, checksums=context.checksums).floor)
 
-    def _start(self, what: str, task: Callable[[], None]) -> Future[None] | None:
+    def _start(self, what: str, task: Callable[[], None]) -> Future[None]:
         def logged() -> None:
             try:
                 task()
             except Exception as error:
                 log.warning("%s failed, and will be tried again after a later version: %s", what, error)
 
-        if self._thread:
-            return self._thread.submit(logged)
-        logged()
-        return None
+        return submit(self._thread, logged)
 
     def finish(self) -> bool:
         """Wait for what has been started; False if the deadline passed."""

@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from errno import EDQUOT, EFBIG, ENOSPC
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,6 +15,7 @@ import msgspec
 import xxhash
 
 from refit.pipeline.errors import ConfigError, ConflictError, FormatError, IntegrityError, RefitError, StoreError
+from refit.pipeline.history.keys import TEMPLATES
 from refit.stages.weights.documents import read_json
 
 logger = logging.getLogger(__name__)
@@ -37,9 +39,8 @@ def disk_errors(path: Path) -> Iterator[None]:
     except RefitError:
         raise
     except OSError as error:
-        raise StoreError(
-            f"Cannot update {path}: {error.strerror}. It needs room for two copies of the model."
-        ) from error
+        advice = " It needs room for two copies of the model." * (error.errno in (ENOSPC, EDQUOT, EFBIG))
+        raise StoreError(f"Cannot update {path}: {error.strerror}.{advice}") from error
 
 
 class FolderFiles:
@@ -95,6 +96,8 @@ class FolderFiles:
         for name in files:
             if not _is_plain(name) or name in (REPLACED, *_OTHER_FORMS) or name.endswith(".safetensors"):
                 raise IntegrityError(f"That version lists the file {name!r}, which is no config or tokenizer file.")
+            if "/" in name and (self.home / TEMPLATES).is_symlink():
+                raise ConfigError(f"{self.path / TEMPLATES} is a link to another folder. Remove it, or copy that here.")
         wanted = {name: xxhash.xxh3_128_hexdigest(data) for name, data in files.items()}
         known = self._state.hashes
         present = {name: self._hash(name) for name in {*wanted, *known} if _is_plain(name)}
@@ -110,6 +113,7 @@ class FolderFiles:
         if due or not self.was_pulled:  # recorded first, so that a restart knows them for ours
             self._record(known | {name: [*known.get(name, ())[-3:], wanted[name]] for name in due})
         for name in due:
+            (self.home / name).parent.mkdir(exist_ok=True)
             self._write(self.home / name, files[name])
         for name in known:
             if files and name not in files and present.get(name) in known[name]:
@@ -157,7 +161,7 @@ class FolderFiles:
         if source.is_dir():
             raise ConfigError(f"{source} is a folder, where the checkpoint needs a file. Choose another folder.")
         folder.mkdir(exist_ok=True)
-        places = (folder / f"{name}.{number}" for number in itertools.count(1))
+        places = (folder / f"{source.name}.{number}" for number in itertools.count(1))
         kept = next(place for place in places if not os.path.lexists(place))
         if source.is_symlink():
             kept.symlink_to(source.resolve())
@@ -188,6 +192,7 @@ class FolderFiles:
 
 
 def _is_plain(name: str) -> bool:
+    name = name.removeprefix(f"{TEMPLATES}/")
     return bool(name) and name.isprintable() and not name.startswith(".") and "/" not in name
 
 

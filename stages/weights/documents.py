@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from refit.pipeline.errors import ConfigError, IntegrityError
+from refit.pipeline.history.keys import TEMPLATES
 
 PATTERNS = (
     "config.json",
@@ -38,6 +39,7 @@ def read_documents(folder: Path) -> dict[str, bytes]:
         and path.name != "adapter_config.json"  # it would make from_pretrained look for adapters
         and path.suffix not in (".safetensors", ".bin", ".pt")
     }
+    files |= {f"{TEMPLATES}/{path.name}": _read(path) for path in sorted(folder.glob(f"{TEMPLATES}/[!.]*.jinja"))}
     configs = [
         parse_json(files[name], folder / name) for name in ("config.json", "tokenizer_config.json") if name in files
     ]

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from refit.pipeline.errors import ConfigError, StoreError
+from refit.pipeline.history.keys import TEMPLATES
 from refit.stages.weights.documents import PATTERNS
 
 _HUB_ID = re.compile(r"(?P<id>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
@@ -62,12 +63,14 @@ def _download(model: str, revision: str | None, weights: bool) -> Path:
             f"{model!r} is not a local path. To read it from the hub: pip install huggingface-hub"
         ) from None
 
-    def fetch(*patterns: str) -> Path:
-        skipped = ["*/*", "consolidated*"]  # other formats of the same weights
-        return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns), ignore_patterns=skipped))
+    def fetch(*patterns: str, skip: tuple[str, ...] = ("*/*", "consolidated*")) -> Path:
+        """What is skipped are other formats of the same weights."""
+        return Path(snapshot_download(model, revision=revision, allow_patterns=[*patterns], ignore_patterns=[*skip]))
 
     try:
         folder = fetch(*PATTERNS, "*.py", *(("*.safetensors", "*.safetensors.index.json") if weights else ()))
+        if (folder / "chat_template.jinja").exists():
+            fetch(f"{TEMPLATES}/*.jinja", skip=())
         if weights and not any(folder.glob("*.safetensors")):
             fetch("pytorch_model*.bin", "pytorch_model.bin.index.json")
     except Exception as error:  # the hub's client raises its own, httpx's and the system's

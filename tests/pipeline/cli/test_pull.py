@@ -211,3 +211,24 @@ def test_a_tie_that_no_loader_would_make_again_is_written_out(tmp_path):
         )
     assert main(["pull", f"uri={tmp_path / 'run'}", f"out={tmp_path / 'out'}"]) == 0
     assert sorted(load_file(tmp_path / "out/model.safetensors")) == ["embed.weight", "layers.0.w", "layers.1.w"]
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_named_chat_templates_travel(tmp_path, uri, out, pull, graph):
+    name, source = "additional_chat_templates/tool_use.jinja", save(tmp_path / "source", 1)
+    (source / name).parent.mkdir()
+    for text in ("with tools", "with other tools"):
+        (source / name).write_text(text)
+        ok("publish", f"uri={uri}", f"graph={graph}", f"checkpoint={source}")
+        pull()
+        assert (out / name).read_text() == text
+    assert graph == "sparse_delta" or (uri / "v1" / name).read_text() == "with tools"
+    ok("verify", f"uri={uri}")
+
+
+@pytest.mark.parametrize("inner", ["v1", "_refit/log"])
+def test_a_part_of_the_history_is_refused_as_the_folder(uri, inner):
+    publish(uri, [1, 2], "graph=full")
+    before = tree(uri)
+    assert "a part of the history" in fails("pull", f"uri={uri}", f"out={uri / inner}")
+    assert tree(uri) == before

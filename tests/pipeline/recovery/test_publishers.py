@@ -1,11 +1,14 @@
 """Publishers that crash, restart, race, or publish in the background."""
 
 import itertools
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import pytest
+import torch
 
 import refit
 from tests.faults import Faults
@@ -182,3 +185,33 @@ def test_a_step_waits_for_a_stuck_publish_async_only_until_the_deadline(world):
     go.set()
     future.result(60)
     assert publisher.publish(world.weights).version == "v2"
+
+
+def test_a_history_that_is_moved_away_is_noticed_and_begun_again(tmp_path):
+    uri, weights = f"uri={tmp_path / 'run'}", model()
+    with refit.publisher(uri) as publisher:
+        publisher.publish(weights)
+        (tmp_path / "run").rename(tmp_path / "archived")
+        with pytest.raises(refit.ConflictError, match="v1 is no longer in"):
+            publisher.publish(step(weights))
+        assert publisher.publish(weights).base is None
+    with refit.subscriber(target := model(1), uri) as subscriber:
+        subscriber.sync()
+    assert_same_bits(target, weights)
+
+
+def test_a_program_that_ends_without_close_finishes_its_last_version(moto_uri):
+    program = f"""if True:
+        import refit, threading, torch
+        class Late(refit.Stage):
+            def __call__(self, records: list[refit.Record]) -> None:
+                threading.main_thread().join(60)
+        graph = refit.graph()
+        graph = refit.Graph(late=Late(), **graph.stages)
+        publisher = refit.publisher("uri={moto_uri}", "store.part_bytes=5242880", "retention.keep=2", graph=graph)
+        publisher.publish_async({{"w": torch.randn(4 << 20)}})
+    """
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=200)
+    assert (ended.returncode, ended.stderr) == (0, "")
+    with refit.subscriber({"w": torch.zeros(4 << 20)}, f"uri={moto_uri}") as subscriber:
+        assert subscriber.sync().version == "v1"
