@@ -1,6 +1,8 @@
 """Tensors that are already on this machine, such as the seed, as a feed."""
 
-from collections.abc import Callable, Sequence
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -78,12 +80,29 @@ def seed_shards(capture: Callable[[object], Captured], context: Context, schema:
     for alias, name in captured.ties.items():
         if alias in schema.names and alias not in present and name not in other:
             shards += [shard._replace(name=alias) for shard in shards if shard.name == name]
+    shards += _untied_heads(shards, schema, captured.files)
     if lenient:
         shards = [_as_published(shard, schema) for shard in shards if shard.name in schema.index]
+    else:  # a model knows which of its tensors a cast must leave; a checkpoint does not
+        shards = [shard._replace(dtype=None) if _is_as_published(shard, schema) else shard for shard in shards]
     found, _ = combine([Claim.of(list(map(box_of, shards)), {})])
     if problems := found.differences(schema):
         raise WeightsError(f"The seed {context.seed} is not this model: in it, {listed(problems)}.")
     return shards
+
+
+def _untied_heads(shards: Sequence[Shard], schema: Schema, files: Mapping[str, bytes]) -> list[Shard]:
+    """An adapter on the head or the embedding parts the two, of which the base checkpoint stores only one."""
+    present = {shard.name for shard in shards}
+    heads = [name for name in schema.names if name.endswith("lm_head.weight") and name not in present]
+    if not heads or "config.json" not in files or not json.loads(files["config.json"]).get("tie_word_embeddings", True):
+        return []
+    embeddings = [shard for shard in shards if re.search(r"(embed_tokens|wte|word_embeddings)\.weight$", shard.name)]
+    return [embeddings[0]._replace(name=name) for name in heads] if len(embeddings) == 1 else []
+
+
+def _is_as_published(shard: Shard, schema: Schema) -> bool:
+    return shard.name in schema.index and shard.tensor.dtype == DTYPES[schema.dtypes[schema.index[shard.name]]]
 
 
 def _as_published(shard: Shard, schema: Schema) -> Shard:

@@ -22,7 +22,7 @@ _PLANS = 3
 def misfit(version: str, uri: str, problems: Sequence[str]) -> WeightsError:
     return WeightsError(
         f"install: {version} in {uri} does not fit this model: {listed(problems)}. Nothing was written. "
-        "Check that trainer and generator load the same model, in the same dtype (see capture.dtype)."
+        "Check that trainer and generator load the same model, in the same dtype (see capture.dtype and capture.keep)."
     )
 
 

@@ -107,7 +107,8 @@ class Stager:
         def decide(ranks: list[tuple[np.ndarray | None, int, int]]) -> tuple[int, int]:
             shares = [share for share, _, _ in ranks if share is not None]
             if len(shares) == len(ranks):
-                prove(site, request.target, shares, request.history.uri)
+                seed = f", with seed={request.context.seed}," if request.context.seed else ""
+                prove(site, request.target, shares, request.history.uri + seed)
             return sum(rank[1] for rank in ranks), sum(rank[2] for rank in ranks)
 
         try:
@@ -123,7 +124,8 @@ def _summary(failures: Sequence[RefitError], target: Version) -> RefitError:
     """The first failure's kind, with every distinct cause."""
     if not failures:
         return StoreError(f"install: the transfer stage has no way to {target.entry.version}. Nothing was written.")
-    causes = " Then: ".join(list(dict.fromkeys(map(str, failures)))[:3])
+    told = [failure for failure in failures if not vars(failure).get("no_other_route")] or failures
+    causes = " Then: ".join(list(dict.fromkeys(map(str, told)))[:3])
     error = type(failures[0])(f"{causes} Nothing was written.")
     error.__cause__ = failures[0].__cause__
     return error

@@ -1,8 +1,8 @@
 """Weights as they are, with an optional selection and cast."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cached_property, partial
 from itertools import chain
 
 import torch
@@ -53,7 +53,8 @@ class Capture(Stage):
 
     def __call__(self, weights: object) -> Captured:
         source = self._read(weights)
-        shards = self._prepared(source.shards)
+        prepared = partial(self._prepared, source.exact(self.dtype) if self.dtype else ())
+        shards = prepared(source.shards)
         if source.shards and not shards and source.later is None and not _distributed():
             raise WeightsError(
                 f"capture.include={self.include} and capture.exclude={self.exclude} leave no tensor. A pattern must "
@@ -66,13 +67,13 @@ class Capture(Stage):
         if source.later is None:
             return Captured([shards], ties, files)
         # The core copies a bucket of an iterator whole, so what is steady goes one tensor at a time.
-        buckets: Iterator[list[Shard]] = chain(([shard] for shard in shards), map(self._prepared, source.later))
+        buckets: Iterator[list[Shard]] = chain(([shard] for shard in shards), map(prepared, source.later))
         return Captured(filter(None, buckets), ties, files)
 
     def _read(self, weights: object) -> Source:
         return read(weights)
 
-    def _prepared(self, shards: list[Shard]) -> list[Shard]:
+    def _prepared(self, exact: Collection[str], shards: list[Shard]) -> list[Shard]:
         include, exclude, keep, dtype = self.include, self.exclude, self.keep, self.dtype
         if include:
             shards = [shard for shard in shards if include[shard[0]]]
@@ -83,7 +84,7 @@ class Capture(Stage):
         others = _FLOATS.keys() - {dtype}
         return [
             Shard(name, tensor, shape, offset, dtype)
-            if own is None and tensor.dtype in others and not keep[name] and not name.endswith(_SCALES)
+            if own is None and tensor.dtype in others and not (keep[name] or name in exact or name.endswith(_SCALES))
             else shard
             for shard in shards
             for name, tensor, shape, offset, own in (shard,)

@@ -14,6 +14,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import torch
+
 from refit.pipeline.errors import WeightsError
 from refit.pipeline.schema import Schema, listed
 from refit.pipeline.shard import Shard
@@ -104,6 +106,16 @@ def loaded_links(model: Any, tensors: Mapping[str, Any], schema: Schema) -> tupl
 def declared_ties(model: Any) -> Mapping[str, str]:
     """The parameters that the config ties to another, which checkpoints leave out."""
     return getattr(model, "all_tied_weights_keys", None) or {}
+
+
+def kept_in_float32(model: Any, links: Mapping[str, list[Link]], dtype: torch.dtype) -> set[str]:
+    """The checkpoint names that `from_pretrained(dtype=dtype)` would not narrow, such as a router's bias."""
+    patterns = [
+        *(getattr(model, "_keep_in_fp32_modules_strict", None) or () if dtype.itemsize == 2 else ()),
+        *(getattr(model, "_keep_in_fp32_modules", None) or () if dtype == torch.float16 else ()),
+    ]
+    search = re.compile("|".join(patterns).replace("*", ".*")).search
+    return {link.name for name in filter(search, links) for link in links[name]} if patterns else set()
 
 
 def config_files(model: Any, dtype: str, untied: bool) -> dict[str, bytes]:

@@ -1,8 +1,9 @@
 """Everything that `publish` takes, read into shards under checkpoint names."""
 
 import os
-from collections.abc import Collection, ItemsView, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, ItemsView, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any
@@ -33,6 +34,7 @@ class Source:
     later: Iterator[list[Shard]] | None = None  # buckets that are each good only until the next is asked for
     files: Mapping[str, bytes] = field(default_factory=dict)
     aliases: Collection[str] | None = ()  # names to drop first from a tie; None where shared memory is no tie
+    exact: Callable[[torch.dtype], Collection[str]] = lambda dtype: ()  # names that a cast to `dtype` must leave
 
 
 def read(weights: object) -> Source:
@@ -138,7 +140,8 @@ def _from_module(module: nn.Module) -> Source:
     )
     dtype = next(floats, None) or (held[0].tensor.dtype if held else torch.float32)
     files = _tokenizer(model) | pretrained.config_files(model, str(dtype).removeprefix("torch."), untied)
-    return Source(held, later if adapted else None, files, {link.name for alias in declared for link in links[alias]})
+    aliases = {link.name for alias in declared for link in links[alias]}
+    return Source(held, later if adapted else None, files, aliases, partial(pretrained.kept_in_float32, model, links))
 
 
 def _same(name: str, first: object, second: object) -> bool:

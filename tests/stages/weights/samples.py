@@ -21,6 +21,7 @@ _KINDS = {
     "qwen3_moe": _DENSE | {"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
     "qwen2_moe": _DENSE
     | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": True},
+    "deepseek_v3": {"intermediate_size": 24, "num_key_value_heads": 4},
     "gpt2": {"n_positions": 16},
     "gpt_neox": {"intermediate_size": 24},
 }

@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 
+import refit
 from refit.pipeline.errors import WeightsError
 from refit.stages.capture import Capture
 from refit.stages.engines.module import as_engine
@@ -74,3 +75,23 @@ def test_a_learned_prompt_is_refused():
 def test_a_generator_with_active_adapters_is_refused():
     with pytest.raises(WeightsError, match="active PEFT adapters"):
         as_engine(adapted(*METHODS["lora"])).shards(schema_of(tiny().state_dict()))
+
+
+def test_a_tied_base_is_the_seed_of_a_model_whose_adapter_parts_the_tie(tmp_path):
+    tiny(tie_word_embeddings=True).save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=2, target_modules=ATTENTION, modules_to_save=["lm_head"])
+    model, generator = adapted("llama", config, tie_word_embeddings=True), tiny(seed=1, tie_word_embeddings=False)
+    settings = [f"uri={tmp_path / 'run'}", f"seed={tmp_path / 'base'}"]
+    with refit.publisher(*settings) as publisher, refit.subscriber(generator, *settings) as subscriber:
+        assert publisher.publish(model).base == "v0"
+        subscriber.sync()
+    assert torch.equal(logits(generator), logits(model.merge_and_unload()))
+
+
+def test_adapters_that_are_turned_on_later_are_refused_too():
+    model, schema = adapted(*METHODS["lora"]), schema_of(tiny().state_dict())
+    engine = as_engine(model)
+    with model.disable_adapter():
+        assert engine.shards(schema)
+    with pytest.raises(WeightsError, match="active PEFT adapters"):
+        engine.shards(schema)

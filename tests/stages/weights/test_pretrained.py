@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+import refit
 from refit.pipeline.errors import WeightsError
 from refit.stages.capture import Capture
 from refit.stages.engines.module import as_engine
@@ -60,3 +61,18 @@ def test_the_tokenizer_beside_a_loaded_model_travels(tmp_path):
     files = Capture(dtype="bfloat16")(AutoModelForCausalLM.from_pretrained(tmp_path)).files
     assert set(files) == {"config.json", "generation_config.json", "tokenizer.json"}
     assert json.loads(files["config.json"])["dtype"] == "bfloat16"
+
+
+def test_a_cast_leaves_what_from_pretrained_keeps_in_float32(tmp_path):
+    experts = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2}
+    sizes = {"moe_intermediate_size": 8, "kv_lora_rank": 8, "q_lora_rank": 8, "first_k_dense_replace": 1}
+    model = tiny("deepseek_v3", **experts, **sizes)
+    model.model.layers[1].mlp.gate.e_score_correction_bias += 4.001
+    model.save_pretrained(tmp_path / "seed")
+    generator = AutoModelForCausalLM.from_pretrained(tmp_path / "seed", dtype=torch.bfloat16)
+    expected, settings = bits(generator), [f"uri={tmp_path / 'run'}", f"seed={tmp_path / 'seed'}"]
+    with refit.publisher(*settings, "capture.dtype=bfloat16") as publisher:
+        assert publisher.publish(model).changed_bytes == 0
+    with refit.subscriber(generator, *settings) as subscriber:
+        assert subscriber.sync().changed_bytes == 0
+    assert bits(generator) == expected
