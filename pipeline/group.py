@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -32,6 +33,8 @@ class Group:
         self.timeout_s = 300.0
         self._channels: Counter[str] = Counter()
         self._round = self._tidied = 0
+        self._met = self._missed = False  # whether any round had a result; whether one passed its deadline
+        self._abandon: Callable[[], None] | None = None
         self._parts: list[tuple[int, str]] = []  # round and key, of this rank's large values
 
     @staticmethod
@@ -49,12 +52,28 @@ class Group:
         return Group(store, group.rank(), group.size())._open(name, timeout_s)
 
     def _open(self, name: str, timeout_s: float) -> "Group":
-        """Counted in the store, because its keys can outlive this object and this process."""
+        """Counted in the store, because its keys can outlive this object and this process.
+
+        A number that some rank has given up on is skipped, so ranks that opened unequally often get back in step.
+        """
+        if self.size == 1:
+            return self.channel(name, timeout_s)
         try:
-            count = self._kv.add(f"refit/{name}/opened/{self.rank}", 1) if self.size > 1 else 0
+            while True:
+                count = self._kv.add(f"refit/{name}/opened/{self.rank}", 1)
+                if not self._kv.check([mark := f"refit/{name}/abandoned/{count}"]):
+                    break
         except RuntimeError as error:
             raise StoreError(f"{name}: lost contact with the other ranks: {error}") from error
-        return self.channel(f"{name}{count}", timeout_s)
+        channel = self.channel(f"{name}{count}", timeout_s)
+        channel._abandon = partial(self._kv.set, mark, "1")
+        return channel
+
+    def close(self) -> None:
+        """If the others never came, they should not look for this rank here."""
+        if self._abandon and self._missed and not self._met:
+            with contextlib.suppress(RuntimeError):
+                self._abandon()
 
     def channel(self, name: str, timeout_s: float | None = None) -> "Group":
         """The same ranks with an order of calls of their own, as each thread needs."""
@@ -92,8 +111,10 @@ class Group:
         except RuntimeError as error:  # torch's errors, when the process with the store has gone
             raise StoreError(f"{what}: lost contact with the other ranks: {error}") from own or error
         if not isinstance(verdict, _Failure):
+            self._met = True
             self._tidy()
             return verdict
+        self._missed |= isinstance(verdict.error, DeadlineError)
         if own is not None and not isinstance(own, RefitError):
             raise own
         raise verdict.error from own

@@ -35,6 +35,8 @@ def open_context(
     if type(timeout_s) not in (int, float) or not 0 < timeout_s < math.inf:
         raise ConfigError(f"config: timeout_s is {timeout_s!r}; it must be a finite number of seconds above 0.")
     timeout_s = min(timeout_s, 1e9)  # thirty years; locks overflow soon after
+    group = Group.of(group, role, timeout_s)  # first, so that a rank which fails below stays in step with the others
+    resources.callback(group.close)
     count = default_count() if settings["workers"] is None else _whole(settings, "workers", 0, 1024)
     memory_bytes = _whole(settings, "memory_bytes", MIN_CHUNK_BYTES * _CHUNKS_IN_BUDGET, 1 << 60)
     chunk_bytes = min(
@@ -69,7 +71,7 @@ def open_context(
         name=str(settings["name"] or f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"),
         seed=settings["seed"] and str(settings["seed"]),
         timeout_s=timeout_s,
-        group=Group.of(group, role, timeout_s),
+        group=group,
         workers=workers,
         chunk_bytes=chunk_bytes,
         memory_bytes=memory_bytes,

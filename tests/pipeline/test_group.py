@@ -106,3 +106,17 @@ def test_ranks_stay_in_step_after_one_fails_to_stage_and_when_they_open_again_on
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(work, range(2))) == [["v1", None, "v2"]] * 2
         assert list(pool.map(work, range(2))) == [["v3", None, "v4"]] * 2
+
+
+def test_ranks_get_back_in_step_after_one_published_by_itself(tmp_path):
+    store = HashStore()
+
+    def publish(rank, timeout_s):
+        group = refit.Group(store, rank, 2)
+        with refit.publisher(f"uri={tmp_path}", f"timeout_s={timeout_s}", group=group) as publisher:
+            return publisher.publish({"w": torch.ones(4)}).version
+
+    with pytest.raises(refit.DeadlineError):
+        publish(0, 0.2)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(publish, range(2), [30, 30])) == ["v1", "v1"]
