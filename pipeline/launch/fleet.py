@@ -1,5 +1,6 @@
 """A mesh of generators that follow one history."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from refit.pipeline.errors import ConfigError, DeadlineError, InstallError, StoreError
+from refit.pipeline.errors import ConfigError, DeadlineError, InstallError, MissingError, StoreError
 from refit.pipeline.launch.futures import Futures, mapped
 from refit.pipeline.launch.generator import Generator
 from refit.pipeline.launch.launcher import Launcher
@@ -20,6 +21,8 @@ from refit.pipeline.schema import listed
 
 if TYPE_CHECKING:
     from refit.pipeline.subscribing.subscriber import Subscriber
+
+log = logging.getLogger("refit")
 
 
 @dataclass(frozen=True)
@@ -121,8 +124,10 @@ class Fleet(Mesh):
                     break
             try:
                 self._catch_up(replica, progress.version)
-            except (StoreError, DeadlineError):
-                if begun == progress.begun:  # otherwise that version may be gone only because there is a newer goal
+            except (StoreError, DeadlineError) as error:
+                if isinstance(error, MissingError) and not progress.begun:  # it went with an earlier trainer's memory
+                    log.warning("%s will take calls after the first refit: %s", replica.name, error)
+                elif begun == progress.begun:  # otherwise that version may be gone only because there is a newer goal
                     raise
             with self._lock:
                 if begun == progress.begun:

@@ -6,12 +6,15 @@ import sys
 import time
 
 import pytest
+import torch
 
+import refit
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.launch.errors import LostError, WorkerError
 from refit.pipeline.launch.local import LocalLauncher
 from refit.pipeline.launch.mesh import Mesh
 from refit.pipeline.launch.replica import Supervision
+from refit.stages.control.server import Server
 from tests.pipeline.launch.contract import FleetContract, gone
 from tests.pipeline.launch.workers import until
 
@@ -67,3 +70,14 @@ def test_ranks_run_a_scripts_own_functions_and_end_with_a_killed_driver(tmp_path
 def test_what_cannot_be_sent_is_refused_before_anything_starts(tmp_path):
     with (tmp_path / "log").open("w") as log, pytest.raises(ConfigError, match="inside the factory"):
         Mesh(LocalLauncher(), lambda place: log)
+
+
+def test_a_fleet_opens_on_a_history_whose_weights_went_with_their_trainer():
+    with Server() as server:
+        settings = ["graph=nixl", "run=restarted", f"control.address={server.address}"]
+        with refit.publisher(*settings) as publisher:
+            publisher.publish({"w": torch.ones(4)})
+        with refit.fleet(lambda _: {"w": torch.zeros(4)}, *settings) as fleet, refit.publisher(*settings) as publisher:
+            assert isinstance(fleet.call(len).exception(60), refit.NotReadyError)
+            fleet.refit(publisher.publish({"w": torch.ones(4) * 2}).version).result(60)
+            assert [served.value for served in fleet.call(lambda own: own["w"].sum()).result(60).values()] == [8]
