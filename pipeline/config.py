@@ -132,7 +132,12 @@ def _explaining(overrides: Sequence[str] = ()) -> Iterator[None]:
 def instantiate(node: Any, **arguments: Any) -> Any:
     """Build the object that a node with a `_target_` describes."""
     with _explaining():
-        return hydra.utils.instantiate(node, **arguments, _convert_="all")
+        built = hydra.utils.instantiate(node, **arguments, _convert_="all")
+        kind = built.func if isinstance(built, partial) else type(built)
+        for key, annotation in getattr(kind.__init__, "__annotations__", {}).items():
+            if annotation is bool and not isinstance(node.get(key, False), bool):  # "no" would count as true
+                raise ConfigError(f"config: {node._get_full_key(key)} is {node[key]!r}; it must be true or false.")
+        return built
 
 
 def _plain(config: DictConfig, key: str) -> Any:

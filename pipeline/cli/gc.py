@@ -24,7 +24,9 @@ def run(config: DictConfig) -> None:
         cleaned = retention.clean(history, store, session.announcer.leased(), dry_run, checksums=checksums)
         newest = history.newest()
         if newest is None and not cleaned.objects and not cleaned.debris:
-            raise MissingError(f"Nothing is published in {history.uri}. Check the uri.")
+            raise MissingError(
+                f"Nothing is published in {history.uri} by Refit, and gc leaves all else. Check the uri."
+            )
         if not dry_run:
             session.announcer.release(cleaned.floor)
         print(

@@ -4,11 +4,12 @@ import argparse
 import difflib
 import io
 import itertools
+import logging
 import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -82,7 +83,10 @@ def _choices(override: str, multirun: bool) -> list[str]:
     (quoted,) = quote([override])
     if quoted != override:  # text, taken as typed: only --multirun makes its commas a sweep
         whole = not multirun or _is_secret(key, value) or os.path.exists(os.path.expanduser(value))
-        return [quoted] if whole else quote([f"{key}={own.strip()}" for own in value.split(",")])
+        if whole:
+            return [quoted]
+        counted = value.startswith("range(") and [own.partition("=")[2] for own in _choices(f"n={value}", True)]
+        return quote([f"{key}={own.strip()}" for own in (value.split(",") if counted is False else counted)])
     try:
         parsed = OverridesParser.create(GlobalHydra.instance().config_loader()).parse_overrides([override])[0]
     except HydraException:
@@ -107,9 +111,14 @@ def _compose(flags: argparse.Namespace, overrides: Sequence[str]) -> DictConfig:
         if unknown is None or "Did you mean to override" in str(error):
             raise
     known = hydra.compose(flags.config_name, searching([f"command={flags.command}"], flags.config_dir))
-    close = difflib.get_close_matches(unknown[1], [key for key, _ in _walk(known)], 1, 0.7)
+    every = [key for key, _ in _walk(known)]
+    close = [key for key in every if key.endswith(f".{unknown[1]}")] or difflib.get_close_matches(
+        unknown[1], every, 1, 0.7
+    )
     hint = (
-        f"Did you mean {close[0]}?" if close else f"See `refit {flags.command} --cfg job`; +{unknown[1]}= adds a key."
+        f"Did you mean {' or '.join(close[:3])}?"
+        if close
+        else f"See `refit {flags.command} --cfg job`; +{unknown[1]}= adds a key."
     )
     raise ConfigError(f"config: `refit {flags.command}` has no key {unknown[1]}. {hint}")
 
@@ -148,7 +157,10 @@ def _show_info(flags: argparse.Namespace, job: DictConfig, secrets: set[str]) ->
     overrides = [*job.hydra.overrides.hydra, *_hidden(job.hydra.overrides.task)]
     composer = GlobalHydra.instance().hydra
     assert composer is not None
-    with redirect_stdout(io.StringIO()) as captured:
+    root = logging.getLogger()
+    with redirect_stdout(io.StringIO()) as captured, ExitStack() as stack:
+        stack.callback(setattr, root, "handlers", root.handlers[:])  # Hydra prints through the root logger
+        stack.callback(root.setLevel, root.level)
         composer.show_info(flags.info, flags.config_name, overrides)
     text = captured.getvalue()
     for secret in secrets:

@@ -68,7 +68,8 @@ def _check(flags: argparse.Namespace, unknown: Sequence[str]) -> None:
     commands = manual.commands()
     if unknown:
         flag = unknown[0].partition("=")[0]
-        raise ConfigError(f"There is no flag {flag}. Settings are written key=value, as in {flag.lstrip('-')}=VALUE.")
+        key = flag.lstrip("-").replace("-", "_")
+        raise ConfigError(f"There is no flag {flag}. Settings are written key=value, as in {key}=VALUE.")
     if flags.command not in commands:
         close = difflib.get_close_matches(flags.command, commands, 1)
         hint = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(commands)}."

@@ -66,3 +66,15 @@ def test_a_misspelt_key_in_a_users_file_is_refused(tmp_path):
     (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\nretention:\n  kep: 5\n")
     with pytest.raises(refit.ConfigError, match=r"Did you mean retention\.keep"):
         refit.graph(f"hydra.searchpath=[{tmp_path}]", "experiment=mine")
+
+
+@pytest.mark.parametrize("key", ["install.check_base", "install.check_result", "transfer.serve"])
+def test_a_word_is_no_truth_value(key):
+    with pytest.raises(refit.ConfigError, match=f"{key} is 'no'; it must be true or false"):
+        refit.graph("graph=nixl", f"{key}=no")
+
+
+@pytest.mark.parametrize("uri", ["None", "s3:/bucket/run"])
+def test_a_mangled_uri_is_not_taken_for_a_folder(uri):
+    with pytest.raises(refit.ConfigError, match="looks like a mistake"):
+        refit.publisher(f"uri={uri}")

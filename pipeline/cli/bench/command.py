@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from refit.pipeline.cli.bench import results, summary
 from refit.pipeline.cli.bench.contender import Figures
-from refit.pipeline.cli.terminal import plain
+from refit.pipeline.cli.terminal import count, plain
 from refit.pipeline.errors import ConfigError
 
 # Each suite's function, in refit.pipeline.cli. One that has a `config` parameter gets the job's.
@@ -32,7 +32,7 @@ def bench(config: DictConfig) -> None:
     rows = measure(**arguments)
     results.save([{"config": results.described(config)} | row for row in rows], path)
     print({"steps": summary.of_steps, "ranks": summary.of_ranks}.get(config.suite, summary.of_rows)(rows))
-    print(f"\nSaved {len(rows)} rows to {plain(path)}.")
+    print(f"\nSaved {count(len(rows), 'row')} to {plain(path)}.")
 
 
 def _arguments(measure: Callable[..., list[Figures]], config: DictConfig) -> dict[str, Any]:

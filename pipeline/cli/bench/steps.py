@@ -6,7 +6,7 @@ import secrets
 import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import fields
 
 import torch
@@ -22,8 +22,10 @@ from refit.pipeline.config import build_graph, compose, instantiate, needs_uri, 
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.launch.opening import anchor_paths
 from refit.pipeline.launch.shape import check_count
+from refit.pipeline.store import Store
 from refit.pipeline.workers import default_count
 from refit.stages.announce import GrpcAnnounce
+from refit.stages.stores.directory import DirectoryStore
 
 _PRIMER = Workload(size=8e6, tensors=4)  # loads the kernels and clients, whose memory no model's size explains
 
@@ -51,7 +53,7 @@ def scratch(name: str, config: DictConfig) -> Iterator[Refit]:
             open_store(config).close()  # a bad uri is refused under its own name
             config.uri = f"{config.uri.rstrip('/')}/{own}".replace("${", "\\${")
             store = stack.enter_context(closing(open_store(config)))
-            stack.callback(lambda: store.delete([listed.key for listed in store.list("")]))
+            stack.callback(_remove, store)
         elif needs_uri(config):
             config.uri = stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-bench-"))
         logged = needs_uri(config) and not str(config.uri).startswith("mooncake://")
@@ -62,6 +64,13 @@ def scratch(name: str, config: DictConfig) -> Iterator[Refit]:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")  # all ranks are here, and NIXL has no authentication
         config.run = own
         yield Refit(name, config)
+
+
+def _remove(store: Store) -> None:
+    store.delete([listed.key for listed in store.list("")])
+    if isinstance(store, DirectoryStore):
+        with suppress(OSError):
+            os.rmdir(store.path)
 
 
 def _measure(config: DictConfig, configs: dict[str, DictConfig], trainers: int, tensor_parallel: int) -> list[Figures]:

@@ -1,3 +1,4 @@
+import logging
 import os
 import pty
 import subprocess
@@ -109,6 +110,17 @@ def test_multirun_sweeps_over_paths_and_a_recipes_parameters(tmp_path):
     arguments = ["experiment=mine", "workers=5", "uri=a=1,b", "name=${uri}-${timeout_s}-${workers}"]
     shown = ok("graph", "-m", "-cd", tmp_path, *arguments, "--cfg", "job", "-p", "name")
     assert shown.split() == ["a=1-1-5", "a=1-2-5", "b-1-5", "b-2-5"]
+
+
+def test_a_range_sweeps_a_text_key_too():
+    assert ok("publish", "-m", "version=range(1,4)", "--cfg", "job", "-p", "version").split() == ["1", "2", "3"]
+
+
+def test_info_leaves_the_root_logger_as_it_was():
+    root = logging.getLogger()
+    before = root.level, root.handlers[:]
+    assert "sparse_delta" in ok("graph", "--info", "defaults")
+    assert (root.level, root.handlers) == before
 
 
 def test_graph_names_each_stage_and_draws_them(tmp_path):

@@ -29,6 +29,7 @@ def test_a_sweep_saves_one_table_with_its_configs_and_leaves_the_store_as_it_was
     assert "hunter" not in out + repr(rows)
     assert out.count("each checked bit for bit") == 2
     assert tree(tmp_path / "store") == {"theirs": b"kept"}
+    assert [path.name for path in (tmp_path / "store").iterdir()] == ["theirs"]
 
 
 def test_a_password_in_a_url_is_not_saved():
