@@ -173,8 +173,12 @@ class ServedEngine(Engine):
             self.host.reload(iter(every.items()))
             self._loaded = every
 
-        def needs(name: str, _: object) -> bool | tuple[slice, ...]:
-            return needed.get(name) or needed.get(schema.ties.get(name, name), False)
+        traced = bool(self._copies)
+
+        def needs(name: str, shape: tuple[int, ...]) -> bool | tuple[slice, ...]:
+            """A loader that copies none of a tensor must still see it: it may then zero this rank's padding."""
+            none = (slice(0, 0),) if traced and shape else False
+            return needed.get(name) or needed.get(schema.ties.get(name, name), none)
 
         return MirrorEngine(load, needs=needs, companions=lambda _: "all", initial=None if self._moved_on else saved)
 

@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import refit
 from refit.pipeline.errors import InstallError, WeightsError
@@ -153,3 +156,24 @@ def test_an_undo_never_passes_off_the_start_up_checkpoint_as_what_was_served(run
         with pytest.raises(InstallError, match="out of service"):
             subscriber.sync()
     assert not engine.whole
+
+
+def test_a_dummy_start_has_the_padding_zeroed_that_no_element_is_copied_to(tmp_path):
+    class Padded(torch.nn.Module):
+        """A rank past the last real head: its loader only zeroes what it has of `heads`."""
+
+        def __init__(self):
+            super().__init__()
+            self.norm, self.heads = (torch.nn.Parameter(torch.full((4,), 7.0), False) for _ in range(2))
+
+        def load_weights(self, pairs):
+            for name, tensor in pairs:
+                self.norm.copy_(tensor) if name == "norm" else self.heads.zero_()
+
+    saved, model = {"norm": torch.ones(4), "heads": torch.ones(4)}, Padded()
+    save_file(saved, tmp_path / "model.safetensors")
+    host = SimpleNamespace(model=model, checkpoint=tmp_path, transforms=None, reload=model.load_weights)
+    uri = f"uri={tmp_path / 'run'}"
+    with refit.publisher(uri) as publisher, refit.subscriber(ServedEngine(host), uri) as subscriber:
+        subscriber.sync(publisher.publish(saved | {"norm": torch.ones(4) * 2}).version)
+    assert (model.norm.tolist(), model.heads.tolist()) == ([2] * 4, [0] * 4)
