@@ -39,7 +39,7 @@ wheel-check: $(VENV)/.dev  ## install from a wheel and from a git URL, and run o
 	"$(BIN)/pytest" tests/installed.py $(ARGS)
 
 bench: $(VENV)/.dev  ## measure beside the alternatives, and draw the charts
-	bash tests/peers/bench.sh "$(abspath $(VENV))" $(ARGS)
+	bash tests/tools/bench.sh "$(abspath $(VENV))" $(ARGS)
 
 # pip installs torch, so that the build which this machine's pip settings choose is the one used.
 $(VENV)/.torch: constraints.txt

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from refit.pipeline.config import build_graph, compose, instantiate, open_publisher, open_store, open_subscriber
+from refit.pipeline.config.build import build_graph, open_publisher, open_store, open_subscriber
+from refit.pipeline.config.compose import compose, instantiate
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.graph import Graph
+from refit.pipeline.graph.graph import Graph
 from refit.pipeline.publishing.publisher import Publisher
 from refit.pipeline.subscribing.subscriber import Subscriber
 

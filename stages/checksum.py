@@ -4,13 +4,13 @@ import zlib
 
 import xxhash
 
-from refit.pipeline.chunk import Adler32Sums, Chunk, Sums
+from refit.pipeline.contracts.slots import Checksummer
 from refit.pipeline.geometry.tiles import TENSOR
+from refit.pipeline.history.draft import Draft
 from refit.pipeline.memory.bits import to_host
+from refit.pipeline.memory.chunk import Adler32Sums, Chunk, Sums
 from refit.pipeline.memory.digest import digest_pieces, digest_spans
 from refit.pipeline.memory.scattered import Scattered
-from refit.pipeline.publishing.draft import Draft
-from refit.pipeline.roles import Checksummer
 from refit.pipeline.store import Buffer
 
 

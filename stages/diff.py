@@ -1,9 +1,9 @@
 """The diff stage: how a chunk differs from its base. Bits are compared, never floats, so NaN and -0.0 are exact."""
 
-from refit.pipeline.chunk import Chunk, Delta, Op, Whole, XorDelta
+from refit.pipeline.contracts.stage import Stage
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.memory.bits import Bits, to_host
-from refit.pipeline.stage import Stage
+from refit.pipeline.memory.chunk import Chunk, Delta, Op, Whole, XorDelta
 from refit.stages.kernels.scan import differing
 
 _SAMPLE = 512

@@ -6,14 +6,14 @@ from typing import Self
 
 import numpy as np
 
-from refit.pipeline.chunk import Sums
-from refit.pipeline.context import Context
-from refit.pipeline.entry import FORMAT, Entry
+from refit.pipeline.contracts.context import Context
+from refit.pipeline.contracts.stage import Stage
 from refit.pipeline.history.commit import commit
+from refit.pipeline.history.draft import Draft, Receipt
+from refit.pipeline.history.entry import FORMAT, Entry
 from refit.pipeline.history.history import History
 from refit.pipeline.history.keys import INDEX
-from refit.pipeline.publishing.draft import Draft, Receipt
-from refit.pipeline.stage import Stage
+from refit.pipeline.memory.chunk import Sums
 
 
 class LogIndex(Stage):

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from refit.pipeline.api import graph, publisher, subscriber, tensors
-    from refit.pipeline.chunk import Chunk, Delta, Op, Record, Sums, Whole
-    from refit.pipeline.engine import Change, Engine
-    from refit.pipeline.entry import Entry
+    from refit.pipeline.contracts.engine import Change, Engine
+    from refit.pipeline.contracts.slots import Encoder
+    from refit.pipeline.contracts.stage import Stage
     from refit.pipeline.errors import (
         ConfigError,
         ConflictError,
@@ -24,18 +24,18 @@ if TYPE_CHECKING:
         StoreError,
         WeightsError,
     )
-    from refit.pipeline.graph import Graph
-    from refit.pipeline.group import ALONE, Group
+    from refit.pipeline.geometry.shard import Captured, Shard
+    from refit.pipeline.graph.graph import Graph
+    from refit.pipeline.history.entry import Entry
     from refit.pipeline.launch.errors import LostError, NotReadyError, WorkerError
     from refit.pipeline.launch.fleet import Fleet
-    from refit.pipeline.launch.opening import open_fleet as fleet
+    from refit.pipeline.launch.open_fleet import open_fleet as fleet
     from refit.pipeline.launch.rank import Place
     from refit.pipeline.launch.replica import Supervision
+    from refit.pipeline.memory.chunk import Chunk, Delta, Op, Record, Sums, Whole
     from refit.pipeline.publishing.publisher import Publisher, StagedVersion
-    from refit.pipeline.report import InstallReport, PublishReport
-    from refit.pipeline.roles import Encoder
-    from refit.pipeline.shard import Captured, Shard
-    from refit.pipeline.stage import Stage
+    from refit.pipeline.runtime.group import ALONE, Group
+    from refit.pipeline.runtime.report import InstallReport, PublishReport
     from refit.pipeline.subscribing.follower import Follower
     from refit.pipeline.subscribing.subscriber import Subscriber, Update
     from refit.stages.engines.mapped import MappedEngine
@@ -43,23 +43,23 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "pipeline.api": "graph publisher subscriber tensors",
-    "pipeline.chunk": "Chunk Delta Op Record Sums Whole",
-    "pipeline.engine": "Change Engine",
-    "pipeline.entry": "Entry",
+    "pipeline.memory.chunk": "Chunk Delta Op Record Sums Whole",
+    "pipeline.contracts.engine": "Change Engine",
+    "pipeline.history.entry": "Entry",
     "pipeline.errors": "ConfigError ConflictError DeadlineError FormatError GraphError InstallError IntegrityError "
     "MissingError RefitError StoreError WeightsError",
-    "pipeline.graph": "Graph",
-    "pipeline.group": "ALONE Group",
+    "pipeline.graph.graph": "Graph",
+    "pipeline.runtime.group": "ALONE Group",
     "pipeline.launch.errors": "LostError NotReadyError WorkerError",
     "pipeline.launch.fleet": "Fleet",
-    "pipeline.launch.opening": "fleet=open_fleet",
+    "pipeline.launch.open_fleet": "fleet=open_fleet",
     "pipeline.launch.rank": "Place",
     "pipeline.launch.replica": "Supervision",
     "pipeline.publishing.publisher": "Publisher StagedVersion",
-    "pipeline.report": "InstallReport PublishReport",
-    "pipeline.roles": "Encoder",
-    "pipeline.shard": "Captured Shard",
-    "pipeline.stage": "Stage",
+    "pipeline.runtime.report": "InstallReport PublishReport",
+    "pipeline.contracts.slots": "Encoder",
+    "pipeline.geometry.shard": "Captured Shard",
+    "pipeline.contracts.stage": "Stage",
     "pipeline.subscribing.follower": "Follower",
     "pipeline.subscribing.subscriber": "Subscriber Update",
     "stages.engines.mapped": "MappedEngine",

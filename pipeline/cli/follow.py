@@ -14,12 +14,13 @@ from contextlib import ExitStack
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from refit.pipeline.config import compose, instantiate, open_history
-from refit.pipeline.entry import Entry
+from refit.pipeline.config.build import open_history
+from refit.pipeline.config.compose import compose, instantiate
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.keys import version_name
-from refit.stages.engines.follower import Follower, Installed
-from refit.stages.engines.probe import readiness
+from refit.stages.engines.servers.probe import readiness
+from refit.stages.engines.servers.updater import Installed, ServerUpdater
 
 _OURS = ("command", "engine", "version", "ready_address", "hydra")  # the rest is for the server's subscribers
 _PATHS = ("seed", "spill_dir", "control.token_file", "control.ca_file")
@@ -48,7 +49,7 @@ def run(config: DictConfig) -> None:
         overrides = forwarded(HydraConfig.get().overrides.task, config, uri)
         if HydraConfig.get().searchpath:
             _check_complete(overrides, config)
-        follower = Follower(server, overrides, wanted)
+        follower = ServerUpdater(server, overrides, wanted)
         if config.ready_address is not None:
             probe = stack.enter_context(readiness(config.ready_address, follower.unready))
             print(f"The readiness probe is {probe}", flush=True)

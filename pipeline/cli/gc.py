@@ -10,7 +10,7 @@ The newest `retention.keep` versions stay, with all that they are rebuilt from. 
 from omegaconf import DictConfig
 
 from refit.pipeline.cli.terminal import count, plain, size
-from refit.pipeline.config import open_history
+from refit.pipeline.config.build import open_history
 from refit.pipeline.errors import MissingError
 from refit.pipeline.history.retention import Retention
 

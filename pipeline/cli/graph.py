@@ -11,7 +11,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from refit.pipeline.config import build_graph, open_store
+from refit.pipeline.config.build import build_graph, open_store
 from refit.pipeline.errors import ConfigError
 
 

@@ -2,11 +2,11 @@
 
 from omegaconf import DictConfig
 
-from refit.pipeline.entry import Entry
 from refit.pipeline.errors import MissingError
+from refit.pipeline.graph.session import Session
 from refit.pipeline.history import keys
+from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
-from refit.pipeline.session import Session
 
 
 def followed(session: Session) -> History:

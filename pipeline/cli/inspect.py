@@ -16,11 +16,11 @@ from omegaconf import DictConfig
 from refit.pipeline.cli.histories import chosen, followed
 from refit.pipeline.cli.tensor_costs import tensor_costs
 from refit.pipeline.cli.terminal import count, plain, share, size, table
-from refit.pipeline.config import open_history
-from refit.pipeline.entry import Entry
+from refit.pipeline.config.build import open_history
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.graph.session import Session
+from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
-from refit.pipeline.session import Session
 
 
 def run(config: DictConfig) -> None:

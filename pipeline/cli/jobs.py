@@ -26,8 +26,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from refit.pipeline.cli.help import own_keys
-from refit.pipeline.config import hide_secrets, quote
-from refit.pipeline.config_source import check_keys, main_config, searching
+from refit.pipeline.config.compose import hide_secrets, quote
+from refit.pipeline.config.user_files import check_keys, main_config, searching
 from refit.pipeline.errors import ConfigError
 
 

@@ -9,7 +9,7 @@ Only what changed since the newest version is stored. The config and tokenizer t
 from omegaconf import DictConfig
 
 from refit.pipeline.cli.terminal import plain, progress_bars, share, size
-from refit.pipeline.config import open_publisher
+from refit.pipeline.config.build import open_publisher
 from refit.pipeline.errors import ConfigError
 
 

@@ -19,10 +19,10 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from refit.pipeline.cli.terminal import plain, progress_bars, size
-from refit.pipeline.config import open_subscriber
+from refit.pipeline.config.build import open_subscriber
 from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, MissingError, StoreError
 from refit.pipeline.history import keys
-from refit.pipeline.report import InstallReport
+from refit.pipeline.runtime.report import InstallReport
 from refit.pipeline.subscribing.subscriber import Subscriber
 from refit.stages.engines.folder import FolderEngine
 from refit.stages.stores.directory import local_path

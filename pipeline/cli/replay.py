@@ -10,22 +10,22 @@ from functools import partial
 import numpy as np
 import torch
 
-from refit.pipeline.dtypes import DTYPES
-from refit.pipeline.engine import Engine
-from refit.pipeline.entry import Entry
+from refit.pipeline.contracts.engine import Engine
+from refit.pipeline.contracts.feed import Leg, Patch, Request
 from refit.pipeline.errors import IntegrityError, MissingError
+from refit.pipeline.geometry.dtypes import DTYPES
+from refit.pipeline.geometry.schema import Schema
+from refit.pipeline.geometry.shard import Shard
+from refit.pipeline.graph.session import Session
+from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, SEED, Version
-from refit.pipeline.metrics import Metrics
-from refit.pipeline.schema import Schema
-from refit.pipeline.session import Session
-from refit.pipeline.shard import Shard
-from refit.pipeline.spool import Spool
-from refit.pipeline.subscribing.feed import Leg, Patch, Request
-from refit.pipeline.subscribing.local import seed_feed
-from refit.pipeline.subscribing.site import Site
-from refit.pipeline.subscribing.stager import prove
-from refit.pipeline.subscribing.transaction import Live
+from refit.pipeline.memory.rank_memory import RankMemory
+from refit.pipeline.patching.builder import prove
+from refit.pipeline.patching.seed import seed_feed
+from refit.pipeline.runtime.metrics import Metrics
+from refit.pipeline.runtime.spool import Spool
+from refit.pipeline.subscribing.transaction import LiveWeights
 from refit.stages.transfer.records import RecordFeed
 
 log = logging.getLogger("refit")
@@ -58,7 +58,7 @@ class Replay:
     def __init__(self, session: Session, history: History) -> None:
         self._session, self._context, self._history = session, session.context, history
         self._scratch = _Scratch(self._context.spool())
-        self._live = Live(self._scratch, session, history)
+        self._live = LiveWeights(self._scratch, session, history)
         self._held: Version | None = None  # what the scratch memory is proven to be
         self._sound_files: set[object] = set()
 
@@ -81,7 +81,7 @@ class Replay:
         self._held = version if based else None
         return based
 
-    def _patch(self, version: Version, site: Site, held: Version | None) -> Patch:
+    def _patch(self, version: Version, site: RankMemory, held: Version | None) -> Patch:
         everything = np.ones(len(site.schema), bool)
         request = Request(
             context=self._context,

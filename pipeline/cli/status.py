@@ -15,10 +15,11 @@ from typing import Any
 from omegaconf import DictConfig
 
 from refit.pipeline.cli.terminal import plain, table
-from refit.pipeline.config import instantiate, open_store
+from refit.pipeline.config.build import open_store
+from refit.pipeline.config.compose import instantiate
 from refit.pipeline.errors import ConfigError, StoreError
+from refit.pipeline.runtime.pools import ThreadPools
 from refit.pipeline.store import Store
-from refit.pipeline.workers import Workers
 from refit.stages.control import Control, Status
 
 
@@ -76,7 +77,7 @@ def _newest(store: Store, timeout_s: float) -> tuple[str, int] | None:
 
     if entry := Log(store).newest():
         return entry.version, entry.number
-    listing = Listing(store, Workers(0, timeout_s))
+    listing = Listing(store, ThreadPools(0, timeout_s))
     listing.refresh()
     foreign = listing.newest()
     return (foreign.name, foreign.number) if foreign else None

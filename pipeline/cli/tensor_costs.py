@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refit.pipeline.chunk import Op
-from refit.pipeline.context import Context
-from refit.pipeline.entry import Entry
+from refit.pipeline.contracts.context import Context
 from refit.pipeline.errors import IntegrityError, MissingError
 from refit.pipeline.geometry.grid import Grid
 from refit.pipeline.geometry.tiles import COLS, OFFSET, ROWS, TENSOR
+from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import Part, Version
+from refit.pipeline.memory.chunk import Op
 
 
 @dataclass(frozen=True)

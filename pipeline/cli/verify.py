@@ -16,9 +16,9 @@ from omegaconf import DictConfig
 from refit.pipeline.cli.histories import chosen, followed
 from refit.pipeline.cli.replay import Replay
 from refit.pipeline.cli.terminal import count, plain, progress_bars
-from refit.pipeline.config import open_history
-from refit.pipeline.entry import Entry
+from refit.pipeline.config.build import open_history
 from refit.pipeline.errors import IntegrityError, MissingError, WeightsError
+from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from refit.pipeline.geometry.tiles import CHUNK, COL, COLS, OFFSET, ROW, ROWS, TENSOR
-from refit.pipeline.jit import kernel
+from refit.pipeline.runtime.jit import kernel
 
 SMALL = 8  # a tile of under 1/8 of a chunk shares its chunk with others
 

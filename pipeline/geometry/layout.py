@@ -11,8 +11,8 @@ import xxhash
 from refit.pipeline.errors import WeightsError
 from refit.pipeline.geometry.grid import Grid, cut
 from refit.pipeline.geometry.placement import Holding, Placement
+from refit.pipeline.geometry.schema import Schema, listed
 from refit.pipeline.geometry.tiles import Box, Dims, rectangles
-from refit.pipeline.schema import Schema, listed
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,8 +12,8 @@ from functools import cached_property
 
 import numpy as np
 
+from refit.pipeline.geometry.schema import Schema
 from refit.pipeline.geometry.tiles import Rectangle, matrix
-from refit.pipeline.schema import Schema
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from refit.pipeline.geometry.grid import Grid
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.geometry.tiles import CHUNK, COL, COLS, OFFSET, ROW, ROWS, STRIDE, TENSOR, TILE
-from refit.pipeline.jit import kernel
+from refit.pipeline.runtime.jit import kernel
 
 
 class Window(NamedTuple):

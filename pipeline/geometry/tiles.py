@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import TypeAlias
 
-from refit.pipeline.dtypes import dtype_name
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.shard import Shard
+from refit.pipeline.geometry.dtypes import dtype_name
+from refit.pipeline.geometry.shard import Shard
 
 TENSOR, ROW, ROWS, COL, COLS = range(5)  # a tile: a rectangle of a tensor
 OFFSET, CHUNK = 5, 6  # a piece: a tile whose first element is at OFFSET in a chunk

@@ -8,17 +8,17 @@ from weakref import WeakKeyDictionary
 import msgspec
 import numpy as np
 
-from refit.pipeline.entry import Entry, Ref
 from refit.pipeline.errors import IntegrityError, WeightsError
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.history import keys
+from refit.pipeline.history.entry import Entry, Ref
 from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, Manifest, check_manifest, pack, pack_layout, ref
 from refit.pipeline.memory.digest import fingerprint
 from refit.pipeline.store import check_key
 
 if TYPE_CHECKING:
-    from refit.pipeline.publishing.draft import Draft, Receipt
+    from refit.pipeline.history.draft import Draft, Receipt
 
 _packed: WeakKeyDictionary[Layout, bytes] = WeakKeyDictionary()
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from refit.pipeline.entry import Entry, Ref
 from refit.pipeline.errors import IntegrityError, MissingError
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.history import keys
+from refit.pipeline.history.entry import Entry, Ref
 from refit.pipeline.history.log import Log
 from refit.pipeline.history.manifest import (
     MAX_DOCUMENT_BYTES,
@@ -18,17 +18,17 @@ from refit.pipeline.history.manifest import (
     unpack_layout,
 )
 from refit.pipeline.memory.digest import fingerprint
+from refit.pipeline.runtime.pools import ThreadPools
 from refit.pipeline.store import Store, check_key
-from refit.pipeline.workers import Workers
 
 if TYPE_CHECKING:
-    from refit.pipeline.subscribing.feed import Request, Route
+    from refit.pipeline.contracts.feed import Request, Route
 
 _LAYOUTS = 4  # that stay parsed
 
 
 class History:
-    def __init__(self, catalog: Store, workers: Workers) -> None:
+    def __init__(self, catalog: Store, workers: ThreadPools) -> None:
         self.catalog, self.workers, self.log = catalog, workers, Log(catalog)
         self.uri = catalog.uri
         self._layouts: dict[str, Layout] = {}

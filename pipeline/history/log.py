@@ -11,9 +11,9 @@ from collections import OrderedDict
 
 import msgspec
 
-from refit.pipeline.entry import FORMAT, Entry
 from refit.pipeline.errors import ConflictError, IntegrityError, MissingError, StoreError
 from refit.pipeline.history import keys
+from refit.pipeline.history.entry import FORMAT, Entry
 from refit.pipeline.history.manifest import check_entry, parse
 from refit.pipeline.store import Store
 

@@ -11,14 +11,14 @@ import numpy as np
 import xxhash
 import zstandard
 
-from refit.pipeline.dtypes import DTYPES
-from refit.pipeline.entry import FORMAT, Entry, Ref
 from refit.pipeline.errors import FormatError, IntegrityError, RefitError, WeightsError
+from refit.pipeline.geometry.dtypes import DTYPES
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.geometry.placement import Placement
+from refit.pipeline.geometry.schema import Schema
 from refit.pipeline.geometry.tiles import matrix
+from refit.pipeline.history.entry import FORMAT, Entry, Ref
 from refit.pipeline.history.keys import is_file_name, is_name
-from refit.pipeline.schema import Schema
 from refit.pipeline.store import check_key
 
 T = TypeVar("T")

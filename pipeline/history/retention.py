@@ -5,23 +5,26 @@ import logging
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
-from refit.pipeline.entry import Entry
 from refit.pipeline.errors import ConfigError, IntegrityError, MissingError
 from refit.pipeline.history import keys
+from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import MAX_CHUNK_BYTES
-from refit.pipeline.store import Listed, Store
-
-if TYPE_CHECKING:
-    from refit.pipeline.roles import Checksummer
+from refit.pipeline.store import Buffer, Listed, Store
 
 log = logging.getLogger("refit")
 
 _CHECKED_BYTES = 8 << 30  # of a larger snapshot, only a sample of about this much is read back
+
+
+class RecordChecksum(Protocol):
+    """The part of a checksum stage that clean-up needs, to check a snapshot before relying on it."""
+
+    def seal(self, data: Buffer) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class Retention:
         store: Store,
         leased: Collection[int] = (),
         dry_run: bool = False,
-        checksums: Mapping[str, "Checksummer"] | None = None,
+        checksums: Mapping[str, RecordChecksum] | None = None,
     ) -> Cleaned:
         """Remove the versions below the floor, and dead attempts' debris. With no `keep` it is always a dry run.
 
@@ -159,7 +162,7 @@ def _copies(history: History, store: Store, entry: Entry, used: Collection[str])
                 yield key
 
 
-def _is_sound(history: History, store: Store, number: int, checksums: Mapping[str, "Checksummer"]) -> bool:
+def _is_sound(history: History, store: Store, number: int, checksums: Mapping[str, RecordChecksum]) -> bool:
     """Its digests were checked as it was written. This checks that the store still has what was written."""
     try:
         snapshot = history.snapshot(number)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refit.pipeline.entry import Entry
 from refit.pipeline.errors import IntegrityError, MissingError
+from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import Version
 from refit.pipeline.memory.digest import fingerprint

@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from refit.pipeline.errors import ConfigError, DeadlineError, InstallError, MissingError, StoreError
+from refit.pipeline.geometry.schema import listed
 from refit.pipeline.launch.futures import Futures, mapped
 from refit.pipeline.launch.generator import Generator
 from refit.pipeline.launch.launcher import Launcher
@@ -16,8 +17,7 @@ from refit.pipeline.launch.mesh import Mesh
 from refit.pipeline.launch.rank import Lane, Place, Rank
 from refit.pipeline.launch.replica import Replica, Supervision
 from refit.pipeline.launch.shape import check_count
-from refit.pipeline.report import InstallReport
-from refit.pipeline.schema import listed
+from refit.pipeline.runtime.report import InstallReport
 
 if TYPE_CHECKING:
     from refit.pipeline.subscribing.subscriber import Subscriber

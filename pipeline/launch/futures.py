@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from refit.pipeline.errors import DeadlineError
+from refit.pipeline.geometry.schema import listed
 from refit.pipeline.launch.errors import LostError
-from refit.pipeline.schema import listed
 
 T = TypeVar("T")
 U = TypeVar("U")

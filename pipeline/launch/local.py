@@ -20,7 +20,7 @@ import psutil
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.launch.launcher import Launcher, Ranks
 
-WORKER = "refit.pipeline.launch.worker"
+WORKER = "refit.pipeline.launch.rank_main"
 _GRACE_S = 2.0
 
 

@@ -17,9 +17,9 @@ import torch
 import torch.distributed as dist
 
 from refit.pipeline.errors import ConfigError, RefitError
-from refit.pipeline.group import Group
 from refit.pipeline.launch.errors import WorkerError
 from refit.pipeline.launch.launcher import LOOPBACK
+from refit.pipeline.runtime.group import Group
 
 PING = b"?"
 

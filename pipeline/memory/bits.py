@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from refit.pipeline.dtypes import INTEGERS
+from refit.pipeline.geometry.dtypes import INTEGERS
 
 Bits: TypeAlias = np.ndarray | torch.Tensor  # flat and contiguous
 

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from refit.pipeline.errors import ConflictError, InstallError
+from refit.pipeline.geometry.schema import Schema
+from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, OFFSET, ROW, ROW_STEP, ROWS, STRIDE, TILE
 from refit.pipeline.memory.bits import integers, to_host, to_torch
 from refit.pipeline.memory.digest import collect, digest_matrix
 from refit.pipeline.memory.host import MOVED, NOT_TAKEN
 from refit.pipeline.memory.locate import Located, locate
 from refit.pipeline.memory.memory import Memory, Write, synchronize
-from refit.pipeline.schema import Schema
-from refit.pipeline.shard import Shard
 
 # Engines load their weights under inference mode, and only that mode may write to such tensors.
 _unguarded = torch.inference_mode

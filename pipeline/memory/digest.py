@@ -12,10 +12,10 @@ import torch
 import xxhash
 from numba import carray
 
+from refit.pipeline.geometry.schema import Schema
 from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, OFFSET, ROW, ROW_STEP, ROWS
-from refit.pipeline.jit import inlined, kernel, pointer
 from refit.pipeline.memory.bits import UNSIGNED, Bits, address_of
-from refit.pipeline.schema import Schema
+from refit.pipeline.runtime.jit import inlined, kernel, pointer
 
 FOLD = 4096
 _GOLDEN, _MIX_1, _MIX_2 = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)

@@ -8,11 +8,11 @@ from numba import carray
 
 from refit.pipeline.errors import ConflictError, InstallError
 from refit.pipeline.geometry.tiles import ADDRESS, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, STRIDE, TILE
-from refit.pipeline.jit import inlined, kernel, pointer, prefetch
 from refit.pipeline.memory.digest import digest_spans
 from refit.pipeline.memory.locate import Located, locate
 from refit.pipeline.memory.memory import Memory, Write
 from refit.pipeline.memory.pages import own_pages
+from refit.pipeline.runtime.jit import inlined, kernel, pointer, prefetch
 
 READ, WRITE, SWAP = range(3)
 _AHEAD = 56  # elements between a prefetch and its use

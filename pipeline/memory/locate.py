@@ -7,8 +7,8 @@ import numpy as np
 from numba import carray
 
 from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, OFFSET, ROW, ROW_STEP, ROWS, STRIDE
-from refit.pipeline.jit import inlined, kernel, pointer, prefetch, width_of
 from refit.pipeline.memory.digest import FOLD, LANE_KEYS, row_key
+from refit.pipeline.runtime.jit import inlined, kernel, pointer, prefetch, width_of
 
 _AHEAD = 48  # elements between a prefetch and its use
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from refit.pipeline.errors import WeightsError
+from refit.pipeline.geometry.schema import Schema
+from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, ROW, ROW_STEP, ROWS, TENSOR, TILE, rectangles
 from refit.pipeline.memory.locate import Located
-from refit.pipeline.schema import Schema
-from refit.pipeline.shard import Shard
-from refit.pipeline.workers import Workers
+from refit.pipeline.runtime.pools import ThreadPools
 
 _SLAB_BYTES = 8 << 20  # of one task, when all of memory is read
 
@@ -71,7 +71,7 @@ class Memory(ABC):
     def spans(self, blocks: np.ndarray) -> np.ndarray:
         return place(blocks, self.tiles, self.places)
 
-    def measure(self, workers: Workers) -> np.ndarray:
+    def measure(self, workers: ThreadPools) -> np.ndarray:
         """The digest of every tile, from one read of all of it."""
         if self._slabs is None:
             self._slabs = self.slabs()

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from refit.pipeline.chunk import Delta, Op
-from refit.pipeline.dtypes import INTEGERS
+from refit.pipeline.geometry.dtypes import INTEGERS
 from refit.pipeline.geometry.grid import Grid
 from refit.pipeline.geometry.tiles import CHUNK, COL, COLS, OFFSET, ROW, ROWS, TENSOR
 from refit.pipeline.memory.bits import Bits, to_host, to_torch
-from refit.pipeline.spool import Spool
-from refit.pipeline.workers import Workers
+from refit.pipeline.memory.chunk import Delta, Op
+from refit.pipeline.runtime.pools import ThreadPools
+from refit.pipeline.runtime.spool import Spool
 
 
 class Base:
@@ -30,7 +30,7 @@ class Base:
         else:
             own.copy_(to_torch(bits))
 
-    def advance(self, deltas: Sequence[tuple[int, Delta]], workers: Workers) -> None:
+    def advance(self, deltas: Sequence[tuple[int, Delta]], workers: ThreadPools) -> None:
         def apply(item: tuple[int, Delta]) -> None:
             chunk, delta = item
             if frozen:

@@ -11,25 +11,26 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from refit.pipeline.dtypes import DTYPES
-from refit.pipeline.entry import Entry, Ref
+from refit.pipeline.contracts.local_feed import LocalFeed
 from refit.pipeline.errors import ConfigError, ConflictError, FormatError, IntegrityError, MissingError, WeightsError
+from refit.pipeline.geometry.dtypes import DTYPES
+from refit.pipeline.geometry.schema import listed
+from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.geometry.tiles import matrix
+from refit.pipeline.graph.session import Session
 from refit.pipeline.history import keys
 from refit.pipeline.history.commit import commit
+from refit.pipeline.history.draft import Draft, Receipt
+from refit.pipeline.history.entry import Entry, Ref
 from refit.pipeline.history.manifest import SEED, Manifest, Part, Version
 from refit.pipeline.history.route import HOPS_IN_A_WHOLE
 from refit.pipeline.memory.digest import digest_pieces
-from refit.pipeline.metrics import Metrics
+from refit.pipeline.memory.rank_memory import RankMemory
+from refit.pipeline.patching.builder import PatchBuilder, add_up
+from refit.pipeline.patching.seed import seed_shards
 from refit.pipeline.publishing.base import Base
-from refit.pipeline.publishing.draft import Draft, Receipt
-from refit.pipeline.publishing.frame import Frame
-from refit.pipeline.schema import listed
-from refit.pipeline.session import Session
-from refit.pipeline.shard import Shard
-from refit.pipeline.subscribing.local import LocalFeed, seed_shards
-from refit.pipeline.subscribing.site import Site
-from refit.pipeline.subscribing.stager import Stager, add_up
+from refit.pipeline.publishing.layout import PublishLayout
+from refit.pipeline.runtime.metrics import Metrics
 
 log = logging.getLogger("refit")
 
@@ -60,7 +61,12 @@ class Chain:
     """
 
     def __init__(
-        self, session: Session, frame: Frame, keeps_base: bool, rebuilds: bool = True, longest: int = HOPS_IN_A_WHOLE
+        self,
+        session: Session,
+        frame: PublishLayout,
+        keeps_base: bool,
+        rebuilds: bool = True,
+        longest: int = HOPS_IN_A_WHOLE,
     ) -> None:
         self._rebuilds, self._longest = rebuilds, longest
         self._session, self._context, self._history, self.frame = session, session.context, session.history, frame
@@ -182,8 +188,8 @@ class Chain:
             for tensor, row, col, bits in base.tiles()
         ]
         memory = self._session.stages["install"].memory(flat, tiles)
-        site = Site(memory, np.ones(len(memory.tiles), np.uint64), np.zeros(len(flat), bool))
-        stager = Stager(self._session, self._history)
+        site = RankMemory(memory, np.ones(len(memory.tiles), np.uint64), np.zeros(len(flat), bool))
+        stager = PatchBuilder(self._session, self._history)
         patch = stager.prepare(site, *stager.measure(site, metrics), target, None, metrics).patch
         try:
             context.group.agree("publish", lambda: len(context.workers.map(lambda w: w.apply(), patch.writes)), list)

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from refit.pipeline.dtypes import DTYPES
 from refit.pipeline.errors import StoreError
+from refit.pipeline.geometry.dtypes import DTYPES
 from refit.pipeline.geometry.grid import cut
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.geometry.placement import Placement
+from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.geometry.tiles import CHUNK, COL, COLS, ROW, ROWS, TENSOR, Box, matrix
-from refit.pipeline.group import Group
 from refit.pipeline.memory.bits import Bits, to_host
-from refit.pipeline.publishing.source import Source
-from refit.pipeline.shard import Shard
+from refit.pipeline.memory.chunker import Chunker
+from refit.pipeline.runtime.group import Group
 
 
 class Gather:
@@ -46,7 +46,7 @@ class Gather:
             for t in layout.placement.tiles(group.rank)[:, TENSOR].tolist()
         ]
         grid = cut(held.tiles(group.rank), schema.widths, layout.chunk_bytes, False)
-        self._own = Source(schema, grid, boxes)
+        self._own = Chunker(schema, grid, boxes)
         self._pieces: dict[int, list[list[int]]] = defaultdict(list)  # of this rank's shards, by tensor
         for piece in grid.pieces.tolist():
             self._pieces[piece[TENSOR]].append(piece)

@@ -10,24 +10,24 @@ from typing import Any, Self
 
 import msgspec
 
-from refit.pipeline.chunk import Delta
-from refit.pipeline.entry import Entry, Ref
 from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, RefitError
-from refit.pipeline.graph import Graph
+from refit.pipeline.geometry.shard import Captured
+from refit.pipeline.graph.graph import Graph
+from refit.pipeline.graph.runner import Run, Values
+from refit.pipeline.graph.session import Session
 from refit.pipeline.history import keys
+from refit.pipeline.history.draft import Draft
+from refit.pipeline.history.entry import Entry, Ref
 from refit.pipeline.history.retention import Retention
+from refit.pipeline.memory.chunk import Delta
+from refit.pipeline.memory.chunker import Job, flattened, in_place, settled
 from refit.pipeline.memory.memory import synchronize
-from refit.pipeline.metrics import Metrics
 from refit.pipeline.publishing.chain import Chain
-from refit.pipeline.publishing.draft import Draft
-from refit.pipeline.publishing.frame import Frame
+from refit.pipeline.publishing.layout import PublishLayout
+from refit.pipeline.publishing.maintenance import Maintenance, Snapshots, log
 from refit.pipeline.publishing.quorum import await_generators
-from refit.pipeline.publishing.runner import Run, Values
-from refit.pipeline.publishing.source import Job, flattened, in_place, settled
-from refit.pipeline.publishing.upkeep import Snapshots, Upkeep, log
-from refit.pipeline.report import PublishReport
-from refit.pipeline.session import Session
-from refit.pipeline.shard import Captured
+from refit.pipeline.runtime.metrics import Metrics
+from refit.pipeline.runtime.report import PublishReport
 
 
 @dataclass(eq=False)
@@ -78,7 +78,7 @@ class Publisher:
         self._upload = session.stages["upload"]
         self._diffs = self._nodes["diff"].reads("base")
         self._keeps_base = self._upload.serves_base or any(node.reads("base") for node in self._nodes.values())
-        self._upkeep = Upkeep(session, self._nodes, retention)
+        self._upkeep = Maintenance(session, self._nodes, retention)
         self._chain: Chain | None = None
         self._pending: tuple[StagedVersion, _Pending] | None = None
         self._future: Future[PublishReport] | None = None
@@ -183,7 +183,7 @@ class Publisher:
         whole = reserved.whole if reserved else self._snapshots.due_inline(chain.tip)
         return replace(draft, base=None if whole else draft.base, reserved_folder=reserved.folder if reserved else None)
 
-    def _capture(self, weights: Any, frame: Frame) -> tuple[Captured, Callable[[], Iterator[Job]]]:
+    def _capture(self, weights: Any, frame: PublishLayout) -> tuple[Captured, Callable[[], Iterator[Job]]]:
         captured = self._session.stages["capture"](weights)
         return captured, frame.jobs(captured)
 
@@ -195,7 +195,9 @@ class Publisher:
         captured, chain = found[0], self._chain
         if chain is None:
             on_device = getattr(self._session.stages["diff"], "base", "host") == "device"
-            frame = Frame.survey(captured, self._context, self._session.history, self._upload.whole_tensors, on_device)
+            frame = PublishLayout.survey(
+                captured, self._context, self._session.history, self._upload.whole_tensors, on_device
+            )
             chain = Chain(self._session, frame, self._keeps_base, self._diffs, self._snapshots.every)
         group.agree("stage", lambda: found.append(chain.frame.jobs(captured)), list)
         if not chain.sure:

@@ -2,11 +2,11 @@
 
 import time
 
-from refit.pipeline.announcer import Standing
-from refit.pipeline.entry import Entry
+from refit.pipeline.contracts.announcer import GeneratorState
 from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, MissingError, StoreError
-from refit.pipeline.schema import listed
-from refit.pipeline.session import Session
+from refit.pipeline.geometry.schema import listed
+from refit.pipeline.graph.session import Session
+from refit.pipeline.history.entry import Entry
 
 
 def await_generators(
@@ -21,7 +21,7 @@ def await_generators(
         )
     start = time.monotonic()
 
-    def serves(own: Standing) -> bool:
+    def serves(own: GeneratorState) -> bool:
         """An earlier history under the same name had these numbers too, so the weights must be this log's."""
         if own.number is None or own.number < entry.number:
             return False
@@ -53,7 +53,7 @@ def await_generators(
         time.sleep(min(max(waited / 10, 0.002), 0.25))
 
 
-def _described(standing: Standing, entry: Entry) -> str:
+def _described(standing: GeneratorState, entry: Entry) -> str:
     held = standing.version or "no version"
     other = " of another history" * (standing.number is not None and standing.number >= entry.number)
     notes = [f"at {held}{other}", "" if standing.alive else "not answering", standing.error]

@@ -10,11 +10,11 @@ import xxhash
 
 from refit.pipeline.errors import WeightsError
 from refit.pipeline.geometry.placement import Placement
+from refit.pipeline.geometry.schema import Schema, listed
+from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.geometry.tiles import Box
-from refit.pipeline.group import Group
 from refit.pipeline.memory.bits import integers
-from refit.pipeline.schema import Schema, listed
-from refit.pipeline.shard import Shard
+from refit.pipeline.runtime.group import Group
 
 _SAMPLE = 16  # along each dimension
 _BY_RANK = ("running_mean", "running_var")  # statistics that data-parallel ranks keep apart; any rank's will do

@@ -12,7 +12,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Self
 
 from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, RefitError
-from refit.pipeline.report import InstallReport
+from refit.pipeline.runtime.report import InstallReport
 
 if TYPE_CHECKING:
     from refit.pipeline.subscribing.subscriber import Subscriber, Update

@@ -7,16 +7,16 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from refit.pipeline.announcer import Standing
-from refit.pipeline.entry import Entry
+from refit.pipeline.contracts.announcer import GeneratorState
 from refit.pipeline.errors import ConflictError, DeadlineError, MissingError, RefitError
+from refit.pipeline.graph.session import Session
 from refit.pipeline.history import keys
+from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.manifest import Version
-from refit.pipeline.metrics import Metrics
-from refit.pipeline.report import InstallReport
-from refit.pipeline.session import Session
-from refit.pipeline.subscribing.stager import Stager
-from refit.pipeline.subscribing.transaction import Live, Staged
+from refit.pipeline.patching.builder import PatchBuilder
+from refit.pipeline.runtime.metrics import Metrics
+from refit.pipeline.runtime.report import InstallReport
+from refit.pipeline.subscribing.transaction import LiveWeights, PendingInstall
 
 if TYPE_CHECKING:
     from refit.pipeline.subscribing.follower import Follower
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class Update:
     """A version that has been fetched and checked. It can be installed once, on the weights that it was staged for."""
 
-    def __init__(self, subscriber: "Subscriber", staged: Staged) -> None:
+    def __init__(self, subscriber: "Subscriber", staged: PendingInstall) -> None:
         self._subscriber, self._staged = subscriber, [staged]
         self.version: str = staged.target.entry.version
         self._number = staged.target.entry.number
@@ -53,8 +53,8 @@ class Subscriber:
     def __init__(self, target: Any, session: Session) -> None:
         self._session, self._context = session, session.context
         self._history = session.stages["transfer"].history(session.history)
-        self._stager = Stager(session, self._history)
-        self._live = Live(session.stages["install"].engine(target), session, self._history)
+        self._stager = PatchBuilder(session, self._history)
+        self._live = LiveWeights(session.stages["install"].engine(target), session, self._history)
         self._turn, self._installing = threading.RLock(), threading.RLock()
         self._follower: Follower | None = None
         self._acknowledge()
@@ -175,7 +175,9 @@ class Subscriber:
                 return None
             prepared = self._stager.prepare(site, tiles, digests, target, live.held, metrics)
         seconds = time.perf_counter() - start
-        return Update(self, Staged(target, site, prepared, tiles, digests, drifted, live.writes, metrics, seconds))
+        return Update(
+            self, PendingInstall(target, site, prepared, tiles, digests, drifted, live.writes, metrics, seconds)
+        )
 
     def _read(self, entry: Entry, metrics: Metrics) -> Version:
         with metrics.timing("index"):
@@ -183,7 +185,7 @@ class Subscriber:
                 self._history.log.refresh_floor()
             return self._history.version(entry)
 
-    def _install(self, staged: Staged) -> InstallReport:
+    def _install(self, staged: PendingInstall) -> InstallReport:
         try:
             with self._taking_turn(), self._installing, self._acknowledging():
                 self._session.check_open()
@@ -220,5 +222,5 @@ class Subscriber:
             entry = self._live.entry
             number, fingerprint = (entry.number, entry.fingerprint) if entry else (None, None)
             self._session.announcer.acknowledge(
-                Standing(self._context.name, self.version, number, pause_seconds, error, fingerprint=fingerprint)
+                GeneratorState(self._context.name, self.version, number, pause_seconds, error, fingerprint=fingerprint)
             )

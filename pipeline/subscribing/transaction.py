@@ -8,44 +8,44 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from refit.pipeline.engine import Change, Engine
-from refit.pipeline.entry import Entry
+from refit.pipeline.contracts.engine import Change, Engine
 from refit.pipeline.errors import ConflictError, InstallError
 from refit.pipeline.geometry.placement import Holding, Placement
+from refit.pipeline.geometry.schema import Schema, listed
+from refit.pipeline.geometry.shard import Shard
+from refit.pipeline.graph.session import Session
+from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import Version
 from refit.pipeline.memory.memory import Memory, Write
-from refit.pipeline.metrics import Metrics
-from refit.pipeline.report import InstallReport
-from refit.pipeline.schema import Schema, listed
-from refit.pipeline.session import Session
-from refit.pipeline.shard import Shard
-from refit.pipeline.subscribing.site import Site, fitting, misfit, uncovered, weights_of
-from refit.pipeline.subscribing.stager import Prepared, add_up, prove
+from refit.pipeline.memory.rank_memory import RankMemory, fitting, misfit, uncovered, weights_of
+from refit.pipeline.patching.builder import Prepared, add_up, prove
+from refit.pipeline.runtime.metrics import Metrics
+from refit.pipeline.runtime.report import InstallReport
 
 log = logging.getLogger("refit")
 
 
 @dataclass(frozen=True, eq=False)
-class Staged:
+class PendingInstall:
     target: Version
-    site: Site
+    site: RankMemory
     prepared: Prepared
     tiles: np.ndarray  # digests before the install: of this rank's tiles,
     digests: np.ndarray  # and of the tensors over all ranks
     drifted: tuple[str, ...]
-    writes: int  # `Live.writes` at that time
+    writes: int  # `LiveWeights.writes` at that time
     metrics: Metrics
     seconds: float
 
 
-class Live:
+class LiveWeights:
     """Every rank calls each method, and they keep the same state."""
 
     def __init__(self, engine: Engine, session: Session, history: History) -> None:
         self._engine, self._session, self._history = engine, session, history
         self._group, self._workers = session.context.group, session.context.workers
-        self._site: Site | None = None
+        self._site: RankMemory | None = None
         self._shards: Sequence[Shard] | None = None  # as the engine gave them for `_site`
         self._in_service = True
         self.entry: Entry | None = None  # what the weights are
@@ -53,7 +53,7 @@ class Live:
         self.tiles: np.ndarray | None = None  # digests at that time
         self.writes = 0  # installs and drifts that may have changed them
 
-    def fit(self, read: Callable[[], Version]) -> tuple[Version, Site]:
+    def fit(self, read: Callable[[], Version]) -> tuple[Version, RankMemory]:
         """Read a version, and make sure that the engine's memory, as it now lies, can take it."""
         found: list[tuple[Version, Schema, Sequence[Shard]]] = []
 
@@ -81,7 +81,7 @@ class Live:
         if problems:
             raise misfit(version.entry.version, self._history.uri, problems)
 
-    def _survey(self, version: Version, schema: Schema, shards: Sequence[Shard]) -> Site:
+    def _survey(self, version: Version, schema: Schema, shards: Sequence[Shard]) -> RankMemory:
         made: list[Memory] = []
 
         def local() -> tuple[Holding, list[str], set[str]]:
@@ -100,7 +100,7 @@ class Live:
             return placement, ignored
 
         placement, ignored = self._group.agree("stage", local, decide)
-        return Site(made[0], weights_of(made[0].tiles, placement, self._group.rank), ignored)
+        return RankMemory(made[0], weights_of(made[0].tiles, placement, self._group.rank), ignored)
 
     def notice(self, digests: np.ndarray) -> tuple[str, ...]:
         """From digests just measured, name the tensors that have drifted, and stop claiming a version."""
@@ -116,7 +116,7 @@ class Live:
         assert self._site is not None
         return tuple(map(self._site.schema.names.__getitem__, np.flatnonzero(flags).tolist()))
 
-    def install(self, staged: Staged) -> InstallReport:
+    def install(self, staged: PendingInstall) -> InstallReport:
         start, site, target, transfer = (
             time.perf_counter(),
             staged.site,
@@ -156,7 +156,7 @@ class Live:
             _metrics=staged.metrics,
         )
 
-    def _check_base(self, staged: Staged) -> None:
+    def _check_base(self, staged: PendingInstall) -> None:
         if staged.writes != self.writes:
             why = "another update was installed, or the weights were found to have drifted, after it was staged"
         elif staged.site is not self._site or self._moved(self._engine.shards(staged.site.schema)):
@@ -167,7 +167,7 @@ class Live:
             f"install: {staged.target.entry.version} is refused: {why}. Nothing was written; stage again."
         )
 
-    def _write(self, staged: Staged) -> np.ndarray:
+    def _write(self, staged: PendingInstall) -> np.ndarray:
         """Pause and write on every rank; gives the new digests of this rank's tiles."""
         site, patch, found = staged.site, staged.prepared.patch, list[np.ndarray]()
         reread = patch.changes is None or getattr(self._session.stages["install"], "check_result", False)
@@ -193,7 +193,7 @@ class Live:
         files = (lambda: self._history.files(version)) if version else dict
         self._engine.refresh(Change(version.entry.version if version else None, names, files))
 
-    def _undo(self, staged: Staged, names: Sequence[str]) -> str:
+    def _undo(self, staged: PendingInstall, names: Sequence[str]) -> str:
         """Put the old bits back and prove them. Says how the engine is left."""
         site, entry = staged.site, self.entry
 

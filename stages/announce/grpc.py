@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager
 from copy import copy
 from typing import TYPE_CHECKING, Self
 
-from refit.pipeline.announcer import Standing
-from refit.pipeline.entry import Entry
+from refit.pipeline.contracts.announcer import GeneratorState
 from refit.pipeline.errors import ConfigError, RefitError, StoreError
+from refit.pipeline.history.entry import Entry
 from refit.stages.announce.poll import PollAnnounce, check_interval
 
 if TYPE_CHECKING:
-    from refit.pipeline.context import Context
+    from refit.pipeline.contracts.context import Context
     from refit.stages.control.presence import Presence
 
 
@@ -44,7 +44,7 @@ class GrpcAnnounce(PollAnnounce):
         watch = self._presence.watch
         watch.wait(after, min(timeout_s, self.connected_interval_s if watch.connected else self.interval_s))
 
-    def acknowledge(self, standing: Standing) -> None:
+    def acknowledge(self, standing: GeneratorState) -> None:
         self._presence.acknowledge(standing)
 
     def lease(self, entry: Entry) -> AbstractContextManager[object]:
@@ -59,7 +59,7 @@ class GrpcAnnounce(PollAnnounce):
     def release(self, below: int) -> None:
         self._presence.release(below)
 
-    def standings(self) -> Sequence[Standing]:
+    def standings(self) -> Sequence[GeneratorState]:
         return self._presence.standings()
 
     def close(self) -> None:

@@ -4,15 +4,15 @@ from contextlib import AbstractContextManager
 from copy import copy
 from typing import TYPE_CHECKING, Self
 
-from refit.pipeline.announcer import Reserved
-from refit.pipeline.entry import Entry
+from refit.pipeline.contracts.announcer import Reserved
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.history.entry import Entry
 from refit.stages.announce.poll import PollAnnounce
 
 if TYPE_CHECKING:
-    from refit.pipeline.context import Context
-    from refit.pipeline.publishing.draft import Draft
-    from refit.stages.foreign.recorder import Recorder
+    from refit.pipeline.contracts.context import Context
+    from refit.pipeline.history.draft import Draft
+    from refit.stages.control.recorder import Recorder
 
 
 class ModelExpressAnnounce(PollAnnounce):
@@ -28,7 +28,7 @@ class ModelExpressAnnounce(PollAnnounce):
         self.model = model
 
     def bind(self, context: "Context") -> Self:
-        from refit.stages.foreign.recorder import Recorder  # so that polling does not load gRPC
+        from refit.stages.control.recorder import Recorder  # so that polling does not load gRPC
 
         if context.control is None:
             raise ConfigError("announce=modelexpress needs control.address=HOST:PORT, the address of its server.")

@@ -3,7 +3,7 @@
 import math
 import time
 
-from refit.pipeline.announcer import Announcer
+from refit.pipeline.contracts.announcer import Announcer
 from refit.pipeline.errors import ConfigError
 
 

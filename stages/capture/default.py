@@ -7,13 +7,13 @@ from itertools import chain
 
 import torch
 
+from refit.pipeline.contracts.stage import Stage
 from refit.pipeline.errors import ConfigError, WeightsError
-from refit.pipeline.shard import Captured, Shard
-from refit.pipeline.stage import Stage
+from refit.pipeline.geometry.shard import Captured, Shard
 from refit.stages.weights.documents import read_documents, with_config
 from refit.stages.weights.locations import locate
 from refit.stages.weights.patterns import Patterns
-from refit.stages.weights.sources import Source, read
+from refit.stages.weights.sources import Weights, read
 from refit.stages.weights.ties import find_ties
 
 _FLOATS = {
@@ -70,7 +70,7 @@ class Capture(Stage):
         buckets: Iterator[list[Shard]] = chain(([shard] for shard in shards), map(prepared, source.later))
         return Captured(filter(None, buckets), ties, files)
 
-    def _read(self, weights: object) -> Source:
+    def _read(self, weights: object) -> Weights:
         return read(weights)
 
     def _prepared(self, exact: Collection[str], shards: list[Shard]) -> list[Shard]:

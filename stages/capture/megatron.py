@@ -11,7 +11,7 @@ from refit.pipeline.errors import ConfigError
 from refit.stages.capture.default import Capture
 from refit.stages.weights.documents import parse_json
 from refit.stages.weights.megatron import megatron_shards
-from refit.stages.weights.sources import Source
+from refit.stages.weights.sources import Weights
 
 _MIXTRAL = {".mlp.": ".block_sparse_moe.", ".gate_proj.": ".w1.", ".down_proj.": ".w2.", ".up_proj.": ".w3."}
 
@@ -37,7 +37,7 @@ class MegatronCapture(Capture):
             raise ConfigError(f"capture.vocab_size is {vocab_size!r}; give a positive whole number, or null.")
         self.vocab_size = vocab_size
 
-    def _read(self, weights: object) -> Source:
+    def _read(self, weights: object) -> Weights:
         chunks: Any = weights if isinstance(weights, list | tuple) else [weights]
         if not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
             return super()._read(weights)
@@ -46,7 +46,7 @@ class MegatronCapture(Capture):
         if self._checkpoint.get("model_type") == "mixtral":
             for usual, own in _MIXTRAL.items():
                 shards = [shard._replace(name=shard.name.replace(usual, own)) for shard in shards]
-        return Source(shards)
+        return Weights(shards)
 
     @cached_property
     def _checkpoint(self) -> dict[str, Any]:

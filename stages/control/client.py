@@ -6,22 +6,22 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, Self, TypeVar
 
-from refit.pipeline.entry import Entry
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.history.entry import Entry
 from refit.pipeline.store import Store
 from refit.protos import control_pb2 as pb
 from refit.stages.control.catalog import Catalog
 from refit.stages.control.connection import Connection
-from refit.stages.control.keeper import CALL_S
+from refit.stages.control.heartbeat import Heartbeat
 from refit.stages.control.lease import Lease
-from refit.stages.control.records import Advert, GeneratorStatus, Source, Status
+from refit.stages.control.records import Advert, Advertised, GeneratorStatus, Status
+from refit.stages.control.refresher import CALL_S
 from refit.stages.control.settings import File, period
 from refit.stages.control.watch import Watch
-from refit.stages.control.worker import Worker
 
 PATIENCE_S = 30.0  # a server that is away for longer is not just restarting
 _STATES = {pb.WORKER_STATE_READY: "ready", pb.WORKER_STATE_STALE: "stale", pb.WORKER_STATE_CLOSED: "closed"}
-_Held = TypeVar("_Held", Worker, Watch, Lease)
+_Held = TypeVar("_Held", Heartbeat, Watch, Lease)
 
 
 class Control:
@@ -47,7 +47,7 @@ class Control:
             raise ConfigError(f"control.timeout_s is {timeout_s!r}; expected seconds above 0.")
         self.call_s = min(timeout_s, PATIENCE_S)
         self._brief_s = min(timeout_s, CALL_S)
-        self._held: weakref.WeakSet[Worker | Watch | Lease] = weakref.WeakSet()
+        self._held: weakref.WeakSet[Heartbeat | Watch | Lease] = weakref.WeakSet()
 
     def store(self, run: str) -> Store:
         return Catalog(self.connection, run, self.call_s)
@@ -78,10 +78,10 @@ class Control:
         ttl_s: float | None = None,
         heartbeat_s: float | None = None,
         background: bool = False,
-    ) -> Worker:
+    ) -> Heartbeat:
         """Take `name`, from an earlier holder too. With `background`, the server need not be up yet."""
         ttl_s = self.ttl_s if ttl_s is None else ttl_s
-        worker = self._hold(Worker(self.connection, run, name, role, ttl_s, heartbeat_s, self.call_s))
+        worker = self._hold(Heartbeat(self.connection, run, name, role, ttl_s, heartbeat_s, self.call_s))
         if not background:
             try:
                 worker.register()
@@ -115,13 +115,13 @@ class Control:
         number: int | None = None,
         tables: bool = False,
         workers: Sequence[str] | None = None,
-    ) -> list[Source]:
+    ) -> list[Advertised]:
         """Every advertisement that matches, stale ones too, in one call; sorted by rank, worker and slot."""
         if workers is not None and not workers:
             return []
         request = pb.ListSourcesRequest(run=run, kind=kind, number=number, tables=tables, workers=workers)
         sources = [
-            Source(
+            Advertised(
                 *(found.key.worker, found.key.incarnation, found.key.serial, found.ready, found.readers),
                 Advert(**{field.name: getattr(found.advert, field.name) for field in fields(Advert)}),
             )
@@ -129,7 +129,7 @@ class Control:
         ]
         return sorted(sources, key=lambda source: (source.advert.rank, source.worker, source.advert.slot))
 
-    def lease(self, run: str, holder: str, sources: Sequence[Source], ttl_s: float | None = None) -> Lease:
+    def lease(self, run: str, holder: str, sources: Sequence[Advertised], ttl_s: float | None = None) -> Lease:
         """Lease all of `sources` or none: `MissingError` if one is withdrawn, replaced or stale."""
         request = self._lease(run, holder, ttl_s)
         for source in sources:

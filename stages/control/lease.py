@@ -7,7 +7,7 @@ from typing import Self
 from refit.pipeline.errors import MissingError
 from refit.protos import control_pb2 as pb
 from refit.stages.control.connection import Connection
-from refit.stages.control.keeper import CALL_S, Keeper
+from refit.stages.control.refresher import CALL_S, Refresher
 
 
 class Lease:
@@ -20,7 +20,7 @@ class Lease:
         # The thread must not refer to self, or a dropped lease would be renewed for ever.
         renew = partial(connection.call, method, message, CALL_S)
         release = partial(connection.call, "ReleaseLease", request.key, CALL_S)
-        self._keeper = Keeper(connection, renew, request.ttl_s / 3, None, release)
+        self._keeper = Refresher(connection, renew, request.ttl_s / 3, None, release)
         weakref.finalize(self, self._keeper.stop, wait=False)
         if not request.sources:
             self._keeper.poke()

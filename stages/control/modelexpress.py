@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from refit.pipeline.errors import MissingError
 from refit.protos import modelexpress_pb2 as pb
 from refit.stages.control.client import Control
-from refit.stages.control.keeper import CALL_S, COURTESY_S, Keeper
+from refit.stages.control.refresher import CALL_S, COURTESY_S, Refresher
 from refit.stages.control.services import MODELEXPRESS
 
 
@@ -63,7 +63,7 @@ class Registry:
                 request = pb.DeleteVersionLeaseRequest(version_id=uid, lease_id=lease.lease_id, worker_id=self._worker)
                 self._call("DeleteVersionLease", request)
 
-        keeper = Keeper(self.connection, renew, self._ttl_s / 3, None, release)
+        keeper = Refresher(self.connection, renew, self._ttl_s / 3, None, release)
         try:
             keeper.poke()
             yield

@@ -4,14 +4,14 @@ import threading
 from contextlib import ExitStack
 from functools import cached_property
 
-from refit.pipeline.announcer import Standing
-from refit.pipeline.entry import Entry
+from refit.pipeline.contracts.announcer import GeneratorState
+from refit.pipeline.history.entry import Entry
 from refit.stages.control.client import Control
-from refit.stages.control.keeper import Keeper
+from refit.stages.control.heartbeat import Heartbeat
 from refit.stages.control.lease import Lease
 from refit.stages.control.records import GeneratorStatus
+from refit.stages.control.refresher import Refresher
 from refit.stages.control.watch import Watch
-from refit.stages.control.worker import Worker
 
 
 class Presence:
@@ -21,8 +21,8 @@ class Presence:
         self._control, self._run, self._name = control, run, name
         self._stack = ExitStack()
         self._lock = threading.Lock()
-        self._worker: Worker | None = None
-        self._herald: Keeper | None = None
+        self._worker: Heartbeat | None = None
+        self._herald: Refresher | None = None
         self._newest: Entry | None = None
         self._floor = self._floor_told = 0
 
@@ -40,7 +40,7 @@ class Presence:
         self._floor = below
         self._tell_soon()
 
-    def acknowledge(self, standing: Standing) -> None:
+    def acknowledge(self, standing: GeneratorState) -> None:
         with self._lock:
             if self._worker is None:
                 self._worker = self._control.worker(self._run, standing.generator, "generator", background=True)
@@ -53,7 +53,7 @@ class Presence:
     def leased(self) -> set[int]:
         return self._control.leased(self._run)
 
-    def standings(self) -> list[Standing]:
+    def standings(self) -> list[GeneratorState]:
         """A closed generator counts only for the newest version, which it may have installed as its last act."""
         status = self._control.status(self._run)
         newest = self._newest
@@ -64,7 +64,7 @@ class Presence:
             return own.number is not None and own.number == status.number
 
         return [
-            Standing(g.name, g.version, g.number, g.pause_seconds, g.error, g.state == "ready", g.fingerprint)
+            GeneratorState(g.name, g.version, g.number, g.pause_seconds, g.error, g.state == "ready", g.fingerprint)
             for g in status.generators
             if g.state != "closed" or is_newest(g)
         ]
@@ -76,7 +76,7 @@ class Presence:
         with self._lock:
             if self._herald is None:
                 trouble = "Cannot announce versions, so generators will find them by polling"
-                self._herald = Keeper(self._control.connection, self._tell, self._control.ttl_s, trouble)
+                self._herald = Refresher(self._control.connection, self._tell, self._control.ttl_s, trouble)
                 self._stack.callback(self._herald.stop)
         self._herald.poke()
 

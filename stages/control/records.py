@@ -20,7 +20,7 @@ class Advert:
 
 
 @dataclass(frozen=True)
-class Source:
+class Advertised:
     """An advertisement as the server holds it."""
 
     worker: str

@@ -8,7 +8,7 @@ import grpc
 from refit.pipeline.errors import RefitError
 from refit.protos import control_pb2 as pb
 from refit.stages.control.connection import Connection
-from refit.stages.control.keeper import COURTESY_S, RETRY_S
+from refit.stages.control.refresher import COURTESY_S, RETRY_S
 
 
 class Watch:

@@ -6,10 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from refit.pipeline.chunk import Chunk, Delta, Op, Record
+from refit.pipeline.contracts.slots import Encoder
 from refit.pipeline.errors import IntegrityError
 from refit.pipeline.memory.bits import UNSIGNED, to_host
-from refit.pipeline.roles import Encoder
+from refit.pipeline.memory.chunk import Chunk, Delta, Op, Record
 from refit.stages.encode.planes import PlanesEncode
 from refit.stages.kernels import compression, magnitudes
 from refit.stages.kernels.magnitudes import CLASSES

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from refit.pipeline.chunk import Delta, Op, Record
+from refit.pipeline.contracts.slots import Encoder
 from refit.pipeline.errors import IntegrityError
 from refit.pipeline.memory.bits import UNSIGNED
-from refit.pipeline.roles import Encoder
+from refit.pipeline.memory.chunk import Delta, Op, Record
 from refit.pipeline.store import Buffer
 from refit.stages.kernels import compression as codecs
 from refit.stages.kernels import planes

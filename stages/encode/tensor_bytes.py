@@ -5,10 +5,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from refit.pipeline.chunk import Delta, Op, TensorBytes, Whole, XorDelta
+from refit.pipeline.contracts.slots import Encoder
 from refit.pipeline.errors import IntegrityError
 from refit.pipeline.memory.bits import UNSIGNED
-from refit.pipeline.roles import Encoder
+from refit.pipeline.memory.chunk import Delta, Op, TensorBytes, Whole, XorDelta
 from refit.stages.kernels import compression
 from refit.stages.kernels.scan import differing
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from refit.pipeline.dtypes import DTYPES
-from refit.pipeline.engine import Change, Engine
+from refit.pipeline.contracts.engine import Change, Engine
 from refit.pipeline.errors import ConfigError, IntegrityError
-from refit.pipeline.schema import Schema, listed
-from refit.pipeline.shard import Shard
+from refit.pipeline.geometry.dtypes import DTYPES
+from refit.pipeline.geometry.schema import Schema, listed
+from refit.pipeline.geometry.shard import Shard
 from refit.stages.engines.folder_files import WEIGHTS, FolderFiles, disk_errors
 from refit.stages.weights.checkpoints import open_checkpoint
 from refit.stages.weights.documents import parse_json

@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
-from refit.pipeline.engine import Change
+from refit.pipeline.contracts.engine import Change
 from refit.pipeline.errors import ConfigError, WeightsError
-from refit.pipeline.schema import Schema, listed
-from refit.pipeline.shard import Shard
+from refit.pipeline.geometry.schema import Schema, listed
+from refit.pipeline.geometry.shard import Shard
 from refit.stages.engines.module import check_writable
-from refit.stages.engines.watched import Watch, Watched
+from refit.stages.engines.watched import MemoryWatch, Watched
 from refit.stages.weights.boxes import shards_of
 from refit.stages.weights.modules import Walk
 from refit.stages.weights.mosaic import Mosaic
@@ -53,7 +53,7 @@ class MappedEngine(Watched):
         for module in self._sharded:  # FSDP keeps a gathered copy after a forward pass
             module.reshard()
 
-    def _find(self, schema: Schema) -> tuple[list[Shard], Watch]:
+    def _find(self, schema: Schema) -> tuple[list[Shard], MemoryWatch]:
         walk = None
         if isinstance(self.target, nn.Module):
             walk = Walk(self.target)
@@ -71,7 +71,7 @@ class MappedEngine(Watched):
                 found += linked(name, value, links_into(name, tuple(value.shape), made[name], schema))
             elif id(value) not in filled:
                 found += shards_of(name, value)
-        return found, Watch([tensors] if walk is None else walk.holders, tensors.values())
+        return found, MemoryWatch([tensors] if walk is None else walk.holders, tensors.values())
 
     def _run(self, schema: Schema) -> dict[str, Mosaic]:
         made: dict[str, Mosaic] = {}

@@ -10,11 +10,11 @@ from typing import TypeAlias
 
 import torch
 
-from refit.pipeline.dtypes import DTYPES
-from refit.pipeline.engine import Change, Engine
+from refit.pipeline.contracts.engine import Change, Engine
 from refit.pipeline.errors import ConfigError, InstallError, WeightsError
-from refit.pipeline.schema import Schema, listed
-from refit.pipeline.shard import Shard
+from refit.pipeline.geometry.dtypes import DTYPES
+from refit.pipeline.geometry.schema import Schema, listed
+from refit.pipeline.geometry.shard import Shard
 from refit.stages.weights.checkpoints import open_checkpoint
 
 Needs: TypeAlias = Callable[[str, tuple[int, ...]], bool | tuple[slice, ...]]

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from refit.pipeline.engine import Change, Engine
+from refit.pipeline.contracts.engine import Change, Engine
 from refit.pipeline.errors import ConfigError, WeightsError
-from refit.pipeline.schema import Schema, listed
-from refit.pipeline.shard import Shard
-from refit.stages.engines.watched import Watch, Watched
+from refit.pipeline.geometry.schema import Schema, listed
+from refit.pipeline.geometry.shard import Shard
+from refit.stages.engines.watched import MemoryWatch, Watched
 from refit.stages.weights import pretrained
 from refit.stages.weights.boxes import Boxes, boxes, resolved, shards_of
 from refit.stages.weights.modules import EXTRA_STATE, Walk, bare_name, is_unmerged
@@ -57,7 +57,7 @@ class ModuleEngine(Watched):
     def _moved(self) -> bool:
         return any(map(is_unmerged, self._tuners)) or super()._moved()
 
-    def _find(self, schema: Schema) -> tuple[list[Shard], Watch]:
+    def _find(self, schema: Schema) -> tuple[list[Shard], MemoryWatch]:
         walk = Walk(self.module)
         check_writable(self.module, walk)
         self._sharded, self._tuners = walk.sharded, walk.tuners
@@ -67,7 +67,7 @@ class ModuleEngine(Watched):
         else:
             found = _under_published_names(walk.tensors, schema)
         behind = chain(self.module.parameters(), self.module.buffers()) if walk.custom else ()  # of a hook's views
-        return found, Watch(walk.holders, chain(walk.tensors.values(), behind))
+        return found, MemoryWatch(walk.holders, chain(walk.tensors.values(), behind))
 
 
 def check_writable(module: nn.Module, walk: Walk) -> None:
@@ -103,13 +103,13 @@ class MappingEngine(Watched):
     def _moved(self) -> bool:
         return list(self.tensors) != self._names or super()._moved()
 
-    def _find(self, schema: Schema) -> tuple[list[Shard], Watch]:
+    def _find(self, schema: Schema) -> tuple[list[Shard], MemoryWatch]:
         self._names = list(self.tensors)
         if odd := [name for name in self._names if not isinstance(name, str)]:
             raise WeightsError(f"A tensor's name must be a string, but one is {odd[0]!r:.60}.")
         tensors = {name: value for name, value in self.tensors.items() if not name.endswith(EXTRA_STATE)}
         found = _under_published_names(tensors, schema)
-        return found, Watch([self.tensors], tensors.values())
+        return found, MemoryWatch([self.tensors], tensors.values())
 
 
 class _ShardsEngine(Watched):
@@ -117,9 +117,9 @@ class _ShardsEngine(Watched):
         super().__init__()
         self._given = list(shards)
 
-    def _find(self, schema: Schema) -> tuple[list[Shard], Watch]:
+    def _find(self, schema: Schema) -> tuple[list[Shard], MemoryWatch]:
         found = [shard for given in self._given for shard in resolved(given)]
-        return found, Watch([], [shard.tensor for shard in self._given])
+        return found, MemoryWatch([], [shard.tensor for shard in self._given])
 
 
 def _under_published_names(tensors: Mapping[str, object], schema: Schema) -> list[Shard]:

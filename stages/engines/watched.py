@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from refit.pipeline.engine import Engine
-from refit.pipeline.schema import Schema
-from refit.pipeline.shard import Shard
+from refit.pipeline.contracts.engine import Engine
+from refit.pipeline.geometry.schema import Schema
+from refit.pipeline.geometry.shard import Shard
 from refit.stages.weights.boxes import is_dtensor
 
 
-class Watch:
+class MemoryWatch:
     """Tells whether some dicts still hold the same objects, and some tensors the same memory.
 
     It is asked inside the pause, so no Python code runs for each tensor.
@@ -47,7 +47,7 @@ class Watched(Engine):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._schema: Schema | None = None
-        self._watch: Watch | None = None
+        self._watch: MemoryWatch | None = None
         self._shards: Sequence[Shard] = ()
 
     def shards(self, schema: Schema) -> Sequence[Shard]:
@@ -67,7 +67,7 @@ class Watched(Engine):
     def _moved(self) -> bool:
         return self._watch is None or not self._watch.holds()
 
-    def _find(self, schema: Schema) -> tuple[list[Shard], Watch]:
+    def _find(self, schema: Schema) -> tuple[list[Shard], MemoryWatch]:
         raise NotImplementedError
 
 

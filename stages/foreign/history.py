@@ -9,21 +9,21 @@ import numpy as np
 import torch
 import xxhash
 
-from refit.pipeline.chunk import Delta
-from refit.pipeline.context import Context
-from refit.pipeline.entry import Entry, Ref
+from refit.pipeline.contracts.context import Context
+from refit.pipeline.contracts.feed import Leg, Request, Route
+from refit.pipeline.contracts.local_feed import LocalFeed
 from refit.pipeline.errors import MissingError, StoreError
 from refit.pipeline.geometry.layout import Claim, combine, lay_out
 from refit.pipeline.geometry.plan import Window
+from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.geometry.tiles import box_of
+from refit.pipeline.history.entry import Entry, Ref
 from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, Manifest, Part, Version
-from refit.pipeline.shard import Shard
-from refit.pipeline.subscribing.feed import Leg, Request, Route
-from refit.pipeline.subscribing.local import LocalFeed
+from refit.pipeline.memory.chunk import Delta
 from refit.stages.foreign.index import Stored
-from refit.stages.foreign.listing import Listing, Record
-from refit.stages.foreign.mirror import Mirror
+from refit.stages.foreign.listing import ForeignVersion, Listing
+from refit.stages.foreign.local_copy import LocalCopy
 from refit.stages.weights.checkpoints import open_checkpoint
 from refit.stages.weights.documents import PATTERNS
 
@@ -47,7 +47,7 @@ class ForeignHistory(History):
         self._ours = not context.store.can_commit or context.store is not context.catalog
         seed_id = None if seed_version is None else str(seed_version)
         self._listing = Listing(context.store, context.workers, self._look_up, seed_id)
-        self._mirror = Mirror(self._listing, context.workers, self._seed_tensors, context.spill_dir)
+        self._mirror = LocalCopy(self._listing, context.workers, self._seed_tensors, context.spill_dir)
         self._files: tuple[Stored | None, dict[str, bytes]] = None, {}
         self._feed: _MirrorFeed | None = None  # of the last version read
 
@@ -139,7 +139,7 @@ class ForeignHistory(History):
             names = [n for n in keys if "/" not in n and any(fnmatchcase(n, pattern) for pattern in PATTERNS)]
             self._files = whole, self._seed[1] | {name: store.get(keys[name], MAX_DOCUMENT_BYTES) for name in names}
 
-    def _look_up(self, name: str) -> Record | None:
+    def _look_up(self, name: str) -> ForeignVersion | None:
         if self._context.control is None:
             return None
         from refit.protos import modelexpress_pb2 as pb  # so that a store alone does not load gRPC
@@ -152,7 +152,7 @@ class ForeignHistory(History):
         if record is None:
             return None
         seed = record.payload_format == pb.WEIGHT_PAYLOAD_FORMAT_FULL_TENSOR
-        return Record(record.object_storage.uri, record.state != pb.WEIGHT_VERSION_STATE_STAGING, seed)
+        return ForeignVersion(record.object_storage.uri, record.state != pb.WEIGHT_VERSION_STATE_STAGING, seed)
 
 
 def _is_foreign(entry: Entry) -> bool:

@@ -9,8 +9,8 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import numpy as np
 
-from refit.pipeline.dtypes import DTYPES
 from refit.pipeline.errors import FormatError, IntegrityError
+from refit.pipeline.geometry.dtypes import DTYPES
 from refit.pipeline.history.keys import INDEX
 from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, MAX_MODEL_BYTES
 from refit.pipeline.store import Listed, Store

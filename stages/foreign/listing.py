@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from refit.pipeline.errors import ConfigError, IntegrityError, MissingError
 from refit.pipeline.history.keys import INDEX, ROOT
+from refit.pipeline.runtime.pools import ThreadPools
 from refit.pipeline.store import Listed, Store
-from refit.pipeline.workers import Workers
 from refit.stages.foreign.index import SLIME_FOLDER, Stored, check_readable, describe, folder_name
 
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,15})")
@@ -16,7 +16,7 @@ _SHARD = re.compile(r".*-([0-9]+)-of-([0-9]+)\.safetensors")
 
 
 @dataclass(frozen=True)
-class Record:
+class ForeignVersion:
     """What a ModelExpress server knows of a version."""
 
     uri: str  # of its index
@@ -30,8 +30,8 @@ class Listing:
     def __init__(
         self,
         store: Store,
-        workers: Workers,
-        look_up: Callable[[str], Record | None] = lambda name: None,
+        workers: ThreadPools,
+        look_up: Callable[[str], ForeignVersion | None] = lambda name: None,
         seed_version: str | None = None,
     ) -> None:
         self.store, self._workers, self._look_up, self._seed_version = store, workers, look_up, seed_version
@@ -111,7 +111,7 @@ class Listing:
         key = self._key(record) if record and not record.seed else None
         return self._recorded(name, key) if key else self.find(name)
 
-    def _key(self, record: Record) -> str | None:
+    def _key(self, record: ForeignVersion) -> str | None:
         prefix = self.store.uri.rstrip("/") + "/"
         return record.uri.removeprefix(prefix) if record.uri.startswith(prefix) else None
 

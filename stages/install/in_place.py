@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from refit.pipeline.engine import Engine
+from refit.pipeline.contracts.engine import Engine
+from refit.pipeline.contracts.feed import Leg, Patch, Request
+from refit.pipeline.contracts.slots import Installer
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.geometry.schema import Schema
+from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.host import HostMemory
 from refit.pipeline.memory.memory import Memory
-from refit.pipeline.roles import Installer
-from refit.pipeline.schema import Schema
-from refit.pipeline.shard import Shard
-from refit.pipeline.subscribing.feed import Leg, Patch, Request
 from refit.stages.engines.module import as_engine
 from refit.stages.install.resolver import Resolver
 

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refit.pipeline.chunk import Delta, Op
+from refit.pipeline.contracts.feed import Feed, Leg, Patch, Request
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tiles import COLS, OFFSET, ROWS, STRIDE, TENSOR, TILE
 from refit.pipeline.memory.bits import UNSIGNED, address_of, scratch
+from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.memory.digest import digest_spans, flat_spans
 from refit.pipeline.memory.host import READ, WRITE, move
 from refit.pipeline.memory.locate import Located
 from refit.pipeline.memory.memory import Write, place
-from refit.pipeline.subscribing.feed import Feed, Leg, Patch, Request
 from refit.stages.kernels.scan import differing
 
 _DENSE = 8  # past one changed element in so many, addresses take more room and time than the values of all

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from refit.pipeline.jit import inlined, kernel, ones
+from refit.pipeline.runtime.jit import inlined, kernel, ones
 
 CLASSES = 8
 _WORDS_LOG = 7

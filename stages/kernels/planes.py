@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from refit.pipeline.jit import inlined, kernel
+from refit.pipeline.runtime.jit import inlined, kernel
 
 PLAIN, ZIGZAG, ROTATED = range(3)  # what is done to each value first
 

@@ -8,10 +8,10 @@ from llvmlite import ir
 from numba import carray, types
 from numba.extending import intrinsic
 
-from refit.pipeline.chunk import Op
-from refit.pipeline.jit import inlined, kernel, ones, pointer
 from refit.pipeline.memory.bits import Bits, address_of, to_host
+from refit.pipeline.memory.chunk import Op
 from refit.pipeline.memory.scattered import Scattered, joined
+from refit.pipeline.runtime.jit import inlined, kernel, ones, pointer
 
 _BLOCK, _STRIDE = 64, 1 << 16  # in elements
 

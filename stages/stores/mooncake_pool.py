@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from refit.pipeline.errors import ConfigError, DeadlineError, StoreError
+from refit.pipeline.runtime.child import Child, SharedMemory
 from refit.stages.stores import mooncake_client
-from refit.stages.transports.child import Child, SharedMemory
 
 WINDOW_BYTES = 8 << 20
 _CLIENTS = 4

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from refit.pipeline.errors import ConfigError, ConflictError, IntegrityError, MissingError, StoreError
+from refit.pipeline.runtime.pools import submit
 from refit.pipeline.store import Buffer, Listed, check_key
-from refit.pipeline.workers import submit
 from refit.stages.stores.joined import Joined
 from refit.stages.stores.s3_client import Refused, S3Client
 

@@ -9,9 +9,9 @@ import safetensors
 import safetensors.torch
 import torch
 
-from refit.pipeline.dtypes import DTYPES, dtype_name
 from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, StoreError, WeightsError
-from refit.pipeline.schema import listed
+from refit.pipeline.geometry.dtypes import DTYPES, dtype_name
+from refit.pipeline.geometry.schema import listed
 from refit.pipeline.store import Store
 
 _NAME = "tensor"  # inside each object, which is a safetensors file

@@ -8,19 +8,19 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Self, TypeAlias
 
-from refit.pipeline.context import Context
-from refit.pipeline.entry import Entry
+from refit.pipeline.contracts.context import Context
+from refit.pipeline.contracts.feed import Feed, Leg, Patch, Request, Route
+from refit.pipeline.contracts.slots import Transferer
 from refit.pipeline.errors import ConfigError, DeadlineError, MissingError, RefitError, StoreError
+from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
 from refit.pipeline.memory.digest import fingerprint
-from refit.pipeline.roles import Transferer
-from refit.pipeline.subscribing.feed import Feed, Leg, Patch, Request, Route
-from refit.pipeline.subscribing.site import Site
-from refit.stages.transports.feeds import PatchFeed, ShardFeed
-from refit.stages.transports.link import Link
-from refit.stages.transports.offer import Offer, has_store, positive
-from refit.stages.transports.peer import Boxes, PeerWrite
-from refit.stages.transports.table import PEER, TRAINER
+from refit.pipeline.memory.rank_memory import RankMemory
+from refit.stages.nixl.feeds import PatchFeed, ShardFeed
+from refit.stages.nixl.link import Link
+from refit.stages.nixl.offer import Offer, has_store, positive
+from refit.stages.nixl.peer import PeerBoxes, PeerWrite
+from refit.stages.nixl.table import PEER, TRAINER
 
 log = logging.getLogger(__name__)
 _Install: TypeAlias = Callable[[Sequence[Leg]], Patch]
@@ -66,8 +66,8 @@ class NixlTransfer(Transferer):
     def _open(self, context: Context) -> None:
         self._context = context
         self.store = self.store.bind(context) if self.store and has_store(context) else None
-        self._boxes: Boxes | None = None
-        self._exposed: Boxes | None = None
+        self._boxes: PeerBoxes | None = None
+        self._exposed: PeerBoxes | None = None
         self._link: Link | None = None
         self._offer: Offer | None = None
         if context.role == "subscriber":  # a restarted publisher rebuilds its base only from the store
@@ -125,9 +125,9 @@ class NixlTransfer(Transferer):
         boxes = self._boxes_of(request.site)
         return PeerWrite(link, request, boxes, link.discovery.peer(request.target.entry, boxes.layout, avoid)).patch()
 
-    def _boxes_of(self, site: Site) -> Boxes:
+    def _boxes_of(self, site: RankMemory) -> PeerBoxes:
         if self._boxes is None or self._boxes.site is not site:
-            self._boxes = Boxes(site)
+            self._boxes = PeerBoxes(site)
         return self._boxes
 
     @contextmanager
@@ -136,7 +136,7 @@ class NixlTransfer(Transferer):
             self._offer.withdraw()
         yield
 
-    def serving(self, entry: Entry, site: Site) -> None:
+    def serving(self, entry: Entry, site: RankMemory) -> None:
         if self._offer is None or not len(site.memory.tiles):
             return
         boxes = self._boxes_of(site)

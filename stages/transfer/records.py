@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from refit.pipeline.chunk import Delta, Op
+from refit.pipeline.contracts.feed import Request
 from refit.pipeline.errors import FormatError, IntegrityError
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.history.manifest import Version
 from refit.pipeline.history.route import blaming, source_of
+from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.store import check_key
-from refit.pipeline.subscribing.feed import Request
 
 _MANY_RANGES, _GAP_BYTES = 64, 1 << 20  # with so many requests for one object, reading through gaps is cheaper
 _TURNS, _LEAST_TURN_BYTES = 4, 256 << 10

@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Self
 
-from refit.pipeline.context import Context
+from refit.pipeline.contracts.context import Context
+from refit.pipeline.contracts.feed import Feed, Leg, Patch, Request, Route
+from refit.pipeline.contracts.slots import Transferer
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import SEED, Version
 from refit.pipeline.history.route import Router, blaming, source_of
-from refit.pipeline.roles import Transferer
-from refit.pipeline.subscribing.feed import Feed, Leg, Patch, Request, Route
 from refit.stages.transfer.records import RecordFeed
 
 

@@ -8,18 +8,18 @@ from typing import Self
 import numpy as np
 import torch
 
-from refit.pipeline.chunk import Record
-from refit.pipeline.context import Context
-from refit.pipeline.entry import Entry
+from refit.pipeline.contracts.context import Context
+from refit.pipeline.contracts.slots import Uploader
 from refit.pipeline.geometry.tiles import TENSOR
+from refit.pipeline.history.draft import Draft, Receipt
+from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.manifest import Part
+from refit.pipeline.memory.chunk import Record
 from refit.pipeline.memory.memory import synchronize
-from refit.pipeline.publishing.draft import Draft, Receipt
-from refit.pipeline.roles import Uploader
-from refit.stages.transports.child import SharedMemory
-from refit.stages.transports.offer import Offer, has_store, positive
-from refit.stages.transports.source import Exposure, LiveExposure, SharedExposure, installed_package
-from refit.stages.transports.table import TRAINER
+from refit.pipeline.runtime.child import SharedMemory
+from refit.stages.nixl.exposure import Exposure, LiveExposure, SharedExposure, installed_package
+from refit.stages.nixl.offer import Offer, has_store, positive
+from refit.stages.nixl.table import TRAINER
 
 _LEAST_PATCH_BYTES = 1 << 20
 

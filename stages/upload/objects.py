@@ -3,12 +3,12 @@
 import copy
 from typing import Self
 
-from refit.pipeline.chunk import Record
-from refit.pipeline.context import Context
+from refit.pipeline.contracts.context import Context
+from refit.pipeline.contracts.slots import Uploader
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.history.draft import Draft, Receipt
 from refit.pipeline.history.manifest import Part
-from refit.pipeline.publishing.draft import Draft, Receipt
-from refit.pipeline.roles import Uploader
+from refit.pipeline.memory.chunk import Record
 from refit.pipeline.store import Buffer, size_of
 
 

@@ -9,12 +9,12 @@ from functools import lru_cache
 import numpy as np
 import zstandard
 
-from refit.pipeline.chunk import Adler32Sums, Sums, TensorBytes
 from refit.pipeline.errors import ConflictError, MissingError, WeightsError
 from refit.pipeline.geometry.tiles import TENSOR
+from refit.pipeline.history.draft import Draft, Receipt
 from refit.pipeline.history.keys import INDEX
 from refit.pipeline.history.manifest import Part
-from refit.pipeline.publishing.draft import Draft, Receipt
+from refit.pipeline.memory.chunk import Adler32Sums, Sums, TensorBytes
 from refit.pipeline.store import Buffer, size_of
 from refit.stages.upload.objects import StoreUpload, check_size
 

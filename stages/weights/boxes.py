@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.shard import Shard
+from refit.pipeline.geometry.shard import Shard
 
 Index: TypeAlias = tuple[int, ...]
 Runs: TypeAlias = tuple[tuple[int, int], ...]  # (start, length) along one global dimension, in local order

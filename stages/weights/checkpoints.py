@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from refit.pipeline.errors import ConfigError, IntegrityError
-from refit.pipeline.schema import listed
+from refit.pipeline.geometry.schema import listed
 from refit.stages.weights.documents import first_bytes, parse_json, read_documents, read_json, with_config
 from refit.stages.weights.locations import locate
 from refit.stages.weights.modules import EXTRA_STATE

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import torch
 
-from refit.pipeline.shard import Shard
+from refit.pipeline.geometry.shard import Shard
 
 FP8 = torch.float8_e4m3fn
 _LARGEST = torch.finfo(FP8).max

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.shard import Shard
+from refit.pipeline.geometry.shard import Shard
 from refit.stages.weights.boxes import plain
 from refit.stages.weights.modules import Walk
 

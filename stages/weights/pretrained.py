@@ -17,13 +17,13 @@ from weakref import WeakKeyDictionary
 import torch
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.schema import Schema, listed
-from refit.pipeline.shard import Shard
+from refit.pipeline.geometry.schema import Schema, listed
+from refit.pipeline.geometry.shard import Shard
 from refit.stages.weights.boxes import Index, boxes, shards_of
 from refit.stages.weights.mosaic import Mosaic, Tile
 
 
-class Link(NamedTuple):
+class Conversion(NamedTuple):
     """A part of the checkpoint tensor `name` that a parameter holds: `tile` of it, or all of it as it is."""
 
     name: str
@@ -31,7 +31,7 @@ class Link(NamedTuple):
     tile: Tile | None = None
 
 
-_saved: WeakKeyDictionary[Any, tuple[object, dict[str, list[Link]]]] = WeakKeyDictionary()
+_saved: WeakKeyDictionary[Any, tuple[object, dict[str, list[Conversion]]]] = WeakKeyDictionary()
 _configs: WeakKeyDictionary[Any, tuple[object, dict[str, bytes]]] = WeakKeyDictionary()
 
 
@@ -40,7 +40,7 @@ def is_pretrained(module: object) -> bool:
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
-def linked(parameter: str, value: object, links: Iterable[Link]) -> list[Shard]:
+def linked(parameter: str, value: object, links: Iterable[Conversion]) -> list[Shard]:
     """What this rank holds of `parameter`, as shards of checkpoint tensors."""
     shards: list[Shard] = []
     held = None
@@ -55,7 +55,7 @@ def linked(parameter: str, value: object, links: Iterable[Link]) -> list[Shard]:
     return shards
 
 
-def saved_links(model: Any, tensors: Mapping[str, Any]) -> dict[str, list[Link]]:
+def saved_links(model: Any, tensors: Mapping[str, Any]) -> dict[str, list[Conversion]]:
     """For each of the model's tensors, what `save_pretrained` would make of it."""
     structure = (list(tensors), [value.shape for value in tensors.values()])
     known, links = _saved.get(model, (None, {}))
@@ -70,16 +70,18 @@ def saved_links(model: Any, tensors: Mapping[str, Any]) -> dict[str, list[Link]]
         for tile in mosaic.tiles:
             whole = Mosaic.of(tile.source, tuple(tensors[tile.source].shape))
             same = mosaic.shape == whole.shape and mosaic.tiles == whole.tiles
-            links[tile.source].append(Link(name) if same else Link(name, tuple(mosaic.shape), tile))
+            links[tile.source].append(Conversion(name) if same else Conversion(name, tuple(mosaic.shape), tile))
     _saved[model] = structure, links
     return links
 
 
-def loaded_links(model: Any, tensors: Mapping[str, Any], schema: Schema) -> tuple[dict[str, list[Link]], set[str]]:
+def loaded_links(
+    model: Any, tensors: Mapping[str, Any], schema: Schema
+) -> tuple[dict[str, list[Conversion]], set[str]]:
     """For each of the model's tensors, what `from_pretrained` would read into it; and the names it would ignore."""
     rename = _renamer(model, tensors)
     unexpected, missing = _ignored(model)
-    links: dict[str, list[Link]] = {name: [] for name in tensors}
+    links: dict[str, list[Conversion]] = {name: [] for name in tensors}
     ignored: set[str] = set()
     groups: dict[str, Any] = {}
     for name in sorted(schema.index, key=_natural):
@@ -88,7 +90,7 @@ def loaded_links(model: Any, tensors: Mapping[str, Any], schema: Schema) -> tupl
             if any(re.search(rule, spelling) for rule in unexpected for spelling in (name, target)):
                 ignored.add(name)
         elif converter is None:
-            links[target].append(Link(name))
+            links[target].append(Conversion(name))
         else:
             if target not in groups:
                 groups[target] = copy.deepcopy(converter)
@@ -99,7 +101,7 @@ def loaded_links(model: Any, tensors: Mapping[str, Any], schema: Schema) -> tupl
                 links[target] += links_into(target, tuple(tensors[target].shape), mosaic, schema)
     for name, found in links.items():
         if not found and not any(re.search(rule, name) for rule in missing):
-            found.append(Link(name))  # tied to a tensor that was found, or else reported as missing
+            found.append(Conversion(name))  # tied to a tensor that was found, or else reported as missing
     return links, ignored
 
 
@@ -108,7 +110,7 @@ def declared_ties(model: Any) -> Mapping[str, str]:
     return getattr(model, "all_tied_weights_keys", None) or {}
 
 
-def kept_in_float32(model: Any, links: Mapping[str, list[Link]], dtype: torch.dtype) -> set[str]:
+def kept_in_float32(model: Any, links: Mapping[str, list[Conversion]], dtype: torch.dtype) -> set[str]:
     """The checkpoint names that `from_pretrained(dtype=dtype)` would not narrow, such as a router's bias."""
     patterns = [
         *(getattr(model, "_keep_in_fp32_modules_strict", None) or () if dtype.itemsize == 2 else ()),
@@ -187,14 +189,14 @@ def _converted(model: Any, first: str, group: Any) -> dict[str, Mosaic]:
     return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
-def links_into(target: str, shape: Index, mosaic: Mosaic, schema: Schema) -> list[Link]:
+def links_into(target: str, shape: Index, mosaic: Mosaic, schema: Schema) -> list[Conversion]:
     if mosaic.shape != shape:
         sources = sorted({tile.source for tile in mosaic.tiles}, key=_natural)
         raise WeightsError(
             f"{target!r} is {shape} here, but the published tensors that make it up ({listed(sources, 3)}) give "
             f"{tuple(mosaic.shape)}. Check that trainer and generator load the same model."
         )
-    return [Link(t.source, schema.shapes[schema.index[t.source]], t.inverse(target)) for t in mosaic.tiles]
+    return [Conversion(t.source, schema.shapes[schema.index[t.source]], t.inverse(target)) for t in mosaic.tiles]
 
 
 def _traced(model: Any, what: str, convert: Callable[[], Any]) -> Any:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.shard import Shard
+from refit.pipeline.geometry.shard import Shard
 from refit.stages.weights import pretrained
 from refit.stages.weights.adapters import merged
 from refit.stages.weights.boxes import boxes, resolved, shards_of
@@ -27,7 +27,7 @@ _tokenizers: WeakKeyDictionary[nn.Module, dict[str, bytes]] = WeakKeyDictionary(
 
 
 @dataclass(frozen=True)
-class Source:
+class Weights:
     """One rank's weights, before any is selected, cast or found to be tied."""
 
     shards: list[Shard] = field(default_factory=list)  # in memory that stays as it is
@@ -37,22 +37,22 @@ class Source:
     exact: Callable[[torch.dtype], Collection[str]] = lambda dtype: ()  # names that a cast to `dtype` must leave
 
 
-def read(weights: object) -> Source:
+def read(weights: object) -> Weights:
     if isinstance(weights, nn.Module):
         return _from_module(weights)
     if isinstance(weights, Mapping):
-        return Source(named_shards(list(weights), list(weights.values())))
+        return Weights(named_shards(list(weights), list(weights.values())))
     if isinstance(weights, str | os.PathLike):
         tensors, files = open_checkpoint(weights)
-        return Source(named_shards(list(tensors), list(tensors.values())), files=files)
+        return Weights(named_shards(list(tensors), list(tensors.values())), files=files)
     if isinstance(weights, torch.Tensor | Shard | bytes) or not isinstance(weights, Iterable):
         raise WeightsError(f"Cannot publish a {type(weights).__name__}. Give {_ACCEPTED}.")
     if not isinstance(weights, list | tuple | ItemsView):
-        return Source(later=_from_iterator(weights))
+        return Weights(later=_from_iterator(weights))
     items = [item for entry in weights for item in _items(entry)]
     if not any(isinstance(item, Shard) for item in items):
-        return Source(named_shards([item[0] for item in items], [item[1] for item in items]))
-    return Source([shard for item in items for shard in _shards(item)], aliases=None)
+        return Weights(named_shards([item[0] for item in items], [item[1] for item in items]))
+    return Weights([shard for item in items for shard in _shards(item)], aliases=None)
 
 
 def named_shards(names: Sequence[Any], values: Sequence[Any]) -> list[Shard]:
@@ -116,7 +116,7 @@ def _from_iterator(entries: Iterable[object]) -> Iterator[list[Shard]]:
         yield [shard for item in items for shard in _shards(item, prefix or "")]
 
 
-def _from_module(module: nn.Module) -> Source:
+def _from_module(module: nn.Module) -> Weights:
     walk = Walk(module)
     model, tensors = walk.root, walk.tensors
     links = pretrained.saved_links(model, tensors) if pretrained.is_pretrained(model) else None
@@ -132,7 +132,7 @@ def _from_module(module: nn.Module) -> Source:
     )
     held = list(chain.from_iterable(map(shards, steady, steady.values())))
     if links is None:
-        return Source(held, later if adapted else None)
+        return Weights(held, later if adapted else None)
     declared = {a: b for a, b in pretrained.declared_ties(model).items() if a in tensors and b in tensors}
     untied = any(a not in steady or b not in steady or not _same(a, steady[a], steady[b]) for a, b in declared.items())
     floats = (
@@ -141,7 +141,7 @@ def _from_module(module: nn.Module) -> Source:
     dtype = next(floats, None) or (held[0].tensor.dtype if held else torch.float32)
     files = _tokenizer(model) | pretrained.config_files(model, str(dtype).removeprefix("torch."), untied)
     aliases = {link.name for alias in declared for link in links[alias]}
-    return Source(held, later if adapted else None, files, aliases, partial(pretrained.kept_in_float32, model, links))
+    return Weights(held, later if adapted else None, files, aliases, partial(pretrained.kept_in_float32, model, links))
 
 
 def _same(name: str, first: object, second: object) -> bool:

@@ -6,7 +6,7 @@ from operator import itemgetter
 
 import torch
 
-from refit.pipeline.shard import Shard
+from refit.pipeline.geometry.shard import Shard
 
 
 def find_ties(shards: Sequence[Shard], aliases: Collection[str] = ()) -> dict[str, str]:

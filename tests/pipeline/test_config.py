@@ -6,7 +6,7 @@ import pytest
 from hydra.core.global_hydra import GlobalHydra
 
 import refit
-from refit.pipeline.config import compose, hide_secrets
+from refit.pipeline.config.compose import compose, hide_secrets
 
 AWKWARD = [
     "/a b/lr=1e-6,x",
@@ -57,7 +57,7 @@ def test_a_stage_override_wins_over_the_graph():
 
 def test_every_public_name_loads_and_importing_loads_no_torch():
     assert all(getattr(refit, name) for name in refit.__all__)
-    code = "import sys, refit, refit.pipeline.config; sys.exit('torch' in sys.modules)"
+    code = "import sys, refit, refit.pipeline.config.compose; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import refit
-from refit.pipeline.dtypes import DTYPES
+from refit.pipeline.geometry.dtypes import DTYPES
 from tests.weights import GRAPHS, assert_same_bits, blank, cloned, model, noise, step
 
 pytestmark = pytest.mark.gpu

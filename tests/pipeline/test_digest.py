@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from refit.pipeline.chunk import Chunk
 from refit.pipeline.memory.bits import integers
+from refit.pipeline.memory.chunk import Chunk
 from refit.pipeline.memory.digest import FOLD, LANE_KEYS, collect, digest_matrix, digest_pieces
 from tests.weights import noise, raw
 

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 import pytest
 
 import refit
-from refit.pipeline.graph import SLOTS
+from refit.pipeline.graph.graph import SLOTS
 from tests.weights import GRAPHS, model
 
 MARKUP = "<script>&\x1b"

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import refit
-from refit.pipeline.entry import Entry
-from refit.pipeline.publishing.draft import Receipt
+from refit.pipeline.history.draft import Receipt
+from refit.pipeline.history.entry import Entry
 from refit.stages.announce import PollAnnounce
 from refit.stages.capture import Capture
 from refit.stages.checksum import Xxh3Checksum

@@ -4,8 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import refit
-from refit.pipeline.config import compose, open_publisher, open_subscriber
-from refit.pipeline.dtypes import DTYPES, INTEGERS
+from refit.pipeline.config.build import open_publisher, open_subscriber
+from refit.pipeline.config.compose import compose
+from refit.pipeline.geometry.dtypes import DTYPES, INTEGERS
 from tests.weights import GRAPHS, assert_same_bits, blank, cloned, model, noise, raw, step
 
 BACK_ENDS = {"numba": [], "torch": ["++diff.base=device", "install.backend=torch"]}

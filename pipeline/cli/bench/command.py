@@ -17,8 +17,8 @@ _SUITES = {
     "steps": "bench.steps.measure",
     "ranks": "bench.steps.measure_ranks",
     "planning": "bench.planning.measure",
-    "watchers": "watchers.measure",
-    "nixl": "wire.measure",
+    "watchers": "bench.watchers.measure",
+    "nixl": "bench.nixl.measure",
 }
 
 

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 from omegaconf import DictConfig
 
 from refit.pipeline.cli.bench.workload import Held
-from refit.pipeline.config import open_publisher, open_subscriber
+from refit.pipeline.config.build import open_publisher, open_subscriber
 from refit.pipeline.errors import InstallError
-from refit.pipeline.group import Group
-from refit.pipeline.report import Report
+from refit.pipeline.runtime.group import Group
+from refit.pipeline.runtime.report import Report
 
 Figures = dict[str, Any]
 # Moves version number `n`, from 0 up. The caller times it, and then calls its result for more figures.

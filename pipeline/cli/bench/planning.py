@@ -12,7 +12,6 @@ from typing import TypeVar
 import numpy as np
 from omegaconf import DictConfig
 
-from refit.pipeline.chunk import Chunk
 from refit.pipeline.cli import workloads
 from refit.pipeline.cli.bench.contender import Figures
 from refit.pipeline.errors import ConfigError
@@ -21,6 +20,7 @@ from refit.pipeline.geometry.placement import Holding
 from refit.pipeline.geometry.plan import plan
 from refit.pipeline.geometry.tiles import Box, Rectangle
 from refit.pipeline.history import manifest as stored
+from refit.pipeline.memory.chunk import Chunk
 from refit.stages.diff import SparseDiff
 from refit.stages.encode import PlanesEncode
 

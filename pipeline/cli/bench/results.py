@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 from omegaconf import DictConfig, OmegaConf
 
 from refit.pipeline.cli.bench.contender import Figures
-from refit.pipeline.config import hide_secrets, needs_uri
+from refit.pipeline.config.build import needs_uri
+from refit.pipeline.config.compose import hide_secrets
 from refit.pipeline.errors import ConfigError, StoreError
 
 _BY_STAGE = ("sending", "receiving")

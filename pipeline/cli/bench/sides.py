@@ -12,7 +12,7 @@ from refit.pipeline.cli.bench.contender import Contender, Figures, Move
 from refit.pipeline.cli.bench.workload import Hashes, Held, Specs, Workload
 from refit.pipeline.cli.bench.yardsticks import Yardsticks
 from refit.pipeline.launch.rank import Place
-from refit.pipeline.workers import Workers
+from refit.pipeline.runtime.pools import ThreadPools
 
 _QUIET_S, _PATIENCE_S = 0.02, 60.0
 
@@ -68,7 +68,7 @@ class _Side:
 
 class Trainer(_Side):
     def open(self, workload: Workload, contenders: Sequence[Contender], threads: int) -> Specs:
-        held, workers = self._held(), Workers(threads, _PATIENCE_S * 10)
+        held, workers = self._held(), ThreadPools(threads, _PATIENCE_S * 10)
         self._stack.callback(workers.close)
         self._stack.callback(vars(self).update, _steps=None, _yardsticks=None)
         self._steps = workload.steps(held)

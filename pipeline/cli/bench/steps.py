@@ -14,16 +14,17 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from refit.pipeline.cli.bench import results
-from refit.pipeline.cli.bench.arena import Arena
 from refit.pipeline.cli.bench.contender import Figures, Refit
+from refit.pipeline.cli.bench.runner import BenchRunner
 from refit.pipeline.cli.bench.workload import Workload
 from refit.pipeline.cli.help import own_keys
-from refit.pipeline.config import build_graph, compose, instantiate, needs_uri, open_store
+from refit.pipeline.config.build import build_graph, needs_uri, open_store
+from refit.pipeline.config.compose import compose, instantiate
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.launch.opening import anchor_paths
+from refit.pipeline.launch.open_fleet import anchor_paths
 from refit.pipeline.launch.shape import check_count
+from refit.pipeline.runtime.pools import default_count
 from refit.pipeline.store import Store
-from refit.pipeline.workers import default_count
 from refit.stages.announce import GrpcAnnounce
 from refit.stages.stores.directory import DirectoryStore
 
@@ -80,7 +81,7 @@ def _measure(config: DictConfig, configs: dict[str, DictConfig], trainers: int, 
     with ExitStack() as stack:
         contenders = [stack.enter_context(scratch(name, own)) for name, own in configs.items()]
         launcher = stack.enter_context(instantiate(config.launcher))
-        arena = stack.enter_context(Arena(launcher, trainers, tensor_parallel, config.device))
+        arena = stack.enter_context(BenchRunner(launcher, trainers, tensor_parallel, config.device))
         if len(contenders) == 1:
             with scratch("primer", config) as primer:
                 arena.run(_PRIMER, [primer], 1, threads, warmup=0)

@@ -11,8 +11,8 @@ import xxhash
 
 from refit.pipeline.cli import workloads
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.memory.bits import integers
-from refit.pipeline.shard import Shard
 
 Specs = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 Hashes = dict[tuple[str, int], str]  # by tensor and first row

@@ -10,7 +10,7 @@ import zstandard
 from refit.pipeline.cli.bench.contender import Figures
 from refit.pipeline.cli.bench.workload import Held
 from refit.pipeline.memory.bits import integers, to_host
-from refit.pipeline.workers import Workers
+from refit.pipeline.runtime.pools import ThreadPools
 
 _PIECE_BYTES = 16 << 20  # so that threads share one large tensor
 
@@ -18,7 +18,7 @@ _PIECE_BYTES = 16 << 20  # so that threads share one large tensor
 class Yardsticks:
     """Keeps the step before. Both work in memory that exists, so neither is slowed by page faults."""
 
-    def __init__(self, held: Held, workers: Workers) -> None:
+    def __init__(self, held: Held, workers: ThreadPools) -> None:
         self._held, self._workers = held, workers
         self._live = [integers(tensor).view(-1) for tensor in held.tensors.values() if tensor.ndim or not held.rank]
         self._on_host = held.device.type == "cpu"

@@ -15,10 +15,11 @@ from refit.pipeline.cli.demo.policy import MOST_TOKENS
 from refit.pipeline.cli.demo.sampler import Sampler
 from refit.pipeline.cli.demo.trainer import Trainer
 from refit.pipeline.cli.terminal import count, plain, share, size
-from refit.pipeline.config import instantiate, needs_uri, open_publisher
+from refit.pipeline.config.build import needs_uri, open_publisher
+from refit.pipeline.config.compose import instantiate
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.launch.mesh import Mesh
-from refit.pipeline.launch.opening import anchor_paths, start_fleet
+from refit.pipeline.launch.open_fleet import anchor_paths, start_fleet
 from refit.pipeline.launch.shape import check_count
 from refit.stages.announce import GrpcAnnounce
 

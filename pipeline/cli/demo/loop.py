@@ -10,7 +10,7 @@ from refit.pipeline.errors import IntegrityError
 from refit.pipeline.launch.fleet import Fleet, Served
 from refit.pipeline.launch.futures import Futures
 from refit.pipeline.launch.mesh import Mesh
-from refit.pipeline.report import PublishReport
+from refit.pipeline.runtime.report import PublishReport
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import nn
 
 from refit.pipeline.cli.demo.policy import Rollouts, load, sha256
 from refit.pipeline.launch.rank import Place
-from refit.pipeline.report import PublishReport
+from refit.pipeline.runtime.report import PublishReport
 
 if TYPE_CHECKING:
     from refit.pipeline.publishing.publisher import Publisher

@@ -53,7 +53,7 @@ class _Feed:
 
 class Dispatch:
     def __init__(self, db: Database, loop: asyncio.AbstractEventLoop, forget_after_s: float) -> None:
-        self.metrics = metrics.Metrics(lambda: self._submit(metrics.gauges).result())
+        self.metrics = metrics.ServerMetrics(lambda: self._submit(metrics.gauges).result())
         self._db, self._loop, self._forget_after_s = db, loop, forget_after_s
         self._thread = ThreadPoolExecutor(1, "refit-database")
         self._feeds: dict[str, _Feed] = {}

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from refit.stages.control.server.metrics import Metrics
+from refit.stages.control.server.metrics import ServerMetrics
 from refit.stages.control.server.refusal import Code, Refusal
 
 
@@ -21,7 +21,7 @@ def authorized(expected: str | None, given: str | bytes) -> bool:
 class Guard(grpc.aio.ServerInterceptor):
     """Checks the token before a message is read, parses it, turns a `Refusal` into a status, and counts the call."""
 
-    def __init__(self, authorization: str | None, metrics: Metrics) -> None:
+    def __init__(self, authorization: str | None, metrics: ServerMetrics) -> None:
         self._authorization, self._metrics = authorization, metrics
         self._guarded: dict[str, grpc.RpcMethodHandler] = {}
 

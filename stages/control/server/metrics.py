@@ -19,7 +19,7 @@ from refit.stages.control.server.database import Database
 from refit.stages.control.settings import Address
 
 
-class Metrics(Collector):
+class ServerMetrics(Collector):
     """Counters of calls, and gauges that `measure` reads from the database at each scrape."""
 
     def __init__(self, measure: Callable[[], Iterable[GaugeMetricFamily]]) -> None:
@@ -69,12 +69,12 @@ class _Quiet(WSGIRequestHandler):
     def log_message(self, *_: Any) -> None: ...
 
 
-class Endpoint(ThreadingMixIn, WSGIServer):
+class MetricsEndpoint(ThreadingMixIn, WSGIServer):
     """Serves `metrics` to requests whose Authorization header `admits` accepts."""
 
     daemon_threads = True
 
-    def __init__(self, address: Address, metrics: Metrics, admits: Callable[[str], bool]) -> None:
+    def __init__(self, address: Address, metrics: ServerMetrics, admits: Callable[[str], bool]) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         try:
             super().__init__((address.host.strip("[]"), address.port), _Quiet)

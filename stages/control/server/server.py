@@ -19,7 +19,7 @@ from refit.protos import control_pb2, modelexpress_pb2
 from refit.stages.control.server.database import Database
 from refit.stages.control.server.dispatch import Dispatch
 from refit.stages.control.server.guard import Guard, authorized
-from refit.stages.control.server.metrics import Endpoint
+from refit.stages.control.server.metrics import MetricsEndpoint
 from refit.stages.control.services import CONTROL, MODELEXPRESS
 from refit.stages.control.settings import Address, File, authorization, period, read_certificate, read_file
 
@@ -71,7 +71,7 @@ class Server:
             stack.callback(lambda: _on_loop(self._stop()))
             self.metrics_address = None
             if scrape:
-                endpoint = Endpoint(scrape, dispatch.metrics, partial(authorized, header))
+                endpoint = MetricsEndpoint(scrape, dispatch.metrics, partial(authorized, header))
                 stack.callback(endpoint.close)
                 self.metrics_address = endpoint.address
             self._stack = stack.pop_all()

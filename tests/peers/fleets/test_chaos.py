@@ -1,4 +1,4 @@
-from tests.peers.fleets.chaos import FAULTS, Chaos
+from tests.tools.chaos import FAULTS, Chaos
 
 
 def test_under_every_fault_each_rollout_comes_from_the_version_that_it_reports(tmp_path):

@@ -2,7 +2,7 @@ import pytest
 
 from tests.peers.mooncake.cluster import Cluster
 from tests.peers.namespaces import inside, namespace
-from tests.stages.transports.actors import start_forkserver
+from tests.stages.nixl.actors import start_forkserver
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -6,7 +6,7 @@ import pytest
 
 import refit
 from tests.peers.mooncake.cluster import Cluster
-from tests.stages.transports.actors import TOTAL, Generator, Plane, Remote, Trainer
+from tests.stages.nixl.actors import TOTAL, Generator, Plane, Remote, Trainer
 
 
 def test_deltas_travel_old_ones_are_cleaned_up_and_a_lost_holder_leaves_the_old_version_serving(host):

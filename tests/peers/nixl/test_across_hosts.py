@@ -7,7 +7,7 @@ import pytest
 
 import refit
 from tests.peers.namespaces import ip, join, namespace
-from tests.stages.transports.actors import DELTAS, Generator, Plane, Remote, Scene, Trainer, stopped
+from tests.stages.nixl.actors import DELTAS, Generator, Plane, Remote, Scene, Trainer, stopped
 
 
 def test_a_cut_link_leaves_the_old_version_serving_and_the_trainer_up(monkeypatch):

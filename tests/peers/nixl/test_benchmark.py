@@ -1,4 +1,4 @@
-from refit.pipeline.cli.wire import measure
+from refit.pipeline.cli.bench.nixl import measure
 
 
 def test_the_benchmark_moves_the_whole_model_three_ways_and_a_small_delta():

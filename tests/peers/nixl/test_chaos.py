@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 
 from refit.stages.control.server import Server
-from tests.stages.transports.actors import DELTAS, Generator, Scene, Trainer, freeze, kill
+from tests.stages.nixl.actors import DELTAS, Generator, Scene, Trainer, freeze, kill
 
 TIMEOUT_S = 20
 FAULTS = [(who, how) for who in ("trainer", "server", "reader", "peer") for how in (kill, freeze)]

@@ -1,7 +1,7 @@
 import refit
 from refit.pipeline.cli.follow import forwarded
 from refit.pipeline.cli.main import main
-from refit.pipeline.config import compose
+from refit.pipeline.config.compose import compose
 from tests.weights import model
 
 

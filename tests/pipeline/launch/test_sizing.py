@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.pipeline.launch.sizing import measure
+from tests.tools.sizing import measure
 
 SHAPES = {"self_attn.q_proj": (256, 256), "self_attn.o_proj": (256, 256), "mlp.up_proj": (1024, 256)}
 SHAPES |= {"mlp.gate_proj": (1024, 256), "mlp.down_proj": (256, 1024)}

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from refit.pipeline.engine import Engine
-from refit.pipeline.shard import Shard
+from refit.pipeline.contracts.engine import Engine
+from refit.pipeline.geometry.shard import Shard
 
 ROWS, COLUMNS = 6, 64
 

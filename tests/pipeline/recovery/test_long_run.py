@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.pipeline.recovery.long_run import measure
+from tests.tools.long_run import measure
 
 
 @pytest.mark.parametrize(("graph", "versions"), [("sparse_delta", 2048), ("xor_delta", 768)])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import refit
-from refit.pipeline.announcer import Reserved
+from refit.pipeline.contracts.announcer import Reserved
 from refit.pipeline.history.retention import Retention
 from refit.stages.announce import PollAnnounce
 from tests.faults import Faults

@@ -6,10 +6,10 @@ from fnmatch import fnmatchcase
 from functools import cache
 
 import refit
+from refit.pipeline.config.settings import open_context
+from refit.pipeline.graph.session import Session
 from refit.pipeline.history.retention import Retention
-from refit.pipeline.opening import open_context
-from refit.pipeline.publishing.upkeep import Snapshots
-from refit.pipeline.session import Session
+from refit.pipeline.publishing.maintenance import Snapshots
 from tests.faults import Faults, FaultyStore
 from tests.pipeline.recovery.memory_store import MemoryStore
 from tests.weights import GRAPHS, assert_same_bits, blank, cloned, model, step

@@ -13,7 +13,8 @@ import torch
 
 import refit
 from refit.pipeline.cli.main import main
-from refit.pipeline.config import compose, open_history
+from refit.pipeline.config.build import open_history
+from refit.pipeline.config.compose import compose
 from refit.pipeline.errors import ConfigError, DeadlineError, MissingError
 from refit.stages.control import Control
 from refit.stages.control.server import Server

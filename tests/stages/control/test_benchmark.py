@@ -1,4 +1,4 @@
-from refit.pipeline.cli.watchers import measure
+from refit.pipeline.cli.bench.watchers import measure
 
 
 def test_the_benchmark_counts_every_live_watchers_wake_up_with_and_without_stalled_ones():

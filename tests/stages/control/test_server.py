@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from prometheus_client.parser import text_string_to_metric_families
 
-from refit.pipeline.announcer import Standing
+from refit.pipeline.contracts.announcer import GeneratorState
 from refit.pipeline.errors import ConfigError, ConflictError, FormatError
 from refit.protos import control_pb2 as pb
 from refit.stages.control import Advert, Control
@@ -60,7 +60,7 @@ def test_a_history_that_starts_again_replaces_the_old_one_and_its_departed_gener
     for number in kept:
         control.announce(run, entry(number))
     with control.worker(run, "old", "generator") as old:
-        old.acknowledge(Standing("old", "v1", 1))
+        old.acknowledge(GeneratorState("old", "v1", 1))
     eventually(lambda: control.status(run).generators[0].state == "closed")
     control.announce(run, entry(1, "fresh", time_s=100))
     with pytest.raises(ConflictError, match="its own run="):
@@ -103,9 +103,9 @@ def test_a_late_acknowledgement_does_not_replace_a_newer_one(control, channel, r
 
 def test_the_last_pause_and_error_outlast_later_reports(control, run):
     worker = control.worker(run, "g", "generator")
-    worker.acknowledge(Standing("g", "v1", 1, pause_seconds=0.5))
-    worker.acknowledge(Standing("g", "v1", 1, error="no \udc80" + "x" * 10**6))
-    worker.acknowledge(Standing("g", "v2", 2))
+    worker.acknowledge(GeneratorState("g", "v1", 1, pause_seconds=0.5))
+    worker.acknowledge(GeneratorState("g", "v1", 1, error="no \udc80" + "x" * 10**6))
+    worker.acknowledge(GeneratorState("g", "v2", 2))
     [found] = eventually(lambda: [each for each in control.status(run).generators if each.number == 2])
     assert (found.state, found.pause_seconds, found.error, found.last_error[:5]) == ("ready", 0.5, None, "no ?x")
 
@@ -198,7 +198,7 @@ def test_health_and_reflection_describe_both_services(channel):
 
 def test_metrics_show_each_generators_lag(control, server, run):
     control.announce(run, entry(5))
-    control.worker(run, "g", "generator").acknowledge(Standing("g", "v3", 3, pause_seconds=0.25))
+    control.worker(run, "g", "generator").acknowledge(GeneratorState("g", "v3", 3, pause_seconds=0.25))
     eventually(lambda: control.status(run).generators[0].number == 3)
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with opener.open(f"http://{server.metrics_address}/metrics") as reply:

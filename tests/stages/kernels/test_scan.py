@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from refit.pipeline.chunk import Op
 from refit.pipeline.memory.bits import to_torch
+from refit.pipeline.memory.chunk import Op
 from refit.stages.kernels.scan import differing
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from refit.pipeline.dtypes import DTYPES
 from refit.pipeline.errors import ConfigError, ConflictError, IntegrityError, MissingError, WeightsError
+from refit.pipeline.geometry.dtypes import DTYPES
 from refit.stages.stores.tensors import TensorStore
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from refit.pipeline.dtypes import INTEGERS
+from refit.pipeline.geometry.dtypes import INTEGERS
 
 DEADLINE_S = 240
 

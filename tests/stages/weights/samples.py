@@ -4,8 +4,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
-from refit.pipeline.dtypes import NAMES
-from refit.pipeline.schema import Schema
+from refit.pipeline.geometry.dtypes import NAMES
+from refit.pipeline.geometry.schema import Schema
 
 logging.disable_progress_bar()
 

@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.shard import Shard
+from refit.pipeline.geometry.shard import Shard
 from refit.stages.capture import Capture
 from refit.stages.engines.module import as_engine
 from refit.stages.weights.boxes import flat_boxes

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from refit.pipeline.shard import Shard
+from refit.pipeline.geometry.shard import Shard
 from refit.stages.weights.mosaic import Mosaic
 from tests.stages.weights.samples import assemble, where
 

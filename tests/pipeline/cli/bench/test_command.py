@@ -5,7 +5,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from refit.pipeline.cli.bench import results
-from refit.pipeline.config import build_graph, compose
+from refit.pipeline.config.build import build_graph
+from refit.pipeline.config.compose import compose
 from tests.pipeline.cli.commands import fails, ok, tree
 
 RECIPES = sorted(own.name.removesuffix(".yaml") for own in (files("refit.conf") / "experiment").iterdir())

@@ -1,0 +1,1 @@
+"""From Hydra overrides to a configuration, and from that to publishers and subscribers."""

@@ -1,0 +1,138 @@
+"""From a configuration to objects. Importing this loads neither torch nor any stage."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import DictConfig
+
+from refit.pipeline.errors import ConfigError
+
+if TYPE_CHECKING:
+    from refit.pipeline.contracts.context import Progress
+    from refit.pipeline.graph.graph import Graph
+    from refit.pipeline.graph.session import Session
+    from refit.pipeline.publishing.publisher import Publisher
+    from refit.pipeline.store import Store
+    from refit.pipeline.subscribing.subscriber import Subscriber
+
+from refit.pipeline.config.compose import instantiate, resolved
+
+
+def build_graph(config: DictConfig) -> "Graph":
+    from refit.pipeline.graph.graph import SLOTS, Graph
+
+    nodes = {**{slot: config[slot] for slot in SLOTS}, **{str(name): node for name, node in config.branches.items()}}
+    for name, node in nodes.items():
+        if not isinstance(node, Mapping) or "_target_" not in node:
+            raise ConfigError(f"config: the stage {name} needs a `_target_`, the dotted path of its class.")
+    return Graph(wiring=resolved(config, "wiring"), **{name: instantiate(node) for name, node in nodes.items()})
+
+
+def needs_uri(config: DictConfig, graph: "Graph | None" = None) -> bool:
+    """False for a graph that moves weights without a store."""
+    return not getattr(graph["upload"] if graph else instantiate(config.upload), "serves_base", False)
+
+
+def open_store(config: DictConfig, uri: str | None = None) -> "Store":
+    """The store that the scheme of `uri` picks."""
+    uri = resolved(config, "uri") if uri is None else uri
+    if not isinstance(uri, str) or not uri.strip():
+        raise ConfigError(f"config: uri is {uri!r}. Give uri=DIRECTORY or uri=s3://bucket/prefix.")
+    found = re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", uri)
+    scheme = found[1].lower() if found else "file"
+    if scheme not in config.store.schemes:
+        raise ConfigError(
+            f"config: the scheme of uri={uri} is unknown; the schemes are {', '.join(config.store.schemes)}."
+        )
+    # The uri goes in after Hydra has resolved the node, so that nothing in a path is read as an interpolation.
+    return instantiate(config.store.schemes[scheme], _partial_=True)(uri=uri)
+
+
+def open_session(
+    config: DictConfig, role: str, graph: "Graph", group: Any = None, progress: "Progress | None" = None
+) -> "Session":
+    """Connects to nothing that a stage does not connect to, and closes what it opened if it fails."""
+    from refit.pipeline.config.settings import open_context
+    from refit.pipeline.graph.session import Session
+    from refit.pipeline.runtime.timeline import Timeline
+
+    settings = {key: resolved(config, key) for key in _SETTINGS} | {"open_store": partial(open_store, config)}
+    known = [*map(instantiate, config.decoders.values()), *map(instantiate, config.checksums.values())]
+    with ExitStack() as resources:
+        control = store = None
+        if resolved(config, "control.address") is not None:
+            control = instantiate(config.control)
+            resources.callback(control.close)
+        if resolved(config, "uri") is not None or needs_uri(config, graph):
+            store = open_store(config)
+            resources.callback(store.close)
+        context = open_context(
+            role, settings, store, control, [*known, *graph.stages.values()], group, progress, resources
+        )
+        session = Session(graph, context, resources)
+        if (path := resolved(config, "trace")) is not None:
+            session.trace = Timeline(str(path), f"{role} {context.name}, rank {context.group.rank}").add
+        session.own(resources.pop_all())
+        return session
+
+
+_SETTINGS = ("run", "name", "seed", "timeout_s", "workers", "chunk_bytes", "memory_bytes", "spill_dir")
+
+
+def _graph(config: DictConfig, graph: Any) -> "Graph":
+    from refit.pipeline.graph.graph import Graph
+
+    if graph is not None and not isinstance(graph, Graph):
+        raise ConfigError(f"graph= takes a refit.Graph; to choose one by name, pass the override 'graph={graph}'.")
+    return graph or build_graph(config)
+
+
+def open_publisher(
+    config: DictConfig, *, graph: "Graph | None" = None, group: Any = None, progress: "Progress | None" = None
+) -> "Publisher":
+    from refit.pipeline.history.retention import Retention
+    from refit.pipeline.publishing.maintenance import Snapshots
+    from refit.pipeline.publishing.publisher import Publisher
+
+    graph, retention = _graph(config, graph), Retention(**resolved(config, "retention"))
+    snapshots = resolved(config, "snapshot")
+    with ExitStack() as failing:
+        session = open_session(config, "publisher", graph, group, progress)
+        failing.callback(session.close)
+        snapshots["mode"] = snapshots["mode"] or session.stages["upload"].snapshots
+        publisher = Publisher(graph, session, retention, Snapshots(**snapshots))
+        failing.pop_all()
+        return publisher
+
+
+def open_subscriber(
+    target: Any,
+    config: DictConfig,
+    *,
+    graph: "Graph | None" = None,
+    group: Any = None,
+    progress: "Progress | None" = None,
+) -> "Subscriber":
+    from refit.pipeline.subscribing.subscriber import Subscriber
+
+    with ExitStack() as failing:
+        session = open_session(config, "subscriber", _graph(config, graph), group, progress)
+        failing.callback(session.close)
+        subscriber = Subscriber(target, session)
+        failing.pop_all()
+        return subscriber
+
+
+@contextmanager
+def open_history(config: DictConfig) -> Iterator["Session"]:
+    """For commands that read or clean a history: `.history`, `.context.store` and `.announcer`."""
+    from refit.pipeline.runtime.group import ALONE
+
+    session = open_session(config, "subscriber", build_graph(config), ALONE)
+    try:
+        yield session
+    finally:
+        session.close()

@@ -1,0 +1,51 @@
+"""What the stages of one publisher or subscriber share."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from refit.pipeline.errors import ConfigError
+from refit.pipeline.runtime.group import Group
+from refit.pipeline.runtime.pools import ThreadPools
+from refit.pipeline.runtime.spool import Spool
+from refit.pipeline.store import Store
+
+if TYPE_CHECKING:
+    from refit.pipeline.contracts.slots import Checksummer, Encoder
+
+Progress = Callable[[str, int, int], None]  # an activity, its bytes done, its bytes in all; called from any thread
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    role: Literal["publisher", "subscriber"]
+    store: Store  # payloads
+    catalog: Store  # the log, manifests and layouts; the same store, unless that cannot commit
+    open_store: Callable[[str], Store]  # another, by its uri, with the same settings; the caller closes it
+    control: Any = None  # the control plane's client, if there is an address
+    run: str
+    name: str  # of this generator or trainer
+    seed: str | None = None
+    timeout_s: float
+    group: Group
+    workers: ThreadPools
+    chunk_bytes: int
+    memory_bytes: int
+    spill_dir: str | None = None
+    # Stored data names its encoding and its checksum; only these can answer to those names.
+    decoders: Mapping[str, "Encoder"] = field(default_factory=dict)
+    checksums: Mapping[str, "Checksummer"] = field(default_factory=dict)
+    progress: Progress = lambda activity, done, total: None
+
+    def spool(self) -> Spool:
+        """Room for one version in flight."""
+        return Spool(self.memory_bytes, self.spill_dir)
+
+    def deadline_s(self, timeout_s: object) -> float:
+        """The seconds that a caller's `timeout_s` stands for."""
+        if timeout_s is None:
+            return self.timeout_s
+        if isinstance(timeout_s, bool) or not isinstance(timeout_s, int | float) or not abs(timeout_s) < math.inf:
+            raise ConfigError(f"wait: timeout_s is {timeout_s!r}; it must be a finite number of seconds, or None.")
+        return min(max(timeout_s, 0), 1e9)

@@ -1,0 +1,57 @@
+"""Tensors that are already on this machine, as a feed."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from refit.pipeline.geometry.layout import Claim, Layout, combine, lay_out
+from refit.pipeline.geometry.plan import Window
+from refit.pipeline.geometry.shard import Shard
+from refit.pipeline.geometry.tiles import TENSOR, box_of
+from refit.pipeline.memory.bits import Bits, to_host
+from refit.pipeline.memory.chunk import Delta, Whole
+from refit.pipeline.memory.chunker import Chunker
+from refit.pipeline.memory.digest import digest_pieces
+from refit.pipeline.runtime.pools import ThreadPools
+
+
+class LocalFeed:
+    """A whole version, read from shards that hold all of `layout`'s tensors. Only the chunks asked for are touched."""
+
+    whole, needs_base = True, False
+
+    def __init__(self, layout: Layout, shards: Sequence[Shard]) -> None:
+        self.layout, self._shards = layout, shards
+        self._readers: dict[int, Callable[[int], Bits]] = {}
+
+    @classmethod
+    def of(cls, shards: Sequence[Shard], chunk_bytes: int) -> "LocalFeed":
+        """With a layout of its own."""
+        schema, held = combine([Claim.of(list(map(box_of, shards)), {})])
+        return cls(lay_out(schema, held, chunk_bytes, False), shards)
+
+    def reader(self, rank: int) -> Callable[[int], Bits]:
+        if rank not in self._readers:
+            source = Chunker(self.layout.schema, self.layout.grid(rank), list(map(box_of, self._shards)))
+            self._readers[rank] = source.reader(self._shards)
+        return self._readers[rank]
+
+    def digests(self, workers: ThreadPools) -> np.ndarray:
+        digests = np.zeros(len(self.layout.schema), np.uint64)
+        for rank in range(self.layout.placement.ranks):
+            grid, read = self.layout.grid(rank), self.reader(rank)
+            sums = workers.map(lambda n, g=grid, r=read: digest_pieces(g.pieces_of(n), r(n)), range(len(grid)))  # type: ignore[misc]
+            np.add.at(digests, grid.pieces[:, TENSOR], np.concatenate([np.empty(0, np.uint64), *sums]))
+        return digests
+
+    def fetch(self, windows: Sequence[Window]) -> None:
+        for rank in {window.rank for window in windows}:
+            self.reader(rank)
+
+    def changes(self, window: Window) -> bool:
+        return True
+
+    def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:
+        bits = to_host(self._readers[window.rank](window.chunk)).view()
+        bits.flags.writeable = False  # it may be the shards' own memory
+        return Whole(window.size, bits)

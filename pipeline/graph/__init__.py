@@ -1,0 +1,1 @@
+"""Wiring stages into a graph, and running it."""

@@ -1,0 +1,254 @@
+"""From captured shards to chunks."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from math import prod
+from operator import attrgetter, eq, itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from refit.pipeline.errors import WeightsError
+from refit.pipeline.geometry.dtypes import DTYPES, INTEGERS
+from refit.pipeline.geometry.grid import Grid
+from refit.pipeline.geometry.layout import tiles_of
+from refit.pipeline.geometry.plan import Finder
+from refit.pipeline.geometry.schema import Schema, listed
+from refit.pipeline.geometry.shard import Captured, Shard
+from refit.pipeline.geometry.tiles import (
+    ADDRESS,
+    CHUNK,
+    COL,
+    COL_STEP,
+    COLS,
+    OFFSET,
+    ROW,
+    ROW_STEP,
+    ROWS,
+    STRIDE,
+    TILE,
+    Box,
+    box_of,
+    check_memory,
+)
+from refit.pipeline.memory.bits import Bits, at_address, integers, scratch, to_torch
+from refit.pipeline.memory.host import READ, move
+from refit.pipeline.memory.memory import place, synchronize
+from refit.pipeline.memory.scattered import Scattered, joined
+from refit.pipeline.runtime.spool import Spool
+
+Job = tuple[int, Callable[[], Bits | Scattered]]  # a chunk's number, and how a worker gets its bits
+
+
+def in_place(captured: Captured) -> bool:
+    return isinstance(captured.buckets, list | tuple)
+
+
+def settled(captured: Captured, spool: Spool) -> Captured:
+    """The same weights in a form that can be read twice and in any order: an iterator's are copied."""
+    if in_place(captured):
+        return captured
+    shards = []
+    for bucket in captured.buckets:
+        for shard in bucket:
+            dtype = DTYPES[box_of(shard)[1]]
+            room = spool.allocate(shard.tensor.numel() * dtype.itemsize)
+            copy = (torch.from_numpy(room).view(dtype) if len(room) else torch.empty(0, dtype=dtype)).view(
+                shard.tensor.shape
+            )
+            integers(copy).copy_(integers(shard.tensor.detach().to(dtype)))
+            shards.append(shard._replace(tensor=copy, dtype=None))
+    return Captured([shards], captured.ties, captured.files)
+
+
+def flattened(captured: Captured) -> list[Shard]:
+    return [shard for bucket in captured.buckets for shard in bucket]
+
+
+class ShardCheck:
+    """Checks one step's shards off against the boxes that are expected, and names all that is amiss at the end."""
+
+    def __init__(self, boxes: Sequence[Box]) -> None:
+        self._places = {box: number for number, box in enumerate(boxes)}
+        self._seen: Counter[Box] = Counter()
+
+    def check(self, shard: Shard) -> int | None:
+        """The shard's place among the boxes; None if it has none or has come before."""
+        box = box_of(shard)
+        self._seen[box] += 1
+        return self._places.get(box) if self._seen[box] == 1 else None
+
+    def close(self) -> None:
+        absent = {box[0]: box for box in self._places if box not in self._seen}
+        known = {box[0] for box in self._places}
+        problems = []
+        for box, count in self._seen.items():
+            name = box[0]
+            if box in self._places:
+                problems += [f"{name!r} is repeated"] * (count > 1 and (0 not in box[4] or box[2] == box[4]))
+            elif name in absent:
+                problems.append(f"{name!r} is {_spelled(box)}, not {_spelled(absent.pop(name))}")
+            else:
+                problems.append(f"{name!r} is {f'repeated as {_spelled(box)}' if name in known else 'unknown'}")
+        if problems := problems + [f"{name!r} is missing" for name in absent]:
+            raise WeightsError(
+                f"publish: these are not the tensors of the earlier versions: {listed(problems)}. No version was made. "
+                "Another model needs another uri."
+            )
+
+
+def _spelled(box: Box) -> str:
+    _, dtype, shape, offset, size = box
+    return f"{dtype} {shape}" + ("" if size == shape else f" (the box {size} at {offset})")
+
+
+def _traits(shards: Sequence[Shard]) -> list[Iterator[Any]]:
+    """All but the addresses, lazily: objects kept for each tensor at each step would set off full collections."""
+    tensors = list(map(itemgetter(1), shards))
+    return [
+        map(itemgetter(0, 2, 3, 4), shards),
+        map(attrgetter("dtype", "shape", "is_cpu"), tensors),
+        map(torch.Tensor.stride, tensors),
+    ]
+
+
+class Chunker:
+    """Fills the chunks of `grid` from shards with these `boxes`. With a `device`, chunks are tensors there."""
+
+    def __init__(self, schema: Schema, grid: Grid, boxes: Sequence[Box], device: torch.device | None = None) -> None:
+        self.boxes, self._grid, self._device = boxes, grid, device
+        self._tiles, self._box_of, self._first_row = tiles_of(boxes, schema.index)
+        self._blocks = Finder(self._tiles, len(schema)).blocks(grid)
+        self._blocks = self._blocks[np.lexsort((self._blocks[:, OFFSET], self._blocks[:, CHUNK]))]
+        self._bounds = np.searchsorted(self._blocks[:, CHUNK], np.arange(len(grid) + 1))
+        self._traits: list[list[Any]] | None = None  # of the last step's shards: a like step is not checked again
+        self._order: list[int] = []  # the shard of each box
+        self._addresses = np.empty(0, np.int64)  # of each box, when last checked
+        self._steps = np.empty((0, 2), np.int64)  # by box, in bytes, down and across; -1 if only torch can read it
+
+    def jobs(self, captured: Captured) -> Iterator[Job]:
+        if in_place(captured):
+            read = self._finder(flattened(captured))
+            return ((chunk, partial(read, chunk)) for chunk in range(len(self._grid)))
+        return self._streamed(captured.buckets)
+
+    def reader(self, shards: Sequence[Shard]) -> Callable[[int], Bits]:
+        """Gives any chunk's bits, on any thread, for as long as the shards stay as they are."""
+        find = self._finder(shards)
+        return lambda chunk: joined(find(chunk))
+
+    def _finder(self, shards: Sequence[Shard]) -> Callable[[int], Bits | Scattered]:
+        if not self._is_known(shards):
+            self._learn(shards)
+        ordered = list(map(shards.__getitem__, self._order))
+        addresses = np.fromiter(map(torch.Tensor.data_ptr, map(itemgetter(1), ordered)), np.int64, len(ordered))
+        if not np.array_equal(addresses, self._addresses):
+            for shard in ordered:
+                check_memory(shard)
+            self._addresses = addresses
+        steps = self._steps[self._box_of]
+        places = np.column_stack([addresses[self._box_of] + self._first_row * steps[:, 0], steps])
+        spans = place(self._blocks, self._tiles, places)
+        indirect = np.zeros(len(self._grid), bool)
+        indirect[spans[spans[:, COL_STEP] < 0, CHUNK]] = True
+        widths, strided = self._grid.widths[spans[:, CHUNK]], np.zeros(len(self._grid), bool)
+        gaps = (spans[:, ROW_STEP] != spans[:, COLS] * widths) | (spans[:, STRIDE] != spans[:, COLS])
+        strided[spans[(spans[:, COL_STEP] != widths) | (gaps & (spans[:, ROWS] > 1)), CHUNK]] = True
+        devices = {shard.tensor.device for shard in ordered} if indirect.any() else set()
+        synchronize(devices)  # workers use other streams than the one that made these weights
+        pinned = any(device.type == "cuda" for device in devices)
+
+        def read(chunk: int) -> Bits | Scattered:
+            own = spans[self._bounds[chunk] : self._bounds[chunk + 1]]
+            size, width = int(self._grid.sizes[chunk]), int(self._grid.widths[chunk])
+            if indirect[chunk]:
+                return self._through_torch(own, ordered, size, width, pinned)
+            if not strided[chunk]:
+                return at_address(int(own[0, ADDRESS]), size, width) if len(own) == 1 else Scattered(own, size, width)
+            bits = scratch(size, width)
+            move(own, bits, READ)
+            return bits
+
+        return read
+
+    def _is_known(self, shards: Sequence[Shard]) -> bool:
+        known = self._traits
+        return (
+            known is not None
+            and len(known[0]) == len(shards)
+            and all(all(map(eq, now, before)) for now, before in zip(_traits(shards), known, strict=True))
+        )
+
+    def _learn(self, shards: Sequence[Shard]) -> None:
+        roll = ShardCheck(self.boxes)
+        found = {roll.check(shard): number for number, shard in enumerate(shards)}
+        roll.close()
+        first = {box: number for number, box in enumerate(self.boxes)}
+        self._order = [found[first[box]] for box in self.boxes]
+        self._steps = np.array([self._steps_of(shards[number]) for number in self._order], np.int64).reshape(-1, 2)
+        self._traits = list(map(list, _traits(shards)))
+
+    def _steps_of(self, shard: Shard) -> tuple[int, int]:
+        tensor, width = shard.tensor, shard.tensor.itemsize
+        if self._device or not tensor.is_cpu or shard.dtype not in (None, tensor.dtype) or tensor.is_complex():
+            return -1, -1
+        if tensor.is_contiguous():
+            return prod(tensor.shape[-1:]) * width, width
+        return (tensor.stride(0) * width, tensor.stride(-1) * width) if tensor.dim() <= 2 else (-1, -1)
+
+    def _buffer(self, size: int, width: int, pinned: bool) -> Bits:
+        return (
+            torch.empty(size, dtype=INTEGERS[width], device=self._device)
+            if self._device
+            else scratch(size, width, pinned)
+        )
+
+    def _through_torch(self, blocks: np.ndarray, shards: Sequence[Shard], size: int, width: int, pinned: bool) -> Bits:
+        if self._device and len(blocks) == 1:
+            block = blocks[0].tolist()
+            return self._view(block, shards[self._box_of[block[TILE]]]).to(self._device).contiguous().view(-1)
+        bits = self._buffer(size, width, pinned)
+        for block in blocks.tolist():
+            self._copy(block, shards[self._box_of[block[TILE]]], bits)
+        return bits
+
+    def _view(self, block: list[int], shard: Shard) -> torch.Tensor:
+        """A block of a shard as 2-D integers, cast if it is to be."""
+        tile = self._tiles[block[TILE]].tolist()
+        row, col = int(self._first_row[block[TILE]]) + block[ROW] - tile[ROW], block[COL] - tile[COL]
+        tensor = shard.tensor.detach()
+        if tensor.dim() > 2:  # reshaping may copy, so first narrow to the leading slices that the block touches
+            inner = prod(tensor.shape[1:-1])
+            tensor, row = tensor[row // inner : (row + block[ROWS] - 1) // inner + 1], row % inner
+        view = tensor.reshape(-1, prod(tensor.shape[-1:]))[row : row + block[ROWS], col : col + block[COLS]]
+        return integers(view.to(shard.dtype or view.dtype))
+
+    def _copy(self, block: list[int], shard: Shard, bits: Bits) -> None:
+        place = to_torch(bits).as_strided((block[ROWS], block[COLS]), (block[STRIDE], 1), block[OFFSET])
+        place.copy_(self._view(block, shard))
+
+    def _streamed(self, buckets: Iterable[Sequence[Shard]]) -> Iterator[Job]:
+        """Copy each shard as it comes. An iterator is always drained, as other ranks may be in its collectives."""
+        owners = self._box_of[self._blocks[:, TILE]]
+        by_box = np.argsort(owners, kind="stable")
+        bounds = np.searchsorted(owners[by_box], np.arange(len(self.boxes) + 1))
+        missing = np.diff(self._bounds)  # blocks that each chunk waits for
+        filling: dict[int, Bits] = {}
+        roll = ShardCheck(self.boxes)
+        for bucket in buckets:
+            for shard in bucket:
+                if (number := roll.check(shard)) is None:
+                    continue
+                for block in self._blocks[by_box[bounds[number] : bounds[number + 1]]].tolist():
+                    chunk = block[CHUNK]
+                    if chunk not in filling:
+                        size, width = int(self._grid.sizes[chunk]), int(self._grid.widths[chunk])
+                        filling[chunk] = self._buffer(size, width, shard.tensor.is_cuda)
+                    self._copy(block, shard, filling[chunk])
+                    missing[chunk] -= 1
+                    if not missing[chunk]:
+                        synchronize({self._device} if self._device else set())
+                        yield chunk, [filling.pop(chunk)].pop
+        roll.close()

@@ -1,0 +1,1 @@
+"""Building a verified patch from a history. Subscribers install it, and publishers restore their base with it."""

@@ -1,0 +1,82 @@
+"""What a publisher fixes at its first step: the layout, and how this rank's shards become its chunks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from refit.pipeline.contracts.context import Context
+from refit.pipeline.errors import WeightsError
+from refit.pipeline.geometry.grid import Grid
+from refit.pipeline.geometry.layout import Claim, Layout, combine, lay_out
+from refit.pipeline.geometry.placement import Placement
+from refit.pipeline.geometry.shard import Captured, Shard
+from refit.pipeline.geometry.tiles import Box, box_of
+from refit.pipeline.history.history import History
+from refit.pipeline.history.manifest import check_limits
+from refit.pipeline.memory.chunker import Chunker, Job, flattened
+from refit.pipeline.publishing.gather import Gather
+from refit.pipeline.publishing.replicas import check_replicas
+
+_GATHER_BYTES = 256 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class PublishLayout:
+    layout: Layout
+    grid: Grid
+    source: Chunker
+    gather: Gather | None  # if tensors must travel to be whole
+    device: torch.device | None  # of chunks and of the base; None for numpy arrays on the host
+    files_rank: int  # whose config and tokenizer are published
+
+    @classmethod
+    def survey(
+        cls, captured: Captured, context: Context, history: History, whole_tensors: bool, on_device: bool
+    ) -> "PublishLayout":
+        """Every rank calls this together, with weights that are in place."""
+        group, shards, boxes = context.group, flattened(captured), list[Box]()
+
+        def claim() -> tuple[Claim, bool]:
+            boxes.extend(map(box_of, shards))
+            return Claim.of(boxes, captured.ties), bool(captured.files)
+
+        def earlier() -> Sequence[str]:
+            newest = history.newest()
+            return history.version(newest).layout.schema.names if newest else ()
+
+        def decide(ranks: list[tuple[Claim, bool]]) -> tuple[Layout, Placement, int]:
+            schema, held = combine([claim for claim, _ in ranks], earlier)
+            layout = lay_out(schema, held, context.chunk_bytes, whole_tensors)
+            check_limits(layout, "publish: the model", WeightsError)
+            files_rank = next((rank for rank, (_, files) in enumerate(ranks) if files), 0)
+            return layout, held, files_rank
+
+        layout, held, files_rank = group.agree("publish", claim, decide)
+        grid = layout.grid(group.rank)
+        gather = None
+        if group.size > 1:
+            check_replicas(shards, boxes, layout.schema, held, group)
+            if whole_tensors:
+                gather = Gather(layout, held, boxes, group, min(_GATHER_BYTES, context.memory_bytes // 4))
+                gather = gather if gather.needed else None
+        device = _device_of(shards) if on_device else None
+        return cls(
+            layout,
+            grid,
+            Chunker(layout.schema, grid, gather.boxes if gather else boxes, device),
+            gather,
+            device,
+            files_rank,
+        )
+
+    def jobs(self, captured: Captured) -> Callable[[], Iterator[Job]]:
+        """Checks what can be checked now. With a gather, every rank must call the result, or none."""
+        if (gather := self.gather) is None:
+            return lambda: self.source.jobs(captured)
+        read = gather.reader(flattened(captured))
+        return lambda: self.source.jobs(Captured(gather(read)))
+
+
+def _device_of(shards: Sequence[Shard]) -> torch.device:
+    return next((shard.tensor.device for shard in shards if not shard.tensor.is_cpu), torch.device("cpu"))

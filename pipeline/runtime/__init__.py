@@ -1,0 +1,1 @@
+"""Ranks, threads, processes, buffers and timings. Nothing here knows about weights."""

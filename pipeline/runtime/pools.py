@@ -1,0 +1,107 @@
+"""Threads: some for kernels, which release the GIL, and more for waiting on stores."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+from refit.pipeline.errors import DeadlineError
+
+T = TypeVar("T")
+U = TypeVar("U")
+_IO_THREADS = 16
+
+
+def default_count() -> int:
+    """Past eight threads, memory bandwidth is the limit, and the trainer has other uses for its cores."""
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
+
+
+class ThreadPools:
+    """With `count=0` everything runs in the caller's thread."""
+
+    def __init__(self, count: int, timeout_s: float) -> None:
+        self.count, self.timeout_s = count, timeout_s
+        self._cpu = ThreadPoolExecutor(count, "refit-cpu") if count else None
+        self._io = ThreadPoolExecutor(_IO_THREADS, "refit-io") if count else None
+
+    def map(self, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+        """Compute on `count` threads, the caller's among them."""
+        return self._spread(self._cpu, self.count, function, items)
+
+    def map_io(self, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+        return self._spread(self._io, _IO_THREADS, function, items)
+
+    def start(self, function: Callable[..., U], *args: Any) -> Future[U]:
+        return submit(self._cpu, function, *args)
+
+    def start_io(self, function: Callable[..., U], *args: Any) -> Future[U]:
+        return submit(self._io, function, *args)
+
+    def result(self, future: Future[U]) -> U:
+        if not future.done() and not wait([future], self.timeout_s).done:
+            raise DeadlineError(f"A worker thread did not finish its task in {self.timeout_s:g} s (timeout_s).")
+        return future.result()
+
+    def drain(self, futures: Iterable[Future[Any]]) -> None:
+        """Cancel what has not begun and wait for the rest, so that no task outlives the memory that it uses."""
+        running = [future for future in futures if not future.cancel()]
+        try:
+            late = running and wait(running, self.timeout_s).not_done
+        except KeyboardInterrupt:  # an undo may come next, and must not meet a write
+            wait(running, self.timeout_s)
+            raise
+        if late:
+            raise DeadlineError(f"A worker thread did not finish its task in {self.timeout_s:g} s (timeout_s).")
+
+    def _spread(
+        self, pool: ThreadPoolExecutor | None, count: int, function: Callable[[T], U], items: Sequence[T]
+    ) -> list[U]:
+        """After a failure no further item starts, and the first error is raised once all threads have stopped."""
+        results: list[Any] = [None] * len(items)
+        errors: list[BaseException] = []
+        numbers, lock = iter(range(len(items))), threading.Lock()
+
+        def work() -> None:
+            try:
+                while not errors:
+                    with lock:
+                        number = next(numbers, None)
+                    if number is None:
+                        return
+                    results[number] = function(items[number])
+            except BaseException as error:
+                errors.append(error)
+
+        helpers = []
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting, so this thread does it all
+            for _ in range(min(count, len(items)) - 1):
+                helpers += [pool.submit(work)] if pool else []
+        work()
+        self.drain(helpers)
+        if errors:
+            try:
+                raise errors[0]
+            finally:
+                errors.clear()  # else the traceback and this frame keep each other, and the chunks, alive
+        return results
+
+    def close(self) -> None:
+        for pool in (self._cpu, self._io):
+            if pool:
+                pool.shutdown(wait=False, cancel_futures=True)
+
+
+def submit(pool: ThreadPoolExecutor | None, function: Callable[..., U], *args: Any) -> Future[U]:
+    """With no pool the caller's thread does the work, as it does once the interpreter is exiting and pools refuse."""
+    if pool:
+        with contextlib.suppress(RuntimeError):
+            return pool.submit(function, *args)
+    future: Future[U] = Future()
+    try:
+        future.set_result(function(*args))
+    except Exception as error:
+        future.set_exception(error)
+    return future

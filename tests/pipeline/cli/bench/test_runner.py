@@ -1,0 +1,89 @@
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import refit
+from refit.pipeline.cli.bench import summary
+from refit.pipeline.cli.bench.contender import Refit
+from refit.pipeline.cli.bench.runner import BenchRunner
+from refit.pipeline.cli.bench.steps import scratch
+from refit.pipeline.cli.bench.workload import Workload
+from refit.pipeline.config.compose import compose
+from refit.pipeline.launch.local import LocalLauncher
+from tests.pipeline.cli.commands import weights
+
+SMALL = Workload(size=1e6, tensors=5)
+
+
+@pytest.fixture(scope="module")
+def arena():
+    with LocalLauncher() as launcher, BenchRunner(launcher, trainers=2, tensor_parallel=1) as arena:
+        yield arena
+
+
+@dataclass(frozen=True)
+class Careless(Refit):
+    """Gets the last bit of the model wrong at step 2."""
+
+    @contextmanager
+    def receiving(self, held, group):
+        def receive(number):
+            figures = move(number)
+            list(held.tensors.values())[-1].view(torch.int16)[-1, -1] ^= number == 2
+            return figures
+
+        with super().receiving(held, group) as move:
+            yield receive
+
+
+def test_one_wrong_bit_fails_the_benchmark(arena):
+    with (
+        scratch("careless", compose([])) as ours,
+        pytest.raises(refit.IntegrityError, match=r"step 2 of careless, the generator differs in .*linear4"),
+    ):
+        arena.run(SMALL, [Careless(ours.name, ours.config)], 3, 1)
+
+
+def test_each_rank_holds_its_share_and_the_figures_are_for_the_whole_model(arena):
+    with scratch("ours", compose([])) as ours:
+        rows = arena.run(SMALL, [ours], steps=3, threads=1)
+    assert [row["step"] for row in rows] == [2, 3, 4]
+    for row in rows:
+        assert row["trainer_shard_bytes"] == pytest.approx(row["generator_shard_bytes"] / 2, rel=0.01)
+        assert row["changed_bytes"] == pytest.approx(0.01 * row["total_bytes"], rel=0.2)
+        assert 0.5 * row["changed_bytes"] < row["wire_bytes"] < row["xor_bytes"]
+        assert 0 < row["stage_seconds"] < row["publish_seconds"] < row["seconds"]
+        assert 0 < row["pause_seconds"] < row["receive_seconds"]
+        assert row["trainer_memory_bytes"] >= 0
+    assert "shards)" in summary.of_ranks(rows)
+
+
+def test_a_pair_of_checkpoints_gives_their_difference_at_every_step(arena, tmp_path):
+    for step in (0, 1):
+        save_file(weights(step), tmp_path / f"{step}.safetensors")
+    pair = Workload("pair", before=str(tmp_path / "0.safetensors"), after=str(tmp_path / "1.safetensors"))
+    with scratch("ours", compose([])) as ours:
+        rows = arena.run(pair, [ours], steps=2, threads=1)
+    assert [row["changed_bytes"] for row in rows] == [100 * 2 + 4 + 8] * 2
+    assert rows[0]["trainer_memory_bytes"] is None
+
+
+def test_a_graph_with_no_store_gets_a_control_plane(arena):
+    with scratch("nixl", compose(["graph=nixl"])) as ours:
+        (row,) = arena.run(SMALL, [ours], steps=1, threads=1, warmup=0)
+    assert row["read_bytes"] >= row["total_bytes"]
+
+
+@pytest.mark.gpu
+def test_it_measures_on_a_device():
+    with (
+        LocalLauncher() as launcher,
+        BenchRunner(launcher, device="cuda") as arena,
+        scratch("ours", compose([])) as ours,
+    ):
+        (row,) = arena.run(SMALL, [ours], steps=1, threads=1)
+    assert row["changed_bytes"] == pytest.approx(0.01 * row["total_bytes"], rel=0.2)
+    assert row["to_host_seconds"] > 0

@@ -1,0 +1,229 @@
+"""The follower and a worker in one process. tests/peers/engines has them in real servers."""
+
+import json
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import refit
+from refit.pipeline.config.build import open_history
+from refit.pipeline.config.compose import compose
+from refit.pipeline.errors import ConfigError, DeadlineError, InstallError, WeightsError
+from refit.stages.engines.servers.http import Server, SglangServer, UnreachableError, VllmServer
+from refit.stages.engines.servers.probe import readiness
+from refit.stages.engines.servers.rank import ServerRank
+from refit.stages.engines.servers.updater import ServerUpdater
+from tests.stages.engines.toy_server import Host, Model, weights
+
+
+class ToyServer(Server):
+    NAME, MODES, SETUP = "toy", ("keep",), ""
+
+    def __init__(self, folder):
+        super().__init__("127.0.0.1:1")  # never contacted
+        self.folder, self.lose = folder, []
+        self.restart()
+
+    def restart(self):
+        self.host = Host(self.folder, weights(0))
+        self.worker, self.paused, self.version, self.pauses = ServerRank(self.host, torch.device("cpu")), False, None, 0
+
+    def answered(self, call):
+        """The server has acted, but the answers to the calls in `lose` do not arrive."""
+        if self.lose[:1] == [call]:
+            raise UnreachableError(f"no answer to {self.lose.pop(0)}")
+
+    def _ask(self, request, timeout_s):
+        answer = json.loads(json.dumps(self.worker.answer(json.loads(request))))
+        self.answered(json.loads(request)["command"])
+        return answer
+
+    def pause(self):
+        self.paused, self.pauses = True, self.pauses + 1
+        self.answered("pause")
+
+    def label(self, version):
+        self.version = version
+
+    def resume(self):
+        self.paused = False
+
+    def serves(self, seed, version):
+        return self.host.holds(weights(seed)) and self.version == version and not self.paused
+
+
+@pytest.fixture
+def uri(tmp_path):
+    return f"uri={tmp_path / 'run'}"
+
+
+@pytest.fixture
+def publish(uri):
+    with refit.publisher(uri) as publisher:
+        yield lambda seed, **extra: publisher.publish(weights(seed) | extra)
+
+
+@pytest.fixture
+def server(tmp_path):
+    server = ToyServer(tmp_path / "model")
+    yield server
+    server.worker.close()
+
+
+@pytest.fixture
+def follower(server, uri):
+    with open_history(compose([uri])) as session:
+        yield ServerUpdater(server, [uri], session.history.newest)
+
+
+def test_an_engine_is_ready_only_once_it_has_caught_up(server, follower, publish):
+    assert follower.step() is None and follower.unready()
+    publish(1), publish(2)
+    assert follower.step().version == "v2"
+    assert server.serves(2, "v2") and follower.unready() is None
+    assert follower.step() is None and server.pauses == 1
+
+
+def test_a_version_on_its_way_does_not_take_the_engine_out_of_rotation(follower, publish):
+    publish(1), follower.step(), publish(2)
+    assert follower.unready() is None
+
+
+def test_a_restart_is_seen_by_the_probe_before_the_follower_looks(server, follower, publish):
+    publish(1), follower.step()
+    server.worker.close(), server.restart()
+    assert "restarted" in follower.unready()
+    follower.step()
+    assert server.serves(1, "v1") and follower.unready() is None
+
+
+def test_after_a_failed_install_the_old_version_serves_and_the_probe_says_why(server, follower, publish):
+    publish(1), follower.step(), publish(2)
+    server.host.faults = 1
+    with pytest.raises(InstallError):
+        follower.step()
+    assert server.serves(1, "v1") and "v2 is not installed" in follower.unready()
+    follower.step()
+    assert server.serves(2, "v2") and follower.unready() is None
+
+
+def test_an_engine_that_cannot_be_undone_stays_paused_until_an_install_succeeds(server, follower, publish):
+    publish(1), follower.step(), publish(2)
+    server.host.faults = 2
+    with pytest.raises(InstallError):
+        follower.step()
+    assert server.paused and "out of service" in follower.unready()
+    follower.step()
+    assert server.serves(2, "v2")
+
+
+@pytest.mark.parametrize("lost", [["stage"], ["pause"], ["install"], ["install", "status"]], ids=" and ".join)
+def test_a_lost_answer_leaves_no_healthy_engine_paused(server, follower, publish, lost):
+    publish(1)
+    server.lose = list(lost)
+    with pytest.raises(UnreachableError):
+        follower.step()
+    assert server.paused == (len(lost) == 2)
+    follower.step()
+    assert server.serves(1, "v1") and follower.unready() is None
+
+
+def test_a_new_follower_resumes_the_engine_that_a_dead_one_left_paused(server, follower, publish):
+    publish(1)
+    server.lose = ["install", "status"]
+    with pytest.raises(UnreachableError):
+        follower.step()
+    successor = ServerUpdater(server, follower.overrides, follower.wanted)
+    successor.step()
+    assert server.serves(1, "v1") and server.pauses == 1 and successor.unready() is None
+
+
+def test_following_installs_until_it_is_stopped(server, follower, publish):
+    publish(1)
+    versions = []
+
+    def installed(report):
+        versions.append(report.version)
+        publish(2) if len(versions) == 1 else follower.stop.set()
+
+    follower.run(installed, lambda *_: None)
+    assert versions == ["v1", "v2"] and server.serves(2, "v2")
+
+
+def test_following_ends_when_the_model_does_not_fit(server, follower, publish):
+    publish(1, stranger=torch.ones(2))
+    with pytest.raises(WeightsError, match="stranger"):
+        follower.run(print, lambda *_: None)
+    assert server.pauses == 0
+
+
+def test_a_server_that_never_answers_is_named_at_the_deadline(closed_endpoint):
+    follower = ServerUpdater(VllmServer(closed_endpoint, timeout_s=0.01), [], lambda: None)
+    with pytest.raises(DeadlineError, match=closed_endpoint):
+        follower.run(print, lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    "override", ["install._target_=os.getcwd", "+x=1", "name=${oc.env:HOME}", "hydra.searchpath=[]"]
+)
+def test_a_server_refuses_overrides_that_could_run_code_or_read_its_environment(server, follower, publish, override):
+    publish(1)
+    follower.overrides.append(override)
+    with pytest.raises(ConfigError, match="only plain"):
+        follower.step()
+
+
+def test_ranks_install_together_when_only_one_of_them_needs_a_mirror(tmp_path, uri, publish):
+    publish(1)
+    store, hosts = torch.distributed.HashStore(), [Host(tmp_path / "model", weights(0)) for _ in range(2)]
+    hosts[1].transforms = "it is odd"
+
+    def rank(number):
+        host, cold = hosts[number], Model(2, number)
+        host.model = Model(2, number)
+        host.model.load_weights(weights(0).items())
+        worker = ServerRank(host, torch.device("cpu"), refit.Group(store, number, 2))
+        worker.sync([uri], None)
+        worker.close()
+        cold.load_weights(weights(1).items())
+        return all(map(torch.equal, host.model.parameters(), cold.parameters())), worker.engine.mirrored
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(rank, range(2))) == [(True, "it is odd")] * 2
+
+
+def test_a_follower_of_another_protocol_is_named(server):
+    assert "protocol 99" in server.ask({"protocol": 99, "command": "status"})["error"]["message"]
+
+
+@pytest.mark.parametrize("typed", ["http://gpu1:8000", "gpu1:8000", "http://gpu1:8000/", " http://gpu1:8000/v1/"])
+def test_an_address_is_taken_as_people_paste_it(typed):
+    assert VllmServer(typed).url == "http://gpu1:8000"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ({"url": "ftp://gpu1"}, "engine.url"),
+        ({"url": "gpu1:port"}, "engine.url"),
+        ({"url": None}, "engine.url"),
+        ({"mode": "keep"}, "retract, in_place, abort"),
+        ({"mode": "in_place"}, "engine.flush=false"),
+        ({"flush": "no"}, "true or false"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_at_once(arguments, advice):
+    with pytest.raises(ConfigError, match=advice):
+        SglangServer(**{"url": "gpu1:30000"} | arguments)
+
+
+def test_the_probe_answers_503_with_the_reason_and_then_200():
+    reasons, opener = ["catching up", None], urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with readiness("0", lambda: reasons.pop(0)) as url:
+        with pytest.raises(urllib.error.HTTPError) as refused:
+            opener.open(url, timeout=30)
+        assert (refused.value.code, refused.value.read()) == (503, b"catching up\n")
+        assert opener.open(url, timeout=30).status == 200

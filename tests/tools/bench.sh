@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# bash tests/tools/bench.sh VENV [PART...]: measure beside the alternatives; `--help` lists the parts.
+set -euo pipefail
+venv=$(cd "$1" && pwd)
+shift
+cd "$(dirname "$0")/../.."
+for peer in seaweedfs modelexpress; do
+  bash "tests/peers/setup/$peer.sh" "$venv"
+done
+exec "$venv/bin/python" -m tests.tools.bench "$@"

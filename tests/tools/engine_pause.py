@@ -1,0 +1,127 @@
+"""Our pause beside an engine's own reload from disk, on one server, in turns.
+
+    python -m tests.tools.engine_pause vllm|sglang
+
+Exits 1 unless writing the weights takes at most a quarter of the reload's time.
+"""
+
+import argparse
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from statistics import median
+
+from safetensors.torch import load_file, save_file
+
+import refit
+from refit.pipeline.cli.workloads import stepped
+from refit.pipeline.config.build import open_history
+from refit.pipeline.config.compose import compose
+from refit.stages.engines.servers.http import PROTOCOL, SglangServer, VllmServer
+from refit.stages.engines.servers.updater import ServerUpdater
+from refit.stages.weights.locations import locate
+from tests.peers.engines.servers import SERVERS, until
+
+SIGMA = 2e-6  # changes about 1% of SmolLM2's elements
+COLUMNS = ("writing, as a call", "pause to resume", "longest token gap")
+
+
+class Timed:
+    """Notes when the server is asked to pause and has resumed, and how long the install call takes."""
+
+    def pause(self):
+        self.before_pause()
+        self.paused = time.perf_counter()
+        super().pause()
+        super().ask({"protocol": PROTOCOL, "command": "status"})  # SGLang says "paused" before its step has ended
+
+    def ask(self, request, timeout_s=None):
+        start, answer = time.perf_counter(), super().ask(request, timeout_s)
+        if request["command"] == "install":
+            self.writing = time.perf_counter() - start
+        return answer
+
+    def resume(self):
+        super().resume()
+        self.resumed = time.perf_counter()
+
+
+class Client:
+    """One streaming request, which is in flight from `begin` until after the update."""
+
+    def __init__(self, server):
+        self.times = []
+        self.thread = threading.Thread(
+            target=lambda: [self.times.append(time.perf_counter()) for _ in server.stream(8)]
+        )
+
+    def begin(self):
+        self.thread.start()
+        until(lambda: len(self.times) >= 2, "two tokens")
+
+    def gaps(self):
+        self.thread.join(120)
+        return [later - earlier for earlier, later in zip(self.times, self.times[1:], strict=False)]
+
+
+def measure(engine, model, folder, rounds):
+    source, checkpoint = locate(model), folder / "checkpoint"
+    checkpoint.mkdir()
+    shutil.copy(source / "config.json", checkpoint)
+    overrides = [f"uri={folder / 'run'}", f"seed={source}"]
+    rows, usual, inside = {"refit": [], "reload": []}, [], []
+    with SERVERS[engine](folder) as server, refit.publisher(*overrides) as publisher:
+        server.start(source)
+        base = {"vllm": VllmServer, "sglang": SglangServer}[engine]
+        driver = type("Driver", (Timed, base), {})(
+            server.url, mode="keep" if engine == "vllm" else "in_place", flush=False
+        )
+        steps = stepped(load_file(source / "model.safetensors"), SIGMA, 0)
+        with open_history(compose(overrides)) as session:
+            follower = ServerUpdater(driver, overrides, session.history.newest)
+            for _, weights in zip(range(rounds + 1), steps, strict=False):
+                published = publisher.publish(weights)
+                save_file(dict(weights), checkpoint / "model.safetensors")  # it stays in the page cache
+
+                client = Client(server)
+                driver.before_pause = client.begin
+                report = follower.step()
+                rows["refit"].append((driver.writing, driver.resumed - driver.paused, max(client.gaps())))
+                inside.append(report.write_seconds)
+                ours = server.checksums() if len(inside) > rounds else None
+
+                client = Client(server)
+                driver.before_pause = client.begin
+                driver.pause()
+                start = time.perf_counter()
+                server.load(checkpoint)
+                writing = time.perf_counter() - start
+                driver.resume()
+                rows["reload"].append((writing, driver.resumed - driver.paused, max(client.gaps())))
+                usual.append(median(client.gaps()))
+        assert ours == server.checksums() and report.mirrored is None
+    share = published.changed_bytes / published.total_bytes
+    print(f"{engine}, {model}, {share:.2%} changed, medians of {rounds} rounds after a first; milliseconds")
+    print(f"A usual token gap is {median(usual[1:]) * 1e3:.0f}. The rank writes for {median(inside[1:]) * 1e3:.1f}.")
+    return {way: [median(column) for column in zip(*times[1:], strict=True)] for way, times in rows.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engine", choices=SERVERS)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        found = measure(arguments.engine, arguments.model, Path(folder), arguments.rounds)
+    print(f"{'':20}{'refit':>8}{'reload':>8}{'ratio':>8}")
+    for name, ours, theirs in zip(COLUMNS, found["refit"], found["reload"], strict=True):
+        print(f"{name:20}{ours * 1e3:8.1f}{theirs * 1e3:8.1f}{theirs / ours:7.1f}x")
+    return int(found["reload"][0] < 4 * found["refit"][0])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
