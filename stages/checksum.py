@@ -4,7 +4,7 @@ import zlib
 
 import xxhash
 
-from refit.pipeline.contracts.slots import Checksummer
+from refit.pipeline.contracts.publishing import Checksummer
 from refit.pipeline.geometry.tiles import TENSOR
 from refit.pipeline.history.draft import Draft
 from refit.pipeline.memory.bits import to_host

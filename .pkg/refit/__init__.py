@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from refit.pipeline.api import graph, publisher, subscriber, tensors
     from refit.pipeline.contracts.engine import Change, Engine
-    from refit.pipeline.contracts.slots import Encoder
+    from refit.pipeline.contracts.publishing import Encoder
     from refit.pipeline.contracts.stage import Stage
     from refit.pipeline.errors import (
         ConfigError,
@@ -57,7 +57,7 @@ _HOMES = {
     "pipeline.launch.replica": "Supervision",
     "pipeline.publishing.publisher": "Publisher StagedVersion",
     "pipeline.runtime.report": "InstallReport PublishReport",
-    "pipeline.contracts.slots": "Encoder",
+    "pipeline.contracts.publishing": "Encoder",
     "pipeline.geometry.shard": "Captured Shard",
     "pipeline.contracts.stage": "Stage",
     "pipeline.subscribing.follower": "Follower",

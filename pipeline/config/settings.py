@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from refit.pipeline.contracts.context import Context, Progress
-from refit.pipeline.contracts.slots import Checksummer, Encoder
+from refit.pipeline.contracts.publishing import Checksummer, Encoder
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.history.manifest import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
 from refit.pipeline.runtime.group import Group

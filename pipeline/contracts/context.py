@@ -12,7 +12,7 @@ from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.store import Store
 
 if TYPE_CHECKING:
-    from refit.pipeline.contracts.slots import Checksummer, Encoder
+    from refit.pipeline.contracts.publishing import Checksummer, Encoder
 
 Progress = Callable[[str, int, int], None]  # an activity, its bytes done, its bytes in all; called from any thread
 

@@ -8,7 +8,8 @@ from types import MappingProxyType
 from typing import Any
 
 from refit.pipeline.contracts.announcer import Announcer
-from refit.pipeline.contracts.slots import Checksummer, Encoder, Installer, Transferer, Uploader
+from refit.pipeline.contracts.publishing import Checksummer, Encoder, Uploader
+from refit.pipeline.contracts.subscribing import Installer, Transferer
 from refit.pipeline.errors import GraphError
 from refit.pipeline.geometry.shard import Captured
 from refit.pipeline.graph import ports

@@ -119,6 +119,21 @@ class Group:
             raise own
         raise verdict.error from own
 
+    def each(self, what: str, work: Callable[[], T]) -> T:
+        """Run `work` on every rank, and give each its own result, which is not sent. If one raises, all do."""
+        result: T
+
+        def local() -> None:
+            nonlocal result
+            result = work()
+
+        self.agree(what, local, list)
+        return result
+
+    def leader(self, what: str, work: Callable[[], T], patience: float = 1) -> T:
+        """Run `work` on rank 0 once every rank has arrived. All get its result, or all raise."""
+        return self.agree(what, lambda: None, lambda _: work(), patience)
+
     def gather(self, what: str, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         return self.agree(what, lambda: value, list)

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from refit.pipeline.contracts.slots import Encoder
+from refit.pipeline.contracts.publishing import Encoder
 from refit.pipeline.errors import IntegrityError
 from refit.pipeline.memory.bits import UNSIGNED, to_host
 from refit.pipeline.memory.chunk import Chunk, Delta, Op, Record

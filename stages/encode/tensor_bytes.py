@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from refit.pipeline.contracts.slots import Encoder
+from refit.pipeline.contracts.publishing import Encoder
 from refit.pipeline.errors import IntegrityError
 from refit.pipeline.memory.bits import UNSIGNED
 from refit.pipeline.memory.chunk import Delta, Op, TensorBytes, Whole, XorDelta

@@ -5,7 +5,7 @@ from typing import Any
 
 from refit.pipeline.contracts.engine import Engine
 from refit.pipeline.contracts.feed import Leg, Patch, Request
-from refit.pipeline.contracts.slots import Installer
+from refit.pipeline.contracts.subscribing import Installer
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.geometry.schema import Schema
 from refit.pipeline.geometry.shard import Shard

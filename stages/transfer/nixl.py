@@ -10,7 +10,7 @@ from typing import Self, TypeAlias
 
 from refit.pipeline.contracts.context import Context
 from refit.pipeline.contracts.feed import Feed, Leg, Patch, Request, Route
-from refit.pipeline.contracts.slots import Transferer
+from refit.pipeline.contracts.subscribing import Transferer
 from refit.pipeline.errors import ConfigError, DeadlineError, MissingError, RefitError, StoreError
 from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History

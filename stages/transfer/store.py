@@ -8,7 +8,7 @@ from typing import Self
 
 from refit.pipeline.contracts.context import Context
 from refit.pipeline.contracts.feed import Feed, Leg, Patch, Request, Route
-from refit.pipeline.contracts.slots import Transferer
+from refit.pipeline.contracts.subscribing import Transferer
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import SEED, Version

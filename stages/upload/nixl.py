@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from refit.pipeline.contracts.context import Context
-from refit.pipeline.contracts.slots import Uploader
+from refit.pipeline.contracts.publishing import Uploader
 from refit.pipeline.geometry.tiles import TENSOR
 from refit.pipeline.history.draft import Draft, Receipt
 from refit.pipeline.history.entry import Entry

@@ -4,7 +4,7 @@ import copy
 from typing import Self
 
 from refit.pipeline.contracts.context import Context
-from refit.pipeline.contracts.slots import Uploader
+from refit.pipeline.contracts.publishing import Uploader
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.history.draft import Draft, Receipt
 from refit.pipeline.history.manifest import Part
