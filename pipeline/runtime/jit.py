@@ -1,20 +1,62 @@
 """How our loops are compiled, and the few machine-level operations that they need."""
 
+import logging
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.caching import FunctionCache
+from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
+
+log = logging.getLogger("refit")
+
+
+class _OptionalCache(FunctionCache):
+    """numba's cache on disk, except that a full disk or a cut-off file only costs a compilation."""
+
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            return super().load_overload(*arguments)
+        except Exception as error:  # unpickling can raise nearly anything
+            self._forget(error)
+            return None
+
+    def save_overload(self, *arguments: Any) -> None:
+        try:
+            super().save_overload(*arguments)
+        except Exception as error:
+            self._forget(error)
+
+    def _forget(self, error: Exception) -> None:
+        """Remove the index, which is damaged or may name a file that holds an older kernel."""
+        log.debug("Compiling without the kernel cache in %s: %r", self.cache_path, error)
+        with suppress(OSError):
+            os.unlink(self._cache_file._index_path)
+
+
+class _Kernel(CPUDispatcher):
+    def __call__(self, *arguments: Any) -> Any:
+        """A signal's handler runs while numba builds the result, and numba hides what it raises in a SystemError."""
+        try:
+            return super().__call__(*arguments)
+        except SystemError as error:
+            cause: BaseException = error
+            while isinstance(cause, SystemError) and cause.__cause__:
+                cause = cause.__cause__
+            raise cause from None
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compile on first use, with the GIL released, and cache the result on disk where a folder is writable."""
-    try:
-        return numba.njit(function, nogil=True, cache=True, error_model="numpy")
-    except RuntimeError:  # a read-only install and a read-only home
-        return numba.njit(function, nogil=True, error_model="numpy")
+    """Compile on first use, with the GIL released, and cache the result on disk where that is possible."""
+    compiled = _Kernel(function, targetoptions={"nopython": True, "nogil": True, "error_model": "numpy"})
+    with suppress(RuntimeError, OSError):  # a read-only install and a read-only home
+        compiled._cache = _OptionalCache(function)
+    return compiled
 
 
 def inlined(function: Callable[..., Any]) -> Any:

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -59,39 +61,73 @@ class ThreadPools:
     def _spread(
         self, pool: ThreadPoolExecutor | None, count: int, function: Callable[[T], U], items: Sequence[T]
     ) -> list[U]:
-        """After a failure no further item starts, and the first error is raised once all threads have stopped."""
-        results: list[Any] = [None] * len(items)
-        errors: list[BaseException] = []
-        numbers, lock = iter(range(len(items))), threading.Lock()
+        """After a failure no further item starts, and the first error is raised once all threads have stopped.
 
-        def work() -> None:
-            try:
-                while not errors:
-                    with lock:
-                        number = next(numbers, None)
-                    if number is None:
-                        return
-                    results[number] = function(items[number])
-            except BaseException as error:
-                errors.append(error)
-
-        helpers = []
-        with contextlib.suppress(RuntimeError):  # the interpreter is exiting, so this thread does it all
-            for _ in range(min(count, len(items)) - 1):
-                helpers += [pool.submit(work)] if pool else []
-        work()
-        self.drain(helpers)
-        if errors:
-            try:
-                raise errors[0]
-            finally:
-                errors.clear()  # else the traceback and this frame keep each other, and the chunks, alive
-        return results
+        That includes an interrupt of the caller at any line: an undo may come next, and must not meet a write.
+        """
+        work = _SharedWork(function, items, min(count, len(items)) - 1)
+        try:
+            with contextlib.suppress(RuntimeError):  # the interpreter is exiting, so this thread does it all
+                for gate in work.gates:
+                    pool.submit(work.help, gate)  # type: ignore[union-attr]
+            work.run()
+            work.stop(self.timeout_s)
+            if work.errors:
+                raise work.errors[0]
+        except BaseException:
+            work.stop(self.timeout_s)
+            work.errors.clear()  # else the traceback and this frame keep each other, and the chunks, alive
+            raise
+        return work.results
 
     def close(self) -> None:
         for pool in (self._cpu, self._io):
             if pool:
                 pool.shutdown(wait=False, cancel_futures=True)
+
+
+class _SharedWork:
+    """The items of one `map`. A helper thread works only while it holds its gate, and `stop` takes all gates for good.
+
+    So the caller need not know which helpers it had submitted when it was interrupted.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], items: Sequence[Any], helpers: int) -> None:
+        self.results: list[Any] = [None] * len(items)
+        self.errors: list[BaseException] = []
+        self.gates = [threading.RLock() for _ in range(helpers)]  # re-entrant, so that `stop` can be repeated
+        self._function, self._waiting = function, deque(enumerate(items))
+        self._deadline: float | None = None
+
+    def run(self) -> None:
+        while True:
+            try:
+                number, item = self._waiting.popleft()
+            except IndexError:
+                return
+            self.results[number] = self._function(item)
+
+    def help(self, gate: "threading.RLock") -> None:
+        if gate.acquire(blocking=False):
+            try:
+                self.run()
+            except BaseException as error:
+                self._waiting.clear()
+                self.errors.append(error)
+            finally:
+                gate.release()
+
+    def stop(self, timeout_s: float) -> None:
+        """Drop the items that have not begun, and wait for the others, through any further Ctrl-C."""
+        try:
+            self._waiting.clear()
+            self._deadline = self._deadline or time.monotonic() + timeout_s
+            for gate in self.gates:
+                if not gate.acquire(timeout=min(max(self._deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)):
+                    raise DeadlineError(f"A worker thread did not finish its task in {timeout_s:g} s (timeout_s).")
+        except KeyboardInterrupt:
+            self.stop(timeout_s)
+            raise
 
 
 def submit(pool: ThreadPoolExecutor | None, function: Callable[..., U], *args: Any) -> Future[U]:
