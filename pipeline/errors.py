@@ -4,6 +4,8 @@
 class RefitError(Exception):
     """The base of all our errors."""
 
+    source: str | None = None  # the stored item that was lost or damaged, if known, so that a reader can go round it
+
 
 class ConfigError(RefitError):
     """An override, argument or file that the user gave cannot be used."""
@@ -25,6 +27,10 @@ class MissingError(StoreError):
     """An object or version does not exist."""
 
 
+class NoRouteError(MissingError):
+    """There is no way round a lost or damaged item. The error about that item says more, and is the one reported."""
+
+
 class ConflictError(RefitError):
     """Someone else came first: a key holds other bytes, or the history or the generator has moved on."""
 
@@ -39,6 +45,10 @@ class FormatError(RefitError):
 
 class InstallError(RefitError):
     """An install failed. The message says whether the engine is at its old version or out of service."""
+
+
+class InstallMemoryError(InstallError, MemoryError):
+    """An install ran out of memory. A handler for either of its base classes catches it."""
 
 
 class DeadlineError(RefitError, TimeoutError):

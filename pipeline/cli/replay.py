@@ -12,6 +12,7 @@ import torch
 
 from refit.pipeline.contracts.engine import Engine
 from refit.pipeline.contracts.feed import Leg, Patch, Request
+from refit.pipeline.contracts.records import RecordFeed
 from refit.pipeline.errors import IntegrityError, MissingError
 from refit.pipeline.geometry.dtypes import DTYPES
 from refit.pipeline.geometry.schema import Schema
@@ -26,7 +27,6 @@ from refit.pipeline.patching.seed import seed_feed
 from refit.pipeline.runtime.metrics import Metrics
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.subscribing.transaction import LiveWeights
-from refit.stages.transfer.records import RecordFeed
 
 log = logging.getLogger("refit")
 
@@ -103,7 +103,7 @@ class Replay:
             return route(install)
         if version.manifest.encoding == SEED:
             return install([Leg([request.read_seed(version)], everything)])
-        with closing(RecordFeed(request, version, _RANGE_BYTES)) as feed:
+        with closing(RecordFeed(request, version, _RANGE_BYTES, self._context.store.read_into)) as feed:
             return install([Leg([feed], everything)])
 
     def _check_companions(self, version: Version, rebuilt: bool, newest: bool) -> None:

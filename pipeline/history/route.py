@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refit.pipeline.errors import IntegrityError, MissingError
+from refit.pipeline.errors import IntegrityError, MissingError, NoRouteError
 from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import Version
@@ -33,7 +33,7 @@ def blaming(source: str) -> Iterator[None]:
     try:
         yield
     except (MissingError, IntegrityError) as error:
-        vars(error).setdefault("source", source)
+        error.source = error.source or source
         raise
 
 
@@ -88,12 +88,10 @@ class Router:
             if whole and self._is_near(self._entry(number)):
                 break
         if whole is None:
-            error = MissingError(
+            raise (NoRouteError if self._avoid else MissingError)(
                 f"{self._target.entry.version} cannot be rebuilt from {self._history.uri}: entry {number} is damaged, "
                 "or was removed by clean-up, and there is no later snapshot."
             )
-            vars(error)["no_other_route"] = bool(self._avoid)  # what is being avoided has its own, better, message
-            raise error
         start = self._version(whole[0]) if whole[0] == self._entry(whole[0].number) else self._read(whole[0])
         rest = Stretch([start, *whole[1]], self._wanted if best is None else self._wanted & ~best.tensors)
         return [rest] if best is None else [best, rest]

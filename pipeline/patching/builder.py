@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from refit.pipeline.contracts.feed import Leg, Patch, Request, Route
-from refit.pipeline.errors import DeadlineError, IntegrityError, RefitError, StoreError
+from refit.pipeline.errors import DeadlineError, IntegrityError, NoRouteError, RefitError, StoreError
 from refit.pipeline.geometry.schema import listed
 from refit.pipeline.graph.session import Session
 from refit.pipeline.history.history import History
@@ -132,7 +132,7 @@ def _summary(failures: Sequence[RefitError], target: Version) -> RefitError:
     """The first failure's kind, with every distinct cause."""
     if not failures:
         return StoreError(f"install: the transfer stage has no way to {target.entry.version}. Nothing was written.")
-    told = [failure for failure in failures if not vars(failure).get("no_other_route")] or failures
+    told = [failure for failure in failures if not isinstance(failure, NoRouteError)] or failures
     causes = " Then: ".join(list(dict.fromkeys(map(str, told)))[:3])
     error = type(failures[0])(f"{causes} Nothing was written.")
     error.__cause__ = failures[0].__cause__

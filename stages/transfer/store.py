@@ -8,12 +8,12 @@ from typing import Self
 
 from refit.pipeline.contracts.context import Context
 from refit.pipeline.contracts.feed import Feed, Leg, Patch, Request, Route
+from refit.pipeline.contracts.records import RecordFeed
 from refit.pipeline.contracts.subscribing import Transferer
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import SEED, Version
 from refit.pipeline.history.route import Router, blaming, source_of
-from refit.stages.transfer.records import RecordFeed
 
 
 class StoreTransfer(Transferer):
@@ -46,7 +46,7 @@ class StoreTransfer(Transferer):
         avoid: set[str] = set()
         while True:
             yield partial(self._read, request, frozenset(avoid))
-            source = vars(request.failures[-1]).get("source")
+            source = request.failures[-1].source
             if source is None or source in avoid:
                 return
             avoid.add(source)
@@ -67,6 +67,6 @@ class StoreTransfer(Transferer):
         if version.manifest.encoding == SEED:
             with blaming(source_of(version.entry)):
                 return request.read_seed(version)
-        feed = RecordFeed(request, version, self.range_bytes)
+        feed = RecordFeed(request, version, self.range_bytes, request.context.store.read_into)
         stack.callback(feed.close)
         return feed

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from refit.pipeline.contracts.feed import Request
+from refit.pipeline.contracts.feed import Feed, Request
 from refit.pipeline.errors import FormatError, IntegrityError
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.history.manifest import Version
@@ -28,8 +28,12 @@ class _Range:
     windows: list[Window] = field(default_factory=list)
 
 
-class RecordFeed:
-    def __init__(self, request: Request, version: Version, range_bytes: int) -> None:
+class RecordFeed(Feed):
+    """`read(key, offset, out)` is the transfer stage's way of fetching a range of an object."""
+
+    def __init__(
+        self, request: Request, version: Version, range_bytes: int, read: Callable[[str, int, np.ndarray], None]
+    ) -> None:
         context, manifest = request.context, version.manifest
         if manifest.encoding not in context.decoders or manifest.checksum not in context.checksums:
             kind, name = (
@@ -42,6 +46,7 @@ class RecordFeed:
                 f"subscriber does not have. Give it the publisher's {kind} stage, or upgrade rl-refit."
             )
         self._request, self._version, self._range_bytes = request, version, range_bytes
+        self._read_into = read
         self._decoder, self._checksum = context.decoders[manifest.encoding], context.checksums[manifest.checksum]
         self.layout, self.whole, self.needs_base = version.layout, manifest.base is None, self._decoder.needs_base
         self._source = source_of(version.entry)
@@ -97,7 +102,7 @@ class RecordFeed:
         if before:
             request.context.workers.result(before)
         with request.metrics.timing("transfer", size):
-            request.context.store.read_into(own.key, own.start, out)
+            self._read_into(own.key, own.start, out)
         self._times.append(time.perf_counter())
         self._read_bytes.append(size)
         request.context.progress("transfer", min(sum(self._read_bytes), total), total)
