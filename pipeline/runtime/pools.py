@@ -65,7 +65,7 @@ class ThreadPools:
 
         That includes an interrupt of the caller at any line: an undo may come next, and must not meet a write.
         """
-        work = _SharedWork(function, items, min(count, len(items)) - 1)
+        work = _SharedWork(function, items, min(count, len(items)) - 1 if pool else 0)
         try:
             with contextlib.suppress(RuntimeError):  # the interpreter is exiting, so this thread does it all
                 for gate in work.gates:

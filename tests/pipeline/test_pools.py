@@ -77,3 +77,9 @@ def test_a_helpers_error_reaches_the_caller_and_a_stuck_helper_meets_the_deadlin
     with closing(ThreadPools(2, 0.05)) as workers, pytest.raises(DeadlineError, match="timeout_s"):
         workers.map(in_helper, [lambda: release.wait(10)] * 2)
     release.set()
+
+
+def test_with_no_threads_the_caller_does_all():
+    workers = ThreadPools(0, 10)
+    for spread in (workers.map, workers.map_io):
+        assert spread(lambda _: threading.get_ident(), range(3)) == [threading.get_ident()] * 3
