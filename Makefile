@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 ARGS ?=
+# Which vLLM, SGLang and TRL `make test-peers` uses: the newest or oldest that Refit supports, or the newest on the index.
+RELEASES ?= newest
 
 BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python" -c constraints.txt
@@ -30,10 +32,10 @@ lint: $(VENV)/.dev  ## ruff, mypy and import-linter
 	"$(BIN)/lint-imports"
 
 peers: $(VENV)/.dev
-	@for script in tests/peers/setup/*.sh; do echo "$$script"; bash "$$script" "$(abspath $(VENV))" || exit; done
+	@for script in tests/peers/setup/*.sh; do echo "$$script"; bash "$$script" "$(abspath $(VENV))" "$(RELEASES)" || exit; done
 
-test-peers: peers  ## install the heavy real components, and test against them; ARGS goes to pytest
-	"$(BIN)/pytest" tests/peers $(ARGS)
+test-peers: peers  ## install the heavy real components, and test against them; RELEASES=newest|oldest|index
+	"$(BIN)/pytest" tests/peers --releases "$(RELEASES)" $(ARGS)
 
 wheel-check: $(VENV)/.dev  ## install from a wheel and from a git URL, and run outside the checkout
 	"$(BIN)/pytest" tests/installed.py $(ARGS)

@@ -6,6 +6,15 @@ from collections.abc import Iterator
 import pytest
 
 from tests import servers
+from tests.peers.engines.servers import Server
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--releases", default="newest", choices=["newest", "oldest", "index"], help="of vLLM and SGLang")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    Server.releases = config.getoption("--releases", default="newest")
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from refit.pipeline.errors import ConfigError, RefitError, StoreError
 from refit.stages.engines.servers.protocol import ACTION
-from refit.stages.engines.servers.releases import TESTED
+from refit.stages.engines.servers.releases import tested
 
 FLUSH_S = 5.0  # for SGLang's cache transfers that are still under way when it has paused
 
@@ -65,7 +65,7 @@ class Server(ABC):
             return self._ask(json.dumps(request), timeout_s)
         except RefusedError as error:
             if error.status in (401, 403):
-                raise ConfigError(f"{error} Give its key as engine.api_key=.") from None
+                raise ConfigError(f"{error} Give its key as engine.api_key= (SGLang needs --admin-api-key).") from None
             if error.status > 500:  # a proxy in front of a server that is down
                 raise UnreachableError(str(error)) from None
             if error.status == 500 and "'refit'" not in str(error):
@@ -108,7 +108,7 @@ class VllmServer(Server):
     NAME = "vLLM"
     MODES = ("keep", "wait", "abort")
     SETUP = (
-        f"Install rl-refit beside vLLM ({TESTED[NAME]} is tested), and start it with VLLM_SERVER_DEV_MODE=1 and "
+        f"Install rl-refit beside vLLM (tested: {tested(NAME)}), and start it with VLLM_SERVER_DEV_MODE=1 and "
         """--weight-transfer-config '{"backend": "refit"}'."""
     )
 
@@ -131,9 +131,7 @@ class VllmServer(Server):
 class SglangServer(Server):
     NAME = "SGLang"
     MODES = ("retract", "in_place", "abort")
-    SETUP = (
-        f"Install rl-refit beside SGLang ({TESTED[NAME]} is tested) and restart it; SGLANG_PLUGINS must allow refit."
-    )
+    SETUP = f"Install rl-refit beside SGLang (tested: {tested(NAME)}) and restart it; SGLANG_PLUGINS must allow refit."
 
     def _ask(self, request: str, timeout_s: float | None) -> dict[str, Any]:
         message = json.loads(self._post("/weights_checker", {"action": ACTION + request}, timeout_s))["message"]

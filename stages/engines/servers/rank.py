@@ -13,11 +13,17 @@ from refit.pipeline import errors
 from refit.pipeline.errors import ConfigError, ConflictError, RefitError, WeightsError
 from refit.pipeline.runtime.group import Group
 from refit.stages.engines.servers.protocol import PROTOCOL
+from refit.stages.engines.servers.releases import importing
 from refit.stages.engines.servers.served import Host, ServedEngine
 
 log = logging.getLogger(__name__)
 AGREE_S = 300.0
 _PLAIN = re.compile(r"(?!hydra)[a-z][\w.]*=.*", re.DOTALL)
+
+
+class _EmptyModel(torch.nn.Module):
+    def load_weights(self, weights: Any) -> set[str]:
+        return set()
 
 
 class ServerRank:
@@ -35,6 +41,8 @@ class ServerRank:
         self._ticket: str | None = None
         self._job: Future[Any] | None = None
         self._update: Any = None
+        self._host: Any = host
+        self._rehearsed = False
 
     def answer(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """Carry out "status", "stage" or "install". An error is part of the answer: raising could end the server."""
@@ -49,6 +57,8 @@ class ServerRank:
                 self._start(request["ticket"], request["overrides"], request["version"])
             elif request["command"] == "install":
                 report = self._install(request["ticket"])
+            elif request["command"] == "rehearse":
+                self._rehearse()
         except Exception as error:
             failure = _describe(error)
         job = self._job
@@ -60,6 +70,7 @@ class ServerRank:
             "version": self._subscriber.version if self._subscriber else None,
             "whole": self.engine.whole,
             "mirrored": self.engine.mirrored,
+            "rehearsed": self._rehearsed,
             "ticket": self._ticket,
             "staging": staging,
             "staged": job is not None and not staging and not stopped and job.result() is not None,
@@ -116,6 +127,20 @@ class ServerRank:
         except WeightsError:
             self.engine.mirror_whole_tensors(None)
             raise
+
+    def _rehearse(self) -> None:
+        """Make each call into the engine that an install and its undo will make, in a way that changes nothing.
+
+        A reload is given an empty model. What the engine derives from its weights is recomputed from the same weights,
+        but only if staging has shown that the engine keeps them as they came: a second repacking would damage them.
+        """
+        if self._rehearsed:
+            return
+        with importing(self._host.name):
+            self._host.rehearse_reload(_EmptyModel())
+            if not self.engine.mirrored:
+                self._host.rederive()
+        self._rehearsed = True
 
     def _install(self, ticket: str) -> dict[str, Any] | None:
         if self._job is None or ticket != self._ticket:

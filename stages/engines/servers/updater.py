@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from refit.pipeline import errors
@@ -37,7 +38,9 @@ class ServerUpdater:
     `overrides` open the subscribers inside the server. `wanted` gives the entry to serve, or None if there is none yet.
     """
 
-    def __init__(self, server: Server, overrides: Sequence[str], wanted: Callable[[], Entry | None]) -> None:
+    def __init__(
+        self, server: Server, overrides: Sequence[str], wanted: Callable[[], Entry | None] = lambda: None
+    ) -> None:
         self.server, self.overrides, self.wanted = server, list(overrides), wanted
         self.stop = threading.Event()
         self._identity = uuid.uuid4().hex  # the ticket of our updates; a restarted server has lost it
@@ -92,6 +95,11 @@ class ServerUpdater:
             self._problem = f"{entry.version} is not installed: {error}"
             raise
 
+    def update(self, version: str) -> Installed | None:
+        """Bring the server to `version`, and return once it serves that. Gives None if it was there already."""
+        self.wanted = lambda: SimpleNamespace(version=version)  # type: ignore[assignment,return-value]
+        return self.step()
+
     def unready(self) -> str | None:
         """Why the server should get no traffic, if so. A version that is merely on its way is no reason."""
         problem = self._problem
@@ -114,6 +122,8 @@ class ServerUpdater:
         _raise(status["stage_error"])
         if status["ticket"] != self._identity:
             raise UnreachableError(f"{self.server.url} restarted, or has another follower.")
+        if status["staged"] and not status["rehearsed"]:
+            self._ask("rehearse")
         paused = time.perf_counter()
         status = self._install() if status["staged"] else status
         self._reached, self._problem = entry, None

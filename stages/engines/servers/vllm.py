@@ -6,8 +6,6 @@ from refit.stages.engines.servers.releases import unsupported
 
 
 def register() -> None:
-    import vllm
-
     try:
         from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 
@@ -15,4 +13,4 @@ def register() -> None:
             "refit", "refit.stages.engines.servers.vllm_backend", "RefitBackend"
         )
     except (ImportError, AttributeError, TypeError) as error:  # raising would stop servers that do not use Refit
-        logging.getLogger(__name__).warning("%s", unsupported("vLLM", vllm.__version__, error))
+        logging.getLogger(__name__).warning("%s", unsupported("vLLM", error))

@@ -1,5 +1,6 @@
 """`sglang.launch_server`, without the CUDA-only libraries that it imports. Ranks import this module again."""
 
+import functools
 import importlib.abc
 import importlib.machinery
 import sys
@@ -7,12 +8,8 @@ import types
 
 import torch
 
+from tests.peers.engines import vision  # noqa: F401
 from tests.peers.engines.faults import failing
-
-# PyPI's torchvision cannot load its C++ library beside a CPU torch; declare the operators that it looks up.
-VISION = torch.library.Library("torchvision", "FRAGMENT")
-for operator in ("nms", "qnms"):
-    VISION.define(f"{operator}(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
 
 
 class Absent(types.ModuleType):
@@ -40,6 +37,31 @@ class KernelFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         pass
 
 
+def add_expert_parallelism():
+    """Its plain-torch experts fail on -1, which marks another rank's expert."""
+    from sglang.srt.layers.moe import fused_moe_native
+
+    forward = fused_moe_native.moe_forward_native
+
+    def local(layer, x, chosen, config):
+        weights, ids = chosen.topk_weights * (chosen.topk_ids >= 0), chosen.topk_ids.clamp(min=0)
+        # One column at a time, because it needs the ids in a row to differ.
+        columns = zip(weights.split(1, 1), ids.split(1, 1), strict=True)
+        return sum(forward(layer, x, (*column, None), config).float() for column in columns).to(x.dtype)
+
+    fused_moe_native.moe_forward_native = local
+
+
+def add_adapters():
+    """Its LoRA layers ask for pinned memory."""
+
+    def unpinned(make):
+        return functools.wraps(make)(lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs))
+
+    torch.tensor, torch.zeros, torch.empty = map(unpinned, (torch.tensor, torch.zeros, torch.empty))
+    torch.Tensor.pin_memory = lambda self: self
+
+
 def add_fault():
     from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod as Method
 
@@ -48,6 +70,10 @@ def add_fault():
 
 sys.meta_path.append(KernelFinder())
 add_fault()
+if "--ep-size" in sys.argv:
+    add_expert_parallelism()
+if "--enable-lora" in sys.argv:
+    add_adapters()
 
 if __name__ == "__main__":
     from sglang.launch_server import load_plugins, prepare_server_args, run_server

@@ -50,6 +50,8 @@ class Model(nn.Module):
 
 
 class Host:
+    name = "vLLM"
+
     def __init__(self, folder, tensors, after_loading=lambda model: None, dummy=False):
         self.model, self.checkpoint, self.transforms = Model(), folder, None
         self.after_loading, self.reloads, self.faults = after_loading, 0, 0
@@ -65,6 +67,9 @@ class Host:
         self.model.load_weights(weights)
         self.rederive()
         self.after_loading(self.model)
+
+    def rehearse_reload(self, stand_in):
+        stand_in.load_weights(iter(()))
 
     def rederive(self):
         if self.faults:
