@@ -8,6 +8,7 @@ defaults:
   - announce: poll
   - transfer: store
   - install: in_place
+  - optional refit_installed: stores  # the stores that other installed packages register
   - store: default
   - control: default
   - launcher: local

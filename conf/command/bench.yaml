@@ -2,6 +2,7 @@
 suite: steps         # steps; ranks (CPU time and memory on 1, 2 and 4); planning (a 1T MoE); watchers; nixl
 options: {}          # a suite's own arguments, as in +options.watchers=100 or +options.ranks=[1,8]
 out: results         # each job adds a file to OUT/SUITE/
+objective: null      # the column whose median a sweeper such as Optuna optimises, as in wire_bytes or seconds
 
 workload: stepped    # stepped (noise on fp32 masters), optimizer (AdamW steps on `model`) or pair (`before`, `after`)
 model: null          # a hub id or a checkpoint; null for a synthetic model of `size` bytes in `tensors` tensors

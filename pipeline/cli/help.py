@@ -21,6 +21,7 @@ _COMMON = """\
 _FLAGS = """\
   --cfg job [--resolve] [--package KEY]   print every key and its value, and run nothing
   --multirun                              run once for each combination of key=a,b,c
+  --verbose                               log a line for each publish, install, snapshot and clean-up
   --config-dir DIR [--config-name NAME]   look in DIR for your own YAML files too
   --info [defaults | searchpath | ...]    show how the config was composed"""
 

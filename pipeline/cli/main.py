@@ -6,9 +6,10 @@ import io
 import logging
 import os
 import sys
+import time
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NoReturn
 
 from refit.pipeline.cli import help as manual
@@ -58,9 +59,21 @@ def _dispatch(arguments: list[str], secrets: set[str]) -> None:
         if flags.help:
             print(manual.usage(flags.command))
         else:
-            from refit.pipeline.cli.jobs import run_jobs
+            _run(flags, secrets)
 
-            run_jobs(flags, secrets)
+
+def _run(flags: argparse.Namespace, secrets: set[str]) -> None:
+    from refit.pipeline.cli.jobs import Invocation  # so that --help does not load Hydra
+    from refit.pipeline.cli.sweeps import run_jobs
+    from refit.pipeline.config.secrets import secrets_in
+
+    secrets.update(secrets_in(flags.overrides))
+    if flags.verbose:
+        logging.getLogger("refit").setLevel(logging.INFO)
+    invocation = Invocation(
+        flags.command, flags.config_dir, flags.config_name, flags.cfg, flags.package, flags.resolve, secrets
+    )
+    run_jobs(invocation, flags.overrides, flags.multirun, flags.info)
 
 
 def _check(flags: argparse.Namespace, unknown: Sequence[str]) -> None:
@@ -94,12 +107,13 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    """Hydra's flags. Its own entry point is not used: that makes output folders and saves secrets in them."""
+    """Hydra's flags. Its own entry point is not used, because that saves the config, with its secrets, in a folder."""
     parser = _Parser(prog="refit", add_help=False, allow_abbrev=False)
     parser.add_argument("command", nargs="?")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--help", "-h", "--hydra-help", action="store_true")
     parser.add_argument("--version", action="store_true")
+    parser.add_argument("--verbose", "-v", action="store_true")
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
     parser.add_argument("--resolve", action="store_true")
     parser.add_argument("--package", "-p")
@@ -121,14 +135,20 @@ def _safe(text: str, secrets: set[str]) -> str:
 
 @contextmanager
 def _logging(secrets: set[str]) -> Iterator[None]:
+    """Print Refit's warnings, its other lines if a command or --verbose turns them on, and a sweep's progress."""
+
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
+            when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
             # sys.stderr is looked up each time, as a progress bar stands in for it.
-            print(_safe(f"refit: {record.levelname.lower()}: {self.format(record)}", secrets), file=sys.stderr)
+            print(_safe(f"{when} refit: {record.levelname.lower()}: {self.format(record)}", secrets), file=sys.stderr)
 
-    logger, handler = logging.getLogger("refit"), Handler(logging.WARNING)
-    logger.addHandler(handler)
-    try:
+    handler = Handler()
+    with ExitStack() as stack:
+        for name in ("refit", "hydra._internal.core_plugins", "hydra_plugins"):
+            logger = logging.getLogger(name)
+            stack.callback(logger.setLevel, logger.level)
+            stack.callback(logger.removeHandler, handler)
+            logger.setLevel(logging.WARNING if name == "refit" else logging.INFO)
+            logger.addHandler(handler)
         yield
-    finally:
-        logger.removeHandler(handler)

@@ -1,17 +1,17 @@
 """From Hydra overrides to a configuration. Importing this loads neither torch nor any stage."""
 
-import copy
 import pickle
 import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import hydra
+from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
@@ -20,92 +20,84 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from refit.pipeline.config.user_files import check_keys, searching
+from refit.pipeline.config.overrides import keep_unknown_references, key_of, quote
+from refit.pipeline.config.plugins import OURS, register_installed
+from refit.pipeline.config.secrets import redact, secrets_in, walk
+from refit.pipeline.config.user_files import main_config, searching
+from refit.pipeline.config.values import settle, similar_keys
 from refit.pipeline.errors import ConfigError, RefitError
 
-if TYPE_CHECKING:
-    pass
-
-# Keys whose values are text, taken as typed: Hydra's grammar rejects =, ~, accents and brackets, and reads 1.10 as 1.1.
-_AS_TYPED = re.compile(
-    r"(.+\.)?(uri|seed|run|name|version|checkpoint|before|after|out|model|state|token|url|address|trace"
-    r"|\w+_(dir|file|url|address|uri|version))|capture\.files"
-)
-_PLACE = re.compile(r"(uri|seed|run|name|control\.address|store\.endpoint_url)='([^'\\$]+)'")  # with a plain value
-_SECRETS = ("control.token", "engine.api_key")
-_HOST_STATE = (GlobalHydra, JobRuntime, VersionBase)  # the singletons that composing changes
+_PLACE = re.compile(r"(uri|seed|run|name|control\.address|store\.endpoint_url)='(?!(?i:none|true|false)')([^'\\$]+)'")
+_HOST_STATE = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)  # the singletons that composing changes
 _hydra_lock = threading.RLock()
 
 
-def quote(overrides: Sequence[str]) -> list[str]:
-    """The same overrides, with paths, URIs and versions made safe from Hydra's grammar, unless already quoted."""
-    quoted = []
-    for override in overrides:
-        if not isinstance(override, str):
-            raise ConfigError(f"An override is a string such as 'uri=/data/run1'; found a {type(override).__name__}.")
-        key, equals, value = override.partition("=")
-        as_typed = _AS_TYPED.fullmatch(key.lstrip("+")) or key.lstrip("+") in _SECRETS
-        flag = key == "capture.files" and value.lower() in ("true", "false")
-        if equals and as_typed and not flag and value != "null" and not re.fullmatch(r"""(['"]).*\1|\$\{.*\}""", value):
-            literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # no interpolation
-            override = f"{key}={QuotedString(literal, Quote.single).with_quotes()}"
-        quoted.append(override)
-    return quoted
-
-
-def hide_secrets(config: DictConfig) -> DictConfig:
-    """A copy that is safe to print or save."""
-    hidden = copy.deepcopy(config)
-    for key in _SECRETS:
-        if OmegaConf.select(config, key, throw_on_resolution_failure=False) is not None:
-            OmegaConf.update(hidden, key, "***")
-    return hidden
-
-
 def compose(overrides: Sequence[str], config_dir: str | None = None) -> DictConfig:
-    """Our configuration, leaving untouched the Hydra state of a host that has its own."""
-    typed = quote(overrides)
-    keys = {override.partition("=")[0].lstrip("+~") for override in typed}
+    """Our configuration with `overrides` applied. `config_dir` holds YAML files of the user's own."""
+    keys = [key_of(override) for override in quote(overrides)]
     if config_dir is not None or any(key.startswith("hydra") for key in keys):
-        config = _compose(overrides, typed, config_dir)
-        check_keys(config, typed)
-        return config
-    places = [found for override in typed if (found := _PLACE.fullmatch(override))]
-    rest = tuple(given for given, own in zip(overrides, typed, strict=True) if not _PLACE.fullmatch(own))
-    if any(override.partition("=")[0].lstrip("+~") == place[1] for override in rest for place in places):
-        return _compose(overrides, typed, None)
-    config = pickle.loads(_remembered(rest))
-    for place in places:
+        return without_hydra(compose_job(overrides, config_dir))
+    # Composing takes a quarter of a second. Overrides that only say where a history is cannot change which files are
+    # read, so they are applied to a remembered result of the others.
+    places = [_PLACE.fullmatch(typed) if keys.count(key_of(typed)) == 1 else None for typed in quote(overrides)]
+    others = tuple(given for given, place in zip(overrides, places, strict=True) if not place)
+    config = pickle.loads(_remembered(others))
+    for place in filter(None, places):
         OmegaConf.update(config, place[1], place[2])
     return config
 
 
 @lru_cache(maxsize=64)
 def _remembered(overrides: tuple[str, ...]) -> bytes:
-    """Composing takes a quarter of a second. These use only our files, and none is chosen by a place."""
-    return pickle.dumps(_compose(overrides, quote(overrides), None))
+    return pickle.dumps(without_hydra(compose_job(overrides)))
 
 
-def _compose(overrides: Sequence[str], typed: list[str], config_dir: str | None) -> DictConfig:
-    with _hydra_lock:
-        hosts = dict(Singleton._instances)
-        for kind in _HOST_STATE:
-            Singleton._instances.pop(kind, None)
+def compose_job(overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None) -> DictConfig:
+    """The checked configuration, with Hydra's own section. `config_name` is a file in `config_dir`, laid over ours."""
+    with _hydra_lock, own_hydra(), explaining(overrides):
+        name = main_config(config_name, config_dir)
         try:
-            with (
-                _explaining(overrides),
-                hydra.initialize_config_module("refit.conf", job_name="refit", version_base="1.3"),
-            ):
-                return hydra.compose("config", searching(typed, config_dir))
-        finally:
-            for kind in _HOST_STATE:
-                Singleton._instances.pop(kind, None)
-            Singleton._instances.update(hosts)
+            job = hydra.compose(name, searching(quote(overrides), config_dir), return_hydra_config=True)
+        except HydraException as error:
+            unknown = re.match(r"Could not override '([^']*)'", str(error))
+            if unknown is None or "Did you mean to override" in str(error):
+                raise
+            chosen = [override for override in overrides if key_of(override) == "command"]
+            similar = similar_keys(unknown[1], dict(walk(hydra.compose(name, searching(chosen, config_dir)))))
+            hint = f"Did you mean {' or '.join(similar)}?" if similar else "`refit COMMAND --cfg job` lists them all."
+            raise ConfigError(f"config: there is no key {unknown[1]}. {hint}") from None
+        keep_unknown_references(job, overrides)
+        settle(job)
+        return job
+
+
+def without_hydra(job: DictConfig) -> DictConfig:
+    config = OmegaConf.masked_copy(job, [str(key) for key in job if key != "hydra"])
+    OmegaConf.set_struct(config, True)
+    return config
 
 
 @contextmanager
-def _explaining(overrides: Sequence[str] = ()) -> Iterator[None]:
-    """Hydra's and OmegaConf's errors as ours, with no secret in them."""
+def own_hydra() -> Iterator[Hydra]:
+    """Hydra, set up for our files. The state of a host program that uses Hydra too is put back afterwards."""
+    register_installed()
+    hosts = dict(Singleton._instances)
+    for kind in _HOST_STATE:
+        Singleton._instances.pop(kind, None)
+    try:
+        with hydra.initialize_config_module(OURS, job_name="refit", version_base="1.3"):
+            ours = GlobalHydra.instance().hydra
+            assert ours is not None
+            yield ours
+    finally:
+        for kind in _HOST_STATE:
+            Singleton._instances.pop(kind, None)
+        Singleton._instances.update(hosts)
+
+
+@contextmanager
+def explaining(overrides: Sequence[str] = ()) -> Iterator[None]:
+    """Hydra's and OmegaConf's errors as ours, without the secrets in `overrides`."""
     try:
         yield
     except (HydraException, OmegaConfBaseException, YAMLError, UnicodeError) as error:
@@ -114,19 +106,17 @@ def _explaining(overrides: Sequence[str] = ()) -> Iterator[None]:
             cause = cause.__cause__
         if cause:
             raise cause from cause.__cause__
-        text = (
-            str(error)
-            .split("\n\nConfig search path")[0]
-            .replace(", set env var HYDRA_FULL_ERROR=1 to see chained exception", "")
-        )
-        for key, _, value in (override.partition("=") for override in overrides):
-            text = text.replace(value, "***") if value and key.lstrip("+") in _SECRETS else text
-        raise ConfigError(f"config: {text.strip()}") from (None if overrides else error)
+        detail = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else ""
+        text = re.split(r"\n+(?:Config search path|Search path| +full_key)", f"{error}\n{detail}".strip())[0]
+        text = text.replace(", set env var HYDRA_FULL_ERROR=1 to see chained exception", "")
+        key = f"{error.full_key}: " if isinstance(error, OmegaConfBaseException) and error.full_key else ""
+        message = redact(f"config: {key}{' '.join(text.split())}", secrets_in(overrides))
+        raise ConfigError(message) from (None if overrides else error)
 
 
 def instantiate(node: Any, **arguments: Any) -> Any:
     """Build the object that a node with a `_target_` describes."""
-    with _explaining():
+    with explaining():
         built = hydra.utils.instantiate(node, **arguments, _convert_="all")
         kind = built.func if isinstance(built, partial) else type(built)
         for key, annotation in getattr(kind.__init__, "__annotations__", {}).items():
@@ -136,6 +126,7 @@ def instantiate(node: Any, **arguments: Any) -> Any:
 
 
 def resolved(config: DictConfig, key: str) -> Any:
-    with _explaining():
+    """The value of a dotted key as plain Python objects, with interpolations filled in."""
+    with explaining():
         value = OmegaConf.select(config, key)
         return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value

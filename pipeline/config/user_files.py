@@ -3,16 +3,11 @@
 Hydra's own reader takes only UTF-8, and behind a byte-order mark it silently misses the `# @package` line.
 """
 
-import difflib
 import io
-import json
-import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
@@ -27,10 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 from refit.pipeline.errors import ConfigError
 
 _SCHEME, _ROOT = "refit-file", "refit_with_user_config"
-_PLAIN_NODES = ("store", "retention", "snapshot")  # other nodes have a constructor to refuse unknown keys
 _PACKAGE = re.compile(r"#\s*@package\s+(\S+)\s*(#.*)?")
-# A word processor's or web page's spaces and quotes. YAML would take them for part of a key or a value.
-_LOOKALIKE = re.compile(r"(?:^|[:\-\[,])[ \t]*([\u00a0\u2000-\u200b\u202f\u3000\ufeff\u2018\u201c\u201e])")
 
 
 class UserConfigSource(FileConfigSource):
@@ -76,8 +68,10 @@ def searching(overrides: Sequence[str], config_dir: str | None = None) -> list[s
     return [f"hydra.searchpath=[{','.join(own.with_quotes() for own in quoted)}]", *rest]
 
 
-def main_config(name: str, config_dir: str | None) -> str:
+def main_config(name: str | None, config_dir: str | None) -> str:
     """The name of a config that lays the user's file `name` over ours, whether or not that file says to."""
+    if name is None:
+        return "config"
     source = UserConfigSource("user", os.path.expanduser(config_dir or "."))
     if config_dir is None or not source.is_config(name):
         raise ConfigError(f"There is no config {name!r} in {config_dir or 'reach'}. Give --config-dir its folder.")
@@ -89,64 +83,15 @@ def main_config(name: str, config_dir: str | None) -> str:
     return _ROOT
 
 
-def check_keys(config: DictConfig, overrides: Sequence[str]) -> None:
-    """Hydra lets a YAML file add any key, so a misspelt one would silently do nothing."""
-    values: Any = OmegaConf.to_container(config)
-    if values.get("experiment"):
-        raise ConfigError("config: an experiment's file must start with the line `# @package _global_`.")
-    added, known, text = {own.partition("=")[0].lstrip("+") for own in overrides}, _known_keys(), repr(values)
-    for key in _dotted(values):
-        if key in known or any(f"{own}.".startswith(f"{key}.") for own in added) or _is_used(key, text):
-            continue
-        if close := difflib.get_close_matches(key, known, 1, 0.8):
-            raise ConfigError(f"config: a YAML file sets {key}, which nothing reads. Did you mean {close[0]}?")
-        if "." in key:
-            raise ConfigError(f"config: a YAML file sets {key}, which nothing reads. Remove it.")
-        logging.getLogger("refit").warning("A YAML file sets %s, which nothing reads.", key)
-
-
-def _is_used(key: str, text: str) -> bool:
-    return re.search(rf"\$\{{(oc\.\w+:)?{re.escape(key)}\b", text) is not None
-
-
-def _dotted(values: dict[Any, Any]) -> Iterator[str]:
-    for key, value in values.items():
-        yield str(key)
-        if key in _PLAIN_NODES and isinstance(value, dict):
-            yield from (f"{key}.{own}" for own in value)
-
-
-@cache
-def _known_keys() -> frozenset[str]:
-    """One file may serve several commands, so the keys of all count."""
-    conf, known = Path(__file__).parents[2] / "conf", {"hydra", "experiment"}
-    for path in conf.rglob("*.yaml"):
-        group, text = path.relative_to(conf).parts[0], path.read_text(encoding="utf-8")
-        values = yaml.safe_load(text) or {}
-        known.update(_dotted(values if path.parent == conf or _package(text, path) == "_global_" else {group: values}))
-        for default in values.get("defaults", ()):  # GROUP@PACKAGE makes the key PACKAGE
-            known.update(re.findall(r"@(\w+)", str(default)))
-    return frozenset(known)
-
-
 def _read(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))  # YAML and JSON tell Unicode encodings apart in the same way
+        data = path.read_bytes().removesuffix(b"\x1a")
+        text = yaml.reader.Reader(data).prefix(len(data)).strip("\ufeff\0")
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        number = data[: error.start].count(b"\n") + 1
-        raise ConfigError(f"{path}, line {number} is not UTF-8 text. Save the file as UTF-8.") from None
-    lines = re.split(r"\r\n|\r|\n", text.removesuffix("\x1a"))
-    lines = [line.rstrip() for line in lines]
-    for number, line in enumerate(lines, 1):
-        if found := _LOOKALIKE.search(re.split(r"""(?:^|\s)#|['"]""", line)[0]):
-            raise ConfigError(
-                f"{path}, line {number} has U+{ord(found[1]):04X}, which only looks like a space or a quote. "
-                "Type a plain one in its place."
-            )
-    return "\n".join(lines) + "\n"
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{path} is not UTF-8 text, at position {error.position}. Save it as UTF-8.") from None
+    return "".join(f"{line.rstrip()}\n" for line in text.splitlines())  # PyYAML refuses a tab at the end of a line
 
 
 def _package(text: str, path: Path) -> str | None:

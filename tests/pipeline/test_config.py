@@ -6,7 +6,8 @@ import pytest
 from hydra.core.global_hydra import GlobalHydra
 
 import refit
-from refit.pipeline.config.compose import compose, hide_secrets
+from refit.pipeline.config.compose import compose
+from refit.pipeline.config.secrets import hide_secrets
 
 AWKWARD = [
     "/a b/lr=1e-6,x",
@@ -78,3 +79,63 @@ def test_a_word_is_no_truth_value(key):
 def test_a_mangled_uri_is_not_taken_for_a_folder(uri):
     with pytest.raises(refit.ConfigError, match="looks like a mistake"):
         refit.publisher(f"uri={uri}")
+
+
+def test_a_key_inside_a_path_is_interpolated():
+    config = compose(["uri=sweep/a=b/level${encode.level}/${trial}", "encode.level=3", "+trial=7"])
+    assert config.uri == "sweep/a=b/level3/7"
+    with pytest.raises(refit.ConfigError, match=r"encode\.levle"):
+        refit.publisher("uri=sweep/level${encode.levle}")
+
+
+def test_sizes_and_counts_are_read_alike_under_every_key():
+    sizes = ["memory_bytes=4GiB", "upload.object_bytes=1e8", "transfer.range_bytes=1.5 MB", "store.part_bytes=8mib"]
+    config = compose([*sizes, "retention.keep=1e1", "+small=64KiB", "chunk_bytes=${small}"])
+    found = [config.memory_bytes, config.upload.object_bytes, config.transfer.range_bytes, config.store.part_bytes]
+    assert repr([*found, config.retention.keep, config.chunk_bytes]) == repr(
+        [4 << 30, 10**8, 1500000, 8 << 20, 10, 65536]
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("retention=5", "retention.keep=VALUE"),
+        ("snapshot=never", "snapshot.mode=VALUE"),
+        ("+keep=5", "retention.keep"),
+        ("+retention.kep=5", "Did you mean retention.keep"),
+        ("+timeout=5", "Did you mean timeout_s"),
+        ("memory_bytes=4G", "such as 4GiB"),
+        ("trace=true", "must be a path"),
+    ],
+)
+def test_a_setting_that_would_do_nothing_or_the_wrong_thing_is_refused(override, words):
+    with pytest.raises(refit.ConfigError, match=words):
+        compose([override])
+
+
+def test_false_and_none_turn_a_path_off():
+    config = compose(["trace=false", "spill_dir=None", "control.address=None"])
+    assert [config.trace, config.spill_dir, config.control.address] == [None] * 3
+
+
+def test_an_installed_package_adds_stages_and_stores_by_name(tmp_path):
+    files = {
+        "acme-1.dist-info/METADATA": "Name: acme\nVersion: 1\n",
+        "acme-1.dist-info/entry_points.txt": "[refit.configs]\nacme = acme\nbroken = acme_missing\n",
+        "acme/__init__.py": "",
+        "acme/encode/lz4.yaml": "_target_: refit.stages.encode.PlanesEncode\ncompression: lz4\n",
+        "acme/encode/planes.yaml": "_target_: acme.TakesABuiltInName\n",
+        "acme/store/schemes/acme.yaml": "_target_: refit.stages.stores.directory.DirectoryStore\nfsync: true\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    code = (
+        "from refit.pipeline.config.compose import compose\n"
+        "config = compose(['encode=lz4', 'store.schemes.acme.fsync=false'])\n"
+        "print(config.encode.compression, config.store.schemes.acme.fsync, config.decoders.planes._target_)"
+    )
+    ran = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert ran.stdout.split() == ["lz4", "False", "refit.stages.encode.PlanesEncode"], ran.stderr
+    assert "broken cannot be loaded" in ran.stderr

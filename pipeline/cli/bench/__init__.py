@@ -14,7 +14,7 @@ a new folder under it, and removes that folder afterwards.
 from omegaconf import DictConfig
 
 
-def run(config: DictConfig) -> None:
+def run(config: DictConfig) -> float | None:
     from refit.pipeline.cli.bench.command import bench  # so that --help does not load torch
 
-    bench(config)
+    return bench(config)

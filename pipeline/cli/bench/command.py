@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from importlib import import_module
+from statistics import median
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -11,6 +12,7 @@ from refit.pipeline.cli.bench import results, summary
 from refit.pipeline.cli.bench.contender import Figures
 from refit.pipeline.cli.terminal import count, plain
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.runtime.checks import one_of
 
 # Each suite's function, in refit.pipeline.cli. One that has a `config` parameter gets the job's.
 _SUITES = {
@@ -22,7 +24,8 @@ _SUITES = {
 }
 
 
-def bench(config: DictConfig) -> None:
+def bench(config: DictConfig) -> float | None:
+    """Gives the median of the `objective` column for the job's own configuration, for a sweeper to optimise."""
     if not isinstance(config.suite, str) or config.suite not in _SUITES:
         raise ConfigError(f"bench: suite is {config.suite!r}; the suites are {', '.join(_SUITES)}.")
     module, _, name = _SUITES[config.suite].rpartition(".")
@@ -33,6 +36,12 @@ def bench(config: DictConfig) -> None:
     results.save([{"config": results.described(config)} | row for row in rows], path)
     print({"steps": summary.of_steps, "ranks": summary.of_ranks}.get(config.suite, summary.of_rows)(rows))
     print(f"\nSaved {count(len(rows), 'row')} to {plain(path)}.")
+    if config.objective is None:
+        return None
+    own = [row for row in rows if row.get("contender") == rows[0].get("contender")]
+    figures = [name for name, value in own[0].items() if isinstance(value, int | float)]
+    column = one_of("bench: objective", config.objective, figures)
+    return float(median(row[column] for row in own))
 
 
 def _arguments(measure: Callable[..., list[Figures]], config: DictConfig) -> dict[str, Any]:

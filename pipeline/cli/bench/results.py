@@ -14,11 +14,10 @@ from omegaconf import DictConfig, OmegaConf
 
 from refit.pipeline.cli.bench.contender import Figures
 from refit.pipeline.config.build import needs_uri
-from refit.pipeline.config.compose import hide_secrets
+from refit.pipeline.config.secrets import hide_in_override, hide_secrets, hide_user_info
 from refit.pipeline.errors import ConfigError, StoreError
 
 _BY_STAGE = ("sending", "receiving")
-_USER_INFO = re.compile(r"(?<=://)[^/\s\"]+@")
 
 
 def reserve(out: object, suite: str) -> Path:
@@ -50,12 +49,8 @@ def described(config: DictConfig) -> str:
     """As JSON. Interpolations stay unresolved, since one may name a secret in the environment."""
     hidden = hide_secrets(config)
     if "compare" in hidden:
-        hidden.compare = [without_secrets(str(item)) for item in hidden.compare]
-    return _USER_INFO.sub("***@", json.dumps(OmegaConf.to_container(hidden), default=str))
-
-
-def without_secrets(overrides: str) -> str:
-    return _USER_INFO.sub("***@", re.sub(r"""(token|api_key)=('.*?'|".*?"|\S+)""", r"\1=***", overrides))
+        hidden.compare = [hide_in_override(str(item)) for item in hidden.compare]
+    return hide_user_info(json.dumps(OmegaConf.to_container(hidden), default=str))
 
 
 def facts(config: DictConfig) -> Figures:

@@ -20,6 +20,7 @@ from refit.pipeline.cli.bench.workload import Workload
 from refit.pipeline.cli.help import own_keys
 from refit.pipeline.config.build import build_graph, needs_uri, open_store
 from refit.pipeline.config.compose import compose, instantiate
+from refit.pipeline.config.secrets import hide_in_override
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.launch.open_fleet import anchor_paths
 from refit.pipeline.launch.shape import check_count
@@ -121,7 +122,7 @@ def _compared(config: DictConfig) -> dict[str, DictConfig]:
         if clash := [key for key in keys if key.partition(".")[0] in shared]:
             raise ConfigError(f"bench: all of compare share one {clash[0]}. To vary it, use --multirun.")
         own = compose([*(own for own in hydra.overrides.task if _key(own) not in keys), *more], folder)
-        configs[results.without_secrets(item)] = own
+        configs[hide_in_override(item)] = own
     return configs
 
 

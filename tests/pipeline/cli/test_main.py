@@ -100,7 +100,7 @@ def test_multirun_runs_each_combination():
     ran = run("graph", "--multirun", "graph=full,xor_delta", "workers=range(2)")
     assert ran.status == 0
     assert (ran.out.count("RawEncode"), ran.out.count("XorZstdEncode")) == (2, 2)
-    assert "job 4 of 4: graph=xor_delta workers=1" in ran.err
+    assert "#3 : command=graph graph=xor_delta workers=1" in ran.err
 
 
 def test_multirun_sweeps_over_paths_and_a_recipes_parameters(tmp_path):
@@ -109,7 +109,19 @@ def test_multirun_sweeps_over_paths_and_a_recipes_parameters(tmp_path):
     (tmp_path / "experiment" / "mine.yaml").write_text(recipe)
     arguments = ["experiment=mine", "workers=5", "uri=a=1,b", "name=${uri}-${timeout_s}-${workers}"]
     shown = ok("graph", "-m", "-cd", tmp_path, *arguments, "--cfg", "job", "-p", "name")
-    assert shown.split() == ["a=1-1-5", "a=1-2-5", "b-1-5", "b-2-5"]
+    assert sorted(shown.split()) == ["a=1-1-5", "a=1-2-5", "b-1-5", "b-2-5"]
+
+
+def test_each_swept_experiment_brings_its_own_sweep():
+    shown = ok("bench", "-m", "experiment=threads,graphs", "--cfg", "job", "-p", "workers")
+    assert shown.split() == ["1", "2", "4", "8", "None"]
+
+
+def test_each_job_of_a_sweep_gets_a_folder_of_its_own():
+    shown = ok(
+        "graph", "-m", "encode.level=1,3", "uri=sweep/${encode.level}-${hydra:job.num}", "-c", "job", "-p", "uri"
+    )
+    assert shown.split() == ["sweep/1-0", "sweep/3-1"]
 
 
 def test_a_range_sweeps_a_text_key_too():

@@ -1,0 +1,108 @@
+"""One set of rules for the keys and values of a composed config, wherever they were written.
+
+Whether a value is in range is left to the stage or store that takes it.
+"""
+
+import difflib
+import logging
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+
+from refit.pipeline.config.secrets import walk
+from refit.pipeline.errors import ConfigError
+
+_CONF = Path(__file__).parents[2] / "conf"
+_SIZE_KEY = re.compile(r".*_bytes|size")
+_SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?b", re.IGNORECASE)
+_OPTIONAL_PLACE = re.compile(r"trace|.*(_dir|_file|address)")
+
+
+def settle(config: DictConfig) -> None:
+    """Refuse keys that nothing reads and values of the wrong kind, and turn sizes such as 4GiB into numbers."""
+    values = {key: value for key, value in walk(config) if key.partition(".")[0] != "hydra"}
+    if values.get("experiment"):
+        raise ConfigError("config: an experiment's file must start with the line `# @package _global_`.")
+    for key, value in values.items():
+        if isinstance(value, str) and "${" in value:
+            if not (_SIZE_KEY.fullmatch(key) or isinstance(_defaults().get(key), bool)):
+                continue
+            value = OmegaConf.select(config, key)
+        if (settled := _settled(key, value)) is not value:
+            OmegaConf.update(config, key, settled)
+    for key in values.keys() - _defaults().keys():
+        _check_is_read(key, values)
+
+
+def similar_keys(key: str, known: Any) -> list[str]:
+    """What the user may have meant by `key`: the same name in a section, or a name spelled nearly alike."""
+    nested = sorted((other for other in known if other.endswith(f".{key}")), key=lambda other: other.count("."))
+    return nested[:3] or difflib.get_close_matches(key, known, 1, 0.75)
+
+
+def _settled(key: str, value: Any) -> Any:
+    default = _defaults().get(key)
+    if isinstance(default, dict) and not isinstance(value, dict) and "." not in key:
+        raise ConfigError(
+            f"config: {key} is a section, and cannot be {value!r}. Set a key in it, as in "
+            f"{key}.{next((name for name in default if name not in ('_target_', 'defaults')), 'NAME')}=VALUE."
+        )
+    if isinstance(default, bool) and not isinstance(value, bool):  # the word "no" would count as true
+        raise ConfigError(f"config: {key} is {value!r}; it must be true or false.")
+    if isinstance(value, str) and _SIZE_KEY.fullmatch(key) and (found := _SIZE.fullmatch(value.strip())):
+        power = " kmgt".index((found[2] or " ").lower())
+        return int(Decimal(found[1]) * (1024 if found[3] else 1000) ** power)
+    if key not in _defaults():
+        return value
+    if isinstance(value, str) and key.endswith("_bytes"):
+        raise ConfigError(f"config: {key} is {value!r}; it must be a size, such as 4GiB, 64MB or 1e8.")
+    if isinstance(value, float) and value.is_integer() and (default is None or isinstance(default, int)):
+        return int(value)
+    if default is None and _OPTIONAL_PLACE.fullmatch(key) and value is not None:
+        if str(value).lower() == "true":
+            raise ConfigError(f"config: {key} is {value!r}; it must be a path or an address, or null for none.")
+        if str(value).lower() in ("false", "none"):
+            return None
+    return value
+
+
+def _check_is_read(key: str, values: Mapping[str, Any]) -> None:
+    """Hydra lets a file or a `+key=` add any key, so a misspelt one would silently do nothing."""
+    section, _, name = key.rpartition(".")
+    if section:  # a constructor refuses its own unknown arguments, and some sections hold names that users choose
+        ours = _defaults().get(section)
+        if "." in section or not (isinstance(ours, dict) and ours) or f"{section}._target_" in values:
+            return
+    reference = re.compile(rf"\$\{{(oc\.\w+:)?{re.escape(key)}\b")
+    if any(isinstance(value, str | list) and reference.search(str(value)) for value in values.values()):
+        return
+    if similar := similar_keys(key, _defaults()):
+        raise ConfigError(f"config: {key} is set, but nothing reads it. Did you mean {' or '.join(similar)}?")
+    if section:
+        raise ConfigError(f"config: {key} is set, but {section} has no key {name}. Remove it.")
+    logging.getLogger("refit").warning("%s is set, but nothing reads it.", key)
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    """The dotted keys of all our files, with their defaults. A user's one file may serve several commands."""
+    defaults: dict[str, Any] = {"experiment": None}
+    for path in sorted(_CONF.rglob("*.yaml")):
+        text, group = path.read_text(encoding="utf-8"), path.relative_to(_CONF).parts[0]
+        if group == "experiment":
+            continue
+        values = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
+        # An entry GROUP@PACKAGE of a defaults list makes the key PACKAGE.
+        packages = dict.fromkeys(re.findall(r"@(\w+)", str(values.pop("defaults", ""))))
+        values = packages | values
+        for key, value in (values if path.parent == _CONF or "@package _global_" in text else {group: values}).items():
+            defaults.setdefault(key, value)
+            for name, inner in value.items() if isinstance(value, dict) else ():
+                defaults.setdefault(f"{key}.{name}", inner)
+    return defaults
