@@ -9,8 +9,6 @@ from refit.pipeline.geometry.tiles import TENSOR
 from refit.pipeline.history.draft import Draft
 from refit.pipeline.memory.bits import to_host
 from refit.pipeline.memory.chunk import Adler32Sums, Chunk, Sums
-from refit.pipeline.memory.digest import digest_pieces, digest_spans
-from refit.pipeline.memory.scattered import Scattered
 from refit.pipeline.store import Buffer
 
 
@@ -20,9 +18,7 @@ class DigestChecksum(Checksummer):
     name = "digest"
 
     def __call__(self, chunk: Chunk) -> Sums:
-        if isinstance(apart := chunk.content, Scattered):
-            return Sums(apart.spans[:, TENSOR], digest_spans(apart.spans, apart.itemsize))
-        return Sums(chunk.pieces[:, TENSOR], digest_pieces(chunk.pieces, chunk.bits))
+        return Sums(chunk.pieces[:, TENSOR], chunk.digests())
 
 
 class Xxh3Checksum(DigestChecksum):

@@ -4,7 +4,7 @@ from refit.pipeline.contracts.stage import Stage
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.memory.bits import Bits, to_host
 from refit.pipeline.memory.chunk import Chunk, Delta, Op, Whole, XorDelta
-from refit.stages.kernels.scan import differing
+from refit.stages.kernels.scan import differing_chunk
 
 _SAMPLE = 512
 
@@ -25,7 +25,7 @@ class SparseDiff(_FromBase):
 
     def __call__(self, chunk: Chunk, base: Chunk) -> Delta:
         size = chunk.size
-        count, positions, values = differing(chunk.content, base.bits, size // 8, Op.ADD)
+        count, positions, values = differing_chunk(chunk, base.bits, size // 8, Op.ADD)
         if positions is None and _unrelated(chunk.bits, base.bits):
             return Delta(size, to_host(chunk.bits), None, Op.SET, count)
         return Delta(size, values, positions, Op.ADD, count)
@@ -36,7 +36,7 @@ class XorDiff(_FromBase):
 
     def __call__(self, chunk: Chunk, base: Chunk) -> XorDelta:
         size = chunk.size
-        count, positions, values = differing(chunk.content, base.bits, size // 8, Op.XOR)
+        count, positions, values = differing_chunk(chunk, base.bits, size // 8, Op.XOR)
         return XorDelta(size, values, positions, Op.XOR, count)
 
 

@@ -11,8 +11,9 @@ from refit.pipeline.geometry.schema import Schema
 from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.geometry.tiles import COLS, ROWS, TENSOR, box_of, matrix
 from refit.pipeline.memory.bits import Bits, integers, to_host, to_torch
+from refit.pipeline.memory.digest import digest_pieces, digest_spans
 from refit.pipeline.memory.scattered import Scattered, joined
-from refit.pipeline.runtime.jit import kernel, prefetch
+from refit.pipeline.runtime.jit import AHEAD, kernel, prefetch
 from refit.pipeline.store import Buffer, size_of
 
 
@@ -23,6 +24,7 @@ class Chunk:
     content: Bits | Scattered
     pieces: np.ndarray = field(repr=False)
     schema: Schema = field(repr=False)
+    _digests: np.ndarray | None = field(default=None, init=False, repr=False)
 
     @classmethod
     def of(cls, tensor: torch.Tensor, name: str = "tensor") -> "Chunk":
@@ -55,6 +57,18 @@ class Chunk:
     def sizes(self) -> np.ndarray:
         """The elements in each piece."""
         return self.pieces[:, ROWS] * self.pieces[:, COLS]
+
+    def digests(self) -> np.ndarray:
+        """The digest of each piece. The bits are read for it, unless the diff stage took it in its own pass."""
+        if self._digests is not None:
+            return self._digests
+        if isinstance(apart := self.content, Scattered):
+            return apart.by_piece(digest_spans(apart.spans, apart.itemsize), self.pieces)
+        return digest_pieces(self.pieces, apart)
+
+    def remember_digests(self, digests: np.ndarray) -> None:
+        """They must come from these very bits, and never from a base and a delta: the proof would be circular."""
+        object.__setattr__(self, "_digests", digests)
 
 
 class Op(IntEnum):
@@ -159,7 +173,9 @@ def _scatter(bits: np.ndarray, positions: np.ndarray, values: np.ndarray, op: in
     if len(positions) != len(values):
         raise IndexError("a delta needs one value for each position")
     for at in range(len(positions)):
-        prefetch(bits.ctypes.data + np.uint64(positions[min(at + 48, len(positions) - 1)]) * np.uint64(bits.itemsize))
+        prefetch(
+            bits.ctypes.data + np.uint64(positions[min(at + AHEAD, len(positions) - 1)]) * np.uint64(bits.itemsize)
+        )
         position = positions[at]
         if position >= len(bits):
             raise IndexError("a position lies outside its chunk")

@@ -15,7 +15,8 @@ from numba import carray
 from refit.pipeline.geometry.schema import Schema
 from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, OFFSET, ROW, ROW_STEP, ROWS
 from refit.pipeline.memory.bits import UNSIGNED, Bits, address_of
-from refit.pipeline.runtime.jit import inlined, kernel, pointer
+from refit.pipeline.memory.lane_sums import BLOCK, CENTRE, LONGEST, add_block, digit_table, no_sums, total_of
+from refit.pipeline.runtime.jit import inlined, kernel, pointer, prefetch_run, width_of
 
 FOLD = 4096
 _GOLDEN, _MIX_1, _MIX_2 = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
@@ -32,6 +33,9 @@ def mix(word: Any) -> Any:
 
 _mix = inlined(mix)
 LANE_KEYS = (mix(np.arange(FOLD, dtype=np.uint64)) >> np.uint64(32)).astype(np.uint32) | np.uint32(1)
+
+KEY_DIGITS = digit_table(LANE_KEYS)
+_KEYS_BEFORE = np.concatenate([[0], np.cumsum(LANE_KEYS, dtype=np.int64)])
 
 
 @inlined
@@ -50,7 +54,7 @@ _LANE_TYPES = (np.empty(0, UNSIGNED[1]), np.empty(0, UNSIGNED[2]))
 def digest_spans(spans: np.ndarray, width: int) -> np.ndarray:
     """The digest of each span of host memory."""
     out = np.empty(len(spans), np.uint64)
-    _digest_spans(spans, max(width // 2, 1), lane_type(width), LANE_KEYS, out)
+    _digest_spans(spans, max(width // 2, 1), lane_type(width), KEY_DIGITS, out)
     return out
 
 
@@ -75,30 +79,43 @@ def digest_pieces(pieces: np.ndarray, bits: Bits) -> np.ndarray:
     return collect(sums)
 
 
+@inlined
+def run_length(lane: int, count: int) -> int:
+    """How many of `count` lanes of a row, from `lane` on, make one run: they share a row key, and their sums fit."""
+    return min(count, FOLD - (lane & (FOLD - 1)), LONGEST)
+
+
+@inlined
+def run_digest(sums: Any, added: int, address: int, row: int, lane: int, count: int, like: np.ndarray) -> Any:
+    """The digest of a run of `count` lanes, given the `sums` of the first `added`. `like` is their `lane_type`."""
+    key, values = np.uint64(lane & (FOLD - 1)), carray(pointer(address), count, like.dtype)
+    inner = total_of(sums) + CENTRE * (_KEYS_BEFORE[key + np.uint64(added)] - _KEYS_BEFORE[key])
+    for at in range(np.uint64(added), np.uint64(count)):
+        inner += np.int64(values[at]) * np.int64(LANE_KEYS[key + at])
+    return np.uint64(inner) * row_key(row, np.uint64(lane) // np.uint64(FOLD))
+
+
 @kernel
-def _digest_spans(spans: np.ndarray, lanes: int, like: np.ndarray, keys: np.ndarray, out: np.ndarray) -> None:
-    gathered = np.empty(FOLD, like.dtype)
+def _digest_spans(spans: np.ndarray, lanes: int, like: np.ndarray, digits: np.ndarray, out: np.ndarray) -> None:
+    gathered, width = np.empty(LONGEST, like.dtype), width_of(like)
     for number, span in enumerate(spans):
-        total = np.uint64(0)
+        total, adjacent = np.uint64(0), span[COL_STEP] == lanes * width
         first, end = span[COL] * lanes, (span[COL] + span[COLS]) * lanes
         for row in range(span[ROWS]):
-            address, lane = span[ADDRESS] + row * span[ROW_STEP], first
+            start, lane = span[ADDRESS] + row * span[ROW_STEP], first
             while lane < end:
-                within = lane % FOLD
-                count = min(end - lane, FOLD - within)
-                if span[COL_STEP] == lanes * like.itemsize:
-                    values = carray(pointer(address + (lane - first) * like.itemsize), count, like.dtype)
-                else:
+                count, address = run_length(lane, end - lane), start + (lane - first) * width
+                if not adjacent:
                     for at in range(0, count, lanes):
-                        element = pointer(address + (lane - first + at) // lanes * span[COL_STEP])
+                        element = pointer(start + (lane - first + at) // lanes * span[COL_STEP])
                         for part in range(lanes):
                             gathered[at + part] = carray(element, lanes, like.dtype)[part]
-                    values = carray(pointer(gathered.ctypes.data), count, like.dtype)
-                own = carray(pointer(keys.ctypes.data + 4 * within), count, np.uint32)
-                inner = np.uint64(0)
-                for at in range(count):
-                    inner += np.uint64(values[at]) * np.uint64(own[at])
-                total += inner * row_key(span[ROW] + row, lane // FOLD)
+                    address = np.int64(gathered.ctypes.data)
+                sums, whole = no_sums(), count & -BLOCK
+                for at in range(0, whole, BLOCK):
+                    prefetch_run(address + at * width, BLOCK * width)
+                    sums = add_block(sums, address + at * width, like, digits, (lane & (FOLD - 1)) + at)
+                total += run_digest(sums, whole, address, span[ROW] + row, lane, count, like)
                 lane += count
         out[number] = total
 

@@ -12,10 +12,10 @@ from refit.pipeline.memory.digest import digest_spans
 from refit.pipeline.memory.locate import Located, locate
 from refit.pipeline.memory.memory import Memory, Write
 from refit.pipeline.memory.pages import own_pages
-from refit.pipeline.runtime.jit import inlined, kernel, pointer, prefetch
+from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch
 
 READ, WRITE, SWAP = range(3)
-_AHEAD = 56  # elements between a prefetch and its use
+_BEHIND = 56  # elements between a write and its reading back
 
 MOVED = "the weights changed between stage and install"
 NOT_TAKEN = "the weights that were read back are not those that were written"
@@ -135,14 +135,14 @@ def move(spans: np.ndarray, flat: np.ndarray, how: int) -> None:
 def _exchange(addresses: np.ndarray, old: np.ndarray, new: np.ndarray) -> tuple[int, int]:
     """Write `new`, leaving in `old` what was really there. Counts surprises in what was there, and in reading back."""
     moved = wrong = 0
-    count, ahead = np.uint64(len(addresses)), np.uint64(_AHEAD)
+    count, behind = np.uint64(len(addresses)), np.uint64(_BEHIND)
     for at in range(count):
-        prefetch(addresses[min(at + ahead, count - np.uint64(1))])
+        prefetch(addresses[min(at + np.uint64(AHEAD), count - np.uint64(1))])
         element = _element(addresses[at], new)
         moved += element[0] != old[at]
         old[at], element[0] = element[0], new[at]
-        if at >= ahead:  # read back a little behind, while the line is still in the nearest cache
-            wrong += _element(addresses[at - ahead], new)[0] != new[at - ahead]
-    for at in range(count - min(count, ahead), count):
+        if at >= behind:  # read back a little behind, while the line is still in the nearest cache
+            wrong += _element(addresses[at - behind], new)[0] != new[at - behind]
+    for at in range(count - min(count, behind), count):
         wrong += _element(addresses[at], new)[0] != new[at]
     return moved, wrong

@@ -1,16 +1,14 @@
 """From a sparse delta of a trainer's chunk to old and new values at addresses in this rank's memory."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import carray
 
 from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, OFFSET, ROW, ROW_STEP, ROWS, STRIDE
 from refit.pipeline.memory.digest import FOLD, LANE_KEYS, row_key
-from refit.pipeline.runtime.jit import inlined, kernel, pointer, prefetch, width_of
-
-_AHEAD = 48  # elements between a prefetch and its use
+from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, width_of
 
 
 class Located(NamedTuple):
@@ -64,9 +62,15 @@ def _first_from(positions: np.ndarray, position: int) -> int:
     return low
 
 
+@inlined
+def _row_and_col(distance: int, stride: int) -> tuple[Any, Any]:
+    row = np.int64(np.uint32(distance // np.uint32(stride)))
+    return row, np.int64(distance) - row * stride
+
+
 @kernel
 def _find(spans: np.ndarray, positions: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each change's address, its row and column in its span, and its value."""
+    """Each change's address, its distance from its span's start in the chunk, and its value."""
     ranges = np.empty((len(spans), 2), np.int64)
     most = 0
     for number, span in enumerate(spans):
@@ -74,19 +78,26 @@ def _find(spans: np.ndarray, positions: np.ndarray, values: np.ndarray) -> tuple
         high = _first_from(positions, span[OFFSET] + (span[ROWS] - 1) * span[STRIDE] + span[COLS])
         ranges[number, 0], ranges[number, 1] = low, high
         most += max(high - low, 0)
-    addresses, places, picked = np.empty(most, np.int64), np.empty((most, 2), np.uint32), np.empty(most, values.dtype)
+    addresses, places, picked = np.empty(most, np.int64), np.empty(most, np.uint32), np.empty(most, values.dtype)
     bounds = np.zeros(len(spans) + 1, np.int64)
     count = np.uint64(0)
     for number, span in enumerate(spans):
         offset, stride, rows, cols = span[OFFSET], span[STRIDE], span[ROWS], span[COLS]
         address, row_step, col_step = span[ADDRESS], span[ROW_STEP], span[COL_STEP]
-        for pick in range(np.uint64(ranges[number, 0]), np.uint64(ranges[number, 1])):
-            distance = np.uint32(positions[pick] - offset)
-            row = np.int64(np.uint32(distance // np.uint32(stride)))
-            col = np.int64(distance) - row * stride
-            addresses[count], picked[count] = address + row * row_step + col * col_step, values[pick]
-            places[count, 0], places[count, 1] = row, col
-            count += np.uint64((col < cols) & (row < rows))
+        low, high = np.uint64(ranges[number, 0]), np.uint64(max(ranges[number, 0], ranges[number, 1]))
+        if stride == cols and (rows == 1 or row_step == cols * col_step):  # the usual case, with no need to divide
+            for at in range(high - low):
+                distance = np.uint32(positions[low + at] - offset)
+                addresses[count + at] = address + np.int64(distance) * col_step
+                places[count + at], picked[count + at] = distance, values[low + at]
+            count += high - low
+        else:
+            for pick in range(low, high):
+                distance = np.uint32(positions[pick] - offset)
+                row, col = _row_and_col(distance, stride)
+                addresses[count] = address + row * row_step + col * col_step
+                places[count], picked[count] = distance, values[pick]
+                count += np.uint64((col < cols) & (row < rows))
         bounds[number + 1] = count
     if bounds[-1] < most:  # these two are kept until the install
         addresses, picked = addresses[: bounds[-1]].copy(), picked[: bounds[-1]].copy()
@@ -110,18 +121,19 @@ def _combine(
     low, fold, last = np.uint64(0xFFFF), np.uint64(FOLD), np.uint64(len(addresses) - 1)
     lanes = max(width_of(old) // 2, 1)
     for number, span in enumerate(spans):
-        total, top, left = np.uint64(0), span[ROW], span[COL]
+        total, top, left, stride = np.uint64(0), span[ROW], span[COL], span[STRIDE]
         for at in range(np.uint64(bounds[number]), np.uint64(bounds[number + 1])):
             if read:
-                prefetch(addresses[min(at + np.uint64(_AHEAD), last)])
+                prefetch(addresses[min(at + np.uint64(AHEAD), last)])
                 old[at] = carray(pointer(addresses[at]), 1, old.dtype)[0]
+            row, col = _row_and_col(places[at], stride)
             before, value = np.uint64(old[at]), np.uint64(new[at])
             new[at] = value if op == 0 else before + value if op == 1 else before ^ value
-            after, lane, inner = np.uint64(new[at]), np.uint64((left + places[at, 1]) * lanes), np.uint64(0)
+            after, lane, inner = np.uint64(new[at]), np.uint64((left + col) * lanes), np.uint64(0)
             for part in range(lanes):
                 shift = np.uint64(16 * part)
                 step = ((after >> shift) & low) - ((before >> shift) & low)
                 inner += step * np.uint64(keys[(lane + np.uint64(part)) % fold])
-            total += inner * row_key(top + places[at, 0], lane // fold)
+            total += inner * row_key(top + row, lane // fold)
         out[number] = total
     return out

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refit.pipeline.geometry.tiles import ADDRESS, COLS, ROWS
+from refit.pipeline.geometry.tiles import OFFSET
 from refit.pipeline.memory.bits import Bits, scratch
 from refit.pipeline.memory.host import READ, move
 
@@ -20,10 +20,11 @@ class Scattered:
     def __len__(self) -> int:
         return self.nbytes // self.itemsize
 
-    @property
-    def runs(self) -> np.ndarray:
-        """Rows of (address, elements)."""
-        return np.column_stack([self.spans[:, ADDRESS], self.spans[:, ROWS] * self.spans[:, COLS]])
+    def by_piece(self, digests: np.ndarray, pieces: np.ndarray) -> np.ndarray:
+        """From a digest for each span, one for each of the chunk's pieces."""
+        if len(pieces) == len(digests):
+            return digests
+        return np.add.reduceat(digests, np.searchsorted(self.spans[:, OFFSET], pieces[:, OFFSET]))
 
     def joined(self) -> np.ndarray:
         if self._joined is None:

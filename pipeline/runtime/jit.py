@@ -15,6 +15,8 @@ from numba.extending import intrinsic
 
 log = logging.getLogger("refit")
 
+AHEAD = 192  # for a loop over scattered elements: how many lie between a prefetch and its use
+
 
 class _OptionalCache(FunctionCache):
     """numba's cache on disk, except that a full disk or a cut-off file only costs a compilation."""
@@ -76,16 +78,23 @@ def pointer(_: Any, address: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, address: Any) -> Any:
-    """Start loading a cache line. Never faults."""
+    """Start loading a line into the second cache, which can await more lines at once than the first. Never faults."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         byte_pointer, i32 = context.get_value_type(types.voidptr), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [byte_pointer, i32, i32, i32])
         call = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
-        builder.call(call, [builder.inttoptr(args[0], byte_pointer), i32(0), i32(3), i32(1)])
+        builder.call(call, [builder.inttoptr(args[0], byte_pointer), i32(0), i32(2), i32(1)])
         return context.get_dummy_value()
 
     return types.none(address), build
+
+
+@inlined
+def prefetch_run(address: int, nbytes: int) -> None:
+    """For a loop that reads memory in order. It looks two pages ahead, as the processor stops at each page's end."""
+    for line in range(0, nbytes, 64):
+        prefetch(address + line + 8192)
 
 
 @intrinsic

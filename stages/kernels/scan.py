@@ -8,17 +8,19 @@ from llvmlite import ir
 from numba import carray, types
 from numba.extending import intrinsic
 
-from refit.pipeline.memory.bits import Bits, address_of, to_host
-from refit.pipeline.memory.chunk import Op
+from refit.pipeline.geometry.tiles import ADDRESS, COL, COLS, ROW, ROWS
+from refit.pipeline.memory.bits import Bits, to_host
+from refit.pipeline.memory.chunk import Chunk, Op
+from refit.pipeline.memory.digest import FOLD, KEY_DIGITS, flat_spans, lane_type, run_digest, run_length
+from refit.pipeline.memory.lane_sums import BLOCK, add_block, no_sums
 from refit.pipeline.memory.scattered import Scattered, joined
-from refit.pipeline.runtime.jit import inlined, kernel, ones, pointer
+from refit.pipeline.runtime.jit import inlined, kernel, ones, pointer, prefetch_run, width_of
 
-_BLOCK, _STRIDE = 64, 1 << 16  # in elements
+Changes = tuple[int, np.ndarray | None, np.ndarray]
+_STRIDE = 1 << 16  # in elements
 
 
-def differing(
-    new: Bits | Scattered, old: Bits, most: int, op: Op = Op.SET
-) -> tuple[int, np.ndarray | None, np.ndarray]:
+def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> Changes:
     """How many elements differ, their positions, and the values that `op` takes to change them, on the host.
 
     If there are over `most`, the positions are None and there is a value for every element.
@@ -29,13 +31,29 @@ def differing(
         if len(at) > most:
             return len(at), None, to_host(_values(new, old, op))
         return len(at), to_host(at.int()), to_host(_values(new[at], old[at], op))
+    return _on_host(new, np.array([[0, 0, 1, 0, len(new), 0, 0]], np.int64), old, most, op)[0]
+
+
+def differing_chunk(chunk: Chunk, old: Bits, most: int, op: Op) -> Changes:
+    """The same for a chunk. On the host the one pass also takes the chunk's digests, so that it is read only once."""
+    if isinstance(chunk.content, torch.Tensor):
+        return differing(chunk.content, old, most, op)
+    changes, digests = _on_host(chunk.content, chunk.pieces, old, most, op)
+    chunk.remember_digests(digests)
+    return changes
+
+
+def _on_host(
+    new: np.ndarray | Scattered, pieces: np.ndarray, old: Bits, most: int, op: Op
+) -> tuple[Changes, np.ndarray]:
     assert isinstance(old, np.ndarray)
     flat = old.flags.c_contiguous and (isinstance(new, Scattered) or new.flags.c_contiguous)
     if not flat or (len(new), new.itemsize, new.nbytes) != (len(old), old.itemsize, old.nbytes):
         raise ValueError(f"cannot compare {len(new)} elements with {len(old)}: both must be flat and alike")
-    runs = new.runs if isinstance(new, Scattered) else np.array([[address_of(new), len(new)]], np.int64)
-    count, positions, values = _scan(runs, old, most, int(op))
-    return (count, positions, values) if count <= most else (count, None, _values(joined(new), old, op))
+    spans = new.spans if isinstance(new, Scattered) else flat_spans(pieces, new, pieces[:, COLS])
+    count, positions, values, digests = _scan(spans, old, most, int(op), lane_type(old.itemsize), KEY_DIGITS)
+    changes = (count, positions, values) if count <= most else (count, None, _values(joined(new), old, op))
+    return changes, new.by_piece(digests, pieces) if isinstance(new, Scattered) else digests
 
 
 def _values(new: Any, old: Any, op: Op) -> Any:
@@ -47,7 +65,7 @@ def _unequal(_: Any, new: Any, old: Any, start: Any) -> Any:
     """A bit for each of the 64 elements from `start` that differ: vector compares and one mask, with no branch."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = ir.VectorType(context.get_data_type(new.dtype), _BLOCK)
+        vector = ir.VectorType(context.get_data_type(new.dtype), BLOCK)
         loaded = []
         for kind, array in zip(signature.args[:2], args[:2], strict=True):
             first = builder.gep(context.make_array(kind)(context, builder, array).data, [args[2]])
@@ -63,44 +81,82 @@ def _lowest(_: Any, word: Any) -> Any:
 
 
 @kernel
-def _scan(runs: np.ndarray, old: np.ndarray, most: int, op: int) -> tuple[int, np.ndarray, np.ndarray]:
-    """The new bits are runs of (address, length). Works a stride at a time, so that what it finds is still cached."""
-    masks, starts = np.empty(_STRIDE // _BLOCK + 2, np.uint64), np.empty(_STRIDE // _BLOCK + 2, np.uint32)
+def _scan(
+    spans: np.ndarray, old: np.ndarray, most: int, op: int, like: np.ndarray, digits: np.ndarray
+) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+    """Each span is one run of the new bits. Works a stride at a time, so that what it finds is still cached."""
+    if (spans[:, ROWS] * spans[:, COLS]).sum() != len(old):
+        raise ValueError("a chunk's pieces do not add up to its size")
+    masks, starts = np.empty(_STRIDE + 1, np.uint64), np.empty(_STRIDE + 1, np.uint32)
     positions, values = np.empty(max(most, 0) + 4, np.uint32), np.empty(max(most, 0), old.dtype)
+    digests = np.zeros(len(spans), np.uint64)
     count = offset = 0
-    for address, length in runs:
+    for number, span in enumerate(spans):
+        length = span[ROWS] * span[COLS]
         for first in range(0, length, _STRIDE):
             size = min(_STRIDE, length - first)
-            after = carray(pointer(address + first * old.itemsize), size, old.dtype)
-            before = old[offset : offset + size]
-            used, found = _mark(after, before, masks, starts)
+            after = carray(pointer(span[ADDRESS] + first * old.itemsize), size, old.dtype)
+            before = carray(pointer(old.ctypes.data + np.uint64(offset * old.itemsize)), size, old.dtype)
+            used, found, digest = _mark(after, before, span, first, like, digits, masks, starts)
+            digests[number] += digest
             if count + found <= most:
-                own, own_values = positions[count:], values[count:]
-                _list(masks[:used], starts, own)
+                places, changes = positions[count:], values[count:]
+                _list(masks[:used], starts, places)
                 for at in range(found):
-                    new, base = after[own[at]], before[own[at]]
-                    own_values[at] = new if op == 0 else new - base if op == 1 else new ^ base
-                    own[at] += offset
+                    new, base = after[places[at]], before[places[at]]
+                    changes[at] = new if op == 0 else new - base if op == 1 else new ^ base
+                    places[at] += offset
             count, offset = count + found, offset + size
     kept = count if count <= most else 0
-    return count, positions[:kept].copy(), values[:kept].copy()
+    return count, positions[:kept].copy(), values[:kept].copy(), digests
 
 
 @inlined
-def _mark(new: np.ndarray, old: np.ndarray, masks: np.ndarray, starts: np.ndarray) -> tuple[int, int]:
-    """List the blocks that differ, each with its mask. Gives their number, and that of the elements that differ."""
-    whole = len(new) // _BLOCK * _BLOCK
-    used = found = 0
-    for start in range(0, whole, _BLOCK):
-        mask = _unequal(new, old, start)
-        masks[np.uint64(used)], starts[np.uint64(used)] = mask, start
-        used += mask != 0
-        found += ones(mask)
-    mask = np.uint64(0)
-    for at in range(whole, len(new)):
-        mask |= np.uint64(new[at] != old[at]) << np.uint64(at - whole)
-    masks[used], starts[used] = mask, whole
-    return used + (mask != 0), found + ones(mask)
+def _mark(
+    new: np.ndarray,
+    old: np.ndarray,
+    span: np.ndarray,
+    first: int,
+    like: np.ndarray,
+    digits: np.ndarray,
+    masks: np.ndarray,
+    starts: np.ndarray,
+) -> tuple[int, int, Any]:
+    """List the blocks that differ, each with its mask. `new` is a part of `span`, from its element `first` on.
+
+    Gives the number of those blocks, that of the elements that differ, and the digest of `new`.
+    """
+    width, lanes = width_of(old), width_of(old) // width_of(like)
+    new_at, old_at = np.int64(new.ctypes.data), np.int64(old.ctypes.data)
+    row, col = span[ROW] + first // span[COLS], first % span[COLS]
+    used = found = begin = 0
+    digest = np.uint64(0)
+    while begin < len(new):
+        lane = (span[COL] + col) * lanes
+        size = run_length(lane, min(len(new) - begin, span[COLS] - col) * lanes) // lanes
+        sums, whole, key = no_sums(), size & -BLOCK, lane & (FOLD - 1)
+        for start in range(begin, begin + whole, BLOCK):
+            prefetch_run(new_at + start * width, BLOCK * width)
+            prefetch_run(old_at + start * width, BLOCK * width)
+            mask = _unequal(new, old, start)
+            for part in range(lanes):
+                sums = add_block(sums, new_at + start * width + part * BLOCK * width_of(like), like, digits, key)
+                key += BLOCK
+            masks[np.uint64(used)], starts[np.uint64(used)] = mask, start
+            used += mask != 0
+            found += ones(mask)
+        if whole < size:
+            mask, start = np.uint64(0), begin + whole
+            for at in range(np.uint64(size - whole)):
+                mask |= np.uint64(new[np.uint64(start) + at] != old[np.uint64(start) + at]) << at
+            masks[used], starts[used] = mask, start
+            used += mask != 0
+            found += ones(mask)
+        digest += run_digest(sums, whole * lanes, new_at + begin * width, row, lane, size * lanes, like)
+        begin, col = begin + size, col + size
+        if col == span[COLS]:
+            row, col = row + 1, 0
+    return used, found, digest
 
 
 @inlined

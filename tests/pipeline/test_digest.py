@@ -82,3 +82,9 @@ def test_sign_flips_and_swapped_rows_show(dtype):
     paired[0, :2].neg_()
     variants = [tensor, -tensor, paired, tensor[[1, 0, *range(2, 8)]], tensor[:, [1, 0, 2, 3, 4, 5]]]
     assert len(set(map(digest, variants))) == len(variants)
+
+
+@pytest.mark.parametrize("lane", [0, 0x7FFF, 0x8000, 0xFFFF])
+def test_extreme_lanes_do_not_overflow_the_vector_sums(lane):
+    tensor = torch.from_numpy(np.full((1, FOLD), lane, np.uint16).view(np.int16))
+    assert digest(tensor) == by_the_book(tensor)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from refit.pipeline.memory.bits import to_torch
-from refit.pipeline.memory.chunk import Op
-from refit.stages.kernels.scan import differing
+from refit.pipeline.memory.chunk import Chunk, Op
+from refit.stages.kernels.scan import differing, differing_chunk
 
 
 @pytest.mark.parametrize("width", [1, 2, 4, 8])
@@ -27,3 +27,21 @@ def test_both_back_ends_find_exactly_the_elements_that_differ(width, back_end):
 def test_arrays_that_are_not_alike_are_refused_before_the_kernel_reads_them():
     with pytest.raises(ValueError, match="flat and alike"):
         differing(np.zeros(128, np.uint16), np.zeros(64, np.uint16), 8)
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 8])
+def test_the_scan_of_a_chunk_takes_the_digests_of_its_new_bits(width):
+    random = np.random.default_rng(width)
+    boxes = [(0, 1, 0, 1), (7, 300, 0, 3), (2, 130, 0, 576), (5, 9, 4001, 9001), (1, 3, 64, 64)]  # row, rows, col, cols
+    starts = np.cumsum([0] + [rows * cols for _, rows, _, cols in boxes])
+    pieces = np.array([[0, *box, start, 0] for box, start in zip(boxes, starts, strict=False)])
+    new = random.integers(256, size=starts[-1] * width, dtype=np.uint8).view(f"u{width}")
+    changed = random.random(len(new)) < 0.05
+    expected = Chunk(to_torch(new), pieces, None).digests().tolist()
+    for most in (len(new), 10):
+        chunk = Chunk(new.copy(), pieces, None)
+        count, positions, _ = differing_chunk(chunk, new ^ changed.astype(new.dtype), most, Op.ADD)
+        assert count == changed.sum()
+        assert positions is None if most < count else positions.tolist() == np.flatnonzero(changed).tolist()
+        chunk.content.fill(0)  # so a second read would show
+        assert chunk.digests().tolist() == expected
