@@ -1,7 +1,8 @@
 """The capture stage: from weights as a trainer holds them to shards of checkpoint tensors."""
 
+from refit.stages.capture.adapter import AdapterCapture
 from refit.stages.capture.default import Capture
 from refit.stages.capture.fp8 import Fp8Capture
-from refit.stages.capture.megatron import MegatronCapture
+from refit.stages.capture.megatron import MegatronCapture, MegatronFp8Capture
 
-__all__ = ["Capture", "Fp8Capture", "MegatronCapture"]
+__all__ = ["AdapterCapture", "Capture", "Fp8Capture", "MegatronCapture", "MegatronFp8Capture"]

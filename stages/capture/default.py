@@ -10,10 +10,11 @@ import torch
 from refit.pipeline.contracts.stage import Stage
 from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.geometry.shard import Captured, Shard
+from refit.pipeline.runtime.checks import one_of
 from refit.stages.weights.documents import read_documents, with_config
 from refit.stages.weights.locations import locate
 from refit.stages.weights.patterns import Patterns
-from refit.stages.weights.sources import Weights, read
+from refit.stages.weights.sources import Wanted, Weights, read
 from refit.stages.weights.ties import find_ties
 
 _FLOATS = {
@@ -34,6 +35,7 @@ class Capture(Stage):
         include: patterns of the names to publish; all, if there is none.
         exclude: patterns of names to leave out.
         files: a folder or hub id whose config and tokenizer travel, where the weights bring none or other ones.
+        nonfinite: `warn`, `refuse` or `allow`, for elements that have become NaN or infinite.
     """
 
     def __init__(
@@ -43,61 +45,67 @@ class Capture(Stage):
         include: str | Iterable[str] = (),
         exclude: str | Iterable[str] = (),
         files: str | os.PathLike[str] | None = None,
+        nonfinite: str = "warn",
     ) -> None:
         self.dtype = None if dtype is None else _float(dtype)
         self.keep = Patterns("capture.keep", keep)
         self.include = Patterns("capture.include", include)
         self.exclude = Patterns("capture.exclude", exclude)
         self.files = files
+        self.nonfinite = one_of("capture.nonfinite", nonfinite, ("warn", "refuse", "allow"))
         self._documents: tuple[object, Mapping[str, bytes]] = (None, {})
 
     def __call__(self, weights: object) -> Captured:
-        source = self._read(weights)
-        prepared = partial(self._prepared, source.exact(self.dtype) if self.dtype else ())
-        shards = prepared(source.shards)
-        if source.shards and not shards and source.later is None and not _distributed():
+        left_out: list[str] = []
+        source = self._read(weights, partial(self._wanted, left_out) if self.include or self.exclude else None)
+        cast = partial(self._cast, source.exact(self.dtype) if self.dtype else ())
+        shards = cast(source.shards)
+        if left_out and not shards and source.later is None and not _distributed():
             raise WeightsError(
                 f"capture.include={self.include} and capture.exclude={self.exclude} leave no tensor. A pattern must "
-                f"match a whole name, such as {source.shards[0].name!r}; `*` stands for any part."
+                f"match a whole name, such as {left_out[0]!r}; `*` stands for any part."
             )
         ties = {} if source.aliases is None else find_ties(shards, source.aliases)
         if ties:
             shards = [shard for shard in shards if shard[0] not in ties]
         files = self._files(source.files)
         if source.later is None:
-            return Captured([shards], ties, files)
+            return Captured([shards], ties, files, self.nonfinite)
         # The core copies a bucket of an iterator whole, so what is steady goes one tensor at a time.
-        buckets: Iterator[list[Shard]] = chain(([shard] for shard in shards), map(prepared, source.later))
-        return Captured(filter(None, buckets), ties, files)
+        buckets: Iterator[list[Shard]] = chain(([shard] for shard in shards), map(cast, source.later))
+        return Captured(filter(None, buckets), ties, files, self.nonfinite)
 
-    def _read(self, weights: object) -> Weights:
-        return read(weights)
+    def _read(self, weights: object, wanted: Wanted) -> Weights:
+        return read(weights, wanted)
 
-    def _prepared(self, exact: Collection[str], shards: list[Shard]) -> list[Shard]:
-        include, exclude, keep, dtype = self.include, self.exclude, self.keep, self.dtype
-        if include:
-            shards = [shard for shard in shards if include[shard[0]]]
-        if exclude:
-            shards = [shard for shard in shards if not exclude[shard[0]]]
+    def _wanted(self, left_out: list[str], name: str) -> bool:
+        if self.exclude[name] or (self.include and not self.include[name]):
+            left_out.append(name)
+            return False
+        return True
+
+    def _cast(self, exact: Collection[str], shards: list[Shard]) -> list[Shard]:
+        """Only marks the shards. The core casts them a chunk at a time."""
+        keep, dtype = self.keep, self.dtype
         if dtype is None:
             return shards
         others = _FLOATS.keys() - {dtype}
         return [
             Shard(name, tensor, shape, offset, dtype)
-            if own is None and tensor.dtype in others and not (keep[name] or name in exact or name.endswith(_SCALES))
+            if asked is None and tensor.dtype in others and not (keep[name] or name in exact or name.endswith(_SCALES))
             else shard
             for shard in shards
-            for name, tensor, shape, offset, own in (shard,)
+            for name, tensor, shape, offset, asked in (shard,)
         ]
 
-    def _files(self, own: Mapping[str, bytes]) -> Mapping[str, bytes]:
+    def _files(self, brought: Mapping[str, bytes]) -> Mapping[str, bytes]:
         known, files = self._documents
-        if known == own:
+        if known == brought:
             return files
         # The weights' own config describes them best; the tokenizer is the user's to choose.
-        files = {**own, **self._given, **{name: own[name] for name in ("config.json",) if name in own}}
+        files = {**brought, **self._given, **{name: brought[name] for name in ("config.json",) if name in brought}}
         files = with_config(files, **changes) if (changes := self._config()) else files
-        self._documents = own, files
+        self._documents = brought, files
         return files
 
     @cached_property

@@ -52,8 +52,9 @@ class Fp8Capture(Capture):
         files: str | os.PathLike[str] | None = None,
         block: Sequence[int] = (128, 128),
         quantize: str | Iterable[str] = _LINEAR,
+        nonfinite: str = "warn",
     ) -> None:
-        super().__init__(dtype, keep, include, exclude, files)
+        super().__init__(dtype, keep, include, exclude, files, nonfinite=nonfinite)
         if not isinstance(block, Sequence) or len(block) != 2 or not all(type(x) is int and x > 0 for x in block):
             raise ConfigError(f"capture.block is {block!r}; give the rows and columns of a block, such as [128,128].")
         self.block = (block[0], block[1])
@@ -72,7 +73,7 @@ class Fp8Capture(Capture):
         self.close()
         buckets = self._buckets(weights, ties, files)
         self._reading = buckets if self._group.size > 1 else None
-        return Captured(buckets, ties, files)
+        return Captured(buckets, ties, files, self.nonfinite)
 
     def close(self) -> None:
         if self._reading is not None:  # one that was left unfinished still owes the other ranks its answer

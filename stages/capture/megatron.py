@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from refit.pipeline.errors import ConfigError
+from refit.pipeline.runtime.checks import whole_number
 from refit.stages.capture.default import Capture
+from refit.stages.capture.fp8 import Fp8Capture
 from refit.stages.weights.documents import parse_json
 from refit.stages.weights.megatron import megatron_shards
-from refit.stages.weights.sources import Weights
+from refit.stages.weights.sources import Wanted, Weights
 
 _MIXTRAL = {".mlp.": ".block_sparse_moe.", ".gate_proj.": ".w1.", ".down_proj.": ".w2.", ".up_proj.": ".w3."}
 
@@ -31,23 +32,34 @@ class MegatronCapture(Capture):
         exclude: str | Iterable[str] = (),
         files: str | os.PathLike[str] | None = None,
         vocab_size: int | None = None,
+        nonfinite: str = "warn",
     ) -> None:
-        super().__init__(dtype, keep, include, exclude, files)
-        if vocab_size is not None and (type(vocab_size) is not int or vocab_size < 1):
-            raise ConfigError(f"capture.vocab_size is {vocab_size!r}; give a positive whole number, or null.")
-        self.vocab_size = vocab_size
+        super().__init__(dtype, keep, include, exclude, files, nonfinite)
+        self.vocab_size = _vocab_size(vocab_size)
 
-    def _read(self, weights: object) -> Weights:
+    def _read(self, weights: object, wanted: Wanted) -> Weights:
         chunks: Any = weights if isinstance(weights, list | tuple) else [weights]
         if not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
-            return super()._read(weights)
+            return super()._read(weights, wanted)
         vocab_size = self.vocab_size or self._checkpoint.get("vocab_size")
         shards = [shard for chunk in chunks for shard in megatron_shards(chunk, vocab_size, self.exclude.__getitem__)]
         if self._checkpoint.get("model_type") == "mixtral":
-            for usual, own in _MIXTRAL.items():
-                shards = [shard._replace(name=shard.name.replace(usual, own)) for shard in shards]
-        return Weights(shards)
+            for usual, mixtral in _MIXTRAL.items():
+                shards = [shard._replace(name=shard.name.replace(usual, mixtral)) for shard in shards]
+        return Weights([shard for shard in shards if wanted(shard.name)] if wanted else shards)
 
     @cached_property
     def _checkpoint(self) -> dict[str, Any]:
         return parse_json(self._given.get("config.json", b"{}"), "config.json")
+
+
+class MegatronFp8Capture(Fp8Capture, MegatronCapture):
+    """Maps a Megatron-Core model to checkpoint names, then quantises it. It takes the settings of both captures."""
+
+    def __init__(self, *, vocab_size: int | None = None, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.vocab_size = _vocab_size(vocab_size)
+
+
+def _vocab_size(given: int | None) -> int | None:
+    return None if given is None else whole_number("capture.vocab_size", given)

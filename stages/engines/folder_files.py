@@ -16,7 +16,7 @@ import xxhash
 
 from refit.pipeline.errors import ConfigError, ConflictError, FormatError, IntegrityError, RefitError, StoreError
 from refit.pipeline.history.keys import TEMPLATES
-from refit.stages.weights.documents import read_json
+from refit.stages.weights.documents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -118,6 +118,19 @@ class FolderFiles:
         for name in known:
             if files and name not in files and present.get(name) in known[name]:
                 (self.home / name).unlink()
+        if ADAPTER_CONFIG in files:
+            self._link_adapter()
+
+    def _link_adapter(self) -> None:
+        """PEFT and the engines look for an adapter's weights under another name."""
+        link, draft = self.home / ADAPTER_WEIGHTS, self.home / _OWN / "link"
+        if link.is_symlink() and link.readlink() == Path(WEIGHTS):
+            return
+        if os.path.lexists(link):
+            self._keep(ADAPTER_WEIGHTS)
+        draft.unlink(missing_ok=True)
+        draft.symlink_to(WEIGHTS)
+        os.replace(draft, link)
 
     def swap_in(self, foreign: bool) -> None:
         """Make the spare the folder's weights."""

@@ -15,6 +15,7 @@ from refit.stages.engines.watched import MemoryWatch, Watched
 from refit.stages.weights import pretrained
 from refit.stages.weights.boxes import Boxes, boxes, resolved, shards_of
 from refit.stages.weights.modules import EXTRA_STATE, Walk, bare_name, is_unmerged
+from refit.stages.weights.quantised import Quantised
 
 
 def as_engine(target: object) -> Engine:
@@ -79,9 +80,11 @@ def check_writable(module: nn.Module, walk: Walk) -> None:
         )
     if any(isinstance(value, Boxes) for value in walk.tensors.values()):
         raise WeightsError(
-            "FullyShardedDataParallel can go on serving a gathered copy after its shards are written. "
+            "FullyShardedDataParallel and ZeRO-3 can go on serving a gathered copy after their shards are written. "
             "Shard a generator with fully_shard instead."
         )
+    if packed := [name for name, value in walk.tensors.items() if isinstance(value, Quantised)]:
+        raise WeightsError(f"bitsandbytes has quantised {packed[0]!r}. Load the generator without quantisation.")
     if not walk.custom:
         return
     own = {s for value in chain(module.parameters(), module.buffers()) for s in _storages("", value)}

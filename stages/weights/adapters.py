@@ -1,34 +1,34 @@
-"""The weights that a PEFT layer stands for. PEFT's own `merge` runs on a stand-in, so the base is not touched."""
+"""The weights that a PEFT layer stands for. PEFT's own `merge` runs on a stand-in, so the model is not touched."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from refit.pipeline.errors import WeightsError
-from refit.stages.weights.boxes import Boxes, boxes, is_dtensor
-from refit.stages.weights.modules import Walk, is_unmerged
+from refit.stages.weights import quantised
+from refit.stages.weights.boxes import Boxes, box_in, boxes, gathered, padded
+from refit.stages.weights.modules import Walk, is_unmerged, undecorated
 
 
-def merged(layer: Any, prefix: str) -> dict[str, object]:
-    """The layer's base tensors with its adapters merged in. With DTensors this is a collective call."""
-    base = Walk(layer).tensors
-    for name, value in base.items():
-        if isinstance(value, Boxes) or hasattr(layer.get_base_layer(), "_is_fsdp_flattened"):
-            raise WeightsError(
-                f"{prefix + name!r} has adapters and is flattened by FullyShardedDataParallel. Publish inside "
-                "FullyShardedDataParallel.summon_full_params(model), or shard with fully_shard."
-            )
-    weight = getattr(layer.get_base_layer(), "weight", None)
+def merged(walk: Walk, prefix: str, dtype: torch.dtype) -> dict[str, object]:
+    """What this rank holds of the adapted layer at `prefix`, with its adapters merged in.
+
+    A quantised base is dequantised to `dtype` first. If the layer is sharded, all ranks must call this together.
+    """
+    layer = walk.adapted[prefix]
+    base = Walk(layer, walk).tensors
+    weight = base.get("weight", base.get("qweight"))
     if isinstance(weight, torch.Tensor) and not (weight.is_floating_point() and weight.element_size() > 1):
         raise WeightsError(
-            f"{prefix}weight is quantised ({weight.dtype}), so its adapters cannot be merged exactly. Train on an "
-            "unquantised base, or pass a mapping of the adapters' own tensors."
+            f"{prefix}weight is quantised ({weight.dtype}), and only a base that bitsandbytes quantised can be merged "
+            "with its adapters. Publish the adapter alone, with capture=adapter."
         )
     # Plain LoRA adds element by element, so a rank's box needs the adapters whole but no other rank's base.
     local = all(getattr(m, "lora_variant", None) == {} for m in layer.modules() if "base_layer" in m._modules)
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        stand_in = _stand_in(layer, {id(value) for value in base.values()}, local)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        stand_in = _StandIns(walk, prefix, dtype, local).of(layer, is_base=False)
         try:
             while outermost := Walk(stand_in).adapted:  # one layer can wrap another
                 inner = next(iter(outermost.values()))
@@ -38,37 +38,61 @@ def merged(layer: Any, prefix: str) -> dict[str, object]:
         except (NotImplementedError, RuntimeError, ValueError) as error:
             raise WeightsError(f"PEFT cannot merge the adapters of {prefix.rstrip('.')!r}: {error}") from error
     whole = Walk(stand_in).tensors
-    return {prefix + name: _like(prefix + name, whole[name], value) for name, value in base.items()}
+    return {prefix + name: _own_part(prefix + name, whole[name].detach(), value) for name, value in base.items()}
 
 
-def _stand_in(module: nn.Module, base: set[int], local: bool) -> Any:
-    """A module with its own containers and its own copies of the base tensors; adapters are shared, or gathered."""
-    twin = object.__new__(type(module))
-    vars(twin).update({key: v.copy() if isinstance(v, dict | list | set) else v for key, v in vars(module).items()})
-    for key, child in module._modules.items():
-        twin._modules[key] = None if child is None else _stand_in(child, base, local)
-    for key, value in module._parameters.items():
-        if value is not None:
-            twin._parameters[key] = nn.Parameter(_whole(value, id(value) in base, local), requires_grad=False)
-    return twin
+@dataclass(frozen=True)
+class _StandIns:
+    """Makes copies of a layer's modules that share no parameter with it, and are neither sharded nor quantised."""
+
+    walk: Walk
+    prefix: str
+    dtype: torch.dtype  # of a dequantised weight
+    local: bool  # whether the base needs only this rank's values
+
+    def of(self, module: nn.Module, is_base: bool) -> Any:
+        module = undecorated(module)
+        is_base &= "base_layer" not in module._modules  # the base of one PEFT layer may be another
+        parameters = self.walk.parameters(module)
+        twin = object.__new__(self._dense_class(module))
+        for key, value in vars(module).items():
+            if key not in parameters:  # FSDP1 shows a parameter as a plain attribute, a view of its own memory
+                vars(twin)[key] = dict(value) if key == "_parameters" else _shallow_copy(value)
+        for key, child in module._modules.items():
+            twin._modules[key] = None if child is None else self.of(child, key == "base_layer" or is_base)
+        for key, value in parameters.items():
+            if value is not None:
+                twin._parameters[key] = nn.Parameter(self._copy(self.prefix + key, value, is_base), False)
+        return twin
+
+    def _copy(self, name: str, value: Any, is_base: bool) -> torch.Tensor:
+        if isinstance(value, quantised.Quantised):
+            return value.dequantised(name, self.dtype)
+        return padded(name, value) if is_base and self.local else gathered(name, value)
+
+    def _dense_class(self, module: nn.Module) -> type[nn.Module]:
+        """PEFT's layers for bitsandbytes would quantise the sum again, and lose most of what the adapter learned."""
+        if not any(kind.__name__ in quantised.LAYERS for kind in type(module).__mro__):
+            return type(module)
+        if "base_layer" not in module._modules:
+            return nn.Linear
+        from peft.tuners import lora
+
+        if not isinstance(module, lora.LoraLayer):
+            raise WeightsError(
+                f"{self.prefix.rstrip('.')!r} is quantised, and only LoRA can be merged into a quantised base. "
+                "Publish the adapter alone, with capture=adapter."
+            )
+        return lora.Linear
 
 
-def _whole(value: Any, is_base: bool, local: bool) -> torch.Tensor:
-    if not is_dtensor(value):
-        return value.detach().clone() if is_base else value.detach()
-    if not (is_base and local):
-        return value.full_tensor().clone()
-    whole = torch.zeros(value.shape, dtype=value.dtype, device=value.device)
-    for offset, view in boxes("a base weight", value).held:
-        _box(whole, offset, view).copy_(view)
-    return whole
+def _shallow_copy(value: Any) -> Any:
+    return value.copy() if isinstance(value, dict | list | set) else value
 
 
-def _like(name: str, whole: torch.Tensor, original: Any) -> Boxes:
-    shape, held = boxes(name, original)
-    whole = whole.detach().to(original.dtype)
-    return Boxes(shape, [(offset, _box(whole, offset, view)) for offset, view in held])
-
-
-def _box(whole: torch.Tensor, offset: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
-    return whole[tuple(slice(start, start + size) for start, size in zip(offset, like.shape, strict=True))]
+def _own_part(name: str, whole: torch.Tensor, original: Any) -> object:
+    """The boxes of `whole` that this rank holds of `original`. Every rank has all of a dequantised weight."""
+    if isinstance(original, quantised.Quantised):
+        return whole
+    own, whole = boxes(name, original), whole.to(original.dtype)
+    return Boxes(own.shape, [(offset, box_in(whole, offset, view)) for offset, view in own.held])

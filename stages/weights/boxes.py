@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -16,11 +17,21 @@ Index: TypeAlias = tuple[int, ...]
 Runs: TypeAlias = tuple[tuple[int, int], ...]  # (start, length) along one global dimension, in local order
 
 
-class Boxes(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Boxes:
     """A tensor's global shape, and each box held here as (offset, view). A rank may hold none."""
 
     shape: Index
     held: Sequence[tuple[Index, torch.Tensor]]
+
+
+@dataclass(frozen=True, eq=False)
+class Partition(Boxes):
+    """This rank's part of a parameter that FSDP1 or ZeRO-3 has flattened and cut into runs of elements."""
+
+    dtype: torch.dtype
+    device: torch.device  # where `group` communicates, which is not where an offloaded parameter is
+    group: Any  # the process group whose ranks hold one copy between them; None if this rank holds all of it
 
 
 def is_dtensor(value: object) -> bool:
@@ -35,10 +46,12 @@ def plain(name: str, tensor: object) -> torch.Tensor:
         raise WeightsError(f"{name!r} is a {type(tensor).__name__}, not a torch tensor. Convert it or leave it out.")
     kind = type(tensor)
     if kind is not torch.Tensor:
+        if kind.__name__ == "WeightWithDynamicFloat8CastTensor":  # torchao's float8 training wraps the master weight
+            return plain(name, vars(tensor)["_tensor"])
         if torch.nn.parameter.is_lazy(tensor):
             raise WeightsError(f"{name!r} is not initialised yet. Run the lazy module once first.")
         if hasattr(tensor, "ds_id") and not tensor.numel():
-            raise WeightsError(f"{name!r} is partitioned by ZeRO-3. Pass an iterator that gathers each parameter.")
+            raise WeightsError(f"{name!r} is partitioned by ZeRO-3. Pass the model or its DeepSpeed engine itself.")
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or kind.__name__ == "ShardedTensor":
             raise WeightsError(f"{name!r} is a {kind.__name__}, whose memory is not its values. Pass a plain tensor.")
     if tensor.is_meta:
@@ -62,8 +75,35 @@ def shards_of(name: str, value: object) -> list[Shard]:
     """What this rank holds of a tensor, a DTensor or `Boxes`, under `name`."""
     if not isinstance(value, Boxes) and not is_dtensor(value):
         return [Shard(name, plain(name, value))]
-    shape, held = boxes(name, value)
-    return [Shard(name, view, shape, offset) for offset, view in held]
+    found = boxes(name, value)
+    return [Shard(name, view, found.shape, offset) for offset, view in found.held]
+
+
+def box_in(whole: torch.Tensor, offset: Index, like: torch.Tensor) -> torch.Tensor:
+    """The view of `whole` that starts at `offset` and has the shape of `like`."""
+    return whole[tuple(slice(start, start + size) for start, size in zip(offset, like.shape, strict=True))]
+
+
+def padded(name: str, value: Any) -> torch.Tensor:
+    """A new whole tensor with the values that this rank holds, and zeros elsewhere."""
+    if not isinstance(value, Boxes) and not is_dtensor(value):
+        return plain(name, value).clone()
+    sharded: Any = value
+    whole = torch.zeros(sharded.shape, dtype=sharded.dtype, device=sharded.device)
+    for offset, view in boxes(name, value).held:
+        box_in(whole, offset, view).copy_(view)
+    return whole
+
+
+def gathered(name: str, value: Any) -> torch.Tensor:
+    """A new whole tensor with every rank's values. If `value` is sharded, all of its ranks must call this together."""
+    if is_dtensor(value):
+        return plain(name, value.detach().to(value.device_mesh.device_type).full_tensor()).to(value.device, copy=True)
+    whole = padded(name, value)
+    if isinstance(value, Partition) and value.group is not None:
+        # Each byte is zero on all ranks but one, so their sum is exact for every dtype.
+        torch.distributed.all_reduce(whole.view(-1).view(torch.uint8), group=value.group)
+    return whole
 
 
 def resolved(shard: Shard) -> list[Shard]:
@@ -71,7 +111,8 @@ def resolved(shard: Shard) -> list[Shard]:
     name, tensor, shape, offset, dtype = shard
     if not is_dtensor(tensor):
         return [Shard(name, plain(name, tensor), shape, offset, dtype)]
-    own, held = _local_boxes(name, tensor)
+    local = _local_boxes(name, tensor)
+    own, held = local.shape, local.held
     start = offset or (0,) * len(own)
     if len(start) != len(own):
         raise WeightsError(f"A shard of {name!r} has {len(own)} dimensions, but its offset is {start}.")

@@ -55,7 +55,7 @@ def _choose(folder: Path) -> list[Path]:
     if (folder / "adapter_config.json").exists():
         raise ConfigError(
             f"{folder} holds only a PEFT adapter. Load it onto its base model and publish that model, "
-            "or give the adapter's own file to publish its tensors as they are."
+            "or publish the adapter alone, with capture=adapter."
         )
     there = listed(sorted(path.name for path in folder.iterdir())) or "nothing"
     raise ConfigError(f"{folder} has no weights (*.safetensors, pytorch_model.bin or *.pt). It holds: {there}.")

@@ -10,6 +10,7 @@ from typing import Any
 from refit.pipeline.errors import ConfigError, IntegrityError
 from refit.pipeline.history.keys import TEMPLATES
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PATTERNS = (
     "config.json",
     "*_config.json",
@@ -36,7 +37,7 @@ def read_documents(folder: Path) -> dict[str, bytes]:
         path.name: _read(path)
         for path in paths
         if any(fnmatchcase(path.name, pattern) for pattern in PATTERNS)
-        and path.name != "adapter_config.json"  # it would make from_pretrained look for adapters
+        and path.name != ADAPTER_CONFIG  # it would make from_pretrained look for adapters
         and path.suffix not in (".safetensors", ".bin", ".pt")
     }
     files |= {f"{TEMPLATES}/{path.name}": _read(path) for path in sorted(folder.glob(f"{TEMPLATES}/[!.]*.jinja"))}

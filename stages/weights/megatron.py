@@ -25,7 +25,21 @@ _WHOLE = {
     "mlp.router.": "mlp.gate.",
     "mlp.shared_experts.gate_weight": "mlp.shared_expert_gate.weight",
 }
-_UNMAPPED = ("multi_latent_attention", "attention_output_gate", "layernorm_zero_centered_gamma", "rotary_interleaved")
+# Multi-latent attention. Its norms are whole; its projections are cut by rows, or are whole on every rank.
+_LATENT_NORMS = {
+    "self_attention.q_layernorm.": "self_attn.q_a_layernorm.",
+    "self_attention.linear_q_up_proj.layer_norm_": "self_attn.q_a_layernorm.",
+    "self_attention.kv_layernorm.": "self_attn.kv_a_layernorm.",
+    "self_attention.linear_kv_up_proj.layer_norm_": "self_attn.kv_a_layernorm.",
+}
+_LATENT_PROJECTIONS: dict[str, tuple[str, Callable[[Any], int]]] = {  # the checkpoint's name, and the rows in all
+    "linear_q_proj": ("q_proj", lambda c: c.num_attention_heads * (c.qk_head_dim + c.qk_pos_emb_head_dim)),
+    "linear_q_down_proj": ("q_a_proj", lambda c: c.q_lora_rank),
+    "linear_q_up_proj": ("q_b_proj", lambda c: c.num_attention_heads * (c.qk_head_dim + c.qk_pos_emb_head_dim)),
+    "linear_kv_down_proj": ("kv_a_proj_with_mqa", lambda c: c.kv_lora_rank + c.qk_pos_emb_head_dim),
+    "linear_kv_up_proj": ("kv_b_proj", lambda c: c.num_attention_heads * (c.qk_head_dim + c.v_head_dim)),
+}
+_UNMAPPED = ("attention_output_gate", "layernorm_zero_centered_gamma", "rotary_interleaved")
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
 _MLP = re.compile(
     r"mlp\.(?P<kind>experts\.|shared_experts\.)?(local_experts\.(?P<listed>\d+)\.)?"
@@ -34,7 +48,7 @@ _MLP = re.compile(
 
 
 def megatron_shards(chunk: torch.nn.Module, vocab_size: int | None, skip: Callable[[str], bool]) -> list[Shard]:
-    """This rank's shards of one pipeline chunk. `skip` is asked about each Megatron name that has no mapping."""
+    """This rank's shards of one pipeline chunk. `skip` is asked about each Megatron name that cannot be mapped."""
     walk = Walk(chunk)
     model: Any = walk.root
     if not all(hasattr(model, part) for part in ("decoder", "pg_collection", "share_embeddings_and_output_weights")):
@@ -50,7 +64,12 @@ def megatron_shards(chunk: torch.nn.Module, vocab_size: int | None, skip: Callab
         )
     shards: list[Shard] = []
     for name, value in walk.tensors.items():
-        found = _mapped(model, name, plain(name, value), vocab_size or model.vocab_size)
+        try:
+            found = _mapped(model, name, plain(name, value), vocab_size or model.vocab_size)
+        except WeightsError:
+            if not skip(name):
+                raise
+            continue
         if found is None and not skip(name):
             raise WeightsError(
                 f"capture=megatron knows no checkpoint name for {name!r}. If generators do not need it, add it to "
@@ -79,12 +98,17 @@ def _mapped(model: Any, name: str, tensor: torch.Tensor, vocab_size: int) -> lis
         return None
     layer, rest = model.decoder.layers[int(match[1])], match[2]
     prefix = f"model.layers.{layer.layer_number - 1}."  # counted over all pipeline stages
-    for ours, theirs in _WHOLE.items():
+    latent = model.config.multi_latent_attention
+    for ours, theirs in (_WHOLE | _LATENT_NORMS if latent else _WHOLE).items():
         if rest.startswith(ours):
             return [Shard(prefix + theirs + rest.removeprefix(ours), tensor)]
     module, _, leaf = rest.rpartition(".")
     if module == "self_attention.linear_qkv":
         return _qkv(f"{prefix}self_attn.", leaf, tensor, model.config, tp)
+    if latent and (projection := _LATENT_PROJECTIONS.get(module.removeprefix("self_attention."))):
+        rows = projection[1](model.config)
+        start = 0 if len(tensor) == rows else tp.rank() * len(tensor)
+        return list(_rows(tensor, start, [(f"{prefix}self_attn.{projection[0]}.{leaf}", rows, 0, rows)]))
     if module == "self_attention.linear_proj":
         return [_columns(f"{prefix}self_attn.o_proj.{leaf}", tensor, tp)]
     mlp = _MLP.fullmatch(rest)

@@ -1,14 +1,16 @@
 """A module's tensors under the names that the bare model gives them, whatever wraps it or its layers."""
 
 import re
+import sys
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from refit.pipeline.errors import WeightsError
-from refit.stages.weights import fsdp
+from refit.stages.weights import partitions, quantised
 
 # Wrappers are known by class name, so that none of their packages has to be imported. Each gives the wrapped child.
 _WRAPPERS = {
@@ -53,25 +55,45 @@ def is_unmerged(layer: Any) -> bool:
     return not set(layer.active_adapters).isdisjoint(layer._all_available_adapter_names())
 
 
-class Walk:
-    """One pass over a module: what its `state_dict` would list, without the wrappers and without copies."""
+def undecorated(module: nn.Module) -> nn.Module:
+    """The module inside the wrappers that compile, checkpoint or shard it."""
+    child = _WRAPPERS.get(_traits(module.__class__).wrapper or "")
+    return undecorated(getattr(module, child)) if child and f"{child}." in _SEGMENTS else module
 
-    def __init__(self, module: nn.Module) -> None:
-        self.tensors: dict[str, Any] = {}  # a tensor, a DTensor or Boxes
+
+class Walk:
+    """One pass over a module: what its `state_dict` would list, without the wrappers and without copies.
+
+    FSDP keeps a module's parameters in a wrapper around it, so to walk a part of a model, give the `outer` walk.
+    """
+
+    def __init__(self, module: nn.Module, outer: "Walk | None" = None) -> None:
+        self.tensors: dict[str, Any] = {}  # a tensor, a DTensor, a Partition or a Quantised
         self.adapted: dict[str, Any] = {}  # PEFT layers to merge, by prefix; `tensors` has their base weights
         self.tuners: list[Any] = []  # all PEFT layers, in use or not
         self.custom: list[str] = []  # names from a module's own state-dict code, which may have made copies
         self.sharded: list[Any] = []  # fully_shard modules
         self.holders: list[dict[str, Any]] = []  # while their values stay the same, so does this walk
-        self._placed: dict[object, dict[str, object]] = {}
+        self._placed: dict[object, dict[str, object]] = outer._placed if outer else {}  # what FSDP holds, by owner
+        self._deepspeed = "deepspeed" in sys.modules
         self.root = self._visit(module, "")
+
+    def parameters(self, module: nn.Module) -> dict[str, Any]:
+        """A module's own parameters as this rank holds them, whatever gathered copies the module shows."""
+        found: dict[str, Any] = module._parameters
+        if self._placed:
+            found = {key: value for key, value in found.items() if key != "_flat_param"} | self._placed.get(module, {})
+        if self._deepspeed:
+            found = {key: partitions.zero3_partition(value) for key, value in found.items()}
+        if _traits(module.__class__).quantises:
+            found = {**found, "weight": quantised.weight_of(module, found["weight"])}
+        return found
 
     def _visit(self, module: Any, prefix: str) -> nn.Module:
         """Returns the module inside the wrappers."""
-        wrapper, sharded, custom = _traits(module.__class__)
-        if sharded:
-            self.sharded.append(module)
-            self._place(fsdp.sharded_parameters(module))
+        wrapper, sharded, custom, _ = _traits(module.__class__)
+        if sharded or wrapper:
+            self._place(module)
         children = module._modules
         if children:
             self.holders.append(children)
@@ -87,15 +109,16 @@ class Walk:
         return module
 
     def _unwrap(self, wrapper: str, module: Any, prefix: str) -> nn.Module:
-        if wrapper == "FullyShardedDataParallel":
-            self._place(fsdp.flat_parameters(module))
-        elif wrapper == "PeftModel" and module.active_peft_config.is_prompt_learning:
+        if wrapper == "PeftModel" and module.active_peft_config.is_prompt_learning:
             raise WeightsError(
                 f"{type(module.active_peft_config).__name__} learns a prompt, which cannot be merged into weights. "
                 "Pass a mapping of its tensors, such as peft.get_peft_model_state_dict(model)."
             )
         elif wrapper == "BaseTunerLayer":
             self.tuners.append(module)
+            for key, child in module._modules.items():  # the walk does not enter adapters, and FSDP may wrap each
+                for part in child.modules() if child is not None and key != "base_layer" else ():
+                    self._place(part)
             # The walk is depth first, so only the layer found last can enclose this one.
             if is_unmerged(module) and not (self.adapted and prefix.startswith(next(reversed(self.adapted)))):
                 self.adapted[prefix] = module
@@ -105,17 +128,23 @@ class Walk:
                     return module.modules_to_save[adapter]
         return module._modules[_WRAPPERS[wrapper]]
 
-    def _place(self, parameters: Any) -> None:
-        for owner, attribute, value in parameters:
+    def _place(self, module: Any) -> None:
+        """Note the parameters that `module` keeps for the modules inside it, if FSDP made it."""
+        traits = _traits(module.__class__)
+        if traits.sharded:
+            self.sharded.append(module)
+            kept = partitions.sharded_parameters(module)
+        elif traits.wrapper == "FullyShardedDataParallel":
+            kept = partitions.flat_parameters(module)
+        else:
+            return
+        for owner, attribute, value in kept:
             self._placed.setdefault(owner, {})[attribute] = value
 
     def _collect(self, module: nn.Module, prefix: str) -> None:
-        parameters: dict[str, Any] = module._parameters
-        if parameters:
-            self.holders.append(parameters)
-        if self._placed:
-            parameters = parameters | self._placed.get(module, {})
-        for key, value in parameters.items():
+        if module._parameters:
+            self.holders.append(module._parameters)
+        for key, value in self.parameters(module).items():
             if value is not None and key != "_flat_param":
                 self.tensors[prefix + key] = value
         if module._buffers:
@@ -126,15 +155,15 @@ class Walk:
 
     def _ask(self, module: nn.Module, prefix: str) -> None:
         """Take the word of a module that writes its own state dict."""
-        inner = Walk(nn.Module())
-        inner._placed = self._placed
+        inner = Walk(nn.Module(), self)
         for key, child in module.named_children():
             inner._visit(child, f"{prefix}{key}.")
         inner._collect(module, prefix)
         self.holders += inner.holders
         self.sharded += inner.sharded
         self.tuners += inner.tuners
-        if inner.adapted or self._placed:  # the state dict would show adapters, or gather
+        partitioned = any(not isinstance(value, torch.Tensor) for value in inner.tensors.values())
+        if inner.adapted or self._placed or partitioned:  # the state dict would show adapters or storage, or gather
             self.tensors |= inner.tensors
             self.adapted |= inner.adapted
             return
@@ -146,11 +175,19 @@ class Walk:
                     self.custom.append(name)
 
 
+class _Traits(NamedTuple):
+    wrapper: str | None  # the entry of `_WRAPPERS` that the class derives from
+    sharded: bool  # whether `fully_shard` made it
+    custom: bool  # whether its state dict must be asked for, because it writes its own
+    quantises: bool  # whether it is a bitsandbytes layer, whose own state dict code may repack its weight
+
+
 @cache
-def _traits(kind: Any) -> tuple[str | None, bool, bool]:
-    """The wrapper that a class is, whether `fully_shard` made it, and whether it writes its own state dict."""
+def _traits(kind: Any) -> _Traits:
     names = [base.__name__ for base in kind.__mro__]
+    wrapper = next((name for name in names if name in _WRAPPERS), None)
+    quantises = wrapper is None and any(name in quantised.LAYERS for name in names)
     custom = (
         kind._save_to_state_dict is not nn.Module._save_to_state_dict or kind.state_dict is not nn.Module.state_dict
     )
-    return next((name for name in names if name in _WRAPPERS), None), "FSDPModule" in names, custom
+    return _Traits(wrapper, "FSDPModule" in names, custom and not quantises, quantises)

@@ -120,16 +120,18 @@ def kept_in_float32(model: Any, links: Mapping[str, list[Conversion]], dtype: to
     return {link.name for name in filter(search, links) for link in links[name]} if patterns else set()
 
 
-def config_files(model: Any, dtype: str, untied: bool) -> dict[str, bytes]:
-    """The config files that `save_pretrained` would write. The model's own config is not changed."""
+def config_files(model: Any, dtype: str, untied: bool, dequantised: bool) -> dict[str, bytes]:
+    """The config files that `save_pretrained` would write for the published weights. The model's are not changed."""
     generation = getattr(model, "generation_config", None) if model.can_generate() else None
-    state = (dtype, untied, vars(model.config), generation and vars(generation))
+    state = (dtype, untied, dequantised, vars(model.config), generation and vars(generation))
     known, files = _configs.get(model, (None, {}))
     if known == state:
         return files
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     values = json.loads(config.to_json_string(use_diff=True)) | {"dtype": dtype}
+    if dequantised:
+        values.pop("quantization_config", None)
     if untied:  # or a loader would drop one of the two
         values["tie_word_embeddings"] = False
         if "tie_word_embeddings" in values.get("text_config", ()):

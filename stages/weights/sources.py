@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Collection, ItemsView, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,11 +16,14 @@ from refit.pipeline.errors import WeightsError
 from refit.pipeline.geometry.shard import Shard
 from refit.stages.weights import pretrained
 from refit.stages.weights.adapters import merged
-from refit.stages.weights.boxes import boxes, resolved, shards_of
+from refit.stages.weights.boxes import Partition, boxes, resolved, shards_of
 from refit.stages.weights.checkpoints import open_checkpoint
 from refit.stages.weights.documents import read_documents
 from refit.stages.weights.locations import already_here
 from refit.stages.weights.modules import EXTRA_STATE, Walk, bare_name, bare_names
+from refit.stages.weights.quantised import Quantised
+
+Wanted: TypeAlias = Callable[[str], bool] | None  # which checkpoint names to read; None for all
 
 _ACCEPTED = "a module, a mapping of tensors, an iterable of (name, tensor) or of lists of those, or a checkpoint's path"
 _tokenizers: WeakKeyDictionary[nn.Module, dict[str, bytes]] = WeakKeyDictionary()
@@ -28,7 +31,7 @@ _tokenizers: WeakKeyDictionary[nn.Module, dict[str, bytes]] = WeakKeyDictionary(
 
 @dataclass(frozen=True)
 class Weights:
-    """One rank's weights, before any is selected, cast or found to be tied."""
+    """One rank's weights, before any is cast or found to be tied."""
 
     shards: list[Shard] = field(default_factory=list)  # in memory that stays as it is
     later: Iterator[list[Shard]] | None = None  # buckets that are each good only until the next is asked for
@@ -37,34 +40,50 @@ class Weights:
     exact: Callable[[torch.dtype], Collection[str]] = lambda dtype: ()  # names that a cast to `dtype` must leave
 
 
-def read(weights: object) -> Weights:
+def read(weights: object, wanted: Wanted = None) -> Weights:
+    """A tensor that is not `wanted` is never looked at, so it may be of a kind that cannot be published."""
     if isinstance(weights, nn.Module):
-        return _from_module(weights)
+        return _from_module(weights, wanted)
     if isinstance(weights, Mapping):
-        return Weights(named_shards(list(weights), list(weights.values())))
+        return Weights(named_shards(list(weights), list(weights.values()), wanted))
     if isinstance(weights, str | os.PathLike):
         tensors, files = open_checkpoint(weights)
-        return Weights(named_shards(list(tensors), list(tensors.values())), files=files)
+        return Weights(named_shards(list(tensors), list(tensors.values()), wanted), files=files)
     if isinstance(weights, torch.Tensor | Shard | bytes) or not isinstance(weights, Iterable):
         raise WeightsError(f"Cannot publish a {type(weights).__name__}. Give {_ACCEPTED}.")
     if not isinstance(weights, list | tuple | ItemsView):
-        return Weights(later=_from_iterator(weights))
+        return Weights(later=_from_iterator(weights, wanted))
     items = [item for entry in weights for item in _items(entry)]
     if not any(isinstance(item, Shard) for item in items):
-        return Weights(named_shards([item[0] for item in items], [item[1] for item in items]))
-    return Weights([shard for item in items for shard in _shards(item)], aliases=None)
+        return Weights(named_shards([item[0] for item in items], [item[1] for item in items], wanted))
+    return Weights([shard for item in items for shard in _shards(item, wanted)], aliases=None)
 
 
-def named_shards(names: Sequence[Any], values: Sequence[Any]) -> list[Shard]:
+def named_shards(names: Sequence[Any], values: Sequence[Any], wanted: Wanted = None) -> list[Shard]:
     """The shards of a state dict."""
     if not set(map(type, names)) <= {str}:
         names = [_checked(name) for name in names]
     names = bare_names(names)
+    if wanted:
+        chosen = list(map(wanted, names))
+        names, values = list(compress(names, chosen)), list(compress(values, chosen))
     if _all_plain(values) and EXTRA_STATE not in "".join(names):
         none = repeat(None)
         return list(map(tuple.__new__, repeat(Shard), zip(names, values, none, none, none, strict=False)))
-    pairs = zip(names, values, strict=True)
-    return [shard for name, value in pairs if not name.endswith(EXTRA_STATE) for shard in shards_of(name, value)]
+    return list(chain.from_iterable(map(_entry_shards, names, values)))
+
+
+def _entry_shards(name: str, value: object) -> list[Shard]:
+    """The shards of one entry of a state dict."""
+    if name.endswith(EXTRA_STATE):
+        return []
+    shards = shards_of(name, value)
+    if name.rpartition(".")[2] == "weight" and getattr(value, "shape", None) == (0,):
+        raise WeightsError(
+            f"{name!r} is an empty placeholder, as in the state_dict() of a model that ZeRO-3 has partitioned. "
+            "Pass the model or its DeepSpeed engine itself."
+        )
+    return shards
 
 
 def _all_plain(values: Sequence[Any]) -> bool:
@@ -100,48 +119,61 @@ def _items(entry: Any) -> Sequence[Any]:
     raise WeightsError(f"An entry of the weights is a {type(entry).__name__}. Give {_ACCEPTED}.{hint}")
 
 
-def _shards(item: Any, prefix: str = "") -> list[Shard]:
-    name = _checked(item[0])
-    if isinstance(item, Shard):
-        return resolved(item)
-    return [] if name.endswith(EXTRA_STATE) else shards_of(bare_name(name).removeprefix(prefix), item[1])
+def _shards(item: Any, wanted: Wanted, prefix: str = "") -> list[Shard]:
+    name = _checked(item[0]) if isinstance(item, Shard) else bare_name(_checked(item[0])).removeprefix(prefix)
+    if wanted and not wanted(name):
+        return []
+    return resolved(item) if isinstance(item, Shard) else _entry_shards(name, item[1])
 
 
-def _from_iterator(entries: Iterable[object]) -> Iterator[list[Shard]]:
+def _from_iterator(entries: Iterable[object], wanted: Wanted) -> Iterator[list[Shard]]:
     prefix = None
     for entry in entries:
         items = _items(entry)
         if prefix is None and items:  # the names to come are unknown, so the first decides whether this is DDP's
             prefix = "module." if bare_name(_checked(items[0][0])).startswith("module.") else ""
-        yield [shard for item in items for shard in _shards(item, prefix or "")]
+        yield [shard for item in items for shard in _shards(item, wanted, prefix or "")]
 
 
-def _from_module(module: nn.Module) -> Weights:
+def _from_module(module: nn.Module, wanted: Wanted) -> Weights:
+    """Most tensors are read in place. Those with adapters, and quantised ones, are computed a layer at a time."""
     walk = Walk(module)
-    model, tensors = walk.root, walk.tensors
+    model, tensors, dtype = walk.root, walk.tensors, _float_dtype(walk.tensors.values())
     links = pretrained.saved_links(model, tensors) if pretrained.is_pretrained(model) else None
+    if wanted and links is not None:
+        links = {name: [link for link in found if wanted(link.name)] for name, found in links.items()}
+        tensors = {name: value for name, value in tensors.items() if links[name]}
+    elif wanted:
+        tensors = {name: value for name, value in tensors.items() if wanted(name)}
 
-    def shards(name: str, value: object) -> list[Shard]:
-        return shards_of(name, value) if links is None else pretrained.linked(name, value, links[name])
+    def shards(values: Mapping[str, object]) -> list[Shard]:
+        if links is None:
+            return [shard for name, value in values.items() if name in tensors for shard in shards_of(name, value)]
+        return [shard for name, value in values.items() for shard in pretrained.linked(name, value, links[name])]
 
-    adapted = tuple(walk.adapted)
-    steady = {name: value for name, value in tensors.items() if not name.startswith(adapted)}
-    later = (
-        [shard for name, value in merged(layer, prefix).items() for shard in shards(name, value)]
-        for prefix, layer in walk.adapted.items()
+    prefixes = tuple(walk.adapted)
+    adapted = [p for p in prefixes if not wanted or any(p + n in tensors for n in Walk(walk.adapted[p], walk).tensors)]
+    steady = {name: value for name, value in tensors.items() if not name.startswith(prefixes)}
+    packed = {name: steady.pop(name) for name in [n for n, value in steady.items() if type(value) is Quantised]}
+    computed = chain(
+        (merged(walk, prefix, dtype) for prefix in adapted),
+        ({name: value.dequantised(name, dtype)} for name, value in packed.items()),
     )
-    held = list(chain.from_iterable(map(shards, steady, steady.values())))
+    later = map(shards, computed) if adapted or packed else None
     if links is None:
-        return Weights(held, later if adapted else None)
+        return Weights(shards(steady), later)
     declared = {a: b for a, b in pretrained.declared_ties(model).items() if a in tensors and b in tensors}
     untied = any(a not in steady or b not in steady or not _same(a, steady[a], steady[b]) for a, b in declared.items())
-    floats = (
-        value.dtype for value in tensors.values() if isinstance(value, torch.Tensor) and value.is_floating_point()
-    )
-    dtype = next(floats, None) or (held[0].tensor.dtype if held else torch.float32)
-    files = _tokenizer(model) | pretrained.config_files(model, str(dtype).removeprefix("torch."), untied)
+    dense = later is not None and Quantised in map(type, tensors.values())
+    files = _tokenizer(model) | pretrained.config_files(model, str(dtype).removeprefix("torch."), untied, dense)
     aliases = {link.name for alias in declared for link in links[alias]}
-    return Weights(held, later if adapted else None, files, aliases, partial(pretrained.kept_in_float32, model, links))
+    return Weights(shards(steady), later, files, aliases, partial(pretrained.kept_in_float32, model, links))
+
+
+def _float_dtype(values: Iterable[object]) -> torch.dtype:
+    """A model's dtype is that of its first floating-point tensor, as in transformers."""
+    dtypes = (value.dtype for value in values if isinstance(value, torch.Tensor | Partition))
+    return next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
 
 
 def _same(name: str, first: object, second: object) -> bool:

@@ -1,5 +1,6 @@
 """Tiny models, and plain reference code to put shards together and compare bits."""
 
+import peft
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
@@ -26,6 +27,18 @@ _KINDS = {
     "gpt_neox": {"intermediate_size": 24},
 }
 
+ATTENTION = ["q_proj", "v_proj"]
+METHODS = {
+    "lora": ("llama", peft.LoraConfig(r=2, lora_alpha=6, target_modules="all-linear")),
+    "dora": ("llama", peft.LoraConfig(r=2, use_dora=True, target_modules=ATTENTION)),
+    "embedding": ("llama", peft.LoraConfig(r=2, target_modules=["embed_tokens"], modules_to_save=["norm"])),
+    "tokens": ("llama", peft.LoraConfig(r=2, target_modules=ATTENTION, trainable_token_indices=[1, 5])),
+    "bias": ("qwen2", peft.LoraConfig(r=2, target_modules=ATTENTION, lora_bias=True)),
+    "transposed": ("gpt2", peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)),
+    "experts": ("qwen3_moe", peft.LoraConfig(r=2, target_parameters=["experts.gate_up_proj", "experts.down_proj"])),
+    "ia3": ("llama", peft.IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"])),
+}
+
 
 def tiny(kind="llama", seed=0, dtype=torch.float32, **changes):
     """A two-layer causal model in which no tensor is constant."""
@@ -35,6 +48,12 @@ def tiny(kind="llama", seed=0, dtype=torch.float32, **changes):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.1)
+    return model
+
+
+def adapted(kind, config, dtype=torch.float32, **changes):
+    model = peft.get_peft_model(tiny(kind, dtype=dtype, **changes), config)
+    step({name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}, share=0.5)
     return model
 
 

@@ -8,25 +8,18 @@ import refit
 from refit.pipeline.errors import WeightsError
 from refit.stages.capture import Capture
 from refit.stages.engines.module import as_engine
-from tests.stages.weights.samples import assemble, bits, drain, logits, schema_of, step, tiny, write
-
-ATTENTION = ["q_proj", "v_proj"]
-METHODS = {
-    "lora": ("llama", peft.LoraConfig(r=2, lora_alpha=6, target_modules="all-linear")),
-    "dora": ("llama", peft.LoraConfig(r=2, use_dora=True, target_modules=ATTENTION)),
-    "embedding": ("llama", peft.LoraConfig(r=2, target_modules=["embed_tokens"], modules_to_save=["norm"])),
-    "tokens": ("llama", peft.LoraConfig(r=2, target_modules=ATTENTION, trainable_token_indices=[1, 5])),
-    "bias": ("qwen2", peft.LoraConfig(r=2, target_modules=ATTENTION, lora_bias=True)),
-    "transposed": ("gpt2", peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)),
-    "experts": ("qwen3_moe", peft.LoraConfig(r=2, target_parameters=["experts.gate_up_proj", "experts.down_proj"])),
-    "ia3": ("llama", peft.IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"])),
-}
-
-
-def adapted(kind, config, dtype=torch.float32, **changes):
-    model = peft.get_peft_model(tiny(kind, dtype=dtype, **changes), config)
-    step({name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}, share=0.5)
-    return model
+from tests.stages.weights.samples import (
+    ATTENTION,
+    METHODS,
+    adapted,
+    assemble,
+    bits,
+    drain,
+    logits,
+    schema_of,
+    tiny,
+    write,
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
