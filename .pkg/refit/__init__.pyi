@@ -4,10 +4,18 @@ from refit.pipeline.api import graph as graph
 from refit.pipeline.api import publisher as publisher
 from refit.pipeline.api import subscriber as subscriber
 from refit.pipeline.api import tensors as tensors
+from refit.pipeline.contracts.context import Context as Context
 from refit.pipeline.contracts.engine import Change as Change
 from refit.pipeline.contracts.engine import Engine as Engine
+from refit.pipeline.contracts.feed import Feed as Feed
+from refit.pipeline.contracts.feed import Leg as Leg
+from refit.pipeline.contracts.feed import Patch as Patch
+from refit.pipeline.contracts.feed import Request as Request
+from refit.pipeline.contracts.feed import Route as Route
 from refit.pipeline.contracts.publishing import Encoder as Encoder
 from refit.pipeline.contracts.stage import Stage as Stage
+from refit.pipeline.contracts.subscribing import Installer as Installer
+from refit.pipeline.contracts.subscribing import Transferer as Transferer
 from refit.pipeline.errors import ConfigError as ConfigError
 from refit.pipeline.errors import ConflictError as ConflictError
 from refit.pipeline.errors import DeadlineError as DeadlineError
@@ -40,11 +48,12 @@ from refit.pipeline.publishing.publisher import Publisher as Publisher
 from refit.pipeline.publishing.publisher import StagedVersion as StagedVersion
 from refit.pipeline.runtime.group import ALONE as ALONE
 from refit.pipeline.runtime.group import Group as Group
+from refit.pipeline.runtime.report import CheckReport as CheckReport
 from refit.pipeline.runtime.report import InstallReport as InstallReport
 from refit.pipeline.runtime.report import PublishReport as PublishReport
 from refit.pipeline.subscribing.follower import Follower as Follower
 from refit.pipeline.subscribing.subscriber import Subscriber as Subscriber
-from refit.pipeline.subscribing.subscriber import Update as Update
+from refit.pipeline.subscribing.turns import Update as Update
 from refit.stages.engines.mapped import MappedEngine as MappedEngine
 from refit.stages.engines.mirror import MirrorEngine as MirrorEngine
 

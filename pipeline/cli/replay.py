@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 from refit.pipeline.contracts.engine import Engine
-from refit.pipeline.contracts.feed import Leg, Patch, Request
-from refit.pipeline.contracts.records import RecordFeed
+from refit.pipeline.contracts.feed import Leg, Request, Route
 from refit.pipeline.errors import IntegrityError, MissingError
 from refit.pipeline.geometry.dtypes import DTYPES
 from refit.pipeline.geometry.schema import Schema
@@ -20,17 +19,13 @@ from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.graph.session import Session
 from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
-from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, SEED, Version
-from refit.pipeline.memory.rank_memory import RankMemory
-from refit.pipeline.patching.builder import prove
-from refit.pipeline.patching.seed import seed_feed
+from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, Version
+from refit.pipeline.patching.builder import PatchBuilder, prove
 from refit.pipeline.runtime.metrics import Metrics
 from refit.pipeline.runtime.spool import Spool
-from refit.pipeline.subscribing.transaction import LiveWeights
+from refit.pipeline.subscribing.live_weights import LiveWeights
 
 log = logging.getLogger("refit")
-
-_RANGE_BYTES = 8 << 20
 
 
 class _Scratch(Engine):
@@ -59,6 +54,7 @@ class Replay:
         self._session, self._context, self._history = session, session.context, history
         self._scratch = _Scratch(self._context.spool())
         self._live = LiveWeights(self._scratch, session, history)
+        self._builder = PatchBuilder(session, history)
         self._held: Version | None = None  # what the scratch memory is proven to be
         self._sound_files: set[object] = set()
 
@@ -68,43 +64,24 @@ class Replay:
 
     def step(self, entry: Entry, newest: bool) -> bool:
         """Apply `entry`, or raise. False for a delta with no base, whose records could only be checked on their own."""
-        version, site = self._live.fit(partial(self._history.version, entry))
+        version, memory = self._live.fit(partial(self._history.version, entry))
         held, self._held = self._held, None
         based = entry.parent is None or (held is not None and held.entry.number == entry.number - 1)
         decoder = self._context.decoders.get(version.manifest.encoding)
         if based or not (decoder and decoder.needs_base):
-            with closing(self._patch(version, site, held)) as patch:
-                self._context.workers.map(lambda write: write.apply(), patch.writes)
+            self._apply(self._builder.request(memory, version, held, Metrics()))
         if based:
-            prove(site, version, [site.share(site.memory.measure(self._context.workers))], self._history.uri)
+            prove(memory, version, [memory.share(memory.memory.measure(self._context.workers))], self._history.uri)
         self._check_companions(version, based, newest)
         self._held = version if based else None
         return based
 
-    def _patch(self, version: Version, site: RankMemory, held: Version | None) -> Patch:
-        everything = np.ones(len(site.schema), bool)
-        request = Request(
-            context=self._context,
-            history=self._history,
-            site=site,
-            target=version,
-            held=held,
-            live=None,
-            wanted=everything,
-            spool=self._context.spool(),
-            metrics=Metrics(),
-            read_seed=partial(seed_feed, self._session.capture_seed, self._context),
-        )
-
-        def install(legs: Sequence[Leg]) -> Patch:
-            return self._session.stages["install"](legs, request)
-
-        for route in self._history.routes(request):  # another tool's history
-            return route(install)
-        if version.manifest.encoding == SEED:
-            return install([Leg([request.read_seed(version)], everything)])
-        with closing(RecordFeed(request, version, _RANGE_BYTES, self._context.store.read_into)) as feed:
-            return install([Leg([feed], everything)])
+    def _apply(self, request: Request) -> None:
+        """Apply the target's own records, and no others."""
+        transfer, install = self._session.stages["transfer"], self._session.stages["install"]
+        route = Route([Leg([transfer.feed(request, request.target)], request.wanted)])
+        with closing(route(lambda legs: install(legs, request))) as patch:
+            install.write_patch(patch, request)
 
     def _check_companions(self, version: Version, rebuilt: bool, newest: bool) -> None:
         """What no record covers: config and tokenizer, and the indexes and headers that other tools read."""

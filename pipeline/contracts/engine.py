@@ -1,7 +1,7 @@
 """The contract of whatever a subscriber writes into."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from refit.pipeline.geometry.schema import Schema
@@ -36,6 +36,28 @@ class Engine(ABC):
     def ignores(self, name: str) -> bool:
         """Whether a published tensor that no rank holds may be left out. Otherwise it is an error."""
         return False
+
+    def drifted(self) -> Sequence[str]:
+        """Live tensors outside the shards, such as repacked weights, that are not as the last `refresh` left them.
+
+        Asked at every stage, after `shards`. Any name makes the subscriber install, and `refresh` must restore it.
+        """
+        return ()
+
+    def reinstalls(self) -> bool:
+        """Whether naming the version already held should install it again, because drift would not show."""
+        return False
+
+    def reader(self) -> "Engine":
+        """The engine whose shards `subscriber.check` reads, which must be views of the memory that is computed with.
+
+        If it is another object, any tensor that its ranks do not hold in full is reported as unchecked.
+        """
+        return self
+
+    def transformed(self, differing: Collection[str]) -> Collection[str]:
+        """Of the tensors that `check` found to differ, those that the engine may have repacked. They are unchecked."""
+        return ()
 
     def pause(self) -> None:  # noqa: B027
         """Stop reading the weights."""

@@ -1,13 +1,16 @@
 """Tensors that are already on this machine, as a feed."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from refit.pipeline.contracts.feed import Feed
 from refit.pipeline.geometry.layout import Claim, Layout, combine, lay_out
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.geometry.tiles import TENSOR, box_of
+from refit.pipeline.history.manifest import Version
 from refit.pipeline.memory.bits import Bits, to_host
 from refit.pipeline.memory.chunk import Delta, Whole
 from refit.pipeline.memory.chunker import Chunker
@@ -15,10 +18,10 @@ from refit.pipeline.memory.digest import digest_pieces
 from refit.pipeline.runtime.pools import ThreadPools
 
 
-class LocalFeed:
+class LocalFeed(Feed):
     """A whole version, read from shards that hold all of `layout`'s tensors. Only the chunks asked for are touched."""
 
-    whole, needs_base = True, False
+    whole = True
 
     def __init__(self, layout: Layout, shards: Sequence[Shard]) -> None:
         self.layout, self._shards = layout, shards
@@ -48,10 +51,16 @@ class LocalFeed:
         for rank in {window.rank for window in windows}:
             self.reader(rank)
 
-    def changes(self, window: Window) -> bool:
-        return True
-
     def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:
         bits = to_host(self._readers[window.rank](window.chunk)).view()
         bits.flags.writeable = False  # it may be the shards' own memory
         return Whole(window.size, bits)
+
+
+@dataclass(frozen=True, eq=False)
+class LocalVersion(Version):
+    """A version that its history had to rebuild on this machine in order to describe it, at the cost given."""
+
+    feed: LocalFeed
+    wire_bytes: int
+    wire_seconds: float

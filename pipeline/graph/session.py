@@ -8,23 +8,28 @@ from typing import Any
 from refit.pipeline.contracts.announcer import Announcer
 from refit.pipeline.contracts.context import Context
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.graph.graph import Graph
+from refit.pipeline.graph.graph import SLOTS, Graph, Scope
 from refit.pipeline.history.history import History
 from refit.pipeline.runtime.group import ALONE
+from refit.pipeline.runtime.metrics import Metrics
 from refit.pipeline.runtime.report import Report
-
-_SUBSCRIBING = ("announce", "transfer", "install")
 
 
 class Session:
-    """Adds each bound stage to `resources`."""
+    """Binds the stages that its role runs, and adds each to `resources`, which closes them."""
 
     def __init__(self, graph: Graph, context: Context, resources: ExitStack) -> None:
         self.context, self._resources, self.closed = context, resources, False
         self.history = History(context.catalog, context.workers)
         self.trace: Callable[[Report], None] = lambda report: None
         self.stages: dict[str, Any] = {}
-        for name in graph.stages if context.role == "publisher" else _SUBSCRIBING:
+        branches = [node for name, node in graph.generator_nodes.items() if name not in SLOTS]
+        if context.role == "publisher":  # it also rebuilds its base with the transfer and install stages
+            names, branches = [name for name in graph.stages if name in SLOTS or name in graph.nodes], []
+        else:
+            names = ["announce", *graph.generator_nodes]
+        self.branches = {scope: [node for node in branches if node.scope is scope] for scope in Scope}
+        for name in names:
             # A capture may exchange values with the other ranks while an iterator is being read.
             own = replace(context, group=context.group.channel("capture")) if name == "capture" else context
             self.stages[name] = self._bind(graph[name], own)
@@ -39,6 +44,12 @@ class Session:
             self._resources.callback(bound.close)
         return bound
 
+    def run_branches(self, scope: Scope, outputs: dict[str, Any], metrics: Metrics) -> None:
+        """Run a generator's branches of one scope, and add what each returns to `outputs`."""
+        for node in self.branches[scope]:
+            with metrics.timing(node.name):
+                outputs[node.name] = self.stages[node.name](**{port.name: outputs[s] for port, s in node.inputs})
+
     def own(self, resources: ExitStack) -> None:
         """Once start-up has succeeded, `close` closes these."""
         self._resources = resources
@@ -47,6 +58,9 @@ class Session:
         if self.closed:
             raise ConfigError(f"This {self.context.role} is closed.")
 
-    def close(self) -> None:
+    def refuse_calls(self) -> None:
         self.closed = True
+
+    def close(self) -> None:
+        self.refuse_calls()
         self._resources.close()

@@ -1,7 +1,6 @@
 """Reading a history: entries, the manifests and layouts behind them, and snapshots."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from refit.pipeline.errors import IntegrityError, MissingError
 from refit.pipeline.geometry.layout import Layout
@@ -20,9 +19,6 @@ from refit.pipeline.history.manifest import (
 from refit.pipeline.memory.digest import fingerprint
 from refit.pipeline.runtime.pools import ThreadPools
 from refit.pipeline.store import Store, check_key
-
-if TYPE_CHECKING:
-    from refit.pipeline.contracts.feed import Request, Route
 
 _LAYOUTS = 4  # that stay parsed
 
@@ -123,10 +119,6 @@ class History:
     def files(self, version: Version) -> dict[str, bytes]:
         """Config and tokenizer files, by plain name."""
         return {name: self.read(wanted) for name, wanted in version.manifest.files.items()}
-
-    def routes(self, request: "Request") -> Sequence["Route"]:
-        """For a history that is not made of our records: the ways to read it."""
-        return ()
 
     def snapshots(self) -> list[int]:
         """The numbers of the entries that have a whole copy beside them, ascending."""

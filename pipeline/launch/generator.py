@@ -7,7 +7,8 @@ from refit.pipeline.launch.errors import NotReadyError
 from refit.pipeline.launch.rank import Place, apply
 
 if TYPE_CHECKING:
-    from refit.pipeline.subscribing.subscriber import Subscriber, Update
+    from refit.pipeline.subscribing.subscriber import Subscriber
+    from refit.pipeline.subscribing.turns import Update
 
 
 class Generator:

@@ -19,15 +19,18 @@ from refit.pipeline.memory.memory import Memory
 _PLANS = 3
 
 
-def misfit(version: str, uri: str, problems: Sequence[str]) -> WeightsError:
+def misfit(version: str, uri: str, problems: Sequence[str], extra: Sequence[str] = ()) -> WeightsError:
+    """`extra` names the tensors that the model has and the version lacks."""
     return WeightsError(
-        f"install: {version} in {uri} does not fit this model: {listed(problems)}. Nothing was written. "
+        f"install: {version} in {uri} does not fit this model: "
+        f"{listed([*(f'{name!r} is not in it' for name in extra), *problems])}. Nothing was written. "
         "Check that trainer and generator load the same model, in the same dtype (see capture.dtype and capture.keep)."
+        + (" If the trainer publishes only a part of it, set install.partial=true." if extra and not problems else "")
     )
 
 
-def fitting(shards: Sequence[Shard], schema: Schema) -> tuple[list[Shard], list[str]]:
-    """The shards that `schema` fills, and a phrase for each that does not fit it."""
+def fitting(shards: Sequence[Shard], schema: Schema) -> tuple[list[Shard], list[str], list[str]]:
+    """The shards that `schema` fills, a phrase for each that does not fit it, and the names of those that it lacks."""
     kept, unnamed, problems = [], [], []
     for shard in shards:
         name, dtype, shape, _, _ = box_of(shard._replace(dtype=None) if shard.dtype else shard)
@@ -38,8 +41,7 @@ def fitting(shards: Sequence[Shard], schema: Schema) -> tuple[list[Shard], list[
         else:
             kept.append(shard)
     filled = set(map(_storage, kept)) if unnamed else set()
-    problems += [f"{shard.name!r} is not in it" for shard in unnamed if _storage(shard) not in filled]
-    return kept, list(dict.fromkeys(problems))
+    return kept, problems, [shard.name for shard in unnamed if _storage(shard) not in filled]
 
 
 def _storage(shard: Shard) -> tuple[object, ...]:
@@ -68,9 +70,12 @@ class Routing:
 
 
 class RankMemory:
-    def __init__(self, memory: Memory, weights: np.ndarray, ignored: np.ndarray) -> None:
+    """One rank's memory, known to fit a version's tensors. A tile is a rectangle of one tensor that the rank holds."""
+
+    def __init__(self, memory: Memory, weights: np.ndarray, ignored: np.ndarray, extra: Sequence[str] = ()) -> None:
         self.memory, self.schema = memory, memory.schema
-        self.ignored = ignored
+        self.ignored = ignored  # flags the version's tensors that no rank holds
+        self.extra = extra  # names the tensors that some rank holds and the version lacks
         self._weights = weights
         # Two published tensors in one storage: only the first is written, and the second follows it.
         first: dict[bytes, int] = {}
@@ -88,6 +93,10 @@ class RankMemory:
             routing = Routing(made, self.memory.spans(made.blocks))
             self._routings = dict([*self._routings.items(), (layout.structure, routing)][-_PLANS:])
         return self._routings[layout.structure]
+
+    def names(self, flags: np.ndarray) -> tuple[str, ...]:
+        """The flagged tensors, less those that no rank holds."""
+        return tuple(map(self.schema.names.__getitem__, np.flatnonzero(flags & ~self.ignored).tolist()))
 
     def share(self, tile_digests: np.ndarray) -> np.ndarray:
         """This rank's term of each tensor's digest. The terms of all ranks add up to the digest."""

@@ -1,14 +1,16 @@
 """Making a proven patch, without writing a bit. Subscribers use it, and so do publishers to rebuild their base."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import Any, cast
 
 import numpy as np
 
-from refit.pipeline.contracts.feed import Leg, Patch, Request, Route
-from refit.pipeline.errors import DeadlineError, IntegrityError, NoRouteError, RefitError, StoreError
+from refit.pipeline.contracts.feed import ROUTE_ERRORS, Patch, Request, Route
+from refit.pipeline.errors import IntegrityError, NoRouteError, RefitError, StoreError
 from refit.pipeline.geometry.schema import listed
 from refit.pipeline.graph.session import Session
 from refit.pipeline.history.history import History
@@ -22,47 +24,72 @@ log = logging.getLogger("refit")
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """Byte counts are for all ranks."""
+    """A patch that is proven to lead to `request.target`. Byte counts are for all ranks."""
 
+    request: Request
+    route: Route
     patch: Patch
     changed_bytes: int
     wire_bytes: int
-    wire_seconds: Callable[[], float]  # this rank's; a patch that reads as it writes still adds to it
+
+    @cached_property
+    def outputs(self) -> dict[str, Any]:
+        """What the generator's branches can read, by source. They add their own outputs."""
+        request = self.request
+        return {"index": request.target.entry, "index.request": request, "transfer": self.route, "install": self.patch}
 
 
 def add_up(shares: Sequence[np.ndarray]) -> np.ndarray:
     return np.add.reduce(np.stack(shares))
 
 
-def prove(site: RankMemory, version: Version, shares: Sequence[np.ndarray], source: str) -> None:
+def prove(memory: RankMemory, version: Version, shares: Sequence[np.ndarray], source: str) -> None:
     """Raise unless the ranks' shares add up to `version`'s digests."""
-    wrong = np.flatnonzero((add_up(shares) != version.digests) & ~site.ignored)
-    if len(wrong):
-        names = listed(repr(site.schema.names[tensor]) for tensor in wrong)
+    if wrong := memory.names(add_up(shares) != version.digests):
+        names = listed(map(repr, wrong))
         raise IntegrityError(f"install: {version.entry.version} from {source} does not match its digests in {names}.")
 
 
 class PatchBuilder:
+    """Runs the transfer stage and the first half of the install stage. Every rank calls each method."""
+
     def __init__(self, session: Session, history: History) -> None:
-        self._session, self._history = session, history
+        self._session, self._context, self._history = session, session.context, history
 
     def measure(
-        self, site: RankMemory, metrics: Metrics, known: np.ndarray | None = None
+        self, memory: RankMemory, metrics: Metrics, known: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The digests of this rank's tiles (read, unless `known`), and of the tensors over all ranks."""
-        context, found = self._session.context, []
+        tiles: np.ndarray
 
         def share() -> np.ndarray:
+            nonlocal tiles
             with metrics.timing("check"):
-                found.append(site.memory.measure(context.workers) if known is None else known)
-            return site.share(found[0])
+                tiles = memory.memory.measure(self._context.workers) if known is None else known
+            return memory.share(tiles)
 
-        live = context.group.agree("stage", share, add_up)
-        return found[0], live
+        live = self._context.group.agree("stage", share, add_up)
+        return tiles, live
+
+    def request(self, memory: RankMemory, target: Version, held: Version | None, metrics: Metrics) -> Request:
+        """A request for every tensor of `target`, whatever the weights are."""
+        return Request(
+            context=self._context,
+            history=self._history,
+            rank_memory=memory,
+            target=target,
+            held=held,
+            live=None,
+            wanted=~memory.ignored,
+            spool=self._context.spool(),
+            metrics=metrics,
+            read_seed=partial(seed_feed, self._session.capture_seed, self._context),
+            wire_bytes=target.entry.manifest.size,
+        )
 
     def prepare(
         self,
-        site: RankMemory,
+        memory: RankMemory,
         tiles: np.ndarray,
         live: np.ndarray,
         target: Version,
@@ -70,62 +97,61 @@ class PatchBuilder:
         metrics: Metrics,
     ) -> Prepared:
         """Try the transfer stage's routes until one gives a patch that leads to `target`'s digests."""
-        session, context = self._session, self._session.context
-        request = Request(
-            context=context,
-            history=self._history,
-            site=site,
-            target=target,
-            held=held,
-            live=np.where(site.ignored, (held or target).digests, live),
-            wanted=(live != target.digests) & ~site.ignored,
-            spool=context.spool(),
-            metrics=metrics,
-            read_seed=partial(seed_feed, session.capture_seed, context),
-            wire_bytes=target.entry.manifest.size,
-        )
+        request = self.request(memory, target, held, metrics)
+        request.live = np.where(memory.ignored, (held or target).digests, live)
+        request.wanted &= live != target.digests
         if not request.wanted.any():
-            return Prepared(Patch([], np.zeros_like(tiles), 0), 0, request.wire_bytes, lambda: request.wire_seconds)
+            return Prepared(request, Route(), Patch([], np.zeros_like(tiles), 0), 0, request.wire_bytes)
         try:
-            for route in session.stages["transfer"](request):
+            for route in self._routes(request):
                 try:
-                    prepared = self._try(route, request, tiles)
-                except (StoreError, IntegrityError, DeadlineError) as error:
+                    prepared = self._follow(route, request, tiles)
+                except ROUTE_ERRORS as error:
                     request.failures.append(error)
-                    request.spool = context.spool()
+                    request.spool = self._context.spool()
                     continue
                 for failure in request.failures:
-                    log.warning("%s came by another route, after: %s", target.entry.version, failure)
+                    log.warning("%s came by another route, after: %s", request.version, failure)
                 return prepared
             raise _summary(request.failures, target)
         finally:
             request.failures.clear()  # their tracebacks hold the request, and so its buffers
 
-    def _try(self, route: Route, request: Request, tiles: np.ndarray) -> Prepared:
-        site, patches = request.site, list[Patch]()
+    def _routes(self, request: Request) -> Iterator[Route]:
+        """If the stage raises on this rank, it has no more routes, so the other ranks are told to stop as well."""
+        try:
+            yield from self._session.stages["transfer"](request)
+        except (Exception, KeyboardInterrupt) as error:
+            final = isinstance(error, RefitError) and not isinstance(error, ROUTE_ERRORS)
+            told = cast(RefitError, error) if final else RefitError(f"transfer: {type(error).__name__}: {error}")
+            self._context.group.abstain(told)
+            raise
 
-        def install(legs: Sequence[Leg]) -> Patch:
-            return self._session.stages["install"](legs, request)
+    def _follow(self, route: Route, request: Request, tiles: np.ndarray) -> Prepared:
+        """Have the install stage resolve the route on every rank, and prove the sum of their patches."""
+        memory, install = request.rank_memory, self._session.stages["install"]
+        patch: Patch
 
-        def local() -> tuple[np.ndarray | None, int, int]:
-            patches.append(patch := route(install))
-            share = None if patch.changes is None else site.share(tiles + patch.changes)
+        def resolve() -> tuple[np.ndarray | None, int, int]:
+            nonlocal patch
+            patch = route(lambda legs: install(legs, request))
+            failing.callback(patch.close)
+            share = None if patch.changes is None else memory.share(tiles + patch.changes)
             return share, patch.changed_bytes, request.wire_bytes
 
         def decide(ranks: list[tuple[np.ndarray | None, int, int]]) -> tuple[int, int]:
             shares = [share for share, _, _ in ranks if share is not None]
-            if len(shares) == len(ranks):
-                seed = f", with seed={request.context.seed}," if request.context.seed else ""
-                prove(site, request.target, shares, request.history.uri + seed)
+            if len(shares) == len(ranks):  # otherwise the proof follows the write
+                seed = f", with seed={self._context.seed}," if self._context.seed else ""
+                prove(memory, request.target, shares, self._history.uri + seed)
             return sum(rank[1] for rank in ranks), sum(rank[2] for rank in ranks)
 
-        try:
-            changed_bytes, wire_bytes = request.context.group.agree("stage", local, decide)
-        except BaseException:
-            for patch in patches:
-                patch.close()
-            raise
-        return Prepared(patches[0], changed_bytes, wire_bytes, lambda: request.wire_seconds)
+        with ExitStack() as failing:
+            changed_bytes, wire_bytes = self._context.group.agree("stage", resolve, decide)
+            failing.pop_all()
+        # A stage written for release 0.1 may have wrapped the route in a function, which has no legs to show.
+        shown = route if isinstance(route, Route) else Route(patch=patch)
+        return Prepared(request, shown, patch, changed_bytes, wire_bytes)
 
 
 def _summary(failures: Sequence[RefitError], target: Version) -> RefitError:

@@ -44,3 +44,15 @@ class InstallReport(Report):
     pause_seconds: float
     wire_seconds: float  # spent fetching
     repaired: tuple[str, ...] = ()  # tensors that had drifted from the version held before
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckReport:
+    """How live weights compare with a version. It is the same on all ranks."""
+
+    version: str
+    matches: bool  # no checked tensor differs, and at least one was checked
+    differing: tuple[str, ...]
+    stale: dict[str, str]  # for a differing tensor that holds an earlier version's bits, that version
+    unchecked: tuple[str, ...]  # transformed or left out by the engine, or not in the version
+    checked: int  # how many tensors were compared

@@ -8,14 +8,17 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, RefitError
+from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, IntegrityError, MissingError, RefitError
+from refit.pipeline.graph.session import Session
+from refit.pipeline.history import keys
+from refit.pipeline.history.entry import Entry
 from refit.pipeline.runtime.report import InstallReport
-
-if TYPE_CHECKING:
-    from refit.pipeline.subscribing.subscriber import Subscriber, Update
+from refit.pipeline.subscribing.live_weights import LiveWeights
+from refit.pipeline.subscribing.turns import Turns, Update
 
 log = logging.getLogger("refit")
 
@@ -32,20 +35,18 @@ class _Order(Enum):
 class Follower:
     """Made by `subscriber.follow`. The weights change only inside `install`, which every rank calls together."""
 
-    def __init__(self, subscriber: "Subscriber", max_lag: int | None = None) -> None:
+    def __init__(
+        self, session: Session, live: LiveWeights, turns: Turns, stage: Callable[[], Update | None], max_lag: int | None
+    ) -> None:
         if max_lag is not None and (type(max_lag) is not int or max_lag < 0):
             raise ConfigError(f"follow: max_lag is {max_lag!r}; it must be a number of versions from 0 up, or None.")
-        self._subscriber, self._max_lag, self._pid = subscriber, max_lag, os.getpid()
-        self._history, self._live, self._announcer = (
-            subscriber._history,
-            subscriber._live,
-            subscriber._session.announcer,
-        )
-        group, self._timeout_s = subscriber._context.group, subscriber._context.timeout_s
+        self._live, self._history, self._announcer = live, live.history, session.announcer
+        self._turns, self._stage_newest, self._max_lag, self._pid = turns, stage, max_lag, os.getpid()
+        group, self._timeout_s = session.context.group, session.context.timeout_s
         self._orders, self._visits = group.channel("follow"), group.channel("visit")
         self._nap_s = min(1.0, self._timeout_s / 4)
-        self._using = threading.Lock()  # held by whichever thread stages or installs on this rank
-        self._state = threading.Condition()
+        self._lock = threading.RLock()  # entered directly: a signal inside `Condition.__enter__` would leave it held
+        self._state = threading.Condition(self._lock)
         self._update: Update | None = None
         self._closing = self._stopped = False
         # These count only on the leader.
@@ -76,21 +77,26 @@ class Follower:
             raise ConfigError("This follower is closed.")
         if os.getpid() != self._pid:
             raise ConfigError("A follower's thread does not survive a fork. Open the subscriber in the child process.")
-        deadline, report = time.monotonic() + self._timeout_s, None
-        least = None if self._max_lag is None else self._visits.agree("follow", lambda: None, self._least, patience=2)
+        self._release()  # an interrupt may have ended the last call before it could
+        deadline, report, bounded = time.monotonic() + self._timeout_s, None, self._max_lag is not None
+        newest = self._visits.leader("follow", self._newest_now, patience=2) if bounded else None
+
+        def behind() -> bool:
+            return newest is not None and not self._within_lag(newest, installed=report is not None)
+
         while True:
             try:
-                if not self._visits.agree("follow", lambda: None, lambda _: self._claim(least, deadline), patience=2):
+                if not self._visits.leader("follow", lambda: self._claim(behind(), deadline), patience=2):
                     return report
                 report = self._take() or report
             finally:
                 self._release()
-            if not self._behind(least):
+            if newest is None or not self._visits.leader("follow", behind, patience=2):
                 return report
 
     def close(self) -> None:
         """Stop on all ranks, and drop what is staged. The subscriber can then be used as before."""
-        with self._state:
+        with self._lock:
             self._closing = True
             self._state.notify_all()
         self._thread.join(self._timeout_s + 2 * self._nap_s)
@@ -105,28 +111,43 @@ class Follower:
 
     # The host's thread.
 
-    def _least(self, _: object) -> int | None:
-        """The lowest entry that is within the bound."""
+    def _newest_now(self) -> Entry | None:
+        """The log is polled by its next number, which would not show a history that has been begun again."""
         newest = self._history.newest()
-        return None if newest is None else newest.number - (self._max_lag or 0)
+        if newest and not self._in_history(newest):
+            self._history.log.forget()
+            return self._history.newest()
+        return newest
 
-    def _behind(self, least: int | None) -> bool:
-        return least is not None and (self._live.entry is None or self._live.entry.number < least)
+    def _in_history(self, entry: Entry) -> bool:
+        try:
+            return not entry.fingerprint or self._history.log.read(keys.LOG, entry.number) == entry  # none if foreign
+        except (MissingError, IntegrityError):
+            return False
 
-    def _claim(self, least: int | None, deadline: float) -> bool:
+    def _within_lag(self, newest: Entry, installed: bool) -> bool:
+        """The weights may be past `newest` only if this call has `installed` something that came after it."""
+        entry = self._live.entry
+        if entry is None or not self._live.serves(entry):
+            return False
+        lag = newest.number - entry.number
+        return entry == newest or (lag <= (self._max_lag or 0) and (lag > 0 or installed) and self._in_history(entry))
+
+    def _claim(self, behind: bool, deadline: float) -> bool:
         """On the leader: whether to install now. If so, nothing more is staged until `_release`."""
-        with self._state:
-            if self._behind(least) and not self.ready:
+        with self._lock:
+            if behind and not self.ready:
                 self._error, self._wanted, self._hurry = None, True, True  # the host waits, so it gets a fresh try
                 self._state.notify_all()
                 self._state.wait_for(lambda: self.ready or self._error or self.closed, deadline - time.monotonic())
             if self.closed:
                 raise ConfigError("This follower is closed.")
-            if self._behind(least) and not self._error and time.monotonic() >= deadline:
+            if behind and not self._error and time.monotonic() >= deadline:
                 raise DeadlineError(
                     f"follow: after {self._timeout_s:g} s (timeout_s) the weights, at "
-                    f"{self._subscriber.version or 'no version'}, are still more than {self._max_lag} behind the "
-                    f"newest version in {self._history.uri}. Staging goes on; call install again."
+                    f"{entry.version if (entry := self._live.entry) else 'no version'}, are still more than "
+                    f"{self._max_lag} behind the newest version in {self._history.uri}. Staging goes on; "
+                    "call install again."
                 )
             if self.ready:
                 self._claimed, self._wanted, self._replaced = True, False, 0
@@ -138,31 +159,27 @@ class Follower:
             return False
 
     def _take(self) -> InstallReport | None:
-        """Every rank holds its lock before any installs, so none can be told to stage again first."""
-        updates: list[Update] = []
+        """Every rank has its turn before any installs, so none can be told to stage again first."""
+        with self._lock:  # this rank's thread may be a moment behind the leader's
+            self._state.wait_for(lambda: not self._staging, self._timeout_s)
+            update, self._update = self._update if self.ready else None, None
 
-        def take() -> None:
-            with self._state:  # this rank's thread may be a moment behind the leader's
-                self._state.wait_for(lambda: not self._staging, self._timeout_s)
-                if not self.ready or self._update is None:
-                    raise RefitError("follow: the ranks did not all stage the update. Call install again.")
-                self._using.acquire()
-                updates.append(self._update)
-                self._update = None
+        def staged() -> Update:
+            if update is None:
+                raise RefitError("follow: the ranks did not all stage the update. Call install again.")
+            return update
 
         try:
-            self._visits.agree("follow", take, list)
-            return updates[0].install()
+            return self._turns.take(lambda: self._visits.each("follow", staged).install())
         except ConflictError as error:  # the engine is serving, and the cure is to stage again
             log.warning("%s", error)
             return None
         finally:
-            for update in updates:
+            if update:
                 update.discard()
-                self._using.release()
 
     def _release(self) -> None:
-        with self._state:
+        with self._lock:
             if self._claimed:
                 self._claimed = False
                 self._state.notify_all()
@@ -186,23 +203,23 @@ class Follower:
                     self._failed(error, retry_s)
                     retry_s = min(2 * retry_s, _LAST_RETRY_S)
         finally:
-            with self._state:
+            with self._lock:
                 self._stopped, self._staging, self._update = True, False, None
                 self._state.notify_all()
 
     def _decide(self, closing: list[bool]) -> _Order:
         """On the leader. Returns within a nap, so that the other ranks can tell it from one that has died."""
-        with self._state:
+        with self._lock:
             free = any(closing) or self._state.wait_for(lambda: self._closing or not self._parked(), self._nap_s)
             if any(closing) or self._closing:
                 return _Order.STOP
         if not free:
             return _Order.REST
         newest = self._history.newest()
-        with self._state:
+        with self._lock:
             if self._parked():
                 return _Order.REST
-            if newest and (newest.number != self._update._number if self._update else newest != self._live.entry):
+            if newest and (newest != self._update.entry if self._update else not self._live.serves(newest)):
                 self._staging, self._replaced = True, self._replaced + (self._update is not None)
                 return _Order.STAGE
             self._error = None
@@ -213,22 +230,17 @@ class Follower:
         return self._claimed or (self._update is not None and (self._wanted or self._replaced >= _REPLACEMENTS))
 
     def _stage(self) -> None:
-        with self._state:
+        with self._lock:
             self._staging, self._update = True, None
-        if not self._using.acquire(timeout=self._timeout_s):
-            raise DeadlineError(f"follow: an install has been running for over {self._timeout_s:g} s (timeout_s).")
-        try:
-            update = self._subscriber.stage()
-        finally:
-            self._using.release()
-        with self._state:
+        update = self._stage_newest()
+        with self._lock:
             self._staging, self._update, self._error = False, update, None
             self._state.notify_all()
 
     def _failed(self, error: Exception, retry_s: float) -> None:
         if retry_s == _FIRST_RETRY_S:
             log.warning("Following %s failed, and is being retried: %s", self._history.uri, error)
-        with self._state:
+        with self._lock:
             self._staging, self._error, self._hurry = False, error, False
             self._state.notify_all()
             self._state.wait_for(lambda: self._closing or self._hurry, min(retry_s, self._timeout_s / 4))

@@ -1,6 +1,6 @@
 """A history that is ours if the store has our log, and otherwise whatever ModelExpress or slime wrote there."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -10,8 +10,7 @@ import torch
 import xxhash
 
 from refit.pipeline.contracts.context import Context
-from refit.pipeline.contracts.feed import Leg, Request, Route
-from refit.pipeline.contracts.local_feed import LocalFeed
+from refit.pipeline.contracts.local_feed import LocalFeed, LocalVersion
 from refit.pipeline.errors import MissingError, StoreError
 from refit.pipeline.geometry.layout import Claim, combine, lay_out
 from refit.pipeline.geometry.plan import Window
@@ -49,7 +48,6 @@ class ForeignHistory(History):
         self._listing = Listing(context.store, context.workers, self._look_up, seed_id)
         self._mirror = LocalCopy(self._listing, context.workers, self._seed_tensors, context.spill_dir)
         self._files: tuple[Stored | None, dict[str, bytes]] = None, {}
-        self._feed: _MirrorFeed | None = None  # of the last version read
 
     def newest(self) -> Entry | None:
         own = super().newest()
@@ -85,7 +83,6 @@ class ForeignHistory(History):
         shards = [Shard(name, tensor) for name, tensor in tensors.items() if name not in ties]
         schema, held = combine([Claim.of(list(map(box_of, shards)), ties)])
         feed = _MirrorFeed(lay_out(schema, held, self._context.chunk_bytes, False), shards)
-        self._feed = feed
         self._read_files()
         manifest = Manifest(
             version=entry.version,
@@ -96,17 +93,10 @@ class ForeignHistory(History):
             digests=feed.digests(self.workers).astype("<u8").tobytes(),
             parts=(Part(),),
         )
-        return Version(entry, manifest, feed.layout)
+        return LocalVersion(entry, manifest, feed.layout, feed, self._mirror.wire_bytes, self._mirror.wire_seconds)
 
     def files(self, version: Version) -> dict[str, bytes]:
         return dict(self._files[1]) if _is_foreign(version.entry) else super().files(version)
-
-    def routes(self, request: Request) -> Sequence[Route]:
-        if not _is_foreign(request.target.entry) or (feed := self._feed) is None:
-            return ()
-        request.wire_bytes += self._mirror.wire_bytes
-        request.wire_seconds += self._mirror.wire_seconds
-        return [lambda install: install([Leg([feed], request.wanted)])]
 
     @cached_property
     def _seed(self) -> tuple[dict[str, torch.Tensor], dict[str, bytes]]:

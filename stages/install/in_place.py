@@ -19,12 +19,15 @@ _BACKENDS = ("auto", "numba", "torch")
 
 
 class InPlaceInstall(Installer):
-    """`check_base` reads all live weights at each stage, to notice drift; `check_result`, again in the pause."""
+    """Resolves deltas into absolute values at this rank's addresses, and swaps them in."""
 
-    def __init__(self, backend: str = "auto", check_base: bool = True, check_result: bool = False) -> None:
+    def __init__(
+        self, backend: str = "auto", check_base: bool = True, check_result: bool = False, partial: bool = False
+    ) -> None:
         if backend not in _BACKENDS:
             raise ConfigError(f"install.backend is {backend!r}; it must be one of {', '.join(_BACKENDS)}.")
         self.backend, self.check_base, self.check_result = backend, check_base, check_result
+        self.partial = partial
 
     def engine(self, target: Any) -> Engine:
         return as_engine(target)

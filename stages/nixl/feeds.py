@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refit.pipeline.contracts.feed import Request
+from refit.pipeline.contracts.feed import Feed, Request
 from refit.pipeline.errors import IntegrityError
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tiles import COLS, OFFSET, ROWS, STRIDE
@@ -50,16 +50,13 @@ def _make_plan(found: Found, region: int, wanted: Mapping[int, tuple[int, np.nda
     return _Plan(batches, dict(zip(wanted, np.split(table, np.cumsum(counts)[:-1]), strict=True)))
 
 
-class _TrainerFeed:
+class _TrainerFeed(Feed):
     """Everything is read in `fetch`, so the lease is short and the trainer is free before any decoding begins."""
 
     def __init__(self, link: Link, request: Request, sources: Mapping[int, Found]) -> None:
         self.layout = request.target.layout
         self._link, self._request, self._sources = link, request, sources
         self._fetched: dict[int, tuple[_Plan, list[np.ndarray]]] = {}
-
-    def changes(self, window: Window) -> bool:
-        return True
 
     def _plan(self, found: Found, windows: Sequence[Window]) -> _Plan:
         raise NotImplementedError
@@ -101,7 +98,7 @@ class ShardFeed(_TrainerFeed):
     whole, needs_base = True, False
 
     def _plan(self, found: Found, windows: Sequence[Window]) -> _Plan:
-        routing = self._request.site.routing(self.layout)
+        routing = self._request.rank_memory.routing(self.layout)
 
         def make() -> _Plan:
             offsets, blocks = self.layout.grid(windows[0].rank).offsets, routing.plan.blocks

@@ -22,15 +22,15 @@ from refit.stages.nixl.reader import Batch, plan_batches
 class PeerBoxes:
     """One rank's tiles in an order that does not depend on how its engine lists them."""
 
-    def __init__(self, site: RankMemory) -> None:
-        self.site, memory, schema = site, site.memory, site.schema
+    def __init__(self, rank_memory: RankMemory) -> None:
+        self.rank_memory, memory, schema = rank_memory, rank_memory.memory, rank_memory.schema
         self.order = np.lexsort(memory.tiles.T[::-1])
         described = repr((schema.names, schema.dtypes, schema.shapes)).encode()
         self.layout = xxhash.xxh3_128_hexdigest(described + memory.tiles[self.order].tobytes())
 
     def expose(self) -> tuple[LiveExposure, bytes]:
         """The live memory, and `Table.places` for it."""
-        memory = self.site.memory
+        memory = self.rank_memory.memory
         exposure = LiveExposure(memory.tensors)
         numbers = {region: number for number, region in enumerate(exposure.endpoint.regions)}
         regions = [region_of(memory.tensors[owner]) for owner in memory.owners.tolist()]
@@ -74,16 +74,16 @@ def _tile(memory: Memory, number: int) -> torch.Tensor:
 
 
 def _plan(boxes: PeerBoxes, found: Found, window_bytes: int) -> tuple[list[_Piece], list[Batch]]:
-    site, regions = boxes.site, found.table.endpoint.regions
+    rank_memory, regions = boxes.rank_memory, found.table.endpoint.regions
     damaged = IntegrityError(f"The table of {found.source.worker} does not fit the layout that it names.")
     if len(found.table.places) != 32 * len(boxes.order):
         raise damaged
     pieces: list[_Piece] = []
     places = np.frombuffer(found.table.places, "<i8").reshape(-1, 4).tolist()
     for number, (region, offset, down, across) in zip(boxes.order.tolist(), places, strict=True):
-        if site.written_as[number] == number:
+        if rank_memory.written_as[number] == number:
             with torch.inference_mode(False):
-                target = _tile(site.memory, number)
+                target = _tile(rank_memory.memory, number)
             width = target.itemsize
             piece = _Piece(target, region, offset, (down // width, across // width))
             if min(region, down, across) < 0 or region >= len(regions) or piece.size > regions[region].size:

@@ -1,12 +1,11 @@
 """Reading versions straight from the memory of the trainer or of other generators."""
 
-import copy
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Self, TypeAlias
+from typing import Self
 
 from refit.pipeline.contracts.context import Context
 from refit.pipeline.contracts.feed import Feed, Leg, Patch, Request, Route
@@ -14,6 +13,7 @@ from refit.pipeline.contracts.subscribing import Transferer
 from refit.pipeline.errors import ConfigError, DeadlineError, MissingError, RefitError, StoreError
 from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
+from refit.pipeline.history.manifest import Version
 from refit.pipeline.memory.digest import fingerprint
 from refit.pipeline.memory.rank_memory import RankMemory
 from refit.stages.nixl.feeds import PatchFeed, ShardFeed
@@ -23,8 +23,8 @@ from refit.stages.nixl.peer import PeerBoxes, PeerWrite
 from refit.stages.nixl.table import PEER, TRAINER
 
 log = logging.getLogger(__name__)
-_Install: TypeAlias = Callable[[Sequence[Leg]], Patch]
 _STORE = "store"
+_NO_STORE = "With no uri, a version is gone once its trainer is."
 _SOURCES = (PEER, TRAINER, _STORE)
 _PATIENCE = 0.75  # of timeout_s, for a trainer: over the half that it may spend on slow readers
 _HEALING_S = 5.0  # a trainer replaces its lost serving process in about a second
@@ -59,12 +59,11 @@ class NixlTransfer(Transferer):
         self.window_bytes, self.gap_bytes = window_bytes, gap_bytes
 
     def bind(self, context: Context) -> Self:
-        bound = copy.copy(self)
+        bound = super().bind(context)
         bound._open(context)
         return bound
 
     def _open(self, context: Context) -> None:
-        self._context = context
         self.store = self.store.bind(context) if self.store and has_store(context) else None
         self._boxes: PeerBoxes | None = None
         self._exposed: PeerBoxes | None = None
@@ -79,55 +78,59 @@ class NixlTransfer(Transferer):
     def history(self, own: History) -> History:
         return self.store.history(own) if self.store else own
 
+    def feed(self, request: Request, version: Version) -> Feed:
+        return self.store.feed(request, version) if self.store else super().feed(request, version)
+
     def __call__(self, request: Request) -> Iterator[Route]:
         link, deadline = self._link, time.monotonic() + request.context.timeout_s * _PATIENCE
         if link is None:
-            yield from self.store(request) if self.store else [_no_store]
+            yield from self.store(request) if self.store else [Route(failure=MissingError(_NO_STORE))]
             return
         last = request.held is not None and not self.peers_while_serving
         for source in sorted(self.sources, key=lambda source: last and source == PEER):
             if source == TRAINER:
-                yield partial(self._from_trainer, link, request, deadline, True, ())
+                yield Route.planned(self._from_trainer, link, request, deadline, True, ())
             elif source == PEER:
                 if request.context.group.agree("stage", partial(self._has_peer, link, request), all):
-                    yield partial(self._from_peer, link, request, link.broken)
+                    yield Route.planned(self._from_peer, link, request, link.broken)
             elif self.store:
                 yield from self.store(request)
         # Nothing else is left, so sources that failed get one more chance.
         if TRAINER in self.sources:
             healed = min(deadline, time.monotonic() + min(link.stall_s, _HEALING_S))
-            yield partial(self._from_trainer, link, request, healed, False, link.broken)
+            yield Route.planned(self._from_trainer, link, request, healed, False, link.broken)
         if PEER in self.sources:
-            yield partial(self._from_peer, link, request, ())
+            yield Route.planned(self._from_peer, link, request, ())
 
     def _from_trainer(
-        self, link: Link, request: Request, deadline: float, patches: bool, avoid: Collection[str], install: _Install
-    ) -> Patch:
+        self, link: Link, request: Request, deadline: float, patches: bool, avoid: Collection[str]
+    ) -> Route:
         target = request.target
-        ranks = {window.rank for window in request.site.routing(target.layout).plan.windows}
+        ranks = {window.rank for window in request.rank_memory.routing(target.layout).plan.windows}
         wait_s = round(max(deadline - time.monotonic(), 0), 1)
         sources = link.discovery.trainers(target.entry, target.layout.structure, ranks, wait_s, avoid)
         patches = patches and all(found.note.patch for found in sources.values()) and _one_step_behind(request)
         feed: Feed = PatchFeed(link, request, sources) if patches else ShardFeed(link, request, sources)
-        return install([Leg([feed], request.wanted)])
+        return Route([Leg([feed], request.wanted)])
 
     def _has_peer(self, link: Link, request: Request) -> bool:
         try:
-            if len(request.site.memory.tiles):
-                link.discovery.peer(request.target.entry, self._boxes_of(request.site).layout, link.broken)
+            if len(request.rank_memory.memory.tiles):
+                link.discovery.peer(request.target.entry, self._boxes_of(request.rank_memory).layout, link.broken)
         except (StoreError, DeadlineError):  # with a uri, the store does without the control plane
             return False
         return True
 
-    def _from_peer(self, link: Link, request: Request, avoid: Collection[str], install: _Install) -> Patch:
-        if not len(request.site.memory.tiles):
-            return Patch([], None, 0)
-        boxes = self._boxes_of(request.site)
-        return PeerWrite(link, request, boxes, link.discovery.peer(request.target.entry, boxes.layout, avoid)).patch()
+    def _from_peer(self, link: Link, request: Request, avoid: Collection[str]) -> Route:
+        if not len(request.rank_memory.memory.tiles):
+            return Route(patch=Patch([], None, 0))
+        boxes = self._boxes_of(request.rank_memory)
+        peer = link.discovery.peer(request.target.entry, boxes.layout, avoid)
+        return Route(patch=PeerWrite(link, request, boxes, peer).patch())
 
-    def _boxes_of(self, site: RankMemory) -> PeerBoxes:
-        if self._boxes is None or self._boxes.site is not site:
-            self._boxes = PeerBoxes(site)
+    def _boxes_of(self, rank_memory: RankMemory) -> PeerBoxes:
+        if self._boxes is None or self._boxes.rank_memory is not rank_memory:
+            self._boxes = PeerBoxes(rank_memory)
         return self._boxes
 
     @contextmanager
@@ -136,20 +139,20 @@ class NixlTransfer(Transferer):
             self._offer.withdraw()
         yield
 
-    def serving(self, entry: Entry, site: RankMemory) -> None:
-        if self._offer is None or not len(site.memory.tiles):
+    def serving(self, entry: Entry, rank_memory: RankMemory) -> None:
+        if self._offer is None or not len(rank_memory.memory.tiles):
             return
-        boxes = self._boxes_of(site)
+        boxes = self._boxes_of(rank_memory)
         try:
             if boxes is not self._exposed:
                 self._offer.expose(*boxes.expose())
                 self._exposed = boxes
         except RefitError as error:
-            log.warning("%s will not be a source for other generators: %s", self._context.name, error)
+            log.warning("%s will not be a source for other generators: %s", self.context.name, error)
             self._offer.close()
             self._offer = None
         else:
-            self._offer.advertise(entry, boxes.layout, len(site.memory.shards))
+            self._offer.advertise(entry, boxes.layout, len(rank_memory.memory.shards))
 
     def close(self) -> None:
         for part in (self._offer, self._link, self.store):
@@ -169,7 +172,3 @@ def _one_step_behind(request: Request) -> bool:
     except MissingError:
         return False
     return base.fingerprint == fingerprint(request.target.layout.schema, request.live)
-
-
-def _no_store(install: _Install) -> Patch:
-    raise MissingError("With no uri, a version is gone once its trainer is.")
