@@ -18,6 +18,7 @@ from refit.pipeline.runtime.jit import inlined, kernel, ones, pointer, prefetch_
 
 Changes = tuple[int, np.ndarray | None, np.ndarray]
 _STRIDE = 1 << 16  # in elements
+_NO_DIGITS = KEY_DIGITS[:0]  # tells the scan to take no digests
 
 
 def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> Changes:
@@ -31,27 +32,29 @@ def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> Changes:
         if len(at) > most:
             return len(at), None, to_host(_values(new, old, op))
         return len(at), to_host(at.int()), to_host(_values(new[at], old[at], op))
-    return _on_host(new, np.array([[0, 0, 1, 0, len(new), 0, 0]], np.int64), old, most, op)[0]
+    return _on_host(new, np.array([[0, 0, 1, 0, len(new), 0, 0]], np.int64), old, most, op, _NO_DIGITS)[0]
 
 
 def differing_chunk(chunk: Chunk, old: Bits, most: int, op: Op) -> Changes:
     """The same for a chunk. On the host the one pass also takes the chunk's digests, so that it is read only once."""
     if isinstance(chunk.content, torch.Tensor):
         return differing(chunk.content, old, most, op)
-    changes, digests = _on_host(chunk.content, chunk.pieces, old, most, op)
+    changes, digests = _on_host(chunk.content, chunk.pieces, old, most, op, KEY_DIGITS)
     chunk.remember_digests(digests)
     return changes
 
 
 def _on_host(
-    new: np.ndarray | Scattered, pieces: np.ndarray, old: Bits, most: int, op: Op
+    new: np.ndarray | Scattered, pieces: np.ndarray, old: Bits, most: int, op: Op, digits: np.ndarray
 ) -> tuple[Changes, np.ndarray]:
     assert isinstance(old, np.ndarray)
     flat = old.flags.c_contiguous and (isinstance(new, Scattered) or new.flags.c_contiguous)
     if not flat or (len(new), new.itemsize, new.nbytes) != (len(old), old.itemsize, old.nbytes):
         raise ValueError(f"cannot compare {len(new)} elements with {len(old)}: both must be flat and alike")
     spans = new.spans if isinstance(new, Scattered) else flat_spans(pieces, new, pieces[:, COLS])
-    count, positions, values, digests = _scan(spans, old, most, int(op), lane_type(old.itemsize), KEY_DIGITS)
+    if spans[:, ROWS] @ spans[:, COLS] != len(old):
+        raise ValueError(f"the pieces of a chunk do not add up to its {len(old)} elements")
+    count, positions, values, digests = _scan(spans, old, most, int(op), lane_type(old.itemsize), digits)
     changes = (count, positions, values) if count <= most else (count, None, _values(joined(new), old, op))
     return changes, new.by_piece(digests, pieces) if isinstance(new, Scattered) else digests
 
@@ -85,8 +88,6 @@ def _scan(
     spans: np.ndarray, old: np.ndarray, most: int, op: int, like: np.ndarray, digits: np.ndarray
 ) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
     """Each span is one run of the new bits. Works a stride at a time, so that what it finds is still cached."""
-    if (spans[:, ROWS] * spans[:, COLS]).sum() != len(old):
-        raise ValueError("a chunk's pieces do not add up to its size")
     masks, starts = np.empty(_STRIDE + 1, np.uint64), np.empty(_STRIDE + 1, np.uint32)
     positions, values = np.empty(max(most, 0) + 4, np.uint32), np.empty(max(most, 0), old.dtype)
     digests = np.zeros(len(spans), np.uint64)
@@ -130,7 +131,7 @@ def _mark(
     new_at, old_at = np.int64(new.ctypes.data), np.int64(old.ctypes.data)
     row, col = span[ROW] + first // span[COLS], first % span[COLS]
     used = found = begin = 0
-    digest = np.uint64(0)
+    digest, digesting = np.uint64(0), len(digits) > 0
     while begin < len(new):
         lane = (span[COL] + col) * lanes
         size = run_length(lane, min(len(new) - begin, span[COLS] - col) * lanes) // lanes
@@ -139,7 +140,7 @@ def _mark(
             prefetch_run(new_at + start * width, BLOCK * width)
             prefetch_run(old_at + start * width, BLOCK * width)
             mask = _unequal(new, old, start)
-            for part in range(lanes):
+            for part in range(lanes if digesting else 0):
                 sums = add_block(sums, new_at + start * width + part * BLOCK * width_of(like), like, digits, key)
                 key += BLOCK
             masks[np.uint64(used)], starts[np.uint64(used)] = mask, start
@@ -152,7 +153,8 @@ def _mark(
             masks[used], starts[used] = mask, start
             used += mask != 0
             found += ones(mask)
-        digest += run_digest(sums, whole * lanes, new_at + begin * width, row, lane, size * lanes, like)
+        if digesting:
+            digest += run_digest(sums, whole * lanes, new_at + begin * width, row, lane, size * lanes, like)
         begin, col = begin + size, col + size
         if col == span[COLS]:
             row, col = row + 1, 0
