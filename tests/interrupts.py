@@ -1,0 +1,52 @@
+"""Raising an exception at a chosen line of Refit's own code, as Ctrl-C or a failed allocation would."""
+
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import refit
+
+SOURCE = str(Path(refit.__file__).parent) + "/"
+
+
+@dataclass
+class Trace:
+    lines: list[str] = field(default_factory=list)  # each line that this thread has run, as `path:number`
+    raised: BaseException | None = None
+
+
+@contextmanager
+def tracing(error=None, at=None):
+    """Records the lines that this thread runs in Refit, and raises `error()` just before the one numbered `at`.
+
+    Finalizers are left out, because Python drops whatever they raise. With `workers=0` all work is on this thread.
+    """
+    trace, before = Trace(), sys.gettrace()
+
+    def on_line(frame, event, _):
+        if event == "line":
+            trace.lines.append(f"{frame.f_code.co_filename.removeprefix(SOURCE)}:{frame.f_lineno}")
+            if len(trace.lines) - 1 == at:
+                trace.raised = error()
+                raise trace.raised
+        return on_line
+
+    def on_call(frame, *_):
+        return on_line if frame.f_code.co_filename.startswith(SOURCE) and not _in_finalizer(frame) else None
+
+    sys.settrace(on_call)
+    try:
+        yield trace
+    finally:
+        sys.settrace(before)
+
+
+def _in_finalizer(frame, depth=4):
+    """A generator that is resumed at its `yield` while being collected cannot be told from here."""
+    return bool(frame and depth) and (frame.f_code.co_name == "__del__" or _in_finalizer(frame.f_back, depth - 1))
+
+
+def first_visits(lines, within=""):
+    """The numbers, for `at`, of the first time that each line ran, in the files whose path begins with `within`."""
+    return sorted({line: at for at, line in reversed(list(enumerate(lines))) if line.startswith(within)}.values())

@@ -1,0 +1,125 @@
+"""`subscriber.check`, `refit check`, and versions that cover a part of the model."""
+
+import json
+
+import pytest
+import torch
+
+import refit
+from tests.pipeline.cli import commands
+from tests.weights import GRAPHS, assert_same_bits, blank, cloned, model, step
+
+
+def publish(folder, *overrides, steps=3):
+    """The weights of each version."""
+    versions, weights = {}, model()
+    with refit.publisher(f"uri={folder}", *overrides) as publisher:
+        for seed in range(steps):
+            report = publisher.publish(step(weights, 0.5, seed))
+            versions[report.version] = cloned(weights)
+    return versions
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_a_check_names_a_stale_tensor_a_flipped_bit_and_swapped_experts_and_writes_nothing(tmp_path, graph):
+    versions = publish(tmp_path, f"graph={graph}")
+    live = cloned(versions["v3"])
+    with refit.subscriber(live, f"uri={tmp_path}") as subscriber:
+        assert subscriber.check() == refit.CheckReport(
+            version="v3", matches=True, differing=(), stale={}, unchecked=(), checked=6
+        )
+        assert not subscriber.check("v2").matches
+        live["left"].copy_(versions["v1"]["left"])
+        live["embed"].view(torch.int16)[17, 3] ^= 1
+        live["experts"].copy_(live["experts"][[1, 0, 2]])
+        before, report = cloned(live), subscriber.check()
+        assert (report.matches, report.differing, report.stale) == (False, ("embed", "experts", "left"), {"left": "v1"})
+        assert subscriber.version is None
+    assert_same_bits(live, before)
+
+
+def test_a_check_that_finds_drift_withdraws_the_version_and_the_next_sync_repairs_it(tmp_path):
+    versions = publish(tmp_path, steps=1)
+    with refit.subscriber(live := blank(model()), f"uri={tmp_path}") as subscriber:
+        subscriber.sync()
+        assert subscriber.check().matches and subscriber.version == "v1"
+        live["norm"][0] += 1
+        assert subscriber.check().differing == ("norm",) and subscriber.version is None
+        assert subscriber.sync().repaired == ("norm",)
+    assert_same_bits(live, versions["v1"])
+
+
+class Live(refit.Engine):
+    def __init__(self, shards, repacked=()):
+        self._shards, self._repacked = shards, repacked
+
+    def shards(self, schema):
+        return self._shards
+
+    def transformed(self, differing):
+        return [name for name in differing if name in self._repacked]
+
+
+class Behind(Live):
+    """Installs go to its shards, and it computes with the reader's."""
+
+    def __init__(self, shards, reader):
+        super().__init__(shards)
+        self._reader = reader
+
+    def reader(self):
+        return self._reader
+
+
+def test_what_an_engine_has_transformed_or_holds_in_part_is_unchecked_and_never_matching(tmp_path):
+    weights = publish(tmp_path, steps=1)["v1"]
+    mirror = [refit.Shard(name, tensor) for name, tensor in weights.items()]
+    half = refit.Shard("embed", weights["embed"][:150], (300, 64), (0, 0))
+    repacked = refit.Shard("left", weights["left"].T.contiguous())
+    for shards, matches in (([half, repacked, refit.Shard("norm", weights["norm"])], True), ([half, repacked], False)):
+        with refit.subscriber(Behind(mirror, Live(shards, {"left"})), f"uri={tmp_path}") as subscriber:
+            report = subscriber.check()
+        assert (report.matches, report.differing, report.checked) == (matches, (), matches)
+        assert set(report.unchecked) == weights.keys() - ({"norm"} if matches else set())
+
+
+def test_a_check_refuses_another_model_and_an_empty_history(tmp_path):
+    with refit.subscriber({"embed": torch.zeros(300, 64)}, f"uri={tmp_path}") as subscriber:
+        with pytest.raises(refit.MissingError, match="nothing is published"):
+            subscriber.check()
+        publish(tmp_path, steps=1)
+        with pytest.raises(refit.WeightsError, match=r"'embed' is F32 .* here and BF16 .*'left' has no place"):
+            subscriber.check()
+
+
+def test_the_command_checks_a_checkpoint_and_exits_1_if_it_differs(tmp_path):
+    uri, folders = f"uri={tmp_path / 'run'}", [commands.save(tmp_path / str(n), n) for n in range(2)]
+    for folder in folders:
+        commands.ok("publish", uri, f"checkpoint={folder}")
+    assert commands.ok("check", uri, f"checkpoint={folders[1]}") == "v2: 5 matching, 0 differing, 0 unchecked.\n"
+    ran = commands.run("check", uri, f"checkpoint={folders[0]}")
+    assert ran.status == 1 and "differs: large (it holds v1)\n" in ran.out and "not v2, in 3 tensors" in ran.err
+    assert json.loads(commands.ok("check", uri, f"checkpoint={folders[0]}", "version=v1", "json=true"))["matches"]
+    assert "no version 'v9'" in commands.fails("check", uri, f"checkpoint={folders[0]}", "version=v9")
+
+
+def test_a_partial_version_is_installed_only_on_request_and_leaves_the_rest(tmp_path):
+    part = {name: tensor for name, tensor in model().items() if name != "embed"}
+    live = model(seed=5)
+    rest = {"embed": live["embed"].clone()}
+    with refit.publisher(f"uri={tmp_path}") as publisher:
+        publisher.publish(part)
+        with refit.subscriber(live, f"uri={tmp_path}") as strict:
+            assert strict.check().unchecked == ("embed",)
+            with pytest.raises(refit.WeightsError, match=r"'embed' is not in it.*install.partial=true"):
+                strict.sync()
+        with refit.subscriber(live, f"uri={tmp_path}", "install.partial=true") as subscriber:
+            for _ in range(2):
+                subscriber.sync()
+                assert_same_bits(live, part | rest)
+                publisher.publish(step(part))
+    with (
+        refit.subscriber(rest, f"uri={tmp_path}", "install.partial=true") as smaller,
+        pytest.raises(refit.WeightsError, match="'left' has no place here"),
+    ):
+        smaller.sync()
