@@ -1,4 +1,4 @@
-"""The only module that touches `nixl`. Run as a script it serves shared memory, so it imports nothing of Refit's."""
+"""The only module that touches `nixl`. It also runs as a child process, and so imports nothing of Refit's."""
 
 import ctypes
 import importlib
@@ -6,8 +6,9 @@ import logging
 import mmap
 import os
 import sys
+import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -55,6 +56,9 @@ class Agent:
             self._agent = api.nixl_agent(self.name, config).agent
         tuning = ",".join(f"{key}={value}" for key, value in TCP_SEGMENTS.items() if f"UCX_{key}" not in os.environ)
         self._agent.createBackend("UCX", {"engine_config": tuning})
+        self._connected: set[str] = set()
+        self._windows: dict[int, tuple[int, int]] = {}  # the address and device of each
+        self._reads: dict[int, tuple[str, Any]] = {}  # by window: the source and handle of the read under way
 
     def register(self, regions: Sequence[tuple[int, int, int]]) -> None:
         """Register (address, size, device) for the agent's whole life: a read can outlast any deregistration."""
@@ -65,35 +69,67 @@ class Agent:
     def metadata(self) -> bytes:
         return bytes(self._agent.getLocalMD())
 
-    def connect(self, metadata: bytes) -> None:
-        self._agent.loadRemoteMD(metadata)
+    def add_window(self, window: int, address: int, size: int, device: int) -> None:
+        """Memory that reads can land in, known from now on by the number `window`."""
+        self.register([(address, size, device)])
+        self._windows[window] = (address, device)
 
-    def disconnect(self, name: str) -> None:
-        self._agent.invalidateRemoteMD(name)
-
-    def prepare(
-        self, name: str, sizes: np.ndarray, remote: tuple[np.ndarray, int], local: tuple[np.ndarray, int]
-    ) -> Any:
-        """A handle for one read. Each side is (addresses, device)."""
+    def start_read(
+        self, window: int, name: str, metadata: bytes, remote: tuple[np.ndarray, int], places: np.ndarray
+    ) -> None:
+        """Read from agent `name` at `remote`, its addresses and device. `places` has an (offset, size) for each."""
+        address, device = self._windows[window]
+        offsets, sizes = places.T
         into, source = (
             self._native.nixlXferDList(
-                self._kind(device),
-                np.stack([addresses, sizes, np.full_like(sizes, max(device, 0))], axis=1).astype(np.uint64),
+                self._kind(where),
+                np.stack([addresses, sizes, np.full_like(sizes, max(where, 0))], axis=1).astype(np.uint64),
             )
-            for addresses, device in (local, remote)
+            for addresses, where in ((offsets + address, device), remote)
         )
-        return self._agent.createXferReq(self._native.NIXL_READ, into, source, name, "", [])
+        try:
+            if name not in self._connected:
+                self._agent.loadRemoteMD(metadata)
+                self._connected.add(name)
+            handle = self._agent.createXferReq(self._native.NIXL_READ, into, source, name, "", [])
+            self._reads[window] = (name, handle)
+            if self._finished(self._agent.postXferReq(handle, "")):
+                self._end_read(window)
+        except Exception:
+            self._end_read(window)
+            self._disconnect(name)
+            raise
 
-    def post(self, handle: Any) -> bool:
-        """Start the read; whether it is already done."""
-        return self._finished(self._agent.postXferReq(handle, ""))
+    def poll(self, window: int, spin_s: float) -> bool:
+        """Whether nothing more will land in `window`. Raises if its read broke off, which also ends that read."""
+        if window not in self._reads:
+            return True
+        (name, handle), deadline = self._reads[window], time.perf_counter() + spin_s
+        try:
+            # Each call into NIXL moves one TCP segment at most, and on a busy host a pause between two is long.
+            while not any(self._finished(self._agent.getXferStatus(handle)) for _ in range(64)):
+                if time.perf_counter() >= deadline:
+                    return False
+        except Exception:
+            self._end_read(window)
+            self._disconnect(name)
+            raise
+        self._end_read(window)
+        return True
 
-    def done(self, handle: Any) -> bool:
-        return self._finished(self._agent.getXferStatus(handle))
+    def keep_only(self, names: Collection[str]) -> None:
+        """Drop the connections to all other agents, unless a read from them is under way."""
+        for name in self._connected - set(names) - {name for name, _ in self._reads.values()}:
+            self._disconnect(name)
 
-    def release(self, handle: Any) -> None:
-        """This does not cancel a read."""
-        self._agent.releaseXferReq(handle)
+    def _end_read(self, window: int) -> None:
+        with suppress(Exception):
+            self._agent.releaseXferReq(self._reads.pop(window)[1])
+
+    def _disconnect(self, name: str) -> None:
+        self._connected.discard(name)
+        with suppress(Exception):  # NIXL drops some broken connections by itself
+            self._agent.invalidateRemoteMD(name)
 
     def _finished(self, status: Any) -> bool:
         if status not in (self._native.NIXL_SUCCESS, self._native.NIXL_IN_PROG):
@@ -104,23 +140,46 @@ class Agent:
         return self._native.DRAM_SEG if device == HOST else self._native.VRAM_SEG
 
 
-def serve(parent: Connection) -> None:
-    """Map the parent's memory, tell it how to be read, and answer its pings until it goes."""
+class Shared:
+    """An agent over memory that the parent process shares with it. The parent calls its methods by name."""
+
+    def start(self, package: str, serving: bool) -> None:
+        self._agent, self._mapped = Agent(package, serving), list[np.ndarray]()
+
+    def expose(self, memories: Sequence[tuple[int, int]]) -> tuple[str, bytes, list[tuple[int, int, int]]]:
+        """Let others read these (descriptor, size). Gives the agent's name, its metadata and the regions."""
+        regions = [(self._map(descriptor, 0, size), size, HOST) for descriptor, size in memories]
+        self._agent.register(regions)
+        return self._agent.name, self._agent.metadata(), regions
+
+    def map_window(self, window: int, descriptor: int, offset: int, size: int) -> None:
+        self._agent.add_window(window, self._map(descriptor, offset, size), size, HOST)
+
+    def ping(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._agent, name)
+
+    def _map(self, descriptor: int, offset: int, size: int) -> int:
+        self._mapped.append(np.frombuffer(mmap.mmap(descriptor, size, offset=offset), np.uint8))
+        return int(self._mapped[-1].ctypes.data)
+
+
+def answer(parent: Connection) -> None:
+    """Make the parent's calls until it goes. Each answer is an error, or else a result."""
+    shared = Shared()
     try:
-        chosen, memories = parent.recv()
-        arrays = [np.frombuffer(mmap.mmap(descriptor, size), np.uint8) for descriptor, size in memories]
-        regions = [(array.ctypes.data, array.size, HOST) for array in arrays]
-        try:
-            agent = Agent(chosen, serving=True)
-            agent.register(regions)
-            parent.send((agent.name, agent.metadata(), regions))
-        except Exception as error:
-            parent.send(repr(error))
         while True:
-            parent.send(parent.recv())
+            method, *arguments = parent.recv()
+            try:
+                reply = None, getattr(shared, method)(*arguments)
+            except Exception as error:  # NIXL's errors share no base
+                reply = repr(error), None  # type: ignore[assignment]
+            parent.send(reply)
     except (EOFError, OSError):
         os._exit(0)  # with no destructors, which would unmap memory that is being read
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    answer(Connection(int(sys.argv[1])))

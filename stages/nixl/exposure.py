@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import torch
@@ -12,7 +12,7 @@ from refit.pipeline.runtime.child import Child, SharedMemory
 from refit.stages.nixl import agent
 from refit.stages.nixl.agent import HOST, Agent
 
-_PING_S = 10.0
+_CALL_S = 10.0
 _START_S = 30.0  # a short `timeout_s` is meant for waits on others, not for loading UCX on a busy machine
 
 
@@ -71,29 +71,46 @@ def region_of(tensor: torch.Tensor) -> Region:
     return Region(storage.data_ptr(), storage.nbytes(), tensor.device.index if tensor.is_cuda else HOST)
 
 
-class SharedExposure:
-    """Shared memory, served by a child process.
+class ChildAgent(Child):
+    """An agent in a process of its own, since UCX over TCP aborts a process when the other end dies at a bad moment."""
 
-    Over TCP, UCX aborts the process that answers a reader which has gone away. Here that costs only the child.
-    """
+    def __init__(self, job: str, memories: Sequence[SharedMemory], serving: bool, timeout_s: float = 0) -> None:
+        package = installed_package()
+        super().__init__(f"The process that {job} over NIXL", agent.__file__, memories)
+        try:
+            self.call("start", package, serving, timeout_s=max(timeout_s, _START_S))
+        except StoreError as error:
+            self.kill()
+            raise _cannot_start(str(error)) from None
+
+    def call(self, method: str, *arguments: object, timeout_s: float = _CALL_S) -> Any:
+        """A method of `agent.Shared`. Raises `StoreError` if it fails, or if the process has ended."""
+        error, result = self.ask((method, *arguments), timeout_s)
+        if error:
+            raise StoreError(error)
+        return result
+
+
+class SharedExposure:
+    """Shared memory, served by a child process that is replaced if it dies."""
 
     def __init__(self, memories: Sequence[SharedMemory], timeout_s: float) -> None:
         self._memories, self._timeout_s = memories, timeout_s
         self._start()
 
     def _start(self) -> None:
-        request = (installed_package(), [(memory.descriptor, memory.size) for memory in self._memories])
-        self._child = Child("The process that serves weights over NIXL", agent.__file__, self._memories)
-        answer = self._child.ask(request, max(self._timeout_s, _START_S))
-        if isinstance(answer, str):
+        self._child = ChildAgent("serves weights", self._memories, serving=True, timeout_s=self._timeout_s)
+        memories = [(memory.descriptor, memory.size) for memory in self._memories]
+        try:
+            name, metadata, regions = self._child.call("expose", memories, timeout_s=max(self._timeout_s, _START_S))
+        except StoreError as error:
             self._child.kill()
-            raise _cannot_start(answer)
-        name, metadata, regions = answer
+            raise _cannot_start(str(error)) from None
         self.endpoint = Endpoint(name, metadata, tuple(Region(*region) for region in regions))
 
     def revive(self) -> bool:
         try:
-            self._child.ask("ping", min(self._timeout_s, _PING_S))
+            self._child.call("ping", timeout_s=min(self._timeout_s, _CALL_S))
         except (StoreError, TimeoutError):
             self._start()
             return True

@@ -6,17 +6,18 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
 from refit.pipeline.errors import DeadlineError, IntegrityError, StoreError
 from refit.stages.nixl.agent import HOST
-from refit.stages.nixl.exposure import Endpoint, region_of, start_agent
+from refit.stages.nixl.exposure import Endpoint
+from refit.stages.nixl.lanes import DeviceLane, HostLane
 
 _ALIGNMENT = 8  # the widest element
 _SPIN_S = 0.05  # polling is what moves the bytes over TCP, so only a slow read is polled at leisure
+_SLICE_S = 0.005  # how long one thread polls before another gets its turn
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,18 @@ def plan_batches(endpoint: Endpoint, ranges: np.ndarray, window_bytes: int) -> l
     return batches
 
 
+@dataclass(eq=False)
+class _Window:
+    """A buffer that reads land in."""
+
+    number: int
+    tensor: torch.Tensor
+    lane: "HostLane | DeviceLane"
+    stalled_on: str | None = None  # the source of a read that was given up, and that may still land
+
+
 class Reader:
-    """One agent for all of a rank's reads. Thread-safe.
+    """All of a rank's reads. Thread-safe.
 
     NIXL cannot cancel a read: one that timed out may still land. So bytes arrive in a window of our own, and a
     window with such a read is set aside until NIXL says that the read is over.
@@ -85,12 +96,10 @@ class Reader:
 
     def __init__(self, window_bytes: int) -> None:
         self.window_bytes = window_bytes
-        self._agent = start_agent(serving=False)
+        self._lanes: dict[int, HostLane | DeviceLane] = {HOST: HostLane()}
         self._lock = threading.Lock()
-        self._connected: set[str] = set()
-        self._windows: list[torch.Tensor] = []  # all that are registered
-        self._free: list[torch.Tensor] = []
-        self._abandoned: list[tuple[str, Any, torch.Tensor]] = []
+        self._free: list[_Window] = []
+        self._abandoned: list[_Window] = []
 
     def read(
         self, endpoint: Endpoint, batches: list[Batch], timeout_s: float, traffic: Traffic, device: int = HOST
@@ -103,118 +112,88 @@ class Reader:
             for batch in batches:
                 if len(batch.sizes):
                     self._fill(window, endpoint, batch, timeout_s, traffic)
-                yield batch, window
-                if window.is_cuda:  # the network does not wait for the stream that copies out of the window
-                    torch.cuda.current_stream(window.device).synchronize()
+                yield batch, window.tensor
+                if device != HOST:  # the network does not wait for the stream that copies out of the window
+                    torch.cuda.current_stream(device).synchronize()
         finally:
             with self._lock:
-                if not any(window is held for _, _, held in self._abandoned):
-                    self._free.append(window)
+                (self._abandoned if window.stalled_on else self._free).append(window)
 
     def keep_only(self, agents: Collection[str]) -> None:
         """Drop the connections to all other agents, which have gone or been replaced."""
         with self._lock:
             self._settle()
-            for name in self._connected - set(agents) - {name for name, _, _ in self._abandoned}:
-                self._disconnect(name)
+            for lane in self._lanes.values():
+                with suppress(StoreError, DeadlineError):  # a lane that has ended has no connections
+                    lane.call("keep_only", set(agents))
 
     def close(self) -> None:
         with self._lock:
             self._settle()
-            if self._abandoned:
-                # Never freed, not even at exit: the window can still be written, and destroying an agent in
-                # mid-read can abort the source.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._agent, self._abandoned)))
-            self.__dict__.pop("_agent", None)
-            self._windows, self._free, self._abandoned, self._connected = [], [], [], set()
+            for lane in self._lanes.values():
+                if any(window.lane is lane for window in self._abandoned):
+                    # Never freed, not even at exit: the window can still be written, and ending an agent in
+                    # mid-read can abort the source.
+                    ctypes.pythonapi.Py_IncRef(ctypes.py_object(lane))
+                else:
+                    lane.close()
+            self._lanes, self._free, self._abandoned = {}, [], []
 
-    def _take(self, size: int, device: int) -> torch.Tensor:
+    def _take(self, size: int, device: int) -> _Window:
         with self._lock:
             self._settle()
-            for index, window in enumerate(self._free):
-                if window.numel() >= size and window.get_device() == device:
-                    return self._free.pop(index)
+            if device not in self._lanes or not self._lanes[device].alive:
+                self._lanes[device] = HostLane() if device == HOST else DeviceLane(device)
+            lane = self._lanes[device]
+            for window in self._free:
+                if window.lane is lane and window.tensor.numel() >= size:
+                    self._free.remove(window)
+                    return window
             # Sizes double, so that ever larger ranges leave few windows behind.
             size = self.window_bytes if size <= self.window_bytes else 1 << (size - 1).bit_length()
             with torch.inference_mode(False):
-                window = torch.zeros(size, dtype=torch.uint8, device="cpu" if device == HOST else f"cuda:{device}")
-            if window.is_cuda:
-                torch.cuda.current_stream(window.device).synchronize()
-            try:
-                self._agent.register([region_of(window)])
-            except Exception as error:
-                raise StoreError(f"NIXL could not register a window on {window.device}: {error!r}.") from None
-            self._windows.append(window)
-            return window
+                return _Window(*lane.add_window(size), lane)
 
-    def _fill(self, window: torch.Tensor, endpoint: Endpoint, batch: Batch, timeout_s: float, traffic: Traffic) -> None:
+    def _fill(self, window: _Window, endpoint: Endpoint, batch: Batch, timeout_s: float, traffic: Traffic) -> None:
         name, started = endpoint.agent, time.perf_counter()
-        handle = self._prepare(window, endpoint, batch)
-        over = False
-        try:
-            over = self._agent.post(handle)
-            while not over and (waited := time.perf_counter() - started) < timeout_s:
-                if waited > _SPIN_S:
-                    time.sleep(0.001)
-                over = self._poll(handle)
-        except Exception as error:
-            over = True
-            with self._lock:
-                self._release(handle)
-                self._disconnect(name)
-            raise StoreError(f"the read broke off ({error})") from None
-        finally:
-            if not over:  # by the deadline, or by Ctrl-C
-                with self._lock:
-                    self._abandoned.append((name, handle, window))
-        if not over:
-            raise DeadlineError(f"a read of {int(batch.sizes.sum()):,} bytes did not finish in {timeout_s:.3g} s")
-        with self._lock:
-            self._release(handle)
-            traffic.bytes += int(batch.sizes.sum())
-            traffic.descriptors += len(batch.sizes)
-            traffic.seconds += time.perf_counter() - started
-
-    def _prepare(self, window: torch.Tensor, endpoint: Endpoint, batch: Batch) -> Any:
-        name = endpoint.agent
+        remote, places = (batch.addresses, batch.device), np.column_stack([batch.offsets, batch.sizes])
         with self._lock:
             # One stalled read for each source is enough to learn that it is back, and bounds what is set aside.
-            if any(name == stalled for stalled, _, _ in self._abandoned):
+            if any(other.stalled_on == name for other in self._abandoned):
                 raise StoreError("it has still not answered an earlier read")
+            window.stalled_on = name  # until the read is seen to end, so that Ctrl-C sets the window aside too
             try:
-                if name not in self._connected:
-                    self._agent.connect(endpoint.metadata)
-                    self._connected.add(name)
-                local = (batch.offsets + window.data_ptr(), window.get_device())
-                return self._agent.prepare(name, batch.sizes, (batch.addresses, batch.device), local)
-            except Exception as error:
-                self._disconnect(name)
+                window.lane.call("start_read", window.number, name, endpoint.metadata, remote, places)
+            except StoreError as error:
+                window.stalled_on = None
                 raise StoreError(f"it cannot be reached ({error})") from None
+        while True:
+            waited = time.perf_counter() - started
+            with self._lock:
+                if self._poll(window, _SLICE_S if waited < _SPIN_S else 0):
+                    traffic.bytes += int(batch.sizes.sum())
+                    traffic.descriptors += len(batch.sizes)
+                    traffic.seconds += time.perf_counter() - started
+                    return
+            if waited >= timeout_s:
+                raise DeadlineError(f"a read of {int(batch.sizes.sum()):,} bytes did not finish in {timeout_s:.3g} s")
+            if waited >= _SPIN_S:
+                time.sleep(0.001)
+
+    def _poll(self, window: _Window, spin_s: float) -> bool:
+        try:
+            if window.lane.call("poll", window.number, spin_s):
+                window.stalled_on = None
+        except (StoreError, DeadlineError) as error:
+            window.stalled_on = None
+            raise StoreError(f"the read broke off ({error})") from None
+        return window.stalled_on is None
 
     def _settle(self) -> None:
-        """Take back the windows of abandoned reads that have ended."""
-        pending = []
-        for name, handle, window in self._abandoned:
-            try:
-                if not self._poll(handle):
-                    pending.append((name, handle, window))
-                    continue
-                self._release(handle)
-            except Exception:
-                self._release(handle)
-                self._disconnect(name)
-            self._free.append(window)
-        self._abandoned = pending
-
-    def _poll(self, handle: Any) -> bool:
-        """Each call into NIXL moves one TCP segment at most, and on a busy host a pause between two is long."""
-        return any(self._agent.done(handle) for _ in range(64))
-
-    def _release(self, handle: Any) -> None:
-        with suppress(Exception):
-            self._agent.release(handle)
-
-    def _disconnect(self, name: str) -> None:
-        self._connected.discard(name)
-        with suppress(Exception):  # NIXL drops some broken connections by itself
-            self._agent.disconnect(name)
+        """Take back the windows of abandoned reads that have ended, and drop those of lanes that have."""
+        for window in self._abandoned:
+            with suppress(StoreError):
+                self._poll(window, 0)
+        ended = [window for window in self._abandoned if not window.stalled_on]
+        self._abandoned = [window for window in self._abandoned if window.stalled_on]
+        self._free = [window for window in (*self._free, *ended) if window.lane.alive]

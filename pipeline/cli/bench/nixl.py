@@ -3,6 +3,7 @@
 Each round runs every method once, so all meet the same noise. The bare read has our UCX settings.
 """
 
+import math
 import time
 from collections import defaultdict
 from contextlib import ExitStack
@@ -47,7 +48,8 @@ class _Side:
             self._exposure = LiveExposure([self._flat])
         else:
             self._targets = {name: {n: torch.zeros_like(t) for n, t in self._weights.items()} for name in _METHODS}
-            self._agent = start_agent(serving=False, regions=[region_of(self._flat)])
+            self._agent = start_agent(serving=False)
+            self._agent.add_window(0, *region_of(self._flat))
         for name, own in _METHODS.items():
             opener = api.publisher if self._trains else partial(api.subscriber, self._targets[name])
             self._ends[name] = self._opened.enter_context(opener(*shared, f"run={name}", *own, group=ALONE))
@@ -57,7 +59,6 @@ class _Side:
 
     def connect(self, endpoint: Endpoint) -> None:
         self._source = endpoint
-        self._agent.connect(endpoint.metadata)
 
     def step(self) -> None:
         workloads.step(self._weights, self._sigma, self._random)
@@ -76,14 +77,11 @@ class _Side:
         }
 
     def read_bare(self) -> dict[str, float]:
-        remote, local = (np.array([address]) for address in (self._source.regions[0].address, self._flat.data_ptr()))
-        start = time.perf_counter()
-        handle = self._agent.prepare(self._source.agent, np.array([self._flat.nbytes]), (remote, HOST), (local, HOST))
-        done = self._agent.post(handle)
-        while not done:  # the mesh's call has the deadline
-            done = self._agent.done(handle)
+        source, places = self._source, np.array([(0, self._flat.nbytes)])
+        remote, start = (np.array([source.regions[0].address]), HOST), time.perf_counter()
+        self._agent.start_read(0, source.agent, source.metadata, remote, places)
+        self._agent.poll(0, math.inf)  # the mesh's call has the deadline
         seconds = time.perf_counter() - start
-        self._agent.release(handle)
         return {"bytes": self._flat.nbytes, "wire_seconds": seconds, "seconds": seconds}
 
     def broadcast(self) -> dict[str, float]:

@@ -21,16 +21,16 @@ SIZE = 4 << 20
 PAPER = Endpoint("paper", b"", (Region(4096, 1000, HOST), Region(5096, 1000, HOST), Region(1 << 20, 1000, 0)))
 
 
-def serving_children():
+def agent_processes():
     return {child for child in psutil.Process().children() if "agent.py" in " ".join(child.cmdline())}
 
 
 @contextmanager
 def source(seed=0):
-    memory, before = SharedMemory(SIZE), serving_children()
+    memory, before = SharedMemory(SIZE), agent_processes()
     memory.array[:] = np.frombuffer(np.random.default_rng(seed).bytes(SIZE), np.uint8)
     with closing(SharedExposure([memory], timeout_s=5)) as exposure:
-        (process,) = serving_children() - before
+        (process,) = agent_processes() - before
         yield exposure, memory.array, process
 
 
@@ -99,6 +99,20 @@ def test_a_read_that_lands_after_its_deadline_spoils_no_other(tcp):
             except StoreError:
                 assert time.monotonic() < deadline
         assert window.numpy().tobytes() == wanted.tobytes()
+
+
+def test_an_abort_in_nixl_fails_one_read_and_the_next_one_works(tcp):
+    others = agent_processes()
+    with source() as (exposure, array, serving), closing(Reader(SIZE // 2)) as reader:
+        (reading,) = agent_processes() - others - {serving}
+        halves = plan_batches(exposure.endpoint, np.array([(0, 0, SIZE // 2), (0, SIZE // 2, SIZE // 2)]), SIZE // 2)
+        windows = reader.read(exposure.endpoint, halves, 30, Traffic())
+        next(windows)
+        reading.kill()
+        with pytest.raises(StoreError, match="reads weights over NIXL ended"):
+            next(windows)
+        exposure.revive()
+        assert read(reader, exposure.endpoint) == array.tobytes()
 
 
 def test_a_reader_that_closes_on_a_frozen_source_does_not_abort_it(tcp):
