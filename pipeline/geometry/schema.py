@@ -55,6 +55,7 @@ class Schema:
 
 
 def listed(phrases: Iterable[str], most: int = 8) -> str:
-    """Join the first few phrases for a message, and count the rest."""
+    """Join the first few phrases for a message, and count the rest. Control characters in them are escaped."""
     every = list(phrases)
-    return "; ".join(every[:most]) + (f"; and {len(every) - most} more" if len(every) > most else "")
+    shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in "; ".join(every[:most]))
+    return shown + (f"; and {len(every) - most} more" if len(every) > most else "")

@@ -1,5 +1,6 @@
 """A graph bound to its context: what a publisher and a subscriber both stand on."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -19,7 +20,8 @@ class Session:
     """Binds the stages that its role runs, and adds each to `resources`, which closes them."""
 
     def __init__(self, graph: Graph, context: Context, resources: ExitStack) -> None:
-        self.context, self._resources, self.closed = context, resources, False
+        self.context, self._resources, self._closed = context, resources, False
+        self._pid = os.getpid()
         self.history = History(context.catalog, context.workers)
         self.trace: Callable[[Report], None] = lambda report: None
         self.stages: dict[str, Any] = {}
@@ -54,12 +56,27 @@ class Session:
         """Once start-up has succeeded, `close` closes these."""
         self._resources = resources
 
+    @property
+    def forked(self) -> bool:
+        """Whether this is a forked child's copy, which has none of the threads and shares all the connections."""
+        return os.getpid() != self._pid
+
+    @property
+    def closed(self) -> bool:
+        """A forked child's copy counts as closed, so that closing it leaves the parent's resources alone."""
+        return self._closed or self.forked
+
     def check_open(self) -> None:
+        if self.forked:
+            raise ConfigError(
+                f"This {self.context.role} was opened in process {self._pid}, and cannot be used in a forked child. "
+                "Open another one here."
+            )
         if self.closed:
             raise ConfigError(f"This {self.context.role} is closed.")
 
     def refuse_calls(self) -> None:
-        self.closed = True
+        self._closed = True
 
     def close(self) -> None:
         self.refuse_calls()

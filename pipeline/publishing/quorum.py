@@ -1,5 +1,6 @@
 """Waiting until generators serve a version, for on-policy training."""
 
+import logging
 import time
 
 from refit.pipeline.contracts.announcer import GeneratorState
@@ -7,6 +8,8 @@ from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, Mi
 from refit.pipeline.geometry.schema import listed
 from refit.pipeline.graph.session import Session
 from refit.pipeline.history.entry import Entry
+
+log = logging.getLogger("refit")
 
 
 def await_generators(
@@ -38,7 +41,10 @@ def await_generators(
         except StoreError as error:  # the control plane may be restarting
             found = str(error)
         else:
-            if len(there) >= (quorum or max(len(standings), 1)):
+            silent = [state.generator for state in standings if not state.alive and state.generator not in there]
+            if len(there) >= (quorum or max(len(standings) - len(silent), 1)):
+                if silent and not quorum:
+                    log.warning("Did not wait for generators that have stopped answering: %s.", listed(silent))
                 return there
             behind = listed((_described(own, entry) for own in standings if own.generator not in there), most=32)
             found = f"{len(there)} of {len(standings)} known generators got there" + (

@@ -1,5 +1,7 @@
 """A process's presence on the control plane: its heartbeat, what it serves and what it offers to others."""
 
+import atexit
+import os
 import secrets
 import threading
 from dataclasses import replace
@@ -57,28 +59,30 @@ class Heartbeat:
         self._said: pb.AcknowledgeRequest | None = None
         self._heard: pb.AcknowledgeRequest | None = None
         trouble = f"{name} cannot report to the control plane, and will go on trying"
-        self._keeper = Refresher(connection, self._beat, heartbeat_s, trouble, self._part)
+        self._refresher = Refresher(connection, self._beat, heartbeat_s, trouble, self._part)
+        self._pid = os.getpid()
+        atexit.register(self.close)  # so that nobody waits for a process that ended without closing
 
     def register(self) -> None:
         """Be known to the server before returning. Otherwise that happens in the background."""
         self._register(self._call_s, retry=True)
 
-    def acknowledge(self, standing: GeneratorState) -> None:
+    def acknowledge(self, state: GeneratorState) -> None:
         """Never fails: a server that is away gets the latest standing when it is back."""
-        error = standing.error and standing.error[:MAX_ERROR_CHARACTERS].encode(errors="replace").decode()
+        error = state.error and state.error[:MAX_ERROR_CHARACTERS].encode(errors="replace").decode()
         self._last_error = error or self._last_error
-        if standing.pause_seconds is not None:
-            self._last_pause_s = standing.pause_seconds
+        if state.pause_seconds is not None:
+            self._last_pause_s = state.pause_seconds
         told = pb.Standing(
-            version=standing.version,
-            number=standing.number,
-            fingerprint=standing.fingerprint,
+            version=state.version,
+            number=state.number,
+            fingerprint=state.fingerprint,
             pause_seconds=self._last_pause_s,
             error=error,
             last_error=self._last_error,
         )
         self._said = pb.AcknowledgeRequest(worker=self._key, serial=next(self._serials), standing=told)
-        self._keeper.poke()
+        self._refresher.poke()
 
     def advertise(self, advert: Advert) -> None:
         """Offer `advert` in place of its slot's last. If this fails, the heartbeat goes on trying."""
@@ -99,7 +103,9 @@ class Heartbeat:
         return sorted({lease.holder for lease in leases})
 
     def close(self) -> None:
-        self._keeper.stop()
+        atexit.unregister(self.close)
+        if os.getpid() == self._pid:  # a forked child has no such thread
+            self._refresher.stop()
 
     def __enter__(self) -> Self:
         return self

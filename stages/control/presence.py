@@ -22,7 +22,7 @@ class Presence:
         self._stack = ExitStack()
         self._lock = threading.Lock()
         self._worker: Heartbeat | None = None
-        self._herald: Refresher | None = None
+        self._announcing: Refresher | None = None
         self._newest: Entry | None = None
         self._floor = self._floor_told = 0
 
@@ -40,12 +40,12 @@ class Presence:
         self._floor = below
         self._tell_soon()
 
-    def acknowledge(self, standing: GeneratorState) -> None:
+    def acknowledge(self, state: GeneratorState) -> None:
         with self._lock:
             if self._worker is None:
-                self._worker = self._control.worker(self._run, standing.generator, "generator", background=True)
+                self._worker = self._control.worker(self._run, state.generator, "generator", background=True)
                 self._stack.callback(self._worker.close)
-        self._worker.acknowledge(standing)
+        self._worker.acknowledge(state)
 
     def lease(self, number: int) -> Lease:
         return self._control.lease_version(self._run, self._name, number)
@@ -74,11 +74,11 @@ class Presence:
 
     def _tell_soon(self) -> None:
         with self._lock:
-            if self._herald is None:
+            if self._announcing is None:
                 trouble = "Cannot announce versions, so generators will find them by polling"
-                self._herald = Refresher(self._control.connection, self._tell, self._control.ttl_s, trouble)
-                self._stack.callback(self._herald.stop)
-        self._herald.poke()
+                self._announcing = Refresher(self._control.connection, self._tell, self._control.ttl_s, trouble)
+                self._stack.callback(self._announcing.stop)
+        self._announcing.poke()
 
     def _tell(self) -> None:
         """Also repeated now and then, for a server that has lost its state."""

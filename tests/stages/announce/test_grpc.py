@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import shutil
 import signal
 import subprocess
@@ -94,11 +95,48 @@ def test_of_three_generators_a_killed_and_a_frozen_one_are_named_while_the_third
         with pytest.raises(
             DeadlineError, match=r"frozen \(at v1, not answering\); killed \(at v1, not answering\)"
         ) as late:
-            publisher.wait(timeout_s=0.2)
+            publisher.wait(quorum=3, timeout_s=0.2)
         assert "healthy" not in str(late.value)
+        assert publisher.wait(timeout_s=0) == ["healthy"]  # the dead do not hold up the trainer
         others["frozen"].send_signal(signal.SIGCONT)
-        control.forget(str(tmp_path), "killed")
-        assert publisher.wait() == ["frozen", "healthy"]
+        assert publisher.wait(quorum=2) == ["frozen", "healthy"]
+
+
+def test_a_process_that_exits_without_closing_is_not_waited_for(settings, control, tmp_path):
+    code = (
+        "import sys; from refit.stages.control import Control\n"
+        "Control(sys.argv[1], ttl_s=600).worker(sys.argv[2], 'gone', 'generator')"
+    )
+    subprocess.run([sys.executable, "-c", code, control.address, tmp_path], check=True, timeout=120)
+    assert [(each.name, each.state) for each in control.status(str(tmp_path)).generators] == [("gone", "closed")]
+
+
+def test_a_generators_name_cannot_act_on_the_trainers_terminal(settings):
+    with refit.publisher(*settings) as publisher, refit.subscriber(model(), *settings, "name=\x1b[31mred"):
+        publisher.publish(VERSIONS[1])
+        with pytest.raises(DeadlineError, match=r"but not \\x1b\[31mred"):
+            publisher.wait(timeout_s=0)
+
+
+def test_a_forked_child_is_refused_by_name_and_leaves_the_parent_working(settings):
+    with refit.publisher(*settings) as publisher, refit.subscriber(model(), *settings, "name=g") as subscriber:
+        publisher.publish(VERSIONS[1])
+        follower = subscriber.follow()
+
+        def child():
+            for call in (subscriber.sync, follower.install, publisher.wait, lambda: publisher.publish(VERSIONS[2])):
+                with pytest.raises(refit.ConfigError, match="fork"):
+                    call()
+            for opened in (follower, subscriber, publisher):
+                opened.close()
+
+        forked = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+        forked.start()
+        forked.join(60)
+        assert forked.exitcode == 0
+        follower.close()
+        subscriber.sync(publisher.publish(VERSIONS[2]).version)
+        assert publisher.wait() == ["g"]
 
 
 def test_a_generator_that_closes_counts_for_its_last_version_and_is_not_waited_for_again(settings, control, tmp_path):
