@@ -23,8 +23,7 @@ DEFAULT_ADDRESS = "127.0.0.1:8001"
 def run(config: DictConfig) -> None:
     address = Address.parse(config.control.address or DEFAULT_ADDRESS)
     state = Path(config.state or f"refit-control-{address.port}.sqlite").expanduser().absolute()
-    with suppress(ValueError, OSError):  # each generator holds a socket, and the usual soft limit is 1,024
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_sockets()
     with Server(
         str(address),
         state=state,
@@ -37,11 +36,20 @@ def run(config: DictConfig) -> None:
         max_message_bytes=config.max_message_bytes,
         forget_after_s=config.forget_after_s,
     ) as server:
-        stops: list[int] = []
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda number, _: stops.append(number))
-        print(f"Serving on {server.address}, with its state in {state}", flush=True)
-        if server.metrics_address:
-            print(f"Metrics at http://{server.metrics_address}/metrics", flush=True)
-        while not stops:
-            time.sleep(0.2)
+        metrics = f"\nMetrics at http://{server.metrics_address}/metrics" if server.metrics_address else ""
+        serve_until_stopped(f"Serving on {server.address}, with its state in {state}{metrics}")
+
+
+def allow_many_sockets() -> None:
+    with suppress(ValueError, OSError):  # each generator holds a socket, and the usual soft limit is 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+def serve_until_stopped(greeting: str) -> None:
+    """Print `greeting` once SIGTERM and Ctrl-C are being caught, and return when one comes."""
+    stops: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: stops.append(number))
+    print(greeting, flush=True)
+    while not stops:
+        time.sleep(0.2)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from time import monotonic, sleep
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
@@ -34,11 +34,30 @@ _OPTIONS = [
 _KEEPALIVE = [("grpc.keepalive_time_ms", 30_000), ("grpc.http2.max_pings_without_data", 0)]
 
 
+class Peer(NamedTuple):
+    """What messages call the other end."""
+
+    name: str
+    command: str
+    key: str  # of its address
+
+
+_CONTROL_PLANE = Peer("control plane", "refit serve", "control.address")
+
+
 class Connection:
     """Connects on first use, and again by itself after a failure."""
 
-    def __init__(self, address: str, token: object, token_file: File | None, tls: bool, ca_file: File | None) -> None:
-        self.address = Address.parse(address)
+    def __init__(
+        self,
+        address: str,
+        token: object,
+        token_file: File | None,
+        tls: bool,
+        ca_file: File | None,
+        peer: Peer = _CONTROL_PLANE,
+    ) -> None:
+        self.address, self._peer = Address.parse(address, peer.key), peer
         self.answers = True  # False from a call that hangs until one that succeeds
         self._token = (token, token_file)
         self._metadata()
@@ -74,7 +93,7 @@ class Connection:
         return self._start(CONTROL, CONTROL.method(method), request, None)
 
     def explain(self, error: grpc.RpcError, timeout_s: float = 0.0) -> RefitError:
-        code, details, where = error.code(), error.details(), f"The control plane at {self.address}"
+        code, details, where = error.code(), error.details(), f"The {self._peer.name} at {self.address}"
         if code in _ERRORS:
             return _ERRORS[code](f"{where}: {details}")
         if code in (_Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED):
@@ -83,16 +102,14 @@ class Connection:
         if code == _Code.RESOURCE_EXHAUSTED:
             return ConfigError(f"{where}: {details}. Start `refit serve` with a larger max_message_bytes.")
         if code == _Code.UNIMPLEMENTED:
-            return ConfigError(
-                f"{where} does not offer this call. Check control.address; a ModelExpress server takes "
-                "announce=modelexpress."
-            )
+            hint = "; a ModelExpress server takes announce=modelexpress" if self._peer is _CONTROL_PLANE else ""
+            return ConfigError(f"{where} does not offer this call. Check {self._peer.key}{hint}.")
         if code == _Code.DEADLINE_EXCEEDED:
             return StoreError(f"{where} did not answer within {timeout_s:.3g} s.")
         if code == _Code.UNAVAILABLE:
             return StoreError(
-                f"{where} is unavailable ({details}). Check that `refit serve` runs there, and that both ends use TLS "
-                "or neither does."
+                f"{where} is unavailable ({details}). Check that `{self._peer.command}` runs there, and that both ends "
+                "use TLS or neither does."
             )
         return StoreError(f"{where} failed with {code.name}: {details}")
 
@@ -118,7 +135,7 @@ class Connection:
                     self._methods[path] = kind(path, None, GetMessageClass(method.output_type).FromString)
             return self._methods[path](request.SerializeToString(), timeout=timeout_s, metadata=self._metadata())
         except ValueError:  # how gRPC reports a closed channel
-            raise StoreError(f"The client of the control plane at {self.address} is closed.") from None
+            raise StoreError(f"The client of the {self._peer.name} at {self.address} is closed.") from None
 
     def _open(self) -> grpc.Channel:
         target = f"dns:///{self.address}"  # else a host named "unix" would be read as a scheme

@@ -1,0 +1,137 @@
+"""What our gRPC servers share: where they listen, their token and TLS, and the health and reflection services."""
+
+import asyncio
+import ssl
+import threading
+from collections.abc import Coroutine, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import grpc
+from google.protobuf import descriptor_pb2, descriptor_pool
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from refit.pipeline.errors import ConfigError
+from refit.protos import modelexpress_pb2
+from refit.stages.control.server.guard import Guard
+from refit.stages.control.server.metrics import ServerMetrics
+from refit.stages.control.services import MODELEXPRESS, Service
+from refit.stages.control.settings import Address, File, authorization, read_certificate, read_file
+
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # else a second server on the port would silently take half of the calls
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    ("grpc.keepalive_time_ms", 60_000),  # ends the watches of hosts that have vanished
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.server.max_pending_requests", 20_000),  # a whole fleet calls at once after a restart
+    ("grpc.server.max_pending_requests_hard_limit", 40_000),
+]
+
+
+class Listener:
+    """The constructor only checks the settings. `key` names the address, and `risk` is what a stranger could do."""
+
+    def __init__(
+        self,
+        address: str,
+        key: str,
+        risk: str,
+        token: str | None = None,
+        token_file: File | None = None,
+        cert_file: File | None = None,
+        key_file: File | None = None,
+        allow_anonymous: bool = False,
+    ) -> None:
+        self._address, self._risk, self._allow_anonymous = Address.parse(address, key), risk, allow_anonymous
+        self.authorization = authorization(token, token_file)
+        self.check_exposure(self._address)
+        self._credentials = _credentials(cert_file, key_file)
+
+    def check_exposure(self, address: Address) -> None:
+        if not address.is_loopback and self.authorization is None and self._allow_anonymous is not True:
+            raise ConfigError(
+                f"Refusing to listen on {address} with no token: anyone who can reach it could {self._risk}. "
+                "Set control.token_file or control.token, or say allow_anonymous=true."
+            )
+
+    def start(
+        self,
+        handlers: Sequence[grpc.GenericRpcHandler],
+        services: Sequence[Service],
+        metrics: ServerMetrics,
+        max_message_bytes: int,
+    ) -> str:
+        """Serve until `close`. Gives the address, with the port that was chosen if it was 0."""
+
+        async def start() -> str:
+            options = [*_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)]
+            guard = Guard(self.authorization, metrics)
+            self._grpc = server = grpc.aio.server(handlers=handlers, interceptors=[guard], options=options)
+            healthy = health.aio.HealthServicer()
+            health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
+            for service in services:
+                await healthy.set(service.name, health_pb2.HealthCheckResponse.SERVING)
+            names = (*(service.name for service in services), health.SERVICE_NAME, reflection.SERVICE_NAME)
+            reflection.enable_server_reflection(names, server, _wire_descriptors(services))
+            where, credentials = str(self._address), self._credentials
+            try:
+                port = server.add_secure_port(where, credentials) if credentials else server.add_insecure_port(where)
+            except RuntimeError:
+                raise ConfigError(
+                    f"Cannot listen on {where}: the port is in use, or the host is not one of this machine's addresses."
+                ) from None
+            await server.start()
+            return str(Address(self._address.host, port))
+
+        return _on_loop(start())
+
+    def close(self) -> None:
+        _on_loop(self._grpc.stop(grace=None))  # watches never end, and clients repeat whatever else was cut short
+
+
+@cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """A thread for each watcher would not scale, hence asyncio; and gRPC wants one event loop in a process."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="refit-server", daemon=True).start()
+    return loop
+
+
+def _on_loop(work: Coroutine[Any, Any, Any]) -> Any:
+    return asyncio.run_coroutine_threadsafe(work, event_loop()).result(timeout=60)
+
+
+def _credentials(cert_file: File | None, key_file: File | None) -> grpc.ServerCredentials | None:
+    if cert_file is None and key_file is None:
+        return None
+    if cert_file is None or key_file is None:
+        raise ConfigError("TLS needs both cert_file and key_file.")
+    certificate, key = read_certificate(cert_file, "cert_file"), read_file(key_file, "key_file")
+    try:
+        paths = (Path(cert_file).expanduser(), Path(key_file).expanduser())
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*paths, password="")
+    except ssl.SSLError:
+        raise ConfigError(f"key_file: {key_file} is not the unencrypted PEM key of {cert_file}.") from None
+    return grpc.ssl_server_credentials([(key, certificate)])
+
+
+def _wire_descriptors(services: Sequence[Service]) -> descriptor_pool.DescriptorPool:
+    """For reflection: a pool of our own, in which ModelExpress's service can have its real name."""
+    pool = descriptor_pool.DescriptorPool()
+    ours, theirs = modelexpress_pb2.DESCRIPTOR.package, MODELEXPRESS.name.rpartition(".")[0]
+    for source in (
+        *(service.descriptor.file for service in services),
+        health_pb2.DESCRIPTOR,
+        reflection_pb2.DESCRIPTOR,
+    ):
+        file = descriptor_pb2.FileDescriptorProto.FromString(source.serialized_pb)
+        file.package = file.package.replace(ours, theirs)
+        for field in (field for message in file.message_type for field in message.field if field.type_name):
+            field.type_name = field.type_name.replace(ours, theirs)
+        for method in (method for service in file.service for method in service.method):
+            method.input_type = method.input_type.replace(ours, theirs)
+            method.output_type = method.output_type.replace(ours, theirs)
+        pool.Add(file)
+    return pool
