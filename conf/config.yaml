@@ -11,6 +11,7 @@ defaults:
   - optional refit_installed: stores  # the stores that other installed packages register
   - store: default
   - control: default
+  - relay: default
   - launcher: local
   # What a subscriber can read without being told, whatever its own graph.
   - encode@decoders.planes: planes
@@ -34,6 +35,8 @@ workers: null             # threads for kernels; by default the cores, up to 8; 
 chunk_bytes: 16777216
 memory_bytes: 4294967296  # for one version in flight; the rest goes to spill_dir
 spill_dir: null           # by default the system's temporary folder
+cache_dir: null           # a local folder through which a host's generator processes share each download
+cache_bytes: 17179869184  # the most that it, or a relay, keeps
 trace: null               # a JSON file for Perfetto, to which every publish and install is added
 
 retention:

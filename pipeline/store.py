@@ -1,13 +1,14 @@
 """The contract of a store: immutable objects under one URI."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from refit.pipeline.errors import IntegrityError
+from refit.pipeline.errors import FormatError, IntegrityError
 
+T = TypeVar("T")
 Buffer: TypeAlias = bytes | bytearray | memoryview | np.ndarray  # arrays are flat, contiguous and uint8
 
 
@@ -53,6 +54,32 @@ class Store(Protocol):
         """Clear what killed `put` calls left behind (temporary files, open multipart uploads); returns their count."""
 
     def close(self) -> None: ...
+
+
+class SharedReads:
+    """The base of a store whose reads pass through a cache or a relay, either of which may give wrong bytes."""
+
+    def doubt(self) -> None:
+        """Say that something which was read failed a check. For a while, reads then go to the store itself."""
+        raise NotImplementedError
+
+    def stamp(self, wait_s: float = 0) -> str | None:
+        """A relay's answer to "anything new?": text that changes when the history does. None if no relay answers.
+
+        Waits up to `wait_s` for it to differ from the last answer.
+        """
+        raise NotImplementedError
+
+
+def checked_read(store: Store, read: Callable[[], T]) -> T:
+    """Call `read`, which checks what it gets from `store`. Damage is believed only if the store itself gave it."""
+    try:
+        return read()
+    except (IntegrityError, FormatError):
+        if not isinstance(store, SharedReads):
+            raise
+        store.doubt()
+    return read()
 
 
 def size_of(*parts: Buffer) -> int:

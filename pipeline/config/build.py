@@ -52,9 +52,17 @@ def open_store(config: DictConfig, uri: str | None = None) -> "Store":
 
 
 def open_session(
-    config: DictConfig, role: str, graph: "Graph", group: Any = None, progress: "Progress | None" = None
+    config: DictConfig,
+    role: str,
+    graph: "Graph",
+    group: Any = None,
+    progress: "Progress | None" = None,
+    shares_reads: bool = False,
 ) -> "Session":
-    """Connects to nothing that a stage does not connect to, and closes what it opened if it fails."""
+    """Connects to nothing that a stage does not connect to, and closes what it opened if it fails.
+
+    Only with `shares_reads` are a cache and a relay used: whoever writes, checks or cleans must see the store itself.
+    """
     from refit.pipeline.config.settings import open_context
     from refit.pipeline.graph.session import Session
     from refit.pipeline.runtime.timeline import Timeline
@@ -68,6 +76,8 @@ def open_session(
             resources.callback(control.close)
         if resolved(config, "uri") is not None or needs_uri(config, graph):
             store = open_store(config)
+            if shares_reads and any(resolved(config, key) is not None for key in ("relay.address", "relay.cache_dir")):
+                store = instantiate(config.relay, _partial_=True)(store)  # neither has connected, if this fails
             resources.callback(store.close)
         context = open_context(
             role, settings, store, control, [*known, *graph.stages.values()], group, progress, resources
@@ -119,7 +129,7 @@ def open_subscriber(
     from refit.pipeline.subscribing.subscriber import Subscriber
 
     with ExitStack() as failing:
-        session = open_session(config, "subscriber", _graph(config, graph), group, progress)
+        session = open_session(config, "subscriber", _graph(config, graph), group, progress, shares_reads=True)
         failing.callback(session.close)
         subscriber = Subscriber(target, session)
         failing.pop_all()

@@ -1,6 +1,10 @@
 """Reading a history: entries, the manifests and layouts behind them, and snapshots."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import NamedTuple
 
 from refit.pipeline.errors import IntegrityError, MissingError
 from refit.pipeline.geometry.layout import Layout
@@ -17,20 +21,59 @@ from refit.pipeline.history.manifest import (
     unpack_layout,
 )
 from refit.pipeline.memory.digest import fingerprint
-from refit.pipeline.runtime.pools import ThreadPools
-from refit.pipeline.store import Store, check_key
+from refit.pipeline.runtime.pools import IO_THREADS, ThreadPools
+from refit.pipeline.store import SharedReads, Store, check_key, checked_read
 
 _LAYOUTS = 4  # that stay parsed
+_TRUSTED_S = 60  # for so long, a relay's word that nothing is new stands in for a look at the log
+
+
+class Briefing(NamedTuple):
+    """What an engine's leader rank has learned from the store, so that its other ranks need not ask again."""
+
+    head: Entry | None
+    floor: int
+    resets: int
+    manifest: tuple[Ref, bytes] | None
 
 
 class History:
+    """The versions under one uri, as a reader sees them. Everything that it gives has been checked."""
+
     def __init__(self, catalog: Store, workers: ThreadPools) -> None:
-        self.catalog, self.workers, self.log = catalog, workers, Log(catalog)
+        self.catalog, self.workers, self.log = catalog, workers, Log(catalog, workers)
         self.uri = catalog.uri
         self._layouts: dict[str, Layout] = {}
+        self._ahead: tuple[Ref, bytes] | None = None  # the newest entry's manifest, until it is asked for
+        self._stamp: str | None = None  # what a relay said before the last poll of the store
+        self._polled_at = 0.0
+        self._leader_resets = 0
 
     def newest(self) -> Entry | None:
-        return self.log.newest()
+        return self.log.newest(self._fetch_manifest)
+
+    def poll(self) -> Entry | None:
+        """`newest` for a loop that waits: it costs less while nothing is new, and may be a moment late."""
+        stamp = self.catalog.stamp() if isinstance(self.catalog, SharedReads) else None
+        head, now = self.log.head, time.monotonic()
+        if head and stamp and stamp == self._stamp and now - self._polled_at < _TRUSTED_S:
+            return head
+        newest = self.log.newest(self._fetch_manifest, idle=stamp is None) if head else self.newest()
+        self._stamp, self._polled_at = stamp, now
+        return newest
+
+    def _fetch_manifest(self, entry: Entry) -> None:
+        with suppress(MissingError, IntegrityError):  # whoever needs it will find out
+            self._ahead = entry.manifest, self.read(entry.manifest)
+
+    def briefing(self) -> Briefing:
+        return Briefing(self.log.head, self.log.floor, self.log.resets, self._ahead)
+
+    def accept(self, briefing: Briefing) -> None:
+        if briefing.resets != self._leader_resets:
+            self.log.forget()
+        self.log.adopt(briefing.head, briefing.floor)
+        self._ahead, self._leader_resets = briefing.manifest, briefing.resets
 
     def entry(self, number: int) -> Entry:
         return self.log.entry(number)
@@ -43,15 +86,16 @@ class History:
         yield newest
         yield from self.between(newest.number - 1, above)
 
-    def between(self, top: int, above: int) -> Iterator[Entry]:
-        """The sound entries from number `top` down to just over `above`."""
+    def between(self, top: int, above: int, named: str | None = None) -> Iterator[Entry]:
+        """The sound entries from number `top` down to just over `above`, less those known not to be `named` so."""
         rest: Sequence[int] = range(top, max(above, self.log.floor - 1), -1)
         batch = 1
         while rest:
-            found = list(filter(None, self.workers.map_io(self._entry_if_sound, rest[:batch])))
+            numbers, rest, batch = rest[:batch], rest[batch:], min(batch * 8, IO_THREADS)
+            numbers = [number for number in numbers if named is None or self.log.may_be_named(number, named)]
+            found = list(filter(None, self.workers.map_io(self._entry_if_sound, numbers, IO_THREADS)))
             yield from found
-            rest, batch = rest[batch:], min(batch * 4, 64)
-            if not found and rest and isinstance(rest, range):  # a gap may be of any width
+            if numbers and not found and rest and isinstance(rest, range):  # a gap may be of any width
                 rest = [number for number in reversed(self.log.numbers(keys.LOG)) if number in rest]
 
     def _entry_if_sound(self, number: int) -> Entry | None:
@@ -62,8 +106,10 @@ class History:
 
     def find(self, version: str, newest: Entry | None = None, above: int = -1) -> Entry | None:
         """The latest entry of that name, among those numbered over `above`."""
-        counter = keys.counter_in(version)
-        for entry in self.entries(newest, above):
+        counter, newest = keys.counter_in(version), newest or self.newest()
+        if newest is None or newest.number <= above:
+            return None
+        for entry in chain([newest], self.between(newest.number - 1, above, version)):
             if entry.version == version:
                 return entry
             if counter is not None and entry.counter < counter:  # no earlier entry can have that name
@@ -82,6 +128,9 @@ class History:
         return None
 
     def version(self, entry: Entry) -> Version:
+        return checked_read(self.catalog, lambda: self._version(entry))
+
+    def _version(self, entry: Entry) -> Version:
         where, manifest = f"{self.uri}/{entry.manifest.key}", self.manifest(entry)
         layout = self._layouts.get(manifest.layout.hash)
         if layout is None:
@@ -103,10 +152,17 @@ class History:
             raise IntegrityError(
                 f"{wanted.key!r} is said to have {wanted.size:,} bytes; the limit is {MAX_DOCUMENT_BYTES:,}."
             )
-        data = self.catalog.get(check_key(wanted.key), wanted.size)
-        if ref(wanted.key, data) != wanted:
-            raise IntegrityError(f"{self.uri}/{wanted.key} is damaged or cut off: it does not match its hash.")
-        return data
+        if (ahead := self._ahead) and ahead[0] == wanted:
+            self._ahead = None
+            return ahead[1]
+
+        def read() -> bytes:
+            data = self.catalog.get(check_key(wanted.key), wanted.size)
+            if ref(wanted.key, data) != wanted:
+                raise IntegrityError(f"{self.uri}/{wanted.key} is damaged or cut off: it does not match its hash.")
+            return data
+
+        return checked_read(self.catalog, read)
 
     def sound(self, wanted: Ref, store: Store | None = None, key: str | None = None) -> bool:
         """Whether an object, or its copy at `key` in `store`, is there and as it was written."""

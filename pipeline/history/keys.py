@@ -38,6 +38,12 @@ def counter_in(version: str) -> int | None:
     return int(version[1:]) if re.fullmatch(r"v[0-9]{1,15}", version) else None
 
 
+def comes_after(version: str, other: str) -> bool:
+    """Whether the names differ only in their numbers, and are in rising order, as `step-9` and `step-10` are."""
+    parts, others = (re.split(r"([0-9]+)", name) for name in (version, other))
+    return parts[::2] == others[::2] and list(map(int, parts[1::2])) > list(map(int, others[1::2]))
+
+
 def is_name(name: str) -> bool:
     """Whether a version may be called so. Some formats make the name a folder."""
     return name.isprintable() and 0 < len(name.encode()) <= 200 and name[0] not in "._" and not set(name) & set("/\\")

@@ -5,9 +5,13 @@ read, the floor is still not above it: a stale publisher may be able to create a
 """
 
 import contextlib
+import operator
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
 
 import msgspec
 
@@ -15,65 +19,117 @@ from refit.pipeline.errors import ConflictError, IntegrityError, MissingError, S
 from refit.pipeline.history import keys
 from refit.pipeline.history.entry import FORMAT, Entry
 from refit.pipeline.history.manifest import check_entry, parse
-from refit.pipeline.store import Store
+from refit.pipeline.history.search import last_number
+from refit.pipeline.runtime.pools import IO_THREADS, ThreadPools
+from refit.pipeline.store import Store, checked_read
 
 MAX_ENTRY_BYTES = 1 << 14
 _CACHED = 256
 _TRIES = 8  # at finding the newest entry while clean-up moves the floor
-_PROBES = 8  # further behind than this, a listing is quicker
-# Probing cannot see past a lost entry, or that the history was replaced. A longer log is listed less often.
-_RELIST_S, _RELIST_S_AN_ENTRY = 10, 0.01
+_PAGE = 1000  # the keys that one request lists; of a longer log, no more are listed
+_RECHECK_S = 15  # how often a log that seems to stand still is searched for entries beyond a lost one
+
+Probed = dict[int, Entry | IntegrityError]  # the entries that exist, or what is wrong with them
 
 
 class Log:
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    """Reads and appends entries, and remembers those that it has read. Requests run in parallel on `pools`."""
+
+    def __init__(self, store: Store, pools: ThreadPools | None = None) -> None:
+        self.store, self._pools = store, pools or ThreadPools(0, 1)
         self.floor = 0
-        self._head: Entry | None = None
-        self._listed_at: float | None = None  # None until the next listing, which alone can then be believed
-        self._relist_s: float = _RELIST_S
+        self.head: Entry | None = None  # the newest entry at the last look; None if only a new search can tell
+        self.resets = 0  # how often all that was read has been forgotten
+        self._moved_at = 0.0  # when the head last moved, or was last searched for
         self._cache: OrderedDict[int, Entry] = OrderedDict()
+        self._names: dict[int, str] = {}  # of every entry read, so that a search by name reads none twice
         self._asking = threading.RLock()  # held across calls to the store
         self._lock = threading.Lock()  # of the cache and the floor, and never held that long
 
-    def newest(self) -> Entry | None:
-        """Ask the store. While the history moves steadily this takes the same few calls, however long it is."""
+    def newest(self, meanwhile: Callable[[Entry], object] | None = None, idle: bool = False) -> Entry | None:
+        """Ask the store. One round of requests finds the next entry, and a second checks it against the floor.
+
+        `meanwhile` is called with a new entry during the second. An `idle` look skips that round if nothing is new.
+        """
         with self._asking:
             for _ in range(_TRIES):
-                head = self._probe()
-                if head is None:
-                    try:
-                        head = self._list()
-                    except MissingError:  # clean-up overtook the listing
-                        continue
-                if self.floor <= self.refresh_floor() <= (head.number if head else 0):  # a floor never sinks
-                    self._head = head
+                known, floor = self.head, self.floor
+                due = time.monotonic() - self._moved_at > _RECHECK_S
+                try:
+                    head = (known and self._advance(known, due, idle)) or self._search()
+                except MissingError:  # clean-up overtook the search
+                    self.head = None
+                    continue
+                if idle and head and head == known and not due:
                     return head
-                self._head = None
+                tasks: list[Callable[[], object]] = [self.refresh_floor]
+                tasks += [partial(meanwhile, head)] if meanwhile and head and head != known else []
+                self._pools.map_io(operator.call, tasks)
+                if floor <= self.floor <= (head.number if head else 0):  # a floor never sinks
+                    self.head = head
+                    if due or head != known:
+                        self._moved_at = time.monotonic()
+                    return head
+                self.head = None
             raise IntegrityError(f"The log of {self.store.uri} has no entry at or above its floor, {self.floor}.")
 
-    def _probe(self) -> Entry | None:
-        """The newest entry, found by trying the next numbers; None if only a listing can tell."""
-        head, listed_at = self._head, self._listed_at
-        if head is None or listed_at is None:
+    def _advance(self, known: Entry, due: bool, idle: bool) -> Entry | None:
+        """The newest entry, if `known` is still in the log: it may have been cleaned up, or the history replaced."""
+        ahead = 1 if idle else 2
+        found = self.probe(keys.LOG, range(known.number, known.number + ahead + 1))
+        still = found.get(known.number)
+        if still is None or (isinstance(still, Entry) and still != known):
             return None
-        for _ in range(_PROBES):
-            try:
-                head = self._read(head.number + 1)
-            except MissingError:
-                if head is not self._head:
-                    self._listed_at = listed_at = time.monotonic()
-                return head if time.monotonic() - listed_at < self._relist_s else None
-            except IntegrityError:  # a later entry may be sound
-                return None
-        return None
+        found[known.number], last = known, max(found)
+        return self._last(found, search=last == known.number + ahead or (due and last == known.number))
 
-    def _list(self) -> Entry | None:
-        self.forget()  # the history may have been deleted and begun again
-        numbers = self.numbers(keys.LOG)
-        head = self._read(numbers[-1]) if numbers else None
-        self._listed_at, self._relist_s = time.monotonic(), max(_RELIST_S, len(numbers) * _RELIST_S_AN_ENTRY)
-        return head
+    def _search(self) -> Entry | None:
+        self.forget()
+        listed = list(islice(self.store.list(keys.LOG), _PAGE))
+        numbers = [number for item in listed if (number := keys.number_in(keys.LOG, item.key)) is not None]
+        if not numbers:
+            return None
+        if len(listed) < _PAGE:
+            return self._read(max(numbers))
+        return self._read(last_number(max(numbers), partial(self.probe, keys.LOG)))
+
+    def _last(self, found: Probed, search: bool) -> Entry:
+        """The highest entry in `found`, or with `search` the highest from there on."""
+
+        def existing(numbers: Sequence[int]) -> Probed:
+            found.update(more := self.probe(keys.LOG, numbers))
+            return more
+
+        last = found[last_number(max(found), existing) if search else max(found)]
+        if isinstance(last, IntegrityError):
+            raise last
+        return self._remember(last)
+
+    def probe(self, folder: str, numbers: Sequence[int]) -> Probed:
+        """Try to read all these at once."""
+
+        def attempt(number: int) -> Entry | IntegrityError | None:
+            try:
+                return self.read(folder, number)
+            except MissingError:
+                return None
+            except IntegrityError as error:
+                return error
+
+        outcomes = self._pools.map_io(attempt, numbers, IO_THREADS)
+        return {number: outcome for number, outcome in zip(numbers, outcomes, strict=True) if outcome}
+
+    def read_ahead(self, numbers: Sequence[int]) -> None:
+        """Read at once the entries that `entry` is about to be asked for. It is `entry` that reports any damage."""
+        for found in self.probe(keys.LOG, [number for number in numbers if not self.has_read(number)]).values():
+            if isinstance(found, Entry):
+                self._remember(found)
+
+    def has_read(self, number: int) -> bool:
+        return number in self._cache
+
+    def may_be_named(self, number: int, version: str) -> bool:
+        return self._names.get(number, version) == version
 
     def numbers(self, folder: str) -> list[int]:
         found = (keys.number_in(folder, listed.key) for listed in self.store.list(folder))
@@ -102,17 +158,22 @@ class Log:
     def read(self, folder: str, number: int) -> Entry:
         key = keys.numbered(folder, number)
         where = f"{self.store.uri}/{key}"
-        entry = check_entry(parse(self.store.get(key, MAX_ENTRY_BYTES), Entry, where), where)
-        if entry.number != number:
-            raise IntegrityError(f"{where} is damaged: it says that it is entry {entry.number}.")
-        return entry
+
+        def read() -> Entry:
+            entry = check_entry(parse(self.store.get(key, MAX_ENTRY_BYTES), Entry, where), where)
+            if entry.number != number:
+                raise IntegrityError(f"{where} is damaged: it says that it is entry {entry.number}.")
+            return entry
+
+        return checked_read(self.store, read)
 
     def _read(self, number: int) -> Entry:
         return self._remember(self.read(keys.LOG, number))
 
     def _remember(self, entry: Entry) -> Entry:
         with self._lock:
-            self._cache[entry.number] = entry
+            self._cache[entry.number], self._names[entry.number] = entry, entry.version
+            self._cache.move_to_end(entry.number)
             while len(self._cache) > _CACHED:
                 self._cache.popitem(last=False)
         return entry
@@ -121,7 +182,14 @@ class Log:
         """Read entries anew, the newest too, as after damage that may have been repaired."""
         with self._lock:
             self._cache.clear()
-            self._listed_at = None
+            self._names.clear()
+            self.head, self.resets = None, self.resets + 1
+
+    def adopt(self, head: Entry | None, floor: int) -> None:
+        """Take what another reader has just found, in place of asking the store."""
+        self.floor = floor
+        if head:
+            self._remember(head)
 
     def check_parent(self, entry: Entry) -> None:
         """Nobody could read a delta on an entry that has gone. Below the floor, `append` has the last word."""
@@ -159,7 +227,7 @@ class Log:
                 f"{entry.version} was not published. Stop one of the two; this one would continue from the newest."
             ) from None
         with self._asking:
-            self._head, self._listed_at = self._remember(entry), time.monotonic()
+            self.head, self._moved_at = self._remember(entry), time.monotonic()
 
     def raise_floor(self, number: int) -> None:
         self.store.put(keys.numbered(keys.FLOORS, number), [msgspec.json.encode({"format": FORMAT})])

@@ -63,6 +63,14 @@ class Part(msgspec.Struct, frozen=True):
             raise IntegrityError("its table of records points outside its objects")
         return table
 
+    def spans(self) -> dict[str, tuple[int, int]]:
+        """For each object that has records, where the first starts and the last ends."""
+        table, spans = self.records(), {}
+        for number, key in enumerate(self.objects):
+            if len(used := table[(table["object"] == number) & (table["size"] > 0)]):
+                spans[key] = int(used["offset"].min()), int((used["offset"] + used["size"]).max())
+        return spans
+
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT

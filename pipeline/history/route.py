@@ -1,16 +1,19 @@
 """Which stored versions take some weights to a target, at the least cost. Each tensor is known by its digest."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from refit.pipeline.errors import IntegrityError, MissingError, NoRouteError
+from refit.pipeline.errors import FormatError, IntegrityError, MissingError, NoRouteError
+from refit.pipeline.history import keys
 from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
+from refit.pipeline.history.log import Probed
 from refit.pipeline.history.manifest import Version
 from refit.pipeline.memory.digest import fingerprint
+from refit.pipeline.runtime.pools import IO_THREADS
 
 HOPS_IN_A_WHOLE = 64  # however small, a delta costs requests: so many count as much as a whole version
 
@@ -53,10 +56,16 @@ class Router:
         self._history, self._target, self._live, self._held = history, target, live, held
         self._avoid, self._needs_base = avoid, needs_base
         self._wanted = wanted
-        self._snapshots: Collection[int] | None = None
-        self._versions = {target.entry.number: target}  # manifests read so far
+        self._fingerprint = None if live is None else fingerprint(target.layout.schema, live)
+        self._snapshots: Probed = {}
+        self._probed: set[int] = set()  # the numbers that were looked for among the snapshots
+        self._versions = {source_of(target.entry): target}  # those read so far
         self._based = False  # whether any delta so far is decoded from the old values
-        self.wire_bytes = 0
+
+    @property
+    def wire_bytes(self) -> int:
+        """The size of the manifests that were read, the target's aside."""
+        return sum(version.entry.manifest.size for version in self._versions.values() if version is not self._target)
 
     def stretches(self) -> list[Stretch]:
         """Walk back from the target until every wanted tensor is recognised, or a whole version is the better start."""
@@ -92,7 +101,7 @@ class Router:
                 f"{self._target.entry.version} cannot be rebuilt from {self._history.uri}: entry {number} is damaged, "
                 "or was removed by clean-up, and there is no later snapshot."
             )
-        start = self._version(whole[0]) if whole[0] == self._entry(whole[0].number) else self._read(whole[0])
+        start = self._version(whole[0])
         rest = Stretch([start, *whole[1]], self._wanted if best is None else self._wanted & ~best.tensors)
         return [rest] if best is None else [best, rest]
 
@@ -115,9 +124,7 @@ class Router:
         return self._wanted & (self._live == self._version(entry).digests)
 
     def _is_live(self, entry: Entry | None) -> bool:
-        if entry is None or self._live is None:
-            return False
-        return entry.fingerprint == fingerprint(self._target.layout.schema, self._live)
+        return entry is not None and entry.fingerprint == self._fingerprint
 
     def _is_near(self, entry: Entry | None) -> bool:
         """Whether the live weights are that version, or were and have drifted."""
@@ -142,31 +149,67 @@ class Router:
             return self._held.entry if self._held and self._held.entry.number == number else None
         if number < 0 or f"entry {number}" in self._avoid:
             return None
+        if not self._history.log.has_read(number):
+            self._history.log.read_ahead(self._window(number))
         with blaming(f"entry {number}"):
             return self._history.entry(number)
 
+    def _window(self, top: int) -> range:
+        """The entries from `top` down that are worth reading together, so that a long walk takes few round trips."""
+        held = self._held.entry.number if self._held and self._held.entry.number <= top else 0
+        return range(top, max(top - IO_THREADS + 1, self._history.log.floor, held) - 1, -1)
+
+    def _likely_walk(self, top: int) -> Iterator[Entry]:
+        """The entries from `top` down, as far as they have been read and the live weights or a whole one may lie."""
+        for number in range(top, top - IO_THREADS, -1):
+            entry = self._entry(number) if number == top or self._history.log.has_read(number) else None
+            if entry is None or (number < top and self._is_near(entry)):
+                return
+            yield entry
+            if entry.parent is None:
+                return
+
     def _snapshot(self, number: int) -> Entry | None:
-        if self._snapshots is None:
-            self._snapshots = set(self._history.snapshots())
-        if number not in self._snapshots or f"snapshot {number}" in self._avoid:
+        if number not in self._probed:
+            numbers = {number, *(entry.number for entry in self._likely_walk(number))} - self._probed
+            self._snapshots |= self._history.log.probe(keys.SNAPSHOTS, [own for own in numbers if own >= 0])
+            self._probed |= numbers
+        if (entry := self._snapshots.get(number)) is None or f"snapshot {number}" in self._avoid:
             return None
         logged = self._entry(number)
         with blaming(f"snapshot {number}"):
-            entry = self._history.snapshot(number)
+            if isinstance(entry, IntegrityError):
+                raise entry
             if entry.parent is not None or (logged and entry.fingerprint != logged.fingerprint):
                 raise IntegrityError(f"Snapshot {number} of {self._history.uri} is no whole copy of that entry.")
         return None if source_of(entry) in self._avoid else entry
 
     def _version(self, entry: Entry) -> Version:
-        if entry.number not in self._versions:
-            self._versions[entry.number] = self._read(entry)
-        return self._versions[entry.number]
+        if source_of(entry) not in self._versions:
+            if len(likely := self._likely_manifests(entry)) > 1:
+                self._history.workers.map_io(self._read_if_sound, likely, IO_THREADS)
+            if source_of(entry) not in self._versions:
+                self._read(entry)
+        return self._versions[source_of(entry)]
 
-    def _read(self, entry: Entry) -> Version:
+    def _likely_manifests(self, first: Entry) -> list[Entry]:
+        """`first`, and the others that the walk will need if it goes on to the next snapshot."""
+        likely = [first]
+        for entry in self._likely_walk(first.number) if first.parent is not None else ():
+            likely += [entry] if entry != first else []
+            if isinstance(snapshot := self._snapshots.get(entry.number), Entry):
+                likely.append(snapshot)
+                break
+        return [own for own in likely if source_of(own) not in self._versions and source_of(own) not in self._avoid]
+
+    def _read_if_sound(self, entry: Entry) -> None:
+        with suppress(MissingError, IntegrityError, FormatError):  # it matters only if the walk gets there
+            self._read(entry)
+
+    def _read(self, entry: Entry) -> None:
         with blaming(source_of(entry)):
             version = self._history.version(entry)
             schema, expected = version.layout.schema, self._target.layout.schema
             if schema is not expected and (found := schema.differences(expected)):
                 raise IntegrityError(f"{entry.version} in {self._history.uri} is of another model: {found[0]}.")
-        self.wire_bytes += entry.manifest.size
-        return version
+        self._versions[source_of(entry)] = version

@@ -18,6 +18,7 @@ from refit.pipeline.history.manifest import Version
 from refit.pipeline.memory.rank_memory import RankMemory
 from refit.pipeline.patching.seed import seed_feed
 from refit.pipeline.runtime.metrics import Metrics
+from refit.pipeline.store import SharedReads
 
 log = logging.getLogger("refit")
 
@@ -103,7 +104,7 @@ class PatchBuilder:
         if not request.wanted.any():
             return Prepared(request, Route(), Patch([], np.zeros_like(tiles), 0), 0, request.wire_bytes)
         try:
-            for route in self._routes(request):
+            for route in self._routes_past_caches(request):
                 try:
                     prepared = self._follow(route, request, tiles)
                 except ROUTE_ERRORS as error:
@@ -116,6 +117,20 @@ class PatchBuilder:
             raise _summary(request.failures, target)
         finally:
             request.failures.clear()  # their tracebacks hold the request, and so its buffers
+
+    def _routes_past_caches(self, request: Request) -> Iterator[Route]:
+        """Damage may be a cache's or a relay's. So at the first, the search begins again, at the store itself."""
+
+        def doubt() -> bool:
+            if isinstance(store := self._context.store, SharedReads):
+                store.doubt()
+            return isinstance(store, SharedReads)
+
+        for route in self._routes(request):
+            yield route
+            if isinstance(request.failures[-1], IntegrityError) and self._context.group.agree("stage", doubt, any):
+                yield from self._routes(request)
+                return
 
     def _routes(self, request: Request) -> Iterator[Route]:
         """If the stage raises on this rank, it has no more routes, so the other ranks are told to stop as well."""

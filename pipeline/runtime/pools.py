@@ -13,7 +13,7 @@ from refit.pipeline.errors import DeadlineError
 
 T = TypeVar("T")
 U = TypeVar("U")
-_IO_THREADS = 16
+IO_THREADS = 64  # started only as they are needed
 
 
 def default_count() -> int:
@@ -27,14 +27,15 @@ class ThreadPools:
     def __init__(self, count: int, timeout_s: float) -> None:
         self.count, self.timeout_s = count, timeout_s
         self._cpu = ThreadPoolExecutor(count, "refit-cpu") if count else None
-        self._io = ThreadPoolExecutor(_IO_THREADS, "refit-io") if count else None
+        self._io = ThreadPoolExecutor(IO_THREADS, "refit-io") if count else None
 
     def map(self, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
         """Compute on `count` threads, the caller's among them."""
         return self._spread(self._cpu, self.count, function, items)
 
-    def map_io(self, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
-        return self._spread(self._io, _IO_THREADS, function, items)
+    def map_io(self, function: Callable[[T], U], items: Sequence[T], width: int = 16) -> list[U]:
+        """Wait on a store with `width` threads. Small requests, whose cost is their latency, can take `IO_THREADS`."""
+        return self._spread(self._io, width, function, items)
 
     def start(self, function: Callable[..., U], *args: Any) -> Future[U]:
         return submit(self._cpu, function, *args)

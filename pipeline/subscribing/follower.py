@@ -79,7 +79,7 @@ class Follower:
             raise ConfigError("A follower's thread does not survive a fork. Open the subscriber in the child process.")
         self._release()  # an interrupt may have ended the last call before it could
         deadline, report, bounded = time.monotonic() + self._timeout_s, None, self._max_lag is not None
-        newest = self._visits.leader("follow", self._newest_now, patience=2) if bounded else None
+        newest = self._visits.leader("follow", self._history.newest, patience=2) if bounded else None
 
         def behind() -> bool:
             return newest is not None and not self._within_lag(newest, installed=report is not None)
@@ -110,14 +110,6 @@ class Follower:
         self.close()
 
     # The host's thread.
-
-    def _newest_now(self) -> Entry | None:
-        """The log is polled by its next number, which would not show a history that has been begun again."""
-        newest = self._history.newest()
-        if newest and not self._in_history(newest):
-            self._history.log.forget()
-            return self._history.newest()
-        return newest
 
     def _in_history(self, entry: Entry) -> bool:
         try:
@@ -215,7 +207,7 @@ class Follower:
                 return _Order.STOP
         if not free:
             return _Order.REST
-        newest = self._history.newest()
+        newest = self._history.poll()
         with self._lock:
             if self._parked():
                 return _Order.REST

@@ -14,6 +14,7 @@ from refit.pipeline.graph.session import Session
 from refit.pipeline.history import keys
 from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.manifest import Version
+from refit.pipeline.history.names import NameSearch
 from refit.pipeline.patching.builder import PatchBuilder, Prepared
 from refit.pipeline.runtime.metrics import Metrics
 from refit.pipeline.runtime.report import CheckReport, InstallReport
@@ -166,8 +167,6 @@ class Subscriber:
 
     def _read(self, entry: Entry, metrics: Metrics) -> Version:
         with metrics.timing("index"):
-            if self._group.rank:
-                self._history.log.refresh_floor()
             return self._history.version(entry)
 
     # Choosing a version. The leader looks, and tells the other ranks.
@@ -176,7 +175,10 @@ class Subscriber:
         return None if version is None else keys.version_name(version, self._context.store.uri)
 
     def _on_leader(self, look: Callable[[], T]) -> T:
-        return self._group.leader("stage", look, patience=2)
+        found, briefing = self._group.leader("stage", lambda: (look(), self._history.briefing()), patience=2)
+        if self._group.rank:
+            self._history.accept(briefing)
+        return found
 
     def _pick_and_stage(self, name: str | None) -> Update | None:
         entry, deadline = self._on_leader(lambda: self._pick(name)), time.monotonic() + self._context.timeout_s
@@ -203,11 +205,10 @@ class Subscriber:
         """The newest entry, if there is one; or the one named, once it is there."""
         if name is None:
             return self._history.newest()
-        searched, newest = -1, None
+        search, newest = NameSearch(self._history, name, self._context.timeout_s), None
         for newest in self._polling(self._context.timeout_s):
-            if found := self._history.find(name, newest, searched):
+            if found := search.look(newest):
                 return found
-            searched = newest.number if newest else -1
             if oldest := self._history.outlived_by(name):
                 raise MissingError(f"{name} is no longer in {self._history.uri}: the oldest kept is {oldest.version}.")
         raise DeadlineError(
@@ -217,9 +218,10 @@ class Subscriber:
 
     def _polling(self, seconds: float) -> Iterator[Entry | None]:
         """The newest entry: now, and again whenever there may be another."""
-        deadline = time.monotonic() + seconds
+        deadline, look = time.monotonic() + seconds, self._history.newest
         while True:
-            yield (newest := self._history.newest())
+            yield (newest := look())
+            look = self._history.poll
             if (left := deadline - time.monotonic()) <= 0 or self._session.closed:
                 return
             self._session.announcer.wait(newest.number if newest else -1, min(left, 1))

@@ -208,7 +208,7 @@ class DirectoryStore:
     def _files(self, prefix: str) -> Iterator[Listed]:
         pending = [check_key(prefix.removesuffix("/")).split("/") if prefix else []]
         while pending:
-            names, found = pending.pop(), []
+            names = pending.pop()
             with (
                 self._errors("list", "/".join(names)),
                 suppress(FileNotFoundError, NotADirectoryError),
@@ -221,8 +221,7 @@ class DirectoryStore:
                     elif entry.is_file(follow_symlinks=False):
                         with suppress(FileNotFoundError):
                             status = entry.stat(follow_symlinks=False)
-                            found.append(Listed("/".join([*names, entry.name]), status.st_size, status.st_mtime))
-            yield from found
+                            yield Listed("/".join([*names, entry.name]), status.st_size, status.st_mtime)
 
     @contextmanager
     def _errors(self, verb: str, key: str) -> Iterator[None]:
@@ -234,6 +233,8 @@ class DirectoryStore:
                     f"{self._where(key)} is, or lies below, a symbolic link. A store follows none, because it could "
                     "lead out of the folder: put the file itself there."
                 ) from None
+            if error.errno == errno.ESTALE and verb == "read":  # how NFS says that another host has deleted it
+                raise MissingError(f"{self._where(key)} was removed while it was being read.") from error
             advice = _ADVICE.get(error.errno or 0, "")
             raise StoreError(f"Cannot {verb} {self._where(key)}: {error.strerror}.{advice}") from error
 
@@ -251,7 +252,7 @@ def local_path(uri: str) -> str:
         path = unquote(slash + rest)
     if not path or "\0" in path:
         raise ConfigError(f"{uri!r} is not a path. Give a folder, such as /shared/run1.")
-    if path == "None" or re.match(r"(s3|mooncake|file):/(?!/)", path):  # from f"{None}", and from pathlib
+    if path == "None" or re.match(r"(s3|gs|az|mooncake|file):/(?!/)", path):  # from f"{None}", and from pathlib
         raise ConfigError(f"{uri!r} looks like a mistake. If it is a folder's name, write ./{uri}.")
     path = os.path.expanduser(path)
     return os.path.realpath(path) if ".." in path.split("/") else os.path.abspath(path)
