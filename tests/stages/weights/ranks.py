@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -25,14 +26,15 @@ DEADLINE_S = 240
 
 
 class Job:
-    """`function(*arguments)` on `size` processes that share a default gloo group."""
+    """`function(*arguments)` on `size` processes that share a default gloo group, and import from `packages` too."""
 
-    def __init__(self, size, function, *arguments):
+    def __init__(self, size, function, *arguments, packages=None):
+        server = _server(packages)
         self._folder = tempfile.TemporaryDirectory()
         self._results = [Path(self._folder.name, str(rank)) for rank in range(size)]
-        _server().send_bytes(pickle.dumps((function, arguments, self._results, dict(os.environ))))
-        assert _server().poll(DEADLINE_S), "the process that forks ranks did not answer"
-        self._pids = _server().recv()
+        server.send_bytes(pickle.dumps((function, arguments, self._results, dict(os.environ))))
+        assert server.poll(DEADLINE_S), "the process that forks ranks did not answer"
+        self._pids = server.recv()
 
     def __enter__(self):
         return self
@@ -57,8 +59,8 @@ class Job:
         return [values[rank] for rank in range(len(values))]
 
 
-def on_ranks(size, function, *arguments):
-    with Job(size, function, *arguments) as job:
+def on_ranks(size, function, *arguments, packages=None):
+    with Job(size, function, *arguments, packages=packages) as job:
         return job.result()
 
 
@@ -68,16 +70,17 @@ def store_bytes():
 
 
 @cache
-def _server():
+def _server(packages):
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs,), daemon=True)
+    process = context.Process(target=_serve, args=(theirs, packages), daemon=True)
     process.start()
     atexit.register(process.kill)
     return ours
 
 
-def _serve(connection):
+def _serve(connection, packages):
+    sys.path += [str(packages)] if packages else []
     torch.set_num_threads(1)
     for module in ("torch.distributed.fsdp", "torch.distributed.tensor.parallel", "torch._dynamo", "peft"):
         importlib.import_module(module)
