@@ -3,7 +3,6 @@
 import json
 import mmap
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +18,7 @@ from refit.pipeline.geometry.shard import Shard
 from refit.stages.engines.folder_files import WEIGHTS, FolderFiles, disk_errors
 from refit.stages.weights.checkpoints import open_checkpoint
 from refit.stages.weights.documents import parse_json
+from refit.stages.weights.ties import is_tied_by_config
 
 _MARK = b'{"__metadata__":{"format":"pt","refit.version":'
 _VERSION_BYTES = 2048  # room for any name, so that tensors stay where they are from one version to the next
@@ -174,7 +174,7 @@ class _Spare:
 def _aliases(schema: Schema, files: Mapping[str, bytes]) -> list[str]:
     """The tied names to write out: all but the embedding's, where a config lets the loader tie that again."""
     if "config.json" in files and parse_json(files["config.json"], "config.json").get("tie_word_embeddings", True):
-        return sorted(alias for alias, name in schema.ties.items() if not re.search("emb|lm_head|wte", alias + name))
+        return sorted(alias for alias, name in schema.ties.items() if not is_tied_by_config(alias, name))
     return sorted(schema.ties)
 
 

@@ -25,6 +25,7 @@ from refit.stages.foreign.listing import ForeignVersion, Listing
 from refit.stages.foreign.local_copy import LocalCopy
 from refit.stages.weights.checkpoints import open_checkpoint
 from refit.stages.weights.documents import PATTERNS
+from refit.stages.weights.ties import HEAD
 
 FOREIGN = "//foreign/"  # begins the manifest key of a foreign entry; no valid key does
 
@@ -112,10 +113,10 @@ class ForeignHistory(History):
 
     def _ties(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
         """A tied head that the seed spells out follows its embedding, unless the history writes to it too."""
-        seed, head = self._seed[0], "lm_head.weight"
-        if head not in seed or (head in tensors and not self._mirror.is_seeds(head)):
+        seed = self._seed[0]
+        if HEAD not in seed or (HEAD in tensors and not self._mirror.is_seeds(HEAD)):
             return {}
-        return next(({head: name} for name, tensor in seed.items() if name != head and tensor is seed[head]), {})
+        return next(({HEAD: name} for name, tensor in seed.items() if name != HEAD and tensor is seed[HEAD]), {})
 
     def _read_files(self) -> None:
         """Config and tokenizer: those beside the whole version, if it has any, over the seed's."""

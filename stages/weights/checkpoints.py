@@ -17,10 +17,10 @@ from refit.pipeline.geometry.schema import listed
 from refit.stages.weights.documents import first_bytes, parse_json, read_documents, read_json, with_config
 from refit.stages.weights.locations import locate
 from refit.stages.weights.modules import EXTRA_STATE
+from refit.stages.weights.ties import EMBEDDINGS, HEAD
 
 _NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>\.\w+)")
 _NOT_THE_MODEL = (".", "adapter_model", "optimizer", "scheduler", "scaler", "rng_state", "training_args")
-_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
 
 
 def open_checkpoint(source: str | os.PathLike[str]) -> tuple[dict[str, torch.Tensor], dict[str, bytes]]:
@@ -171,12 +171,12 @@ def _unpickled(path: Path, zipped: bool) -> dict[str, torch.Tensor]:
 
 def _tie_head(tensors: dict[str, torch.Tensor]) -> bool:
     """Some tied models are saved with the head written out too. Tie it again; False if it is not the embedding."""
-    head = tensors.get("lm_head.weight")
-    embeddings = [tensor for name, tensor in tensors.items() if str(name).endswith(_EMBEDDINGS)]
+    head = tensors.get(HEAD)
+    embeddings = [tensor for name, tensor in tensors.items() if str(name).endswith(EMBEDDINGS)]
     if not isinstance(head, torch.Tensor) or len(embeddings) != 1:
         return True
     first, second = ((t.dtype, t.shape, t.detach().reshape(-1).view(torch.uint8)) for t in (head, embeddings[0]))
     if first[:2] != second[:2] or not torch.equal(first[2], second[2]):
         return False
-    tensors["lm_head.weight"] = embeddings[0]
+    tensors[HEAD] = embeddings[0]
     return True

@@ -98,13 +98,20 @@ def first_bytes(path: Path, count: int = -1) -> bytes:
     return data
 
 
+class _Unparsed(json.JSONDecoder):
+    """Gives back the text that `json.loads` has decoded, so that a file keeps its formatting."""
+
+    def decode(self, text: str, *_: Any) -> str:  # type: ignore[override]
+        return text
+
+
 def _read(path: Path) -> bytes:
     """JSON comes back as UTF-8 with no byte-order mark, which is all that transformers reads."""
     data = first_bytes(path)
     if path.suffix != ".json":
         return data
     try:
-        return data.decode(json.detect_encoding(data)).encode()
+        return json.loads(data, cls=_Unparsed).encode()
     except UnicodeError as error:
         raise IntegrityError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from None
 

@@ -10,8 +10,9 @@ from refit.pipeline.errors import WeightsError
 from refit.pipeline.geometry.shard import Shard
 from refit.stages.weights.boxes import plain
 from refit.stages.weights.modules import Walk
+from refit.stages.weights.ties import HEAD
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
 
 # Whole on every rank of a tensor-parallel group. Transformer Engine keeps a norm inside the layer that follows it.
 _WHOLE = {

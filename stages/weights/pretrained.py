@@ -65,7 +65,7 @@ def saved_links(model: Any, tensors: Mapping[str, Any]) -> dict[str, list[Conver
     left_out = set(model._keys_to_ignore_on_save or ())
     mosaics = {name: Mosaic.of(name, tuple(value.shape)) for name, value in tensors.items() if name not in left_out}
     if loading := _loading():
-        mosaics = _traced(model, "its checkpoint", lambda: loading.revert_weight_conversion(model, mosaics))
+        mosaics = _traced(model, "its checkpoint", lambda: loading.revert_weight_conversion(_as_dense(model), mosaics))
     for name, mosaic in mosaics.items():
         for tile in mosaic.tiles:
             whole = Mosaic.of(tile.source, tuple(tensors[tile.source].shape))
@@ -141,6 +141,16 @@ def config_files(model: Any, dtype: str, untied: bool, dequantised: bool) -> dic
         files["generation_config.json"] = generation.to_json_string(use_diff=True).encode()
     _configs[model] = copy.deepcopy(state), files
     return files
+
+
+def _as_dense(model: Any) -> Any:
+    """The model without the conversion that read a checkpoint of bitsandbytes, whose weights we dequantise."""
+    if not (conversions := getattr(model, "_weight_conversions", None)):
+        return model
+    twin = object.__new__(type(model))
+    dense = [c for c in conversions if not any(type(op).__name__[:3] == "Bnb" for op in getattr(c, "operations", ()))]
+    vars(twin).update(vars(model), _weight_conversions=dense)
+    return twin
 
 
 def _loading() -> Any:

@@ -1,5 +1,6 @@
-"""Names that are one piece of memory."""
+"""Names that are one piece of memory, and the usual case of that: a head that is tied to the embedding."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from operator import itemgetter
@@ -7,6 +8,14 @@ from operator import itemgetter
 import torch
 
 from refit.pipeline.geometry.shard import Shard
+
+HEAD = "lm_head.weight"
+EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")  # how an embedding's name ends
+
+
+def is_tied_by_config(alias: str, name: str) -> bool:
+    """Whether a loader makes this tie again by itself, given `tie_word_embeddings`."""
+    return re.search("emb|lm_head|wte", alias + name) is not None
 
 
 def find_ties(shards: Sequence[Shard], aliases: Collection[str] = ()) -> dict[str, str]:
