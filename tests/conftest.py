@@ -28,6 +28,8 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     TOKENIZERS_PARALLELISM="false",
 )
+if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):  # no GPU driver
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported, which transformers may do first
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # else each process that a test starts compiles torch again
 
 

@@ -12,7 +12,8 @@ from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.geometry.tiles import COLS, ROWS, TENSOR, box_of, matrix
 from refit.pipeline.memory.bits import Bits, integers, to_host, to_torch
 from refit.pipeline.memory.digest import digest_pieces, digest_spans
-from refit.pipeline.memory.scattered import Scattered, joined
+from refit.pipeline.memory.scanned import Scanned
+from refit.pipeline.memory.scattered import Content, Scattered, joined
 from refit.pipeline.runtime.jit import AHEAD, kernel, prefetch
 from refit.pipeline.store import Buffer, size_of
 
@@ -21,7 +22,7 @@ from refit.pipeline.store import Buffer, size_of
 class Chunk:
     """A cache-sized run of one tensor, or several small tensors joined. Stages read it and never write to it."""
 
-    content: Bits | Scattered
+    content: Content
     pieces: np.ndarray = field(repr=False)
     schema: Schema = field(repr=False)
     _digests: np.ndarray | None = field(default=None, init=False, repr=False)
@@ -39,6 +40,11 @@ class Chunk:
     def bits(self) -> Bits:
         """Flat unsigned numpy integers of the elements' width; a torch tensor with diff.base=device."""
         return joined(self.content)
+
+    @property
+    def host_bits(self) -> np.ndarray:
+        """The bits as numpy integers, wherever the base is."""
+        return self.content.on_host() if isinstance(self.content, Scanned) else to_host(self.bits)
 
     @property
     def size(self) -> int:
@@ -62,6 +68,8 @@ class Chunk:
         """The digest of each piece. The bits are read for it, unless the diff stage took it in its own pass."""
         if self._digests is not None:
             return self._digests
+        if isinstance(self.content, Scanned):
+            return self.content.digests
         if isinstance(apart := self.content, Scattered):
             return apart.by_piece(digest_spans(apart.spans, apart.itemsize), self.pieces)
         return digest_pieces(self.pieces, apart)
@@ -118,7 +126,7 @@ class Whole(Delta):
 
     @classmethod
     def of(cls, chunk: Chunk) -> "Whole":
-        return cls(chunk.size, to_host(chunk.bits))
+        return cls(chunk.size, chunk.host_bits)
 
 
 class XorDelta(Delta):

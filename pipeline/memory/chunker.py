@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from math import prod
 from operator import attrgetter, eq, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,11 +35,20 @@ from refit.pipeline.geometry.tiles import (
 )
 from refit.pipeline.memory.bits import Bits, at_address, integers, scratch, to_torch
 from refit.pipeline.memory.host import READ, move
-from refit.pipeline.memory.memory import place, synchronize
-from refit.pipeline.memory.scattered import Scattered, joined
+from refit.pipeline.memory.scattered import Content, Scattered, joined
+from refit.pipeline.memory.spans import place
+from refit.pipeline.memory.streams import finish_current, synchronize
 from refit.pipeline.runtime.spool import Spool
 
-Job = tuple[int, Callable[[], Bits | Scattered]]  # a chunk's number, and how a worker gets its bits
+Job = tuple[int, Callable[[], Content]]  # a chunk's number, and how a worker gets its bits
+
+
+class Sources(NamedTuple):
+    """Where one step's shards hold the chunks. `spans` is the same object from step to step, until memory moves."""
+
+    spans: np.ndarray  # in the chunks' order; steps are -1 where only torch can follow a tensor's strides
+    owners: np.ndarray  # the shard of each span
+    read: Callable[[int], Bits | Scattered]  # gives any chunk, on any thread
 
 
 def in_place(captured: Captured) -> bool:
@@ -114,6 +123,15 @@ def _traits(shards: Sequence[Shard]) -> list[Iterator[Any]]:
     ]
 
 
+def _steps_of(tensor: torch.Tensor) -> tuple[int, int]:
+    width = tensor.itemsize
+    if tensor.is_complex():  # it may be a conjugated view, whose memory is not its values
+        return -1, -1
+    if tensor.is_contiguous():
+        return prod(tensor.shape[-1:]) * width, width
+    return (tensor.stride(0) * width, tensor.stride(-1) * width) if tensor.dim() <= 2 else (-1, -1)
+
+
 class Chunker:
     """Fills the chunks of `grid` from shards with these `boxes`. With a `device`, chunks are tensors there."""
 
@@ -125,40 +143,34 @@ class Chunker:
         self._bounds = np.searchsorted(self._blocks[:, CHUNK], np.arange(len(grid) + 1))
         self._traits: list[list[Any]] | None = None  # of the last step's shards: a like step is not checked again
         self._order: list[int] = []  # the shard of each box
-        self._addresses = np.empty(0, np.int64)  # of each box, when last checked
-        self._steps = np.empty((0, 2), np.int64)  # by box, in bytes, down and across; -1 if only torch can read it
+        self._steps = np.empty((0, 2), np.int64)  # by box, in bytes, down and across
+        self._direct = np.empty(0, bool)  # by box, whether numba can read it where it is
+        self._addresses: np.ndarray | None = None  # of each box, when what follows was worked out
+        self._spans = self._owners = self._indirect = self._strided = np.empty(0)
+        self._devices: set[torch.device] = set()
 
     def jobs(self, captured: Captured) -> Iterator[Job]:
         if in_place(captured):
-            read = self._finder(flattened(captured))
+            read = self.sources(flattened(captured)).read
             return ((chunk, partial(read, chunk)) for chunk in range(len(self._grid)))
         return self._streamed(captured.buckets)
 
     def reader(self, shards: Sequence[Shard]) -> Callable[[int], Bits]:
         """Gives any chunk's bits, on any thread, for as long as the shards stay as they are."""
-        find = self._finder(shards)
+        find = self.sources(shards).read
         return lambda chunk: joined(find(chunk))
 
-    def _finder(self, shards: Sequence[Shard]) -> Callable[[int], Bits | Scattered]:
+    def sources(self, shards: Sequence[Shard]) -> Sources:
+        """Checks the shards, and waits for whatever is still writing them."""
         if not self._is_known(shards):
             self._learn(shards)
         ordered = list(map(shards.__getitem__, self._order))
         addresses = np.fromiter(map(torch.Tensor.data_ptr, map(itemgetter(1), ordered)), np.int64, len(ordered))
-        if not np.array_equal(addresses, self._addresses):
-            for shard in ordered:
-                check_memory(shard)
-            self._addresses = addresses
-        steps = self._steps[self._box_of]
-        places = np.column_stack([addresses[self._box_of] + self._first_row * steps[:, 0], steps])
-        spans = place(self._blocks, self._tiles, places)
-        indirect = np.zeros(len(self._grid), bool)
-        indirect[spans[spans[:, COL_STEP] < 0, CHUNK]] = True
-        widths, strided = self._grid.widths[spans[:, CHUNK]], np.zeros(len(self._grid), bool)
-        gaps = (spans[:, ROW_STEP] != spans[:, COLS] * widths) | (spans[:, STRIDE] != spans[:, COLS])
-        strided[spans[(spans[:, COL_STEP] != widths) | (gaps & (spans[:, ROWS] > 1)), CHUNK]] = True
-        devices = {shard.tensor.device for shard in ordered} if indirect.any() else set()
-        synchronize(devices)  # workers use other streams than the one that made these weights
-        pinned = any(device.type == "cuda" for device in devices)
+        if self._addresses is None or not np.array_equal(addresses, self._addresses):
+            self._place(ordered, addresses)
+        synchronize(self._devices)  # we read on other streams, and the trainer may have used any of its own
+        spans, indirect, strided = self._spans, self._indirect, self._strided
+        pinned = any(device.type == "cuda" for device in self._devices)
 
         def read(chunk: int) -> Bits | Scattered:
             own = spans[self._bounds[chunk] : self._bounds[chunk + 1]]
@@ -171,7 +183,24 @@ class Chunker:
             move(own, bits, READ)
             return bits
 
-        return read
+        return Sources(spans, self._owners, read)
+
+    def _place(self, ordered: Sequence[Shard], addresses: np.ndarray) -> None:
+        self._addresses = None
+        for shard in ordered:
+            check_memory(shard)
+        steps, boxes = self._steps[self._box_of], self._box_of[self._blocks[:, TILE]]
+        places = np.column_stack([addresses[self._box_of] + self._first_row * steps[:, 0], steps])
+        spans = place(self._blocks, self._tiles, places)
+        indirect = np.zeros(len(self._grid), bool)
+        indirect[spans[~self._direct[boxes], CHUNK]] = True
+        widths, strided = self._grid.widths[spans[:, CHUNK]], np.zeros(len(self._grid), bool)
+        gaps = (spans[:, ROW_STEP] != spans[:, COLS] * widths) | (spans[:, STRIDE] != spans[:, COLS])
+        strided[spans[(spans[:, COL_STEP] != widths) | (gaps & (spans[:, ROWS] > 1)), CHUNK]] = True
+        self._spans, self._indirect, self._strided = spans, indirect, strided
+        self._owners = np.array(self._order, np.int64)[boxes]
+        self._devices = {shard.tensor.device for shard in ordered} if indirect.any() else set()
+        self._addresses = addresses
 
     def _is_known(self, shards: Sequence[Shard]) -> bool:
         known = self._traits
@@ -182,21 +211,17 @@ class Chunker:
         )
 
     def _learn(self, shards: Sequence[Shard]) -> None:
-        roll = ShardCheck(self.boxes)
-        found = {roll.check(shard): number for number, shard in enumerate(shards)}
-        roll.close()
+        expected = ShardCheck(self.boxes)
+        found = {expected.check(shard): number for number, shard in enumerate(shards)}
+        expected.close()
+        self._traits = self._addresses = None
         first = {box: number for number, box in enumerate(self.boxes)}
         self._order = [found[first[box]] for box in self.boxes]
-        self._steps = np.array([self._steps_of(shards[number]) for number in self._order], np.int64).reshape(-1, 2)
+        ordered = [shards[number] for number in self._order]
+        self._steps = np.array([_steps_of(shard.tensor) for shard in ordered], np.int64).reshape(-1, 2)
+        plain = [shard.tensor.is_cpu and shard.dtype in (None, shard.tensor.dtype) for shard in ordered]
+        self._direct = np.array(plain, bool) & (self._steps[:, 1] >= 0) & (self._device is None)
         self._traits = list(map(list, _traits(shards)))
-
-    def _steps_of(self, shard: Shard) -> tuple[int, int]:
-        tensor, width = shard.tensor, shard.tensor.itemsize
-        if self._device or not tensor.is_cpu or shard.dtype not in (None, tensor.dtype) or tensor.is_complex():
-            return -1, -1
-        if tensor.is_contiguous():
-            return prod(tensor.shape[-1:]) * width, width
-        return (tensor.stride(0) * width, tensor.stride(-1) * width) if tensor.dim() <= 2 else (-1, -1)
 
     def _buffer(self, size: int, width: int, pinned: bool) -> Bits:
         return (
@@ -236,10 +261,10 @@ class Chunker:
         bounds = np.searchsorted(owners[by_box], np.arange(len(self.boxes) + 1))
         missing = np.diff(self._bounds)  # blocks that each chunk waits for
         filling: dict[int, Bits] = {}
-        roll = ShardCheck(self.boxes)
+        expected = ShardCheck(self.boxes)
         for bucket in buckets:
             for shard in bucket:
-                if (number := roll.check(shard)) is None:
+                if (number := expected.check(shard)) is None:
                     continue
                 for block in self._blocks[by_box[bounds[number] : bounds[number + 1]]].tolist():
                     chunk = block[CHUNK]
@@ -249,6 +274,6 @@ class Chunker:
                     self._copy(block, shard, filling[chunk])
                     missing[chunk] -= 1
                     if not missing[chunk]:
-                        synchronize({self._device} if self._device else set())
+                        finish_current(self._device)
                         yield chunk, [filling.pop(chunk)].pop
-        roll.close()
+        expected.close()

@@ -1,8 +1,9 @@
-"""The torch back end: tensors on any device, reached through plain torch operations."""
+"""The torch back end: tensors on any device, reached through plain torch operations on streams of our own."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,44 +12,93 @@ from refit.pipeline.errors import ConflictError, InstallError
 from refit.pipeline.geometry.schema import Schema
 from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, OFFSET, ROW, ROW_STEP, ROWS, STRIDE, TILE
-from refit.pipeline.memory.bits import integers, to_host, to_torch
+from refit.pipeline.memory.bits import integers, scratch, to_torch
 from refit.pipeline.memory.digest import collect, digest_matrix
 from refit.pipeline.memory.host import MOVED, NOT_TAKEN
 from refit.pipeline.memory.locate import Located, locate
-from refit.pipeline.memory.memory import Memory, Write, synchronize
+from refit.pipeline.memory.memory import Memory, Write
+from refit.pipeline.memory.spans import cut
+from refit.pipeline.memory.streams import LANES, Lane, Lanes, synchronize, within_memory
 
 # Engines load their weights under inference mode, and only that mode may write to such tensors.
 _unguarded = torch.inference_mode
-_COMPARED = 1 << 23  # elements checked at a time: each check waits for the device, and copies them four times
+_BYTES_PER_LANE = 32  # at least the temporaries of a digest, for each 16 bits that it reads
+_BYTES_PER_CHANGE = 64  # at least a change's index and values, and the temporaries of writing it
 
 
 class DeviceMemory(Memory):
+    """Half of `device_bytes` holds staged changes. The lanes share the other half, for what passes through."""
+
     def __init__(self, schema: Schema, shards: Sequence[Shard]) -> None:
         super().__init__(schema, shards)
-        self._flats = [_extent(tensor) for tensor in self.tensors]
-        self._devices = {tensor.device for tensor in self.tensors}
-        self.pinned = any(device.type == "cuda" for device in self._devices)
+        self.flats = [_extent(tensor) for tensor in self.tensors]
+        self.lanes = {device: Lanes(device) for device in dict.fromkeys(tensor.device for tensor in self.tensors)}
+        numbers = {device: number for number, device in enumerate(self.lanes)}
+        self._device_of = np.array([numbers[tensor.device] for tensor in self.tensors], np.int64)[self.owners]
+        self.pinned = any(device.type == "cuda" for device in self.lanes)
+
+    @property
+    def lane_bytes(self) -> int:
+        return self.device_bytes // (2 * LANES)
 
     def settle(self) -> None:
-        synchronize(self._devices)
+        synchronize(self.lanes)
 
-    def views(self, spans: np.ndarray) -> Iterator[tuple[list[int], torch.Tensor]]:
+    def by_device(self, spans: np.ndarray) -> Iterator[tuple[torch.device, np.ndarray]]:
+        """Each device that holds some of the spans, and flags for those."""
+        for number, device in enumerate(self.lanes):
+            if (own := self._device_of[spans[:, TILE]] == number).any():
+                yield device, own
+
+    def digest(self, spans: np.ndarray) -> np.ndarray:
+        return self._on_lanes(self._digest, spans)
+
+    def read(self, spans: np.ndarray, out: np.ndarray) -> None:
+        self._on_lanes(partial(self._read, out=out), spans)
+
+    def write(self, spans: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Fill each span from its place in the flat array `values`, and give the digest of what it then holds."""
+        return self._on_lanes(partial(self._write, values=values), spans)
+
+    def _on_lanes(self, work: Callable[[Lane, np.ndarray, int], np.ndarray], spans: np.ndarray) -> np.ndarray:
+        """`work` gives a number for each span, and waits for its lane. It is repeated if the device runs out."""
+        results = np.zeros(len(spans), np.uint64)
+        for device, own in self.by_device(spans):
+            with (lane := self.lanes[device].next()).entered():
+                results[own] = within_memory(partial(work, lane, spans[own]), self.lane_bytes, device)
+        return results
+
+    @_unguarded()
+    def _digest(self, lane: Lane, spans: np.ndarray, nbytes: int) -> np.ndarray:
+        parts, origins = self._cut(spans, nbytes)
+        digests = np.zeros(len(spans), np.uint64)
+        np.add.at(digests, origins, collect([digest_matrix(view, p[ROW], p[COL]) for p, view in self._views(parts)]))
+        return digests
+
+    @_unguarded()
+    def _read(self, lane: Lane, spans: np.ndarray, nbytes: int, out: np.ndarray) -> np.ndarray:
+        flat = to_torch(out)
+        for span, view in self._views(self._cut(spans, nbytes)[0]):
+            _within(flat, span).copy_(view)
+        return np.zeros(len(spans), np.uint64)
+
+    @_unguarded()
+    def _write(self, lane: Lane, spans: np.ndarray, nbytes: int, values: np.ndarray) -> np.ndarray:
+        flat = to_torch(values)
+        for span, view in self._views(self._cut(spans, nbytes)[0]):
+            view.copy_(_within(flat, span))
+        return self._digest(lane, spans, nbytes)
+
+    def _cut(self, spans: np.ndarray, nbytes: int) -> tuple[np.ndarray, np.ndarray]:
+        return cut(spans, nbytes // (_BYTES_PER_LANE * np.maximum(self.widths[spans[:, TILE]] // 2, 1)))
+
+    def _views(self, spans: np.ndarray) -> Iterator[tuple[list[int], torch.Tensor]]:
         for span in spans.tolist():
-            flat = self._flats[self.owners[span[TILE]]]
+            flat = self.flats[self.owners[span[TILE]]]
             width = flat.itemsize
             start = flat.storage_offset() + (span[ADDRESS] - flat.data_ptr()) // width
             steps = (span[ROW_STEP] // width, span[COL_STEP] // width)
             yield span, flat.as_strided((span[ROWS], span[COLS]), steps, start)
-
-    @_unguarded()
-    def digest(self, spans: np.ndarray) -> np.ndarray:
-        return collect([digest_matrix(view, span[ROW], span[COL]) for span, view in self.views(spans)])
-
-    @_unguarded()
-    def read(self, spans: np.ndarray, out: np.ndarray) -> None:
-        flat = to_torch(out)
-        for span, view in self.views(spans):
-            _within(flat, span).copy_(view)
 
     def _indices(
         self, spans: np.ndarray, addresses: np.ndarray, bounds: np.ndarray
@@ -58,108 +108,159 @@ class DeviceMemory(Memory):
         edges = np.flatnonzero(np.diff(owners, prepend=-1, append=-1))
         for owner, start, stop in zip(owners[edges[:-1]], bounds[edges[:-1]], bounds[edges[1:]], strict=True):
             if stop > start:
-                flat = self._flats[owner]
+                flat = self.flats[owner]
                 yield owner, slice(start, stop), (addresses[start:stop] - flat.data_ptr()) // flat.itemsize
 
     def locate(self, spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int) -> Located:
-        @_unguarded()
         def take(addresses: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-            runs = ((self._flats[owner], indices) for owner, _, indices in self._indices(spans, addresses, bounds))
-            return np.concatenate([to_host(flat[torch.from_numpy(indices).to(flat.device)]) for flat, indices in runs])
+            old = np.empty(len(addresses), values.dtype)
+            for owner, part, indices in self._indices(spans, addresses, bounds):
+                flat = self.flats[owner]
+                with self.lanes[flat.device].next().entered():
+                    _in_steps(partial(_take, flat), [indices, old[part]], self.lane_bytes, flat.device)
+            return old
 
         return locate(spans, positions, values, op, take)
 
     def sparse(self, spans: np.ndarray, located: Located) -> Write:
-        write = _Sparse(self._flats)
+        write = _Sparse(self)
         for owner, part, indices in self._indices(spans, located.addresses, located.bounds):
-            write.parts[owner].append((indices, located.old[part], located.new[part]))
+            write.parts[owner].append([indices, located.old[part], located.new[part]])
         return write
 
     def dense(self, spans: np.ndarray, values: np.ndarray, digests: np.ndarray) -> Write:
-        return _Dense(self, spans, to_torch(values), digests)
+        return _Dense(self, spans, values, digests)
 
     def ready(self, writes: list[Write]) -> list[Write]:
         """Join the sparse writes and move them to the device, so that the pause is a few launches for each tensor."""
-        joined = _Sparse(self._flats)
+        joined = _Sparse(self)
         for write in writes:
             if isinstance(write, _Sparse):
                 for owner, parts in write.parts.items():
                     joined.parts[owner] += parts
-        joined.upload()
-        self.settle()
-        return [joined, *(write for write in writes if not isinstance(write, _Sparse))]
+        joined.upload(self.device_bytes // 2)
+        return [joined] * bool(joined.parts) + [write for write in writes if not isinstance(write, _Sparse)]
 
 
 @dataclass(eq=False)
 class _Sparse:
-    flats: list[torch.Tensor]
-    parts: dict[int, list[tuple[np.ndarray, np.ndarray, np.ndarray]]] = field(default_factory=lambda: defaultdict(list))
-    staged: list[tuple[torch.Tensor, ...]] = field(default_factory=list)  # flat, indices, old, new
-    replaced: list[torch.Tensor] = field(default_factory=list)
+    """Writes each new value only over the old one that was staged, so that an undo is right wherever it was stopped."""
 
-    def upload(self) -> None:
-        while self.parts:
-            owner, parts = self.parts.popitem()
-            flat = self.flats[owner]
-            columns = (to_torch(np.concatenate(column)) for column in zip(*parts, strict=True))
-            columns = (column.pin_memory() if flat.is_cuda else column for column in columns)
-            self.staged.append((flat, *(column.to(flat.device, non_blocking=True) for column in columns)))
+    memory: DeviceMemory
+    # By shard: runs of indices, old values and new values, on the host or on the shard's device.
+    parts: dict[int, list[list[np.ndarray | torch.Tensor]]] = field(default_factory=lambda: defaultdict(list))
+    begun: bool = False
+    done: bool = False
 
-    @_unguarded()
+    def upload(self, room: int) -> None:
+        """Whatever does not fit stays on the host, and crosses in the pause."""
+        for owner, parts in self.parts.items():
+            if (nbytes := sum(column.nbytes for part in parts for column in part)) <= room:
+                try:
+                    with (lane := self._lane(owner)).entered():
+                        parts[:] = [[to_torch(np.concatenate(own)).to(lane.device) for own in zip(*parts, strict=True)]]
+                    room -= nbytes
+                except torch.OutOfMemoryError:
+                    room = 0
+
     def apply(self) -> None:
-        self.upload()
-        pairs: dict[tuple[torch.device, torch.dtype], list[tuple[torch.Tensor, ...]]] = defaultdict(list)
-        waiting = 0
-        for flat, indices, old, new in self.staged:
-            self.replaced.append(flat.index_select(0, indices))
-            flat.index_copy_(0, indices, new)
-            pairs[flat.device, flat.dtype].append((self.replaced[-1], old, flat.index_select(0, indices), new))
-            if (waiting := waiting + len(indices)) >= _COMPARED:
-                self._check(pairs.values())
-                pairs.clear()
-                waiting = 0
-        self._check(pairs.values())
+        self.begun = True
+        if self._count(_exchange):
+            raise ConflictError(MOVED)
+        if self._count(_verify):
+            raise InstallError(NOT_TAKEN)
+        self.done = True
 
-    @staticmethod
-    def _check(groups: Iterable[list[tuple[torch.Tensor, ...]]]) -> None:
-        for rows in groups:
-            found, old, written, new = map(torch.cat, zip(*rows, strict=True))
-            if not torch.equal(found, old):
-                raise ConflictError(MOVED)
-            if not torch.equal(written, new):
-                raise InstallError(NOT_TAKEN)
-
-    @_unguarded()
     def undo(self) -> None:
-        while self.replaced:
-            flat, indices, _, _ = self.staged[len(self.replaced) - 1]
-            flat.index_copy_(0, indices, self.replaced.pop())
+        if self.begun:
+            self._count(partial(_restore, self.done))
+            self.begun = self.done = False
+
+    def _count(self, work: Callable[..., torch.Tensor]) -> int:
+        """Run `work` on all changes, and add up the faults that it counts. That waits for each device once."""
+        counts: dict[Lane, list[torch.Tensor]] = defaultdict(list)
+        for owner, parts in self.parts.items():
+            with (lane := self._lane(owner)).entered():
+                for part in parts:
+                    own = partial(work, self.memory.flats[owner])
+                    counts[lane] += _in_steps(own, part, self.memory.lane_bytes, lane.device)
+        total = 0
+        for lane, own_counts in counts.items():
+            with lane.entered():
+                total += int(torch.stack(own_counts).sum())
+        return total
+
+    def _lane(self, owner: int) -> Lane:
+        """Always the same lane of a device: the uploaded changes belong to it, and an undo must follow the write."""
+        return self.memory.lanes[self.memory.flats[owner].device].all[0]
 
 
 @dataclass(eq=False)
 class _Dense:
     memory: DeviceMemory
     spans: np.ndarray
-    values: torch.Tensor  # on the host; the old bits of the spans that are done
+    values: np.ndarray  # the new bits; once they are written, the old ones take their room
     digests: np.ndarray
-    done: int = 0
+    old: np.ndarray | None = None  # set before anything is written
+    done: bool = False
 
-    @_unguarded()
     def apply(self) -> None:
-        for span, view in self.memory.views(self.spans):
-            own = _within(self.values, span)
-            new = own.to(view.device, copy=True)
-            own.copy_(view)
-            self.done += 1
-            view.copy_(new)
-        if not np.array_equal(self.memory.digest(self.spans), self.digests):
+        self.old = old = self._read()
+        if not np.array_equal(self.memory.write(self.spans, self.values), self.digests):
             raise InstallError(NOT_TAKEN)
+        self.done = True
+        np.copyto(self.values, old)
+        self.old = self.values
 
-    @_unguarded()
     def undo(self) -> None:
-        for span, view in self.memory.views(self.spans[: self.done]):
-            view.copy_(_within(self.values, span))
-        self.done = 0
+        if self.old is not None:
+            new = self._read() if self.done else self.values
+            self.memory.write(self.spans, self.old)
+            self.old, self.done = None, False
+            np.copyto(self.values, new)
+
+    def _read(self) -> np.ndarray:
+        self.memory.read(self.spans, bits := scratch(len(self.values), self.values.itemsize, self.memory.pinned))
+        return bits
+
+
+def _in_steps(
+    work: Callable[..., torch.Tensor], columns: Sequence[np.ndarray | torch.Tensor], nbytes: int, device: torch.device
+) -> list[torch.Tensor]:
+    """Call `work` on runs of changes that need at most `nbytes`. It must allocate all it needs before it writes."""
+    results, done = [], 0
+
+    def step(budget: int) -> None:
+        nonlocal done
+        while done < len(columns[0]):
+            stop = done + budget // _BYTES_PER_CHANGE
+            with _unguarded():
+                results.append(work(*(to_torch(column[done:stop]) for column in columns)))
+            done = stop
+
+    within_memory(step, nbytes, device)
+    return results
+
+
+def _take(flat: torch.Tensor, indices: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    return out.copy_(flat.index_select(0, indices.to(flat.device)))
+
+
+def _exchange(flat: torch.Tensor, *columns: torch.Tensor) -> torch.Tensor:
+    indices, old, new = (column.to(flat.device) for column in columns)
+    moved = (found := flat.index_select(0, indices)) != old
+    count = moved.count_nonzero()
+    flat.index_copy_(0, indices, torch.where(moved, found, new))
+    return count
+
+
+def _verify(flat: torch.Tensor, indices: torch.Tensor, _: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    return (flat.index_select(0, indices.to(flat.device)) != new.to(flat.device)).count_nonzero()
+
+
+def _restore(everywhere: bool, flat: torch.Tensor, *columns: torch.Tensor) -> torch.Tensor:
+    indices, old, new = (column.to(flat.device) for column in columns)
+    return _exchange(flat, indices, flat.index_select(0, indices) if everywhere else new, old)
 
 
 def _extent(tensor: torch.Tensor) -> torch.Tensor:

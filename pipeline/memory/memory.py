@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Protocol
 
@@ -11,9 +12,12 @@ import torch
 from refit.pipeline.errors import WeightsError
 from refit.pipeline.geometry.schema import Schema
 from refit.pipeline.geometry.shard import Shard
-from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, ROW, ROW_STEP, ROWS, TENSOR, TILE, rectangles
+from refit.pipeline.geometry.tiles import COLS, ROWS, STRIDE, TENSOR, TILE, rectangles
 from refit.pipeline.memory.locate import Located
+from refit.pipeline.memory.spans import cut, place, runs
+from refit.pipeline.memory.streams import DEVICE_BYTES, synchronize  # noqa: F401
 from refit.pipeline.runtime.pools import ThreadPools
+from refit.pipeline.runtime.spool import Spool
 
 _SLAB_BYTES = 8 << 20  # of one task, when all of memory is read
 
@@ -28,10 +32,21 @@ class Write(Protocol):
         """Put back whatever `apply` wrote, even if it raised."""
 
 
+@dataclass(frozen=True, eq=False)
+class Resolved:
+    """One chunk's part of an install."""
+
+    write: Write | None
+    tiles: np.ndarray
+    changes: np.ndarray  # what the write adds to the digests of those tiles
+    changed_bytes: int
+
+
 class Memory(ABC):
     """Holds on to the shards' storage, so that its addresses stay valid unless that storage itself is resized."""
 
     pinned = False  # whether host buffers that it fills should be pinned
+    device_bytes = DEVICE_BYTES  # the most device memory that it may take; its owner sets this from the context
 
     def __init__(self, schema: Schema, shards: Sequence[Shard]) -> None:
         """Every shard is a valid box of a tensor in `schema`."""
@@ -76,30 +91,40 @@ class Memory(ABC):
         if self._slabs is None:
             self._slabs = self.slabs()
         digests = np.zeros(len(self.tiles), np.uint64)
-        self.settle()
         for slab, sums in zip(self._slabs, workers.map(self.digest, self._slabs), strict=True):
             np.add.at(digests, slab[:, TILE], sums)
         return digests
 
+    def whole_spans(self) -> np.ndarray:
+        """Each tile as one span."""
+        blocks = np.zeros((len(self.tiles), TILE + 1), np.int64)
+        blocks[:, :5], blocks[:, STRIDE], blocks[:, TILE] = self.tiles, self.tiles[:, COLS], np.arange(len(blocks))
+        return self.spans(blocks)
+
     def slabs(self) -> list[np.ndarray]:
         """All tiles as spans, in groups of one element width and a few megabytes."""
-        slabs = []
+        slabs, whole = [], self.whole_spans()
         for width in np.unique(self.widths).tolist():
-            own = np.flatnonzero(self.widths == width)
-            height = np.maximum(_SLAB_BYTES // (self.tiles[own, COLS] * width), 1)
-            counts = -(-self.tiles[own, ROWS] // height)
-            down = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * np.repeat(height, counts)
-            blocks = np.zeros((len(down), TILE + 1), np.int64)
-            blocks[:, TILE] = np.repeat(own, counts)
-            blocks[:, :5] = self.tiles[blocks[:, TILE]]
-            blocks[:, ROW] += down
-            blocks[:, ROWS] = np.minimum(blocks[:, ROWS] - down, np.repeat(height, counts))
-            group = np.cumsum(blocks[:, ROWS] * blocks[:, COLS] * width) // _SLAB_BYTES
-            slabs += np.split(self.spans(blocks), np.flatnonzero(np.diff(group)) + 1)
+            spans, _ = cut(whole[self.widths == width], _SLAB_BYTES // width)
+            slabs += [spans[own] for own in runs(spans[:, ROWS] * spans[:, COLS] * width, _SLAB_BYTES)]
         return slabs
 
+    def resolve(self, spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int, spool: Spool) -> Resolved:
+        """The write that a sparse delta comes to in some spans. A back end may leave the work to `finish`."""
+        located = self.locate(spans, positions, values, op)
+        addresses, old, new = map(spool.adopt, (located.addresses, located.old, located.new))
+        write = self.sparse(spans, located._replace(addresses=addresses, old=old, new=new)) if len(new) else None
+        return Resolved(write, spans[:, TILE], located.digest_changes, new.nbytes)
+
+    def finish(self, parts: Sequence[Resolved], spool: Spool, workers: ThreadPools) -> tuple[list[Write], np.ndarray]:
+        """The writes of a whole install, ready for the pause, and what they add to the digest of each tile."""
+        changes = np.zeros(len(self.tiles), np.uint64)
+        if parts:
+            np.add.at(changes, np.concatenate([p.tiles for p in parts]), np.concatenate([p.changes for p in parts]))
+        return self.ready([part.write for part in parts if part.write]), changes
+
     def settle(self) -> None:  # noqa: B027
-        """Wait for work that is queued on the devices."""
+        """Wait for all work that is queued on the devices. Called only while the engine is paused."""
 
     # In each call, the spans have one element width.
 
@@ -126,20 +151,3 @@ class Memory(ABC):
     def ready(self, writes: list[Write]) -> list[Write]:
         """Do whatever shortens the pause."""
         return writes
-
-
-def place(blocks: np.ndarray, tiles: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Add to each block where it is, given the address and steps of the tiles that the blocks lie in."""
-    tile, where = tiles[blocks[:, TILE]], places[blocks[:, TILE]]
-    spans = np.empty((len(blocks), COL_STEP + 1), np.int64)
-    spans[:, : TILE + 1] = blocks[:, : TILE + 1]
-    spans[:, ADDRESS] = where[:, 0] + (blocks[:, ROW] - tile[:, ROW]) * where[:, 1]
-    spans[:, ADDRESS] += (blocks[:, COL] - tile[:, COL]) * where[:, 2]
-    spans[:, ROW_STEP], spans[:, COL_STEP] = where[:, 1], where[:, 2]
-    return spans
-
-
-def synchronize(devices: set[torch.device]) -> None:
-    for device in devices:
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)

@@ -1,10 +1,13 @@
 """A chunk whose pieces still lie apart, in the trainer's own tensors."""
 
+from typing import TypeAlias
+
 import numpy as np
 
 from refit.pipeline.geometry.tiles import OFFSET
 from refit.pipeline.memory.bits import Bits, scratch
 from refit.pipeline.memory.host import READ, move
+from refit.pipeline.memory.scanned import Scanned
 
 
 class Scattered:
@@ -33,5 +36,8 @@ class Scattered:
         return self._joined
 
 
-def joined(content: Bits | Scattered) -> Bits:
-    return content.joined() if isinstance(content, Scattered) else content
+Content: TypeAlias = Bits | Scattered | Scanned  # the forms that a chunk's bits come in
+
+
+def joined(content: Content) -> Bits:
+    return content.joined() if isinstance(content, Scattered | Scanned) else content

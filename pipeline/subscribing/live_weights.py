@@ -108,6 +108,7 @@ class LiveWeights:
             nonlocal memory
             kept, problems, extra = fitting(shards, schema)
             memory = self._session.stages["install"].memory(schema, kept)
+            memory.device_bytes = self._session.context.device_bytes
             names = {shard.name for shard in shards} if problems else set()
             return _Survey(Holding.of(memory.tiles, len(schema)), problems, extra, names)
 

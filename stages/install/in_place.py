@@ -10,12 +10,13 @@ from refit.pipeline.errors import ConfigError
 from refit.pipeline.geometry.schema import Schema
 from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.memory.device import DeviceMemory
+from refit.pipeline.memory.fused.memory import TritonMemory, served_devices
+from refit.pipeline.memory.fused.trial import BACKENDS
 from refit.pipeline.memory.host import HostMemory
 from refit.pipeline.memory.memory import Memory
+from refit.pipeline.runtime.checks import one_of
 from refit.stages.engines.module import as_engine
 from refit.stages.install.resolver import Resolver
-
-_BACKENDS = ("auto", "numba", "torch")
 
 
 class InPlaceInstall(Installer):
@@ -24,8 +25,7 @@ class InPlaceInstall(Installer):
     def __init__(
         self, backend: str = "auto", check_base: bool = True, check_result: bool = False, partial: bool = False
     ) -> None:
-        if backend not in _BACKENDS:
-            raise ConfigError(f"install.backend is {backend!r}; it must be one of {', '.join(_BACKENDS)}.")
+        one_of("install.backend", backend, BACKENDS)
         self.backend, self.check_base, self.check_result = backend, check_base, check_result
         self.partial = partial
 
@@ -38,7 +38,10 @@ class InPlaceInstall(Installer):
             raise ConfigError(
                 f"install.backend=numba reaches only host memory; {elsewhere.name!r} is on {elsewhere.tensor.device}."
             )
-        return DeviceMemory(schema, shards) if elsewhere or self.backend == "torch" else HostMemory(schema, shards)
+        if not elsewhere and self.backend in ("auto", "numba"):
+            return HostMemory(schema, shards)
+        devices = served_devices(shards, self.backend)
+        return TritonMemory(schema, shards, devices) if devices else DeviceMemory(schema, shards)
 
     def __call__(self, legs: Sequence[Leg], request: Request) -> Patch:
         resolver = Resolver(request)

@@ -18,19 +18,11 @@ from refit.pipeline.memory.bits import UNSIGNED, address_of, scratch
 from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.memory.digest import digest_spans, flat_spans
 from refit.pipeline.memory.host import READ, WRITE, move
-from refit.pipeline.memory.locate import Located
-from refit.pipeline.memory.memory import Write, place
+from refit.pipeline.memory.memory import Resolved
+from refit.pipeline.memory.spans import place
 from refit.stages.kernels.scan import differing
 
 _DENSE = 8  # past one changed element in so many, addresses take more room and time than the values of all
-
-
-@dataclass(frozen=True, eq=False)
-class _Resolved:
-    write: Write
-    tiles: np.ndarray
-    changes: np.ndarray  # to the digests of those
-    changed_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +35,7 @@ class _Task:
 class Resolver:
     def __init__(self, request: Request) -> None:
         self._request, self._site, self._memory = request, request.site, request.site.memory
-        self._resolved: list[_Resolved] = []
+        self._resolved: list[Resolved] = []
         self._shadow: tuple[np.ndarray, np.ndarray] | None = None  # a host copy of all tiles, and their places in it
 
     def add(self, leg: Leg) -> None:
@@ -58,17 +50,15 @@ class Resolver:
                 feed.fetch([task.window for task in own])
         for feeds, own in zip(runs, tasks, strict=True):
 
-            def work(task: _Task, feeds: Sequence[Feed] = feeds) -> _Resolved | None:
+            def work(task: _Task, feeds: Sequence[Feed] = feeds) -> Resolved | None:
                 return self._resolve(task, feeds, feeds is runs[0], feeds is runs[-1])
 
             self._resolved += filter(None, self._request.context.workers.map(work, own))
 
     def patch(self) -> Patch:
-        changes = np.zeros(len(self._memory.tiles), np.uint64)
-        if self._resolved:
-            tiles = np.concatenate([own.tiles for own in self._resolved])
-            np.add.at(changes, tiles, np.concatenate([own.changes for own in self._resolved]))
-        writes = self._memory.ready([own.write for own in self._resolved])
+        request = self._request
+        with request.metrics.timing("resolve"):
+            writes, changes = self._memory.finish(self._resolved, request.spool, request.context.workers)
         return Patch(writes, changes[self._site.written_as], sum(own.changed_bytes for own in self._resolved))
 
     def _tasks(self, feeds: Sequence[Feed], tensors: np.ndarray) -> list[_Task]:
@@ -90,7 +80,7 @@ class Resolver:
                     )
         return tasks
 
-    def _resolve(self, task: _Task, feeds: Sequence[Feed], first: bool, last: bool) -> _Resolved | None:
+    def _resolve(self, task: _Task, feeds: Sequence[Feed], first: bool, last: bool) -> Resolved | None:
         window = task.window
         feeds = [feed for feed in feeds if feed.changes(window)]
         if not feeds and first and last:
@@ -127,7 +117,7 @@ class Resolver:
         move(self._shadow_spans(task.spans), np.require(bits(), requirements="W"), WRITE)
         return None
 
-    def _timed(self, step: Callable[..., _Resolved | None], *arguments: object) -> _Resolved | None:
+    def _timed(self, step: Callable[..., Resolved | None], *arguments: object) -> Resolved | None:
         start_ns = time.perf_counter_ns()
         resolved = step(*arguments)
         self._request.metrics.add("resolve", start_ns, resolved.changed_bytes if resolved else 0)
@@ -137,20 +127,11 @@ class Resolver:
         """Whether the spans are the whole chunk, each element once."""
         return _area(spans) == window.size and not self._site.repeated[spans[:, TILE]].any()
 
-    def _sparse(self, spans: np.ndarray, delta: Delta) -> _Resolved | None:
+    def _sparse(self, spans: np.ndarray, delta: Delta) -> Resolved | None:
         assert delta.positions is not None
-        located, adopt = (
-            self._memory.locate(spans, delta.positions, delta.values, int(delta.op)),
-            self._request.spool.adopt,
-        )
-        if not len(located.addresses):
-            return None
-        kept = Located(
-            adopt(located.addresses), located.bounds, adopt(located.old), adopt(located.new), located.digest_changes
-        )
-        return _Resolved(self._memory.sparse(spans, kept), spans[:, TILE], kept.digest_changes, kept.new.nbytes)
+        return self._memory.resolve(spans, delta.positions, delta.values, int(delta.op), self._request.spool)
 
-    def _absolute(self, task: _Task, new: np.ndarray) -> _Resolved | None:
+    def _absolute(self, task: _Task, new: np.ndarray) -> Resolved | None:
         """Write what differs from `new`, so that even after a whole download the pause follows the change."""
         spans, window, spool = task.spans, task.window, self._request.spool
         covers, area = self._covers(spans, window), _area(spans)
@@ -173,7 +154,7 @@ class Resolver:
                 table[:, OFFSET], table[:, STRIDE] = np.cumsum(sizes) - sizes, table[:, COLS]
             move(source, values := spool.allocate(area * window.width).view(UNSIGNED[window.width]), READ)
         write = self._memory.dense(spans, values, digests)
-        return _Resolved(write, spans[:, TILE], digests - self._memory.digest(spans), count * window.width)
+        return Resolved(write, spans[:, TILE], digests - self._memory.digest(spans), count * window.width)
 
     def _make_shadow(self) -> None:
         tiles, widths = self._memory.tiles, self._memory.widths

@@ -13,6 +13,7 @@ from refit.pipeline.memory.bits import Bits, to_host
 from refit.pipeline.memory.chunk import Chunk, Op
 from refit.pipeline.memory.digest import FOLD, KEY_DIGITS, flat_spans, lane_type, run_digest, run_length
 from refit.pipeline.memory.lane_sums import BLOCK, add_block, no_sums
+from refit.pipeline.memory.scanned import Scanned
 from refit.pipeline.memory.scattered import Scattered, joined
 from refit.pipeline.runtime.jit import inlined, kernel, ones, pointer, prefetch_run, width_of
 
@@ -37,6 +38,10 @@ def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> Changes:
 
 def differing_chunk(chunk: Chunk, old: Bits, most: int, op: Op) -> Changes:
     """The same for a chunk. On the host the one pass also takes the chunk's digests, so that it is read only once."""
+    if isinstance(scanned := chunk.content, Scanned):  # a kernel on the device has made that pass
+        if (found := scanned.changes) and scanned.base is old and len(found.positions) <= most:
+            return len(found.positions), found.positions, _values(found.new, found.old, op)
+        return differing(scanned.on_host(), to_host(old), most, op)
     if isinstance(chunk.content, torch.Tensor):
         return differing(chunk.content, old, most, op)
     changes, digests = _on_host(chunk.content, chunk.pieces, old, most, op, KEY_DIGITS)

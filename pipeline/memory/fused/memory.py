@@ -1,0 +1,170 @@
+"""The Triton back end on a generator: its drift check, and its writes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+
+from refit.pipeline.geometry.schema import Schema
+from refit.pipeline.geometry.shard import Shard
+from refit.pipeline.geometry.tiles import TILE
+from refit.pipeline.memory.device import DeviceMemory
+from refit.pipeline.memory.fused import trial, walks
+from refit.pipeline.memory.fused.formats import form_of
+from refit.pipeline.memory.fused.patches import Picked, Slab, pick, slabs
+from refit.pipeline.memory.fused.table import Batch, batches
+from refit.pipeline.memory.fused.window import Window
+from refit.pipeline.memory.memory import Resolved, Write
+from refit.pipeline.memory.streams import LANES, Lane, within_memory
+from refit.pipeline.runtime.pools import ThreadPools
+from refit.pipeline.runtime.spool import Spool
+
+_NONE = np.empty(0, np.int64), np.empty(0, np.uint64)  # no tiles, and no changes to their digests
+
+
+@dataclass(frozen=True, eq=False)
+class _Unresolved(Resolved):
+    picked: dict[torch.device, Picked]  # `finish` resolves those of all chunks together
+
+
+@dataclass(frozen=True, eq=False)
+class _Holding:
+    """A write that keeps the lanes' windows alive, so that neither it nor its undo has to find device memory."""
+
+    write: Write
+    windows: Sequence[Window]
+
+    def apply(self) -> None:
+        self.write.apply()
+
+    def undo(self) -> None:
+        self.write.undo()
+
+
+def served_devices(shards: Sequence[Shard], backend: str) -> list[torch.device]:
+    """The devices on which `install.backend` asks for Triton, and it passes its trial for each width that they hold."""
+    forms: dict[torch.device, set[int]] = defaultdict(set)
+    for shard in shards:
+        forms[shard.tensor.device].add(form_of(shard.tensor.dtype, shard.tensor.dtype))
+    if len(forms) > 1:
+        forms.pop(torch.device("cpu"), None)
+    return [
+        device
+        for device, own in forms.items()
+        if trial.wants_triton("install.backend", backend, device)
+        and all(trial.trusted(trial.installing, device, form) for form in own)
+    ]
+
+
+class TritonMemory(DeviceMemory):
+    """Kernels serve the tensors on `devices`. Any others, such as an engine keeps on the host, are left to torch."""
+
+    def __init__(self, schema: Schema, shards: Sequence[Shard], devices: Collection[torch.device]) -> None:
+        super().__init__(schema, shards)
+        self._fused, self.pinned = devices, False
+        self._forms = np.log2(self.widths).astype(np.int64)  # by tile; the first forms are the widths, with no cast
+        self._reserved: WeakValueDictionary[Lane, Window] = WeakValueDictionary()
+        self._tables: dict[Lane, tuple[int, list[Batch]]] = {}  # of the drift check, and the bytes that each may take
+
+    def measure(self, workers: ThreadPools) -> np.ndarray:
+        spans, digests = self.whole_spans(), np.zeros(len(self.tiles), np.uint64)
+        for device, own in self.by_device(spans):
+            with (lane := self.lanes[device].all[0]).entered():
+                work = self._measure if device in self._fused else self._digest
+                digests[own] = within_memory(partial(work, lane, spans[own]), self.lane_bytes, device)
+        return digests
+
+    def _measure(self, lane: Lane, spans: np.ndarray, nbytes: int) -> np.ndarray:
+        room = self._room(lane, nbytes)
+        if self._tables.get(lane, (0,))[0] != room:
+            self._tables[lane] = room, batches(spans, self._forms[spans[:, TILE]], room)
+        return self._walk(lane, self._tables[lane][1], walks.digest, len(spans))
+
+    def _digest(self, lane: Lane, spans: np.ndarray, nbytes: int) -> np.ndarray:
+        if lane.device not in self._fused:
+            return super()._digest(lane, spans, nbytes)
+        return self._walk(lane, self._batches(lane, spans, nbytes, False), walks.digest, len(spans))
+
+    def _read(self, lane: Lane, spans: np.ndarray, nbytes: int, out: np.ndarray) -> np.ndarray:
+        if lane.device not in self._fused:
+            return super()._read(lane, spans, nbytes, out)
+        return self._walk(lane, self._batches(lane, spans, nbytes, True), partial(walks.read, out=out), len(spans))
+
+    def _write(self, lane: Lane, spans: np.ndarray, nbytes: int, values: np.ndarray) -> np.ndarray:
+        if lane.device not in self._fused:
+            return super()._write(lane, spans, nbytes, values)
+        work = partial(walks.write, values=values)
+        return self._walk(lane, self._batches(lane, spans, nbytes, True), work, len(spans))
+
+    def _room(self, lane: Lane, nbytes: int) -> int:
+        window = self._reserved.get(lane)
+        return min(len(window.mirror), nbytes) if window else nbytes
+
+    def _batches(self, lane: Lane, spans: np.ndarray, nbytes: int, staged: bool) -> list[Batch]:
+        return batches(spans, self._forms[spans[:, TILE]], self._room(lane, nbytes), staged)
+
+    def _walk(
+        self, lane: Lane, parts: list[Batch], work: Callable[[Batch, Window], np.ndarray], count: int
+    ) -> np.ndarray:
+        window, nbytes = self._reserved.get(lane), max(batch.nbytes for batch in parts)
+        window = window if window and nbytes <= len(window.mirror) else Window(lane, nbytes)
+        return walks.added(parts, [work(batch, window) for batch in parts], count)
+
+    def resolve(self, spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int, spool: Spool) -> Resolved:
+        picked, left = {}, np.ones(len(spans), bool)
+        for device, own in self.by_device(spans):
+            if device in self._fused:
+                part, left = pick(spans[own], positions, values, op), left & ~own
+                picked[device] = part._replace(indices=spool.adopt(part.indices), values=spool.adopt(part.values))
+        rest = super().resolve(spans[left], positions, values, op, spool) if left.any() else Resolved(None, *_NONE, 0)
+        changed_bytes = rest.changed_bytes + sum(part.values.nbytes for part in picked.values())
+        return _Unresolved(rest.write, rest.tiles, rest.changes, changed_bytes, picked)
+
+    def finish(self, parts: Sequence[Resolved], spool: Spool, workers: ThreadPools) -> tuple[list[Write], np.ndarray]:
+        writes, changes = super().finish(parts, spool, workers)
+        picked: dict[torch.device, list[Picked]] = defaultdict(list)
+        dense: set[torch.device] = set()
+        for part in parts:
+            if isinstance(part, _Unresolved):
+                for device, own in part.picked.items():
+                    picked[device].append(own)
+            else:
+                dense.update(self._fused)
+        staged: list[Write] = []
+        windows: list[Window] = []
+        for device in self._fused:
+            stage = partial(self._stage, device, picked[device], device in dense, spool, workers)
+            reserved, found = within_memory(stage, self.device_bytes, device)
+            for slab, sums in found:
+                np.add.at(changes, slab.tiles, sums)
+                staged.append(slab)
+            windows += reserved
+        self._reserved.update({window.lane: window for window in windows})
+        return [_Holding(write, windows) for write in staged + writes], changes
+
+    def _stage(
+        self, device: torch.device, parts: list[Picked], dense: bool, spool: Spool, workers: ThreadPools, budget: int
+    ) -> tuple[list[Window], list[tuple[Slab, np.ndarray]]]:
+        """Gives the windows that the pause will stream through, and each slab with its changes to the digests."""
+        lanes, window_bytes = self.lanes[device].all, budget // (2 * LANES)
+        found, windows = slabs(parts, window_bytes), []
+        ends = np.cumsum([slab.nbytes for slab in found])
+        resident = int(np.searchsorted(ends, budget - window_bytes, "right"))  # a drift check may need one window
+        if dense or resident < len(found):
+            resident = int(np.searchsorted(ends, budget // 2, "right"))
+            for lane in lanes:
+                with lane.entered():
+                    windows.append(Window(lane, window_bytes))
+
+        def stage(number: int) -> np.ndarray:
+            slab, lane = found[number], lanes[number % LANES]
+            with lane.entered():
+                if number < resident:
+                    return slab.stage(Window(lane, slab.nbytes), None)
+                return slab.stage(windows[number % LANES], spool)
+
+        return windows, list(zip(found, workers.map(stage, range(len(found))), strict=True))

@@ -1,0 +1,188 @@
+"""The Triton back end on a trainer: one pass over the weights casts, digests, compares and compacts all chunks."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+
+import numpy as np
+import torch
+
+from refit.pipeline.geometry.grid import Grid
+from refit.pipeline.geometry.shard import Captured, Shard
+from refit.pipeline.geometry.tiles import ADDRESS, CHUNK, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, STRIDE
+from refit.pipeline.memory.bits import Bits, address_of, scratch, to_host
+from refit.pipeline.memory.chunker import Chunker, Job, Sources, flattened, in_place
+from refit.pipeline.memory.fused import trial, walks
+from refit.pipeline.memory.fused.formats import form_of
+from refit.pipeline.memory.fused.table import PUBLISHED, SPARSE, Batch, batches
+from refit.pipeline.memory.fused.window import Window
+from refit.pipeline.memory.scanned import Changes, Scanned
+from refit.pipeline.memory.scattered import Content, Scattered
+from refit.pipeline.memory.streams import LANES, Lane, Lanes, within_memory
+from refit.pipeline.runtime.pools import ThreadPools
+from refit.pipeline.runtime.spool import Spool
+
+
+@dataclass(eq=False)
+class _Plan:
+    """The spans of some whole chunks, in the chunks' order."""
+
+    spans: np.ndarray
+    forms: np.ndarray
+    key: object = None  # the window's size and the base's addresses, for which `parts` were made
+    parts: list[Batch] = field(default_factory=list)
+
+
+class Scanner:
+    """Reads the chunks of `grid` whose tensors are on `device`. `base_device` is None for a base of numpy arrays."""
+
+    def __init__(
+        self,
+        chunker: Chunker,
+        grid: Grid,
+        device: torch.device,
+        base_device: torch.device | None,
+        device_bytes: int,
+        workers: ThreadPools,
+    ) -> None:
+        self._chunker, self._grid, self._device, self._base_device = chunker, grid, device, base_device
+        self._device_bytes, self._workers, self._lanes = device_bytes, workers, Lanes(device)
+        self._known: tuple[np.ndarray, _Plan] | None = None  # the chunker's spans, which it replaces if memory moves
+
+    def jobs(self, captured: Captured, base: Sequence[Bits] | None, spool: Spool) -> Iterator[Job]:
+        """Weights that are in place are scanned in this call. With no `base` the pass only takes their digests."""
+        if not in_place(captured):
+            return self._after_torch(self._chunker.jobs(captured), base, spool)
+        shards, lanes = flattened(captured), self._lanes.all[:2]
+        sources = self._chunker.sources(shards)
+        scan = partial(self._scan, self._plan(sources, shards), base, spool, lanes)
+        found = within_memory(scan, self._device_bytes // len(lanes), self._device)
+        others = [(chunk, partial(sources.read, chunk)) for chunk in range(len(self._grid)) if chunk not in found]
+        # A job gives its chunk away, so that bits which a stage has fetched do not stay until the step ends.
+        return chain([(chunk, partial(found.pop, chunk)) for chunk in found], self._after_torch(others, base, spool))
+
+    def _after_torch(self, jobs: Iterable[Job], base: Sequence[Bits] | None, spool: Spool) -> Iterator[Job]:
+        """For chunks that torch has to fill. Those that it fills on the device are then scanned one by one."""
+
+        def scan(chunk: int, fill: Callable[[], Content]) -> Content:
+            bits = fill()
+            if not isinstance(bits, torch.Tensor) or not self._trusted(form := form_of(bits.dtype, bits.dtype)):
+                return bits
+            pieces = self._grid.pieces_of(chunk)
+            spans = np.zeros((len(pieces), COL_STEP + 1), np.int64)
+            spans[:, : CHUNK + 1], spans[:, STRIDE], spans[:, COL_STEP] = pieces, pieces[:, COLS], bits.itemsize
+            spans[:, ADDRESS] = bits.data_ptr() + pieces[:, OFFSET] * bits.itemsize
+            spans[:, ROW_STEP] = pieces[:, COLS] * bits.itemsize
+            work = partial(self._scan, _Plan(spans, np.full(len(spans), form)), base, spool, [self._lanes.next()])
+            scanned = within_memory(work, self._device_bytes // (2 * LANES), self._device)[chunk]
+            scanned.fetch = partial(to_host, bits)  # which also keeps them alive
+            return scanned
+
+        return ((chunk, partial(scan, chunk, fill)) for chunk, fill in jobs)
+
+    def _trusted(self, form: int) -> bool:
+        return form >= 0 and trial.trusted(trial.publishing, self._device, form)
+
+    def _plan(self, sources: Sources, shards: Sequence[Shard]) -> _Plan:
+        """Leaves out each chunk with a span that the kernels cannot follow."""
+        spans, owners, _ = sources
+        if self._known is None or self._known[0] is not spans:
+            forms = np.array([self._form_of(shard) for shard in shards], np.int64)[owners]
+            forms[np.isin(forms, [form for form in np.unique(forms).tolist() if not self._trusted(form)])] = -1
+            interleaved = (spans[:, STRIDE] != spans[:, COLS]) & (spans[:, ROWS] > 1)
+            own = ~np.isin(spans[:, CHUNK], spans[(forms < 0) | (spans[:, COL_STEP] < 0) | interleaved, CHUNK])
+            self._known = spans, _Plan(spans[own], forms[own])
+        return self._known[1]
+
+    def _form_of(self, shard: Shard) -> int:
+        tensor = shard.tensor
+        return form_of(tensor.dtype, shard.dtype or tensor.dtype) if tensor.device == self._device else -1
+
+    def _scan(
+        self, plan: _Plan, base: Sequence[Bits] | None, spool: Spool, lanes: Sequence[Lane], window_bytes: int
+    ) -> dict[int, Scanned]:
+        """Each lane takes every other batch, so that one batch crosses while another is compared."""
+        chunks, bounds = _chunks_in(plan.spans)
+        olds = None  # the address of each span's elements in the base
+        if base is not None:
+            firsts = np.array([_address(base[chunk]) for chunk in chunks], np.int64)
+            olds = np.repeat(firsts, np.diff(bounds)) + plan.spans[:, OFFSET] * PUBLISHED[plan.forms]
+        staged = olds is not None and self._base_device is None
+        if plan.key != (key := (window_bytes, None if olds is None else olds.tobytes())):
+            made = batches(plan.spans, plan.forms, window_bytes, staged, olds is not None, None if staged else olds)
+            plan.key, plan.parts = key, made
+        digests: list[np.ndarray] = [np.empty(0, np.uint64)] * len(plan.parts)
+        listed: list[list[tuple[int, Changes | None]]] = [[] for _ in plan.parts]
+
+        def visit(number: int, window: Window) -> None:
+            batch = plan.parts[number]
+            if olds is None:
+                digests[number] = walks.digest(batch, window)
+                return
+            moved = (batch.spans[:, OFFSET] - plan.spans[batch.origins, OFFSET]) * batch.widths
+            compared = walks.compare(batch, window, olds[batch.origins] + moved if staged else None, self._workers)
+            own, edges = _chunks_in(batch.spans)
+            found = self._workers.map(compared.changes, list(map(slice, edges, edges[1:])))
+            digests[number], listed[number] = (
+                compared.digests,
+                [(chunk, part and Changes(*map(spool.adopt, part))) for chunk, part in zip(own, found, strict=True)],
+            )
+
+        def drive(first: int) -> None:
+            with lanes[first].entered():
+                window = Window(lanes[first], max(batch.nbytes for batch in plan.parts[first :: len(lanes)]))
+                for number in range(first, len(plan.parts), len(lanes)):
+                    visit(number, window)
+
+        self._workers.map(drive, range(min(len(lanes), len(plan.parts))))
+        sums, changes = walks.added(plan.parts, digests, len(plan.spans)), defaultdict(list)
+        for chunk, part in (item for own in listed for item in own):
+            changes[chunk].append(part)
+        return {
+            chunk: self._scanned(chunk, plan, own, sums[own], None if base is None else base[chunk], changes[chunk])
+            for chunk, own in zip(chunks, map(slice, bounds, bounds[1:]), strict=True)
+        }
+
+    def _scanned(
+        self, chunk: int, plan: _Plan, own: slice, sums: np.ndarray, base: Bits | None, parts: list[Changes | None]
+    ) -> Scanned:
+        size, width, spans = int(self._grid.sizes[chunk]), int(self._grid.widths[chunk]), plan.spans[own]
+        digests = Scattered(spans, size, width).by_piece(sums, self._grid.pieces_of(chunk))
+        whole = [part for part in parts if part]
+        if base is None or len(whole) < len(parts) or sum(len(part.new) for part in whole) > size // SPARSE:
+            fetch = partial(self._read, spans, plan.forms[own], size, width)
+            return Scanned(size, width, digests, fetch, self._base_device)
+        changes = whole[0] if len(whole) == 1 else Changes(*map(np.concatenate, zip(*whole, strict=True)))
+        return Scanned(size, width, digests, partial(_rebuilt, base, changes), self._base_device, base, changes)
+
+    def _read(self, spans: np.ndarray, forms: np.ndarray, size: int, width: int) -> np.ndarray:
+        out, lane = scratch(size, width), self._lanes.next()
+
+        def read(window_bytes: int) -> None:
+            parts = batches(spans, forms, window_bytes, staged=True)
+            window = Window(lane, max(batch.nbytes for batch in parts))
+            for batch in parts:
+                walks.read(batch, window, out)
+
+        with lane.entered():
+            within_memory(read, self._device_bytes // (2 * LANES), self._device)
+        return out
+
+
+def _chunks_in(spans: np.ndarray) -> tuple[list[int], list[int]]:
+    """The chunks of some spans; and where each one's spans start, and the end."""
+    bounds = np.flatnonzero(np.diff(spans[:, CHUNK], prepend=-1, append=-1)) if len(spans) else np.zeros(1, np.int64)
+    return spans[bounds[:-1], CHUNK].tolist(), bounds.tolist()
+
+
+def _address(bits: Bits) -> int:
+    return address_of(bits) if isinstance(bits, np.ndarray) else bits.data_ptr()
+
+
+def _rebuilt(base: Bits, changes: Changes) -> np.ndarray:
+    """The captured bits, once the trainer has moved on. The digests do not come from these."""
+    bits = to_host(base).copy()
+    bits[changes.positions] = changes.new
+    return bits

@@ -1,0 +1,106 @@
+"""Spans in batches, each with the table that `walk` follows and a plan of the window that it passes through."""
+
+import numpy as np
+
+from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, OFFSET, ROW, ROW_STEP, ROWS
+from refit.pipeline.memory.fused.formats import BLOCK, COUNT, ENTRY, FIRST, FLAT, FORMS, GROUP, LEFT, LIVE
+from refit.pipeline.memory.fused.window import rounded
+from refit.pipeline.memory.spans import cut, runs, starts
+
+SPARSE = 8  # a comparison has room for the records of one element in so many
+
+STORED = np.array([form.stored.itemsize for form in FORMS])  # bytes in an element, by form
+PUBLISHED = np.array([form.published.itemsize for form in FORMS])
+_RECORD = 2 + 2 * np.maximum(PUBLISHED, 2)  # bytes in the record of a change
+_PER_BLOCK, _PER_SPAN, _PER_BATCH = 12, 8 * ENTRY + 48, 96  # bytes of tables, results and padding
+_LARGEST = 1 << 30  # of a span in elements and of a window in bytes, so that kernels can count in 32 bits
+
+
+def entries(spans: np.ndarray) -> np.ndarray:
+    """A table with the columns that say where each span lies."""
+    table = np.zeros((len(spans), ENTRY), np.int64)
+    table[:, LIVE : LEFT + 1] = spans[:, [ADDRESS, ROW_STEP, COL_STEP, COLS, ROW, COL]]
+    return table
+
+
+class Batch:
+    """Spans that go through one window. Each is a part of the span `origins[n]` among those that were given.
+
+    The window holds, in order: the spans' flat elements (if `staged`), the table, the span of each block, the
+    digests and the records' cursor, which are sent as zeros; then, for a comparison, each block's mark and the records.
+    With `flat`, which gives each span's address in a flat array on the device, no elements are staged.
+    """
+
+    def __init__(
+        self,
+        spans: np.ndarray,
+        origins: np.ndarray,
+        forms: np.ndarray,
+        staged: bool,
+        compared: bool,
+        flat: np.ndarray | None,
+    ) -> None:
+        self.spans, self.origins, self.staged, self.widths = spans, origins, staged, PUBLISHED[forms]
+        sizes, table = spans[:, ROWS] * spans[:, COLS], entries(spans)
+        padded = -(-sizes * self.widths // 16) * 16 * staged
+        self.places = starts(padded)  # of the staged elements
+        table[:, COUNT], table[:, FLAT] = sizes, self.places if flat is None else flat
+        self.blocks, self.first_blocks = -(-sizes // BLOCK), np.empty(len(spans), np.int64)
+        self.launches: list[tuple[int, int, int, int]] = []  # form, elements in a group, first block, blocks
+        variants, owners, first = 2 * forms + aligned(spans, forms, table[:, FLAT]), [], 0
+        for variant in np.unique(variants).tolist():
+            own = np.flatnonzero(variants == variant)
+            table[own, FIRST] = starts(self.blocks[own])
+            self.first_blocks[own] = first + table[own, FIRST]
+            owners.append(np.repeat(own.astype(np.int32), self.blocks[own]))
+            self.launches.append((variant // 2, GROUP if variant % 2 else 1, first, len(owners[-1])))
+            first += len(owners[-1])
+        self.table = int(padded.sum())
+        self.owners = self.table + table.nbytes
+        self.sums = self.owners + rounded(4 * first)
+        self.cursor = self.sums + 8 * len(spans)
+        self.marks = self.cursor + 8
+        self.records = self.marks + 8 * first * compared
+        self.nbytes = self.records + rounded(int(sizes @ _RECORD[forms]) // SPARSE) * compared
+        self.header = np.zeros(self.marks - self.table, np.uint8)
+        self.header[: table.nbytes] = table.reshape(-1).view(np.uint8)
+        self.header[table.nbytes :][: 4 * first] = np.concatenate(owners).view(np.uint8)
+        # How much of the records to fetch before their number is known. Each comparison leaves its guess for the next.
+        self.expected_bytes = rounded((self.nbytes - self.records) // 8)
+
+
+def aligned(spans: np.ndarray, forms: np.ndarray, flat: np.ndarray) -> np.ndarray:
+    """Flags the spans that can be read a group at a time: groups then start on the bounds that the kernel assumes."""
+    stored = STORED[forms]
+    bound = np.minimum(stored * GROUP, 16)
+    return (
+        (spans[:, COL_STEP] == stored)
+        & (spans[:, COL] % GROUP == 0)
+        & (spans[:, COLS] % GROUP == 0)
+        & (spans[:, ADDRESS] % bound == 0)
+        & ((spans[:, ROW_STEP] % bound == 0) | (spans[:, ROWS] == 1))
+        & (flat % np.minimum(PUBLISHED[forms] * GROUP, 16) == 0)
+    )
+
+
+def batches(
+    spans: np.ndarray,
+    forms: np.ndarray,
+    window_bytes: int,
+    staged: bool = False,
+    compared: bool = False,
+    flat: np.ndarray | None = None,
+) -> list[Batch]:
+    """The spans in their order, cut where needed, in batches that each fit a window of `window_bytes`."""
+    room = min(window_bytes, _LARGEST) - _PER_BATCH
+    rates = PUBLISHED[forms] * staged + _RECORD[forms] / SPARSE * compared + _PER_BLOCK / BLOCK  # bytes an element
+    most = np.clip((room - _PER_SPAN) / 4 / rates, GROUP, _LARGEST).astype(np.int64) // GROUP * GROUP
+    parts, origins = cut(spans, most)
+    forms = forms[origins]
+    if flat is not None:
+        flat = flat[origins] + (parts[:, OFFSET] - spans[origins, OFFSET]) * PUBLISHED[forms]
+    costs = np.ceil(parts[:, ROWS] * parts[:, COLS] * rates[origins]) + _PER_SPAN
+    return [
+        Batch(parts[own], origins[own], forms[own], staged, compared, None if flat is None else flat[own])
+        for own in runs(costs, room)
+    ]

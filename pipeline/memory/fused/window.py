@@ -1,0 +1,70 @@
+"""A window: some device memory with a pinned mirror on the host. All that the kernels need crosses through one."""
+
+import importlib
+import threading
+from functools import cache
+from types import ModuleType
+
+import numpy as np
+import torch
+
+from refit.pipeline.memory.digest import LANE_KEYS
+from refit.pipeline.memory.streams import Lane
+
+_LAUNCHING = threading.RLock()  # neither Triton's interpreter nor its first compilation is safe from two threads
+
+
+@cache
+def kernels() -> ModuleType:
+    """Raises `ImportError` without Triton."""
+    return importlib.import_module("refit.pipeline.memory.fused.kernels")
+
+
+class Window:
+    """Make and use it inside `lane.entered()`. Only that lane touches it, which is what torch's allocator assumes.
+
+    `send`, `launch` and `fetch` only queue work. Until `lane.wait()`, the mirror must be neither read nor written.
+    """
+
+    def __init__(self, lane: Lane, nbytes: int) -> None:
+        self.lane, self.keys = lane, _keys(lane.device).data_ptr()
+        self._memory = allocate(nbytes, lane.device)
+        self.address = self._memory.data_ptr()
+        self.mirror_first(nbytes)
+
+    def mirror_first(self, nbytes: int) -> None:
+        """Replace the mirror by one of the first `nbytes`."""
+        with torch.inference_mode(False):
+            self._mirror = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=self._memory.is_cuda)
+        self.mirror: np.ndarray = self._mirror.numpy()
+
+    def send(self, start: int, stop: int) -> None:
+        self._memory[start:stop].copy_(self._mirror[start:stop], non_blocking=True)
+
+    def fetch(self, start: int, stop: int) -> None:
+        self._mirror[start:stop].copy_(self._memory[start:stop], non_blocking=True)
+
+    def launch(self, name: str, programs: int, *arguments: int, **constants: int) -> None:
+        # The interpreter computes with numpy, which would warn of the wrapping and rounding that we intend.
+        with _LAUNCHING, np.errstate(all="ignore"):
+            getattr(kernels(), name)[(programs,)](*arguments, **constants)
+
+
+def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):  # other threads write to it, whatever mode this one is in
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+
+def rounded(nbytes: int) -> int:
+    """Each part of a window starts on 16 bytes, the widest load."""
+    return -(-nbytes // 16) * 16
+
+
+def _keys(device: torch.device) -> torch.Tensor:
+    with _LAUNCHING:  # kernels hold only the address, so a second copy made by a racing thread would be freed
+        return _uploaded_keys(device)
+
+
+@cache
+def _uploaded_keys(device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(LANE_KEYS.view(np.int32)).to(device, copy=True)  # a blocking copy, so any lane may read it

@@ -1,0 +1,100 @@
+"""Queueing work on a device beside an engine's or a trainer's, and waiting for it.
+
+Every call here names its device. A thread that has not chosen one would otherwise open a CUDA context on GPU 0.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+from refit.pipeline.errors import RefitError
+
+T = TypeVar("T")
+DEVICE_BYTES, LEAST_DEVICE_BYTES = 256 << 20, 32 << 10  # the default and the smallest `device_bytes`
+LANES = 4
+
+
+def synchronize(devices: Iterable[torch.device]) -> None:
+    """Wait for everything that is queued on the devices, by anyone. Never call it while an engine serves."""
+    for device in devices:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        elif device.type != "cpu":
+            torch.accelerator.synchronize(device)
+
+
+def finish_current(device: torch.device | None) -> None:
+    """Wait for what this thread's current stream holds, and for no other stream."""
+    if device is not None and device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.current_stream(device).synchronize()
+    elif device is not None:
+        synchronize([device])
+
+
+class Lane:
+    """A stream of our own, used by one thread at a time. Without CUDA or ROCm it is the device's usual queue."""
+
+    def __init__(self, device: torch.device, number: int) -> None:
+        self.device, self._lock = device, threading.RLock()
+        self._stream = _stream(device, number) if device.type == "cuda" else None
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Queue this thread's work here, behind what its current stream holds."""
+        with self._lock:
+            if self._stream is None:
+                yield
+                return
+            with torch.cuda.device(self.device):  # first, or leaving the stream would select the thread's old device
+                self._stream.wait_stream(torch.cuda.current_stream(self.device))
+                with torch.cuda.stream(self._stream):
+                    try:
+                        yield
+                    except BaseException:
+                        self._stream.synchronize()  # the caller may now free or rewrite what the queued work uses
+                        raise
+
+    def wait(self) -> None:
+        """Wait for this lane's work, and for nobody else's."""
+        if self._stream is None:
+            synchronize([self.device])
+        else:
+            self._stream.synchronize()
+
+
+class Lanes:
+    """One owner's lanes on one device. While one lane copies, another can compute."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.all = device, [Lane(device, number) for number in range(LANES)]
+        self._turns = itertools.count()
+
+    def next(self) -> Lane:
+        return self.all[next(self._turns) % LANES]
+
+
+@cache
+def _stream(device: torch.device, number: int) -> torch.cuda.Stream:
+    """Shared by all owners in the process, because torch caches freed device memory separately for each stream."""
+    with torch.cuda.device(device):
+        return torch.cuda.Stream(device)
+
+
+def within_memory(work: Callable[[int], T], budget_bytes: int, device: torch.device) -> T:
+    """Call `work` with a budget of device memory, and again with a smaller one each time that the device runs out."""
+    while True:
+        try:
+            return work(budget_bytes)
+        except torch.OutOfMemoryError as error:
+            if budget_bytes <= LEAST_DEVICE_BYTES:
+                raise RefitError(
+                    f"{device} has no memory left, not even {budget_bytes:,} bytes to stream the weights through. "
+                    f"Leave some free, as with a lower gpu_memory_utilization. ({str(error).splitlines()[0]})"
+                ) from None
+        budget_bytes = max(budget_bytes // 8, LEAST_DEVICE_BYTES)
