@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from refit.pipeline.errors import WeightsError
+from refit.pipeline.geometry.bands import Bands
 from refit.pipeline.geometry.grid import Grid, cut
 from refit.pipeline.geometry.placement import Holding, Placement
 from refit.pipeline.geometry.schema import Schema, listed
@@ -17,13 +18,16 @@ from refit.pipeline.geometry.tiles import Box, Dims, rectangles
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """Where every element of a version lies: on which trainer rank, and in which of its chunks."""
+
     schema: Schema
     placement: Placement  # every element is on exactly one rank
     chunk_bytes: int
     packed: bool  # whether small tiles share chunks
+    bands: Bands | None = None  # with these, it is stored in format 2
 
     def grid(self, rank: int) -> Grid:
-        return cut(self.placement.tiles(rank), self.schema.widths, self.chunk_bytes, self.packed)
+        return cut(self.placement.tiles(rank), self.schema.widths, self.chunk_bytes, self.packed, self.bands)
 
     @cached_property
     def structure(self) -> str:
@@ -34,6 +38,8 @@ class Layout:
         state = xxhash.xxh3_128(repr(facts).encode())
         for table in (placement.table_of, *placement.tables):
             state.update(table.tobytes())
+        if bands := self.bands:
+            state.update(np.concatenate([[bands.count], bands.splits, bands.groups]).tobytes())
         return state.hexdigest()
 
 

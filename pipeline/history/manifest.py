@@ -12,6 +12,7 @@ import xxhash
 import zstandard
 
 from refit.pipeline.errors import FormatError, IntegrityError, RefitError, WeightsError
+from refit.pipeline.geometry.bands import MAX_BANDS, Bands, Split
 from refit.pipeline.geometry.dtypes import DTYPES
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.geometry.placement import Placement
@@ -23,6 +24,7 @@ from refit.pipeline.store import check_key
 
 T = TypeVar("T")
 
+LAYOUT_FORMAT = 2  # only a layout with bands needs it; the others are still written in format 1
 MAX_DOCUMENT_BYTES = 256 << 20  # a manifest or a layout, stored or unpacked; also a config or tokenizer file
 MAX_VALUES, MAX_LISTS = 1 << 24, 1 << 22  # in a document: parsed, each takes far more room than its few bytes
 MAX_FILES, MAX_FILES_BYTES = 1024, 1 << 30  # config and tokenizer files of a version
@@ -101,8 +103,14 @@ class Version:
 SEED = "seed"
 
 
-class _StoredLayout(msgspec.Struct, kw_only=True):
-    format: int = FORMAT
+class _StoredBands(msgspec.Struct):
+    count: Annotated[int, msgspec.Meta(ge=1, le=MAX_BANDS)]
+    splits: list[Split]
+    groups: list[_Count]
+
+
+class _StoredLayout(msgspec.Struct, kw_only=True, omit_defaults=True):
+    format: int
     names: Annotated[tuple[str, ...], msgspec.Meta(max_length=MAX_TENSORS)]
     dtypes: tuple[str, ...]
     shapes: tuple[Annotated[tuple[_Count, ...], msgspec.Meta(max_length=64)], ...]
@@ -112,6 +120,7 @@ class _StoredLayout(msgspec.Struct, kw_only=True):
     table_of: list[_Count]
     chunk_bytes: Annotated[int, msgspec.Meta(ge=MIN_CHUNK_BYTES, le=MAX_CHUNK_BYTES)]
     packed: bool
+    bands: _StoredBands | None = None  # in format 2
 
 
 class _Format(msgspec.Struct):
@@ -122,8 +131,8 @@ def parse(data: bytes, kind: type[T], where: str) -> T:
     """Typed JSON. The format is looked at first, since a newer one may differ in any other way."""
     try:
         found = msgspec.json.decode(data, type=_Format).format
-        if found > FORMAT:
-            raise FormatError(f"{where} is in format {found}, and this release reads up to {FORMAT}. Upgrade rl-refit.")
+        if found > (newest := LAYOUT_FORMAT if kind is _StoredLayout else FORMAT):
+            raise FormatError(f"{where} is in format {found}, and this release reads up to {newest}. Upgrade rl-refit.")
         return msgspec.json.decode(data, type=kind)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise IntegrityError(f"{where} is damaged, or past a limit: {error}.") from None
@@ -205,9 +214,10 @@ def ref(key: str, data: bytes) -> Ref:
 
 
 def pack_layout(layout: Layout) -> bytes:
-    schema, placement = layout.schema, layout.placement
+    schema, placement, bands = layout.schema, layout.placement, layout.bands
     return pack(
         _StoredLayout(
+            format=LAYOUT_FORMAT if bands else FORMAT,
             names=schema.names,
             dtypes=schema.dtypes,
             shapes=schema.shapes,
@@ -217,6 +227,7 @@ def pack_layout(layout: Layout) -> bytes:
             table_of=placement.table_of.tolist(),
             chunk_bytes=layout.chunk_bytes,
             packed=layout.packed,
+            bands=_StoredBands(bands.count, bands.splits.tolist(), bands.groups.tolist()) if bands else None,
         )
     )
 
@@ -224,7 +235,11 @@ def pack_layout(layout: Layout) -> bytes:
 def unpack_layout(data: bytes, where: str) -> Layout:
     stored = unpack(data, _StoredLayout, where)
     names = stored.names
-    if not len(names) == len(stored.dtypes) == len(stored.shapes) == len(stored.table_of):
+    bands = stored.bands
+    if (bands is None) != (stored.format == FORMAT):
+        raise IntegrityError(f"{where} is damaged: a layout has bands in format 2, and only there.")
+    lists = (stored.dtypes, stored.shapes, stored.table_of, *((bands.splits, bands.groups) if bands else ()))
+    if any(len(values) != len(names) for values in lists):
         raise IntegrityError(f"{where} is damaged: its lists differ in length.")
     if unknown := set(stored.dtypes) - DTYPES.keys():
         raise FormatError(f"{where} has the dtype {min(unknown)!r}, which this release and this torch do not know.")
@@ -238,6 +253,9 @@ def unpack_layout(data: bytes, where: str) -> Layout:
         Schema(names, stored.dtypes, stored.shapes, stored.ties), placement, stored.chunk_bytes, stored.packed
     )
     check_limits(layout, where, IntegrityError)
+    if bands:  # only now are the shapes known to fit in 64 bits
+        layout = replace(layout, bands=Bands.of(layout.schema, bands.count, bands.splits, bands.groups))
+        check_limits(layout, where, IntegrityError)
     # A table is checked against one matrix only, or a small layout could ask for hours of checking.
     flat, first = replace(layout.schema, shapes=tuple(map(matrix, stored.shapes))), dict[int, tuple[int, ...]]()
     for name, table, shape in zip(names, stored.table_of, flat.shapes, strict=True):
@@ -258,11 +276,14 @@ def check_limits(layout: Layout, where: str, error: type[RefitError]) -> None:
     schema, placement = layout.schema, layout.placement
     sizes = zip(schema.shapes, schema.dtypes, strict=True)
     nbytes = [(prod(n or 1 for n in shape) * DTYPES[dtype].itemsize, 0 not in shape) for shape, dtype in sizes]
+    tiles = np.array([len(table) for table in placement.tables], np.int64)[placement.table_of]
+    if layout.bands:
+        tiles = np.where(layout.bands.splits < Split.REPLICATED, tiles * layout.bands.count, tiles)
     counts = (
         ("tensors", len(schema), MAX_TENSORS),
         ("ranks", placement.ranks, MAX_RANKS),
         ("bytes", sum(size for size, _ in nbytes), MAX_MODEL_BYTES),
         ("chunks", sum(size for size, real in nbytes if real) // layout.chunk_bytes, MAX_CHUNKS),
-        ("tiles", sum(len(placement.tables[table]) for table in placement.table_of.tolist()), MAX_TILES),
+        ("tiles", int(tiles.sum()), MAX_TILES),
     )
     _within(counts, where, error)

@@ -182,8 +182,8 @@ class DirectoryStore:
                     if stat.S_ISLNK(os.lstat(name, dir_fd=folder).st_mode):
                         raise OSError(errno.ELOOP, "symbolic link") from None
                     raise
-                os.close(folder)
-                folder = child
+                parent, folder = folder, child  # first, so that an interrupt cannot have it closed twice
+                os.close(parent)
             yield folder
         finally:
             os.close(folder)
