@@ -1,43 +1,62 @@
 """`make bench` on a tiny model. No time is judged here."""
 
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
-from refit.pipeline.cli.bench.runner import BenchRunner
 from refit.pipeline.cli.bench.workload import Workload
-from refit.pipeline.launch.local import LocalLauncher
 from tests.servers import BUCKET, s3_client
-from tests.tools.bench.charts import draw
-from tests.tools.bench.parts import Parts
+from tests.tools.bench import figures
+from tests.tools.bench.parts import PARTS, Bench
 from tests.tools.bench.targets import Medians, verdicts
 from tests.tools.bench.throttle import throttled
 
 
 @pytest.fixture(scope="module")
 def parts(seaweedfs_endpoint):
-    with LocalLauncher() as launcher, BenchRunner(launcher) as arena:
-        tiny = Parts(arena, seaweedfs_endpoint, Workload(size=4e6, tensors=4), steps=1)
-        return {name: getattr(tiny, name)() for name in ("headline", "checkpoints", "link")}
+    with ExitStack() as stack:
+        tiny = Bench(stack, Workload(size=4e6, tensors=4), size=4e6, steps=1)
+        tiny.s3 = seaweedfs_endpoint
+        names = ("headline", "folder", "checkpoints", "link", "gpu")
+        return {name: [row | {"machine": figures.machine("cpu")} for row in PARTS[name](tiny)] for name in names}
 
 
 def test_every_alternative_arrives_exactly_and_its_bytes_are_counted(parts):
-    headline, checkpoints = Medians(parts["headline"]), Medians(parts["checkpoints"])
+    headline, folder, checkpoints = (Medians(parts[name]) for name in ("headline", "folder", "checkpoints"))
     assert headline("wire_bytes", "ModelExpress") == pytest.approx(headline("xor_bytes"), rel=0.1)
+    for name in ("plain torch", "verl"):  # a position of four bytes for each value of two
+        assert folder("wire_bytes", name) == pytest.approx(3 * folder("changed_bytes"), rel=0.02)
     for name in ("full", "safetensors", "torch.distributed.checkpoint"):
         assert checkpoints("wire_bytes", name) == pytest.approx(checkpoints("total_bytes"), rel=0.01)
 
 
-def test_each_target_is_met_missed_or_not_run(parts, tmp_path):
+def test_each_target_of_a_part_that_ran_is_met_or_missed(parts):
     def verdict(rows, claim):
-        return next(line for line in verdicts(rows).splitlines() if line.startswith(claim)).split("  ")[-1].strip()
+        return [line.split("  ")[-1].strip() for line in verdicts(rows).splitlines() if claim in line]
 
     bloated = [row | {"wire_bytes": 10**6} if row["contender"] == "compact" else row for row in parts["link"]]
-    assert verdict(parts, "compact: times fewer bytes") == "met"
-    assert verdict({"link": bloated}, "compact: times fewer bytes") == "MISSED"
-    assert verdict(parts, "20,000 tensors") == "not run"
-    assert [path.read_bytes()[1:4] for path in draw(parts, tmp_path)] == [b"PNG"] * 3
+    assert verdict(parts, "compact: times fewer bytes") == ["met"]
+    assert verdict({"link": bloated}, "compact: times fewer bytes") == ["MISSED"]
+    assert verdict(parts, "Ten times the size") == []
+
+
+def test_a_part_rewrites_its_own_figures_on_every_page_and_no_others(parts, tmp_path):
+    blank = "".join(f"Kept.\n<!-- bench:{name} -->\nold\n<!-- /bench -->\n" for name in figures.FIGURES)
+    readme, guide = tmp_path / "README.md", tmp_path / "docs/guides/any.md"
+    guide.parent.mkdir(parents=True)
+    for part, rows in parts.items():
+        for page in (readme, guide):
+            page.write_text(blank)
+        figures.write(part, rows, tmp_path)
+        rewritten = {found[2] for found in figures.MARKED.finditer(readme.read_text()) if "\nold\n" not in found[0]}
+        assert rewritten == {name for name, (source, _) in figures.FIGURES.items() if source == part}
+        assert guide.read_text() == readme.read_text()
+        assert readme.read_text().count("Kept.") == len(figures.FIGURES)
+    slower = [row | {"seconds": 1 if row["contender"] == "sparse_delta" else 12.34} for row in parts["headline"]]
+    figures.write("headline", slower, tmp_path)
+    assert "12.3 times as fast" in readme.read_text()
+    assert (tmp_path / "docs/images/headline.png").read_bytes()[1:4] == b"PNG"
 
 
 def test_nothing_crosses_the_throttle_faster_than_its_rate(seaweedfs_endpoint):

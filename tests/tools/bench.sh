@@ -4,7 +4,9 @@ set -euo pipefail
 venv=$(cd "$1" && pwd)
 shift
 cd "$(dirname "$0")/../.."
-for peer in seaweedfs modelexpress; do
-  bash "tests/peers/setup/$peer.sh" "$venv"
-done
+if [[ " $* " != *" gpu "* ]]; then # that part needs no other package
+  for peer in seaweedfs modelexpress trainers; do
+    bash "tests/peers/setup/$peer.sh" "$venv"
+  done
+fi
 exec "$venv/bin/python" -m tests.tools.bench "$@"

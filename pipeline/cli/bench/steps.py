@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import fields
+from pathlib import Path
 
 import torch
 from hydra.core.hydra_config import HydraConfig
@@ -15,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from refit.pipeline.cli.bench import results
 from refit.pipeline.cli.bench.contender import Figures, Refit
+from refit.pipeline.cli.bench.plain_torch import PlainTorch
 from refit.pipeline.cli.bench.runner import BenchRunner
 from refit.pipeline.cli.bench.workload import Workload
 from refit.pipeline.cli.help import own_keys
@@ -81,14 +83,18 @@ def _measure(config: DictConfig, configs: dict[str, DictConfig], trainers: int, 
     threads = default_count() if config.workers is None else config.workers
     with ExitStack() as stack:
         contenders = [stack.enter_context(scratch(name, own)) for name, own in configs.items()]
+        rivals = []
+        if config.device != "cpu" and config.suite == "steps" and trainers == tensor_parallel:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-bench-"))
+            rivals.append(PlainTorch(Path(folder), threads))
         launcher = stack.enter_context(instantiate(config.launcher))
-        arena = stack.enter_context(BenchRunner(launcher, trainers, tensor_parallel, config.device))
+        runner = stack.enter_context(BenchRunner(launcher, trainers, tensor_parallel, config.device))
         if len(contenders) == 1:
             with scratch("primer", config) as primer:
-                arena.run(_PRIMER, [primer], 1, threads, warmup=0)
-        rows = arena.run(workload, contenders, config.steps, threads, config.warmup)
+                runner.run(_PRIMER, [primer], 1, threads, warmup=0)
+        rows = runner.run(workload, [*contenders, *rivals], config.steps, threads, config.warmup)
     facts = {name: results.facts(own) for name, own in configs.items()}
-    return [row | facts[row["contender"]] for row in rows]
+    return [row | facts.get(row["contender"], {}) for row in rows]
 
 
 def _check(config: DictConfig, trainers: int, tensor_parallel: int) -> None:

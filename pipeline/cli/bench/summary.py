@@ -50,7 +50,7 @@ def of_steps(rows: Sequence[Figures]) -> str:
         "generator's memory": lambda row: _memory(row, "generator"),
     }
     cells = [[label, *map(cell, found.values())] for label, cell in lines.items()]
-    to_host = f"; to the host {_ms(first['to_host_seconds'])}" if "to_host_seconds" in first else ""
+    to_host = f"; to the host {_ms(first['to_host_seconds'])}" if first.get("to_host_seconds") else ""
     return "\n".join(
         [
             f"{size(first['total_bytes'])} in {count(int(first['tensors']), 'tensor')} on {first['device']}, "

@@ -1,75 +1,57 @@
-"""Measure beside the alternatives on SeaweedFS, print each target as met or missed, and draw the charts."""
+"""Measure beside the alternatives, and write each part's figures and chart into the docs as soon as it ends."""
 
 import argparse
 import os
-import re
 import shutil
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
-import pyarrow.parquet as pq
-
-from refit.pipeline.cli.bench import results, summary
-from refit.pipeline.cli.bench.runner import BenchRunner
-from refit.pipeline.cli.main import main as refit
-from refit.pipeline.launch.local import LocalLauncher
-from tests.servers import ENVIRONMENT, seaweedfs
-from tests.tools.bench.parts import Parts
+from refit.pipeline.cli.bench import results
+from tests.servers import ENVIRONMENT
+from tests.tools.bench import figures
+from tests.tools.bench.parts import PARTS, Bench, read
 from tests.tools.bench.targets import verdicts
-
-ON_SEAWEEDFS = ("headline", "checkpoints", "dense", "large", "small", "link")
-SUITES = {"ranks": ["size=1e9", "steps=5"], "planning": [], "watchers": [], "nixl": []}  # of `refit bench`
-PARTS = (*ON_SEAWEEDFS, *SUITES, "charts")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
-    parser.add_argument("words", nargs="*", help=f"parts, by default all of {', '.join(PARTS)}; and overrides")
+    parser.add_argument("words", nargs="*", help=f"parts, of {', '.join(PARTS)} (by default all but gpu); overrides")
     parser.add_argument("--out", type=Path, default=Path("results/peers"), help="a part replaces its own results")
-    parser.add_argument("--docs", type=Path, default=Path("docs"), help="where charts writes")
+    parser.add_argument("--root", type=Path, default=Path(), help="the folder that has README.md and docs/")
+    parser.add_argument("--saved", action="store_true", help="measure nothing, and use the results in --out")
+    parser.add_argument("--keep-docs", action="store_true", help="write no figures; overrides and --size imply it")
     parser.add_argument("--steps", type=int, help="in place of each part's own number")
-    parser.add_argument("--size", type=float, default=Parts.size, help="of the synthetic model in large and small")
+    parser.add_argument("--size", type=float, help="of the synthetic model in large, small and gpu")
+    parser.add_argument("--device", default="cuda", help="for the part gpu")
     flags = parser.parse_intermixed_args()
     overrides = [word for word in flags.words if "=" in word]
-    chosen = [word for word in flags.words if "=" not in word] or PARTS
+    chosen = [word for word in flags.words if "=" not in word] or [name for name in PARTS if name != "gpu"]
     if unknown := set(chosen) - set(PARTS):
         parser.error(f"there is no part {min(unknown)}; the parts are {', '.join(PARTS)}")
     os.environ.update(ENVIRONMENT, HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_TELEMETRY="1")
-    for name in (name for name in PARTS[:-1] if name in chosen):
-        shutil.rmtree(flags.out / name, ignore_errors=True)
-        print(f"\n# {name}", flush=True)
-        if name in ON_SEAWEEDFS:
+    found = {}
+    for name in chosen:
+        if not flags.saved:
             _measure(name, flags, overrides)
-        elif status := refit(["bench", f"suite={name}", f"out={flags.out}", *SUITES[name], *overrides]):
-            raise SystemExit(status)
-    found = {name: _read(flags.out / name) for name in PARTS if (flags.out / name).is_dir()}
-    print(f"\n# Targets, from the latest run of each part in {flags.out}\n{verdicts(found)}")
-    if "charts" in chosen:
-        from tests.tools.bench.charts import draw
-
-        written = [*draw(found, flags.docs / "images"), _rewrite(flags.docs / "benchmarks.md", verdicts(found))]
-        print("\nWrote", ", ".join(map(str, written)))
-
-
-def _rewrite(page: Path, table: str) -> Path:
-    """Replace the first block of text in the page, which is the table of targets."""
-    page.write_text(re.sub(r"(?s)(?<=```text\n).*?(?=```)", lambda _: f"{table}\n", page.read_text(), count=1))
-    return page
+        if (flags.out / name).is_dir():
+            found[name] = read(flags.out / name)
+            if found[name][0]["as_documented"] and not flags.keep_docs:
+                print("Wrote", ", ".join(map(str, figures.write(name, found[name], flags.root))), flush=True)
+    print(f"\n# Beside the project's targets\n{verdicts(found)}")
 
 
 def _measure(name: str, flags: argparse.Namespace, overrides: list[str]) -> None:
     """On a new server and new processes, so that no part meets what another left behind."""
+    print(f"\n# {name}", flush=True)
+    start, device = time.monotonic(), flags.device if name == "gpu" else "cpu"
     with ExitStack() as stack:
-        endpoint = stack.enter_context(seaweedfs())
-        arena = stack.enter_context(BenchRunner(stack.enter_context(LocalLauncher())))
-        rows = getattr(Parts(arena, endpoint, size=flags.size, steps=flags.steps, overrides=overrides), name)()
-    results.save(rows, results.reserve(str(flags.out), name))
-    for case in dict.fromkeys(row["case"] for row in rows):
-        print(f"\n{case}: {summary.of_steps([row for row in rows if row['case'] == case])}", flush=True)
-
-
-def _read(folder: Path) -> list[dict]:
-    return pq.read_table(folder).to_pylist(maps_as_pydicts="strict")
+        rows = PARTS[name](Bench(stack, size=flags.size, steps=flags.steps, device=device, overrides=overrides))
+    changed = overrides or flags.size or (name == "gpu" and device == "cpu")
+    facts = {"machine": figures.machine(device), "as_documented": not changed}
+    shutil.rmtree(flags.out / name, ignore_errors=True)
+    results.save([row | facts for row in rows], results.reserve(str(flags.out), name))
+    print(f"\n{name} took {time.monotonic() - start:.0f} s.", flush=True)
 
 
 if __name__ == "__main__":

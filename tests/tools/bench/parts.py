@@ -1,96 +1,161 @@
-"""The measurements of `make bench` that run on SeaweedFS. A part gives rows; a ratio never spans two parts."""
+"""The measurements of `make bench`. A part gives rows, and a ratio never spans two parts.
+
+To add a part, write a function here and list it in `PARTS`. To show it in the docs, add a function to `FIGURES` in
+figures.py, and a pair of markers to the page.
+"""
 
 import secrets
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 
+import pyarrow.parquet as pq
 from safetensors.torch import save_file
 
 from refit.pipeline.cli import workloads
-from refit.pipeline.cli.bench import results
+from refit.pipeline.cli.bench import results, summary
+from refit.pipeline.cli.bench.plain_torch import PlainTorch
 from refit.pipeline.cli.bench.runner import BenchRunner
 from refit.pipeline.cli.bench.steps import scratch
 from refit.pipeline.cli.bench.workload import Workload
+from refit.pipeline.cli.main import main as refit
 from refit.pipeline.config.compose import compose
+from refit.pipeline.launch.local import LocalLauncher
 from refit.pipeline.runtime.pools import default_count
 from refit.stages.control.server import Server
-from tests.servers import BUCKET
+from tests.servers import BUCKET, seaweedfs
 from tests.tools.bench.alternatives import DistributedCheckpoint, ModelExpress, Safetensors
 from tests.tools.bench.throttle import throttled
+from tests.tools.bench.verl_sparse import VerlSparse
 
 OURS = {
     "sparse_delta": [],
     "compact": ["encode=compact"],
     "xor_delta": ["graph=xor_delta"],
     "full": ["graph=full"],
+    "device base": ["diff.base=device"],
 }
+SMOLLM = Workload(model="HuggingFaceTB/SmolLM2-135M-Instruct", sigma=2e-6)
 LINK_BITS_PER_SECOND = 100e6
 
 
-@dataclass(frozen=True)
-class Parts:
-    arena: BenchRunner
-    endpoint: str
-    workload: Workload = Workload(model="HuggingFaceTB/SmolLM2-135M-Instruct", sigma=2e-6)  # noqa: RUF009
-    size: float = 269e6  # of the synthetic models
+@dataclass
+class Bench:
+    """What the parts measure on. The server and the processes start at first use, and end with `stack`."""
+
+    stack: ExitStack = field(default_factory=ExitStack)
+    workload: Workload = SMOLLM
+    size: float | None = None  # of the synthetic models, in place of each part's own
     steps: int | None = None
+    device: str = "cpu"
     overrides: Sequence[str] = ()
 
-    def headline(self):
-        """About 1% changed, beside ModelExpress."""
-        return self._run("1%", self.workload, ["sparse_delta", "xor_delta", "ModelExpress"], 15)
+    @cached_property
+    def s3(self) -> str:
+        return self.stack.enter_context(seaweedfs())
 
-    def checkpoints(self):
-        """The same steps, beside whole checkpoints."""
-        return self._run("1%", self.workload, ["sparse_delta", "full", Safetensors.name, DistributedCheckpoint.name], 5)
+    @cached_property
+    def runner(self) -> BenchRunner:
+        return self.stack.enter_context(BenchRunner(self.stack.enter_context(LocalLauncher()), device=self.device))
 
-    def dense(self):
-        """25% and 100% changed, against graph=full."""
-        cases = {f"{share:.0%}": replace(self.workload, sigma=None, density=share) for share in (0.25, 1)}
-        return [row for case, own in cases.items() for row in self._run(case, own, ["sparse_delta", "full"], 7)]
-
-    def large(self):
-        """A synthetic model, and one ten times its size."""
-        self._run("primer", Workload(size=8e6, tensors=4), ["sparse_delta"], 1)
-        cases = {f"{times}x": Workload(size=times * self.size, tensors=272) for times in (1, 10)}
-        return [row for case, own in cases.items() for row in self._run(case, own, ["sparse_delta"], 5)]
-
-    def small(self):
-        """The same bytes in 64 tensors and in 20,000."""
-        cases = {f"{tensors} tensors": Workload(size=self.size, tensors=tensors) for tensors in (64, 20_000)}
-        return [row for case, own in cases.items() for row in self._run(case, own, ["sparse_delta"], 9)]
-
-    def link(self):
-        """encode=compact, with both sides behind a link of 100 Mbit/s."""
-        with throttled(self.endpoint, LINK_BITS_PER_SECOND) as slow:
-            names = ["sparse_delta", "compact", "ModelExpress"]
-            return replace(self, endpoint=slow)._run("100 Mbit/s", self.workload, names, 9)
-
-    def _run(self, case: str, workload: Workload, names: list[str], steps: int):
-        facts = {}
+    def run(self, case: str, workload: Workload, names: list[str], steps: int, endpoint: str | None) -> list[dict]:
+        """The contenders take turns through S3 at `endpoint`, or through a folder if there is none."""
         with ExitStack() as stack:
-            seed = self._seed(stack, workload) if "ModelExpress" in names else None
-            contenders = [self._contender(stack, name, seed) for name in names]
-            rows = self.arena.run(workload, contenders, self.steps or steps, default_count())
-        for own in contenders:
-            facts[own.name] = {"config": results.described(own.config) if own.name in OURS else None}
-        return [{"case": case, "workload": repr(workload)} | row | facts[row["contender"]] for row in rows]
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-bench-")))
+            seed = _seed(folder, workload) if "ModelExpress" in names else None
+            contenders = [self._contender(stack, name, endpoint, folder, seed) for name in names]
+            rows = self.runner.run(workload, contenders, self.steps or steps, default_count())
+        configs = {each.name: results.described(each.config) for each in contenders if each.name in OURS}
+        print(f"\n{case}: {summary.of_steps(rows)}", flush=True)
+        facts = {"case": case, "workload": repr(workload)}
+        return [facts | row | {"config": configs.get(row["contender"])} for row in rows]
 
-    def _seed(self, stack: ExitStack, workload: Workload) -> Path:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-seed-")))
-        model = workload.model
-        weights = workloads.checkpoint(model) if model else workloads.synthetic(workload.size, workload.tensors)
-        save_file(weights, folder / "model.safetensors")
-        return folder
-
-    def _contender(self, stack: ExitStack, name: str, seed: Path | None):
+    def _contender(self, stack: ExitStack, name: str, endpoint: str | None, folder: Path, seed: Path | None):
         prefix = f"peer-{secrets.token_hex(4)}"
         if name in OURS:
-            where = [f"uri=s3://{BUCKET}/bench", f"store.endpoint_url={self.endpoint}", f"seed={seed or 'null'}"]
-            return stack.enter_context(scratch(name, compose([*where, *self.overrides, *OURS[name]])))
+            where = [f"uri=s3://{BUCKET}/bench", f"store.endpoint_url={endpoint}"] if endpoint else []
+            config = compose([*where, f"seed={seed or 'null'}", *self.overrides, *OURS[name]])
+            return stack.enter_context(scratch(name, config))
         if name == "ModelExpress":
-            return ModelExpress(self.endpoint, prefix, stack.enter_context(Server()).address, seed)
-        return {own.name: own for own in (Safetensors, DistributedCheckpoint)}[name](self.endpoint, prefix)
+            return ModelExpress(endpoint, prefix, stack.enter_context(Server()).address, seed)
+        if rival := {PlainTorch.name: PlainTorch, VerlSparse.name: VerlSparse}.get(name):
+            return rival(folder, default_count())
+        return {kind.name: kind for kind in (Safetensors, DistributedCheckpoint)}[name](endpoint, prefix)
+
+
+def _seed(folder: Path, workload: Workload) -> Path:
+    model = workload.model
+    weights = workloads.checkpoint(model) if model else workloads.synthetic(workload.size, workload.tensors)
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def headline(bench: Bench):
+    """About 1% changed, through S3, beside ModelExpress."""
+    return bench.run("1%", bench.workload, ["sparse_delta", "xor_delta", "ModelExpress"], 15, bench.s3)
+
+
+def folder(bench: Bench):
+    """The same steps through a folder, beside plain torch and verl."""
+    return bench.run("1%", bench.workload, ["sparse_delta", PlainTorch.name, VerlSparse.name], 15, None)
+
+
+def checkpoints(bench: Bench):
+    """The same steps through S3, beside whole checkpoints."""
+    names = ["sparse_delta", "full", Safetensors.name, DistributedCheckpoint.name]
+    return bench.run("1%", bench.workload, names, 5, bench.s3)
+
+
+def link(bench: Bench):
+    """encode=compact, with both sides behind a link of 100 Mbit/s."""
+    with throttled(bench.s3, LINK_BITS_PER_SECOND) as slow:
+        return bench.run("100 Mbit/s", bench.workload, ["sparse_delta", "compact", "ModelExpress"], 7, slow)
+
+
+def dense(bench: Bench):
+    """25% and 100% changed, against graph=full."""
+    cases = {f"{share:.0%}": replace(bench.workload, sigma=None, density=share) for share in (0.25, 1)}
+    return _cases(bench, cases, ["sparse_delta", "full"], 5)
+
+
+def large(bench: Bench):
+    """A synthetic model, and one ten times its size."""
+    bench.run("to load the kernels", Workload(size=8e6, tensors=4), ["sparse_delta"], 1, bench.s3)
+    cases = {f"{times}x": Workload(size=times * (bench.size or 269e6), tensors=272) for times in (1, 10)}
+    return _cases(bench, cases, ["sparse_delta"], 5)
+
+
+def small(bench: Bench):
+    """The same bytes in 64 tensors and in 20,000."""
+    cases = {f"{count} tensors": Workload(size=bench.size or 269e6, tensors=count) for count in (64, 20_000)}
+    return _cases(bench, cases, ["sparse_delta"], 9)
+
+
+def gpu(bench: Bench):
+    """2 GB on a GPU, through a folder: a host base and a device base, beside plain torch. Run only when named."""
+    return bench.run("1%", Workload(size=bench.size or 2e9), ["sparse_delta", "device base", PlainTorch.name], 7, None)
+
+
+def _cases(bench: Bench, cases: dict[str, Workload], names: list[str], steps: int):
+    return [row for case, workload in cases.items() for row in bench.run(case, workload, names, steps, bench.s3)]
+
+
+def _suite(name: str, arguments: Sequence[str], bench: Bench):
+    with tempfile.TemporaryDirectory() as out:
+        if status := refit(["bench", f"suite={name}", f"out={out}", *arguments, *bench.overrides]):
+            raise SystemExit(status)
+        return read(Path(out, name))
+
+
+def read(results: Path) -> list[dict]:
+    return pq.read_table(results).to_pylist(maps_as_pydicts="strict")
+
+
+_SUITES = {"ranks": ["size=1e9", "steps=5"], "planning": [], "watchers": [], "nixl": []}  # of `refit bench`
+PARTS: dict[str, Callable[[Bench], list[dict]]] = {
+    **{part.__name__: part for part in (headline, folder, checkpoints, link, dense, large, small, gpu)},
+    **{name: partial(_suite, name, arguments) for name, arguments in _SUITES.items()},
+}

@@ -1,6 +1,7 @@
-"""What we ask of ourselves. Each target is a ratio of medians from one part."""
+"""What we ask of ourselves, for the terminal and not the docs. Each target is a ratio of medians from one part."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from refit.pipeline.cli.bench.summary import diff_speedup, medians
@@ -36,8 +37,8 @@ def _against(key: str, theirs: str, ours: str = OURS, **where) -> Callable[[Medi
     return lambda m: m(key, theirs, **where) / m(key, ours, **where)
 
 
-def _over(key: str, other: str) -> Callable[[Medians], float]:
-    return lambda m: m(key) / m(other)
+def _over(key: str, other: str, ours: str = OURS) -> Callable[[Medians], float]:
+    return lambda m: m(key, ours) / m(other, ours)
 
 
 def _across(case: str, other: str, *keys: str) -> Callable[[Medians], float]:
@@ -57,10 +58,22 @@ def _shards(side: str) -> Callable[[Medians], float]:
 
 _MEMORY = ("trainer_memory_bytes", "generator_memory_bytes")
 TARGETS = [
-    Target("headline", "End to end, times faster than ModelExpress", _against("seconds", THEIRS), least=4),
+    Target("headline", "End to end, times faster than ModelExpress", _against("seconds", THEIRS), least=8),
     Target("headline", "Bytes sent, times fewer than ModelExpress", _against("wire_bytes", THEIRS), least=1.9),
-    Target("headline", "Generator's pause, in copies", _over("pause_seconds", "copy_seconds"), most=0.4),
-    Target("headline", "Trainer blocked, in copies", _over("stage_seconds", "copy_seconds"), most=2.5),
+    Target("folder", "End to end, times faster than plain torch", _against("seconds", "plain torch"), least=3.5),
+    Target("folder", "End to end, in copies", _over("seconds", "copy_seconds"), most=3.3),
+    Target("folder", "Trainer blocked, in copies", _over("stage_seconds", "copy_seconds"), most=1.5),
+    Target("folder", "Generator's pause, in copies", _over("pause_seconds", "copy_seconds"), most=0.4),
+    *(
+        Target("gpu", claim, _over(key, f"{copy}_seconds", ours), most=most)
+        for claim, ours, key, copy, most in (
+            ("Host base: end to end, in copies to the host", OURS, "seconds", "to_host", 3),
+            ("Device base: end to end, in copies to the host", "device base", "seconds", "to_host", 2),
+            ("Host base: trainer blocked, in copies to the host", OURS, "stage_seconds", "to_host", 1.3),
+            ("Device base: trainer blocked, in device copies", "device base", "stage_seconds", "copy", 4),
+            ("Generator's pause, in device copies", OURS, "pause_seconds", "copy", 1),
+        )
+    ),
     Target(
         "headline", "xor_delta, times faster than ModelExpress", _against("seconds", THEIRS, "xor_delta"), least=1.3
     ),
@@ -85,11 +98,9 @@ TARGETS = [
 
 def verdicts(parts: Mapping[str, Sequence[dict]]) -> str:
     lines = []
-    for target in TARGETS:
+    for target in (target for target in TARGETS if target.part in parts):
         bound = f"at least {target.least}" if target.most is None else f"at most {target.most}"
-        if target.part in parts:
+        with suppress(KeyError):  # the part gpu, tried on a CPU, has no copy to the host
             value = target.ratio(Medians(parts[target.part]))
-            lines.append([target.claim, bound, f"{value:.2f}", "met" if target.met(value) else "MISSED"])
-        else:
-            lines.append([target.claim, bound, "-", "not run"])
-    return table(["", "target", "measured", ""], lines, left=2)
+            lines.append([target.part, target.claim, bound, f"{value:.2f}", "met" if target.met(value) else "MISSED"])
+    return table(["part", "", "target", "measured", ""], lines, left=3)

@@ -1,0 +1,194 @@
+"""The figures in the docs. Each stands between `<!-- bench:NAME -->` and `<!-- /bench -->`, on any page."""
+
+import os
+import platform
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from refit.pipeline.cli.bench.summary import medians
+from refit.pipeline.cli.terminal import size
+from tests.tools.bench.charts import LABELS, draw
+
+Rows = Sequence[dict]
+MARKED = re.compile(r"(?s)(<!-- bench:(\S+) -->\n).*?(<!-- /bench -->)")
+
+
+def write(part: str, rows: Rows, root: Path) -> list[Path]:
+    """Rewrite this part's figures and chart, and leave all others as they are. Gives the files."""
+
+    def fill(found: re.Match) -> str:
+        source, render = FIGURES[found[2]]
+        return f"{found[1]}{render(rows)}\n{found[3]}" if source == part else found[0]
+
+    written = draw(part, rows, root / "docs" / "images")
+    for page in pages(root):
+        if (text := MARKED.sub(fill, before := page.read_text())) != before:
+            page.write_text(text)
+            written.append(page)
+    return written
+
+
+def pages(root: Path) -> list[Path]:
+    return [*root.glob("README.md"), *sorted(root.glob("docs/**/*.md"))]
+
+
+def machine(device: str) -> str:
+    name = platform.machine()
+    with suppress(OSError, TypeError):
+        name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
+    gpu = "" if device == "cpu" else f"one {torch.cuda.get_device_name(device)} and "
+    return f"{gpu}{len(os.sched_getaffinity(0))} cores ({name}), with torch {torch.__version__.partition('+')[0]}"
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[object]], caption: str, rows: Rows) -> str:
+    cells = [f"| {' | '.join(map(str, line))} |" for line in (header, *lines)]
+    note = _prose(f"{caption} Measured on {rows[0]['machine']}.".strip())
+    return "\n".join(["", cells[0], "|---" * len(header) + "|", *cells[1:], "", note])
+
+
+def _prose(text: str) -> str:
+    return textwrap.fill(text, 120, break_on_hyphens=False)
+
+
+def _ms(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e3:,.{int(seconds < 0.01)}f} ms"
+
+
+def _steps(rows: Rows) -> str:
+    return f"Medians of {len({row['step'] for row in rows})} steps."
+
+
+def _contenders(rows: Rows) -> str:
+    """Each contender's times, also in copies of the model, and how much longer it takes than the first."""
+    found = medians(rows)
+    ours = next(iter(found.values()))
+    lines = [
+        [LABELS.get(name, name), size(row["wire_bytes"])]
+        + [f"{_ms(row[key])} ({row[key] / row['copy_seconds']:.2f})" for key in _TIMES]
+        + [f"{row['seconds'] / ours['seconds']:.1f}x"]
+        for name, row in found.items()
+    ]
+    host = f" on the device, and {_ms(ours['to_host_seconds'])} to the host" if ours.get("to_host_seconds") else ""
+    caption = (
+        f"{size(ours['total_bytes'])} of weights, {ours['changed_bytes'] / ours['total_bytes']:.2%} changed. "
+        f"{_steps(rows)} In brackets is the time in copies of the model; one takes {_ms(ours['copy_seconds'])}{host}."
+    )
+    return _table(["", "Sent", *_TIMES.values(), "Against the first"], lines, caption, rows)
+
+
+_TIMES = {"stage_seconds": "Trainer blocked", "pause_seconds": "Generator's pause", "seconds": "End to end"}
+
+
+def _cases(rows: Rows, title: str, memory: bool = False) -> str:
+    """A line for each case and contender."""
+    sides = ("trainer", "generator") if memory else ()
+    lines = [
+        [case, LABELS[name], size(row["total_bytes"]), size(row["wire_bytes"]), *(_ms(row[key]) for key in _TIMES)]
+        + [size(row[f"{side}_memory_bytes"]) for side in sides]
+        for case in dict.fromkeys(row["case"] for row in rows)
+        for name, row in medians([row for row in rows if row["case"] == case]).items()
+    ]
+    header = [title, "", "Model", "Sent", *_TIMES.values(), *(f"{side.title()}'s memory" for side in sides)]
+    return _table(header, lines, _steps(rows), rows)
+
+
+def _headline_summary(rows: Rows) -> str:
+    ours, theirs = (medians(rows)[name] for name in ("sparse_delta", "ModelExpress"))
+    return _prose(
+        f"Through S3, a step reaches the generator {theirs['seconds'] / ours['seconds']:.1f} times as fast as with "
+        f"ModelExpress 0.7.0. It sends {size(ours['wire_bytes'])} of a {size(ours['total_bytes'])} model, where "
+        f"ModelExpress sends {size(theirs['wire_bytes'])}."
+    )
+
+
+def _folder_summary(rows: Rows) -> str:
+    ours, plain, verl = medians(rows).values()
+    return _prose(
+        f"Through a folder, it is {plain['seconds'] / ours['seconds']:.1f} times as fast as a sparse sync in plain "
+        f"torch, and {verl['seconds'] / ours['seconds']:.1f} times as fast as verl's. It blocks the trainer for "
+        f"{_ms(ours['stage_seconds'])} and pauses the generator for {_ms(ours['pause_seconds'])}, where one copy of "
+        f"the model in memory takes {_ms(ours['copy_seconds'])}."
+    )
+
+
+def _ranks(rows: Rows) -> str:
+    lines = [
+        [ranks, size(row["trainer_shard_bytes"])]
+        + [
+            cell
+            for side in ("trainer", "generator")
+            for cell in (_ms(row[f"{side}_cpu_seconds"]), size(row[f"{side}_memory_bytes"]))
+        ]
+        for ranks, row in medians(rows, "trainers").items()
+    ]
+    sides = [f"{side}'s {what}" for side in ("Trainer", "Generator") for what in ("CPU time", "memory")]
+    return _table(["Ranks", "Shard", *sides], lines, _steps(rows), rows)
+
+
+def _cell(key: str, value: object) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    if key.endswith(("seconds", "bytes")):
+        return _ms(value) if key.endswith("seconds") else size(value)
+    return f"{value:.1%}" if key.endswith("share") else f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
+
+
+def _columns(sideways: bool = False, **titles: str) -> Callable[[Rows], str]:
+    """Some of the rows' own columns, under these titles."""
+
+    def render(rows: Rows) -> str:
+        lines = [list(titles.values()), *([_cell(key, row[key]) for key in titles] for row in rows)]
+        header, *lines = zip(*lines, strict=True) if sideways else lines
+        return _table(header, lines, "", rows)
+
+    return render
+
+
+# By its marker's name: the part whose rows a figure shows, and the function that gives its text.
+FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
+    **{part: (part, _contenders) for part in ("headline", "folder", "checkpoints", "link", "gpu")},
+    "headline-summary": ("headline", _headline_summary),
+    "folder-summary": ("folder", _folder_summary),
+    "dense": ("dense", lambda rows: _cases(rows, "Changed")),
+    "large": ("large", lambda rows: _cases(rows, "Size", memory=True)),
+    "small": ("small", lambda rows: _cases(rows, "Held in")),
+    "ranks": ("ranks", _ranks),
+    "planning": (
+        "planning",
+        _columns(
+            sideways=True,
+            trainer_layout="The trainer holds",
+            trainer_plan_seconds="Planning, once: on a trainer rank",
+            leader_plan_seconds="Planning, once: extra on its leader",
+            generator_plan_seconds="Planning, once: on a generator rank",
+            layout_once_bytes="Layout, read once",
+            manifest_each_step_bytes="Manifest, read by each rank at each step",
+            generator_shard_bytes="A generator rank's weights",
+            delta_share_bytes="Its share of the delta",
+            delta_read_bytes="The records that hold that share",
+        ),
+    ),
+    "watchers": (
+        "watchers",
+        _columns(stalled="Stalled watchers", median_seconds="Median", p99_seconds="99th percentile"),
+    ),
+    "nixl": (
+        "nixl",
+        _columns(
+            transport="Transport",
+            method="Method",
+            bytes="Bytes",
+            wire_seconds="On the wire",
+            trainer_seconds="Trainer",
+            generator_seconds="Generator",
+            seconds="In all",
+            pause_seconds="Pause",
+            idle_core_share="Of a core, when idle",
+        ),
+    ),
+}
