@@ -40,7 +40,7 @@ test-peers: peers  ## install the heavy real components, and test against them; 
 wheel-check: $(VENV)/.dev  ## install from a wheel and from a git URL, and run outside the checkout
 	"$(BIN)/pytest" tests/installed.py $(ARGS)
 
-bench: $(VENV)/.dev  ## measure beside the alternatives, and draw the charts
+bench: $(VENV)/.dev  ## measure beside the alternatives, and write the figures into the docs
 	bash tests/tools/bench.sh "$(abspath $(VENV))" $(ARGS)
 
 # pip installs torch, so that the build which this machine's pip settings choose is the one used.

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 
@@ -66,3 +67,9 @@ def test_nothing_crosses_the_throttle_faster_than_its_rate(seaweedfs_endpoint):
         client.put_object(Bucket=BUCKET, Key="throttled", Body=data)
         assert client.get_object(Bucket=BUCKET, Key="throttled")["Body"].read() == data
         assert time.monotonic() - start > 0.95 * 2 * len(data) / 1e6
+
+
+def test_every_figure_has_a_place_in_the_docs_and_every_place_a_figure():
+    pages = figures.pages(Path(__file__).parents[2])
+    assert {found[2] for page in pages for found in figures.MARKED.finditer(page.read_text())} == set(figures.FIGURES)
+    assert {part for part, _ in figures.FIGURES.values()} == set(PARTS)

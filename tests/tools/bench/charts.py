@@ -17,7 +17,7 @@ _PANELS = {
     "wire_bytes": ("Sent (MB)", 1e-6),
     "pause_seconds": ("Generator's pause (ms)", 1e3),
 }
-_CHARTS = {"headline": "S3 on loopback", "folder": "a folder"}
+_CHARTS = {"headline": "S3 on loopback"}
 
 
 def draw(part: str, rows: Sequence[dict], folder: Path) -> list[Path]:
