@@ -125,7 +125,7 @@ class History:
         floor, counter = self.log.floor, keys.counter_in(version)
         if floor and counter is not None and counter < (oldest := self.entry(floor)).counter:
             return oldest
-        return None
+        return self.entry(floor) if counter is None and version in self.log.removed_names() else None
 
     def version(self, entry: Entry) -> Version:
         return checked_read(self.catalog, lambda: self._version(entry))

@@ -28,8 +28,14 @@ _CACHED = 256
 _TRIES = 8  # at finding the newest entry while clean-up moves the floor
 _PAGE = 1000  # the keys that one request lists; of a longer log, no more are listed
 _RECHECK_S = 15  # how often a log that seems to stand still is searched for entries beyond a lost one
+_REMOVED_NAMES = 1024  # that a floor's mark keeps
 
 Probed = dict[int, Entry | IntegrityError]  # the entries that exist, or what is wrong with them
+
+
+class _FloorMark(msgspec.Struct, omit_defaults=True):
+    format: int
+    removed: tuple[str, ...] = ()
 
 
 class Log:
@@ -43,6 +49,7 @@ class Log:
         self._moved_at = 0.0  # when the head last moved, or was last searched for
         self._cache: OrderedDict[int, Entry] = OrderedDict()
         self._names: dict[int, str] = {}  # of every entry read, so that a search by name reads none twice
+        self._removed: tuple[tuple[int, int], tuple[str, ...]] = (0, 0), ()  # by floor and resets
         self._asking = threading.RLock()  # held across calls to the store
         self._lock = threading.Lock()  # of the cache and the floor, and never held that long
 
@@ -230,5 +237,23 @@ class Log:
             self.head, self._moved_at = self._remember(entry), time.monotonic()
 
     def raise_floor(self, number: int) -> None:
-        self.store.put(keys.numbered(keys.FLOORS, number), [msgspec.json.encode({"format": FORMAT})])
+        """Its mark keeps the names that go, so that nobody waits for one. A `vN` is known by its counter."""
+        going = self.probe(keys.LOG, range(max(self.floor, number - _REMOVED_NAMES), number)).values()
+        names = [
+            entry.version for entry in going if isinstance(entry, Entry) and keys.counter_in(entry.version) is None
+        ]
+        mark = _FloorMark(format=FORMAT, removed=(*self.removed_names(), *names)[-_REMOVED_NAMES:])
+        with contextlib.suppress(ConflictError):  # another clean-up has made the same floor, with other names
+            self.store.put(keys.numbered(keys.FLOORS, number), [msgspec.json.encode(mark)])
         self.refresh_floor()
+
+    def removed_names(self) -> tuple[str, ...]:
+        """The names of the latest versions that clean-up has removed. Empty if the floor's mark cannot be read."""
+        place, (known, names) = (self.floor, self.resets), self._removed
+        if place != known:
+            key, names = keys.numbered(keys.FLOORS, place[0]), ()
+            with contextlib.suppress(MissingError, IntegrityError):
+                if place[0]:
+                    names = parse(self.store.get(key, 512 * _REMOVED_NAMES), _FloorMark, key).removed
+            self._removed = place, names
+        return names

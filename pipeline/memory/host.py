@@ -8,7 +8,7 @@ from numba import carray
 
 from refit.pipeline.errors import ConflictError, InstallError
 from refit.pipeline.geometry.tiles import ADDRESS, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, STRIDE, TILE
-from refit.pipeline.memory.digest import digest_spans
+from refit.pipeline.memory.digest import digest_spans, flat_spans
 from refit.pipeline.memory.locate import Located, locate
 from refit.pipeline.memory.memory import Memory, Write
 from refit.pipeline.memory.pages import own_pages
@@ -87,7 +87,9 @@ class _Dense:
             raise InstallError(NOT_TAKEN)
 
     def undo(self) -> None:
-        if self.applied:
+        """A swap is its own inverse, so an interrupt beside `applied` must not make it run once too often."""
+        buffered = flat_spans(self.spans, self.new, self.spans[:, STRIDE])
+        if self.applied and not np.array_equal(digest_spans(buffered, self.new.itemsize), self.digests):
             move(self.spans, self.new, SWAP)
             self.applied = False
 

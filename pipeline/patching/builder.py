@@ -134,13 +134,19 @@ class PatchBuilder:
 
     def _routes(self, request: Request) -> Iterator[Route]:
         """If the stage raises on this rank, it has no more routes, so the other ranks are told to stop as well."""
-        try:
-            yield from self._session.stages["transfer"](request)
-        except (Exception, KeyboardInterrupt) as error:
-            final = isinstance(error, RefitError) and not isinstance(error, ROUTE_ERRORS)
-            told = cast(RefitError, error) if final else RefitError(f"transfer: {type(error).__name__}: {error}")
-            self._context.group.abstain(told)
-            raise
+        routes: Iterator[Route] | None = None
+        while True:
+            try:
+                routes = routes or iter(self._session.stages["transfer"](request))
+                route = next(routes, None)
+            except BaseException as error:
+                stop = RefitError(f"transfer: {type(error).__name__}: {error}")
+                final = isinstance(error, RefitError) and not isinstance(error, ROUTE_ERRORS)
+                self._context.group.abstain(cast(RefitError, error) if final else stop)
+                raise
+            if route is None:
+                return
+            yield route
 
     def _follow(self, route: Route, request: Request, tiles: np.ndarray) -> Prepared:
         """Have the install stage resolve the route on every rank, and prove the sum of their patches."""

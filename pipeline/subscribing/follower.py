@@ -5,7 +5,6 @@ under one lock, and each thread hears the decision on a channel of its own.
 """
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -41,7 +40,7 @@ class Follower:
         if max_lag is not None and (type(max_lag) is not int or max_lag < 0):
             raise ConfigError(f"follow: max_lag is {max_lag!r}; it must be a number of versions from 0 up, or None.")
         self._live, self._history, self._announcer = live, live.history, session.announcer
-        self._turns, self._stage_newest, self._max_lag, self._pid = turns, stage, max_lag, os.getpid()
+        self._turns, self._stage_newest, self._max_lag, self._session = turns, stage, max_lag, session
         group, self._timeout_s = session.context.group, session.context.timeout_s
         self._orders, self._visits = group.channel("follow"), group.channel("visit")
         self._nap_s = min(1.0, self._timeout_s / 4)
@@ -75,8 +74,7 @@ class Follower:
         """
         if self._closing:
             raise ConfigError("This follower is closed.")
-        if os.getpid() != self._pid:
-            raise ConfigError("A follower's thread does not survive a fork. Open the subscriber in the child process.")
+        self._session.check_open()
         self._release()  # an interrupt may have ended the last call before it could
         deadline, report, bounded = time.monotonic() + self._timeout_s, None, self._max_lag is not None
         newest = self._visits.leader("follow", self._history.newest, patience=2) if bounded else None
@@ -96,6 +94,8 @@ class Follower:
 
     def close(self) -> None:
         """Stop on all ranks, and drop what is staged. The subscriber can then be used as before."""
+        if self._session.forked:
+            return
         with self._lock:
             self._closing = True
             self._state.notify_all()

@@ -150,11 +150,12 @@ class Subscriber:
 
     def _tell(self, report: InstallReport, prepared: Prepared) -> None:
         self._session.trace(report)
-        prepared.outputs["install.report"] = report
-        try:
-            self._session.run_branches(Scope.INSTALL, prepared.outputs, prepared.request.metrics)
-        except Exception:  # the caller must still learn that the weights have changed
-            log.exception("%s is installed, but a branch that runs after the install failed.", report.version)
+        if self._session.branches[Scope.INSTALL]:
+            outputs = prepared.outputs | {"install.report": report}
+            try:
+                self._session.run_branches(Scope.INSTALL, outputs, prepared.request.metrics)
+            except Exception:  # the caller must still learn that the weights have changed
+                log.exception("%s is installed, but a branch that runs after the install failed.", report.version)
 
     def _check(self, name: str | None) -> CheckReport:
         entry, served = self._on_leader(lambda: self._find(name)), self._live.entry
