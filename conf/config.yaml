@@ -38,6 +38,7 @@ spill_dir: null           # by default the system's temporary folder
 cache_dir: null           # a local folder through which a host's generator processes share each download
 cache_bytes: 17179869184  # the most that it, or a relay, keeps
 trace: null               # a JSON file for Perfetto, to which every publish and install is added
+metrics_address: null     # HOST:PORT at which rank 0 serves its metrics to Prometheus
 
 retention:
   keep: null              # how many of the newest versions stay reachable; null deletes nothing
@@ -46,6 +47,7 @@ retention:
 snapshot:
   mode: null              # beside, inline or never; by default what suits the upload stage
   every: 64               # the longest chain that a late joiner replays
+  repair: true            # look for lost objects in the background, and make a whole copy at once if there are any
 
 branches: {}              # more nodes: NAME: {_target_: ...}
 wiring: {}                # NODE: {PORT: SOURCE}, for ports whose name or type does not say

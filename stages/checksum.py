@@ -5,7 +5,6 @@ import zlib
 import xxhash
 
 from refit.pipeline.contracts.publishing import Checksummer
-from refit.pipeline.geometry.tiles import TENSOR
 from refit.pipeline.history.draft import Draft
 from refit.pipeline.memory.bits import to_host
 from refit.pipeline.memory.chunk import Adler32Sums, Chunk, Sums
@@ -16,9 +15,6 @@ class DigestChecksum(Checksummer):
     """The digest alone. Damage is still found before any write, but is named by tensor, not by object."""
 
     name = "digest"
-
-    def __call__(self, chunk: Chunk) -> Sums:
-        return Sums(chunk.pieces[:, TENSOR], chunk.digests())
 
 
 class Xxh3Checksum(DigestChecksum):

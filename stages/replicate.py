@@ -1,11 +1,11 @@
 """A branch that keeps a second store in step with the first."""
 
-import copy
 import logging
 from contextlib import suppress
 from typing import Self
 
 import msgspec
+from msgspec.structs import replace
 
 from refit.pipeline.contracts.context import Context
 from refit.pipeline.contracts.stage import Stage
@@ -13,6 +13,7 @@ from refit.pipeline.errors import ConfigError, ConflictError, MissingError, Refi
 from refit.pipeline.history import keys
 from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
+from refit.pipeline.history.marks import Marks
 from refit.pipeline.store import Store, check_key
 
 log = logging.getLogger("refit")
@@ -24,7 +25,6 @@ class Replicate(Stage):
     A failure is logged and never fails the publish: the next version catches up. Clean the copy with `refit gc`.
     """
 
-    _context: Context
     _source: History
     _copy: History
 
@@ -32,11 +32,10 @@ class Replicate(Stage):
         self.uri = uri
 
     def bind(self, context: Context) -> Self:
-        bound, store = copy.copy(self), context.open_store(self.uri)
+        bound, store = self.with_context(context), context.open_store(self.uri)
         if store.uri == context.store.uri or not store.can_commit:
             store.close()
             raise ConfigError(f"A copy of the history needs another directory or S3 prefix; found uri={self.uri}.")
-        bound._context = context
         bound._source, bound._copy = History(context.catalog, context.workers), History(store, context.workers)
         return bound
 
@@ -64,14 +63,16 @@ class Replicate(Stage):
             self._send(keys.LOG, entry)
         if floor and (there is None or there.number < floor - 1):  # it lacks what clean-up has since removed
             self._copy.log.raise_floor(floor)
+        if (marked := Marks(self._source.log).read()).time_s:  # followers of the copy obey a rollback too
+            Marks(self._copy.log).change(lambda there: replace(there, hold=marked.hold, pins=marked.pins))
 
     def _send(self, folder: str, entry: Entry) -> None:
         """In the order of a commit: the entry comes after all that it refers to."""
         target, manifest = self._copy.catalog, self._source.manifest(entry)
-        objects = [(self._context.store, key) for part in manifest.parts for key in part.objects]
+        objects = [(self.context.store, key) for part in manifest.parts for key in part.objects]
         documents = (entry.manifest, manifest.layout, *manifest.files.values(), *manifest.copies.values())
-        objects += [(self._context.catalog, key) for key in {document.key for document in documents}]
-        self._context.workers.map_io(lambda own: self._transfer(*own), objects)
+        objects += [(self.context.catalog, key) for key in {document.key for document in documents}]
+        self.context.workers.map_io(lambda place: self._transfer(*place), objects)
         target.put(keys.numbered(folder, entry.number), [msgspec.json.encode(entry)])
         self._copy.complete(manifest, target)
 
@@ -80,6 +81,6 @@ class Replicate(Stage):
         with suppress(MissingError):
             if target.size(key) == size:
                 return
-        data = self._context.spool().allocate(size)
+        data = self.context.spool().allocate(size)
         source.read_into(key, 0, data)
         target.put(key, [data])

@@ -4,6 +4,9 @@ from refit.pipeline.api import graph as graph
 from refit.pipeline.api import publisher as publisher
 from refit.pipeline.api import subscriber as subscriber
 from refit.pipeline.api import tensors as tensors
+from refit.pipeline.contracts.announcer import Announcer as Announcer
+from refit.pipeline.contracts.announcer import GeneratorState as GeneratorState
+from refit.pipeline.contracts.announcer import Reserved as Reserved
 from refit.pipeline.contracts.context import Context as Context
 from refit.pipeline.contracts.engine import Change as Change
 from refit.pipeline.contracts.engine import Engine as Engine
@@ -12,7 +15,10 @@ from refit.pipeline.contracts.feed import Leg as Leg
 from refit.pipeline.contracts.feed import Patch as Patch
 from refit.pipeline.contracts.feed import Request as Request
 from refit.pipeline.contracts.feed import Route as Route
+from refit.pipeline.contracts.publishing import Checksummer as Checksummer
 from refit.pipeline.contracts.publishing import Encoder as Encoder
+from refit.pipeline.contracts.publishing import Indexer as Indexer
+from refit.pipeline.contracts.publishing import Uploader as Uploader
 from refit.pipeline.contracts.stage import Stage as Stage
 from refit.pipeline.contracts.subscribing import Installer as Installer
 from refit.pipeline.contracts.subscribing import Transferer as Transferer
@@ -30,6 +36,8 @@ from refit.pipeline.errors import WeightsError as WeightsError
 from refit.pipeline.geometry.shard import Captured as Captured
 from refit.pipeline.geometry.shard import Shard as Shard
 from refit.pipeline.graph.graph import Graph as Graph
+from refit.pipeline.history.draft import Draft as Draft
+from refit.pipeline.history.draft import Receipt as Receipt
 from refit.pipeline.history.entry import Entry as Entry
 from refit.pipeline.launch.errors import LostError as LostError
 from refit.pipeline.launch.errors import NotReadyError as NotReadyError

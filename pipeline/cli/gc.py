@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 
 from refit.pipeline.cli.terminal import count, plain, size
 from refit.pipeline.config.build import open_history
+from refit.pipeline.config.compose import instantiate
 from refit.pipeline.errors import MissingError
 from refit.pipeline.history.retention import Retention
 
@@ -20,7 +21,8 @@ def run(config: DictConfig) -> None:
     dry_run = config.dry_run or retention.keep is None
     with open_history(config) as session:
         history = session.history
-        store, checksums = session.context.store, session.context.checksums
+        store = session.context.store
+        checksums = session.context.checksums if instantiate(config.upload).uses_store else None
         cleaned = retention.clean(history, store, session.announcer.leased(), dry_run, checksums=checksums)
         newest = history.newest()
         if newest is None and not cleaned.objects and not cleaned.debris:
@@ -38,6 +40,6 @@ def run(config: DictConfig) -> None:
         oldest, newest_name = plain(kept[-1].version), plain(kept[0].version)
         print(f"Keeping {count(len(kept), 'version')}, from {oldest} to {newest_name}.")
         if retention.keep is not None and len(kept) > retention.keep:
-            print(f"That is more than {retention.keep}: newer ones are rebuilt from {oldest}, or it is being read.")
+            print(f"That is more than {retention.keep}: {oldest} is pinned, held, being read, or the base of others.")
     if retention.keep is None:
         print("Nothing was deleted, as retention.keep is not set.")

@@ -33,7 +33,7 @@ def build_graph(config: DictConfig) -> "Graph":
 
 def needs_uri(config: DictConfig, graph: "Graph | None" = None) -> bool:
     """False for a graph that moves weights without a store."""
-    return not getattr(graph["upload"] if graph else instantiate(config.upload), "serves_base", False)
+    return bool((graph or build_graph(config))["upload"].uses_store)
 
 
 def open_store(config: DictConfig, uri: str | None = None) -> "Store":
@@ -104,8 +104,9 @@ def open_publisher(
     config: DictConfig, *, graph: "Graph | None" = None, group: Any = None, progress: "Progress | None" = None
 ) -> "Publisher":
     from refit.pipeline.history.retention import Retention
-    from refit.pipeline.publishing.maintenance import Snapshots
     from refit.pipeline.publishing.publisher import Publisher
+    from refit.pipeline.publishing.snapshots import Snapshots
+    from refit.pipeline.runtime.prometheus import Exporter
 
     graph, retention = _graph(config, graph), Retention(**resolved(config, "retention"))
     snapshots = resolved(config, "snapshot")
@@ -113,7 +114,9 @@ def open_publisher(
         session = open_session(config, "publisher", graph, group, progress)
         failing.callback(session.close)
         snapshots["mode"] = snapshots["mode"] or session.stages["upload"].snapshots
-        publisher = Publisher(graph, session, retention, Snapshots(**snapshots))
+        exporter = Exporter(resolved(config, "metrics_address") if session.context.group.rank == 0 else None)
+        failing.callback(exporter.close)
+        publisher = Publisher(graph, session, retention, Snapshots(**snapshots), exporter)
         failing.pop_all()
         return publisher
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from refit.pipeline.contracts.context import Context, Progress
-from refit.pipeline.contracts.publishing import Checksummer, Encoder
+from refit.pipeline.contracts.publishing import Checksummer, Encoder, Indexer
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.history.manifest import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
 from refit.pipeline.runtime.group import Group
@@ -46,14 +46,17 @@ def open_context(
     if spill_dir and not os.path.isdir(spill_dir):
         raise ConfigError(f"config: spill_dir={spill_dir} is not a folder.")
     run = run_name(settings["run"], store)
-    if role == "publisher" and store is None and settings["run"] is None and control is not None:
+    catalog = next((stage.catalog(run) for stage in stages if isinstance(stage, Indexer)), None)
+    if catalog:
+        resources.callback(catalog.close)
+    elif role == "publisher" and store is None and settings["run"] is None and control is not None:
         logging.getLogger("refit").warning(
             "With no uri and no run=, every such job on this control plane shares one history."
         )
-    catalog = store
-    if store is None or not store.can_commit:
+    catalog = catalog or store
+    if catalog is None or not catalog.can_commit:
         if control is None:
-            needy = f"{store.uri} cannot commit safely" if store else "this graph has no uri"
+            needy = f"{catalog.uri} cannot commit safely" if catalog else "this graph has no uri"
             raise ConfigError(
                 f"config: {needy}, so its log lives in the control plane. Give control.address=HOST:PORT."
             )

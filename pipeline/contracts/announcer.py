@@ -35,9 +35,21 @@ class GeneratorState:
 
 
 class Announcer(Stage):
-    """The log is the truth and announcements only save polling, so no method after the commit may fail a refit.
+    """Tells generators that there is a new version, and may tell the publisher what they serve.
 
-    Only the leader rank of a trainer or an engine calls these, but for `reserved`.
+    The log is the truth and announcements only save polling, so a method that cannot reach its server should not
+    raise unless it says so. Only `__call__` and `wait` are required, and only leaders call any but `reserved`.
+
+    A publisher calls, at each step:
+    1. `reserved(draft)`, on every rank, before the diff.
+    2. `__call__(entry)`, after the commit.
+    3. `standings()`, in `publisher.wait` and in the background.
+    4. `leased()` before each clean-up and `release(below)` after it, in the background.
+
+    A generator calls, for each version:
+    1. `wait(after, timeout_s)`, between looks at the log.
+    2. `lease(entry)`, around the reading.
+    3. `acknowledge(state)`, after the install or its failure.
     """
 
     def reserved(self, draft: "Draft") -> Reserved | None:

@@ -2,29 +2,26 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import msgspec
 import numpy as np
 
-from refit.pipeline.errors import IntegrityError, WeightsError
+from refit.pipeline.errors import ConflictError, IntegrityError, MissingError, WeightsError
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.history import keys
+from refit.pipeline.history.draft import Draft, Receipt
 from refit.pipeline.history.entry import Entry, Ref
 from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, Manifest, check_manifest, pack, pack_layout, ref
 from refit.pipeline.memory.digest import fingerprint
 from refit.pipeline.store import check_key
 
-if TYPE_CHECKING:
-    from refit.pipeline.history.draft import Draft, Receipt
-
 _packed: WeakKeyDictionary[Layout, bytes] = WeakKeyDictionary()
 
 
 def commit(
-    history: History, draft: "Draft", receipts: Sequence["Receipt"], digests: np.ndarray, copies: Mapping[str, bytes]
+    history: History, draft: Draft, receipts: Sequence[Receipt], digests: np.ndarray, copies: Mapping[str, bytes]
 ) -> tuple[Entry, Manifest]:
     """Every byte is a function of the arguments, so a retry repeats the same writes."""
     objects: dict[str, bytes] = {}
@@ -66,10 +63,11 @@ def commit(
         wire_bytes=sum(receipt.wire_bytes for receipt in receipts)
         + sum(map(len, (*objects.values(), *copies.values()))),
         time_s=draft.time_s,
+        metadata=dict(draft.metadata),
     )
     tasks: list[Callable[[], object]] = [partial(draft.put, history.catalog, k, [data]) for k, data in objects.items()]
-    if draft.base is not None:
-        tasks.append(partial(history.log.check_parent, entry))
+    if draft.previous is not None:
+        tasks.append(partial(_check_previous, history, draft.previous, draft.version))
     history.workers.map_io(lambda task: task(), tasks)
     if not draft.snapshot:
         history.log.append(entry)
@@ -78,3 +76,19 @@ def commit(
     else:
         raise IntegrityError(f"The snapshot of {entry.version} does not have that version's digests, and was dropped.")
     return entry, manifest
+
+
+def _check_previous(history: History, previous: Entry, version: str) -> None:
+    """A version builds on the one before: on its weights if it is a delta, and in any case on its layout and files."""
+    try:
+        if history.log.read(keys.LOG, previous.number).manifest == previous.manifest:
+            return
+    except IntegrityError:  # damage is no sign of another history, and a snapshot will get readers past it
+        return
+    except MissingError:
+        if history.log.refresh_floor() > previous.number:  # another publisher has cleaned up, as the commit will find
+            return
+    raise ConflictError(
+        f"publish: {previous.version} is no longer in {history.uri}, so {version} was not published. Was the history "
+        "moved, deleted or begun again? The next step continues from whatever is there."
+    )

@@ -5,26 +5,18 @@ import logging
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
-
-import numpy as np
 
 from refit.pipeline.errors import ConfigError, IntegrityError, MissingError
 from refit.pipeline.history import keys
 from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
-from refit.pipeline.history.manifest import MAX_CHUNK_BYTES
-from refit.pipeline.store import Buffer, Listed, Store
+from refit.pipeline.history.marks import CLEANING, Marks
+from refit.pipeline.history.readback import RecordChecksum, read_back
+from refit.pipeline.store import Listed, Store
 
 log = logging.getLogger("refit")
 
 _CHECKED_BYTES = 8 << 30  # of a larger snapshot, only a sample of about this much is read back
-
-
-class RecordChecksum(Protocol):
-    """The part of a checksum stage that clean-up needs, to check a snapshot before relying on it."""
-
-    def seal(self, data: Buffer) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -83,16 +75,17 @@ class Retention:
     ) -> Cleaned:
         """Remove the versions below the floor, and dead attempts' debris. With no `keep` it is always a dry run.
 
-        A snapshot is read back with `checksums` before it becomes the floor.
+        What is `leased`, held or pinned stays readable. A snapshot is read back with `checksums` before it becomes
+        the floor; give None if the upload stage does not keep its objects in `store`.
         """
         dry_run = dry_run or self.keep is None
         stores = [history.catalog] if store is history.catalog else [history.catalog, store]
         # Listed before the log is read: an object of a version that commits meanwhile is in use or in its grace.
         listings = [(own, list(own.list(""))) for own in stores]
-        newest, damaged = history.newest(), set[int]()
+        newest, damaged, marks = history.newest(), set[int](), Marks(history.log)
         before = floor = history.log.floor
-        for start, whole in self.starts(history, newest, leased) if newest else ():
-            if whole or _is_sound(history, store, start, checksums or {}):
+        for start, whole in self.starts(history, newest, [*leased, *marks.read().kept]) if newest else ():
+            if whole or _is_sound(history, store, start, checksums):
                 floor = start
                 break
             damaged.add(start)
@@ -103,12 +96,13 @@ class Retention:
         removed = list(filter(None, history.workers.map_io(lambda number: _read(history, number), old)))
         copies = {key for entry in removed for key in _copies(history, store, entry, used)}
         if floor > before and not dry_run:
-            history.log.raise_floor(floor)
+            marks.raise_floor(floor)
 
         stale_floors = history.log.numbers(keys.FLOORS)[:-2]  # a listing that races with this still sees one
         records = {keys.numbered(keys.FLOORS, number) for number in stale_floors}
         records |= {keys.numbered(keys.LOG, number) for number in old}
         records |= {keys.numbered(keys.SNAPSHOTS, n) for n in snapshots if n < floor or n in damaged}
+        records |= {keys.numbered(CLEANING, n) for n in history.log.numbers(CLEANING) if n <= floor}  # after a crash
         read = {entry.number for entry in kept}
         folders = {entry.version for entry in removed} | {key.partition("/")[0] for key in used | copies}
         objects = debris = nbytes = 0
@@ -162,27 +156,15 @@ def _copies(history: History, store: Store, entry: Entry, used: Collection[str])
                 yield key
 
 
-def _is_sound(history: History, store: Store, number: int, checksums: Mapping[str, RecordChecksum]) -> bool:
+def _is_sound(history: History, store: Store, number: int, checksums: Mapping[str, RecordChecksum] | None) -> bool:
     """Its digests were checked as it was written. This checks that the store still has what was written."""
     try:
         snapshot = history.snapshot(number)
         version, logged = history.version(snapshot), _read(history, number)
         if snapshot.parent is not None or (logged and logged.fingerprint != snapshot.fingerprint):
             raise IntegrityError("It is no whole copy of that entry.")
-        records = [
-            (part.objects[own], offset, size, seal)
-            for part in version.manifest.parts
-            for own, offset, size, seal in part.records().tolist()
-            if size
-        ]
-        for key, end in sorted({key: offset + size for key, offset, size, _ in sorted(records)}.items()):
-            if store.size(key) < end:
-                raise IntegrityError(f"{store.uri}/{key} is cut off.")
-        if checksum := checksums.get(version.manifest.checksum):
-            for key, offset, size, seal in records[:: 1 + sum(record[2] for record in records) // _CHECKED_BYTES]:
-                store.read_into(key, offset, data := np.empty(min(size, 2 * MAX_CHUNK_BYTES), np.uint8))
-                if checksum.seal(data) != seal:
-                    raise IntegrityError(f"{store.uri}/{key} has a damaged record.")
+        if checksums is not None:
+            read_back(history, store, version.manifest, checksums, _CHECKED_BYTES)
     except (MissingError, IntegrityError) as error:
         log.warning("Clean-up drops the snapshot of entry %d, and keeps what it stood for: %s", number, error)
         return False

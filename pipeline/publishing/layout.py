@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -16,26 +17,31 @@ from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import check_limits
 from refit.pipeline.memory.chunker import Chunker, Job, flattened
 from refit.pipeline.publishing.gather import Gather
-from refit.pipeline.publishing.replicas import check_replicas
+from refit.pipeline.publishing.nodes import PublishNodes
+from refit.pipeline.publishing.nonfinite import NonFiniteCheck
+from refit.pipeline.publishing.replicas import ReplicaCheck, replicated_names
 
 _GATHER_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class PublishLayout:
+    """The layout of all ranks' chunks, and what this rank needs to fill and check its own."""
+
     layout: Layout
     grid: Grid
-    source: Chunker
+    chunker: Chunker
     gather: Gather | None  # if tensors must travel to be whole
     device: torch.device | None  # of chunks and of the base; None for numpy arrays on the host
     files_rank: int  # whose config and tokenizer are published
+    replicated: frozenset[str]  # the tensors that several ranks hold a copy of
+    nonfinite: NonFiniteCheck
 
     @classmethod
-    def survey(
-        cls, captured: Captured, context: Context, history: History, whole_tensors: bool, on_device: bool
-    ) -> "PublishLayout":
+    def survey(cls, captured: Captured, context: Context, history: History, nodes: PublishNodes) -> "PublishLayout":
         """Every rank calls this together, with weights that are in place."""
         group, shards, boxes = context.group, flattened(captured), list[Box]()
+        whole_tensors = nodes.stages["upload"].whole_tensors
 
         def claim() -> tuple[Claim, bool]:
             boxes.extend(map(box_of, shards))
@@ -54,13 +60,16 @@ class PublishLayout:
 
         layout, held, files_rank = group.agree("publish", claim, decide)
         grid = layout.grid(group.rank)
-        gather = None
-        if group.size > 1:
-            check_replicas(shards, boxes, layout.schema, held, group)
-            if whole_tensors:
-                gather = Gather(layout, held, boxes, group, min(_GATHER_BYTES, context.memory_bytes // 4))
-                gather = gather if gather.needed else None
-        device = _device_of(shards) if on_device else None
+        gather, replicated = None, replicated_names(layout.schema, held)
+        if replicated:  # every step checks this too, but only once it has uploaded
+            check = ReplicaCheck(layout.schema, replicated)
+            group.agree("publish", partial(check.hashes, shards), check.compare)
+        if group.size > 1 and whole_tensors:
+            gather = Gather(layout, held, boxes, group, min(_GATHER_BYTES, context.memory_bytes // 4))
+            gather = gather if gather.needed else None
+        device: torch.device | None = _device_of(shards)
+        if not (nodes.diffs_on_device or (nodes.digests_only and device != torch.device("cpu"))):
+            device = None
         return cls(
             layout,
             grid,
@@ -68,14 +77,16 @@ class PublishLayout:
             gather,
             device,
             files_rank,
+            replicated,
+            NonFiniteCheck(layout.schema),
         )
 
     def jobs(self, captured: Captured) -> Callable[[], Iterator[Job]]:
         """Checks what can be checked now. With a gather, every rank must call the result, or none."""
         if (gather := self.gather) is None:
-            return lambda: self.source.jobs(captured)
+            return lambda: self.chunker.jobs(captured)
         read = gather.reader(flattened(captured))
-        return lambda: self.source.jobs(Captured(gather(read)))
+        return lambda: self.chunker.jobs(Captured(gather(read)))
 
 
 def _device_of(shards: Sequence[Shard]) -> torch.device:

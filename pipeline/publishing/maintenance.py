@@ -1,158 +1,194 @@
-"""Work beside the deltas: snapshots for late joiners, and clean-up. Its failures never fail a publish."""
+"""Work beside the deltas: snapshots, clean-up, and the search for lost objects. Its failures never fail a publish."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from refit.pipeline.errors import ConfigError
-from refit.pipeline.graph.graph import Node, Scope
+from refit.pipeline.errors import MissingError, RefitError
 from refit.pipeline.graph.runner import Run, Values
 from refit.pipeline.graph.session import Session
-from refit.pipeline.history.commit import commit
 from refit.pipeline.history.draft import Draft, Receipt
-from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
+from refit.pipeline.history.marks import Marks
 from refit.pipeline.history.retention import Retention
 from refit.pipeline.history.route import HOPS_IN_A_WHOLE
 from refit.pipeline.memory.chunk import Sums
 from refit.pipeline.memory.digest import digest_pieces
 from refit.pipeline.publishing.base import Base, Frozen
-from refit.pipeline.publishing.chain import Tip
+from refit.pipeline.publishing.losses import LossFinder
+from refit.pipeline.publishing.nodes import PublishNodes
+from refit.pipeline.publishing.snapshots import Snapshots
+from refit.pipeline.publishing.tip import Tip
 from refit.pipeline.runtime.metrics import Metrics
 from refit.pipeline.runtime.pools import ThreadPools, submit
+from refit.pipeline.runtime.prometheus import Exporter
 from refit.pipeline.runtime.spool import Spool
 
 log = logging.getLogger("refit")
 
-_MODES = ("beside", "inline", "never")
-_TRIVIAL_BYTES, _TRIVIAL_HOPS = 1 << 20, 16  # no replay this small and this short is worth a snapshot
 _SNAPSHOT_MEMORY_BYTES = 32 << 20  # nobody waits for a snapshot, so it goes through the disk
-_IN_FLIGHT_S = 3600  # clean-up runs beside the next version's upload, which must not look like debris
-
-
-@dataclass(frozen=True)
-class Snapshots:
-    mode: str = "beside"  # the deltas, in the background; "inline", as versions of the chain; or "never"
-    every: int = HOPS_IN_A_WHOLE  # the longest chain, counting its whole version
-
-    def __post_init__(self) -> None:
-        if self.mode not in _MODES:
-            raise ConfigError(f"snapshot.mode is {self.mode!r}; it must be one of {', '.join(_MODES)}.")
-        if type(self.every) is not int or self.every < 1:
-            raise ConfigError(f"snapshot.every is {self.every!r}; it must be a whole number from 1 up.")
-
-    def due_inline(self, tip: Tip) -> bool:
-        return self.mode == "inline" and tip.hops + 1 >= self.every
-
-    def due_beside(self, tip: Tip) -> bool:
-        if self.mode != "beside" or tip.entry is None or not tip.hops:
-            return False
-        whole_bytes = tip.whole_bytes or tip.entry.total_bytes
-        trivial = tip.replay_bytes <= _TRIVIAL_BYTES and tip.hops < _TRIVIAL_HOPS
-        return tip.hops >= self.every or (tip.replay_bytes > whole_bytes and not trivial)
+_IN_FLIGHT_S = 3600  # clean-up runs beside the next version's upload, whose objects must not look orphaned
 
 
 class Maintenance:
     """One background thread, so that clean-up never meets this publisher's own unfinished snapshot."""
 
-    def __init__(self, session: Session, nodes: Mapping[str, Node], retention: Retention) -> None:
-        self._session, self._context = session, session.context
+    def __init__(
+        self, session: Session, nodes: PublishNodes, retention: Retention, snapshots: Snapshots, exporter: Exporter
+    ) -> None:
+        self._session, self._context, self._nodes = session, session.context, nodes
         self._retention = replace(retention, grace_s=max(retention.grace_s, _IN_FLIGHT_S))
+        self._snapshots, self._exporter = snapshots, exporter
         self._history = History(self._context.catalog, self._context.workers)
+        self._losses = LossFinder(session, self._history)
+        self._in_store = session.stages["upload"].uses_store
+        self._looks = snapshots.repair and self._in_store and not nodes.digests_only
         self._group = self._context.group.channel("snapshot")
-        self._thread = ThreadPoolExecutor(1, "refit-upkeep") if self._context.workers.count else None
+        self._thread = ThreadPoolExecutor(1, "refit-maintenance") if self._context.workers.count else None
         self._snapshot: Future[None] | None = None
-        self._cleaning: Future[None] | None = None
-        self._newest: Entry | None = None
+        self._tidying: Future[None] | None = None
+        self._tip = Tip()
         self._searched = 0  # the oldest kept entry when clean-up last found nothing to start from
-        self._failures = self._retry_at = 0  # snapshots that failed in a row, and the entry after which to try again
-        needed = {"upload", "diff", "encode"}
-        for node in reversed(
-            list(nodes.values())
-        ):  # a user's other branches see each version once, not its snapshot too
-            needed |= {source for _, source in node.inputs} if node.name in needed else set()
-        self._nodes = {name: node for name, node in nodes.items() if name in needed and node.scope < Scope.VERSION}
+        self._failures = self._retry_at = 0  # snapshots that failed in a row, and the entry at which to try again
 
     @property
     def idle(self) -> bool:
+        """Whether no snapshot is being written."""
         return self._snapshot is None or self._snapshot.done()
 
-    @property
-    def snapshot_failed(self) -> bool:
-        """Whether to try again now. Each try may leave a model's worth of debris, so they come ever more rarely."""
-        return self._failures > 0 and self._newest is not None and self._newest.number >= self._retry_at
+    def has_lost(self, tip: Tip) -> bool:
+        """On the leader: whether an object that `tip` is rebuilt from has been found lost or damaged."""
+        return self._losses.breaks(tip)
+
+    def plan(self, tip: Tip, all_idle: bool) -> tuple[Tip, bool]:
+        """On the leader, for a version just committed: the tip that all ranks adopt, and whether to snapshot it."""
+        assert tip.entry is not None
+        tip = replace(tip, broken=self.has_lost(tip))
+        # A snapshot that keeps failing may cost a model's worth of uploads each time, so it is tried ever more rarely.
+        due = tip.hops > 0 and tip.entry.number >= self._retry_at if self._failures else self._snapshots.due_beside(tip)
+        return (tip.snapshotted(), True) if due and all_idle else (tip, False)
+
+    def can_repair(self, tip: Tip) -> bool:
+        """On the leader, while generators fail to reach `tip`: whether something is lost that a snapshot replaces."""
+        if not (self._looks and self._snapshots.mode == "beside" and self.idle):
+            return False
+        wait([self._start(None, partial(self._losses.look, tip))], self._context.timeout_s)
+        return self.has_lost(tip)
 
     def snapshot(self, base: Base, draft: Draft) -> None:
         """Every rank calls this at the same version, before its base moves on."""
         spool = Spool(min(self._context.memory_bytes, _SNAPSHOT_MEMORY_BYTES), self._context.spill_dir)
-        base.frozen = Frozen(base, spool)
-        self._snapshot = self._start(f"The snapshot of {draft.version}", partial(self._write, base, draft, spool))
+        base.frozen = frozen = Frozen(base, spool)
+        self._snapshot = self._start("snapshot", partial(self._write, base, frozen, draft, spool))
 
-    def _write(self, base: Base, draft: Draft, spool: Spool) -> None:
-        frozen, grid, sums = base.frozen, draft.grid, list[Sums]()
-        assert frozen is not None
-        run = Run(self._nodes, draft, spool, Metrics())
+    def _write(self, base: Base, frozen: Frozen, draft: Draft, spool: Spool) -> None:
+        start, grid, sums = time.perf_counter(), draft.grid, list[Sums]()
+        run = Run(self._nodes.of_snapshots, draft, spool, Metrics())
 
-        def check(chunk: int, values: Values) -> None:
+        def digest(chunk: int, values: Values) -> None:
             """Digest what a reader will decode, not what went in."""
             data, pieces = np.frombuffer(values["encode"].data, np.uint8), grid.pieces_of(chunk)
             whole = self._session.stages["encode"].decode(data, int(grid.sizes[chunk]), int(grid.widths[chunk]), None)
             sums.append(Sums(pieces[:, 0], digest_pieces(pieces, whole.values)))
 
-        def local() -> tuple[Receipt, Sums]:
+        def upload() -> tuple[Receipt, Sums]:
             try:
                 jobs = ((chunk, partial(frozen.read, chunk)) for chunk in range(len(grid)))
                 quiet = replace(self._context, progress=lambda activity, done, total: None)
-                run.chunks(jobs, quiet, ThreadPools(0, self._context.timeout_s), None, check, eager=True)
+                run.chunks(jobs, quiet, ThreadPools(0, self._context.timeout_s), None, digest, eager=True)
             finally:
                 base.frozen = None
             return run.rank()["upload"], Sums.merge(sums)
 
-        def decide(ranks: list[tuple[Receipt, Sums]]) -> None:
-            digests = Sums.merge([own for _, own in ranks]).by_tensor(len(draft.layout.schema))
-            commit(self._history, draft, [receipt for receipt, _ in ranks], digests, {})
+        def commit(ranks: list[tuple[Receipt, Sums]]) -> int:
+            receipts, shares = zip(*ranks, strict=True)
+            return self._nodes.index(draft, list(receipts), Sums.merge(shares)).wire_bytes
 
         try:
-            self._group.agree("snapshot", local, decide, patience=2)
-        except Exception:
-            self._retry_at = draft.number + min(2**self._failures, HOPS_IN_A_WHOLE) - 1
+            wire_bytes = self._group.agree("snapshot", upload, commit, patience=2)
+        except Exception as error:
+            self._retry_at = draft.number + min(2**self._failures, HOPS_IN_A_WHOLE)
             self._failures += 1
-            raise
+            self._remove(draft)
+            raise RefitError(f"The snapshot of {draft.version} failed, and will be tried again: {error}") from error
         self._failures = 0
+        self._losses.forget(draft.number)
+        self._exporter.done("snapshot", seconds := time.perf_counter() - start, wire_bytes)
+        if self._context.group.rank == 0:
+            log.info("Wrote a snapshot of %s: %s bytes in %.3f s", draft.version, f"{wire_bytes:,}", seconds)
 
-    def clean(self, newest: Entry) -> None:
-        """On the leader, after each commit."""
-        self._newest = newest
-        waiting = self._cleaning and not (self._cleaning.running() or self._cleaning.done())
-        if self._retention.keep is not None and not waiting:
-            self._cleaning = self._start("Clean-up", self._clean)
+    def _remove(self, draft: Draft) -> None:
+        """Free the room that a failed snapshot took, which the deltas may need, unless it was committed after all."""
+        with contextlib.suppress(RefitError):
+            with contextlib.suppress(MissingError):
+                if self._history.snapshot(draft.number).manifest.key.startswith(draft.key("")):
+                    return
+            draft.delete_objects()
+
+    def tidy(self, tip: Tip) -> None:
+        """On the leader, after each commit and any call of `snapshot`: look for lost objects, and clean up."""
+        self._tip = tip
+        queued = self._tidying and not (self._tidying.running() or self._tidying.done())
+        if not queued:
+            if self._looks:
+                self._tidying = self._start(None, self._look)
+            if self._retention.keep is not None:
+                self._tidying = self._start("cleanup", self._clean)
+
+    def _look(self) -> None:
+        tip = self._tip
+        if self.idle and not self._failures:  # otherwise a snapshot is coming anyway, and the tip counts on it
+            self._losses.look(tip)
 
     def _clean(self) -> None:
-        history, announcer = self._history, self._session.announcer
-        retention, newest, context = self._retention, self._newest, self._context
+        history, announcer, retention = self._history, self._session.announcer, self._retention
+        start, newest, context = time.perf_counter(), self._tip.entry, self._context
         assert newest is not None
-        floor = history.log.refresh_floor()
-        if next(retention.starts(history, newest, searched=self._searched), None) is None:
-            self._searched = retention.oldest(newest, floor)
-        elif next(retention.starts(history, newest, leased := announcer.leased()), None) is not None:
-            announcer.release(retention.clean(history, context.store, leased, checksums=context.checksums).floor)
+        try:
+            floor = history.log.refresh_floor()
+            if next(retention.starts(history, newest, searched=self._searched), None) is None:
+                self._searched = retention.oldest(newest, floor)
+                return
+            leased = announcer.leased()
+            if next(retention.starts(history, newest, [*leased, *Marks(history.log).read().kept]), None) is None:
+                return
+            checksums = context.checksums if self._in_store else None
+            cleaned = retention.clean(history, context.store, leased, checksums=checksums)
+            announcer.release(cleaned.floor)
+        except Exception as error:
+            raise RefitError(f"Clean-up failed, and will be tried again after a later version: {error}") from error
+        self._exporter.done("cleanup", seconds := time.perf_counter() - start, cleaned.nbytes)
+        log.info("Cleaned up %d versions: %s bytes in %.3f s", cleaned.versions, f"{cleaned.nbytes:,}", seconds)
 
-    def _start(self, what: str, task: Callable[[], None]) -> Future[None]:
+    def _start(self, activity: str | None, task: Callable[[], None]) -> Future[None]:
+        """The failure of an `activity` is counted and logged as a warning; that of a mere search is not."""
+
         def logged() -> None:
             try:
                 task()
             except Exception as error:
-                log.warning("%s failed, and will be tried again after a later version: %s", what, error)
+                log.log(logging.WARNING if activity else logging.DEBUG, "%s", error)
+                if activity:
+                    self._exporter.failed(activity)
 
         return submit(self._thread, logged)
 
     def finish(self) -> bool:
-        """Wait for what has been started; False if the deadline passed."""
-        return not wait([task for task in (self._snapshot, self._cleaning) if task], self._context.timeout_s).not_done
+        """Wait for all that has been started; False if the deadline passed."""
+        return not wait([submit(self._thread, lambda: None)], self._context.timeout_s).not_done
+
+    def restart(self) -> None:
+        """Before the chain catches up: a snapshot reads the base, and the history may turn out to be another one."""
+        self.finish()
+        self._history.log.forget()
+        self._losses.forget()
+        self._searched = self._retry_at = 0
 
     def close(self) -> None:
         if not self.finish():

@@ -1,20 +1,33 @@
 """Waiting until generators serve a version, for on-policy training."""
 
+import contextlib
 import logging
+import math
 import time
+from collections.abc import Callable
 
 from refit.pipeline.contracts.announcer import GeneratorState
 from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, MissingError, StoreError
 from refit.pipeline.geometry.schema import listed
 from refit.pipeline.graph.session import Session
 from refit.pipeline.history.entry import Entry
+from refit.pipeline.history.marks import Marks
 
 log = logging.getLogger("refit")
 
+_LOOK_S = 0.5  # how often the store is asked why generators are late
+
 
 def await_generators(
-    session: Session, newest: Entry | None, version: str | None, quorum: int | None, timeout_s: float
-) -> list[str]:
+    session: Session,
+    newest: Entry | None,
+    version: str | None,
+    quorum: int | None,
+    start: float,
+    timeout_s: float,
+    can_repair: Callable[[], bool],
+) -> list[str] | None:
+    """The generators that got there. None if some have failed, and `can_repair` says that a snapshot would help."""
     if quorum is not None and (type(quorum) is not int or quorum < 1):
         raise ConfigError(f"wait: quorum is {quorum!r}; it must be a number of generators from 1 up, or None for all.")
     entry = session.history.find(version, newest) if version is not None else newest or session.history.newest()
@@ -22,45 +35,56 @@ def await_generators(
         raise MissingError(
             f"wait: {version or 'nothing'} has {'not ' if version else ''}been published to {session.history.uri}."
         )
-    start = time.monotonic()
+    held: Entry | None = None
+    marks, looked_at = Marks(session.history.log), -math.inf
 
-    def serves(own: GeneratorState) -> bool:
+    def serves(state: GeneratorState) -> bool:
         """An earlier history under the same name had these numbers too, so the weights must be this log's."""
-        if own.number is None or own.number < entry.number:
+        if held and (state.number, state.fingerprint) == (held.number, held.fingerprint):
+            return True
+        if state.number is None or state.number < entry.number:
             return False
         try:
-            logged = entry if own.number == entry.number else session.history.entry(own.number)
+            logged = entry if state.number == entry.number else session.history.entry(state.number)
         except (MissingError, IntegrityError):
             return False
-        return own.fingerprint == logged.fingerprint
+        return state.fingerprint == logged.fingerprint
 
     while True:
         try:
-            standings = session.announcer.standings()
-            there = [own.generator for own in standings if serves(own)]
+            states = session.announcer.standings()
+            there = [state.generator for state in states if serves(state)]
         except StoreError as error:  # the control plane may be restarting
             found = str(error)
         else:
-            silent = [state.generator for state in standings if not state.alive and state.generator not in there]
-            if len(there) >= (quorum or max(len(standings) - len(silent), 1)):
+            silent = [state.generator for state in states if not state.alive and state.generator not in there]
+            if len(there) >= (quorum or max(len(states) - len(silent), 1)):
                 if silent and not quorum:
                     log.warning("Did not wait for generators that have stopped answering: %s.", listed(silent))
+                if held and held.number < entry.number:
+                    log.warning("Generators are held at %s by a rollback, and not at %s.", held.version, entry.version)
                 return there
-            behind = listed((_described(own, entry) for own in standings if own.generator not in there), most=32)
-            found = f"{len(there)} of {len(standings)} known generators got there" + (
+            if time.monotonic() - looked_at >= _LOOK_S:
+                with contextlib.suppress(StoreError):
+                    held = marks.read().hold
+                if any(state.error and state.generator not in there for state in states) and can_repair():
+                    return None
+                looked_at = time.monotonic()
+                continue
+            behind = listed((_described(state, entry) for state in states if state.generator not in there), most=32)
+            found = f"{len(there)} of {len(states)} known generators got there" + (
                 f", but not {behind}" if behind else ""
             )
-            if not standings:
+            if not states:
                 found += f". Each needs announce=grpc, and the same uri or run={session.context.run}"
         if (waited := time.monotonic() - start) >= timeout_s:
-            raise DeadlineError(
-                f"wait: {entry.version} is not served by {quorum or 'all'} after {timeout_s:g} s: {found}."
-            )
+            wanted = f"{held.version}, at which a rollback holds them," if held else entry.version
+            raise DeadlineError(f"wait: {wanted} is not served by {quorum or 'all'} after {timeout_s:g} s: {found}.")
         time.sleep(min(max(waited / 10, 0.002), 0.25))
 
 
-def _described(standing: GeneratorState, entry: Entry) -> str:
-    held = standing.version or "no version"
-    other = " of another history" * (standing.number is not None and standing.number >= entry.number)
-    notes = [f"at {held}{other}", "" if standing.alive else "not answering", standing.error]
-    return f"{standing.generator} ({', '.join(filter(None, notes))})"
+def _described(state: GeneratorState, entry: Entry) -> str:
+    held = state.version or "no version"
+    other = " of another history" * (state.number is not None and state.number >= entry.number)
+    notes = [f"at {held}{other}", "" if state.alive else "not answering", state.error]
+    return f"{state.generator} ({', '.join(filter(None, notes))})"

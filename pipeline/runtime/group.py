@@ -34,6 +34,7 @@ class Group:
         self._channels: Counter[str] = Counter()
         self._round = self._tidied = 0
         self._met = self._missed = False  # whether any round had a result; whether one passed its deadline
+        self.abstained = False  # whether the last `agree` failed because a rank had gone on without it
         self._abandon: Callable[[], None] | None = None
         self._parts: list[tuple[int, str]] = []  # round and key, of this rank's large values
 
@@ -97,7 +98,7 @@ class Group:
             mine: Any = local()
         except BaseException as error:
             own, mine = error, self._failure(what, error)
-        self._round += 1
+        self._round, self.abstained = self._round + 1, False
         try:
             if self.rank:
                 self._kv.set(f"{self._round}/{self.rank}", self._pack(mine if own else (what, mine)))
@@ -114,6 +115,7 @@ class Group:
             self._met = True
             self._tidy()
             return verdict
+        self.abstained = verdict.abstained
         self._missed |= isinstance(verdict.error, DeadlineError)
         if own is not None and not isinstance(own, RefitError):
             raise own
@@ -143,8 +145,8 @@ class Group:
         if self.size > 1:
             self._round += 1
             with contextlib.suppress(RuntimeError):
+                self._settle(_Failure(self._failure("", error).error, abstained=True))
                 self._kv.set(f"{self._round}/{self.rank}", pickle.dumps(self._failure("", error)))
-                self._settle(self._failure("", error))
 
     @property
     def _kv(self) -> Any:
@@ -237,8 +239,8 @@ class _Parts(list[str]):
 
 
 class _Failure:
-    def __init__(self, error: RefitError) -> None:
-        self.error = error
+    def __init__(self, error: RefitError, abstained: bool = False) -> None:
+        self.error, self.abstained = error, abstained
 
 
 ALONE = Group(None, 0, 1)

@@ -10,7 +10,7 @@ def report_html(fields: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) ->
     figures = [
         f"<tr><th>{escaped(key)}</th><td>{escaped(_figure(key, value, fields['total_bytes']))}</td></tr>"
         for key, value in fields.items()
-        if not key.startswith("_") and value != ()
+        if not key.startswith("_") and value not in ((), {})
     ]
     longest = max((row["seconds"] for row in rows), default=0) or 1
     stages = [

@@ -1,7 +1,8 @@
 """What a publish or an install tells its caller. Byte counts are for all ranks together; times are this rank's."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from refit.pipeline.runtime.markup import report_html
 from refit.pipeline.runtime.metrics import Metrics
@@ -17,6 +18,7 @@ class Report:
     changed_bytes: int  # of the elements that differ; all of them where nothing was compared
     wire_bytes: int  # written or read, manifests included
     seconds: float  # in our calls, from the first to the last
+    metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)  # what the trainer published with it
     _metrics: Metrics = field(default_factory=Metrics, repr=False, compare=False)
 
     @property

@@ -165,6 +165,7 @@ class Transaction:
             seconds=pending.seconds + seconds,
             pause_seconds=pause_seconds,
             repaired=pending.drifted,
+            metadata=self._request.target.entry.metadata,
             _metrics=self._request.metrics,
         )
 

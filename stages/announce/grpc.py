@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
-from copy import copy
 from typing import TYPE_CHECKING, Self
 
 from refit.pipeline.contracts.announcer import GeneratorState
@@ -33,7 +32,7 @@ class GrpcAnnounce(PollAnnounce):
 
         if context.control is None:
             raise ConfigError("announce=grpc needs control.address=HOST:PORT, the address of a running `refit serve`.")
-        bound = copy(self)
+        bound = self.with_context(context)
         bound._presence = Presence(context.control, context.run, context.name)
         return bound
 

@@ -1,7 +1,6 @@
 """Versions recorded on a ModelExpress server, so that its generators can install what we publish."""
 
 from contextlib import AbstractContextManager
-from copy import copy
 from typing import TYPE_CHECKING, Self
 
 from refit.pipeline.contracts.announcer import Reserved
@@ -34,7 +33,7 @@ class ModelExpressAnnounce(PollAnnounce):
             raise ConfigError("announce=modelexpress needs control.address=HOST:PORT, the address of its server.")
         if context.role == "publisher" and not context.store.uri.startswith("s3://"):
             raise ConfigError(f"ModelExpress reads only from S3, and uri is {context.store.uri}. Give uri=s3://...")
-        bound = copy(self)
+        bound = self.with_context(context)
         bound._recorder = Recorder(context, self.model)
         return bound
 

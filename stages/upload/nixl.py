@@ -1,6 +1,5 @@
 """Serving the publisher's base over NIXL. Nothing is sent: generators read it where it lies."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
@@ -49,16 +48,17 @@ class NixlUpload(Uploader):
 
     def bind(self, context: Context) -> Self:
         installed_package()
-        bound = copy.copy(self)
+        bound = self.with_context(context)
         bound._open(context)
         return bound
 
     def _open(self, context: Context) -> None:
-        self._context, self._device = context, torch.device("cpu")
+        self._device = torch.device("cpu")
         self._patch = np.empty(0, np.uint8)
         self._pending: tuple[Draft, list[Record]] | None = None  # what the next commit will serve
         self.store = self.store.bind(context) if self.store and has_store(context) else None
         self.snapshots = self.store.snapshots if self.store else "never"
+        self.uses_store = bool(self.store and self.store.uses_store)
         self._offer = Offer(context, TRAINER, self.drain_s, self.heartbeat_s)
 
     def check(self, draft: Draft) -> None:
@@ -70,7 +70,7 @@ class NixlUpload(Uploader):
         exposure: Exposure
         if device.type == "cpu":
             memory = SharedMemory(max(nbytes, 1))
-            base, exposure = torch.from_numpy(memory.array), SharedExposure([memory, patch], self._context.timeout_s)
+            base, exposure = torch.from_numpy(memory.array), SharedExposure([memory, patch], self.context.timeout_s)
         else:
             base = torch.empty(max(nbytes, 1), dtype=torch.uint8, device=device)
             exposure = LiveExposure([base, torch.from_numpy(patch.array)])

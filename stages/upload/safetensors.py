@@ -3,7 +3,8 @@
 import json
 import struct
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -12,13 +13,39 @@ import zstandard
 from refit.pipeline.errors import ConflictError, MissingError, WeightsError
 from refit.pipeline.geometry.tiles import TENSOR
 from refit.pipeline.history.draft import Draft, Receipt
+from refit.pipeline.history.entry import FORMAT
 from refit.pipeline.history.keys import INDEX
 from refit.pipeline.history.manifest import Part
 from refit.pipeline.memory.chunk import Adler32Sums, Sums, TensorBytes
+from refit.pipeline.runtime.checks import whole_number
 from refit.pipeline.store import Buffer, size_of
-from refit.stages.upload.objects import StoreUpload, check_size
+from refit.stages.upload.objects import StoreUpload
 
 _ADLER = 65521
+
+
+@dataclass(frozen=True)
+class _FilesReceipt(Receipt):
+    weight_map: Mapping[str, str]  # the file of each of this rank's tensors
+    metadata: Mapping[str, str]
+
+    def copies(self, receipts: Sequence[Receipt], digests: np.ndarray, draft: Draft) -> Mapping[str, bytes]:
+        """The index of the version's files, and in a whole version the config and tokenizer."""
+        schema, whole = draft.layout.schema, draft.base is None
+        place = {"total_size": schema.total_bytes} if whole else {"version": draft.version, "base_version": draft.base}
+        maps = [receipt.weight_map for receipt in receipts if isinstance(receipt, _FilesReceipt)]
+        index = {
+            "metadata": {**self.metadata, **place},
+            "weight_map": {name: file for weight_map in maps for name, file in weight_map.items()},
+            "refit": {
+                "format": FORMAT,
+                "digests": {n: f"{d:016x}" for n, d in zip(schema.names, digests.tolist(), strict=True)},
+            },
+        }
+        text = json.dumps(index, sort_keys=True, separators=(",", ":")).encode()
+        return {
+            f"{draft.folder}/{name}": data for name, data in {**(draft.files if whole else {}), INDEX: text}.items()
+        }
 
 
 class SafetensorsUpload(StoreUpload):
@@ -28,13 +55,12 @@ class SafetensorsUpload(StoreUpload):
     snapshots = "inline"  # other readers of these files see only the chain
 
     def __init__(self, shard_bytes: int = 4 << 30) -> None:
-        check_size("shard_bytes", shard_bytes)
-        self.shard_bytes = shard_bytes
+        self.shard_bytes = whole_number("upload.shard_bytes", shard_bytes)
 
     def check(self, draft: Draft) -> None:
         if "__metadata__" in draft.layout.schema.index:
             raise WeightsError("publish: a safetensors file cannot hold a tensor named '__metadata__'.")
-        store = self._context.store
+        store = self.context.store
         try:
             store.size(f"{draft.folder}/{INDEX}")
         except MissingError:
@@ -48,7 +74,7 @@ class SafetensorsUpload(StoreUpload):
         schema, chunks = draft.layout.schema, defaultdict[int, list[int]](list)
         for chunk, tensor in enumerate(draft.grid.pieces[:, TENSOR].tolist()):
             chunks[tensor].append(chunk)
-        seals, table = self._seals(draft, list(records)), [(0, 0, 0, 0)] * len(records)
+        seals, table = self._seals(records, draft), [(0, 0, 0, 0)] * len(records)
         with_adler32 = draft.checksum == "adler32"
         objects: dict[str, list[Buffer]] = {}
         weight_map = {}
@@ -77,7 +103,7 @@ class SafetensorsUpload(StoreUpload):
         metadata = {"checksum_format": "adler32"} if with_adler32 else {}
         if draft.base is not None:
             metadata |= {"compression_format": "zstd", "delta_encoding": "xor"}
-        return Receipt(Part.of(list(objects), table), self._put(draft, objects), weight_map, metadata)
+        return _FilesReceipt(Part.of(list(objects), table), self._put(draft, objects), weight_map, metadata)
 
     def _files(
         self, draft: Draft, chunks: dict[int, list[int]], records: Sequence[TensorBytes]

@@ -95,7 +95,7 @@ def test_a_commit_whose_answer_is_lost_is_read_back_and_does_not_fork_the_histor
     world.faults.fail("put", "_refit/log/*", after=True)
     assert world.advance(publisher).version == "v2"
     world.faults.fail("put", "_refit/log/*", after=True)
-    world.faults.fail("get", "_refit/log/*")
+    world.faults.fail("get", "_refit/log/*3.json")
     with pytest.raises(refit.StoreError):
         publisher.publish(world.step())
     world.truth["v3"] = cloned(world.weights)

@@ -51,7 +51,7 @@ class Gate(PlanesEncode):
         self.reached, self.go = threading.Event(), threading.Event()
 
     def __call__(self, delta: refit.Delta) -> refit.Record:
-        if threading.current_thread().name.startswith("refit-upkeep"):
+        if threading.current_thread().name.startswith("refit-maintenance"):
             self.reached.set()
             self.go.wait(60)
         return super().__call__(delta)

@@ -9,7 +9,7 @@ import refit
 from refit.pipeline.config.settings import open_context
 from refit.pipeline.graph.session import Session
 from refit.pipeline.history.retention import Retention
-from refit.pipeline.publishing.maintenance import Snapshots
+from refit.pipeline.publishing.snapshots import Snapshots
 from tests.faults import Faults, FaultyStore
 from tests.pipeline.recovery.memory_store import MemoryStore
 from tests.weights import GRAPHS, assert_same_bits, blank, cloned, model, step

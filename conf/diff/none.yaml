@@ -1,0 +1,1 @@
+_target_: refit.stages.audit.NoDiff  # only with encode=digests

@@ -1,0 +1,77 @@
+"""Looking for lost or damaged objects among those that generators still need.
+
+One lost delta would block every generator behind it until the next snapshot. Found early, it costs one snapshot.
+"""
+
+import contextlib
+import logging
+
+from refit.pipeline.errors import IntegrityError, MissingError, RefitError
+from refit.pipeline.graph.session import Session
+from refit.pipeline.history import keys
+from refit.pipeline.history.history import History
+from refit.pipeline.history.readback import read_back
+from refit.pipeline.publishing.tip import Tip
+
+log = logging.getLogger("refit")
+
+_SAMPLE_BYTES = 16 << 20  # read back from each version as a matter of course
+_COMPLAINT_BYTES = 8 << 30  # read back from a version that a generator has failed to install
+
+
+class LossFinder:
+    """Runs on the leader's maintenance thread."""
+
+    def __init__(self, session: Session, history: History) -> None:
+        self._session, self._history = session, history
+        self._lost: int | None = None  # the latest entry that was found unreadable
+        self._snapshot: int | None = None  # the entry of the last snapshot, which may replace a whole version
+        self._turn = 0
+        self._complaints: set[int] = set()  # the entries that have been read back for a generator that still fails
+
+    def breaks(self, tip: Tip) -> bool:
+        """Whether a late joiner would need something that is lost."""
+        return self._lost is not None and self._lost >= tip.start
+
+    def forget(self, snapshot: int | None = None) -> None:
+        """Nothing that is needed is lost, now that there is this `snapshot` or another history."""
+        self._lost, self._snapshot = None, snapshot
+
+    def look(self, tip: Tip) -> None:
+        """Check the three newest versions, one older one in turn, and any that generators fail on."""
+        if tip.entry is None or self.breaks(tip):
+            return
+        newest, self._turn = tip.entry.number, self._turn + 1
+        budgets = {newest - 2 - self._turn % max(tip.hops - 1, 1): 0, newest - 2: 0, newest: 0}
+        budgets[newest - 1] = _SAMPLE_BYTES
+        budgets |= dict.fromkeys(self._complained_of(tip), _COMPLAINT_BYTES)
+        for number in sorted((number for number in budgets if number >= tip.start), reverse=True):
+            try:
+                self._check(number, tip, budgets[number])
+            except (MissingError, IntegrityError) as error:
+                log.warning("Generators cannot get past entry %d until there is a whole copy: %s", number, error)
+                self._lost = number
+                return
+
+    def _complained_of(self, tip: Tip) -> set[int]:
+        """The entries that lie ahead of generators which report an error. Only a control plane knows of any."""
+        assert tip.entry is not None
+        newest, numbers = tip.entry.number, set[int]()
+        with contextlib.suppress(RefitError):
+            for state in self._session.announcer.standings():
+                if state.error and state.alive:
+                    numbers.update(range(max(tip.start, 0 if state.number is None else state.number + 1), newest + 1))
+        fresh, self._complaints = numbers - self._complaints, numbers
+        return fresh
+
+    def _check(self, number: int, tip: Tip, most_bytes: int) -> None:
+        history, context = self._history, self._session.context
+        entry = history.log.read(keys.LOG, number)
+        if number == tip.start and (entry.parent is not None or number == self._snapshot):
+            entry = history.snapshot(number)
+        manifest = history.manifest(entry)
+        if entry == tip.entry:
+            history.workers.map_io(
+                history.catalog.size, [ref.key for ref in (manifest.layout, *manifest.files.values())]
+            )
+        read_back(history, context.store, manifest, context.checksums, most_bytes)
