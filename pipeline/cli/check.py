@@ -2,6 +2,7 @@
 
     refit check uri=s3://bucket/run1 checkpoint=out/step-10
     refit check uri=s3://bucket/run1 checkpoint=out/step-10 version=v10 json=true
+    refit check uri=s3://bucket/run1 engine=vllm engine.url=http://127.0.0.1:8000
 
 Only the version's digests are fetched. It names each tensor that differs, with the earlier version that the tensor
 holds if there is one, and then exits 1.
@@ -10,30 +11,53 @@ holds if there is one, and then exits 1.
 import json
 from dataclasses import asdict
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from refit.pipeline.cli.histories import chosen, followed
+from refit.pipeline.cli.servers import rank_overrides, servers_in
 from refit.pipeline.cli.terminal import count, plain
 from refit.pipeline.config.build import open_history, open_subscriber
+from refit.pipeline.config.overrides import key_of
 from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.report import CheckReport
+from refit.stages.engines.servers.updater import ServerUpdater
 from refit.stages.weights.checkpoints import open_checkpoint
 
 
 def run(config: DictConfig) -> None:
-    if not config.checkpoint:
-        raise ConfigError("check: give checkpoint=DIR, a file of weights, or a hub id.")
+    names_server = any(key_of(typed).startswith("engine") for typed in HydraConfig.get().overrides.task)
+    if bool(config.checkpoint) == names_server:
+        raise ConfigError(
+            "check: give either checkpoint=DIR (or a file, or a hub id), or engine=vllm|sglang engine.url=URL."
+        )
     with open_history(config) as session:
-        version = chosen(followed(session), config).version
+        version, uri = chosen(followed(session), config).version, session.context.store.uri
+    reports = _of_servers(config, uri, version) if names_server else {"": _of_checkpoint(config, version)}
+    for url, report in reports.items():
+        if config.json:
+            print(json.dumps(asdict(report) | ({"server": url} if url else {})))
+        else:
+            print("\n".join(plain(f"{url} {line}" if len(reports) > 1 else line) for line in _lines(report)))
+    for url, report in reports.items():
+        where = f" in {url}" if url else ""
+        if report.differing:
+            tensors = count(len(report.differing), "tensor")
+            raise WeightsError(f"check: the weights{where} are not {version}, in {tensors}.")
+        if not report.matches:
+            raise WeightsError(f"check: no tensor of {version} could be checked{where}.")
+
+
+def _of_checkpoint(config: DictConfig, version: str) -> CheckReport:
     tensors, _ = open_checkpoint(str(config.checkpoint))
     with open_subscriber(tensors, config, group=ALONE) as subscriber:
-        report = subscriber.check(version)
-    print(json.dumps(asdict(report)) if config.json else "\n".join(map(plain, _lines(report))))
-    if report.differing:
-        raise WeightsError(f"check: the weights are not {version}, in {count(len(report.differing), 'tensor')}.")
-    if not report.matches:
-        raise WeightsError(f"check: no tensor of {version} could be checked.")
+        return subscriber.check(version)
+
+
+def _of_servers(config: DictConfig, uri: str, version: str) -> dict[str, CheckReport]:
+    overrides = rank_overrides(config, uri)
+    return {server.url: ServerUpdater(server, overrides).check(version) for server in servers_in(config)}
 
 
 def _lines(report: CheckReport) -> list[str]:

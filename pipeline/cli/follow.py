@@ -1,99 +1,138 @@
-"""Keep a running vLLM or SGLang server on the newest version.
+"""Keep running vLLM or SGLang servers on the newest version.
 
     refit follow uri=s3://bucket/run1 engine=vllm engine.url=http://127.0.0.1:8000
-    refit follow uri=/data/run1 engine=sglang engine.mode=abort ready_address=0.0.0.0:8099
+    refit follow uri=/data/run1 engine=sglang engine.api_key=KEY engine.url=gpu1:30000,gpu2:30000 ready_address=8099
+    refit follow uri=/data/lora1 adapter=policy adapter_dir=/shared/adapters
 
-The server's own ranks read the store, so it needs rl-refit installed, and the same paths and credentials.
+A server's own ranks read the store, so it needs rl-refit installed, and the same paths and credentials.
 """
 
-import os
+import logging
 import signal
+import sys
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from refit.pipeline.config.build import open_history
-from refit.pipeline.config.compose import compose, instantiate
+from refit.pipeline.cli.servers import rank_overrides, servers_in
+from refit.pipeline.config.build import build_graph, open_session
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.graph.session import Session
 from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.keys import version_name
-from refit.stages.engines.servers.probe import readiness
+from refit.pipeline.runtime.checks import seconds, whole_number
+from refit.pipeline.runtime.group import ALONE
+from refit.stages.engines.servers.adapter import AdapterUpdater
+from refit.stages.engines.servers.following import ServerFollower
+from refit.stages.engines.servers.probe import Page, probe, serving_pages
 from refit.stages.engines.servers.updater import Installed, ServerUpdater
 
-_OURS = ("command", "engine", "version", "ready_address", "hydra")  # the rest is for the server's subscribers
-_PATHS = ("seed", "spill_dir", "control.token_file", "control.ca_file")
-_READING = ("store", "control.address", "run", "announce", "transfer", "install", "encode", "timeout_s")
+log = logging.getLogger("refit")
 
 
 def run(config: DictConfig) -> None:
-    server = instantiate(config.engine)
+    log.setLevel(logging.INFO)
+    servers, turn = servers_in(config), threading.Semaphore(whole_number("max_paused", config.max_paused))
+    max_stale_s = config.max_stale_s if config.max_stale_s in (None, 0) else seconds("max_stale_s", config.max_stale_s)
+    if (config.adapter is None) != (config.adapter_dir is None):
+        raise ConfigError("follow: give both adapter=NAME and adapter_dir=DIR, a folder that the servers can read.")
     with ExitStack() as stack:
-        session = stack.enter_context(open_history(config))
-        history, uri = session.stages["transfer"].history(session.history), session.context.store.uri
-        held = None if config.version is None else version_name(config.version, uri)
-        newest = found = None
-
-        def wanted() -> Entry | None:
-            nonlocal newest, found
-            if (latest := history.newest()) != newest:
-                newest, found = latest, history.find(held, latest) if held else latest
-                if held and not found and (oldest := history.outlived_by(held)):
-                    raise ConfigError(f"{held} is no longer in {uri}: the oldest kept is {oldest.version}.")
-            return found
-
-        def wait(timeout_s: float) -> None:
-            session.announcer.wait(newest.number if newest else -1, timeout_s)
-
-        overrides = forwarded(HydraConfig.get().overrides.task, config, uri)
-        if HydraConfig.get().searchpath:
-            _check_complete(overrides, config)
-        follower = ServerUpdater(server, overrides, wanted)
+        session = open_session(config, "subscriber", build_graph(config), ALONE, shares_reads=True)
+        stack.callback(session.close)
+        wanted = _Wanted(session, config.version)
+        overrides, followers = rank_overrides(config, wanted.uri), []
+        for server in servers:
+            updater = (
+                ServerUpdater(server, overrides, turn)
+                if config.adapter is None
+                else AdapterUpdater(server, overrides, turn, name=str(config.adapter), folder=config.adapter_dir)
+            )
+            stack.callback(updater.close)
+            followers.append(ServerFollower(updater, wanted, max_stale_s))
+        fleet = _Fleet(followers, wanted)
         if config.ready_address is not None:
-            probe = stack.enter_context(readiness(config.ready_address, follower.unready))
-            print(f"The readiness probe is {probe}", flush=True)
+            root = stack.enter_context(serving_pages(config.ready_address, fleet.pages()))
+            print(f"The readiness probe is {root}/ready", flush=True)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            stack.callback(signal.signal, number, signal.signal(number, fleet.stop))
+        urls, waiting = ", ".join(server.url for server in servers), "" if wanted() else ", once that is published"
+        print(f"Keeping {urls} on {wanted.held or 'the newest version'} of {wanted.uri}{waiting}", flush=True)
+        fleet.run()
 
-        def stop(*_: object) -> None:
-            """An install under way is finished and the engine resumed, unless the user insists."""
-            if follower.stop.is_set():
-                raise KeyboardInterrupt
+
+class _Wanted:
+    """The entry that the servers should serve: the newest, or the one that the user holds them at."""
+
+    def __init__(self, session: Session, version: str | None) -> None:
+        self.uri = session.context.store.uri
+        self.held = None if version is None else version_name(version, self.uri)
+        self.newest: Entry | None = None
+        self._history, self._announcer = session.stages["transfer"].history(session.history), session.announcer
+        self._found: Entry | None = None
+        self._lock = threading.Lock()
+
+    def __call__(self) -> Entry | None:
+        with self._lock:
+            if (newest := self._history.poll()) != self.newest:
+                found = self._history.find(self.held, newest) if self.held else newest
+                if self.held and not found and (oldest := self._history.outlived_by(self.held)):
+                    raise ConfigError(f"{self.held} is no longer in {self.uri}: the oldest kept is {oldest.version}.")
+                self.newest, self._found = newest, found
+            return self._found
+
+    def wait(self, timeout_s: float) -> None:
+        self._announcer.wait(self.newest.number if self.newest else -1, timeout_s)
+
+
+class _Fleet:
+    """A thread for each server. One that has to give up leaves the others going, and fails the liveness probe."""
+
+    def __init__(self, followers: Sequence[ServerFollower], wanted: _Wanted) -> None:
+        self._followers, self._wanted = followers, wanted
+        self._failures: list[Exception] = []
+
+    def run(self) -> None:
+        threads = [threading.Thread(target=self._follow, args=(each,), daemon=True) for each in self._followers]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()  # until the user stops them
+        if self._failures:
+            raise self._failures[0]
+
+    def stop(self, *_: object) -> None:
+        """An install under way is finished and its server resumed, unless the user insists."""
+        if self._followers[0].stop.is_set():
+            raise KeyboardInterrupt
+        for follower in self._followers:
             follower.stop.set()
 
-        for number in (signal.SIGTERM, signal.SIGINT):
-            stack.callback(signal.signal, number, signal.signal(number, stop))
-        waiting = "" if wanted() else ", once that is published"
-        print(f"Keeping {server.url} on {held or 'the newest version'} of {uri}{waiting}", flush=True)
-        follower.run(_print, wait)
+    def pages(self) -> dict[str, Page]:
+        pages = {
+            "/ready": probe(self._unready, "ready"),
+            "/live": probe(lambda: str(self._failures[0]) if self._failures else None, "live"),
+        }
+        return pages | {f"/ready/{at}": probe(each.unready, "ready") for at, each in enumerate(self._followers)}
 
+    def _unready(self) -> str | None:
+        reasons = ((each, each.unready()) for each in self._followers)
+        return "\n".join(self._about(each, reason) for each, reason in reasons if reason) or None
 
-def forwarded(overrides: Sequence[str], config: DictConfig, uri: str) -> list[str]:
-    """The overrides for the server's subscribers, which have another working directory."""
-    paths = {key: os.path.expanduser(str(OmegaConf.select(config, key) or "")) for key in _PATHS}
-    fixed = {key: os.path.abspath(path) for key, path in paths.items() if os.path.exists(path)}
-    fixed |= {"uri": uri} if config.uri else {}
-    keyed = ((override.partition("=")[0].lstrip("+"), override) for override in overrides)
-    kept = [override for key, override in keyed if key not in fixed and key.partition(".")[0] not in _OURS]
-    return [*kept, *(f"{key}={value}" for key, value in fixed.items())]
+    def _follow(self, follower: ServerFollower) -> None:
+        try:
+            follower.run(partial(self._installed, follower), self._wanted.wait)
+        except Exception as error:
+            self._failures.append(error)
+            follower.give_up(error)
+            if len(self._failures) < len(self._followers):
+                log.error("No longer following %s: %s", follower.url, error)
 
+    def _installed(self, follower: ServerFollower, report: Installed) -> None:
+        if not sys.stdout.isatty():  # a terminal shows the log's line
+            print(self._about(follower, str(report)), flush=True)
 
-def _check_complete(overrides: Sequence[str], config: DictConfig) -> None:
-    """The server does not have the user's YAML files, and must not quietly fall back to defaults."""
-    advice = "The server's ranks cannot see your YAML files: give their settings on the command line."
-    try:
-        theirs = compose(overrides)
-    except ConfigError as error:
-        raise ConfigError(f"{advice} ({str(error).splitlines()[0]})") from None
-    for key in _READING:
-        if OmegaConf.select(theirs, key) != OmegaConf.select(config, key):
-            raise ConfigError(f"{advice} That concerns `{key}`.")
-
-
-def _print(report: Installed) -> None:
-    way = f"through the mirror, because {report.mirrored}" if report.mirrored else "in place"
-    print(
-        f"{report.version}: {report.changed_bytes / max(report.total_bytes, 1):.2%} changed, "
-        f"{report.wire_bytes / 1e6:.2f} MB read, paused {report.pause_seconds * 1e3:.0f} ms, "
-        f"written in {report.write_seconds * 1e3:.0f} ms {way}",
-        flush=True,
-    )
+    def _about(self, follower: ServerFollower, text: str) -> str:
+        return text if len(self._followers) == 1 else f"{follower.url} {text}"

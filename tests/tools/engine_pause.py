@@ -18,12 +18,9 @@ from safetensors.torch import load_file, save_file
 
 import refit
 from refit.pipeline.cli.workloads import stepped
-from refit.pipeline.config.build import open_history
-from refit.pipeline.config.compose import compose
-from refit.stages.engines.servers.http import PROTOCOL, SglangServer, VllmServer
 from refit.stages.engines.servers.updater import ServerUpdater
 from refit.stages.weights.locations import locate
-from tests.peers.engines.servers import SERVERS, until
+from tests.peers.engines.servers import KEY, SERVERS, until
 
 SIGMA = 2e-6  # changes about 1% of SmolLM2's elements
 COLUMNS = ("writing, as a call", "pause to resume", "longest token gap")
@@ -36,11 +33,11 @@ class Timed:
         self.before_pause()
         self.paused = time.perf_counter()
         super().pause()
-        super().ask({"protocol": PROTOCOL, "command": "status"})  # SGLang says "paused" before its step has ended
+        super().ask("status")  # SGLang says "paused" before its step has ended
 
-    def ask(self, request, timeout_s=None):
-        start, answer = time.perf_counter(), super().ask(request, timeout_s)
-        if request["command"] == "install":
+    def ask(self, command, *rest, **arguments):
+        start, answer = time.perf_counter(), super().ask(command, *rest, **arguments)
+        if command == "install":
             self.writing = time.perf_counter() - start
         return answer
 
@@ -75,33 +72,31 @@ def measure(engine, model, folder, rounds):
     rows, usual, inside = {"refit": [], "reload": []}, [], []
     with SERVERS[engine](folder) as server, refit.publisher(*overrides) as publisher:
         server.start(source)
-        base = {"vllm": VllmServer, "sglang": SglangServer}[engine]
-        driver = type("Driver", (Timed, base), {})(
-            server.url, mode="keep" if engine == "vllm" else "in_place", flush=False
+        driver = type("Driver", (Timed, server.driver_class), {})(
+            server.url, mode="keep" if engine == "vllm" else "in_place", flush=False, api_key=KEY
         )
         steps = stepped(load_file(source / "model.safetensors"), SIGMA, 0)
-        with open_history(compose(overrides)) as session:
-            follower = ServerUpdater(driver, overrides, session.history.newest)
-            for _, weights in zip(range(rounds + 1), steps, strict=False):
-                published = publisher.publish(weights)
-                save_file(dict(weights), checkpoint / "model.safetensors")  # it stays in the page cache
+        updater = ServerUpdater(driver, overrides)
+        for _, weights in zip(range(rounds + 1), steps, strict=False):
+            published = publisher.publish(weights)
+            save_file(dict(weights), checkpoint / "model.safetensors")  # it stays in the page cache
 
-                client = Client(server)
-                driver.before_pause = client.begin
-                report = follower.step()
-                rows["refit"].append((driver.writing, driver.resumed - driver.paused, max(client.gaps())))
-                inside.append(report.write_seconds)
-                ours = server.checksums() if len(inside) > rounds else None
+            client = Client(server)
+            driver.before_pause = client.begin
+            report = updater.update(published.version)
+            rows["refit"].append((driver.writing, driver.resumed - driver.paused, max(client.gaps())))
+            inside.append(report.write_seconds)
+            ours = server.checksums() if len(inside) > rounds else None
 
-                client = Client(server)
-                driver.before_pause = client.begin
-                driver.pause()
-                start = time.perf_counter()
-                server.load(checkpoint)
-                writing = time.perf_counter() - start
-                driver.resume()
-                rows["reload"].append((writing, driver.resumed - driver.paused, max(client.gaps())))
-                usual.append(median(client.gaps()))
+            client = Client(server)
+            driver.before_pause = client.begin
+            driver.pause()
+            start = time.perf_counter()
+            server.load(checkpoint)
+            writing = time.perf_counter() - start
+            driver.resume()
+            rows["reload"].append((writing, driver.resumed - driver.paused, max(client.gaps())))
+            usual.append(median(client.gaps()))
         assert ours == server.checksums() and report.mirrored is None
     share = published.changed_bytes / published.total_bytes
     print(f"{engine}, {model}, {share:.2%} changed, medians of {rounds} rounds after a first; milliseconds")

@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 from refit.pipeline.errors import ConfigError, RefitError, StoreError
-from refit.stages.engines.servers.protocol import ACTION
+from refit.pipeline.runtime.checks import one_of, seconds
+from refit.stages.engines.servers.protocol import ACTION, PROTOCOL, ServerStatus
 from refit.stages.engines.servers.releases import tested
 
 FLUSH_S = 5.0  # for SGLang's cache transfers that are still under way when it has paused
@@ -35,18 +36,14 @@ class Server(ABC):
     NAME: ClassVar[str]
     MODES: ClassVar[tuple[str, ...]]  # the first is the default
     SETUP: ClassVar[str]
+    ADAPTER_SETUP: ClassVar[str] = ""
 
     def __init__(
         self, url: str, mode: str | None = None, flush: bool = True, api_key: str | None = None, timeout_s: float = 600
     ) -> None:
-        self.url, self.mode, self.flush, self.timeout_s = _root(url), mode or self.MODES[0], flush, timeout_s
-        if self.mode not in self.MODES:
-            raise ConfigError(f"engine.mode is {mode!r}, but {self.NAME} has {', '.join(self.MODES)}.")
-        if type(timeout_s) not in (int, float) or not 0 < timeout_s < float("inf"):
-            raise ConfigError(
-                f"engine.timeout_s (by default timeout_s) is {timeout_s!r}; give a positive, finite number of seconds."
-            )
-        self.timeout_s = min(timeout_s, 1e9)  # sockets overflow soon after
+        self.url, self.flush = _root(url), flush
+        self.mode = one_of(f"engine.mode (for {self.NAME})", mode or self.MODES[0], self.MODES)
+        self.timeout_s = seconds("engine.timeout_s (by default timeout_s)", timeout_s)
         if not isinstance(flush, bool):
             raise ConfigError(f"engine.flush is {flush!r}, but must be true or false.")
         if flush and self.mode == "in_place":
@@ -59,10 +56,13 @@ class Server(ABC):
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def ask(self, request: Mapping[str, Any], timeout_s: float | None = None) -> dict[str, Any]:
-        """Give `request` to Refit's worker in every rank, and return the leader's answer."""
+    def ask(self, command: str, timeout_s: float | None = None, **arguments: Any) -> ServerStatus:
+        """Give a command to Refit's plug-in in every rank. An error that one of them reports is raised."""
         try:
-            return self._ask(json.dumps(request), timeout_s)
+            request = json.dumps({"protocol": PROTOCOL, "command": command, **arguments})
+            status = ServerStatus(self._ask(request, timeout_s))
+            status.raise_for("error")
+            return status
         except RefusedError as error:
             if error.status in (401, 403):
                 raise ConfigError(f"{error} Give its key as engine.api_key= (SGLang needs --admin-api-key).") from None
@@ -75,7 +75,16 @@ class Server(ABC):
             raise ConfigError(f"{self.url} does not answer as {self.NAME} does. Check engine= and its url.") from None
 
     @abstractmethod
-    def _ask(self, request: str, timeout_s: float | None) -> dict[str, Any]: ...
+    def _ask(self, request: str, timeout_s: float | None) -> list[dict[str, Any]]:
+        """The answers of the ranks. Every replica must be among them."""
+
+    @abstractmethod
+    def is_paused(self, timeout_s: float | None = None) -> bool:
+        """Whether generation is paused, by anyone."""
+
+    @abstractmethod
+    def current_label(self) -> str:
+        """The weight version that the server reports."""
 
     @abstractmethod
     def pause(self) -> None:
@@ -89,8 +98,38 @@ class Server(ABC):
     def resume(self) -> None:
         """Harmless if the server is not paused."""
 
-    def _post(self, path: str, body: Mapping[str, Any], timeout_s: float | None = None) -> bytes:
-        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), self._headers)
+    def rehearse(self) -> None:
+        """Make the calls that end a pause, in a way that changes nothing. A pause that fails is ended by them."""
+        try:
+            self.label(self.current_label())
+            if not self.is_paused():
+                self.resume()
+        except RefusedError as error:
+            if error.status >= 500:
+                raise
+            raise ConfigError(f"Refit cannot drive this server, and has not paused it. {error} {self.SETUP}") from None
+
+    def check_adapter_mode(self) -> None:  # noqa: B027
+        """Refuse a `mode` in which this server cannot replace an adapter."""
+
+    def load_adapter(self, name: str, folder: str) -> None:
+        """Load a LoRA adapter in a pause, in place of any with that name."""
+        raise ConfigError(f"{self.NAME} takes no adapters.")
+
+    def adapter_folder(self, name: str, timeout_s: float | None = None) -> str | None:
+        """Where the server loaded the adapter of this name from, if it has one."""
+        models = self._get("/v1/models", "data", timeout_s)
+        return next((model["root"] for model in models if model["id"] == name and model.get("parent")), None)
+
+    def _get(self, path: str, field: str, timeout_s: float | None = None) -> Any:
+        try:
+            return json.loads(self._post(path, None, timeout_s))[field]
+        except (LookupError, TypeError, ValueError):
+            raise ConfigError(f"{self.NAME} at {self.url} answered {path} without {field!r}. {self.SETUP}") from None
+
+    def _post(self, path: str, body: Mapping[str, Any] | None, timeout_s: float | None = None) -> bytes:
+        data = None if body is None else json.dumps(body).encode()  # with none, it is a GET
+        request = urllib.request.Request(self.url + path, data, self._headers)
         try:
             try:
                 with self._opener.open(request, timeout=timeout_s or self.timeout_s) as response:
@@ -108,15 +147,27 @@ class VllmServer(Server):
     NAME = "vLLM"
     MODES = ("keep", "wait", "abort")
     SETUP = (
-        f"Install rl-refit beside vLLM (tested: {tested(NAME)}), and start it with VLLM_SERVER_DEV_MODE=1 and "
-        """--weight-transfer-config '{"backend": "refit"}'."""
+        f"Install rl-refit beside vLLM (tested: {tested(NAME)}), and start it with VLLM_SERVER_DEV_MODE=1; "
+        "VLLM_PLUGINS must allow refit."
     )
+    ADAPTER_SETUP = "It needs --enable-lora, a large enough --max-lora-rank, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
 
-    def _ask(self, request: str, timeout_s: float | None) -> dict[str, Any]:
-        answers = json.loads(self._post("/collective_rpc", {"method": "refit", "args": [request]}, timeout_s))[
-            "results"
-        ]
-        return next((answer for answer in answers if answer["error"]), answers[0])
+    def _ask(self, request: str, timeout_s: float | None) -> list[dict[str, Any]]:
+        body = {"method": "refit", "args": [request]}
+        answers = json.loads(self._post("/collective_rpc", body, timeout_s))["results"]
+        # Without our plug-in in the API server, as with vLLM's Rust front end, only the first replica may be heard.
+        if not answers[0].get("every_replica") and len(answers) < self._get("/get_world_size", "world_size", timeout_s):
+            raise ConfigError(
+                f"vLLM at {self.url} passes on the answers of only some of its data-parallel replicas. Run it with its "
+                "Python API server, or run a server for each replica."
+            )
+        return answers
+
+    def is_paused(self, timeout_s: float | None = None) -> bool:
+        return self._get("/is_paused", "is_paused", timeout_s)
+
+    def current_label(self) -> str:
+        return self._get("/weight_info", "weight_version")
 
     def pause(self) -> None:
         self._post(f"/pause?mode={self.mode}&clear_cache={json.dumps(self.flush)}", {})
@@ -127,15 +178,25 @@ class VllmServer(Server):
     def resume(self) -> None:
         self._post("/resume", {})
 
+    def load_adapter(self, name: str, folder: str) -> None:
+        self._post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": folder, "load_inplace": True})
+
 
 class SglangServer(Server):
     NAME = "SGLang"
     MODES = ("retract", "in_place", "abort")
     SETUP = f"Install rl-refit beside SGLang (tested: {tested(NAME)}) and restart it; SGLANG_PLUGINS must allow refit."
+    ADAPTER_SETUP = "It needs --enable-lora, with a --max-lora-rank and --lora-target-modules that cover the adapter."
 
-    def _ask(self, request: str, timeout_s: float | None) -> dict[str, Any]:
+    def _ask(self, request: str, timeout_s: float | None) -> list[dict[str, Any]]:
         message = json.loads(self._post("/weights_checker", {"action": ACTION + request}, timeout_s))["message"]
-        return json.JSONDecoder().raw_decode(message)[0]  # data-parallel replicas' answers come joined
+        return [json.loads(answer) for answer in message.split(" | ")]  # one from the leading rank of each replica
+
+    def is_paused(self, timeout_s: float | None = None) -> bool:
+        return self.ask("status", timeout_s).any("paused")
+
+    def current_label(self) -> str:
+        return self._get("/model_info", "weight_version")
 
     def pause(self) -> None:
         self._post("/pause_generation", {"mode": self.mode})
@@ -155,6 +216,15 @@ class SglangServer(Server):
 
     def resume(self) -> None:
         self._post("/continue_generation", {"torch_empty_cache": False})
+
+    def check_adapter_mode(self) -> None:
+        if self.mode != "abort":
+            raise ConfigError("SGLang cannot replace an adapter under requests that use it. Give engine.mode=abort.")
+
+    def load_adapter(self, name: str, folder: str) -> None:
+        if self.adapter_folder(name):
+            self._post("/unload_lora_adapter", {"lora_name": name})
+        self._post("/load_lora_adapter", {"lora_name": name, "lora_path": folder})
 
 
 def _root(url: str) -> str:

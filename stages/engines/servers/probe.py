@@ -1,25 +1,34 @@
-"""A readiness probe for a load balancer or Kubernetes."""
+"""The HTTP port of `refit follow`: probes for a load balancer or Kubernetes, and metrics."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from refit.pipeline.errors import ConfigError
 
+Page = Callable[[], tuple[int, str]]  # gives a status and a text
+
+
+def probe(problem: Callable[[], str | None], otherwise: str) -> Page:
+    """A page that answers 503 with the problem, if there is one."""
+    return lambda: (503, f"{found}\n") if (found := problem()) else (200, f"{otherwise}\n")
+
 
 @contextmanager
-def readiness(address: str, unready: Callable[[], str | None]) -> Iterator[str]:
-    """Answer GET /ready on HOST:PORT (a bare port is on loopback) with 200, or 503 and the reason. Yields its URL."""
+def serving_pages(address: str, pages: Mapping[str, Page]) -> Iterator[str]:
+    """Answer GET for each path in `pages` on HOST:PORT (a bare port is on loopback). Yields the root's URL."""
+
+    def missing() -> tuple[int, str]:
+        return 404, f"The pages are {', '.join(pages)}.\n"
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 
         def do_GET(self) -> None:
-            found = self.path.partition("?")[0] == "/ready"
-            reason = unready() if found else "The probe is /ready."
-            body = f"{reason or 'ready'}\n".encode()
-            self.send_response(404 if not found else 503 if reason else 200)
+            status, text = pages.get(self.path.partition("?")[0], missing)()
+            body = text.encode()
+            self.send_response(status)
             self.send_header("Content-Type", "text/plain; charset=utf-8")
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
@@ -37,6 +46,6 @@ def readiness(address: str, unready: Callable[[], str | None]) -> Iterator[str]:
     with server:
         threading.Thread(target=server.serve_forever, args=(0.1,), name="refit-probe", daemon=True).start()
         try:
-            yield f"http://{host}:{server.server_port}/ready"
+            yield f"http://{host}:{server.server_port}"
         finally:
             server.shutdown()

@@ -1,24 +1,23 @@
 """What runs in each rank of an inference server: a subscriber that stages on a thread and installs when told."""
 
 import logging
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
 from typing import Any
 
 import torch
 
 import refit
-from refit.pipeline import errors
 from refit.pipeline.errors import ConfigError, ConflictError, RefitError, WeightsError
 from refit.pipeline.runtime.group import Group
-from refit.stages.engines.servers.protocol import PROTOCOL
-from refit.stages.engines.servers.releases import importing
+from refit.stages.engines.servers.overrides import check_plain
+from refit.stages.engines.servers.protocol import PROTOCOL, describe
+from refit.stages.engines.servers.releases import importing, release
 from refit.stages.engines.servers.served import Host, ServedEngine
 
 log = logging.getLogger(__name__)
 AGREE_S = 300.0
-_PLAIN = re.compile(r"(?!hydra)[a-z][\w.]*=.*", re.DOTALL)
 
 
 class _EmptyModel(torch.nn.Module):
@@ -26,133 +25,230 @@ class _EmptyModel(torch.nn.Module):
         return set()
 
 
+class _Opened:
+    """A subscriber that stays open for as long as requests bring the same overrides."""
+
+    def __init__(self, engine: ServedEngine, group: Group | None) -> None:
+        self._engine, self._group = engine, group
+        self._overrides: Sequence[str] | None = None
+        self.subscriber: Any = None
+
+    def open(self, overrides: Sequence[str]) -> Any:
+        if overrides != self._overrides:
+            self.close()
+            self.subscriber, self._overrides = refit.subscriber(self._engine, *overrides, group=self._group), overrides
+        return self.subscriber
+
+    def close(self) -> None:
+        subscriber, self.subscriber, self._overrides = self.subscriber, None, None
+        if subscriber is not None:
+            subscriber.close()
+
+
 class ServerRank:
     """Every rank gets the same requests in the same order, on the thread that serves.
 
-    What a request does never depends on how far this rank's thread has got, so ranks cannot part ways.
+    What a request does never depends on how far this rank's own thread has got, so ranks cannot part ways. Only an
+    install, which comes in a pause, waits for other ranks on the serving thread: at any other time, one of them may
+    be inside a forward pass that waits for this one.
     """
 
     def __init__(self, host: Host, device: torch.device, group: Group | None = None) -> None:
         self.engine = ServedEngine(host)
-        self._device, self._group, self._ranks = device, group, Group.of(group, "served", AGREE_S)
-        self._thread = ThreadPoolExecutor(1, "refit-stage")
-        self._subscriber: Any = None
-        self._overrides: Sequence[str] | None = None
-        self._ticket: str | None = None
-        self._job: Future[Any] | None = None
-        self._update: Any = None
         self._host: Any = host
-        self._rehearsed = False
+        self._device, self._ranks = device, Group.of(group, "served", AGREE_S)
+        self._thread = ThreadPoolExecutor(1, "refit-stage")
+        self._installer, self._checker = _Opened(self.engine, group), _Opened(self.engine, group)
+        self._checks: dict[str, Future[Any]] = {}  # the latest, by its driver's ticket
+        self._ticket: str | None = None
+        self._job: Future[None] | None = None
+        self._update: Any = None
+        self._rehearsed: tuple[str | None] | None = None  # how the engine was written at the last rehearsal
+        self._asleep = self._slept = self._claimed = self._paused_by_refit = False
 
     def answer(self, request: Mapping[str, Any]) -> dict[str, Any]:
-        """Carry out "status", "stage" or "install". An error is part of the answer: raising could end the server."""
+        """Carry out a command, and give this rank's state. An error is part of that: raising could end the server."""
         report, failure = None, None
         try:
-            if request.get("protocol") != PROTOCOL:
-                raise ConfigError(
-                    f"The request is of protocol {request.get('protocol')}, and this server's Refit speaks "
-                    f"{PROTOCOL}. Install the same release of rl-refit on both sides."
-                )
-            if request["command"] == "stage":
-                self._start(request["ticket"], request["overrides"], request["version"])
-            elif request["command"] == "install":
-                report = self._install(request["ticket"])
-            elif request["command"] == "rehearse":
-                self._rehearse()
+            report = self._carry_out(request)
         except Exception as error:
-            failure = _describe(error)
-        job = self._job
-        staging = job is not None and not job.done()
-        stopped = job.exception() if job and not staging else None
+            failure = describe(error)
+        job, subscriber = self._job, self._installer.subscriber
+        busy = job is not None and not job.done()
+        stopped = job.exception() if job and not busy else None
         return {
-            "error": failure,
-            "report": report,
-            "version": self._subscriber.version if self._subscriber else None,
-            "whole": self.engine.whole,
+            "error": failure,  # of this command
+            "report": report,  # of this command, if it was an install or a check that has ended
+            "release": release(self._host.name),
+            "version": subscriber.version if subscriber and not self._slept else None,  # proven
+            "claimed": self._claimed,  # whether any version was ever proven, so that the server may have a label
+            "whole": self.engine.whole,  # false while an install has been neither finished nor undone
+            "asleep": self._asleep,  # the weights are not in memory
+            "paused_by_refit": self._paused_by_refit,
             "mirrored": self.engine.mirrored,
-            "rehearsed": self._rehearsed,
-            "ticket": self._ticket,
-            "staging": staging,
-            "staged": job is not None and not staging and not stopped and job.result() is not None,
-            "stage_error": _describe(stopped) if stopped else None,
+            "paths": self._paths(),
+            "rehearsed": self._rehearsed == (self.engine.mirrored,),
+            "ticket": self._ticket,  # names the driver that staged last
+            "busy": busy,  # with staging or a rehearsal
+            "staged": job is not None and not busy and not stopped and self._update is not None,
+            "job_error": describe(stopped) if stopped else None,
         }
 
     def sync(self, overrides: Sequence[str], version: str | None) -> None:
         """Stage and install in one go, for a caller that has paused the server."""
         self._start("sync", overrides, version)
+        self._rehearse("sync")
         self._install("sync")
+
+    def sleep(self) -> None:
+        """Call before the engine gives up the memory of its weights. Returns once nothing of ours reads them."""
+        self._ticket, self._job = None, None
+        self._after_jobs(self._drop)
+        self._asleep = self._slept = True
+
+    def wake(self) -> None:
+        """The memory is back, but no version is claimed until staging has checked what it holds."""
+        self._asleep = False
 
     def close(self) -> None:
         self._ticket, self._job = None, None
-        self._thread.submit(self._close).result()
+        self._after_jobs(self._close)
+
+    def _paths(self) -> dict[str, Any]:
+        mirrored = self.engine.mirrored
+        return {
+            "in_place_bytes": int(not mirrored),
+            "loader_bytes": int(bool(mirrored)),
+            "loader_names": [],
+            "notes": [],
+        }
+
+    def _carry_out(self, request: Mapping[str, Any]) -> dict[str, Any] | None:
+        if request.get("protocol") != PROTOCOL:
+            raise ConfigError(
+                f"The request is of protocol {request.get('protocol')}, and this server's Refit speaks "
+                f"{PROTOCOL}. Install the same release of rl-refit on both sides."
+            )
+        match request["command"]:
+            case "stage":
+                self._start(request["ticket"], request["overrides"], request["version"])
+            case "rehearse":
+                self._rehearse(request["ticket"])
+            case "mark":  # kept here so that a new driver can tell a dead one's pause from an operator's
+                self._paused_by_refit = request["paused_by_refit"]
+            case "install":
+                return self._install(request["ticket"])
+            case "check":
+                self._start_check(request["ticket"], request["overrides"], request["version"])
+            case "checked":
+                return self._checked(request["ticket"])
+        return None
+
+    def _start_check(self, ticket: str, overrides: Sequence[str], version: str) -> None:
+        check_plain(overrides)
+        self._check_awake()
+        self._checks = {ticket: self._submit(lambda: self._checker.open(overrides).check(version))}
+
+    def _checked(self, ticket: str) -> dict[str, Any] | None:
+        if (job := self._checks.get(ticket)) is None:
+            raise ConflictError("The server has restarted, or has begun another check. Check again.")
+        return asdict(job.result()) if job.done() else None
 
     def _start(self, ticket: str, overrides: Sequence[str], version: str | None) -> None:
-        # These come over the network, and Hydra would import whatever a `_target_` names.
-        if odd := [each for each in overrides if not _PLAIN.fullmatch(each) or _builds_objects(each)]:
-            raise ConfigError(
-                f"A server takes only plain key=value overrides, with no _target_, ${{...}} or braces, but one sets "
-                f"{odd[0].partition('=')[0]!r}."
-            )
-        self._ticket, self._job = ticket, self._thread.submit(self._stage, list(overrides), version)
+        check_plain(overrides)
+        self._check_awake()
+        self._ticket, self._job = ticket, self._submit(self._stage, list(overrides), version)
 
-    def _stage(self, overrides: list[str], version: str | None) -> Any:
-        if self._device.type != "cpu":
-            torch.get_device_module(self._device).set_device(self._device)
+    def _check_awake(self) -> None:
+        if self._asleep:
+            raise ConflictError("The engine is asleep, so its weights can be neither read nor written. Wake it first.")
+
+    def _submit(self, work: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        def job() -> Any:
+            if self._device.type != "cpu":
+                torch.get_device_module(self._device).set_device(self._device)
+            try:
+                return work(*arguments)
+            except Exception as error:
+                if not isinstance(error, RefitError):
+                    log.exception("Refit's work in the background failed.")
+                raise
+
+        return self._thread.submit(job)
+
+    def _after_jobs(self, work: Callable[[], None]) -> None:
         try:
-            self._drop()
-            if overrides != self._overrides:
-                self._close()
-                self._subscriber, self._overrides = (
-                    refit.subscriber(self.engine, *overrides, group=self._group),
-                    overrides,
-                )
-            self._update = self._fit(version)
-        except Exception as error:
-            if not isinstance(error, RefitError):
-                log.exception("Refit could not stage an update.")
-            raise
-        return self._update
+            done = self._thread.submit(work)
+        except RuntimeError:  # the interpreter is exiting, and has already waited for the thread
+            work()
+        else:
+            done.result()  # the jobs before it are bounded by the subscriber's own deadlines
+
+    def _stage(self, overrides: list[str], version: str | None) -> None:
+        self._drop()
+        subscriber = self._installer.open(overrides)
+        self._update = self._fit(version)
+        if self._slept and self._update is None and version is None and (held := subscriber.version):
+            self._update = self._fit(held)  # with nothing new, the weights are checked only if their version is named
+        self._slept = False
 
     def _fit(self, version: str | None) -> Any:
         """One rank's mirror may overlap another's boxes, which the proof cannot count. Whole tensors always agree."""
         try:
-            return self._subscriber.stage(version)
+            return self._installer.subscriber.stage(version)
         except WeightsError:  # on every rank
             reasons = self._ranks.gather("stage", self.engine.mirrored)
             if len(reasons) == 1 or not any(reasons):
                 raise
         self.engine.mirror_whole_tensors(next(filter(None, reasons)))
         try:
-            return self._subscriber.stage(version)
+            return self._installer.subscriber.stage(version)
         except WeightsError:
             self.engine.mirror_whole_tensors(None)
             raise
 
-    def _rehearse(self) -> None:
+    def _await_job(self, ticket: str) -> None:
+        self._check_awake()
+        if self._job is None or ticket != self._ticket:
+            raise ConflictError(
+                "Another update was staged meanwhile, or the engine has slept. Run only one `refit follow` for each "
+                "server."
+            )
+        self._job.result()  # bounded by the subscriber's own deadlines
+
+    def _rehearse(self, ticket: str) -> None:
         """Make each call into the engine that an install and its undo will make, in a way that changes nothing.
 
-        A reload is given an empty model. What the engine derives from its weights is recomputed from the same weights,
-        but only if staging has shown that the engine keeps them as they came: a second repacking would damage them.
+        The calls are made here, between forward passes. The ranks then compare outcomes in the background.
         """
-        if self._rehearsed:
-            return
-        with importing(self._host.name):
-            self._host.rehearse_reload(_EmptyModel())
-            if not self.engine.mirrored:
-                self._host.rederive()
-        self._rehearsed = True
+        self._await_job(ticket)
+        outcome: Future[None] = Future()
+        try:
+            with importing(self._host.name):
+                self._host.rehearse_reload(_EmptyModel())
+                if not self.engine.mirrored:  # an engine that has repacked its weights would repack them again
+                    self._host.rederive()
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+        def compare() -> None:
+            self._ranks.each("rehearse", outcome.result)
+            self._rehearsed = (self.engine.mirrored,)
+
+        self._job = self._submit(compare)
 
     def _install(self, ticket: str) -> dict[str, Any] | None:
-        if self._job is None or ticket != self._ticket:
-            raise ConflictError("Another update was staged meanwhile. Run only one `refit follow` for each server.")
-        job, self._job = self._job, None
-        update = job.result()  # bounded by the subscriber's own deadlines
-        if update is None:
+        self._await_job(ticket)
+        self._job = None
+        if self._update is None:
             return None
+        self._after_jobs(lambda: None)  # a check may still be reading the weights
         try:
-            report = update.install()
+            report = self._update.install()
         finally:
             self._drop()
+        self._claimed = True
         names = ("version", "total_bytes", "changed_bytes", "wire_bytes", "seconds", "pause_seconds")
         return {name: getattr(report, name) for name in names}
 
@@ -163,15 +259,5 @@ class ServerRank:
 
     def _close(self) -> None:
         self._drop()
-        subscriber, self._subscriber, self._overrides = self._subscriber, None, None
-        if subscriber is not None:
-            subscriber.close()
-
-
-def _builds_objects(override: str) -> bool:
-    return "_target_" in override or "{" in override
-
-
-def _describe(error: BaseException) -> dict[str, str]:
-    kind = next((cls.__name__ for cls in type(error).__mro__ if getattr(errors, cls.__name__, None) is cls), None)
-    return {"kind": kind or "RefitError", "message": str(error) if kind else f"{type(error).__name__}: {error}"}
+        self._installer.close()
+        self._checker.close()

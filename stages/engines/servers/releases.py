@@ -4,8 +4,8 @@ Another release is refused only if it lacks something that Refit uses. Differenc
 the interface, never at the release's number.
 """
 
-import importlib
 import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +18,7 @@ MISMATCHES = (ImportError, AttributeError, TypeError, NotImplementedError)  # wh
 
 def release(engine: str) -> str:
     """The release of the engine that this process runs in."""
-    return str(importlib.import_module(engine.lower()).__version__)
+    return str(getattr(sys.modules.get(engine.lower()), "__version__", "of an unknown release"))
 
 
 def tested(engine: str) -> str:

@@ -1,4 +1,4 @@
-"""SGLang's plug-in entry point. It does nothing until `refit follow` calls, so it imports nothing heavy before.
+"""SGLang's plug-in entry point. It does nothing until a driver calls, so it imports nothing heavy before.
 
 The calls come in as an action of /weights_checker: of SGLang's admin routes, only that one takes a string to every
 rank and brings one back without waiting for running requests.
@@ -9,39 +9,76 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from refit.stages.engines.servers.protocol import ACTION
+from refit.pipeline.errors import ConfigError
+from refit.stages.engines.servers.protocol import ACTION, describe
 from refit.stages.engines.servers.releases import importing
 
-_workers: dict[int, Any] = {}
+_IN_RANKS = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+_IN_FRONT = "sglang.srt.managers.tokenizer_control_mixin.TokenizerControlMixin"
+_ranks: dict[int, Any] = {}  # by the id of the manager
 
 
 def register() -> None:
-    manager = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+    hooks: dict[str, Callable[..., Any]] = {
+        f"{_IN_FRONT}.check_weights": _pass_on,
+        f"{_IN_RANKS}.check_weights": _answer,
+        f"{_IN_RANKS}.release_memory_occupation": _release_memory,
+    }
     with importing("SGLang"):  # SGLang logs the error, and starts without the plug-in
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-        pkgutil.resolve_name(f"{manager}.check_weights")
-        HookRegistry.register(f"{manager}.check_weights", _check_weights, HookType.AROUND)
+        for target in hooks:
+            pkgutil.resolve_name(target)
+        for target, hook in hooks.items():
+            HookRegistry.register(target, hook, HookType.AROUND)
 
 
-def _check_weights(original: Callable[..., Any], manager: Any, request: Any) -> Any:
+def _pass_on(original: Callable[..., Any], front: Any, request: Any, *rest: Any, **options: Any) -> Any:
+    """Only the front process knows of every kind of pause, so it tells the ranks, who put it in their answers."""
+    if request.action.startswith(ACTION):
+        request.action = ACTION + json.dumps(json.loads(request.action[len(ACTION) :]) | {"paused": front.is_pause})
+    return original(front, request, *rest, **options)
+
+
+def _answer(original: Callable[..., Any], manager: Any, request: Any) -> Any:
     if not request.action.startswith(ACTION):
         return original(manager, request)
     from sglang.srt.managers.io_struct import CheckWeightsReqOutput
 
     try:
-        if id(manager) not in _workers:
-            _workers[id(manager)] = _worker(manager.tp_worker.model_runner)
-        reply = _workers[id(manager)].answer(json.loads(request.action.removeprefix(ACTION)))
+        from sglang.srt.runtime_context import get_parallel
+
+        asked, rank = json.loads(request.action.removeprefix(ACTION)), _rank_of(manager)
+        with importing("SGLang"):
+            released, replica = manager.offload_tags, get_parallel().dp_rank or 0
+        rank.sleep() if "weights" in released else rank.wake()
+        reply = rank.answer(asked) | {"replica": replica, "paused": asked["paused"], "sleeping": bool(released)}
     except Exception as error:  # one that escaped would end the scheduler
-        reply = {"error": {"kind": "ConfigError", "message": str(error)}}
-    return CheckWeightsReqOutput(success=True, message=json.dumps(reply))
+        reply = {"error": describe(error)}
+    # SGLang joins the replicas' messages with a bar.
+    return CheckWeightsReqOutput(success=True, message=json.dumps(reply).replace("|", r"\u007c"))
 
 
-def _worker(runner: Any) -> Any:
-    from refit.stages.engines.servers.rank import ServerRank
-    from refit.stages.engines.servers.sglang_host import SglangHost
+def _release_memory(original: Callable[..., Any], manager: Any, request: Any) -> Any:
+    if id(manager) in _ranks and (not request.tags or "weights" in request.tags):
+        _ranks[id(manager)].sleep()
+    return original(manager, request)
 
-    with importing("SGLang"):
-        host = SglangHost(runner)
-    return ServerRank(host, host.device)
+
+def _rank_of(manager: Any) -> Any:
+    if id(manager) not in _ranks:
+        from sglang.srt.runtime_context import get_parallel
+
+        from refit.stages.engines.servers.rank import ServerRank
+        from refit.stages.engines.servers.sglang_host import SglangHost
+
+        with importing("SGLang"):
+            runner = manager.tp_worker.model_runner
+            # A stage of SGLang's pipeline passes a request on only after answering it, so stages cannot act together.
+            if get_parallel().pp_size > 1 or runner.server_args.enable_eplb:
+                raise ConfigError(
+                    "Refit cannot follow an SGLang server with pipeline parallelism or expert load balancing."
+                )
+            host = SglangHost(runner)
+        _ranks[id(manager)] = ServerRank(host, host.device)
+    return _ranks[id(manager)]

@@ -1,172 +1,257 @@
-"""Keeps a running server on the newest version: stage while it serves, then pause, install, label and resume."""
+"""Brings a running server to a version: stage while it serves, then pause, install, label and resume."""
 
 import logging
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from types import SimpleNamespace
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
-from refit.pipeline import errors
-from refit.pipeline.errors import ConfigError, DeadlineError, FormatError, RefitError, WeightsError
-from refit.pipeline.history.entry import Entry
+from refit.pipeline.errors import ConflictError, RefitError
+from refit.pipeline.geometry.schema import listed
+from refit.pipeline.runtime.report import CheckReport
 from refit.stages.engines.servers.http import Server, UnreachableError
-from refit.stages.engines.servers.protocol import PROTOCOL
+from refit.stages.engines.servers.overrides import for_ranks
+from refit.stages.engines.servers.protocol import ServerStatus
 
 log = logging.getLogger(__name__)
-CHECK_S = 2.0  # between looks at a server that is current, which is how a restart is noticed
-MOST_BACKOFF_S = 30.0
+UNPROVEN = "unproven"  # a server's label when its ranks are not all known to hold one version
 
 
 @dataclass(frozen=True)
 class Installed:
+    """What bringing a server to a version took. Bytes are those of one replica."""
+
     version: str
     total_bytes: int
     changed_bytes: int
     wire_bytes: int
     seconds: float  # from noticing the version until the server resumed
-    pause_seconds: float  # from asking the server to pause until it resumed
-    write_seconds: float  # of that, what the leading rank spent writing and proving
-    mirrored: str | None  # why the engine's own reload was used, if it was
+    pause_seconds: float  # from asking the server to pause until it resumed, which is the pause that a client feels
+    write_seconds: float  # of that, what the slowest rank spent writing and proving
+    in_place: float = 1.0  # the share of the weights' bytes that are patched where they lie
+    reloaded: tuple[str, ...] = ()  # the other tensors, which go through the engine's own loader
+    mirrored: str | None = None  # why they do
+
+    def __str__(self) -> str:
+        percent = int(self.in_place * 1000) / 10  # rounded down, so that 100 means all
+        rest = f"; {listed(self.reloaded, 3) or 'the rest'} through the loader, because {self.mirrored}"
+        return (
+            f"{self.version}: {self.changed_bytes / max(self.total_bytes, 1):.2%} changed, "
+            f"{self.wire_bytes / 1e6:.2f} MB read, paused {self.pause_seconds * 1e3:.0f} ms, "
+            f"written in {self.write_seconds * 1e3:.0f} ms, {percent:g}% in place{rest if self.mirrored else ''}"
+        )
+
+
+@dataclass(frozen=True)
+class Serving:
+    """What a server holds at one moment."""
+
+    version: str | None = None  # proven in every rank, and put there or checked by this updater
+    unready: str | None = None  # why it should get no traffic, whatever its version
+    asleep: bool = False
+
+
+@dataclass
+class _Pause:
+    began: float
+    ended: float = field(init=False)
+    status: ServerStatus = field(init=False)
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.began
+
+
+class StoppedError(RefitError):
+    """`stop` was set before the server was paused."""
 
 
 class ServerUpdater:
-    """Holds no state that matters: after a restart of either side, the next `step` finds out what to do.
+    """Drives one server, from the caller's process. `overrides` open the subscribers in the server's ranks.
 
-    `overrides` open the subscribers inside the server. `wanted` gives the entry to serve, or None if there is none yet.
+    It holds no state that matters: after a restart of either side, the next call finds out what to do. Updaters that
+    share a `turn`, such as a semaphore, hold it while their server is paused.
     """
 
     def __init__(
-        self, server: Server, overrides: Sequence[str], wanted: Callable[[], Entry | None] = lambda: None
+        self, server: Server, overrides: Sequence[str], turn: AbstractContextManager[Any] | None = None
     ) -> None:
-        self.server, self.overrides, self.wanted = server, list(overrides), wanted
-        self.stop = threading.Event()
-        self._identity = uuid.uuid4().hex  # the ticket of our updates; a restarted server has lost it
-        self._reached: Entry | None = None
-        self._problem: str | None = "The engine has not caught up yet."
-        self._paused = False
-        self._met = False
-
-    def run(self, installed: Callable[[Installed], None], wait: Callable[[float], None]) -> None:
-        """Follow until `stop` is set. `wait(timeout_s)` returns early when there may be a new version."""
-        try:
-            self._loop(installed, wait)
-        finally:
-            if self._paused:  # an answer was lost, and there will be no next step
-                self._try_to_settle()
-
-    def _loop(self, installed: Callable[[Installed], None], wait: Callable[[float], None]) -> None:
-        deadline, failures, checked = time.monotonic() + self.server.timeout_s, 0, -CHECK_S
-        while not self.stop.is_set():
-            try:
-                if failures or time.monotonic() - checked > CHECK_S or self.wanted() != self._reached:
-                    if report := self.step():
-                        installed(report)
-                    failures, checked = 0, time.monotonic()
-                wait(CHECK_S / 4)
-            except (ConfigError, WeightsError, FormatError):  # trying again cannot help
-                raise
-            except RefitError as error:
-                away = isinstance(error, UnreachableError)
-                if away and not self._met and time.monotonic() > deadline:
-                    raise DeadlineError(f"{error} Gave up after {self.server.timeout_s:g} s.") from None
-                failures += 1
-                if not away or failures % 30 == 1:
-                    log.warning("%s Trying again.", error)
-                self.stop.wait(1 if away else min(MOST_BACKOFF_S, 2 ** min(failures - 1, 10)))
-
-    def step(self) -> Installed | None:
-        """Bring the server to the wanted version, if it is not there."""
-        start, status = time.perf_counter(), self._ask("status")
-        if status["ticket"] != self._identity:
-            self._reached, self._problem = None, "The engine has not caught up yet."
-            # An earlier follower may have died inside its pause.
-            self._paused |= not self._met and status["ticket"] is not None
-        self._met = True
-        self._settle(status)
-        entry = self.wanted()
-        if entry is None or (entry == self._reached and status["version"] == entry.version):
-            return None
-        try:
-            return self._update(entry, start)
-        except RefitError as error:
-            self._problem = f"{entry.version} is not installed: {error}"
-            raise
+        self.server, self.overrides, self._turn = server, for_ranks(overrides), turn or nullcontext()
+        self.stop = threading.Event()  # set it to give up an update that is still being staged
+        self._ticket = uuid.uuid4().hex  # marks our updates in the ranks; a restarted server has lost it
+        self._label: str | None = None
+        self._installing = False
+        self._noted: set[str] = set()
 
     def update(self, version: str) -> Installed | None:
-        """Bring the server to `version`, and return once it serves that. Gives None if it was there already."""
-        self.wanted = lambda: SimpleNamespace(version=version)  # type: ignore[assignment,return-value]
-        return self.step()
+        """Return once the server serves `version`, proven in every rank. Gives None if it held that already.
 
-    def unready(self) -> str | None:
-        """Why the server should get no traffic, if so. A version that is merely on its way is no reason."""
-        problem = self._problem
-        try:
-            status = self._ask("status", timeout_s=5)
-        except RefitError as error:
-            return str(error)
-        if not status["whole"]:
-            return "The engine is out of service until an install succeeds."
-        if status["ticket"] != self._identity or status["version"] is None:
-            return problem or "The engine has restarted, and has not caught up yet."
-        return problem
-
-    def _update(self, entry: Entry, start: float) -> Installed | None:
-        status = self._ask("stage", ticket=self._identity, overrides=self.overrides, version=entry.version)
-        while status["staging"]:  # it ends within the subscriber's own deadlines
-            if self.stop.wait(min(0.5, max(0.01, (time.perf_counter() - start) / 10))):
-                return None
-            status = self._ask("status")
-        _raise(status["stage_error"])
-        if status["ticket"] != self._identity:
-            raise UnreachableError(f"{self.server.url} restarted, or has another follower.")
-        if status["staged"] and not status["rehearsed"]:
-            self._ask("rehearse")
-        paused = time.perf_counter()
-        status = self._install() if status["staged"] else status
-        self._reached, self._problem = entry, None
-        if (done := status["report"]) is None:
+        If it raises, the server goes on serving what it had, unless the error says that it is out of service. A server
+        that someone else has paused is updated, and left paused.
+        """
+        start = time.perf_counter()
+        status = self._stage(version)
+        if not status.any("staged"):
+            self._settle(status, relabel=True)
             return None
-        now = time.perf_counter()
-        sizes = done["total_bytes"], done["changed_bytes"], done["wire_bytes"]
-        return Installed(done["version"], *sizes, now - start, now - paused, done["pause_seconds"], status["mirrored"])
+        if not status.all("rehearsed"):
+            self.server.rehearse()
+            self._await(self.server.ask("rehearse", ticket=self._ticket))
+        with self._pausing(back_to=status.common("version")) as pause:
+            pause.status = self.server.ask("install", ticket=self._ticket)
+        return self._logged(self._report(pause.status, pause.ended - start, pause.seconds))
 
-    def _install(self) -> dict[str, Any]:
-        self._paused = True
+    def check(self, version: str) -> CheckReport:
+        """Compare the live weights of every replica with `version`'s digests. Nothing is paused or written."""
+        overrides = [each for each in self.overrides if not each.startswith("announce")]  # it is no generator
+        self.server.ask("check", ticket=self._ticket, overrides=overrides, version=version)
+        start = time.monotonic()
+        while not (status := self.server.ask("checked", ticket=self._ticket)).all("report"):
+            self._nap(start)
+        reports = status.given("report")
+        differing, unchecked = ({name for each in reports for name in each[key]} for key in ("differing", "unchecked"))
+        if status.common("report") is None:
+            wrong = sorted({answer["replica"] for answer in status.answers if not answer["report"]["matches"]})
+            log.warning("%s: the replicas disagree. Those that do not match are %s.", self.server.url, wrong)
+        return CheckReport(
+            version=reports[0]["version"],
+            matches=all(each["matches"] for each in reports),
+            differing=tuple(sorted(differing)),
+            stale={name: older for each in reports for name, older in each["stale"].items()},
+            unchecked=tuple(sorted(unchecked)),
+            checked=min(each["checked"] for each in reports),
+        )
+
+    def serving(self, timeout_s: float | None = None) -> Serving:
+        """Ask the server what it holds. It changes nothing, and any thread may call it."""
+        installing = self._installing
+        status = self.server.ask("status", timeout_s)
+        version = status.common("version") if status.common("ticket") == self._ticket else None
+        if not status.all("whole"):
+            return Serving(None, "The engine is out of service until an install succeeds.")
+        if status.any("sleeping"):
+            return Serving(version, "The engine is asleep.", status.any("asleep"))
+        if not installing and self.server.is_paused(timeout_s) and not self._installing:
+            return Serving(version, "The engine is paused.")
+        return Serving(version)
+
+    def settle(self) -> None:
+        """End a pause that Refit began and could not end, and take back a label that is no longer proven."""
+        self._settle(self.server.ask("status"))
+
+    def try_to_settle(self, back_to: str | None = None) -> None:
+        """`settle` after a failure, with a warning if that fails too.
+
+        Each replica installs by itself. If only some succeeded, those first go back to the version `back_to`.
+        """
         try:
-            self.server.pause()
-            status = self._ask("install", ticket=self._identity)
-        except BaseException:
-            self._try_to_settle()  # else the next step does
+            status = self.server.ask("status")
+            if back_to and status.all("whole") and status.all("version") and not status.common("version"):
+                try:
+                    self._await(
+                        self.server.ask("stage", ticket=self._ticket, overrides=self.overrides, version=back_to)
+                    )
+                    status = self.server.ask("install", ticket=self._ticket)
+                except RefitError as error:
+                    log.warning("The replicas of %s hold different versions: %s", self.server.url, error)
+                    status = self.server.ask("status")
+            self._settle(status, relabel=back_to is not None)
+        except RefitError as error:
+            log.warning("%s may still be paused: %s", self.server.url, error)
+
+    def close(self) -> None:
+        """Nothing to free: the subscribers stay open in the ranks, for the next updater."""
+
+    def _stage(self, version: str) -> ServerStatus:
+        try:
+            status = self._await(
+                self.server.ask("stage", ticket=self._ticket, overrides=self.overrides, version=version)
+            )
+        except (UnreachableError, StoppedError):
             raise
-        self._settle(status)
+        except RefitError:
+            self.try_to_settle()  # staging may have found that the weights have drifted
+            raise
+        if status.common("version") is None:
+            self._settle(status)
         return status
 
-    def _try_to_settle(self) -> None:
-        try:
-            self._settle(self._ask("status"))
-        except RefitError as error:
-            log.warning("The engine may still be paused: %s", error)
+    def _await(self, status: ServerStatus) -> ServerStatus:
+        """Wait for the work in the ranks' background, which ends within their subscribers' own deadlines."""
+        start = time.monotonic()
+        while status.any("busy"):
+            self._nap(start)
+            status = self.server.ask("status")
+        status.raise_for("job_error")
+        if status.common("ticket") != self._ticket:
+            raise ConflictError(f"{self.server.url} has restarted or slept meanwhile, or has another follower.")
+        return status
 
-    def _settle(self, status: dict[str, Any]) -> None:
-        """Resume a server that we paused, unless its weights are mixed."""
-        if self._paused and status["whole"]:
+    def _nap(self, waiting_since: float) -> None:
+        if self.stop.wait(min(0.5, max(0.01, (time.monotonic() - waiting_since) / 10))):
+            raise StoppedError
+
+    @contextmanager
+    def _pausing(self, back_to: str | None = None) -> Iterator["_Pause"]:
+        """Keep the server paused for a block, which must leave the ranks' last answers in the pause's `status`."""
+        with self._turn:
+            if self.stop.is_set():
+                raise StoppedError
+            self._installing = True
             try:
-                if status["version"] is not None:
-                    self.server.label(status["version"])
+                if not self.server.is_paused():
+                    self.server.ask("mark", paused_by_refit=True)
+                pause = _Pause(time.perf_counter())
+                self.server.pause()
+                yield pause
+                pause.ended = self._settle(pause.status, relabel=True)
+            except BaseException:
+                self.try_to_settle(back_to)  # else the next call does
+                raise
             finally:
+                self._installing = False
+
+    def _settle(self, status: ServerStatus, relabel: bool = False) -> float:
+        """Label the server with what all its ranks hold, and resume it if Refit paused it. Gives the time of that.
+
+        A server with mixed weights stays paused, and so does one that was put to sleep in our pause.
+        """
+        version, ours = status.common("version"), status.any("paused_by_refit")
+        resume = ours and status.all("whole") and not status.any("sleeping")
+        try:
+            if version and (relabel or ours):
+                self.server.label(version)
+                self._label = version
+            elif not version and status.any("claimed") and self._label != UNPROVEN:
+                self.server.label(UNPROVEN)
+                self._label = UNPROVEN
+        finally:
+            if resume:
                 self.server.resume()
-            self._paused = False
+        resumed = time.perf_counter()
+        if resume:
+            self.server.ask("mark", paused_by_refit=False)
+        return resumed
 
-    def _ask(self, command: str, timeout_s: float | None = None, **arguments: Any) -> dict[str, Any]:
-        answer = self.server.ask({"protocol": PROTOCOL, "command": command, **arguments}, timeout_s)
-        _raise(answer["error"])
-        return answer
+    def _logged(self, report: Installed) -> Installed:
+        log.info("%s serves %s", self.server.url, report)
+        return report
 
-
-def _raise(error: dict[str, str] | None) -> None:
-    if error:
-        kind = getattr(errors, error["kind"], RefitError)
-        raise (kind if isinstance(kind, type) and issubclass(kind, RefitError) else RefitError)(error["message"])
+    def _report(self, status: ServerStatus, seconds: float, pause_seconds: float) -> Installed:
+        slowest, paths = max(status.given("report"), key=lambda report: report["pause_seconds"]), status.given("paths")
+        for note in sorted({note for rank in paths for note in rank["notes"]} - self._noted):
+            log.warning("%s: %s", self.server.url, note)
+            self._noted.add(note)
+        in_place, reloaded = (sum(rank[key] for rank in paths) for key in ("in_place_bytes", "loader_bytes"))
+        return Installed(
+            *(slowest[key] for key in ("version", "total_bytes", "changed_bytes", "wire_bytes")),
+            seconds=seconds,
+            pause_seconds=pause_seconds,
+            write_seconds=slowest["pause_seconds"],
+            in_place=in_place / max(in_place + reloaded, 1),
+            reloaded=tuple(sorted({name for rank in paths for name in rank["loader_names"]})),
+            mirrored=next(iter(status.given("mirrored")), None),
+        )

@@ -1,19 +1,13 @@
-"""The weight-transfer back end "refit". It runs in each of vLLM's workers."""
+"""The weight-transfer back end "refit", for those who drive vLLM through its own update routes. It runs in workers."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
-from refit.pipeline.errors import ConfigError
-from refit.stages.engines.servers.rank import ServerRank
 from refit.stages.engines.servers.releases import importing
-from refit.stages.engines.servers.vllm_host import VllmHost
+from refit.stages.engines.servers.vllm import rank_of, worker_with
 
 with importing("vLLM"):
     from vllm.distributed.weight_transfer import base
-    from vllm.v1.worker.worker_base import WorkerBase
 
 
 @dataclass
@@ -32,20 +26,10 @@ class RefitBackend(base.WeightTransferEngine):
     init_info_cls, update_info_cls = InitInfo, UpdateInfo
     supports_draft_weight_update = False
 
-    def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: torch.nn.Module) -> None:
+    def __init__(self, config: Any, vllm_config: Any, device: Any, model: Any) -> None:
         super().__init__(config, vllm_config, device, model)
-        parallel = vllm_config.parallel_config
-        if parallel.data_parallel_size > 1 or parallel.enable_eplb or vllm_config.lora_config:
-            raise ConfigError(
-                "Refit cannot follow a vLLM server with data parallelism, expert load balancing or LoRA adapters. "
-                "Run one plain server, and one `refit follow`, for each replica."
-            )
-        self._worker = ServerRank(VllmHost(model, vllm_config), device)
+        self._vllm_config = vllm_config
         self._overrides: list[str] = []
-        WorkerBase.refit = _rpc  # what --worker-extension-cls does, but that flag takes one class and may be in use
-
-    def answer(self, request: str) -> dict[str, Any]:
-        return self._worker.answer(json.loads(request))
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         self._overrides = init_info.overrides
@@ -57,14 +41,10 @@ class RefitBackend(base.WeightTransferEngine):
         self.receive_weights(self.parse_update_info(update_info))  # the base class then needs an accelerator
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
-        self._worker.sync(self._overrides, update_info.version)
+        rank_of(worker_with(self._vllm_config)).sync(self._overrides, update_info.version)
 
     def finish_weight_update(self) -> None:
         """Nothing to do: an install is one transaction."""
 
     def shutdown(self) -> None:
-        self._worker.close()
-
-
-def _rpc(worker: Any, request: str) -> dict[str, Any]:
-    return worker.weight_transfer_engine.answer(request)
+        """Nothing to do: the subscriber is closed with the worker."""

@@ -1,6 +1,6 @@
 from itertools import product
 
-IN_CI = [("vllm", "moe", 2), ("sglang", "llama", 2)]
+IN_CI = [("vllm", "moe", 2), ("sglang", "moe", 2)]
 
 
 def pytest_addoption(parser):
@@ -8,10 +8,14 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
+    whole = metafunc.config.getoption("--matrix", default=False)
     if "case" in metafunc.fixturenames:
-        whole = metafunc.config.getoption("--matrix", default=False)
         cases = list(product(["vllm", "sglang"], ["llama", "moe"], [1, 2])) if whole else IN_CI
         metafunc.parametrize("case", cases, ids=["{}-{}-tp{}".format(*case) for case in cases], scope="module")
+    if "replicated" in metafunc.fixturenames:
+        cases = [("vllm", "llama"), ("sglang", "llama")]
+        cases += [("vllm", "moe"), ("vllm", "moe", "--enable-expert-parallel")] if whole else []
+        metafunc.parametrize("replicated", cases, ids=["-".join(case) for case in cases], scope="module")
 
 
 def pytest_collection_modifyitems(items):

@@ -1,7 +1,10 @@
+import pytest
+
 import refit
-from refit.pipeline.cli.follow import forwarded
 from refit.pipeline.cli.main import main
+from refit.pipeline.cli.servers import forwarded, servers_in
 from refit.pipeline.config.compose import compose
+from refit.stages.engines.servers.overrides import for_ranks
 from tests.weights import model
 
 
@@ -9,8 +12,16 @@ def test_the_server_gets_absolute_paths_and_none_of_the_followers_own_keys(tmp_p
     monkeypatch.chdir(tmp_path)
     (tmp_path / "base").mkdir()
     typed = ["command=follow", "uri=run", "seed=base", "engine=sglang", "engine.api_key=k", "version=v1", "workers=3"]
-    expected = ["workers=3", f"seed={tmp_path / 'base'}", f"uri={tmp_path / 'run'}"]
-    assert forwarded(typed, compose(typed), str(tmp_path / "run")) == expected
+    passed = ["workers=3", "relay.address=near:1", "install.partial=true", "transfer=store"]
+    typed += [*passed[1:], "max_stale_s=0"]
+    expected = [*passed, f"uri={tmp_path / 'run'}", f"seed={tmp_path / 'base'}"]
+    assert for_ranks(forwarded(typed, compose(typed), str(tmp_path / "run"))) == expected
+
+
+@pytest.mark.parametrize("typed", ["a:1,b:2", "a:1, b:2", "[a:1,b:2]", "[http://a:1, 'b:2/v1']", "'a:1 b:2'"])
+def test_several_servers_are_taken_as_people_list_them(typed):
+    servers = servers_in(compose(["command=follow", f"engine.url={typed}"]))
+    assert [server.url for server in servers] == ["http://a:1", "http://b:2"]
 
 
 def test_a_server_that_is_not_there_is_named_with_no_traceback(tmp_path, closed_endpoint, capsys):

@@ -1,6 +1,7 @@
 """The follower and a worker in one process. tests/peers/engines has them in real servers."""
 
-import json
+import threading
+import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -11,48 +12,14 @@ import torch
 import refit
 from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import compose
-from refit.pipeline.errors import ConfigError, DeadlineError, InstallError, WeightsError
-from refit.stages.engines.servers.http import Server, SglangServer, UnreachableError, VllmServer
-from refit.stages.engines.servers.probe import readiness
+from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, InstallError, StoreError, WeightsError
+from refit.stages.engines.servers.following import ServerFollower
+from refit.stages.engines.servers.http import RefusedError, SglangServer, UnreachableError, VllmServer
+from refit.stages.engines.servers.probe import probe, serving_pages
 from refit.stages.engines.servers.rank import ServerRank
 from refit.stages.engines.servers.updater import ServerUpdater
+from tests.stages.engines.toy_driver import ToyServer
 from tests.stages.engines.toy_server import Host, Model, weights
-
-
-class ToyServer(Server):
-    NAME, MODES, SETUP = "toy", ("keep",), ""
-
-    def __init__(self, folder):
-        super().__init__("127.0.0.1:1")  # never contacted
-        self.folder, self.lose = folder, []
-        self.restart()
-
-    def restart(self):
-        self.host = Host(self.folder, weights(0))
-        self.worker, self.paused, self.version, self.pauses = ServerRank(self.host, torch.device("cpu")), False, None, 0
-
-    def answered(self, call):
-        """The server has acted, but the answers to the calls in `lose` do not arrive."""
-        if self.lose[:1] == [call]:
-            raise UnreachableError(f"no answer to {self.lose.pop(0)}")
-
-    def _ask(self, request, timeout_s):
-        answer = json.loads(json.dumps(self.worker.answer(json.loads(request))))
-        self.answered(json.loads(request)["command"])
-        return answer
-
-    def pause(self):
-        self.paused, self.pauses = True, self.pauses + 1
-        self.answered("pause")
-
-    def label(self, version):
-        self.version = version
-
-    def resume(self):
-        self.paused = False
-
-    def serves(self, seed, version):
-        return self.host.holds(weights(seed)) and self.version == version and not self.paused
 
 
 @pytest.fixture
@@ -67,16 +34,16 @@ def publish(uri):
 
 
 @pytest.fixture
-def server(tmp_path):
-    server = ToyServer(tmp_path / "model")
+def server(tmp_path, request):
+    server = ToyServer(tmp_path / "model", getattr(request, "param", 1))
     yield server
-    server.worker.close()
+    server.close()
 
 
 @pytest.fixture
 def follower(server, uri):
     with open_history(compose([uri])) as session:
-        yield ServerUpdater(server, [uri], session.history.newest)
+        yield ServerFollower(ServerUpdater(server, [uri]), session.history.newest)
 
 
 def test_an_engine_is_ready_only_once_it_has_caught_up(server, follower, publish):
@@ -94,7 +61,7 @@ def test_a_version_on_its_way_does_not_take_the_engine_out_of_rotation(follower,
 
 def test_a_restart_is_seen_by_the_probe_before_the_follower_looks(server, follower, publish):
     publish(1), follower.step()
-    server.worker.close(), server.restart()
+    server.restart()
     assert "restarted" in follower.unready()
     follower.step()
     assert server.serves(1, "v1") and follower.unready() is None
@@ -136,9 +103,130 @@ def test_a_new_follower_resumes_the_engine_that_a_dead_one_left_paused(server, f
     server.lose = ["install", "status"]
     with pytest.raises(UnreachableError):
         follower.step()
-    successor = ServerUpdater(server, follower.overrides, follower.wanted)
+    successor = ServerFollower(ServerUpdater(server, follower.updater.overrides), follower.wanted)
     successor.step()
     assert server.serves(1, "v1") and server.pauses == 1 and successor.unready() is None
+
+
+def test_a_server_that_its_operator_paused_is_updated_and_left_paused(server, follower, publish):
+    publish(1), follower.step(), publish(2)
+    server.paused = True
+    ServerFollower(ServerUpdater(server, follower.updater.overrides), follower.wanted).step()
+    assert server.paused and server.version == "v2" and server.host.holds(weights(2))
+    assert follower.unready() == "The engine is paused."
+
+
+@pytest.mark.parametrize("call", ["rederive", "rehearse_reload"])
+def test_an_engine_whose_interface_has_changed_is_found_before_the_first_pause(server, follower, publish, call):
+    publish(1)
+    setattr(server.host, call, lambda new, arguments: None)
+    with pytest.raises(ConfigError, match=r"cannot work with vLLM.*missing . required"):
+        follower.run(print, lambda *_: None)
+    assert server.pauses == 0 and server.serves(0, "default")
+
+
+@pytest.mark.parametrize("route", ["label", "resume"])
+def test_a_server_that_lacks_a_route_is_found_before_the_first_pause(server, follower, publish, route):
+    def missing(*_):
+        raise RefusedError("404: Not Found.", 404)
+
+    publish(1)
+    setattr(server, route, missing)
+    with pytest.raises(ConfigError, match="has not paused it"):
+        follower.step()
+    assert server.pauses == 0 and server.serves(0, "default")
+
+
+@pytest.mark.parametrize("server", [2], indirect=True)
+def test_a_replica_that_fails_to_stage_is_named_and_none_installs(server, follower, publish, monkeypatch):
+    publish(1), follower.step(), publish(2)
+    monkeypatch.setattr(server.ranks[1].engine, "shards", lambda schema: [0] * 10**30)
+    with pytest.raises(refit.RefitError, match="Replica 1: OverflowError"):
+        follower.step()
+    assert server.serves(1, "v1") and server.pauses == 1
+
+
+@pytest.mark.parametrize("server", [2], indirect=True)
+def test_when_one_replica_fails_to_install_the_others_go_back(server, follower, publish):
+    publish(1), follower.step(), publish(2)
+    server.hosts[1].faults = 1
+    with pytest.raises(InstallError, match=r"Replica 1: .*out of memory"):
+        follower.step()
+    assert server.serves(1, "v1")
+    follower.step()
+    assert server.serves(2, "v2")
+
+
+@pytest.mark.parametrize("server", [2], indirect=True)
+def test_replicas_that_differ_with_no_version_to_go_back_to_claim_none(server, follower, publish):
+    def pause():
+        server.paused, server.hosts[1].faults = True, 1
+
+    publish(1)
+    server.pause = pause
+    with pytest.raises(InstallError, match="Replica 1"):
+        follower.step()
+    assert server.version == "unproven" and not server.paused and follower.unready()
+
+
+def test_a_sleeping_engine_is_left_alone_and_is_restored_before_it_is_ready(server, follower, publish):
+    publish(1), follower.step()
+    server.sleep()
+    assert follower.step() is None and server.version == "unproven" and "asleep" in follower.unready()
+    with pytest.raises(ConflictError, match="asleep"):
+        follower.updater.update("v1")
+    with pytest.raises(ConflictError, match="asleep"):
+        follower.updater.check("v1")
+    server.wake()
+    assert "not caught up" in follower.unready()
+    follower.step()
+    assert server.serves(1, "v1") and follower.unready() is None
+
+
+def test_an_engine_put_to_sleep_in_the_pause_is_not_resumed_until_it_wakes(server, follower, publish):
+    publish(1)
+    pause, server.pause = server.pause, lambda: (pause(), server.sleep())
+    with pytest.raises(ConflictError, match="asleep"):
+        follower.step()
+    assert server.paused
+    server.pause = pause
+    server.wake(), follower.step()
+    assert server.serves(1, "v1")
+
+
+def test_a_proven_version_stays_ready_through_a_store_fault_until_it_is_too_stale(follower, publish):
+    def broken():
+        raise StoreError("the bucket is away")
+
+    publish(1), follower.step()
+    newest, follower.wanted, follower.max_stale_s = follower.wanted, broken, 600
+    with pytest.raises(StoreError):
+        follower.step()
+    assert follower.unready() is None
+    follower.max_stale_s = follower.stale_s
+    assert "the bucket is away" in follower.unready()
+    follower.wanted = newest
+    follower.step()
+    assert follower.unready() is None
+
+
+def test_servers_that_share_a_turn_are_paused_one_at_a_time(tmp_path, uri, publish):
+    publish(1)
+    servers, turn, paused = [ToyServer(tmp_path / "model") for _ in range(3)], threading.Lock(), []
+
+    def update(server):
+        def pause():
+            server.paused = True
+            time.sleep(0.05)  # room for another to pause too
+            paused.append(sum(each.paused for each in servers))
+
+        server.pause = pause
+        ServerUpdater(server, [uri], turn).update("v1")
+        server.close()
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(update, servers))
+    assert paused == [1, 1, 1] and all(server.serves(1, "v1") for server in servers)
 
 
 def test_following_installs_until_it_is_stopped(server, follower, publish):
@@ -161,7 +249,7 @@ def test_following_ends_when_the_model_does_not_fit(server, follower, publish):
 
 
 def test_a_server_that_never_answers_is_named_at_the_deadline(closed_endpoint):
-    follower = ServerUpdater(VllmServer(closed_endpoint, timeout_s=0.01), [], lambda: None)
+    follower = ServerFollower(ServerUpdater(VllmServer(closed_endpoint, timeout_s=0.01), []), lambda: None)
     with pytest.raises(DeadlineError, match=closed_endpoint):
         follower.run(print, lambda *_: None)
 
@@ -171,7 +259,7 @@ def test_a_server_that_never_answers_is_named_at_the_deadline(closed_endpoint):
 )
 def test_a_server_refuses_overrides_that_could_run_code_or_read_its_environment(server, follower, publish, override):
     publish(1)
-    follower.overrides.append(override)
+    follower.updater.overrides.append(override)
     with pytest.raises(ConfigError, match="only plain"):
         follower.step()
 
@@ -196,7 +284,7 @@ def test_ranks_install_together_when_only_one_of_them_needs_a_mirror(tmp_path, u
 
 
 def test_a_follower_of_another_protocol_is_named(server):
-    assert "protocol 99" in server.ask({"protocol": 99, "command": "status"})["error"]["message"]
+    assert "protocol 99" in server.ranks[0].answer({"protocol": 99, "command": "status"})["error"]["message"]
 
 
 @pytest.mark.parametrize("typed", ["http://gpu1:8000", "gpu1:8000", "http://gpu1:8000/", " http://gpu1:8000/v1/"])
@@ -222,7 +310,8 @@ def test_settings_that_cannot_work_are_refused_at_once(arguments, advice):
 
 def test_the_probe_answers_503_with_the_reason_and_then_200():
     reasons, opener = ["catching up", None], urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with readiness("0", lambda: reasons.pop(0)) as url:
+    with serving_pages("0", {"/ready": probe(lambda: reasons.pop(0), "ready")}) as root:
+        url = f"{root}/ready"
         with pytest.raises(urllib.error.HTTPError) as refused:
             opener.open(url, timeout=30)
         assert (refused.value.code, refused.value.read()) == (503, b"catching up\n")

@@ -1,0 +1,61 @@
+"""The trainer's half of the weight-transfer back end "refit", for frameworks that use vLLM's trainer-side factory."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import refit
+from refit.pipeline.errors import ConfigError
+from refit.stages.engines.servers.overrides import for_ranks
+from refit.stages.engines.servers.releases import importing
+from refit.stages.engines.servers.vllm import register
+
+with importing("vLLM"):
+    from vllm.distributed.weight_transfer import base
+
+register()  # a trainer's process does not load vLLM's plug-ins by itself
+
+
+@dataclass
+class RefitTrainerInitInfo(base.TrainerInitInfo):
+    """`overrides` open the publisher here and the subscribers in the server, so they must name the `uri`."""
+
+    backend: ClassVar[str] = "refit"
+    overrides: list[str] = field(default_factory=list)
+
+
+class RefitTrainerEngine(base.TrainerWeightTransferEngine):
+    """Rank 0 publishes the whole tensors that the source gives, and has the server install that version.
+
+    As with vLLM's other back ends, the caller pauses and resumes the server. `report` is the last publish's.
+    """
+
+    init_info_cls = RefitTrainerInitInfo
+    report: Any = None
+    _publisher: Any = None
+
+    @classmethod
+    def trainer_init(cls, init_info: RefitTrainerInitInfo, *, client: Any, source: Any = None) -> Self:
+        if source is None:
+            raise ConfigError("The refit back end publishes a WeightSource. Pass source=ModuleSource(model).")
+        engine = cls(client=client, source=source, is_sender=init_info.is_sender)
+        if engine.is_sender:
+            client.init_weight_transfer_engine({"overrides": for_ranks(init_info.overrides)})
+            engine._publisher = refit.publisher(*init_info.overrides, group=refit.ALONE)
+        return engine
+
+    def send_weights(self) -> None:
+        weights = iter(self.source)
+        try:
+            if self.is_sender:
+                self.report = self._publisher.publish(weights)
+        finally:
+            for _ in weights:  # every rank must take part in the source's collectives to the end
+                pass
+        if self.is_sender:
+            self.client.start_weight_update()
+            self.client.update_weights({"version": self.report.version})
+            self.client.finish_weight_update(self.report.version)
+
+    def shutdown(self) -> None:
+        if self._publisher:
+            self._publisher.close()

@@ -1,0 +1,90 @@
+"""A real server, checkpoints for it, and what it gave for each of them by its own means."""
+
+import contextlib
+import itertools
+import subprocess
+import sys
+import urllib.error
+from dataclasses import dataclass
+from pathlib import Path
+
+import refit
+from refit.stages.engines.servers.updater import ServerUpdater
+from tests.peers.engines.models import checkpoints
+from tests.peers.engines.servers import KEY, OPENER, SERVERS, Server, free_port
+
+
+def naming(*servers):
+    """The overrides that name servers to a command."""
+    urls = ",".join(server.url for server in servers)
+    return [f"engine={servers[0].name}", f"engine.url={urls}", f"engine.api_key={KEY}"]
+
+
+@contextlib.contextmanager
+def following(folder, *overrides):
+    """`refit follow` as a user runs it. Yields a function that gets one of its pages: the status, or else the text."""
+    port = free_port()
+    command = [Path(sys.executable).with_name("refit"), "follow", *overrides, f"ready_address={port}"]
+    with (folder / "follow.log").open("w") as log, subprocess.Popen(command, stdout=log) as process:
+
+        def probe(page="/ready", text=False):
+            assert process.poll() is None
+            try:
+                response = OPENER.open(f"http://127.0.0.1:{port}{page}", timeout=30)
+            except urllib.error.HTTPError as error:
+                response = error
+            except urllib.error.URLError:
+                return None
+            with response:
+                return response.read().decode() if text else response.status
+
+        try:
+            yield probe
+        finally:
+            process.terminate()
+        assert process.wait(60) == 0
+
+
+@dataclass
+class Rig:
+    server: Server
+    steps: list[Path]
+    expected: list[tuple]
+    folder: Path
+
+    @property
+    def overrides(self):
+        return [f"uri={self.folder / 'run'}", f"seed={self.steps[0]}"]
+
+    def publish(self, step):
+        with refit.publisher(*self.overrides) as publisher:
+            return publisher.publish(self.steps[step]).version
+
+    def go_to(self, version, driver=None):
+        return ServerUpdater(driver or self.server.driver(), self.overrides).update(version)
+
+    def serves(self, step, version):
+        assert self.server.version() == version
+        checksums, logprobs = self.server.state()
+        assert checksums == self.expected[step][0]
+        assert logprobs == self.expected[step][1]
+
+    def following(self, *overrides):
+        return following(self.folder, *self.overrides, *naming(self.server), *overrides)
+
+    def printed(self):
+        return (self.folder / "follow.log").read_text()
+
+
+@contextlib.contextmanager
+def rigged(folder, engine, kind, tp=1, steps=6, flags=(), **variables):
+    steps = checkpoints(kind, folder, steps)
+    with SERVERS[engine](folder, tp) as server:
+        expected = [server.start(steps[0], *flags, **variables).state()]
+        for step in steps[1:]:
+            server.reload(step)
+            expected.append(server.state())
+        server.reload(steps[0])
+        assert server.state() == expected[0]
+        assert all(a[0] != b[0] and a[1] != b[1] for a, b in itertools.combinations(expected, 2))
+        yield Rig(server, steps, expected, folder)
