@@ -3,14 +3,16 @@
 # A directory
 fsync: true               # false is quicker, but a power cut may then damage the newest versions
 
-# S3. Credentials come from the usual AWS variables, profiles and roles.
-endpoint_url: null        # http://HOST:PORT of a server other than AWS; AWS_ENDPOINT_URL works too
+# S3, Google Cloud Storage and Azure. Credentials come from each cloud's usual variables, profiles and roles.
+endpoint_url: null        # http://HOST:PORT of a server other than the cloud's; for S3, AWS_ENDPOINT_URL works too
+attempts: null            # of one request, within timeout_s; null is 8, and any number while it is being throttled
+
+# S3 alone
 region: null
 profile: null
 addressing_style: auto    # auto, path or virtual
 part_bytes: 16777216      # larger objects are written and read in parts of this size
 connections: 16           # parts in flight
-attempts: 8               # of one request, within timeout_s
 
 # Mooncake
 host: null                # this client's address; null takes the one that routes to the master
@@ -32,6 +34,16 @@ schemes:
     addressing_style: ${store.addressing_style}
     part_bytes: ${store.part_bytes}
     connections: ${store.connections}
+    attempts: ${store.attempts}
+    timeout_s: ${timeout_s}
+  gs:
+    _target_: refit.stages.stores.cloud.CloudStore
+    endpoint_url: ${store.endpoint_url}
+    attempts: ${store.attempts}
+    timeout_s: ${timeout_s}
+  az:
+    _target_: refit.stages.stores.cloud.CloudStore
+    endpoint_url: ${store.endpoint_url}
     attempts: ${store.attempts}
     timeout_s: ${timeout_s}
   mooncake:

@@ -1,7 +1,6 @@
 """A store in an S3 bucket, on AWS or on any server that honours conditional writes."""
 
 import logging
-import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,11 +11,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from refit.pipeline.errors import ConfigError, ConflictError, IntegrityError, MissingError, StoreError
-from refit.pipeline.runtime.pools import submit
+from refit.pipeline.errors import ConflictError, IntegrityError, MissingError, StoreError
+from refit.pipeline.runtime.checks import seconds, whole_number
+from refit.pipeline.runtime.pools import IO_THREADS, submit
 from refit.pipeline.store import Buffer, Listed, check_key
+from refit.stages.stores.buckets import CreateOnlyCheck, split_uri
 from refit.stages.stores.joined import Joined
-from refit.stages.stores.s3_client import Refused, S3Client
+from refit.stages.stores.s3_client import CHECK_KEYS, Refused, S3Client
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -32,7 +33,8 @@ class S3Store:
     """Objects under `s3://bucket/prefix`. Credentials come from the usual AWS variables, profiles and roles.
 
     An object of more than `part_bytes` is written and read in parts, `connections` at a time. A request is tried up to
-    `attempts` times, and not again once `timeout_s` has passed.
+    `attempts` times, and not again once `timeout_s` has passed. By default that is 8 times, but a request that is being
+    throttled is tried until then.
     """
 
     can_commit = True
@@ -46,23 +48,19 @@ class S3Store:
         addressing_style: str = "auto",
         part_bytes: int = 16 << 20,
         connections: int = 16,
-        attempts: int = 8,
+        attempts: int | None = None,
         timeout_s: float = 300.0,
     ) -> None:
         self.uri = uri.rstrip("/")
-        self._bucket, self._prefix = _split(uri)
-        for name, value, least in (
-            ("part_bytes", part_bytes, _SMALLEST_PART),
-            ("connections", connections, 1),
-            ("attempts", attempts, 1),
-        ):
-            if not isinstance(value, int) or value < least:
-                raise ConfigError(f"store.{name} is {value!r}; it must be a whole number, {least} or more.")
-        if not isinstance(timeout_s, int | float) or not timeout_s > 0:
-            raise ConfigError(f"timeout_s is {timeout_s!r}; it must be a number of seconds above 0.")
-        self._part_bytes, self._connections = part_bytes, connections
-        # Callers' own threads make requests too, beside the pool's.
-        self._s3 = S3Client(endpoint_url, region, profile, addressing_style, 2 * connections, attempts, timeout_s)
+        self._bucket, self._prefix = split_uri(uri, "s3", CHECK_KEYS)
+        self._part_bytes = whole_number("store.part_bytes", part_bytes, _SMALLEST_PART)
+        self._connections = whole_number("store.connections", connections)
+        attempts = None if attempts is None else whole_number("store.attempts", attempts)
+        most = self._connections + IO_THREADS  # callers' own threads make requests too, beside the pool's
+        self._s3 = S3Client(
+            endpoint_url, region, profile, addressing_style, most, attempts, seconds("timeout_s", timeout_s)
+        )
+        self._check = CreateOnlyCheck(self.uri, " It must honour If-None-Match. For Google Cloud Storage, use gs://.")
         self._pool: ThreadPoolExecutor | None = None
         self._lock = threading.Lock()
 
@@ -71,21 +69,32 @@ class S3Store:
 
     def put(self, key: str, parts: Sequence[Buffer]) -> None:
         data = Joined(parts)
+        for tries_left in (2, 1, 0):
+            try:
+                if self._create(key, data):
+                    if data.size <= self._part_bytes:
+                        self._check.after_creating(key, lambda: self._create(key, data))
+                    return
+                # The refusal may answer the retry of a request of ours that took effect, so the bytes decide.
+                if data.equals(self, key):
+                    return
+                raise ConflictError(f"{self._where(key)} already exists with other bytes; it was left as is.")
+            except MissingError:  # an upload that lost a race to one that then failed must be begun again
+                if not tries_left:
+                    raise StoreError(f"Cannot write {self._where(key)}: it is refused, yet does not exist.") from None
+
+    def _create(self, key: str, data: Joined) -> bool:
+        """False if the server says that the key may be taken."""
         try:
             if data.size <= self._part_bytes:
                 self._request("write", key, "put_object", Body=b"".join(data.views), IfNoneMatch="*")
             else:
                 self._put_parts(key, data)
         except Refused as error:
-            # Either may answer the retry of a request of ours that took effect, so the bytes decide.
-            if error.status != 412 and error.code != "NoSuchUpload":
-                raise
-            try:
-                same = data.equals(self, key)
-            except MissingError:
-                raise error from None
-            if not same:
-                raise ConflictError(f"{self._where(key)} already exists with other bytes; it was left as is.") from None
+            if error.status == 412 or error.code in ("NoSuchUpload", "ConditionalRequestConflict"):
+                return False
+            raise
+        return True
 
     def get(self, key: str, limit: int) -> bytes:
         def request(client: Any) -> bytes | int:
@@ -284,22 +293,6 @@ class _Body:
 
     def tell(self) -> int:
         return self._at
-
-
-def _split(uri: str) -> tuple[str, str]:
-    """The bucket, and the prefix with its final slash, so that runs/a never matches runs/ab."""
-    bucket, _, prefix = uri[5:].partition("/")
-    if "@" in bucket or (":" in bucket and "@" in prefix):
-        raise ConfigError("An s3:// uri must not hold credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
-    if uri[:5].lower() != "s3://" or not re.fullmatch(r"[A-Za-z0-9][\w.-]{1,254}", bucket, re.ASCII):
-        raise ConfigError(
-            f"{uri!r} is not of the form s3://BUCKET/PREFIX. A server's address goes in store.endpoint_url."
-        )
-    prefix = prefix.rstrip("/")
-    try:
-        return bucket, check_key(prefix) + "/" if prefix else ""
-    except IntegrityError:
-        raise ConfigError(f"The prefix of {uri!r} has an empty, '.' or '..' part, or an odd character.") from None
 
 
 def _seconds(timestamp: str) -> float:

@@ -1,24 +1,26 @@
 """Requests to one S3 bucket: the boto3 client, its retries, and the cause of a failure in words."""
 
+import math
 import random
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 from refit.pipeline.errors import ConfigError, MissingError, StoreError
+from refit.pipeline.runtime.checks import one_of
+from refit.stages.stores.buckets import ATTEMPTS, check_endpoint
 
 T = TypeVar("T")
 
 _THROTTLED = {"SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded", "TooManyRequests", "429"}
 _TRANSIENT = {"RequestTimeout", "InternalError", "ConditionalRequestConflict", "OperationAborted", "IncompleteBody"}
 _FULL = {"QuotaExceeded", "XMinioStorageFull", "InsufficientStorage", "507"}
-_CHECK_KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or store.profile"
+CHECK_KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or store.profile"
 _CAUSES = {
     "NoSuchBucket": "the bucket does not exist. Create it, or check uri and store.endpoint_url",
-    "InvalidAccessKeyId": f"the server does not know these credentials. {_CHECK_KEYS}",
-    "SignatureDoesNotMatch": f"the credentials are wrong. {_CHECK_KEYS}",
+    "InvalidAccessKeyId": f"the server does not know these credentials. {CHECK_KEYS}",
+    "SignatureDoesNotMatch": f"the credentials are wrong. {CHECK_KEYS}",
     "ExpiredToken": "the credentials have expired. Renew them",
     "AccessDenied": "access is denied to these credentials. A reader needs s3:GetObject and s3:ListBucket",
     "RequestTimeTooSkewed": "this machine's clock is too far from the server's",
@@ -48,13 +50,11 @@ class S3Client:
         profile: str | None,
         addressing_style: str,
         connections: int,
-        attempts: int,
+        attempts: int | None,
         timeout_s: float,
     ) -> None:
-        if endpoint_url is not None:
-            _check_endpoint(endpoint_url)
-        if addressing_style not in ("auto", "path", "virtual"):
-            raise ConfigError(f"store.addressing_style is {addressing_style!r}; it must be auto, path or virtual.")
+        check_endpoint(endpoint_url, CHECK_KEYS)
+        one_of("store.addressing_style", addressing_style, ("auto", "path", "virtual"))
         self._endpoint_url, self._region, self._profile = endpoint_url, region, profile
         self._addressing_style, self._connections = addressing_style, connections
         self.attempts, self.timeout_s = attempts, timeout_s
@@ -73,7 +73,8 @@ class S3Client:
                 return request(self._connect())
             except (BotoCoreError, ClientError, HTTPError, OSError) as error:
                 pause_s = min(0.05 * 2 ** min(attempt - 1, 7), 5) * random.uniform(0.5, 1)
-                if attempt >= self.attempts or time.monotonic() + pause_s >= deadline or not _may_pass(error):
+                most = self.attempts or (math.inf if _is_throttled(error) else ATTEMPTS)
+                if attempt >= most or time.monotonic() + pause_s >= deadline or not _may_pass(error):
                     raise self._explain(error, verb, where, attempt) from error
             time.sleep(pause_s)
 
@@ -131,7 +132,7 @@ class S3Client:
             return Refused(f"{opening} (HTTP {status}, {code[:60]!r}): {cause}.", status, code)
         if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
             self.close()  # a client looks for credentials only once
-            return StoreError(f"{opening}: no credentials were found. {_CHECK_KEYS}.")
+            return StoreError(f"{opening}: no credentials were found. {CHECK_KEYS}.")
         if isinstance(error, exceptions.EndpointConnectionError | exceptions.ConnectTimeoutError):
             return StoreError(f"{opening}: could not connect. Check that the store is up, and store.endpoint_url.")
         if isinstance(error, exceptions.ReadTimeoutError | TimeoutError):
@@ -148,6 +149,14 @@ def _answer(error: Any) -> tuple[int, str]:
     return status, error.response.get("Error", {}).get("Code") or str(status)
 
 
+def _is_throttled(error: Exception) -> bool:
+    """S3 takes minutes to scale a new prefix up, and answers so meanwhile."""
+    from botocore.exceptions import ClientError
+
+    status, code = _answer(error) if isinstance(error, ClientError) else (0, "")
+    return code in _THROTTLED or status == 429
+
+
 def _may_pass(error: Exception) -> bool:
     from botocore import exceptions
 
@@ -159,15 +168,3 @@ def _may_pass(error: Exception) -> bool:
             error, exceptions.ConnectionError | exceptions.HTTPClientError | exceptions.IncompleteReadError
         )
     return True
-
-
-def _check_endpoint(url: str) -> None:
-    if "@" in str(url):
-        raise ConfigError(f"store.endpoint_url must not hold credentials. {_CHECK_KEYS}.")
-    try:
-        parts = urlsplit(str(url))
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return
-    except ValueError:
-        pass
-    raise ConfigError(f"store.endpoint_url is {url!r}; it must look like http://HOST:PORT or https://HOST.")

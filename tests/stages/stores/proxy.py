@@ -1,6 +1,7 @@
 """An HTTP proxy in front of a test's own S3 server, which records requests and spoils chosen ones."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from http.client import HTTPConnection
@@ -15,7 +16,10 @@ class Fault:
 
 
 class Proxy(ThreadingHTTPServer):
-    def __init__(self, upstream: str) -> None:
+    """`rewrite` may change a request's headers, whose names are in lower case."""
+
+    def __init__(self, upstream: str, rewrite: Callable[[dict[str, str]], object] = lambda headers: None) -> None:
+        self.rewrite = rewrite
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream = upstream.removeprefix("http://")
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
@@ -57,7 +61,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.answer(int(status), [("Content-Length", str(len(body)))], body)
         else:
             upstream = HTTPConnection(self.server.upstream, timeout=60)
-            upstream.request(self.command, self.path + "&max-keys=2" * (how == "page"), sent, dict(self.headers))
+            self.server.rewrite(headers := {name.lower(): value for name, value in self.headers.items()})
+            upstream.request(self.command, self.path + "&max-keys=2" * (how == "page"), sent, headers)
             answer = upstream.getresponse()
             body = answer.read()
             upstream.close()
@@ -71,5 +76,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body)
+
+    def log_message(self, *_) -> None: ...
 
     do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay

@@ -1,7 +1,9 @@
 from contextlib import closing
 
 import pytest
+import torch
 
+import refit
 from refit.pipeline.errors import ConfigError, ConflictError, StoreError
 from refit.stages.stores.s3 import S3Store
 from tests.stages.stores.contract import PART, keys, noise, read
@@ -114,6 +116,38 @@ def test_a_lasting_failure_is_named_and_retried_only_if_that_can_help(store, pro
     assert len(proxy.requests) == requests
 
 
+def test_throttling_is_waited_out_until_the_deadline(uri, proxy, monkeypatch):
+    monkeypatch.setattr("random.uniform", lambda *_: 0.001)  # of each pause
+    proxy.spoil("PUT *", "503 SlowDown", times=20)
+    with closing(S3Store(uri, proxy.endpoint)) as store:
+        store.put("data", [b"x"])
+    assert proxy.count("PUT *") == 21
+    proxy.spoil("GET *", "503 SlowDown", times=10**6)
+    with closing(S3Store(uri, proxy.endpoint, timeout_s=0.5)) as store, pytest.raises(StoreError, match="throttling"):
+        store.get("data", 1)
+
+
+def test_an_upload_that_loses_a_race_to_nobody_is_begun_again(store, proxy):
+    proxy.spoil("POST *uploadId=*", "409 ConditionalRequestConflict", times=3)
+    store.put("large", [LARGE])
+    assert (proxy.count("POST *?uploads*"), store.size("large")) == (2, LARGE.size)
+
+
+def test_a_server_that_ignores_conditional_writes_gets_no_version(store, uri, proxy):
+    proxy.rewrite = lambda headers: headers.pop("if-none-match", None)
+    with refit.publisher(f"uri={uri}", f"store.endpoint_url={proxy.endpoint}") as publisher:
+        for _ in range(2):
+            with pytest.raises(ConfigError, match="ignores conditional writes"):
+                publisher.publish({"w": torch.ones(4)})
+    assert keys(store, "_refit/log/") == []
+
+
+def test_the_check_of_conditional_writes_costs_one_request_once(store, proxy):
+    for name in "ab":
+        store.put(f"_refit/{name}", [b"x"])
+    assert (proxy.count("*"), keys(store)) == (3, ["_refit/a", "_refit/b"])
+
+
 def test_a_store_that_is_down_is_named_with_its_address(closed_endpoint):
     with pytest.raises(StoreError, match=f"{closed_endpoint} after 2 attempts: could not connect"):
         S3Store("s3://bucket/run", closed_endpoint, attempts=2).get("data", 1)
@@ -154,7 +188,7 @@ def test_an_unknown_profile_is_named(uri):
         ({"connections": 0}, "store.connections"),
         ({"attempts": "many"}, "store.attempts"),
         ({"timeout_s": 0}, "timeout_s"),
-        ({"addressing_style": "dns"}, "auto, path or virtual"),
+        ({"addressing_style": "dns"}, "auto, path, virtual"),
     ],
 )
 def test_bad_settings_are_refused_by_the_constructor_and_show_no_secret(arguments, words):
