@@ -25,6 +25,8 @@ from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.keys import version_name
 from refit.pipeline.runtime.checks import seconds, whole_number
 from refit.pipeline.runtime.group import ALONE
+from refit.pipeline.runtime.prometheus import Exporter
+from refit.pipeline.runtime.report import InstallReport
 from refit.stages.engines.servers.adapter import AdapterUpdater
 from refit.stages.engines.servers.following import ServerFollower
 from refit.stages.engines.servers.probe import Page, probe, serving_pages
@@ -52,7 +54,9 @@ def run(config: DictConfig) -> None:
             )
             stack.callback(updater.close)
             followers.append(ServerFollower(updater, wanted, max_stale_s))
-        fleet = _Fleet(followers, wanted)
+        exporter = Exporter(config.metrics_address)
+        stack.callback(exporter.close)
+        fleet = _Fleet(followers, wanted, exporter)
         if config.ready_address is not None:
             root = stack.enter_context(serving_pages(config.ready_address, fleet.pages()))
             print(f"The readiness probe is {root}/ready", flush=True)
@@ -90,8 +94,8 @@ class _Wanted:
 class _Fleet:
     """A thread for each server. One that has to give up leaves the others going, and fails the liveness probe."""
 
-    def __init__(self, followers: Sequence[ServerFollower], wanted: _Wanted) -> None:
-        self._followers, self._wanted = followers, wanted
+    def __init__(self, followers: Sequence[ServerFollower], wanted: _Wanted, exporter: Exporter) -> None:
+        self._followers, self._wanted, self._exporter = followers, wanted, exporter
         self._failures: list[Exception] = []
 
     def run(self) -> None:
@@ -123,14 +127,27 @@ class _Fleet:
 
     def _follow(self, follower: ServerFollower) -> None:
         try:
-            follower.run(partial(self._installed, follower), self._wanted.wait)
+            follower.run(partial(self._installed, follower), self._wait, self._failed)
         except Exception as error:
             self._failures.append(error)
             follower.give_up(error)
             if len(self._failures) < len(self._followers):
                 log.error("No longer following %s: %s", follower.url, error)
 
+    def _wait(self, timeout_s: float) -> None:
+        self._show_lag()
+        self._wanted.wait(timeout_s)
+
+    def _failed(self) -> None:
+        self._exporter.failed("install")
+        self._show_lag()
+
+    def _show_lag(self) -> None:
+        self._exporter.lag(max(follower.lag for follower in self._followers))
+
     def _installed(self, follower: ServerFollower, report: Installed) -> None:
+        fields = ("version", "total_bytes", "changed_bytes", "wire_bytes", "seconds", "pause_seconds")
+        self._exporter.report(InstallReport(**{name: getattr(report, name) for name in fields}, wire_seconds=0))
         if not sys.stdout.isatty():  # a terminal shows the log's line
             print(self._about(follower, str(report)), flush=True)
 

@@ -40,7 +40,7 @@ def rank_overrides(config: DictConfig, uri: str) -> list[str]:
 
 
 def forwarded(typed: Sequence[str], config: DictConfig, uri: str) -> list[str]:
-    ours = {"command", "hydra"} | (set(config) - set(compose([])))
+    ours = {"command", "hydra", "metrics_address"} | (set(config) - set(compose([])))
     paths = {key: value for key in PATHS if (value := OmegaConf.select(config, key))}
     paths |= {"uri": uri} if config.uri else {}
     kept = [each for each in typed if key_of(each) not in paths and key_of(each).partition(".")[0] not in ours]

@@ -4,6 +4,20 @@ Outside a server, `following` decides when to act, `updater` carries out one upd
 routes. Inside it, `vllm` and `sglang` hand requests to `rank`, whose subscriber writes into a `served` engine.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from refit.stages.engines.servers.http import SglangServer, VllmServer
 
-__all__ = ["SglangServer", "VllmServer"]
+if TYPE_CHECKING:
+    from refit.stages.engines.servers.updater import ServerUpdater
+
+__all__ = ["ServerUpdater", "SglangServer", "VllmServer"]
+
+
+def __getattr__(name: str) -> Any:
+    """Every process of an engine imports this package for its plug-in, and should not load Hydra for that."""
+    if name != "ServerUpdater":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from refit.stages.engines.servers.updater import ServerUpdater
+
+    return ServerUpdater

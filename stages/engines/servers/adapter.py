@@ -44,14 +44,15 @@ class AdapterUpdater(ServerUpdater):
 
     def update(self, version: str) -> Installed | None:
         start, before = time.perf_counter(), self.server.adapter_folder(self.name)
-        fetched = self._subscriber.sync(version)
-        version = self._subscriber.version or version
-        if fetched is None and self._loaded == (version, before):
+        update, fetched = self._subscriber.stage(version), None
+        version = update.version if update else self._subscriber.version or version
+        if update is None and self._loaded == (version, before):
             return None
-        folder = self._freeze(version)
         try:
             with self._pausing() as pause:
-                self._load(folder, before)
+                # In the pause, because a trainer that waits for its generators goes on once this is done.
+                fetched = update.install() if update else None
+                self._load(folder := self._freeze(version), before)
                 self._loaded = version, folder
                 self.server.label(version)
                 pause.status = self.server.ask("status")
@@ -78,7 +79,7 @@ class AdapterUpdater(ServerUpdater):
         with disk_errors(folder):
             folder.mkdir(parents=True)
             for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
-                shutil.copyfile(newest / name, folder / name)
+                os.link((newest / name).resolve(), folder / name)  # files there are replaced, and never rewritten
         return str(folder)
 
     def _load(self, folder: str, before: str | None) -> None:
@@ -92,6 +93,6 @@ class AdapterUpdater(ServerUpdater):
             raise kind(f"{error} The server must be able to read {folder}. {self.server.ADAPTER_SETUP}") from None
 
     def _tidy(self, keep: set[str | None]) -> None:
-        for folder in (self._folder / "loaded").iterdir():
+        for folder in self._folder.glob("loaded/*"):
             if str(folder) not in keep:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -28,7 +28,7 @@ class ServerFollower:
         self.updater, self.wanted, self.max_stale_s = updater, wanted, max_stale_s
         self.url, self.stop = updater.server.url, updater.stop
         self.reached: Entry | None = None
-        self.errors = 0
+        self.lag = 0  # how many versions lie between the one served and the one wanted
         self._problem: str | None = None  # why the last attempt failed
         self._behind_since: float | None = None
         self._met = False
@@ -39,7 +39,12 @@ class ServerFollower:
         since = self._behind_since
         return 0.0 if since is None else time.monotonic() - since
 
-    def run(self, installed: Callable[[Installed], None], wait: Callable[[float], None]) -> None:
+    def run(
+        self,
+        installed: Callable[[Installed], None],
+        wait: Callable[[float], None],
+        failed: Callable[[], None] = lambda: None,
+    ) -> None:
         """Follow until `stop` is set. `wait(timeout_s)` returns early when there may be a new version."""
         timeout_s = self.updater.server.timeout_s
         deadline, failures, checked, seen = time.monotonic() + timeout_s, 0, -CHECK_S, None
@@ -58,7 +63,8 @@ class ServerFollower:
                 away = isinstance(error, UnreachableError)
                 if away and not self._met and time.monotonic() > deadline:
                     raise DeadlineError(f"{error} Gave up after {timeout_s:g} s.") from None
-                failures, self.errors = failures + 1, self.errors + 1
+                failures += 1
+                failed()
                 if not away or failures % 30 == 1:
                     log.warning("%s Trying again.", error if self.url in str(error) else f"{self.url}: {error}")
                 self._back_off(1 if away else min(MOST_BACKOFF_S, 2 ** min(failures - 1, 10)))
@@ -75,6 +81,7 @@ class ServerFollower:
         report = None
         if entry and (entry != self.reached or serving.version != entry.version):
             self._behind_since = self._behind_since or time.monotonic()
+            self.lag = max(1, abs(entry.number - self.reached.number)) if self.reached else 1
             if serving.asleep:
                 return None
             try:
@@ -82,7 +89,7 @@ class ServerFollower:
             except RefitError as error:
                 self._problem = f"{entry.version} is not installed: {error}"
                 raise
-        self.reached, self._problem, self._behind_since = entry, None, None
+        self.reached, self._problem, self._behind_since, self.lag = entry, None, None, 0
         return report
 
     def unready(self) -> str | None:

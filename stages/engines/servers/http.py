@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from refit.pipeline.errors import ConfigError, RefitError, StoreError
 from refit.pipeline.runtime.checks import one_of, seconds
 from refit.stages.engines.servers.protocol import ACTION, PROTOCOL, ServerStatus
-from refit.stages.engines.servers.releases import tested
+from refit.stages.engines.servers.releases import TESTED, tested
 
 FLUSH_S = 5.0  # for SGLang's cache transfers that are still under way when it has paused
 
@@ -97,6 +97,17 @@ class Server(ABC):
     @abstractmethod
     def resume(self) -> None:
         """Harmless if the server is not paused."""
+
+    def examine(self, timeout_s: float = 10) -> str:
+        """Describe a server that Refit can drive, or raise an error that says what to change. It only reads."""
+        status = self.ask("status", timeout_s)
+        release, replicas = status.common("release"), len({answer["replica"] for answer in status.answers})
+        facts = [f"{self.NAME} {release} at {self.url}", f"weight version {self.current_label()!r}"]
+        facts += [f"{replicas} replicas"] if replicas > 1 else []
+        facts += ["asleep"] if status.any("sleeping") else ["paused"] if self.is_paused(timeout_s) else []
+        if str(release).partition("+")[0] not in TESTED.get(self.NAME, ()):
+            facts.append("a release that Refit is not tested with, so it is tried out before the first pause")
+        return ", ".join(facts)
 
     def rehearse(self) -> None:
         """Make the calls that end a pause, in a way that changes nothing. A pause that fails is ended by them."""

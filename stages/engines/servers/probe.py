@@ -1,4 +1,4 @@
-"""The HTTP port of `refit follow`: probes for a load balancer or Kubernetes, and metrics."""
+"""The HTTP port of `refit follow`: probes for a load balancer or Kubernetes."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping

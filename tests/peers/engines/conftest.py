@@ -20,3 +20,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not (item.name.startswith("test_only_vllm") and "[sglang" in item.name)]
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "test_smollm.py" and not config.getoption("--matrix", default=False)) or None

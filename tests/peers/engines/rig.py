@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import signal
 import subprocess
 import sys
 import urllib.error
@@ -38,10 +39,12 @@ def following(folder, *overrides):
             with response:
                 return response.read().decode() if text else response.status
 
+        probe.pid = process.pid
         try:
             yield probe
         finally:
             process.terminate()
+            process.send_signal(signal.SIGCONT)  # a test may have frozen it
         assert process.wait(60) == 0
 
 

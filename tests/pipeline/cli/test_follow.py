@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import pytest
+import yaml
 
 import refit
 from refit.pipeline.cli.main import main
@@ -50,3 +53,11 @@ def test_settings_that_would_not_reach_the_server_are_refused(tmp_path, closed_e
         main(["follow", *flags, f"uri={tmp_path / 'run'}", f"engine.url={closed_endpoint}", "engine.timeout_s=1"]) == 2
     )
     assert "concerns `store`" in capsys.readouterr().err
+
+
+def test_the_kubernetes_example_gives_follow_keys_that_it_takes_and_probes_the_port_that_it_opens():
+    page = (Path(__file__).parents[3] / "docs/guides/production.md").read_text()
+    sidecar = yaml.safe_load(page.split("```yaml")[1].split("```")[0])["spec"]["template"]["spec"]["containers"][1]
+    config = compose(["command=follow", *sidecar["args"]])
+    ports = {value["httpGet"]["port"] for key, value in sidecar.items() if key.endswith("Probe")}
+    assert [f"0.0.0.0:{port}" for port in ports] == [config.ready_address]
