@@ -34,6 +34,7 @@ timeout_s: 300            # the deadline of every wait
 workers: null             # threads for kernels; by default the cores, up to 8; 0 runs all in the caller's thread
 chunk_bytes: 16777216
 memory_bytes: 4294967296  # for one version in flight; the rest goes to spill_dir
+device_bytes: 268435456   # the most GPU memory that it takes, beside a base kept there; the rest is streamed
 spill_dir: null           # by default the system's temporary folder
 cache_dir: null           # a local folder through which a host's generator processes share each download
 cache_bytes: 17179869184  # the most that it, or a relay, keeps

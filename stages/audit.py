@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from refit.pipeline.contracts.publishing import Encoder
-from refit.pipeline.contracts.stage import Stage
+from refit.pipeline.contracts.publishing import BatchedDiffer, Encoder
 from refit.pipeline.history.entry import DIGESTS
 from refit.pipeline.memory.bits import UNSIGNED
 from refit.pipeline.memory.chunk import Chunk, Delta, Record
 
 
-class NoDiff(Stage):
+class NoDiff(BatchedDiffer):
     """Reads nothing, and keeps no base. As in a whole version, every element counts as changed."""
 
     def __call__(self, chunk: Chunk) -> Delta:

@@ -1,20 +1,22 @@
 """The diff stage: how a chunk differs from its base. Bits are compared, never floats, so NaN and -0.0 are exact."""
 
-from refit.pipeline.contracts.stage import Stage
-from refit.pipeline.errors import ConfigError
+import torch
+
+from refit.pipeline.contracts.publishing import BatchedDiffer
 from refit.pipeline.memory.bits import Bits, to_host
 from refit.pipeline.memory.chunk import Chunk, Delta, Op, Whole, XorDelta
+from refit.pipeline.memory.fused.trial import BACKENDS
+from refit.pipeline.runtime.checks import one_of
 from refit.stages.kernels.scan import differing_chunk
 
 _SAMPLE = 512
 
 
-class _FromBase(Stage):
-    def __init__(self, base: str = "host") -> None:
+class _FromBase(BatchedDiffer):
+    def __init__(self, base: str = "host", backend: str = "auto") -> None:
         """With `base="device"` the base is kept, and compared, where the weights are."""
-        if base not in ("host", "device"):
-            raise ConfigError(f"diff.base is {base!r}; it must be host or device.")
-        self.base = base
+        self.base = one_of("diff.base", base, ("host", "device"))
+        self.backend = one_of("diff.backend", backend, BACKENDS)
 
 
 class SparseDiff(_FromBase):
@@ -26,8 +28,8 @@ class SparseDiff(_FromBase):
     def __call__(self, chunk: Chunk, base: Chunk) -> Delta:
         size = chunk.size
         count, positions, values = differing_chunk(chunk, base.bits, size // 8, Op.ADD)
-        if positions is None and _unrelated(chunk.bits, base.bits):
-            return Delta(size, to_host(chunk.bits), None, Op.SET, count)
+        if positions is None and _unrelated(chunk, base.bits):
+            return Delta(size, chunk.host_bits, None, Op.SET, count)
         return Delta(size, values, positions, Op.ADD, count)
 
 
@@ -40,14 +42,18 @@ class XorDiff(_FromBase):
         return XorDelta(size, values, positions, Op.XOR, count)
 
 
-class WholeDiff(Stage):
+class WholeDiff(BatchedDiffer):
     """No difference is taken and no base is kept: every version is whole."""
+
+    def __init__(self, backend: str = "auto") -> None:
+        self.backend = one_of("diff.backend", backend, BACKENDS)
 
     def __call__(self, chunk: Chunk) -> Whole:
         return Whole.of(chunk)
 
 
-def _unrelated(new: Bits, old: Bits) -> bool:
+def _unrelated(chunk: Chunk, old: Bits) -> bool:
     """Whether, by a sample, so many signs have flipped that the values would pack better than their differences."""
+    new = chunk.content if isinstance(chunk.content, torch.Tensor) else chunk.host_bits
     step = len(new) // _SAMPLE | 1
     return bool(((to_host(new[::step]) ^ to_host(old[::step])) >> (8 * new.itemsize - 1)).mean() > 0.35)

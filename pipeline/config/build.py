@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, open_dict
 
 from refit.pipeline.errors import ConfigError
 
@@ -28,7 +29,27 @@ def build_graph(config: DictConfig) -> "Graph":
     for name, node in nodes.items():
         if not isinstance(node, Mapping) or "_target_" not in node:
             raise ConfigError(f"config: the stage {name} needs a `_target_`, the dotted path of its class.")
-    return Graph(wiring=resolved(config, "wiring"), **{name: instantiate(node) for name, node in nodes.items()})
+    stages = {name: instantiate(_without_newer_defaults(name, node)) for name, node in nodes.items()}
+    return Graph(wiring=resolved(config, "wiring"), **stages)
+
+
+# Keys that a slot's YAML has gained since the first release, with their constructors' defaults.
+_NEWER_DEFAULTS: dict[str, dict[str, object]] = {
+    "capture": {"nonfinite": "warn"},
+    "diff": {"backend": "auto"},
+    "announce": {"max_interval_s": 1.0},
+    "install": {"partial": False},
+}
+
+
+def _without_newer_defaults(slot: str, node: DictConfig) -> DictConfig:
+    """A user's class that replaces a built-in stage by `_target_` gets that stage's keys, and may predate some."""
+    unused = [key for key, value in _NEWER_DEFAULTS.get(slot, {}).items() if key in node and node[key] == value]
+    if unused:
+        with open_dict(node := deepcopy(node)):
+            for key in unused:
+                del node[key]
+    return node
 
 
 def needs_uri(config: DictConfig, graph: "Graph | None" = None) -> bool:
@@ -89,7 +110,7 @@ def open_session(
         return session
 
 
-_SETTINGS = ("run", "name", "seed", "timeout_s", "workers", "chunk_bytes", "memory_bytes", "spill_dir")
+_SETTINGS = ("run", "name", "seed", "timeout_s", "workers", "chunk_bytes", "memory_bytes", "device_bytes", "spill_dir")
 
 
 def _graph(config: DictConfig, graph: Any) -> "Graph":

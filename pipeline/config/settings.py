@@ -13,6 +13,7 @@ from refit.pipeline.contracts.context import Context, Progress
 from refit.pipeline.contracts.publishing import Checksummer, Encoder, Indexer
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.history.manifest import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
+from refit.pipeline.memory.streams import LEAST_DEVICE_BYTES
 from refit.pipeline.runtime.group import Group
 from refit.pipeline.runtime.pools import ThreadPools, default_count
 from refit.pipeline.store import Store
@@ -78,6 +79,7 @@ def open_context(
         workers=workers,
         chunk_bytes=chunk_bytes,
         memory_bytes=memory_bytes,
+        device_bytes=_whole(settings, "device_bytes", LEAST_DEVICE_BYTES, 1 << 60),
         spill_dir=spill_dir,
         decoders={stage.name: stage for stage in stages if isinstance(stage, Encoder)},
         checksums={stage.name: stage for stage in stages if isinstance(stage, Checksummer)},

@@ -40,6 +40,15 @@ class Differ(Protocol):
     base: str  # "device" to have the base kept where the weights are, and to be given chunks there
 
 
+class BatchedDiffer(Stage):
+    """A diff stage that lets one pass on a GPU digest all of a step's chunks, and compare them with the base.
+
+    It is still called for each chunk. The chunk then carries what the pass found, and fetches its bits only if asked.
+    """
+
+    backend = "auto"  # the `diff.backend` setting
+
+
 class Encoder(Stage):
     """Turns a `Delta` into a `Record`, and back. A subscriber needs a stage of the same `name` in its graph.
 

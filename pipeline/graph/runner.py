@@ -3,13 +3,14 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 from refit.pipeline.contracts.context import Context
 from refit.pipeline.errors import GraphError
@@ -18,12 +19,12 @@ from refit.pipeline.history.draft import Draft
 from refit.pipeline.memory.bits import Bits, address_of
 from refit.pipeline.memory.chunk import Chunk, Delta, Record, Whole
 from refit.pipeline.memory.chunker import Job
-from refit.pipeline.memory.scattered import Scattered
 from refit.pipeline.runtime.metrics import Metrics
 from refit.pipeline.runtime.pools import ThreadPools
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.store import Buffer
 
+T = TypeVar("T")
 Values = dict[str, Any]  # outputs, by node
 
 
@@ -39,6 +40,9 @@ class Run:
             n.name: [None] * len(draft.grid) for n in self._in[Scope.CHUNK] if n.name in wanted
         }
         self._changed = np.zeros(len(draft.grid), np.int64)
+        self._late = _needing_only_deltas(self._in[Scope.CHUNK])
+        self._waiting: dict[int, Delta] = {}  # by chunk, the deltas that have yet to go through the late nodes
+        self._workers: ThreadPools | None = None  # set if deltas are to wait
 
     @property
     def changed_bytes(self) -> int:
@@ -52,12 +56,15 @@ class Run:
         base: Callable[[int], Bits] | None,
         then: Callable[[int, Values], None],
         eager: bool,
+        defer: bool = False,
     ) -> None:
         """Run the chunk nodes, and `then` on each chunk's outputs.
 
         With `eager` the jobs cost nothing until they run. Otherwise each holds a filled chunk, so the caller's thread
-        makes only a few ahead of the workers.
+        makes only a few ahead of the workers. With `defer`, sparse deltas are encoded only in `rank`, so that this call
+        ends, and the trainer is free, as soon as the weights have been read.
         """
+        self._workers = workers if defer and self._late else None
         grid, lock, done = self.draft.grid, threading.Lock(), 0
         total = int((grid.sizes * grid.widths).sum())
 
@@ -94,26 +101,49 @@ class Run:
     def _chunk(self, number: int, chunk: Chunk, base: Chunk | None) -> Values:
         values: Values = {"capture": chunk, "base": base, "draft": self.draft}
         for node in self._in[Scope.CHUNK]:
-            if node.name == "diff" and base is None and node.reads("base"):
-                values["diff"] = Whole.of(chunk)
-            elif any(values[source] is None and not port.nullable for port, source in node.inputs):
-                values[node.name] = None  # a branch that needs a base, or one fed by it, sits out a whole version
-            else:
-                values[node.name] = self._call(node, {port.name: values[source] for port, source in node.inputs})
-        delta = values["diff"]
-        if not isinstance(delta, Delta) or not isinstance(values["encode"], Record):
-            found = f"{type(delta).__name__} and {type(values['encode']).__name__}"
-            raise GraphError(f"graph: diff and encode must return a Delta and a Record; they returned {found}.")
+            if node.name not in self._late:
+                self._visit(node, values)
+        delta = _checked(values, "diff", Delta)
         self._changed[number] = delta.changed_bytes
-        for name, kept in self._kept.items():
+        if self._workers and delta.positions is not None:
+            self._waiting[number] = self.keep(number, values)
+        else:
+            self._visit_late(values)
+        self._store(number, values)
+        return values
+
+    def _visit(self, node: Node, values: Values) -> None:
+        if node.name == "diff" and values["base"] is None and node.reads("base"):
+            values["diff"] = Whole.of(values["capture"])
+        elif any(values[source] is None and not port.nullable for port, source in node.inputs):
+            values[node.name] = None  # a branch that needs a base, or one fed by it, sits out a whole version
+        else:
+            values[node.name] = self._call(node, {port.name: values[source] for port, source in node.inputs})
+        if node.name == "encode":
+            _checked(values, "encode", Record)
+
+    def _visit_late(self, values: Values) -> None:
+        for name in self._late:
+            self._visit(self._nodes[name], values)
+
+    def _store(self, number: int, values: Values) -> None:
+        """Keep what later scopes need of these outputs."""
+        for name in self._kept.keys() & values.keys():
             value = values[name]
-            kept[number] = (
+            self._kept[name][number] = (
                 replace(value, data=self._lasting(value.data, values)) if isinstance(value, Record) else value
             )
-        return values
+
+    def _catch_up(self, number: int) -> None:
+        values: Values = {"diff": self._waiting[number], "draft": self.draft}
+        self._visit_late(values)
+        self._store(number, {name: values[name] for name in self._late})
+        del self._waiting[number]
 
     def keep(self, number: int, values: Values) -> Delta:
         """A chunk's delta in memory that outlives the chunk. A raw record already is that."""
+        if number in self._waiting:
+            return self._waiting[number]
         delta = values["diff"]
         if delta.positions is None and "encode" in self._kept and _same_bytes(values["encode"].data, delta.values):
             return replace(delta, values=self._kept["encode"][number].data.view(delta.values.dtype))
@@ -125,9 +155,9 @@ class Run:
         if isinstance(data, bytes):
             return self.spool.hold(data)
         array = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
-        borrowed = (own.content for own in (values["capture"], values["base"]) if own)
+        borrowed = (own.content for own in (values.get("capture"), values.get("base")) if own)
         shared = any(
-            np.may_share_memory(array, bits) if isinstance(bits, np.ndarray) else not isinstance(bits, Scattered)
+            np.may_share_memory(array, bits) if isinstance(bits, np.ndarray) else isinstance(bits, torch.Tensor)
             for bits in borrowed
         )
         return self.spool.keep(array) if shared else self.spool.adopt(array)
@@ -140,6 +170,8 @@ class Run:
 
     def rank(self) -> Values:
         """Run this rank's nodes; gives what the leader needs of it."""
+        if self._workers:
+            self._workers.map(self._catch_up, sorted(self._waiting, key=lambda n: -len(self._waiting[n].values)))
         values: Values = {"draft": self.draft}
         for node in self._in[Scope.RANK]:
             arguments = {}
@@ -164,6 +196,24 @@ class Run:
                     arguments[port.name] = parts if port.many else _merged(parts)
             values[node.name] = self._call(node, arguments)
         return values
+
+
+def _needing_only_deltas(nodes: Sequence[Node]) -> list[str]:
+    """Encode and the nodes after it, in order; or none, if any of them also reads the weights or the base."""
+    late: list[Node] = []
+    for node in nodes:
+        if node.name == "encode" or any(node.reads(earlier.name) for earlier in late):
+            late.append(node)
+    names = [node.name for node in late]
+    return names if all(source in (*names, "diff", "draft") for node in late for _, source in node.inputs) else []
+
+
+def _checked(values: Values, name: str, kind: type[T]) -> T:
+    if not isinstance(value := values[name], kind):
+        raise GraphError(
+            f"graph: diff and encode must return a Delta and a Record; {name} returned {type(value).__name__}."
+        )
+    return value
 
 
 def _same_bytes(data: Buffer, values: np.ndarray) -> bool:

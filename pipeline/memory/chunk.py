@@ -111,8 +111,12 @@ class Delta:
             return
         if isinstance(bits, torch.Tensor):
             values = to_torch(self.values).to(bits.device)
-            at = slice(None) if self.positions is None else to_torch(self.positions).to(bits.device).long()
-            bits[at] = values if self.op is Op.SET else bits[at] + values if self.op is Op.ADD else bits[at] ^ values
+            combine = {Op.SET: torch.Tensor.copy_, Op.ADD: torch.Tensor.add_, Op.XOR: torch.Tensor.bitwise_xor_}
+            if self.positions is None:
+                combine[self.op](bits, values)
+            else:
+                at = to_torch(self.positions).to(bits.device).long()
+                bits[at] = combine[self.op](bits[at], values)
         elif self.positions is not None:
             _scatter(bits, self.positions, self.values, int(self.op))
         elif self.op is Op.SET:

@@ -15,7 +15,7 @@ from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.geometry.tiles import COLS, ROWS, STRIDE, TENSOR, TILE, rectangles
 from refit.pipeline.memory.locate import Located
 from refit.pipeline.memory.spans import cut, place, runs
-from refit.pipeline.memory.streams import DEVICE_BYTES, synchronize  # noqa: F401
+from refit.pipeline.memory.streams import DEVICE_BYTES
 from refit.pipeline.runtime.pools import ThreadPools
 from refit.pipeline.runtime.spool import Spool
 

@@ -17,6 +17,7 @@ from refit.pipeline.errors import RefitError
 T = TypeVar("T")
 DEVICE_BYTES, LEAST_DEVICE_BYTES = 256 << 20, 32 << 10  # the default and the smallest `device_bytes`
 LANES = 4
+_LEAST_BUDGET = 4096
 
 
 def synchronize(devices: Iterable[torch.device]) -> None:
@@ -92,9 +93,9 @@ def within_memory(work: Callable[[int], T], budget_bytes: int, device: torch.dev
         try:
             return work(budget_bytes)
         except torch.OutOfMemoryError as error:
-            if budget_bytes <= LEAST_DEVICE_BYTES:
+            if budget_bytes <= _LEAST_BUDGET:
                 raise RefitError(
                     f"{device} has no memory left, not even {budget_bytes:,} bytes to stream the weights through. "
                     f"Leave some free, as with a lower gpu_memory_utilization. ({str(error).splitlines()[0]})"
                 ) from None
-        budget_bytes = max(budget_bytes // 8, LEAST_DEVICE_BYTES)
+        budget_bytes = max(budget_bytes // 8, _LEAST_BUDGET)

@@ -20,7 +20,6 @@ from refit.pipeline.history.draft import Draft, Receipt
 from refit.pipeline.history.entry import DIGESTS, Entry, Ref
 from refit.pipeline.history.manifest import SEED, Manifest, Part
 from refit.pipeline.memory.chunk import Delta, Sums
-from refit.pipeline.memory.memory import synchronize
 from refit.pipeline.patching.builder import add_up
 from refit.pipeline.publishing import refill
 from refit.pipeline.publishing.base import Base
@@ -91,7 +90,7 @@ class Chain:
             self.plan = plan = PublishLayout.survey(captured, self._context, self._history, self._nodes)
             if self._nodes.keeps_base:
                 memory = self._upload.allocate(int(plan.grid.offsets[-1]), plan.device or torch.device("cpu"))
-                self._base = Base(plan.grid, memory, plan.device is None)
+                self._base = Base(plan.grid, memory, plan.device is None, plan.scanner)
 
     def catch_up(self, shards: Sequence[Shard]) -> None:
         """Continue from whatever is newest in the log. Every rank calls this together, with the step's weights."""
@@ -208,8 +207,6 @@ class Chain:
         if self._base:
             with self._upload.rewriting(tip.entry):
                 self._base.advance(deltas, self._context.workers)
-                if self.plan.device:  # a snapshot reads the base from another stream
-                    synchronize({self.plan.device})
             self._base_valid = True
 
     def snapshot_draft(self) -> Draft | None:

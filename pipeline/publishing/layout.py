@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from refit.pipeline.contracts.context import Context
-from refit.pipeline.errors import WeightsError
+from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.geometry.grid import Grid
 from refit.pipeline.geometry.layout import Claim, Layout, combine, lay_out
 from refit.pipeline.geometry.placement import Placement
@@ -15,13 +15,19 @@ from refit.pipeline.geometry.shard import Captured, Shard
 from refit.pipeline.geometry.tiles import Box, box_of
 from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import check_limits
+from refit.pipeline.memory.bits import Bits
 from refit.pipeline.memory.chunker import Chunker, Job, flattened
+from refit.pipeline.memory.fused.scanner import Scanner
+from refit.pipeline.memory.fused.trial import wants_triton
 from refit.pipeline.publishing.gather import Gather
 from refit.pipeline.publishing.nodes import PublishNodes
 from refit.pipeline.publishing.nonfinite import NonFiniteCheck
 from refit.pipeline.publishing.replicas import ReplicaCheck, replicated_names
+from refit.pipeline.runtime.spool import Spool
 
 _GATHER_BYTES = 256 << 20
+
+Start = Callable[[Sequence[Bits] | None, Spool], Iterator[Job]]  # begins to read, given the base's chunks for a delta
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +37,7 @@ class PublishLayout:
     layout: Layout
     grid: Grid
     chunker: Chunker
+    scanner: Scanner | None  # with the Triton back end
     gather: Gather | None  # if tensors must travel to be whole
     device: torch.device | None  # of chunks and of the base; None for numpy arrays on the host
     files_rank: int  # whose config and tokenizer are published
@@ -67,13 +74,15 @@ class PublishLayout:
         if group.size > 1 and whole_tensors:
             gather = Gather(layout, held, boxes, group, min(_GATHER_BYTES, context.memory_bytes // 4))
             gather = gather if gather.needed else None
-        device: torch.device | None = _device_of(shards)
-        if not (nodes.diffs_on_device or (nodes.digests_only and device != torch.device("cpu"))):
-            device = None
+        home, device = _devices(shards, nodes)
+        chunker, scanner = Chunker(layout.schema, grid, gather.boxes if gather else boxes, device), None
+        if nodes.backend and wants_triton("diff.backend", nodes.backend, home):
+            scanner = Scanner(chunker, grid, home, device, context.device_bytes, context.workers)
         return cls(
             layout,
             grid,
-            Chunker(layout.schema, grid, gather.boxes if gather else boxes, device),
+            chunker,
+            scanner,
             gather,
             device,
             files_rank,
@@ -81,13 +90,24 @@ class PublishLayout:
             NonFiniteCheck(layout.schema),
         )
 
-    def jobs(self, captured: Captured) -> Callable[[], Iterator[Job]]:
+    def jobs(self, captured: Captured) -> Start:
         """Checks what can be checked now. With a gather, every rank must call the result, or none."""
-        if (gather := self.gather) is None:
-            return lambda: self.chunker.jobs(captured)
-        read = gather.reader(flattened(captured))
-        return lambda: self.chunker.jobs(Captured(gather(read)))
+        gather = self.gather
+        read = gather and gather.reader(flattened(captured))
+
+        def start(base: Sequence[Bits] | None, spool: Spool) -> Iterator[Job]:
+            own = Captured(gather(read)) if gather and read else captured
+            return self.scanner.jobs(own, base, spool) if self.scanner else self.chunker.jobs(own)
+
+        return start
 
 
-def _device_of(shards: Sequence[Shard]) -> torch.device:
-    return next((shard.tensor.device for shard in shards if not shard.tensor.is_cpu), torch.device("cpu"))
+def _devices(shards: Sequence[Shard], nodes: PublishNodes) -> tuple[torch.device, torch.device | None]:
+    """Where the weights are; and where the chunks and the base are, or None if they are numpy arrays."""
+    home = next((shard.tensor.device for shard in shards if not shard.tensor.is_cpu), torch.device("cpu"))
+    if nodes.backend == "numba":
+        if nodes.diffs_on_device and home.type != "cpu":
+            raise ConfigError(f"diff.backend=numba reaches only host memory, and diff.base=device is on {home}.")
+        return home, None
+    in_torch = nodes.backend == "torch" if home.type == "cpu" else nodes.digests_only
+    return home, home if nodes.diffs_on_device or in_torch else None

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from refit.pipeline.contracts.publishing import Differ, Encoder, Indexer
+from refit.pipeline.contracts.publishing import BatchedDiffer, Differ, Encoder, Indexer
 from refit.pipeline.errors import IntegrityError
 from refit.pipeline.geometry.schema import listed
 from refit.pipeline.graph.graph import Graph
@@ -22,6 +22,7 @@ class PublishNodes:
         self.takes_deltas = nodes["diff"].reads("base")
         self.keeps_base = self.stages["upload"].serves_base or any(node.reads("base") for node in nodes.values())
         self.diffs_on_device = isinstance(diff := self.stages["diff"], Differ) and diff.base == "device"
+        self.backend = diff.backend if isinstance(diff, BatchedDiffer) else None  # None: chunks are filled one by one
         self.digests_only = self.stages["encode"].name == DIGESTS
 
         # A user's other branches see each version once, and not again in its snapshot.
@@ -64,7 +65,7 @@ class RoundTrip:
     def __call__(self, chunk: Chunk, base: Chunk | None, delta: Delta, record: Record) -> None:
         if not isinstance(delta, Delta) or not isinstance(record, Record):  # the runner says so
             return
-        new, old = to_host(chunk.bits), base and to_host(base.bits)
+        new, old = chunk.host_bits, base and to_host(base.bits)
 
         def decoded() -> Delta | None:
             if not record.nbytes:

@@ -13,6 +13,7 @@ from refit.pipeline.geometry.schema import Schema, listed
 from refit.pipeline.geometry.tiles import OFFSET, TENSOR
 from refit.pipeline.memory.bits import to_host, to_torch
 from refit.pipeline.memory.chunk import Chunk, Delta
+from refit.pipeline.memory.scanned import Scanned
 from refit.pipeline.runtime.jit import kernel, prefetch
 
 log = logging.getLogger("refit")
@@ -91,7 +92,9 @@ def _old_and_new(chunk: Chunk, base: Chunk | None, delta: Delta) -> tuple[np.nda
     if base is None:
         return None, delta.values
     if delta.positions is None:
-        return to_host(base.bits), to_host(chunk.bits)
+        return to_host(base.bits), chunk.host_bits
+    if isinstance(chunk.content, Scanned) and (found := chunk.content.changes) and found.positions is delta.positions:
+        return found.old, found.new
     if isinstance(base.bits, np.ndarray):
         old = _take(base.bits, delta.positions)
     else:

@@ -85,7 +85,7 @@ class Publisher:
         step, name = self._begin(version)
         try:
             step.capture(weights)
-            step.encode(name, metadata)
+            step.encode(name, metadata, defer=True)
             self._staged = StagedVersion(self, step.draft.version)
             return self._staged
         except BaseException as error:
@@ -127,7 +127,7 @@ class Publisher:
         step, name = self._begin(version)
         try:
             step.capture(weights)
-            step.encode(name, metadata)
+            step.encode(name, metadata, defer=True)
             self._future = future
             threading.Thread(target=finish, name="refit-publish").start()
             return future

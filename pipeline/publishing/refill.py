@@ -55,6 +55,7 @@ def from_history(
         for tensor, row, col, bits in base.tiles()
     ]
     memory = session.stages["install"].memory(flat, tiles)
+    memory.device_bytes = context.device_bytes
     rank_memory = RankMemory(memory, np.ones(len(memory.tiles), np.uint64), np.zeros(len(flat), bool))
     builder = PatchBuilder(session, session.history)
     patch = builder.prepare(rank_memory, *builder.measure(rank_memory, metrics), target, None, metrics).patch

@@ -1,7 +1,7 @@
 """One step of a publisher, phase by phase. Every rank runs the same phases, in the order in which they stand here."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,8 +15,8 @@ from refit.pipeline.graph.session import Session
 from refit.pipeline.history.draft import Draft
 from refit.pipeline.history.entry import checked_metadata
 from refit.pipeline.memory.chunk import Delta
-from refit.pipeline.memory.chunker import Job, flattened, in_place, settled
-from refit.pipeline.memory.memory import synchronize
+from refit.pipeline.memory.chunker import flattened, in_place, settled
+from refit.pipeline.memory.streams import synchronize
 from refit.pipeline.publishing.chain import Chain
 from refit.pipeline.publishing.maintenance import Maintenance
 from refit.pipeline.publishing.nodes import PublishNodes
@@ -71,14 +71,20 @@ class Step:
                     chain.catch_up(flattened(captured))
                 self._awaited = True
             self._replicas = ReplicaCheck(chain.plan.layout.schema, chain.plan.replicated)
-            self._jobs: Iterator[Job] = chain.plan.jobs(self._replicas.watching(captured))()
+            self._start_jobs = chain.plan.jobs(self._replicas.watching(captured))
         self._captured = captured
 
-    def encode(self, name: str | None, metadata: Mapping[str, Any] | None) -> None:
-        """Take each chunk through diff, checksum and encode. After this the trainer may change its weights."""
+    def encode(self, name: str | None, metadata: Mapping[str, Any] | None, defer: bool = False) -> None:
+        """Take each chunk through diff, checksum and encode. After this the trainer may change its weights.
+
+        With `defer`, sparse deltas are encoded only in `commit`, so that the trainer does not wait for that.
+        """
         chain, plan, base, captured = self._chain, self._chain.plan, self._chain.base, self._captured
         self.draft = draft = chain.draft(name, checked_metadata(metadata))
         self._run = run = Run(self._nodes.of_versions, draft, self._context.spool(), self._metrics)
+        olds = base.chunks if base and draft.base is not None else None
+        with self._metrics.timing("diff" if plan.scanner else "capture"):
+            jobs = self._start_jobs(olds, run.spool)
         into_base = chain.surrender_base(draft)
         policy = "allow" if self._nodes.digests_only else captured.nonfinite
         plan.nonfinite.begin()
@@ -87,20 +93,20 @@ class Step:
             if policy != "allow":
                 plan.nonfinite.look(values["capture"], values["base"], values["diff"])
             if base and into_base:
-                base.write(chunk, values["capture"].bits)
+                base.write(chunk, values["capture"].content)
             elif base and len(values["diff"].values):
                 self._deltas.append((chunk, run.keep(chunk, values)))
 
-        read_base = base.chunks.__getitem__ if base and draft.base is not None else None
+        read_base = None if olds is None else olds.__getitem__
         eager = in_place(captured) and not plan.gather
-        run.chunks(self._jobs, self._context, self._context.workers, read_base, keep, eager)
-        if plan.device:  # copies out of the trainer's weights may still be queued on the workers' stream
+        run.chunks(jobs, self._context, self._context.workers, read_base, keep, eager, defer)
+        if plan.device and not plan.scanner:  # a stage may have left reads of the trainer's weights queued
             synchronize({plan.device})
         plan.nonfinite.judge(draft.version, draft.base is None, policy)
         self._hashes = self._replicas.hashes(flattened(captured) if plan.replicated and in_place(captured) else ())
         sends_files = self._group.rank == plan.files_rank and not self._nodes.digests_only
         self._files = dict(captured.files) if sends_files else {}
-        del self._captured, self._jobs  # they refer to the trainer's tensors
+        del self._captured, self._start_jobs  # they refer to the trainer's tensors
         self._seconds = self._stage_seconds = time.perf_counter() - self._start
 
     def commit(self) -> None:

@@ -14,7 +14,7 @@ from refit.pipeline.history.draft import Draft, Receipt
 from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.manifest import Part
 from refit.pipeline.memory.chunk import Record
-from refit.pipeline.memory.memory import synchronize
+from refit.pipeline.memory.streams import synchronize
 from refit.pipeline.runtime.child import SharedMemory
 from refit.stages.nixl.exposure import Exposure, LiveExposure, SharedExposure, installed_package
 from refit.stages.nixl.offer import Offer, has_store, positive

@@ -9,13 +9,16 @@ from itertools import chain
 import numpy as np
 import torch
 
+from refit.pipeline.geometry.dtypes import INTEGERS
 from refit.pipeline.geometry.grid import Grid
 from refit.pipeline.geometry.shard import Captured, Shard
 from refit.pipeline.geometry.tiles import ADDRESS, CHUNK, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, STRIDE
 from refit.pipeline.memory.bits import Bits, address_of, scratch, to_host
+from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.memory.chunker import Chunker, Job, Sources, flattened, in_place
 from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.formats import form_of
+from refit.pipeline.memory.fused.patches import Picked, pick, slabs
 from refit.pipeline.memory.fused.table import PUBLISHED, SPARSE, Batch, batches
 from refit.pipeline.memory.fused.window import Window
 from refit.pipeline.memory.scanned import Changes, Scanned
@@ -77,10 +80,34 @@ class Scanner:
             spans[:, ROW_STEP] = pieces[:, COLS] * bits.itemsize
             work = partial(self._scan, _Plan(spans, np.full(len(spans), form)), base, spool, [self._lanes.next()])
             scanned = within_memory(work, self._device_bytes // (2 * LANES), self._device)[chunk]
-            scanned.fetch = partial(to_host, bits)  # which also keeps them alive
+            scanned.fetch = lambda: to_host(bits.to("cpu", copy=True))  # `bits` may be a view of the weights
             return scanned
 
         return ((chunk, partial(scan, chunk, fill)) for chunk, fill in jobs)
+
+    def advance(self, base: Sequence[Bits], deltas: Sequence[tuple[int, Delta]]) -> list[tuple[int, Delta]]:
+        """Apply the sparse deltas to a base on the device, all together. Gives the deltas that are left."""
+        forms = {form_of(own, own) for own in {INTEGERS[delta.values.itemsize] for _, delta in deltas}}
+        if not all(trial.trusted(trial.installing, self._device, form) for form in forms):
+            return list(deltas)
+
+        def picked(item: tuple[int, Delta]) -> Picked:
+            bits, delta, span = base[item[0]], item[1], np.zeros((1, COL_STEP + 1), np.int64)
+            if delta.positions is None or delta.values.itemsize != bits.itemsize:
+                raise ValueError("a sparse delta's values must have its chunk's width")
+            span[0, [ROWS, COLS, STRIDE, ADDRESS, COL_STEP]] = 1, len(bits), len(bits), _address(bits), bits.itemsize
+            return pick(span, delta.positions, delta.values, delta.op)
+
+        def apply(window_bytes: int) -> None:
+            if found := slabs(parts, window_bytes):
+                window = Window(lane, max(slab.nbytes for slab in found))  # so running out precedes every write
+                for slab in found:
+                    slab.apply_at_once(window)
+
+        parts = self._workers.map(picked, [item for item in deltas if item[1].positions is not None])
+        with (lane := self._lanes.all[0]).entered():
+            within_memory(apply, self._device_bytes // 2, self._device)
+        return [item for item in deltas if item[1].positions is None]
 
     def _trusted(self, form: int) -> bool:
         return form >= 0 and trial.trusted(trial.publishing, self._device, form)

@@ -1,0 +1,69 @@
+"""Counting what one step would cost on a GPU, at sizes for which the interpreter is too slow."""
+
+import numpy as np
+import torch
+
+import refit
+from refit.pipeline.memory.bits import at_address
+from refit.pipeline.memory.digest import FOLD, LANE_KEYS, digest_spans, mix
+from refit.pipeline.memory.fused import formats as f
+from tests.pipeline.memory.simulated import table_rows
+from tests.weights import assert_same_bits, cloned
+
+
+def step_costs(device, weights, folder, *overrides, publishing=()):
+    """The costs of publishing 1% changed, and of installing it, once both sides are warm."""
+    target, shared = cloned(weights), (f"uri={folder}", "workers=0", "snapshot.mode=never", *overrides)
+    with (
+        refit.publisher(*shared, "diff.backend=triton", *publishing) as sender,
+        refit.subscriber(target, *shared, "install.backend=triton") as receiver,
+    ):
+        sender.publish(weights)
+        receiver.sync()
+        for number, tensor in enumerate(weights.values()):
+            tensor.view(torch.int16).view(-1)[number % 100 :: 100] += 1
+        with device.counting() as trainer:
+            sender.publish(weights)
+        with device.counting() as generator:
+            receiver.sync()
+    assert_same_bits(target, weights)
+    return trainer, generator
+
+
+def in_numpy(name, programs, table, owners, *arguments, **constants):
+    """Does a launch's work a span at a time, for contiguous 16-bit elements. Only the counts depend on it."""
+    for span, row in zip(*table_rows(programs, table, owners), strict=True):
+        (_walk if name == "walk" else _patch)(int(span), row.tolist(), *arguments, **constants)
+
+
+def _walk(span, row, sums, keys, flat, marks, cursor, records, room, nan, MODE, **_):
+    count, columns = row[f.COUNT], row[f.COLUMNS]
+    live, beside = at_address(row[f.LIVE], count, 2), at_address(flat + row[f.FLAT] or row[f.LIVE], count, 2)
+    place = [0, row[f.TOP], count // columns, row[f.LEFT], columns, 0, 0, 0, 0, row[f.LIVE], row[f.DOWN], 2]
+    at_address(sums + 8 * span, 1, 8)[:] += digest_spans(np.array([place]), 2)
+    if MODE == f.READ:
+        beside[:] = live
+    elif MODE == f.COMPARE:
+        at, used = np.flatnonzero(live != beside), at_address(cursor, 1, 8)
+        counts = np.bincount(at // f.BLOCK, minlength=-(-count // f.BLOCK))
+        own = np.column_stack([int(used[0]) + 3 * (np.cumsum(counts) - counts), counts])
+        assert used[0] + 3 * len(at) <= room
+        at_address(marks + 8 * row[f.FIRST], own.size, 4)[:] = own.ravel()
+        found = np.column_stack([at % f.BLOCK, live[at], beside[at]])
+        at_address(records + 2 * int(used[0]), found.size, 2)[:] = found.ravel()
+        used += found.size
+
+
+def _patch(span, row, sums, faults, keys, flat, to_old, mode, **_):
+    at = at_address(flat + row[f.INDICES], row[f.COUNT], 4).astype(np.int64)
+    live = at_address(row[f.LIVE], int(at[-1]) + 1, 2)
+    new, old = (at_address(flat + row[f.FLAT] + shift, len(at), 2) for shift in (0, to_old))
+    if mode == f.RESOLVE:
+        old[:] = live[at]
+        new += old
+        rows, lanes = (own.astype(np.uint64) for own in np.divmod(at, row[f.COLUMNS]))
+        rows, lanes = rows + np.uint64(row[f.TOP]), lanes + np.uint64(row[f.LEFT])
+        terms = (new.astype(np.uint64) - old) * LANE_KEYS[lanes % FOLD] * (mix(mix(rows) + lanes // FOLD) | 1)
+        at_address(sums + 8 * span, 1, 8)[:] += terms.sum(keepdims=True)
+    elif mode == f.EXCHANGE:
+        live[at] = new

@@ -1,0 +1,221 @@
+"""The Triton back end under the interpreter. tests/peers/devices has more seeds, full sizes and the compiler."""
+
+import threading
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import refit
+from refit.pipeline.memory import streams
+from refit.pipeline.memory.fused import trial, walks, window
+from refit.pipeline.memory.fused.memory import TritonMemory
+from refit.stages.encode import PlanesEncode
+from tests.pipeline.memory.comparison import assert_same_as_numba
+from tests.pipeline.memory.counting import in_numpy, step_costs
+from tests.pipeline.memory.simulated import SimulatedDevice
+from tests.weights import assert_same_bits, cloned, step
+
+TRITON = ("diff.backend=triton", "install.backend=triton")
+
+
+def weights_of(count, *shape):
+    generator = torch.Generator().manual_seed(0)
+    return {f"w{n}": torch.randn(shape, generator=generator).bfloat16() for n in range(count)}
+
+
+@contextmanager
+def both(folder, weights, *overrides):
+    """A publisher and a subscriber at v1, and the subscriber's tensors."""
+    target, given = cloned(weights), (f"uri={folder}", "snapshot.mode=never", *overrides)
+    with refit.publisher(*given) as sender, refit.subscriber(target, *given) as receiver:
+        sender.publish(weights)
+        receiver.sync()
+        yield sender, receiver, target
+
+
+@pytest.mark.parametrize(("backend", "seed"), [("triton", 0), ("triton", 1), ("torch", 2), ("torch", 3)])
+def test_a_random_run_gives_the_bits_digests_and_records_of_numba(device, untried, tmp_path, backend, seed):
+    assert_same_as_numba(seed, tmp_path, backend, tensors=3)
+
+
+@pytest.mark.parametrize("base", ["host", "device"])
+def test_a_step_costs_the_same_few_calls_however_many_tensors_hold_its_bytes(
+    interpreted, untried, monkeypatch, tmp_path, base
+):
+    device, found = SimulatedDevice(monkeypatch, in_numpy), []
+    for count in (4, 256):
+        weights = weights_of(count, 4096 // count, 512)
+        trainer, generator = step_costs(device, weights, tmp_path / str(count), publishing=[f"diff.base={base}"])
+        found.append([(side.launches, side.torch_calls, side.waits) for side in (trainer, generator)])
+        total = 4 << 20
+        assert trainer.sent_bytes < (1.02 if base == "host" else 0.05) * total
+        assert trainer.fetched_bytes < 0.06 * total
+        assert generator.sent_bytes < 0.05 * total and generator.fetched_bytes < 0.002 * total
+    assert found[0] == found[1]
+    assert sum(launches + calls for launches, calls, _ in found[0]) <= 200
+    assert sum(waits for _, _, waits in found[0]) <= 10
+
+
+def test_a_generator_waits_for_the_whole_device_only_in_the_pause(device, untried, tmp_path):
+    with both(tmp_path, weights := weights_of(1, 8, 512), *TRITON) as (sender, receiver, _):
+        sender.publish(step(weights))
+        with device.counting() as serving:
+            update = receiver.stage()
+        with device.counting() as paused:
+            update.install()
+    assert serving.launches and not serving.device_wide_waits
+    assert paused.device_wide_waits and paused.sent_bytes <= 16
+
+
+@pytest.mark.parametrize("base", ["host", "device"])
+@pytest.mark.parametrize(("budget", "free"), [(1 << 16, None), (1 << 28, 40_000)])
+def test_a_version_keeps_within_device_bytes_or_what_is_free(
+    interpreted, untried, monkeypatch, tmp_path, base, budget, free
+):
+    device = SimulatedDevice(monkeypatch, in_numpy)
+    device.free_bytes = free or device.free_bytes
+    weights = weights_of(2, 256, 512)
+    with both(tmp_path, weights, *TRITON, f"device_bytes={budget}", f"diff.base={base}") as (sender, receiver, target):
+        for tensor in weights.values():
+            tensor.view(torch.int16).view(-1)[::9] += 1  # as staged changes, over 200,000 bytes
+        with device.counting() as costs:
+            sender.publish(weights)
+            receiver.sync()
+        assert_same_bits(target, weights)
+    assert 0 < costs.peak_bytes <= (free or budget)
+    assert device.held_bytes == 0
+
+
+def test_with_no_device_memory_at_all_nothing_is_written_and_a_later_sync_succeeds(device, untried, tmp_path):
+    with both(tmp_path, weights := weights_of(1, 8, 512), *TRITON) as (sender, receiver, target):
+        before = cloned(target)
+        sender.publish(step(weights))
+        device.free_bytes = 0
+        with pytest.raises(refit.RefitError, match="has no memory left"):
+            receiver.sync()
+        assert_same_bits(target, before)
+        device.free_bytes = 1 << 20
+        receiver.sync()
+        assert_same_bits(target, weights)
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("budget", [1 << 15, 1 << 28])
+def test_an_element_that_moved_after_staging_refuses_the_install(device, untried, tmp_path, backend, budget):
+    overrides = (f"install.backend={backend}", f"device_bytes={budget}")
+    with both(tmp_path, weights := weights_of(1, 80, 512), *overrides) as (sender, receiver, target):
+        weights["w0"].view(torch.int16)[:, ::10] += 1
+        sender.publish(weights)
+        update = receiver.stage()
+        target["w0"].view(torch.int16)[70, 10] += 5
+        before = cloned(target)
+        with pytest.raises(refit.ConflictError, match="changed between stage and install"):
+            update.install()
+        assert_same_bits(target, before)
+
+
+def test_kernels_that_pass_their_trial_are_used(device, monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(trial, "_passed", passed := set())
+    with both(tmp_path, weights := weights_of(1, 8, 64), *TRITON) as (sender, receiver, _), device.counting() as costs:
+        sender.publish(step(weights))
+        receiver.sync()
+    assert len(passed) == 2 and costs.launches == 5 and not caplog.records
+
+
+@pytest.mark.parametrize("fault", ["wrong", "raises"])
+def test_kernels_that_fail_their_trial_give_way_to_torch_with_one_warning(
+    interpreted, monkeypatch, tmp_path, caplog, fault
+):
+    def broken(*_):
+        raise RuntimeError("PTX JIT compilation failed")
+
+    real = walks.digest
+    monkeypatch.setattr(walks, "digest", broken if fault == "raises" else lambda *given: real(*given) + 1)
+    monkeypatch.setattr(trial, "_passed", set())
+    monkeypatch.setattr(trial, "_failed", set())
+    monkeypatch.setattr(TritonMemory, "__init__", None)
+    with both(tmp_path, weights := weights_of(2, 8, 64), *TRITON, "diff.base=device") as (sender, receiver, target):
+        sender.publish(step(weights))
+        receiver.sync()
+    assert_same_bits(target, weights)
+    (warning,) = caplog.messages
+    assert "torch back end is used" in warning and ("PTX JIT" if fault == "raises" else "digests") in warning
+
+
+def test_a_back_end_that_cannot_run_is_refused_by_name(monkeypatch, tmp_path):
+    weights = weights_of(1, 8, 8)
+    with pytest.raises(refit.ConfigError, match="backend is 'cuda'"):
+        refit.publisher(f"uri={tmp_path}", "diff.backend=cuda")
+    with pytest.raises(refit.ConfigError, match="device_bytes is 100"):
+        refit.publisher(f"uri={tmp_path}", "device_bytes=100")
+    monkeypatch.setattr(window.kernels(), "INTERPRETED", False)
+    with refit.publisher(f"uri={tmp_path}", *TRITON) as sender, pytest.raises(refit.ConfigError, match="INTERPRET"):
+        sender.publish(weights)
+    monkeypatch.setattr(trial, "kernels", lambda: __import__("no_triton_here"))
+    with refit.publisher(f"uri={tmp_path}", *TRITON) as sender, pytest.raises(refit.ConfigError, match="did not load"):
+        sender.publish(weights)
+
+
+@pytest.mark.parametrize("base", ["host", "device"])
+def test_a_branch_still_gets_each_chunks_bits_where_the_base_is(device, untried, tmp_path, base):
+    seen = []
+
+    def look(chunk: refit.Chunk) -> None:
+        seen.append((isinstance(chunk.bits, torch.Tensor), bytes(memoryview(chunk.host_bits))))
+
+    weights = weights_of(1, 8, 512)
+    graph = refit.graph(*TRITON, f"diff.base={base}").add("look", look)
+    with refit.publisher(f"uri={tmp_path}", graph=graph) as sender:
+        for share in (0, 0.01, 1):
+            sender.publish(step(weights, share))
+            assert seen.pop() == (base == "device", weights["w0"].view(torch.int16).numpy().tobytes())
+
+
+@pytest.mark.parametrize("backend", ["numba", "triton"])
+def test_the_trainer_is_free_before_its_changes_are_encoded(device, untried, monkeypatch, tmp_path, backend):
+    with both(tmp_path, weights := weights_of(2, 8, 512), f"diff.backend={backend}") as (sender, receiver, target):
+        release, encode = threading.Event(), PlanesEncode.__call__
+        monkeypatch.setattr(PlanesEncode, "__call__", lambda *a, **k: release.wait(20) and encode(*a, **k))
+        expected = cloned(step(weights))
+        future = sender.publish_async(weights)
+        assert not future.done()
+        for tensor in weights.values():
+            tensor.zero_()
+        release.set()
+        future.result(20)
+        receiver.sync()
+    assert_same_bits(target, expected)
+
+
+def test_a_thread_selects_the_weights_device_before_it_touches_a_stream(monkeypatch):
+    """Leaving a stream selects the device that the thread had, which for a new thread would open GPU 0."""
+    touched, selected, gpu = [], [0], torch.device("cuda", 3)
+
+    @contextmanager
+    def device_guard(device):
+        selected.append(device.index)
+        yield
+        selected.pop()
+
+    @contextmanager
+    def stream_guard(stream):
+        yield
+        touched.append(selected[-1])
+
+    class Stream:
+        def __init__(self, device):
+            touched.extend([device.index, selected[-1]])
+
+        wait_stream = synchronize = lambda *_: None
+
+    stand_ins = {"device": device_guard, "stream": stream_guard, "Stream": Stream, "current_stream": Stream}
+    for name, own in (stand_ins | {"synchronize": lambda device: touched.append(device.index)}).items():
+        monkeypatch.setattr(torch.cuda, name, own)
+    monkeypatch.setattr(torch.accelerator, "synchronize", None)
+    monkeypatch.setattr(streams, "_stream", streams._stream.__wrapped__)
+    with (lane := streams.Lane(gpu, 0)).entered():
+        lane.wait()
+    streams.finish_current(gpu)
+    streams.synchronize([gpu])
+    assert set(touched) == {3}
