@@ -11,14 +11,12 @@ holds if there is one, and then exits 1.
 import json
 from dataclasses import asdict
 
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from refit.pipeline.cli.histories import chosen, followed
-from refit.pipeline.cli.servers import rank_overrides, servers_in
+from refit.pipeline.cli.servers import names_a_server, rank_overrides, servers_in
 from refit.pipeline.cli.terminal import count, plain
 from refit.pipeline.config.build import open_history, open_subscriber
-from refit.pipeline.config.overrides import key_of
 from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.report import CheckReport
@@ -27,7 +25,7 @@ from refit.stages.weights.checkpoints import open_checkpoint
 
 
 def run(config: DictConfig) -> None:
-    names_server = any(key_of(typed).startswith("engine") for typed in HydraConfig.get().overrides.task)
+    names_server = names_a_server()
     if bool(config.checkpoint) == names_server:
         raise ConfigError(
             "check: give either checkpoint=DIR (or a file, or a hub id), or engine=vllm|sglang engine.url=URL."

@@ -17,6 +17,11 @@ _READING = (
 )
 
 
+def names_a_server() -> bool:
+    """Whether the user asked for one, in a command that also works without."""
+    return any(key_of(typed).startswith("engine") for typed in HydraConfig.get().overrides.task)
+
+
 def servers_in(config: DictConfig) -> list[Server]:
     """A server for each address in `engine.url`, which may be a list, or several with commas between them."""
     urls = config.engine.url

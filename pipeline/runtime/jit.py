@@ -61,6 +61,14 @@ def kernel(function: Callable[..., Any]) -> Any:
     return compiled
 
 
+def cache_folder() -> str | None:
+    """Where compiled kernels are kept, or None if no folder for them can be written."""
+    try:
+        return str(FunctionCache(cache_folder).cache_path)
+    except (RuntimeError, OSError):
+        return None
+
+
 def inlined(function: Callable[..., Any]) -> Any:
     """A piece of a kernel."""
     return numba.njit(function, forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
