@@ -31,7 +31,7 @@ class ServerFollower:
         self.lag = 0  # how many versions lie between the one served and the one wanted
         self._problem: str | None = None  # why the last attempt failed
         self._behind_since: float | None = None
-        self._met = False
+        self._met = self._caught_up = False
 
     @property
     def stale_s(self) -> float:
@@ -75,6 +75,7 @@ class ServerFollower:
         """Bring the server to the wanted version, if it is awake and not there."""
         serving = self.updater.serving()
         self._met = True
+        self._caught_up &= serving.version is not None
         if serving.version is None or serving.unready:
             self.updater.settle()
         entry = self._read()
@@ -90,6 +91,7 @@ class ServerFollower:
                 self._problem = f"{entry.version} is not installed: {error}"
                 raise
         self.reached, self._problem, self._behind_since, self.lag = entry, None, None, 0
+        self._caught_up = True
         return report
 
     def unready(self) -> str | None:
@@ -99,7 +101,7 @@ class ServerFollower:
             serving = self.updater.serving(PROBE_S)
         except RefitError as error:
             return str(error)
-        if serving.unready or serving.version is None:
+        if serving.unready or serving.version is None or not self._caught_up:
             lost = "has restarted or slept, and " if self.reached else ""
             return serving.unready or problem or f"The engine {lost}has not caught up yet."
         return problem if self.max_stale_s is not None and self.stale_s >= self.max_stale_s else None
