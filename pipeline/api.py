@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from refit.pipeline.config import operations
 from refit.pipeline.config.build import build_graph, open_publisher, open_store, open_subscriber
 from refit.pipeline.config.compose import compose, instantiate
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.graph.graph import Graph
+from refit.pipeline.history.entry import Entry
 from refit.pipeline.publishing.publisher import Publisher
 from refit.pipeline.subscribing.subscriber import Subscriber
 
@@ -38,3 +40,16 @@ def tensors(*overrides: str) -> Any:
     """Single tensors by key, in the store that `uri` names: put, get, remove, save and load."""
     config = compose(overrides)
     return instantiate(config.tensors, _partial_=True)(open_store(config))
+
+
+def rollback(*overrides: str, version: str | None = None, release: bool = False) -> Entry | None:
+    """Hold all who follow the newest version at `version`, while the trainer may go on; or with `release` let them go.
+
+    Gives the entry that is, or was, held. Call it from one process.
+    """
+    return operations.rollback(compose(overrides), version, release)
+
+
+def pin(*overrides: str, version: str, remove: bool = False) -> Entry:
+    """Keep `version`, and so all later ones, from clean-up; or with `remove` stop keeping it."""
+    return operations.pin(compose(overrides), version, remove)

@@ -1,7 +1,9 @@
 # The public names. Type checkers read this file, and so does `__init__.py`, to import each name on first use.
 
 from refit.pipeline.api import graph as graph
+from refit.pipeline.api import pin as pin
 from refit.pipeline.api import publisher as publisher
+from refit.pipeline.api import rollback as rollback
 from refit.pipeline.api import subscriber as subscriber
 from refit.pipeline.api import tensors as tensors
 from refit.pipeline.contracts.announcer import Announcer as Announcer

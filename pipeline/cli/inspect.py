@@ -21,6 +21,7 @@ from refit.pipeline.errors import ConfigError
 from refit.pipeline.graph.session import Session
 from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
+from refit.pipeline.history.marks import Marked
 
 
 def run(config: DictConfig) -> None:
@@ -38,16 +39,28 @@ def run(config: DictConfig) -> None:
 def _by_version(history: History, newest: Entry, config: DictConfig) -> None:
     entries = list(history.entries(newest))[::-1]
     snapshots = {number: history.snapshot(number).wire_bytes for number in history.snapshots()}
+    marked = history.marks.read()
     shown = entries[-config.top :] if config.top else entries
     if config.json:
         fields = ("number", "version", "parent", "total_bytes", "changed_bytes", "wire_bytes", "time_s", "fingerprint")
         rows = [
-            {key: getattr(own, key) for key in fields} | {"snapshot_bytes": snapshots.get(own.number)} for own in shown
+            {key: getattr(entry, key) for key in (*fields, "metadata")}
+            | {
+                "snapshot_bytes": snapshots.get(entry.number),
+                "held": entry == marked.hold,
+                "pinned": entry in marked.pins,
+            }
+            for entry in shown
         ]
         print(json.dumps(rows, indent=2))
         return
     headers = ["version", "kind", "published (UTC)", "changed", "stored", "of model", "snapshot"]
-    print(table(headers, [_row(entry, snapshots.get(entry.number)) for entry in shown], left=3))
+    lines = table(headers, [_row(entry, snapshots.get(entry.number)) for entry in shown], left=3).split("\n")
+    notes = [_notes(entry, marked) for entry in shown]
+    for line, note in zip(lines, ["notes" * any(notes), *notes], strict=True):
+        print(f"{line.ljust(len(lines[0]))}  {plain(note)}".rstrip())
+    if marked.hold:
+        print(plain(f"A rollback holds followers at {marked.hold.version}."))
     stored = sum(entry.wire_bytes for entry in entries) + sum(snapshots.values())
     if not newest.fingerprint:
         print(f"{count(len(entries), 'version')} written by another tool, stored in {size(stored)}.")
@@ -71,6 +84,13 @@ def _row(entry: Entry, snapshot_bytes: int | None) -> list[str]:
         share(entry.wire_bytes, entry.total_bytes),
         "" if snapshot_bytes is None else size(snapshot_bytes),
     ]
+
+
+def _notes(entry: Entry, marked: Marked) -> str:
+    marks = ["held"] * (entry == marked.hold) + ["pinned"] * (entry in marked.pins)
+    return " ".join(
+        [*marks, *(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in entry.metadata.items())]
+    )
 
 
 def _kind(entry: Entry) -> str:
@@ -99,3 +119,5 @@ def _by_tensor(session: Session, history: History, entry: Entry, config: DictCon
         print(table(["tensor", "type", "size", "changed", "stored", "of version"], rows, left=2))
     summary = f"{len(changed):,} of {count(len(costs), 'tensor')} changed, stored in {size(stored)}"
     print(plain(f"{entry.version} ({_kind(entry)}): {summary}."))
+    if notes := _notes(entry, history.marks.read()):
+        print(plain(notes))

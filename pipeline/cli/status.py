@@ -8,18 +8,16 @@ newest; "stale" means that a generator's heartbeats have stopped.
 
 import json
 import logging
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
 from omegaconf import DictConfig
 
 from refit.pipeline.cli.terminal import plain, table
-from refit.pipeline.config.build import open_store
+from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import instantiate
 from refit.pipeline.errors import ConfigError, StoreError
-from refit.pipeline.runtime.pools import ThreadPools
-from refit.pipeline.store import Store
 from refit.stages.control import Control, Status
 
 
@@ -34,6 +32,10 @@ def run(config: DictConfig) -> None:
         f"{plain(report['run'])}: "
         + (f"the newest version is {plain(report['newest'])}" if report["newest"] else "no version yet")
     )
+    if report["held"]:
+        print(plain(f"A rollback holds followers at {report['held']}. `refit rollback release=true` lets them go."))
+    if report["pinned"]:
+        print(plain(f"Pinned: {', '.join(report['pinned'])}."))
     if report["generators"]:
         print(
             table(
@@ -50,16 +52,19 @@ def run(config: DictConfig) -> None:
 
 def _report(config: DictConfig) -> dict[str, Any]:
     with ExitStack() as stack:
-        store = None if config.uri is None else stack.enter_context(closing(open_store(config)))
-        run = str(config.run) if config.run is not None else store.uri if store else "default"
+        session = None if config.uri is None else stack.enter_context(open_history(config))
+        run = session.context.run if session else "default" if config.run is None else str(config.run)
         status = Status(None, None, ())
         if config.control.address is not None:
             control: Control = stack.enter_context(instantiate(config.control))
             status = control.status(run)
-        newest, number = status.newest, status.number
-        if store and store.can_commit:  # the store is the truth, and an announcement can be lost
+        newest, number, held, pins = status.newest, status.number, None, list[str]()
+        if session:  # the store is the truth, and an announcement can be lost
             try:
-                newest, number = _newest(store, config.timeout_s) or (newest, number)
+                history = session.stages["transfer"].history(session.history)
+                entry, held = history.heads()
+                newest, number = (entry.version, entry.number) if entry else (newest, number)
+                pins = [pinned.version for pinned in history.marks.read().pins]
             except StoreError as error:
                 if config.control.address is None:
                     raise
@@ -68,19 +73,8 @@ def _report(config: DictConfig) -> dict[str, Any]:
         asdict(each) | {"lag": None if each.number is None or number is None else max(0, number - each.number)}
         for each in status.generators
     ]
-    return {"run": run, "newest": newest, "number": number, "generators": generators}
-
-
-def _newest(store: Store, timeout_s: float) -> tuple[str, int] | None:
-    from refit.pipeline.history.log import Log  # these load torch
-    from refit.stages.foreign.listing import Listing
-
-    if entry := Log(store).newest():
-        return entry.version, entry.number
-    listing = Listing(store, ThreadPools(0, timeout_s))
-    listing.refresh()
-    foreign = listing.newest()
-    return (foreign.name, foreign.number) if foreign else None
+    marks = {"held": held and held.version, "pinned": pins}
+    return {"run": run, "newest": newest, "number": number, **marks, "generators": generators}
 
 
 def _row(generator: dict[str, Any]) -> list[object]:

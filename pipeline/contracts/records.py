@@ -11,6 +11,7 @@ import numpy as np
 from refit.pipeline.contracts.feed import Feed, Request
 from refit.pipeline.errors import FormatError, IntegrityError
 from refit.pipeline.geometry.plan import Window
+from refit.pipeline.history.entry import DIGESTS, no_weights
 from refit.pipeline.history.manifest import Version
 from refit.pipeline.history.route import blaming, source_of
 from refit.pipeline.memory.chunk import Delta, Op
@@ -35,6 +36,8 @@ class RecordFeed(Feed):
         self, request: Request, version: Version, range_bytes: int, read: Callable[[str, int, np.ndarray], None]
     ) -> None:
         context, manifest = request.context, version.manifest
+        if manifest.encoding == DIGESTS:
+            raise no_weights(manifest.version, request.history.uri)
         if manifest.encoding not in context.decoders or manifest.checksum not in context.checksums:
             kind, name = (
                 ("encode", manifest.encoding)

@@ -1,10 +1,13 @@
 """Reading a history: entries, the manifests and layouts behind them, and snapshots."""
 
+import math
+import operator
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from refit.pipeline.errors import IntegrityError, MissingError
 from refit.pipeline.geometry.layout import Layout
@@ -20,12 +23,29 @@ from refit.pipeline.history.manifest import (
     unpack,
     unpack_layout,
 )
+from refit.pipeline.history.marks import Marked, Marks
 from refit.pipeline.memory.digest import fingerprint
 from refit.pipeline.runtime.pools import IO_THREADS, ThreadPools
 from refit.pipeline.store import SharedReads, Store, check_key, checked_read
 
 _LAYOUTS = 4  # that stay parsed
+IDLE_MARKS_S = 2  # a loop that waits asks this often whether there is a rollback
 _TRUSTED_S = 60  # for so long, a relay's word that nothing is new stands in for a look at the log
+
+
+class Heads(NamedTuple):
+    newest: Entry | None
+    held: Entry | None  # where a rollback holds those who follow the newest version
+
+    @classmethod
+    def of(cls, newest: Entry | None, marked: Marked) -> "Heads":
+        """A hold beyond the newest entry belongs to a history that has since been replaced."""
+        return cls(newest, marked.hold if marked.hold and newest and marked.hold.number <= newest.number else None)
+
+    @property
+    def current(self) -> Entry | None:
+        """The entry that followers are to serve."""
+        return self.held or self.newest
 
 
 class Briefing(NamedTuple):
@@ -42,7 +62,7 @@ class History:
 
     def __init__(self, catalog: Store, workers: ThreadPools) -> None:
         self.catalog, self.workers, self.log = catalog, workers, Log(catalog, workers)
-        self.uri = catalog.uri
+        self.uri, self.marks = catalog.uri, Marks(self.log)
         self._layouts: dict[str, Layout] = {}
         self._ahead: tuple[Ref, bytes] | None = None  # the newest entry's manifest, until it is asked for
         self._stamp: str | None = None  # what a relay said before the last poll of the store
@@ -54,13 +74,26 @@ class History:
 
     def poll(self) -> Entry | None:
         """`newest` for a loop that waits: it costs less while nothing is new, and may be a moment late."""
+        return self.poll_heads().newest
+
+    def heads(self) -> Heads:
+        """The newest entry and any rollback, in the time of one look at the log."""
+        return self._heads(self.newest, 0)
+
+    def poll_heads(self) -> Heads:
+        """`heads` for a loop that waits."""
         stamp = self.catalog.stamp() if isinstance(self.catalog, SharedReads) else None
         head, now = self.log.head, time.monotonic()
         if head and stamp and stamp == self._stamp and now - self._polled_at < _TRUSTED_S:
-            return head
-        newest = self.log.newest(self._fetch_manifest, idle=stamp is None) if head else self.newest()
+            return Heads.of(head, self.marks.read(math.inf))
+        look = partial(self.log.newest, self._fetch_manifest, idle=stamp is None) if head else self.newest
+        heads = self._heads(look, 0 if stamp else IDLE_MARKS_S)
         self._stamp, self._polled_at = stamp, now
-        return newest
+        return heads
+
+    def _heads(self, newest: Callable[[], Entry | None], max_age_s: float) -> Heads:
+        looks: list[Callable[[], Any]] = [newest, partial(self.marks.read, max_age_s)]
+        return Heads.of(*self.workers.map_io(operator.call, looks))
 
     def _fetch_manifest(self, entry: Entry) -> None:
         with suppress(MissingError, IntegrityError):  # whoever needs it will find out

@@ -5,6 +5,7 @@ at once one wins that number, and the other is made again on top of it.
 """
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -42,14 +43,18 @@ class Marks:
     def __init__(self, log: Log) -> None:
         self._log, self._store, self._lock = log, log.store, threading.RLock()
         self._known = 0, Marked(), 0.0  # the newest record's number and content, and when the folder was last listed
+        self._asked_at = -math.inf
 
-    def read(self) -> Marked:
-        """The present state. While it does not change this costs one request, for the next record."""
+    def read(self, max_age_s: float = 0) -> Marked:
+        """The state, as it was at most `max_age_s` ago. While it does not change, asking costs one request."""
         with self._lock:
-            number, _, listed_at = self._known
-            if (number and time.monotonic() - listed_at > _RELIST_S) or self._exists(number + 1):
+            (number, marked, listed_at), now = self._known, time.monotonic()
+            if now - self._asked_at < max_age_s:
+                return marked
+            if (number and now - listed_at > _RELIST_S) or self._exists(number + 1):
                 number = max(self._log.numbers(MARKS), default=0)
-                self._known = number, self._record(number) if number else Marked(), time.monotonic()
+                self._known = number, self._record(number) if number else Marked(), now
+            self._asked_at = now
             return self._known[1]
 
     def change(self, edit: Callable[[Marked], Marked]) -> Marked:

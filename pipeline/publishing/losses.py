@@ -26,7 +26,7 @@ class LossFinder:
         self._session, self._history = session, history
         self._lost: int | None = None  # the latest entry that was found unreadable
         self._snapshot: int | None = None  # the entry of the last snapshot, which may replace a whole version
-        self._turn = 0
+        self._older = 0  # goes down the chain, one entry at each look, and then begins again
         self._complaints: set[int] = set()  # the entries that have been read back for a generator that still fails
 
     def breaks(self, tip: Tip) -> bool:
@@ -41,9 +41,9 @@ class LossFinder:
         """Check the three newest versions, one older one in turn, and any that generators fail on."""
         if tip.entry is None or self.breaks(tip):
             return
-        newest, self._turn = tip.entry.number, self._turn + 1
-        budgets = {newest - 2 - self._turn % max(tip.hops - 1, 1): 0, newest - 2: 0, newest: 0}
-        budgets[newest - 1] = _SAMPLE_BYTES
+        newest = tip.entry.number
+        self._older = self._older - 1 if tip.start < self._older <= newest else newest - 3
+        budgets = {self._older: 0, newest - 2: 0, newest - 1: _SAMPLE_BYTES, newest: 0}  # bytes to read back from each
         budgets |= dict.fromkeys(self._complained_of(tip), _COMPLAINT_BYTES)
         for number in sorted((number for number in budgets if number >= tip.start), reverse=True):
             try:

@@ -163,8 +163,9 @@ class Maintenance:
             announcer.release(cleaned.floor)
         except Exception as error:
             raise RefitError(f"Clean-up failed, and will be tried again after a later version: {error}") from error
-        self._exporter.done("cleanup", seconds := time.perf_counter() - start, cleaned.nbytes)
-        log.info("Cleaned up %d versions: %s bytes in %.3f s", cleaned.versions, f"{cleaned.nbytes:,}", seconds)
+        if cleaned.objects:
+            self._exporter.done("cleanup", seconds := time.perf_counter() - start, cleaned.nbytes)
+            log.info("Cleaned up %d version(s): %s bytes in %.3f s", cleaned.versions, f"{cleaned.nbytes:,}", seconds)
 
     def _start(self, activity: str | None, task: Callable[[], None]) -> Future[None]:
         """The failure of an `activity` is counted and logged as a warning; that of a mere search is not."""

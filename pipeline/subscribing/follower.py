@@ -15,6 +15,7 @@ from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, Int
 from refit.pipeline.graph.session import Session
 from refit.pipeline.history import keys
 from refit.pipeline.history.entry import Entry
+from refit.pipeline.history.history import IDLE_MARKS_S
 from refit.pipeline.runtime.report import InstallReport
 from refit.pipeline.subscribing.live_weights import LiveWeights
 from refit.pipeline.subscribing.turns import Turns, Update
@@ -77,9 +78,11 @@ class Follower:
         self._session.check_open()
         self._release()  # an interrupt may have ended the last call before it could
         deadline, report, bounded = time.monotonic() + self._timeout_s, None, self._max_lag is not None
-        newest = self._visits.leader("follow", self._history.newest, patience=2) if bounded else None
+        newest, held = self._visits.leader("follow", self._history.heads, patience=2) if bounded else (None, None)
 
         def behind() -> bool:
+            if held and (still := self._history.heads().held):  # a rollback allows no lag
+                return not self._live.serves(still)
             return newest is not None and not self._within_lag(newest, installed=report is not None)
 
         while True:
@@ -206,12 +209,17 @@ class Follower:
             if any(closing) or self._closing:
                 return _Order.STOP
         if not free:
+            held = self._history.marks.read(IDLE_MARKS_S).hold
+            with self._lock:
+                if held and self._update and self._update.entry != held:  # stage that in its place
+                    self._wanted, self._replaced = False, 0
             return _Order.REST
-        newest = self._history.poll()
+        heads = self._history.poll_heads()
+        newest, current = heads.newest, heads.current
         with self._lock:
             if self._parked():
                 return _Order.REST
-            if newest and (newest != self._update.entry if self._update else not self._live.serves(newest)):
+            if current and (current != self._update.entry if self._update else not self._live.serves(current)):
                 self._staging, self._replaced = True, self._replaced + (self._update is not None)
                 return _Order.STAGE
             self._error = None

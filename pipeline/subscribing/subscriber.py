@@ -12,7 +12,8 @@ from refit.pipeline.errors import ConflictError, DeadlineError, MissingError, Re
 from refit.pipeline.graph.graph import Scope
 from refit.pipeline.graph.session import Session
 from refit.pipeline.history import keys
-from refit.pipeline.history.entry import Entry
+from refit.pipeline.history.entry import DIGESTS, Entry, no_weights
+from refit.pipeline.history.history import Heads
 from refit.pipeline.history.manifest import Version
 from refit.pipeline.history.names import NameSearch
 from refit.pipeline.patching.builder import PatchBuilder, Prepared
@@ -84,7 +85,7 @@ class Subscriber:
         seconds = self._context.deadline_s(timeout_s)
 
         def news() -> bool:
-            return any(newest and not self._live.serves(newest) for newest in self._polling(seconds))
+            return any(heads.current and not self._live.serves(heads.current) for heads in self._polling(seconds))
 
         if self._group.size == 1:  # one rank has no order of calls to keep
             return news()
@@ -120,7 +121,7 @@ class Subscriber:
         """While the engine serves: see what the weights are, fetch what they lack, and prove the patch."""
         start, metrics, live = time.perf_counter(), Metrics(), self._live
         with self._session.announcer.lease(entry) if self._group.rank == 0 else nullcontext():
-            target, memory = live.fit(lambda: self._read(entry, metrics), self._installer.partial)
+            target, memory = live.fit(lambda: self._read_weights(entry, metrics), self._installer.partial)
             known = None if self._installer.check_base or entry == live.entry else live.proven.tiles
             tiles, digests = self._builder.measure(memory, metrics, known)
             others, again = live.ask_engine()
@@ -170,6 +171,12 @@ class Subscriber:
         with metrics.timing("index"):
             return self._history.version(entry)
 
+    def _read_weights(self, entry: Entry, metrics: Metrics) -> Version:
+        version = self._read(entry, metrics)
+        if version.manifest.encoding == DIGESTS:
+            raise no_weights(entry.version, self._history.uri)
+        return version
+
     # Choosing a version. The leader looks, and tells the other ranks.
 
     def _name(self, version: str | None) -> str | None:
@@ -203,11 +210,11 @@ class Subscriber:
         return entry, (entry != tried or self._history.log.floor != floor) and time.monotonic() < deadline
 
     def _find(self, name: str | None) -> Entry | None:
-        """The newest entry, if there is one; or the one named, once it is there."""
+        """The newest entry, or the one at which a rollback holds followers; or the one named, once it is there."""
         if name is None:
-            return self._history.newest()
+            return self._history.heads().current
         search, newest = NameSearch(self._history, name, self._context.timeout_s), None
-        for newest in self._polling(self._context.timeout_s):
+        for newest, _ in self._polling(self._context.timeout_s):
             if found := search.look(newest):
                 return found
             if oldest := self._history.outlived_by(name):
@@ -217,12 +224,12 @@ class Subscriber:
             + (f"the newest version there is {newest.version}." if newest else "nothing is there. Check the uri.")
         )
 
-    def _polling(self, seconds: float) -> Iterator[Entry | None]:
-        """The newest entry: now, and again whenever there may be another."""
-        deadline, look = time.monotonic() + seconds, self._history.newest
+    def _polling(self, seconds: float) -> Iterator[Heads]:
+        """The newest entry and any rollback: now, and again whenever there may be another."""
+        deadline, look = time.monotonic() + seconds, self._history.heads
         while True:
-            yield (newest := look())
-            look = self._history.poll
+            yield (heads := look())
+            newest, look = heads.newest, self._history.poll_heads
             if (left := deadline - time.monotonic()) <= 0 or self._session.closed:
                 return
             self._session.announcer.wait(newest.number if newest else -1, min(left, 1))

@@ -66,9 +66,10 @@ class Watcher:
                 self._closing.wait(self._interval_s)
 
     def _look(self) -> None:
-        newest = self._history.poll()
+        heads = self._history.poll_heads()
+        newest = heads.newest
         self._seen_at = time.monotonic()
-        self._changed(xxhash.xxh3_64_hexdigest(repr(newest).encode()))
+        self._changed(xxhash.xxh3_64_hexdigest(repr(heads).encode()))
         if newest and newest != self._fetched and not self._closing.is_set():
             if self._fetching:
                 self._fetching.cancel()  # one that has not begun is left to the readers

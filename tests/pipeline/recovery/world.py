@@ -49,7 +49,8 @@ class World:
     def session(self, role, graph=None, faults=None, group=None, **settings):
         graph, resources = graph or self.graph, ExitStack()
         store = FaultyStore(self.store.uri, self.store, faults or self.faults)
-        stages = [*(stage for name in GRAPHS for stage in graph_named(name).stages.values()), *graph.stages.values()]
+        stages = [graph_named(name)[slot] for name in GRAPHS for slot in ("encode", "checksum")]
+        stages += graph.stages.values()
         context = open_context(role, SETTINGS | settings, store, None, stages, group or refit.ALONE, None, resources)
         return Session(graph, context, resources)
 

@@ -1,0 +1,3 @@
+# @package _global_
+version: null  # the version to keep
+remove: false  # take its pin away

@@ -1,0 +1,25 @@
+"""`rollback` and `pin` on a configured history, for the commands and for Python alike."""
+
+from omegaconf import DictConfig
+
+from refit.pipeline.config.build import open_history
+from refit.pipeline.config.compose import instantiate
+from refit.pipeline.errors import ConfigError
+from refit.pipeline.history.entry import Entry
+from refit.pipeline.publishing import rollback as marking
+
+
+def rollback(config: DictConfig, version: str | None, release: bool) -> Entry | None:
+    if not isinstance(release, bool) or release == (version is not None):
+        raise ConfigError("rollback: give either version=NAME, to hold followers there, or release=true.")
+    if version is not None and config.uri is None and instantiate(config.upload).serves_base:
+        raise ConfigError("rollback: with no uri only the trainer's newest version exists. Give both sides a uri.")
+    with open_history(config) as session:
+        return marking.release(session.history) if version is None else marking.hold(session.history, version)
+
+
+def pin(config: DictConfig, version: str | None, remove: bool) -> Entry:
+    if version is None or not isinstance(remove, bool):
+        raise ConfigError("pin: give version=NAME, and remove=true to take its pin away.")
+    with open_history(config) as session:
+        return (marking.unpin if remove else marking.pin)(session.history, version)

@@ -1,0 +1,124 @@
+import json
+import re
+import threading
+from pathlib import Path
+
+import pytest
+
+import refit
+from refit.pipeline.history.marks import Marks
+from refit.pipeline.publishing import rollback
+from tests.pipeline.cli import commands
+
+
+def history(world):
+    return world.session("subscriber").history
+
+
+def test_a_rollback_holds_old_and_new_followers_while_the_trainer_goes_on(any_world):
+    world = any_world
+    world.advance(publisher := world.publisher(), 4)
+    subscriber, live = world.generator("v4")
+    rollback.hold(history(world), "v2")
+    assert subscriber.wait(0) and subscriber.sync().version == "v2"
+    world.advance(publisher)
+    assert not subscriber.wait(0) and subscriber.sync() is None
+    world.assert_holds(subscriber, live, "v2")
+    late, weights = world.generator()
+    late.sync()
+    world.assert_holds(late, weights, "v2")
+    world.assert_rebuilds("v5")  # one that names its version is not held
+    assert rollback.release(history(world)).version == "v2"
+    subscriber.sync()
+    world.assert_holds(subscriber, live, "v5")
+
+
+@pytest.mark.parametrize("max_lag", [0, 3])
+def test_a_follower_with_a_bad_version_staged_ends_at_the_held_one(world, max_lag):
+    world.advance(publisher := world.publisher(), 2)
+    subscriber, live = world.generator("v2")
+    with subscriber.follow(max_lag) as follower:
+        world.advance(publisher)
+        while not follower.ready:
+            threading.Event().wait(0.01)
+        rollback.hold(history(world), "v1")
+        follower.install()
+        world.assert_holds(subscriber, live, "v1")
+
+
+def test_clean_up_keeps_what_is_held_or_pinned_until_it_no_longer_is(any_world):
+    world = any_world
+    world.advance(publisher := world.publisher(keep=2, every=2), 2)
+    rollback.pin(history(world), "v2")
+    world.advance(publisher, 3)
+    rollback.hold(history(world), "v4")
+    world.advance(publisher, 5)
+    world.assert_rebuilds("v2", "v4")
+    rollback.unpin(history(world), "v2")
+    world.clean(2)
+    assert 2 < world.numbers("log")[0] <= 4
+    world.assert_rebuilds("v4")
+    rollback.release(history(world))
+    world.clean(2)
+    assert world.numbers("log")[0] > 4
+    with pytest.raises(refit.MissingError, match="no version 'v4'"):
+        rollback.hold(history(world), "v4")
+
+
+def test_of_a_pin_and_a_clean_up_that_race_one_gives_way(world):
+    world.advance(world.publisher(every=2), 6)
+    world.faults.on("put", "_refit/cleaning/*", lambda _: rollback.pin(history(world), "v1"))
+    with pytest.raises(refit.ConflictError, match="pinned or held meanwhile"):
+        world.clean(1)
+    world.assert_rebuilds("v1")
+    rollback.unpin(history(world), "v1")
+
+    world.faults.on("put", "_refit/marks/*", lambda _: world.clean(1))
+    with pytest.raises(refit.MissingError, match="being removed"):
+        rollback.pin(history(world), "v1")
+    assert Marks(history(world).log).read().pins == ()
+
+
+def test_two_operators_at_once_both_have_their_way(world):
+    world.advance(world.publisher(), 2)
+    world.faults.on("put", "_refit/marks/*", lambda _: rollback.pin(history(world), "v2"))
+    rollback.hold(history(world), "v1")
+    assert Marks(history(world).log).read().kept == [1, 2]
+
+
+def test_a_mark_that_cannot_be_read_moves_no_follower(world):
+    world.advance(world.publisher(), 2)
+    rollback.hold(history(world), "v1")
+    [key] = world.keys("_refit/marks/*")
+    world.objects[key] = json.dumps(json.loads(world.objects[key]) | {"format": 2}).encode()
+    with pytest.raises(refit.FormatError, match="format 2"):
+        world.generator()[0].sync()
+    world.objects[key] = b"{"
+    with pytest.raises(refit.IntegrityError, match="refit rollback"):
+        world.generator()[0].sync()
+    rollback.release(history(world))
+    assert world.generator()[0].sync().version == "v2"
+
+
+def test_the_commands_hold_pull_and_show_what_is_marked(tmp_path):
+    uri = f"uri={tmp_path / 'run'}"
+    with refit.publisher(uri) as publisher:
+        for step in (1, 2):
+            publisher.publish(commands.weights(step), metadata={"note": "a\x1b[2Jb", "step": step})
+    assert "held at v1" in commands.ok("rollback", uri, "version=v1")
+    refit.pin(uri, version="v2")
+    commands.ok("pull", uri, f"out={tmp_path / 'model'}")
+    assert commands.held(tmp_path / "model") == 1
+    status = commands.as_json("status", uri)
+    assert (status["newest"], status["held"], status["pinned"]) == ("v2", "v1", ["v2"])
+    shown = commands.ok("inspect", uri)
+    assert re.search(r"v1 .* held note=.* step=1\nv2 .* pinned", shown) and "\x1b" not in shown
+    assert "either version" in commands.fails("rollback", uri)
+    assert "the pinned versions are v2" in commands.fails("pin", uri, "version=v1", "remove=true")
+
+
+def test_the_guide_runs(tmp_path, monkeypatch):
+    page = Path(__file__).parents[3] / "docs/guides/rollback.md"
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[1], {})
+    assert len(list(tmp_path.glob("runs/rollback/_refit/marks/*"))) == 4
