@@ -22,6 +22,7 @@ from refit.pipeline.config.build import build_graph, open_session
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.graph.session import Session
 from refit.pipeline.history.entry import Entry
+from refit.pipeline.history.history import Heads
 from refit.pipeline.history.keys import version_name
 from refit.pipeline.runtime.checks import seconds, whole_number
 from refit.pipeline.runtime.group import ALONE
@@ -63,32 +64,37 @@ def run(config: DictConfig) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             stack.callback(signal.signal, number, signal.signal(number, fleet.stop))
         urls, waiting = ", ".join(server.url for server in servers), "" if wanted() else ", once that is published"
-        print(f"Keeping {urls} on {wanted.held or 'the newest version'} of {wanted.uri}{waiting}", flush=True)
+        print(f"Keeping {urls} on {wanted.named or 'the newest version'} of {wanted.uri}{waiting}", flush=True)
         fleet.run()
 
 
 class _Wanted:
-    """The entry that the servers should serve: the newest, or the one that the user holds them at."""
+    """The entry that the servers should serve: the one that the user named, or else a rollback's, or the newest."""
 
     def __init__(self, session: Session, version: str | None) -> None:
         self.uri = session.context.store.uri
-        self.held = None if version is None else version_name(version, self.uri)
-        self.newest: Entry | None = None
+        self.named = None if version is None else version_name(version, self.uri)
         self._history, self._announcer = session.stages["transfer"].history(session.history), session.announcer
+        self._heads = Heads(None, None)
         self._found: Entry | None = None
         self._lock = threading.Lock()
 
     def __call__(self) -> Entry | None:
         with self._lock:
-            if (newest := self._history.poll()) != self.newest:
-                found = self._history.find(self.held, newest) if self.held else newest
-                if self.held and not found and (oldest := self._history.outlived_by(self.held)):
-                    raise ConfigError(f"{self.held} is no longer in {self.uri}: the oldest kept is {oldest.version}.")
-                self.newest, self._found = newest, found
+            if self._history.poll_heads() != self._heads:
+                heads = self._history.heads()  # polling may see a new version before the rollback that preceded it
+                self._found = self._find(self.named, heads.newest) if self.named else heads.current
+                self._heads = heads
             return self._found
 
     def wait(self, timeout_s: float) -> None:
-        self._announcer.wait(self.newest.number if self.newest else -1, timeout_s)
+        self._announcer.wait(self._heads.newest.number if self._heads.newest else -1, timeout_s)
+
+    def _find(self, version: str, newest: Entry | None) -> Entry | None:
+        found = self._history.find(version, newest)
+        if not found and (oldest := self._history.outlived_by(version)):
+            raise ConfigError(f"{version} is no longer in {self.uri}: the oldest kept is {oldest.version}.")
+        return found
 
 
 class _Fleet:
