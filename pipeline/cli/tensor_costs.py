@@ -2,17 +2,20 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from refit.pipeline.contracts.context import Context
-from refit.pipeline.errors import IntegrityError, MissingError
+from refit.pipeline.contracts.record_reader import RecordReader
+from refit.pipeline.errors import FormatError, IntegrityError, MissingError
 from refit.pipeline.geometry.grid import Grid
 from refit.pipeline.geometry.tiles import COLS, OFFSET, ROWS, TENSOR
 from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
-from refit.pipeline.history.manifest import Part, Version
+from refit.pipeline.history.manifest import Version
 from refit.pipeline.memory.chunk import Op
+from refit.pipeline.store import Store
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,15 @@ class TensorCost:
 def tensor_costs(context: Context, history: History, entry: Entry) -> list[TensorCost]:
     version = history.version(entry)
     schema = version.layout.schema
-    differs = _differs(history, version)
+    differs, reader = _differs(history, version), _reader(context, history, version)
     stored, elements = np.zeros(len(schema)), np.zeros(len(schema))  # NaN elements are unknown
     for rank, part in enumerate(version.manifest.parts):
         grid, records = version.layout.grid(rank), part.records()
         if len(records) not in (0, len(grid)):
             raise IntegrityError(f"The manifest of {entry.version} is damaged: its records do not fit its layout.")
         chunks = np.flatnonzero(records["size"]).tolist()
-        reader = _Reader(context, version, part, grid, records)
-        for chunk, counts in zip(chunks, context.workers.map_io(reader.changes, chunks), strict=True):
+        changes = partial(_changes, context.store, reader, rank, grid)
+        for chunk, counts in zip(chunks, context.workers.map_io(changes, chunks), strict=True):
             pieces = grid.pieces_of(chunk)
             weights = counts if counts.sum() > 0 else pieces[:, ROWS] * pieces[:, COLS]
             np.add.at(stored, pieces[:, TENSOR], records["size"][chunk] * weights / weights.sum())
@@ -61,34 +64,23 @@ def _differs(history: History, version: Version) -> np.ndarray | None:
     return None
 
 
-@dataclass(frozen=True)
-class _Reader:
-    context: Context
-    version: Version
-    part: Part
-    grid: Grid
-    records: np.ndarray
+def _reader(context: Context, history: History, version: Version) -> RecordReader | None:
+    """None if the records do not tell what changed without the base, or cannot be decoded here."""
+    with suppress(FormatError):
+        reader = RecordReader(context, version, history.uri)
+        return None if reader.whole or reader.needs_base else reader
+    return None
 
-    def changes(self, chunk: int) -> np.ndarray:
-        """The changed elements in each piece of a chunk, or NaN."""
-        pieces, manifest = self.grid.pieces_of(chunk), self.version.manifest
-        size, width = int(self.grid.sizes[chunk]), int(self.grid.widths[chunk])
-        unknown = np.full(len(pieces), np.nan)
-        decoder, checksum = self.context.decoders.get(manifest.encoding), self.context.checksums.get(manifest.checksum)
-        if manifest.base is None or decoder is None or decoder.needs_base:
-            return unknown
-        number, offset, nbytes, seal = self.records[chunk].item()
-        key = self.part.objects[number]
-        try:
-            if nbytes > 16 * size * width + 65536:
-                raise IntegrityError(f"it is said to have {nbytes:,} bytes")
-            self.context.store.read_into(key, offset, data := np.empty(nbytes, np.uint8))
-            if checksum and checksum.seal(data) != seal:
-                raise IntegrityError(f"its {checksum.name} does not match")
-            delta = decoder.decode(data, size, width, lambda: np.zeros(size, f"u{width}"))
-        except IntegrityError as error:
-            raise IntegrityError(f"{key}, of {manifest.version}, has a damaged record: {error}") from None
-        if delta.op is Op.SET and delta.positions is None:
-            return unknown
-        positions = np.flatnonzero(delta.values) if delta.positions is None else delta.positions
-        return np.diff(np.searchsorted(positions, [*pieces[:, OFFSET], size])).astype(float)
+
+def _changes(store: Store, reader: RecordReader | None, rank: int, grid: Grid, chunk: int) -> np.ndarray:
+    """The changed elements in each piece of a chunk, or NaN."""
+    pieces, size, width = grid.pieces_of(chunk), int(grid.sizes[chunk]), int(grid.widths[chunk])
+    unknown = np.full(len(pieces), np.nan)
+    if reader is None or (record := reader.find(rank, chunk, size, width)) is None:
+        return unknown
+    store.read_into(record.key, record.offset, data := np.empty(record.nbytes, np.uint8))
+    delta = reader.decode(record, data, lambda: np.zeros(size, f"u{width}"), f"{store.uri}/{record.key}")
+    if delta.op is Op.SET and delta.positions is None:
+        return unknown
+    positions = np.flatnonzero(delta.values) if delta.positions is None else delta.positions
+    return np.diff(np.searchsorted(positions, [*pieces[:, OFFSET], size])).astype(float)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refit.pipeline.contracts.feed import Feed, Request
-from refit.pipeline.errors import IntegrityError
+from refit.pipeline.contracts.record_reader import RecordReader, StoredRecord
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tiles import COLS, OFFSET, ROWS, STRIDE
 from refit.pipeline.memory.bits import UNSIGNED
@@ -122,36 +122,26 @@ class PatchFeed(_TrainerFeed):
 
     def __init__(self, link: Link, request: Request, sources: Mapping[int, Found]) -> None:
         super().__init__(link, request, sources)
-        manifest, context = request.target.manifest, request.context
-        self._decoder, self._checksum = context.decoders[manifest.encoding], context.checksums[manifest.checksum]
-        self.needs_base = self._decoder.needs_base
-        self._records: dict[int, np.ndarray] = {}
+        self._reader = RecordReader(request.context, request.target, request.history.uri)
+        self.needs_base = self._reader.needs_base
 
-    def _table(self, window: Window) -> np.ndarray:
-        if window.rank not in self._records:
-            self._records[window.rank] = self._request.target.manifest.parts[window.rank].records()
-        table = self._records[window.rank]
-        if len(table) and window.chunk >= len(table):
-            raise IntegrityError(f"The manifest of {self._request.target.entry.version} lacks some records.")
-        return table
+    def _record(self, window: Window) -> StoredRecord | None:
+        return self._reader.find(window.rank, window.chunk, window.size, window.width)
 
     def changes(self, window: Window) -> bool:
-        table = self._table(window)
-        return bool(len(table) and table["size"][window.chunk])
+        return self._record(window) is not None
 
     def _plan(self, found: Found, windows: Sequence[Window]) -> _Plan:
-        sizes = self._table(windows[0])["size"].astype(np.int64)
+        sizes = self._reader.table(windows[0].rank)["size"].astype(np.int64)
         offsets = np.cumsum(sizes) - sizes
         wanted = {w.chunk: (int(offsets[w.chunk]), np.array([[0, sizes[w.chunk]]])) for w in windows}
         return _make_plan(found, PATCH, wanted, self._link.window_bytes)
 
     def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:
-        record = self._table(window)[window.chunk]
-        data = self._bytes(window, int(record["size"]))
-        if self._checksum.seal(data) != record["seal"]:
-            version = self._request.target.entry.version
-            raise IntegrityError(f"The patch of {version} from trainer rank {window.rank} changed while it was read.")
-        return self._decoder.decode(data, window.size, window.width, base)
+        record = self._record(window)
+        assert record
+        where = f"The patch from trainer rank {window.rank}"
+        return self._reader.decode(record, self._bytes(window, record.nbytes), base, where)
 
 
 @kernel

@@ -108,9 +108,10 @@ def test_a_manifest_names_no_class(world, forgery, key):
 
 @pytest.mark.parametrize("document", ["entry", "manifest", "layout"])
 def test_a_newer_format_is_refused_by_name_whatever_else_differs(world, forgery, document):
-    newer = b'{"format":2,"version":[]}'
+    known = 2 if document == "layout" else 1
+    newer = b'{"format":%d,"version":[]}' % (known + 1)
     forgery.save(**{document: newer if document == "entry" else packed(newer)})
-    refused(world, "is in format 2, and this release reads up to 1. Upgrade", refit.FormatError)
+    refused(world, f"is in format {known + 1}, and this release reads up to {known}. Upgrade", refit.FormatError)
     before = dict(world.objects)
     if document != "layout":
         with pytest.raises(refit.FormatError):
