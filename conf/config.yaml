@@ -26,7 +26,7 @@ defaults:
   - command: null
   - experiment: null
 
-uri: null                 # a directory, s3://bucket/prefix or mooncake://host:port/prefix
+uri: null                 # a directory, s3://bucket/prefix, gs://..., az://... or mooncake://host:port/prefix
 seed: null                # a checkpoint that both sides have; it becomes v0
 run: null                 # names the history on a control plane; by default the uri
 name: null                # names this generator there; by default host and process
@@ -40,6 +40,13 @@ cache_dir: null           # a local folder through which a host's generator proc
 cache_bytes: 17179869184  # the most that it, or a relay, keeps
 trace: null               # a JSON file for Perfetto, to which every publish and install is added
 metrics_address: null     # HOST:PORT at which rank 0 serves its metrics to Prometheus
+
+layout:                   # how a publisher arranges records, so that a tensor-parallel rank reads only its own
+  bands: null             # the parts into which each tensor is cut; by default up to 8 if the trainer has several ranks.
+                          # 1 writes format 1, and a number above 1 moves a history of format 1 on to format 2
+  # Parts of tensors' names. Engines split these by column, hold those whole on every rank, and split others by row.
+  by_column: [o_proj, out_proj, down_proj, dense, dense_4h_to_h, fc2, w2, wo, linear_proj, linear_fc2]
+  replicated: [gate, router, shared_expert_gate, q_a_proj, kv_a_proj_with_mqa]
 
 retention:
   keep: null              # how many of the newest versions stay reachable; null deletes nothing

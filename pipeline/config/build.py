@@ -110,7 +110,18 @@ def open_session(
         return session
 
 
-_SETTINGS = ("run", "name", "seed", "timeout_s", "workers", "chunk_bytes", "memory_bytes", "device_bytes", "spill_dir")
+_SETTINGS = (
+    "run",
+    "name",
+    "seed",
+    "timeout_s",
+    "workers",
+    "chunk_bytes",
+    "memory_bytes",
+    "device_bytes",
+    "spill_dir",
+    "layout",
+)
 
 
 def _graph(config: DictConfig, graph: Any) -> "Graph":

@@ -12,6 +12,7 @@ from typing import Any
 from refit.pipeline.contracts.context import Context, Progress
 from refit.pipeline.contracts.publishing import Checksummer, Encoder, Indexer
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.geometry.bands import BandSettings
 from refit.pipeline.history.manifest import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
 from refit.pipeline.memory.streams import LEAST_DEVICE_BYTES
 from refit.pipeline.runtime.group import Group
@@ -81,6 +82,7 @@ def open_context(
         memory_bytes=memory_bytes,
         device_bytes=_whole(settings, "device_bytes", LEAST_DEVICE_BYTES, 1 << 60),
         spill_dir=spill_dir,
+        band_settings=BandSettings(**settings["layout"]),
         decoders={stage.name: stage for stage in stages if isinstance(stage, Encoder)},
         checksums={stage.name: stage for stage in stages if isinstance(stage, Checksummer)},
         progress=progress or (lambda activity, done, total: None),

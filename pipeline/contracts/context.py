@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.geometry.bands import BandSettings
 from refit.pipeline.memory.streams import DEVICE_BYTES
 from refit.pipeline.runtime.group import Group
 from refit.pipeline.runtime.pools import ThreadPools
@@ -35,6 +36,7 @@ class Context:
     memory_bytes: int
     device_bytes: int = DEVICE_BYTES
     spill_dir: str | None = None
+    band_settings: BandSettings = field(default_factory=BandSettings)  # the `layout` node
     # Stored data names its encoding and its checksum; only these can answer to those names.
     decoders: Mapping[str, "Encoder"] = field(default_factory=dict)
     checksums: Mapping[str, "Checksummer"] = field(default_factory=dict)

@@ -83,11 +83,11 @@ class Chain:
         vars(self).pop("plan", None)
 
     @torch.inference_mode(False)  # whatever mode the caller is in, other threads and later calls write to the base
-    def survey(self, captured: Captured) -> None:
+    def survey(self, captured: Captured, streamed: bool) -> None:
         """Fix the layout and allocate the base, unless an earlier step has. Every rank calls this together."""
         if not self._surveyed:
             self._tip, self._base, self._base_valid = Tip(), None, False
-            self.plan = plan = PublishLayout.survey(captured, self._context, self._history, self._nodes)
+            self.plan = plan = PublishLayout.survey(captured, self._context, self._history, self._nodes, streamed)
             if self._nodes.keeps_base:
                 memory = self._upload.allocate(int(plan.grid.offsets[-1]), plan.device or torch.device("cpu"))
                 self._base = Base(plan.grid, memory, plan.device is None, plan.scanner)

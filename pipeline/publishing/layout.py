@@ -1,13 +1,14 @@
 """What a publisher fixes at its first step: the layout, and how this rank's shards become its chunks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 from refit.pipeline.contracts.context import Context
-from refit.pipeline.errors import ConfigError, WeightsError
+from refit.pipeline.errors import ConfigError, FormatError, IntegrityError, MissingError, WeightsError
+from refit.pipeline.geometry.bands import Bands
 from refit.pipeline.geometry.grid import Grid
 from refit.pipeline.geometry.layout import Claim, Layout, combine, lay_out
 from refit.pipeline.geometry.placement import Placement
@@ -45,8 +46,10 @@ class PublishLayout:
     nonfinite: NonFiniteCheck
 
     @classmethod
-    def survey(cls, captured: Captured, context: Context, history: History, nodes: PublishNodes) -> "PublishLayout":
-        """Every rank calls this together, with weights that are in place."""
+    def survey(
+        cls, captured: Captured, context: Context, history: History, nodes: PublishNodes, streamed: bool
+    ) -> "PublishLayout":
+        """Every rank calls this together, with weights that are in place. If `streamed`, later ones will not be."""
         group, shards, boxes = context.group, flattened(captured), list[Box]()
         whole_tensors = nodes.stages["upload"].whole_tensors
 
@@ -61,6 +64,8 @@ class PublishLayout:
         def decide(ranks: list[tuple[Claim, bool]]) -> tuple[Layout, Placement, int]:
             schema, held = combine([claim for claim, _ in ranks], earlier)
             layout = lay_out(schema, held, context.chunk_bytes, whole_tensors)
+            if layout.packed and not nodes.digests_only:
+                layout = replace(layout, bands=_bands(layout, context, history, streamed))
             check_limits(layout, "publish: the model", WeightsError)
             files_rank = next((rank for rank, (_, files) in enumerate(ranks) if files), 0)
             return layout, held, files_rank
@@ -111,3 +116,20 @@ def _devices(shards: Sequence[Shard], nodes: PublishNodes) -> tuple[torch.device
         return home, None
     in_torch = nodes.backend == "torch" if home.type == "cpu" else nodes.digests_only
     return home, home if nodes.diffs_on_device or in_torch else None
+
+
+def _bands(layout: Layout, context: Context, history: History, streamed: bool) -> Bands | None:
+    """Unless `layout.bands` says otherwise, a history in format 1 goes on in it: its readers may know no other."""
+    settings, schema = context.band_settings, layout.schema
+    count = settings.count(schema.total_bytes, layout.placement.ranks, layout.chunk_bytes, context.memory_bytes)
+    if count > 1 and (settings.bands is not None or _may_use_format_2(history)):
+        return settings.choose(schema, count, streamed)
+    return None
+
+
+def _may_use_format_2(history: History) -> bool:
+    try:
+        newest = history.newest()
+        return newest is None or history.version(newest).layout.bands is not None
+    except (MissingError, IntegrityError, FormatError):  # catching up reports it
+        return False

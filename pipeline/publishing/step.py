@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from refit.pipeline.errors import ConfigError, ConflictError, RefitError
+from refit.pipeline.geometry.shard import Captured
 from refit.pipeline.graph.runner import Run, Values
 from refit.pipeline.graph.session import Session
 from refit.pipeline.history.draft import Draft
@@ -61,8 +62,8 @@ class Step:
                 self._awaited = True
                 captured = capture(weights)
             else:  # ranks act together at the first step, after a failure, and before tensors are gathered
-                captured = self._group.each("stage", lambda: settled(capture(weights), self._context.spool()))
-                chain.survey(captured)
+                captured, streamed = self._group.each("stage", lambda: self._settle(capture(weights)))
+                chain.survey(captured, streamed)
                 self._group.each("stage", lambda: chain.plan.jobs(captured))
                 if not chain.in_step:
                     self._maintenance.restart()
@@ -73,6 +74,10 @@ class Step:
             self._replicas = ReplicaCheck(chain.plan.layout.schema, chain.plan.replicated)
             self._start_jobs = chain.plan.jobs(self._replicas.watching(captured))
         self._captured = captured
+
+    def _settle(self, captured: Captured) -> tuple[Captured, bool]:
+        """The weights in a form that can be read twice, and whether they came as an iterator."""
+        return settled(captured, self._context.spool()), not in_place(captured)
 
     def encode(self, name: str | None, metadata: Mapping[str, Any] | None, defer: bool = False) -> None:
         """Take each chunk through diff, checksum and encode. After this the trainer may change its weights.

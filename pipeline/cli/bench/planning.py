@@ -6,15 +6,16 @@ chunk has at 1% changed; digests and seals are random, as real ones are.
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from refit.pipeline.cli import workloads
 from refit.pipeline.cli.bench.contender import Figures
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.geometry.bands import BandSettings
 from refit.pipeline.geometry.layout import Claim, Layout, combine, lay_out, tiles_of
 from refit.pipeline.geometry.placement import Holding
 from refit.pipeline.geometry.plan import plan
@@ -48,13 +49,26 @@ def measure(
     chunk_bytes = config.chunk_bytes
     if type(chunk_bytes) is not int or not 1 << 20 <= chunk_bytes <= stored.MAX_CHUNK_BYTES:
         raise ConfigError(f"bench: chunk_bytes is {chunk_bytes!r}; planning takes a whole number, 1 MiB to 256 MiB.")
-    _measure(dict(_model(1, 1)), 1, 2, 2, True, 0.01, chunk_bytes)  # loads the kernels
+    settings = BandSettings(**OmegaConf.to_container(config.layout))  # type: ignore[arg-type]
+
+    def arranged(claims: list[Claim]) -> Layout:
+        layout = lay_out(*combine(claims), chunk_bytes, False)
+        count = settings.count(layout.schema.total_bytes, len(claims), chunk_bytes, config.memory_bytes)
+        return replace(layout, bands=settings.choose(layout.schema, count) if count > 1 else None)
+
+    _measure(dict(_model(1, 1)), 1, 2, 2, True, 0.01, arranged)  # loads the kernels
     model, cost = dict(_model(layers, experts)), _cost_of_a_step()
-    return [_measure(model, experts, trainers, generators, whole, cost, chunk_bytes) for whole in (True, False)]
+    return [_measure(model, experts, trainers, generators, whole, cost, arranged) for whole in (True, False)]
 
 
 def _measure(
-    model: dict[str, _Kind], experts: int, trainers: int, generators: int, whole: bool, cost: float, chunk_bytes: int
+    model: dict[str, _Kind],
+    experts: int,
+    trainers: int,
+    generators: int,
+    whole: bool,
+    cost: float,
+    arranged: Callable[[list[Claim]], Layout],
 ) -> Figures:
     def trained(kind: _Kind, rank: int) -> Rectangle | None:
         return (
@@ -68,7 +82,7 @@ def _measure(
 
     own, claims = _boxes(model, lambda kind: trained(kind, 0)), _claims(model, trainers, trained)
     claims[0], claim_seconds = _timed(lambda: Claim.of(own, {}))
-    layout, leader_seconds = _timed(lambda: lay_out(*combine(claims), chunk_bytes, False))
+    layout, leader_seconds = _timed(lambda: arranged(claims))
     packed, pack_seconds = _timed(lambda: stored.pack_layout(layout))
     _, grid_seconds = _timed(lambda: layout.grid(0))
     read, read_seconds = _timed(lambda: stored.unpack_layout(packed, "the layout"))
