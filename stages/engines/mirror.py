@@ -5,6 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from math import prod
 from typing import TypeAlias
 
@@ -19,6 +20,8 @@ from refit.stages.weights.checkpoints import open_checkpoint
 
 Needs: TypeAlias = Callable[[str, tuple[int, ...]], bool | tuple[slice, ...]]
 _LAYER = re.compile(r"(?:.*?\.)??\d+(?=\.)")
+_WEIGHT_SCALE = re.compile(r"(?!.*(input|output|activation|_act$))(?!(act|[qkv]|kv|prob)_scale).*scale.*")
+_COPIED_BYTES = 4 << 20
 
 
 def same_layer(name: str) -> str:
@@ -32,7 +35,7 @@ class MirrorEngine(Engine):
 
     Args:
         load: called in the pause with a list of (checkpoint name, tensor). It must copy what it keeps, and change
-            nothing that it is given. The first install gives it everything.
+            no tensor over 4 MiB that it is given. The first install gives it everything.
         needs: given a name and its shape, whether this rank needs that tensor, or the slices of it that it needs.
             `load` still gets whole shapes, with zeros outside the slices; rows of zeros take no memory.
         companions: tensors for which it returns equal values always come in one call, if any of them changed.
@@ -40,7 +43,9 @@ class MirrorEngine(Engine):
         initial: the checkpoint that the engine has loaded, as a path or tensors. With it the first install fetches
             only what differs, and can be undone.
 
-    To pause and resume the engine, subclass this and override `pause` and `resume`.
+    It cannot see the engine's memory. After the engine has lost its weights, as in sleep, call `sync` with the version
+    already held, which gives `load` everything again. To pause and resume the engine, subclass this and override
+    `pause` and `resume`.
     """
 
     def __init__(
@@ -67,6 +72,7 @@ class MirrorEngine(Engine):
         self._blank: set[str] = set()  # names whose mirror began as zeros, not as what the engine held
         self._owed: set[str] = set()  # names for which the engine may not hold what the mirror does
         self._given: set[str] = set()  # names that `load` has seen
+        self._version: str | None = None  # of the last refresh
 
     def shards(self, schema: Schema) -> Sequence[Shard]:
         with self._lock:
@@ -78,11 +84,15 @@ class MirrorEngine(Engine):
     def ignores(self, name: str) -> bool:
         return name not in self._tensors
 
+    def reinstalls(self) -> bool:
+        return True
+
     def refresh(self, change: Change) -> None:
         assert self._schema is not None
         changed = set(change.names)
         changed |= {alias for alias, name in self._schema.ties.items() if name in changed}
-        self._owed |= changed & self._tensors.keys()
+        again, self._version = change.version == self._version and not changed, change.version
+        self._owed |= self._tensors.keys() if again else changed & self._tensors.keys()
         if change.version is None:
             if lost := self._given & self._blank:
                 raise InstallError(
@@ -95,7 +105,7 @@ class MirrorEngine(Engine):
         for bucket in self._buckets(due):
             self._given.update(bucket)
             self._owed.update(bucket)
-            self.load([(name, self._tensors[name].detach()) for name in bucket])
+            self.load([(name, lent(self._tensors[name])) for name in bucket])
         self._owed -= {name for group in self._groups if not due.isdisjoint(group) for name in group}
 
     def close(self) -> None:
@@ -120,9 +130,11 @@ class MirrorEngine(Engine):
             for name, position in schema.index.items()
         }
         wanted = {name: box for name, box in sorted(wanted.items()) if box is not False and box is not None}
-        self._check(schema, wanted)
+        check_scales(schema, wanted)
         start = open_checkpoint(self.initial)[0] if isinstance(self.initial, str | os.PathLike) else self.initial or {}
-        stored = _zeros(schema, sorted({schema.index[name] for name in wanted}))
+        positions = sorted({schema.index[name] for name in wanted})
+        kinds = [(DTYPES[schema.dtypes[position]], schema.shapes[position]) for position in positions]
+        stored = dict(zip(positions, untouched_zeros(kinds), strict=True))
         tensors = {name: stored[schema.index[name]] for name in wanted}
         shards, blank, groups = [], set(), dict[Hashable, list[str]]()
         for name, box in wanted.items():
@@ -138,36 +150,39 @@ class MirrorEngine(Engine):
         self._tensors, self._shards, self._groups = tensors, shards, list(groups.values())
         self._blank, self._owed, self._given = blank, set(tensors), self._given & tensors.keys()
 
-    def _check(self, schema: Schema, wanted: Collection[str]) -> None:
-        """A loader keeps its old value for what it is not given, so what is missing must be refused here."""
-        scaled = {name.rpartition(".")[0] for name in schema.names if "scale" in name.rpartition(".")[2]}
-        bare = [
-            name
-            for name in wanted
-            if schema.dtypes[schema.index[name]].startswith(("F8_E4", "F8_E5"))
-            and len(schema.shapes[schema.index[name]]) > 1
-            and name.rpartition(".")[0] not in scaled
-        ]
-        if bare:
-            raise WeightsError(
-                f"FP8 weights were published without their scales: {listed(map(repr, bare))}. Nothing was written. "
-                "Publish each weight's scale beside it, as capture=fp8 does."
-            )
+
+def check_scales(schema: Schema, wanted: Collection[str]) -> None:
+    """A loader keeps its old value for what it is not given, so an FP8 weight without its own scale is refused."""
+    scaled = {name.rpartition(".")[0] for name in schema.names if _WEIGHT_SCALE.fullmatch(name.rpartition(".")[2])}
+    bare = [
+        name
+        for name in sorted(wanted)
+        if schema.dtypes[schema.index[name]].startswith(("F8_E4", "F8_E5"))
+        and len(schema.shapes[schema.index[name]]) > 1
+        and name.rpartition(".")[0] not in scaled
+    ]
+    if bare:
+        raise WeightsError(
+            f"FP8 weights were published without their scales: {listed(map(repr, bare))}. Nothing was written. "
+            "Publish each weight's scale beside it, as capture=fp8 does."
+        )
 
 
-def _zeros(schema: Schema, positions: Sequence[int]) -> dict[int, torch.Tensor]:
-    """Views of one anonymous map, whose pages take memory only once they are written."""
-    sizes = [-(-int(schema.nbytes[position]) // 64) * 64 for position in positions]
+def lent(tensor: torch.Tensor) -> torch.Tensor:
+    """A mirrored tensor for a loader. Some loaders write to the norms and biases that they get, so those are copied."""
+    return tensor.clone() if tensor.nbytes <= _COPIED_BYTES else tensor.detach()
+
+
+def untouched_zeros(kinds: Sequence[tuple[torch.dtype, tuple[int, ...]]]) -> list[torch.Tensor]:
+    """A tensor for each dtype and shape, in one anonymous map whose pages take memory only once they are written."""
+    sizes = [-(-dtype.itemsize * prod(shape) // 64) * 64 for dtype, shape in kinds]
     pages = mmap.mmap(-1, sum(sizes) + 64, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    tensors, start = {}, 0
-    for position, size in zip(positions, sizes, strict=True):
-        shape, dtype = schema.shapes[position], DTYPES[schema.dtypes[position]]
-        if size:
-            tensors[position] = torch.frombuffer(pages, dtype=dtype, count=prod(shape), offset=start).view(shape)
-        else:
-            tensors[position] = torch.empty(shape, dtype=dtype, device="cpu")
-        start += size
-    return tensors
+    return [
+        torch.frombuffer(pages, dtype=dtype, count=prod(shape), offset=end - size).view(shape)
+        if size
+        else torch.empty(shape, dtype=dtype, device="cpu")
+        for (dtype, shape), size, end in zip(kinds, sizes, accumulate(sizes), strict=True)
+    ]
 
 
 def _box(name: str, box: object, shape: Sequence[int]) -> tuple[tuple[slice, ...], tuple[int, ...]]:

@@ -20,11 +20,6 @@ log = logging.getLogger(__name__)
 AGREE_S = 300.0
 
 
-class _EmptyModel(torch.nn.Module):
-    def load_weights(self, weights: Any) -> set[str]:
-        return set()
-
-
 class _Opened:
     """A subscriber that stays open for as long as requests bring the same overrides."""
 
@@ -55,7 +50,7 @@ class ServerRank:
 
     def __init__(self, host: Host, device: torch.device, group: Group | None = None) -> None:
         self.engine = ServedEngine(host)
-        self._host: Any = host
+        self._host = host
         self._device, self._ranks = device, Group.of(group, "served", AGREE_S)
         self._thread = ThreadPoolExecutor(1, "refit-stage")
         self._installer, self._checker = _Opened(self.engine, group), _Opened(self.engine, group)
@@ -86,7 +81,7 @@ class ServerRank:
             "asleep": self._asleep,  # the weights are not in memory
             "paused_by_refit": self._paused_by_refit,
             "mirrored": self.engine.mirrored,
-            "paths": self._paths(),
+            "paths": self.engine.paths,
             "rehearsed": self._rehearsed == (self.engine.mirrored,),
             "ticket": self._ticket,  # names the driver that staged last
             "busy": busy,  # with staging or a rehearsal
@@ -113,15 +108,6 @@ class ServerRank:
     def close(self) -> None:
         self._ticket, self._job = None, None
         self._after_jobs(self._close)
-
-    def _paths(self) -> dict[str, Any]:
-        mirrored = self.engine.mirrored
-        return {
-            "in_place_bytes": int(not mirrored),
-            "loader_bytes": int(bool(mirrored)),
-            "loader_names": [],
-            "notes": [],
-        }
 
     def _carry_out(self, request: Mapping[str, Any]) -> dict[str, Any] | None:
         if request.get("protocol") != PROTOCOL:
@@ -193,11 +179,11 @@ class ServerRank:
         self._slept = False
 
     def _fit(self, version: str | None) -> Any:
-        """One rank's mirror may overlap another's boxes, which the proof cannot count. Whole tensors always agree."""
+        """A rank with no trace mirrors whole tensors, and the proof cannot count those beside another's boxes."""
         try:
             return self._installer.subscriber.stage(version)
         except WeightsError:  # on every rank
-            reasons = self._ranks.gather("stage", self.engine.mirrored)
+            reasons = self._ranks.gather("stage", self.engine.untraced)
             if len(reasons) == 1 or not any(reasons):
                 raise
         self.engine.mirror_whole_tensors(next(filter(None, reasons)))
@@ -225,9 +211,7 @@ class ServerRank:
         outcome: Future[None] = Future()
         try:
             with importing(self._host.name):
-                self._host.rehearse_reload(_EmptyModel())
-                if not self.engine.mirrored:  # an engine that has repacked its weights would repack them again
-                    self._host.rederive()
+                self.engine.rehearse()
             outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)
@@ -250,7 +234,8 @@ class ServerRank:
             self._drop()
         self._claimed = True
         names = ("version", "total_bytes", "changed_bytes", "wire_bytes", "seconds", "pause_seconds")
-        return {name: getattr(report, name) for name in names}
+        more = {"wire_seconds": report.wire_seconds, "repaired": report.repaired, "metadata": dict(report.metadata)}
+        return {name: getattr(report, name) for name in names} | more
 
     def _drop(self) -> None:
         update, self._update = self._update, None

@@ -79,6 +79,7 @@ def _rank_of(manager: Any) -> Any:
                 raise ConfigError(
                     "Refit cannot follow an SGLang server with pipeline parallelism or expert load balancing."
                 )
-            host = SglangHost(runner)
+            drafts = manager.draft_worker.weight_update_runners() if manager.draft_worker else ()
+            host = SglangHost(runner, [draft for _, draft in drafts])
         _ranks[id(manager)] = ServerRank(host, host.device)
     return _ranks[id(manager)]

@@ -4,9 +4,10 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from refit.pipeline.errors import ConflictError, RefitError
@@ -34,6 +35,9 @@ class Installed:
     in_place: float = 1.0  # the share of the weights' bytes that are patched where they lie
     reloaded: tuple[str, ...] = ()  # the other tensors, which go through the engine's own loader
     mirrored: str | None = None  # why they do
+    wire_seconds: float = 0.0  # that the slowest rank spent fetching
+    repaired: tuple[str, ...] = ()  # tensors that had drifted from the version held before
+    metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)  # what the trainer published with it
 
     def __str__(self) -> str:
         percent = int(self.in_place * 1000) / 10  # rounded down, so that 100 means all
@@ -92,6 +96,11 @@ class ServerUpdater:
         If it raises, the server goes on serving what it had, unless the error says that it is out of service. A server
         that someone else has paused is updated, and left paused.
         """
+        install = self.stage(version)
+        return install() if install else None
+
+    def stage(self, version: str) -> Callable[[], Installed] | None:
+        """The part of `update` that needs no pause. Gives the function that does the rest, if there is any to do."""
         start = time.perf_counter()
         status = self._stage(version)
         if not status.any("staged"):
@@ -100,7 +109,10 @@ class ServerUpdater:
         if not status.all("rehearsed"):
             self.server.rehearse()
             self._await(self.server.ask("rehearse", ticket=self._ticket))
-        with self._pausing(back_to=status.common("version")) as pause:
+        return partial(self._install, status.common("version"), start)
+
+    def _install(self, held: str | None, start: float) -> Installed:
+        with self._pausing(back_to=held) as pause:
             pause.status = self.server.ask("install", ticket=self._ticket)
         return self._logged(self._report(pause.status, pause.ended - start, pause.seconds))
 
@@ -254,4 +266,7 @@ class ServerUpdater:
             in_place=in_place / max(in_place + reloaded, 1),
             reloaded=tuple(sorted({name for rank in paths for name in rank["loader_names"]})),
             mirrored=next(iter(status.given("mirrored")), None),
+            wire_seconds=slowest["wire_seconds"],
+            repaired=tuple(sorted({name for report in status.given("report") for name in report["repaired"]})),
+            metadata=slowest["metadata"],
         )

@@ -47,7 +47,7 @@ def rank_of(worker: Any) -> Any:
 
         with importing("vLLM"):
             _check_parallelism(worker.vllm_config.parallel_config)
-            host = VllmHost(worker.get_model(), worker.vllm_config)
+            host = VllmHost(worker.get_model(), worker.vllm_config, worker)
         # The group is all of torch.distributed: one replica of a dense model, and every replica of a MoE, whose
         # experts are spread over them.
         worker.refit_rank = ServerRank(host, worker.device)

@@ -1,55 +1,129 @@
 """One vLLM worker's model, with vLLM's own ways to reload it and to recompute what it derives from the weights."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch import nn
 
+from refit.stages.engines.loader.host import Host
 from refit.stages.engines.servers.releases import attention_hook_arguments, importing
 from refit.stages.weights.locations import already_here
 
 with importing("vLLM"):
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.layers.attention import is_deferred_attention_layer
+    from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
     from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+    from vllm.model_executor.model_loader import weight_utils
     from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+    from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+    from vllm.model_executor.model_loader.reload.meta import to_meta_tensor
+    from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
+    from vllm.model_executor.utils import weights_already_processed
 
 
-class VllmHost:
+class VllmHost(Host):
+    """With `worker`, the draft model of speculative decoding is updated too."""
+
     name = "vLLM"
 
-    def __init__(self, model: Any, config: Any) -> None:
-        self.model, self.config = model, config
-        self.checkpoint = already_here(config.model_config.model, config.model_config.revision)
-        self.transforms = None
-        if config.quant_config is not None:
-            self.transforms = f"it is quantised ({config.quant_config.get_name()})"
-        elif hasattr(model, "process_weights_after_loading"):
-            self.transforms = f"{type(model).__name__} has a step of its own after loading"
+    def __init__(self, model: Any, config: Any, worker: Any = None) -> None:
+        self.model, self.config, self._worker = model, config, worker
+        self._model_config = self._config_of_model()
+        self.checkpoint = already_here(self._model_config.model, self._model_config.revision)
+        self.local_ranks = config.parallel_config.local_world_size
         self._attention = [layer for layer in model.modules() if is_deferred_attention_layer(layer)]
-        self._heads = [
-            layer
-            for layer in model.modules()
-            if isinstance(getattr(layer, "quant_method", None), UnquantizedEmbeddingMethod)
-        ]
+        self._heads = [layer for layer in model.modules() if isinstance(_method(layer), UnquantizedEmbeddingMethod)]
 
-    def reload(self, weights: Iterator[tuple[str, torch.Tensor]]) -> None:
-        self._reload(self.model, weights)
+    def _config_of_model(self) -> Any:
+        return self.config.model_config
 
-    def rehearse_reload(self, stand_in: torch.nn.Module) -> None:
-        self._reload(stand_in, iter(()))
+    def drafts(self) -> Sequence[Host]:
+        draft = self._worker.get_draft_model() if self._worker and self.config.speculative_config else None
+        return [] if draft is None else [_DraftHost(draft, self.config, self._worker)]
 
-    def _reload(self, model: Any, weights: Iterator[tuple[str, torch.Tensor]]) -> None:
-        with set_current_vllm_config(self.config), torch.no_grad():
-            initialize_layerwise_reload(model)
-            try:
-                model.load_weights(weights)
-            finally:  # else layers stay on the meta device, and the old weights cannot be put back
-                finalize_layerwise_reload(model, self.config.model_config)
+    def unprocessed(self, module: nn.Module) -> Mapping[str, torch.Tensor]:
+        """vLLM has recorded them for its own reloads, which leave their loaders wrapped."""
+        recorded = get_layerwise_info(module).restore_metadata[0] if _method(module) else {}
+        found = {name: restore_layer_refs(to_meta_tensor(tensor), module) for name, tensor in recorded.items()}
+        for tensor in found.values():
+            if hasattr(tensor, "weight_loader"):
+                tensor.weight_loader = inspect.unwrap(tensor.weight_loader, stop=_is_no_reload_wrapper)
+        return found
 
-    def rederive(self) -> None:
+    def processes(self, module: nn.Module) -> bool:
+        return _method(module) is not None or hasattr(type(module), "process_weights_after_loading")
+
+    def transforms(self, module: nn.Module) -> str | None:
+        method = _method(module)
+        if module is self.model and self.processes(module) and not hasattr(weight_utils, "finalize_model_weights"):
+            return f"{type(module).__name__} has a step of its own after loading"
+        if method is None or "Unquantized" in type(method).__name__ or is_deferred_attention_layer(module):
+            return None
+        # Block FP8 often stays as it came. Other schemes derive scales, which a write in place would leave stale.
+        made = {name for name, tensor in module._parameters.items() if tensor is not None}
+        made -= get_layerwise_info(module).restore_metadata[0].keys() | {"bias", "e_score_correction_bias"}
+        if getattr(module, "weight_block_size", None) and not made:
+            return None
+        return f"it is quantised ({type(method).__name__})"
+
+    def reload(self, weights: Iterator[tuple[str, torch.Tensor]], modules: Sequence[nn.Module]) -> None:
+        self._reload(self.model, weights, modules)
+
+    def rehearse_reload(self, empty: nn.Module) -> None:
+        self._reload(empty, iter(()), [empty])
+
+    def _reload(self, model: Any, weights: Iterator[tuple[str, torch.Tensor]], modules: Sequence[nn.Module]) -> None:
+        with set_current_vllm_config(self.config), torch.no_grad(), ExitStack() as finishing:
+            for module in modules:  # a layer that is not finalised stays on the meta device, even if loading failed
+                finishing.callback(finalize_layerwise_reload, module, self._model_config)
+                initialize_layerwise_reload(module)
+            layers = [layer for module in modules for layer in module.modules() if _method(layer)]
+            for method in map(_method, layers):
+                if self.config.device_config.device_type == "cpu" and hasattr(method, "moe_kernel"):
+                    method.moe_kernel = None  # the CPU's experts are packed only while their kernel is first made
+            model.load_weights(weights)
+            if missed := next(filter(_was_passed_by, layers), None):
+                raise RuntimeError(f"vLLM's reload does not reach the {type(missed).__name__} of this architecture")
+
+    def rederive(self, plain: Collection[nn.Module]) -> None:
         with set_current_vllm_config(self.config), torch.no_grad():
             for layer in self._heads:  # on a CPU, a packed copy is kept beside the weight
-                layer.quant_method.process_weights_after_loading(layer)
-            for layer in self._attention:  # MLA keeps its projections in a second form
-                layer.process_weights_after_loading(*attention_hook_arguments(layer, self.config))
+                layer.quant_method.process_weights_after_loading(layer)  # type: ignore[union-attr]
+            if hasattr(weight_utils, "finalize_model_weights"):  # each module's own hook
+                with weights_already_processed():
+                    weight_utils.finalize_model_weights(self.model)
+            else:
+                for layer in self._attention:  # MLA keeps its projections in a second form
+                    layer.process_weights_after_loading(*attention_hook_arguments(layer, self.config))  # type: ignore[operator]
+
+
+class _DraftHost(VllmHost):
+    def _config_of_model(self) -> Any:
+        return self.config.speculative_config.draft_model_config
+
+    def rederive(self, plain: Collection[nn.Module]) -> None:
+        super().rederive(plain)
+        if follow_target := getattr(self._worker.model_runner, "on_target_weights_replaced", None):
+            follow_target()  # a draft may keep a quantised or folded copy of the target's head
+
+
+def _method(module: nn.Module) -> Any:
+    """A LoRA wrapper answers for the layer inside it, so only the module's own attributes count."""
+    method = vars(module).get("quant_method", module._modules.get("quant_method"))
+    return method if isinstance(method, QuantizeMethodBase) else None
+
+
+def _was_passed_by(layer: nn.Module) -> bool:
+    """A loader that copies straight into a parameter, as gpt-oss's does, loads nothing in a layerwise reload."""
+    if is_deferred_attention_layer(layer) or isinstance(_method(layer), UnquantizedEmbeddingMethod):
+        return False  # they need no weights of their own
+    info = get_layerwise_info(layer)
+    return bool(info.can_load() and info.restore_metadata[0] and not info.load_numel)
+
+
+def _is_no_reload_wrapper(loader: Any) -> bool:
+    return getattr(loader, "__name__", None) != "online_process_loader"

@@ -149,3 +149,28 @@ def test_fp8_without_scales_is_refused_and_a_new_scale_alone_is_installed(graph,
     scaled = [{"up_proj.weight": VALUES, "up_proj.weight_scale_inv": torch.full((1, 1), x)} for x in (1.0, 0.5)]
     publish(tmp_path / "scaled", *scaled, graph=graph)
     assert on_ranks(2, dequantise, tmp_path) == [[120, 60]] * 2
+
+
+def test_the_scale_of_the_activations_does_not_pass_for_the_weights_own(tmp_path):
+    publish(tmp_path, {"up_proj.weight": VALUES, "up_proj.input_scale": torch.ones(1)})
+    with (
+        refit.subscriber(MirrorEngine(pytest.fail), f"uri={tmp_path}") as subscriber,
+        pytest.raises(refit.WeightsError, match="without their scales"),
+    ):
+        subscriber.sync()
+
+
+def test_naming_the_version_held_loads_everything_again_and_a_loader_may_write_to_its_input(tmp_path):
+    publish(tmp_path, A, B)
+    served = {}
+
+    def load(pairs):
+        served.update((name, tensor.clone()) for name, tensor in pairs)
+        pairs[0][1].zero_()
+
+    with refit.subscriber(MirrorEngine(load), f"uri={tmp_path}") as subscriber:
+        subscriber.sync("v1")
+        served.clear()  # as in sleep
+        assert subscriber.sync("v2").repaired == () and subscriber.sync() is None and len(served) < len(B)
+        subscriber.sync("v2")
+    assert bits(served) == bits(B)

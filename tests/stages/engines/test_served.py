@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -146,16 +144,12 @@ def test_tensors_published_under_other_names_replace_the_checkpoints_in_a_reload
         assert host.holds(weights(seed))
 
 
-def test_an_undo_never_passes_off_the_start_up_checkpoint_as_what_was_served(run, tmp_path):
-    host = Host(tmp_path, weights(0))
-    run(engine := ServedEngine(host), weights(1))
-    uri = f"uri={tmp_path / 'other'}"
-    with refit.publisher(uri) as publisher, refit.subscriber(engine, uri) as subscriber:
-        publisher.publish({name: tensor for name, tensor in weights(2).items() if name != "k"})
-        host.faults = 1
-        with pytest.raises(InstallError, match="out of service"):
-            subscriber.sync()
-    assert not engine.whole
+def test_an_undo_never_passes_off_a_blank_mirror_as_what_was_served(run):
+    host = Host(None, weights(0), after_loading=repack)
+    host.faults = 1
+    with pytest.raises(InstallError, match="out of service"):
+        run(engine := ServedEngine(host), weights(1))
+    assert not engine.whole and host.holds(weights(1))
 
 
 def test_a_dummy_start_has_the_padding_zeroed_that_no_element_is_copied_to(tmp_path):
@@ -172,7 +166,8 @@ def test_a_dummy_start_has_the_padding_zeroed_that_no_element_is_copied_to(tmp_p
 
     saved, model = {"norm": torch.ones(4), "heads": torch.ones(4)}, Padded()
     save_file(saved, tmp_path / "model.safetensors")
-    host = SimpleNamespace(model=model, checkpoint=tmp_path, transforms=None, reload=model.load_weights)
+    host = Host(None, {}, dummy=True)
+    host.model, host.checkpoint = model, tmp_path
     uri = f"uri={tmp_path / 'run'}"
     with refit.publisher(uri) as publisher, refit.subscriber(ServedEngine(host), uri) as subscriber:
         subscriber.sync(publisher.publish(saved | {"norm": torch.ones(4) * 2}).version)

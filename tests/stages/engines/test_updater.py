@@ -264,16 +264,16 @@ def test_a_server_refuses_overrides_that_could_run_code_or_read_its_environment(
         follower.step()
 
 
-def test_ranks_install_together_when_only_one_of_them_needs_a_mirror(tmp_path, uri, publish):
+def test_ranks_install_together_when_only_one_of_them_has_no_trace(tmp_path, uri, publish):
     publish(1)
     store, hosts = torch.distributed.HashStore(), [Host(tmp_path / "model", weights(0)) for _ in range(2)]
-    hosts[1].transforms = "it is odd"
 
     def rank(number):
         host, cold = hosts[number], Model(2, number)
         host.model = Model(2, number)
         host.model.load_weights(weights(0).items())
         worker = ServerRank(host, torch.device("cpu"), refit.Group(store, number, 2))
+        worker.engine.mirror_whole_tensors("it is odd" if number else None)
         worker.sync([uri], None)
         worker.close()
         cold.load_weights(weights(1).items())

@@ -36,8 +36,7 @@ class ToyServer(Server):
 
     def wake(self):
         self.sleeping = False
-        for rank, host in zip(self.ranks, self.hosts, strict=True):
-            host.model.embed.data[-1] = 0  # padding, which is no weight
+        for rank in self.ranks:
             rank.wake()
 
     def answered(self, call):

@@ -6,6 +6,7 @@ from torch import nn
 
 from refit.pipeline.geometry.dtypes import NAMES
 from refit.pipeline.geometry.schema import Schema
+from refit.stages.engines.loader import host
 
 SHAPES = {"embed": (6, 4), "q": (8, 4), "k": (4, 4), "out": (4, 8), "experts.0": (2, 4), "experts.1": (2, 4)}
 
@@ -49,11 +50,11 @@ class Model(nn.Module):
                 self.experts.data[int(name[-1])].copy_(tensor.t())
 
 
-class Host:
+class Host(host.Host):
     name = "vLLM"
 
     def __init__(self, folder, tensors, after_loading=lambda model: None, dummy=False):
-        self.model, self.checkpoint, self.transforms = Model(), folder, None
+        self.model, self.checkpoint = Model(), folder
         self.after_loading, self.reloads, self.faults = after_loading, 0, 0
         if folder:
             folder.mkdir(exist_ok=True)
@@ -62,16 +63,19 @@ class Host:
             self.model.load_weights(tensors.items())
             after_loading(self.model)
 
-    def reload(self, weights):
+    def processes(self, module):
+        return True
+
+    def reload(self, weights, modules):
         self.reloads += 1
         self.model.load_weights(weights)
-        self.rederive()
-        self.after_loading(self.model)
+        if modules:
+            self.after_loading(self.model)
 
     def rehearse_reload(self, stand_in):
         stand_in.load_weights(iter(()))
 
-    def rederive(self):
+    def rederive(self, plain):
         if self.faults:
             self.faults -= 1
             raise RuntimeError("out of memory")

@@ -1,0 +1,144 @@
+"""The geometry of a loader's copies: boxes of checkpoint tensors, and where they lie in a model's tensors."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+import torch
+
+from refit.pipeline.geometry.dtypes import INTEGERS
+from refit.pipeline.geometry.tiles import Dims
+
+MOST_BOXES = 4096  # that one copy may be cut into; past this a mirror is the cheaper way
+SLAB_ELEMENTS = 1 << 22  # compared at a time, which bounds the memory that a comparison takes
+
+
+class NotBoxesError(Exception):
+    """A view of a tensor cannot be described by a few boxes."""
+
+
+class Kind(NamedTuple):
+    dtype: torch.dtype
+    shape: Dims
+
+
+class Box(NamedTuple):
+    offset: Dims
+    size: Dims
+
+    @classmethod
+    def around(cls, shape: Dims) -> "Box":
+        return cls((0,) * len(shape), shape)
+
+    def of(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole[tuple(slice(at, at + size) for at, size in zip(self.offset, self.size, strict=True))]
+
+
+class Copy(NamedTuple):
+    """A box of the checkpoint tensor `name`, and where it lies from the first element of the model's tensor `owner`."""
+
+    name: str
+    box: Box
+    owner: str
+    start: int
+    stride: Dims
+
+    def view(self, owner: torch.Tensor) -> torch.Tensor:
+        """The box in live memory, as a plain tensor whatever the class of `owner`."""
+        view = torch.empty(0, dtype=owner.dtype, device=owner.device)
+        return view.set_(owner.untyped_storage(), owner.storage_offset() + self.start, self.box.size, self.stride)
+
+
+def widens(source: torch.dtype, target: torch.dtype) -> bool:
+    """A bfloat16 is the high half of the float32 with the same value, so this cast moves bits and computes nothing."""
+    return (source, target) == (torch.bfloat16, torch.float32)
+
+
+def halves(wide: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The low and the high 16 bits of each element of a float32 tensor, as bfloat16 views."""
+    low, high = wide.as_strided((*wide.shape, 1), (*wide.stride(), 1)).view(torch.bfloat16).unbind(-1)
+    return low, high
+
+
+def same_bits(live: torch.Tensor, loaded: torch.Tensor) -> bool:
+    """Whether `live` is exactly what copying `loaded` into it would leave."""
+    return all(torch.equal(mine, theirs) for mine, theirs in _slabs(live, loaded))
+
+
+def shuffled(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+    """Whether live tensors together hold the very values that were loaded, but most of them in other places."""
+    balance, moved, count = torch.zeros(3, dtype=torch.int64, device="cpu"), 0, 0
+    for mine, theirs in (slab for pair in pairs for slab in _slabs(*pair)):
+        moved, count = moved + int((mine != theirs).sum()), count + mine.numel()
+        for sign, bits in ((1, mine.long()), (-1, theirs.long())):
+            balance += sign * torch.stack([(bits**power).sum() for power in (1, 2, 3)])
+    return moved > 0.75 * count and not balance.any()
+
+
+def _slabs(live: torch.Tensor, loaded: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    live, loaded, bits = torch.atleast_1d(live), torch.atleast_1d(loaded), INTEGERS[live.element_size()]
+    rows = max(1, SLAB_ELEMENTS // live[0].numel())
+    for mine, theirs in zip(live.split(rows), loaded.split(rows), strict=True):
+        yield mine.cpu().view(bits), theirs.to(live.dtype).view(bits)
+
+
+def cut(shape: Dims, first: int, start: int, axes: Sequence[tuple[int, int, int]]) -> Iterator[tuple[Box, int, Dims]]:
+    """Cut a copy into boxes of a row-major tensor of `shape`. Yields each with its start and strides in the target.
+
+    The copy reads from element `first` and writes from `start`. An axis is (length, source stride, target stride).
+    """
+    axes = [axis for axis in axes if axis[0] > 1]
+    steps = [prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    dims = {step: dim for dim, step in enumerate(steps) if shape[dim] > 1}
+    if prod(length for length, step, _ in axes if step not in dims) > MOST_BOXES:
+        raise NotBoxesError
+    offset = tuple(first // step % extent for step, extent in zip(steps, shape, strict=True))
+    size, strides = [1] * len(shape), [1] * len(shape)
+    for at, (length, step, stride) in enumerate(axes):
+        others = axes[:at] + axes[at + 1 :]
+        if step not in dims:  # it steps over groups of rows, as in qkv that is interleaved by head
+            for i in range(length):
+                yield from cut(shape, first + i * step, start + i * stride, others)
+            return
+        dim = dims[step]
+        extent = shape[dim]
+        if dim and length > extent and length % extent == offset[dim] == 0:  # it runs over several dimensions
+            outer, inner = (length // extent, step * extent, stride * extent), (extent, step, stride)
+            yield from cut(shape, first, start, [outer, inner, *others])
+            return
+        if size[dim] > 1 or offset[dim] + length > extent:
+            raise NotBoxesError
+        size[dim], strides[dim] = length, stride
+    yield Box(offset, tuple(size)), start, tuple(strides)
+
+
+def padding(shape: Dims, copies: Sequence[Copy]) -> list[Box]:
+    """The boxes of a row-major owner that none of `copies` writes; none, if they are too many to list."""
+    places = {(copy.start, copy.box.size, copy.stride) for copy in copies}
+    if sum(prod(size) for _, size, _ in places) >= prod(shape):
+        return []
+    left = [Box.around(shape)]
+    try:
+        for start, size, stride in sorted(places):
+            for written, _, _ in cut(shape, start, 0, [(n, step, 0) for n, step in zip(size, stride, strict=True)]):
+                left = [rest for box in left for rest in _without(box, written)]
+                if len(left) > MOST_BOXES:
+                    return []
+    except NotBoxesError:
+        return []
+    return left
+
+
+def _without(box: Box, hole: Box) -> Iterator[Box]:
+    low, high = list(box.offset), [at + size for at, size in zip(*box, strict=True)]
+    spans = [(at, at + size) for at, size in zip(*hole, strict=True)]
+    if any(end <= low[dim] or begin >= high[dim] for dim, (begin, end) in enumerate(spans)):
+        yield box
+        return
+    for dim, (begin, end) in enumerate(spans):
+        inside = max(low[dim], begin), min(high[dim], end)
+        for first, last in ((low[dim], begin), (end, high[dim])):
+            if first < last:
+                low[dim], high[dim] = first, last
+                yield Box(tuple(low), tuple(b - a for a, b in zip(low, high, strict=True)))
+        low[dim], high[dim] = inside

@@ -1,0 +1,227 @@
+"""Keeps one model of one rank equal to a version and, for what the version leaves out, to its own checkpoint."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cache, partial
+
+import torch
+
+from refit.pipeline.contracts.engine import Change
+from refit.pipeline.errors import InstallError, WeightsError
+from refit.pipeline.geometry.schema import Schema, listed
+from refit.pipeline.geometry.shard import Shard
+from refit.stages.engines.loader.box_mirror import BoxMirror, Pieces, whole
+from refit.stages.engines.loader.copies import Box
+from refit.stages.engines.loader.mapping import ModelMapping
+from refit.stages.engines.loader.paths import Group
+from refit.stages.engines.loader.plan import Plan
+from refit.stages.engines.loader.watch import Constant, StaleCopies, digests
+
+Digests = dict[str, tuple[int, ...]]
+
+
+class ServedModel:
+    """The subscriber proves the shards. All other live memory is proven here, by digests taken when it was loaded.
+
+    `prepare` and `drifted` run while the model serves, and `refresh` and `settle` in the pause. `note` is given
+    whatever the user should be told.
+    """
+
+    plan: Plan
+
+    def __init__(self, mapping: ModelMapping, note: Callable[[str], None]) -> None:
+        self.mapping, self._host, self._note = mapping, mapping.host, note
+        self.shards: Sequence[Shard] = ()
+        self.mirror = BoxMirror()
+        self._stale_copies = StaleCopies(self._host.model)
+        self._frozen: Digests = {}  # by name, of the tensors that the version leaves out
+        self._loaded: Digests = {}  # by owner, of what the loader left
+        self._derived: Digests = {}  # by owner, of what the engine derived
+        self._owed: set[str] = set()  # names that the next refresh must load or restore
+        self._unset: list[Constant] = []  # and constants that it must set
+        self._spoilt: Digests = {}  # derived tensors that have drifted, as they were found
+        self._overwritten: set[str] = set()  # names that no longer have the checkpoint's values
+        self._settled = False  # whether this plan has been through an install
+        self._trusts_more = False  # whether a load has since shown that more can be written in place
+        self._given: set[Group] = set()  # the rest is about the install under way
+        self._undo: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._changed: set[str] | None = None  # None unless the last refresh was to a version
+
+    def prepare(self, schema: Schema) -> None:
+        """Choose a path for each tensor, and make the mirrors. If this raises, the last plan stands."""
+        saved = self.mapping.saved()
+        plan = Plan(self.mapping, schema, partial(self.mapping.doubt, saved=saved, remember=True))
+        if not self.mapping.saved_kinds() and self.mapping.target is None:
+            plan.check_cover()
+        landing = plan.landing
+        wanted = {
+            name: (landing.kinds[name], landing.boxes.get(name, []))
+            for group in plan.groups
+            for name in group.names
+            if group in plan.mirrored or (group.reason and name in self.mirror.pieces)
+        }
+        initial = {name: saved[name] for name in wanted.keys() & saved.keys() - self._overwritten}
+        if unknown := wanted.keys() - landing.published - initial.keys() - self.mirror.pieces.keys():
+            raise WeightsError(
+                f"The engine must load {listed(map(repr, sorted(unknown)))} together with the published tensors, but "
+                "neither the version nor its checkpoint has their present values. Nothing was written. "
+                "Publish them too."
+            )
+        reason = plan.mirrored[0].reason if plan.mirrored else None
+        self._owed |= set(self.mirror.keep(wanted, initial, self._host.local_ranks, reason))
+        for group in plan.groups:
+            if group.reason and not plan.results_of(group) <= self._loaded.keys():
+                self._owed |= group.names
+        self._frozen = _carried(self._frozen, {name: plan.views(name) for name in plan.frozen})
+        self._loaded = _carried(self._loaded, plan.results([g for g in plan.groups if not g.names & self._owed]))
+        self._derived = _carried(self._derived, plan.derived_views())
+        self._unset = [constant for constant in plan.constants if not constant.holds()]
+        mirrored = [name for name in wanted if name in landing.published]
+        pieces = [(name, box, piece) for name in mirrored for box, piece in self.mirror.pieces[name].items()]
+        self._trusts_more = False
+        self._settled &= hasattr(self, "plan") and self.plan.landing is landing
+        self.plan, self._schema, self.shards = plan, schema, landing.shards(plan.pieces + pieces)
+
+    def drifted(self) -> list[str]:
+        """Read all that the shards do not cover, and name what is no longer as it was left."""
+        plan = self.plan
+        self._stale_copies.look({owner for group in plan.groups for owner in group.owners})
+        frozen = _differing(self._frozen, {name: plan.views(name) for name in self._frozen})
+        loaded = _differing(self._loaded, plan.results(plan.groups))
+        self._spoilt = _differing(self._derived, plan.derived_views())
+        self._owed.update(frozen, *(group.names for group in plan.groups if plan.results_of(group) & loaded.keys()))
+        self._unset = [constant for constant in plan.constants if not constant.holds()]
+        # Before a plan's first install, what is unset or owed has not drifted: it has yet to be written.
+        unset, owed = ([c.owner for c in self._unset], sorted(self._owed)) if self._settled else ([], [])
+        return list(dict.fromkeys([*frozen, *loaded, *self._spoilt, *unset])) or owed
+
+    def refresh(self, change: Change) -> None:
+        plan, self._changed = self.plan, None
+        changed = set(change.names)
+        changed |= {alias for alias, name in self._schema.ties.items() if name in changed}
+        changed |= {name for head, name in plan.landing.tied.items() if head in changed}
+        changed &= plan.landing.published
+        due = {plan.group_of[name] for name in (changed | self._owed) & plan.group_of.keys()}
+        saved = cache(self.mapping.saved)
+        if change.version is None:
+            due = {group for group in due if not group.reason} | self._given
+            self._go_back(due)
+        else:
+            self._undo += [(constant.view, constant.view.clone()) for constant in self._unset]
+            for constant in self._unset:
+                constant.view.fill_(constant.value)
+        self._restore(self._owed & plan.frozen, saved)
+        owners = (copy.owner for name in changed for copy in plan.landing.copies_of.get(name, ()))
+        self._stale_copies.before_refresh(tensor for tensor in map(plan.tensor, owners) if tensor is not None)
+        self._load([group for group in plan.groups if group in due], saved)
+        self._host.rederive(plan.plain_modules)
+        self._loaded |= digests(plan.results(due))
+        self._derived = digests(plan.derived_views())
+        self._warn()
+        self._changed = None if change.version is None else changed
+
+    def rehearse(self) -> None:
+        """Derive again what the engine derives. From the same weights, that gives the same."""
+        self._host.rederive(self.plan.plain_modules)
+
+    def settle(self) -> None:
+        """The install has ended, done or undone. Go over to writing in place wherever its loads have shown it right."""
+        changed, self._given, self._undo, self._changed = self._changed, set(), [], None
+        if changed is None:
+            return
+        self._overwritten |= changed
+        self._unset, self._settled = [], True
+        self.mirror.blank.clear()
+        if self._trusts_more:
+            self.prepare(self._schema)
+
+    def _go_back(self, due: Collection[Group]) -> None:
+        if lost := self.mirror.blank & {name for group in due for name in group.names}:
+            raise InstallError(f"The mirror never had the engine's first {listed(sorted(lost), 3)} to put back")
+        for view, before in reversed(self._undo):
+            view.copy_(before)
+
+    def _restore(self, names: Collection[str], saved: Callable[[], Mapping[str, torch.Tensor]]) -> None:
+        """Copy frozen tensors back from the engine's checkpoint, which is right only if their digests come back."""
+        landing = self.plan.landing
+        for name in names:
+            for copy, view in zip(landing.copies_of[name], self.plan.views(name), strict=True):
+                view.copy_(copy.box.of(self._from_checkpoint(name, saved)).to(landing.trace.layouts[copy.owner].dtype))
+        if wrong := _differing(self._frozen, {name: self.plan.views(name) for name in names}):
+            raise _unrestorable(wrong)
+        self._owed -= set(names)
+
+    def _from_checkpoint(self, name: str, saved: Callable[[], Mapping[str, torch.Tensor]]) -> torch.Tensor:
+        tensor = saved().get(name)
+        if tensor is None or tensor.shape != self.plan.landing.kinds[name].shape or name in self._overwritten:
+            raise _unrestorable([name])
+        return tensor
+
+    def _pieces(self, name: str, saved: Callable[[], Mapping[str, torch.Tensor]]) -> Pieces:
+        landing = self.plan.landing
+        if name in self.mirror.pieces:
+            return self.mirror.pieces[name]
+        if self.plan.group_of[name].reason:  # the version has none of its group
+            return {box: box.of(self._from_checkpoint(name, saved)) for box in landing.boxes.get(name, ())}
+        return dict(zip((copy.box for copy in landing.copies_of.get(name, ())), self.plan.views(name), strict=True))
+
+    def _load(self, groups: Sequence[Group], saved: Callable[[], Mapping[str, torch.Tensor]]) -> None:
+        names = [name for group in groups for name in sorted(group.names)]
+        pieces = {name: self._pieces(name, saved) for name in names}
+
+        def weights() -> Iterator[tuple[str, torch.Tensor]]:
+            return ((name, whole(self.plan.landing.kinds[name], pieces[name])) for name in names)
+
+        if names:
+            self._given.update(groups)
+            self._owed.update(names)
+            self._host.reload(weights(), [module for group in groups for module in group.modules])
+            for group in groups:
+                self._judge(group, saved)
+            self._owed.difference_update(names)
+
+    def _judge(self, group: Group, saved: Callable[[], Mapping[str, torch.Tensor]]) -> None:
+        """Compare the doubted owners with what was just loaded, to learn whether post-processing changes them."""
+        mapping, landing = self.mapping, self.plan.landing
+
+        def loaded(name: str, box: Box) -> torch.Tensor:
+            pieces = self._pieces(name, saved)  # a name's pieces are its boxes, or else the whole of it
+            return pieces[box] if box in pieces else box.of(*pieces.values())
+
+        live = {owner: tensor for owner in group.doubted if (tensor := self.plan.tensor(owner)) is not None}
+        for owner in live.keys() - mapping.repacked.keys():
+            if name := mapping.compare(owner, landing.copies_into[owner], live, landing.trace, loaded):
+                mapping.repacked[owner] = f"it changes {name!r} after loading"
+            elif owner in mapping.shuffled:
+                mapping.distrust(owner)
+                raise InstallError(f"The engine rearranged {owner!r} at its start, but its reload does not. Restart it")
+            else:
+                self._trusts_more = True
+
+    def _warn(self) -> None:
+        if stale := self._stale_copies.after_refresh():
+            self._note(
+                f"The engine's {listed(map(repr, stale))} may be a copy of a weight, made at run time. It stayed the "
+                "same when the weight changed, so the engine may be computing with old values."
+            )
+        spoilt, self._spoilt = self._spoilt, {}
+        if lost := [owner for owner, found in spoilt.items() if self._derived.get(owner) == found]:
+            self._note(f"The engine's {listed(map(repr, lost))} changed, and no checkpoint has a value to restore.")
+
+
+def _carried(known: Digests, views: Mapping[str, Sequence[torch.Tensor]]) -> Digests:
+    """Digests for `views`. Those taken earlier stand, since the memory may have been lost since."""
+    return digests({key: views[key] for key in views.keys() - known.keys()}) | {
+        k: known[k] for k in views.keys() & known
+    }
+
+
+def _differing(known: Digests, views: Mapping[str, Sequence[torch.Tensor]]) -> Digests:
+    now = digests({key: tensors for key, tensors in views.items() if key in known})
+    return {key: found for key, found in now.items() if found != known[key]}
+
+
+def _unrestorable(names: Collection[str]) -> InstallError:
+    return InstallError(
+        f"The engine has lost {listed(map(repr, sorted(names)))}, which the version leaves out and which its "
+        "checkpoint does not have as they were. Publish them too, or restart the engine"
+    )
