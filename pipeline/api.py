@@ -1,5 +1,6 @@
 """The functions that `import refit` offers. Positional strings are Hydra overrides."""
 
+import pkgutil
 from typing import Any
 
 from refit.pipeline.config import operations
@@ -24,10 +25,17 @@ def publisher(*overrides: str, graph: Graph | None = None, group: Any = None) ->
 def subscriber(target: Any, *overrides: str, graph: Graph | None = None, group: Any = None) -> Subscriber:
     """Open a generator's side on a module, a mapping of tensors, a list of `Shard` or an `Engine`, written in place.
 
-    `graph` and `group` are as for `publisher`; the group is the ranks of one engine.
+    `graph` and `group` are as for `publisher`; the group is the ranks of one engine. `target` may also be vLLM's
+    offline `LLM`, whose own workers are the ranks.
     """
     if isinstance(target, str):
         raise ConfigError("subscriber: the first argument is the model to write into; the overrides come after it.")
+    if any(kind.__name__ == "LLM" and kind.__module__.startswith("vllm.") for kind in type(target).__mro__):
+        if graph is not None or group is not None:
+            raise ConfigError(
+                "subscriber: an LLM's workers open the subscribers, so give overrides, not graph= or group=."
+            )
+        return pkgutil.resolve_name("refit.stages.engines.servers.offline:LlmSubscriber")(target, overrides)
     return open_subscriber(target, compose(overrides), graph=graph, group=group)
 
 

@@ -1,0 +1,145 @@
+"""vLLM's offline `LLM` as a target of `refit.subscriber`.
+
+Its workers may be other processes, so the real subscribers live in them, and are driven as a server's are.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, fields
+from typing import Any, NoReturn, Self
+
+from refit.pipeline.config.build import open_history
+from refit.pipeline.config.compose import compose
+from refit.pipeline.errors import ConfigError, ConflictError, MissingError, RefitError
+from refit.pipeline.history.keys import version_name
+from refit.pipeline.runtime.report import CheckReport, InstallReport
+from refit.stages.engines.servers.http import Server
+from refit.stages.engines.servers.updater import Installed, ServerUpdater
+
+
+class _OfflineLlm(Server):
+    """An `LLM` runs only inside its `generate`, so there is nothing to pause. What is left is to flush its caches."""
+
+    NAME = "vLLM"
+    SETUP = "VLLM_PLUGINS must allow refit."
+
+    def __init__(self, llm: Any) -> None:
+        self.url, self._llm, self._engine = "The LLM", llm, llm.llm_engine
+
+    def _ask(self, request: str, timeout_s: float | None) -> list[dict[str, Any]]:
+        try:
+            return self._llm.collective_rpc("refit", args=(request,))
+        except Exception as error:
+            if "'refit'" not in str(error):
+                raise
+            raise ConfigError(f"vLLM has not loaded Refit's plug-in. {self.SETUP}") from error
+
+    def is_paused(self, timeout_s: float | None = None) -> bool:
+        return False
+
+    def current_label(self) -> str:
+        return self._engine.get_weight_version()
+
+    def pause(self) -> None:
+        if not self._llm.reset_prefix_cache(reset_running_requests=True):
+            raise RefitError("The LLM could not empty its prefix cache. Nothing was written.")
+        self._engine.reset_encoder_cache()
+
+    def label(self, version: str) -> None:
+        self._engine.set_weight_version(version)
+
+    def resume(self) -> None:
+        """Nothing was paused."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlmReport(InstallReport):
+    """Its tables of metrics are empty, because the stages run in the workers."""
+
+    in_place: float  # the share of the weights' bytes that are patched where they lie
+    reloaded: tuple[str, ...]  # the other tensors, which go through vLLM's own loader
+
+
+@dataclass(frozen=True)
+class LlmUpdate:
+    """A version that the workers have staged. Staging another, or sleep, makes it stale."""
+
+    version: str
+    install: Callable[[], LlmReport]
+
+    def discard(self) -> None:
+        """The workers free it at the next stage."""
+
+
+class LlmSubscriber:
+    """Has a `Subscriber`'s methods, less `follow`. Call them between calls of `generate`, on the same thread.
+
+    Every `sync` reads the live weights, so after a sleep it restores what was lost, with or without a new version.
+    """
+
+    def __init__(self, llm: Any, overrides: Sequence[str]) -> None:
+        self._updater = ServerUpdater(_OfflineLlm(llm), overrides)
+        self._updater.settle()  # fails here if the workers lack the plug-in
+        self._closing = ExitStack()
+        self._session = self._closing.enter_context(open_history(compose(overrides)))
+        self._staged: object = None
+
+    @property
+    def version(self) -> str | None:
+        return self._updater.serving().version
+
+    def sync(self, version: str | None = None) -> LlmReport | None:
+        update = self.stage(version)
+        return update.install() if update else None
+
+    def stage(self, version: str | None = None) -> LlmUpdate | None:
+        self._staged, name = None, self._name(version)
+        if name is None or (install := self._updater.stage(name)) is None:
+            return None
+
+        def once() -> LlmReport:
+            if self._staged is not install:
+                raise ConflictError(f"install: this update to {name} was installed, or another staged. Stage again.")
+            self._staged = None
+            return _report(install())
+
+        self._staged = install
+        return LlmUpdate(name, once)
+
+    def check(self, version: str | None = None) -> CheckReport:
+        if (name := self._name(version)) is None:
+            raise MissingError(f"check: nothing is published in {self._session.history.uri}. Check the uri.")
+        return self._updater.check(name)
+
+    def wait(self, timeout_s: float | None = None) -> bool:
+        deadline, held = time.monotonic() + self._session.context.deadline_s(timeout_s), self.version
+        while (newest := self._session.history.newest()) is None or newest.version == held:
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            self._session.announcer.wait(newest.number if newest else -1, min(left, 1))
+        return True
+
+    def follow(self, max_lag: int | None = None) -> NoReturn:
+        raise ConfigError("An LLM cannot be called from a background thread. Call sync() between calls of generate().")
+
+    def close(self) -> None:
+        """The workers' subscribers stay open for the next one, and close with the LLM."""
+        self._closing.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _name(self, version: str | None) -> str | None:
+        self._session.check_open()
+        if version is not None:
+            return version_name(version, self._session.context.store.uri)
+        newest = self._session.history.newest()
+        return newest.version if newest else None
+
+
+def _report(done: Installed) -> LlmReport:
+    return LlmReport(**{each.name: getattr(done, each.name) for each in fields(LlmReport) if hasattr(done, each.name)})
