@@ -6,19 +6,19 @@ version on the way. The install stage turns those into a `Patch`, and later writ
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
 from refit.pipeline.contracts.context import Context
-from refit.pipeline.errors import DeadlineError, IntegrityError, RefitError, StoreError
+from refit.pipeline.errors import DeadlineError, IntegrityError, MissingError, RefitError, StoreError
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import Version
-from refit.pipeline.memory.chunk import Delta
+from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.memory.memory import Write
 from refit.pipeline.memory.rank_memory import RankMemory
 from refit.pipeline.runtime.metrics import Metrics
@@ -55,6 +55,28 @@ class Feed:
 
     def close(self) -> None:
         """Stop any read that is still running. The deltas that were given out stay valid."""
+
+
+class UndoneFeed(Feed):
+    """A delta in reverse, from its version to the one before. Differences can be reversed, and plain values cannot."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed, self.layout, self.whole = feed, feed.layout, False
+
+    def fetch(self, windows: Sequence[Window]) -> None:
+        self._feed.fetch(windows)
+
+    def changes(self, window: Window) -> bool:
+        return self._feed.changes(window)
+
+    def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:
+        delta = self._feed.delta(window, base)
+        if delta.op is Op.SET:
+            raise MissingError("A delta on the way back replaced some values, so it cannot be undone.")
+        return replace(delta, values=np.negative(delta.values)) if delta.op is Op.ADD else delta
+
+    def close(self) -> None:
+        self._feed.close()
 
 
 @dataclass(frozen=True, eq=False)

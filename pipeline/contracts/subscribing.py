@@ -15,13 +15,14 @@ A publisher that continues a history stages and writes in the same way, to rebui
 import copy
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from refit.pipeline.contracts.context import Context
 from refit.pipeline.contracts.engine import Engine
-from refit.pipeline.contracts.feed import Feed, Leg, Patch, Request, Route
+from refit.pipeline.contracts.feed import Feed, Leg, Patch, Request, Route, UndoneFeed
 from refit.pipeline.contracts.records import RecordFeed
 from refit.pipeline.contracts.stage import Stage
 from refit.pipeline.geometry.schema import Schema
@@ -29,7 +30,7 @@ from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import SEED, Version
-from refit.pipeline.history.route import Router, blaming, source_of
+from refit.pipeline.history.route import Router, blaming, deltas_to_undo, source_of
 from refit.pipeline.memory.memory import Memory
 from refit.pipeline.memory.rank_memory import RankMemory
 
@@ -71,6 +72,8 @@ class Transferer(Stage):
         If one fails on any rank, its error is added to `request.failures` and the next is asked for. An error that is
         raised here ends the search; see `Route.planned`.
         """
+        if request.held and request.held.entry.number > request.target.entry.number:
+            yield Route.planned(self._way_back, request, request.held)
         avoid: set[str] = set()
         while True:
             yield Route.planned(self._cheapest_route, request, frozenset(avoid))
@@ -79,11 +82,18 @@ class Transferer(Stage):
                 return
             avoid.add(damaged)
 
-    def _cheapest_route(self, request: Request, avoid: Collection[str]) -> Route:
-        def needs_base(version: Version) -> bool:
-            decoder = request.context.decoders.get(version.manifest.encoding)
-            return bool(decoder and decoder.needs_base)
+    def _way_back(self, request: Request, held: Version) -> Route:
+        """Undo the deltas since the target, as for a rollback; or if that will not do, take the cheapest route."""
+        undrifted = request.live is not None and (request.live == held.digests)[request.wanted].all()
+        with request.metrics.timing("index"):
+            deltas = deltas_to_undo(request.history, held, request.target) if undrifted else []
+        if not deltas or any(_needs_base(request, version) for version in deltas):
+            return self._cheapest_route(request, ())
+        request.wire_bytes += sum(version.entry.manifest.size for version in deltas[1:])
+        return Route([Leg([UndoneFeed(self.feed(request, version)) for version in deltas], request.wanted)])
 
+    def _cheapest_route(self, request: Request, avoid: Collection[str]) -> Route:
+        needs_base = partial(_needs_base, request)
         router = Router(request.history, request.target, request.live, request.wanted, request.held, avoid, needs_base)
         with request.metrics.timing("index"):
             stretches = router.stretches()
@@ -100,6 +110,11 @@ class Transferer(Stage):
 
     def serving(self, entry: Entry, rank_memory: RankMemory) -> None:
         """The live weights are proven to be `entry`, after an install or an undo. Must not raise."""
+
+
+def _needs_base(request: Request, version: Version) -> bool:
+    decoder = request.context.decoders.get(version.manifest.encoding)
+    return bool(decoder and decoder.needs_base)
 
 
 class Installer(Stage):

@@ -40,6 +40,22 @@ def blaming(source: str) -> Iterator[None]:
         raise
 
 
+def deltas_to_undo(history: History, held: Version, target: Version) -> list[Version]:
+    """The deltas after `target` up to `held`, the latest first; none unless undoing them is cheaper than starting anew.
+
+    Any other way back starts from a whole version, and that is seldom smaller than half the model.
+    """
+    hops, budget = held.entry.number - target.entry.number, target.entry.total_bytes / 2
+    if not 0 < hops <= HOPS_IN_A_WHOLE or not held.entry.fingerprint:  # another tool's versions have none
+        return []
+    entries = list(history.between(held.entry.number, target.entry.number))
+    if len(entries) < hops or entries[0] != held.entry or any(entry.parent is None for entry in entries):
+        return []
+    if sum(entry.wire_bytes for entry in entries) > budget:
+        return []
+    return [held, *history.workers.map_io(history.version, entries[1:])]
+
+
 class Router:
     """`live` are the digests of the weights at hand, if any; `held` is what they were last proven to be."""
 

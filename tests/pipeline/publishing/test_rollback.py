@@ -9,6 +9,7 @@ import refit
 from refit.pipeline.history.marks import Marks
 from refit.pipeline.publishing import rollback
 from tests.pipeline.cli import commands
+from tests.pipeline.recovery.world import graph_named
 
 
 def history(world):
@@ -31,6 +32,33 @@ def test_a_rollback_holds_old_and_new_followers_while_the_trainer_goes_on(any_wo
     assert rollback.release(history(world)).version == "v2"
     subscriber.sync()
     world.assert_holds(subscriber, live, "v5")
+
+
+def test_going_back_fetches_only_the_deltas_that_it_undoes(delta_world):
+    world = delta_world
+    world.advance(world.publisher(), 5)
+    subscriber, live = world.generator("v5")
+    world.data_read()
+    subscriber.sync("v2")
+    world.assert_holds(subscriber, live, "v2")
+    assert 0 < world.data_read() <= sum(len(world.objects[key]) for n in (3, 4, 5) for key in world.data(n))
+
+
+@pytest.mark.parametrize("obstacle", ["values", "lost", "drift", "compact"])
+def test_deltas_that_cannot_be_undone_are_gone_round(world, obstacle):
+    if obstacle == "compact":
+        world.graph = graph_named("sparse_delta", "encode=compact")
+    world.advance(publisher := world.publisher(), 2)
+    if obstacle == "values":
+        world.weights["router"].neg_()
+    world.advance(publisher)
+    subscriber, live = world.generator("v3")
+    if obstacle == "lost":
+        world.store.delete(world.data(3))
+    if obstacle == "drift":
+        live["embed"][0, 0] += 1
+    subscriber.sync("v1")
+    world.assert_holds(subscriber, live, "v1")
 
 
 @pytest.mark.parametrize("max_lag", [0, 3])

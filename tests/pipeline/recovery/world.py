@@ -5,7 +5,10 @@ from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import cache
 
+from omegaconf import OmegaConf
+
 import refit
+from refit.pipeline.config.compose import compose
 from refit.pipeline.config.settings import open_context
 from refit.pipeline.graph.session import Session
 from refit.pipeline.history.retention import Retention
@@ -14,17 +17,8 @@ from tests.faults import Faults, FaultyStore
 from tests.pipeline.recovery.memory_store import MemoryStore
 from tests.weights import GRAPHS, assert_same_bits, blank, cloned, model, step
 
-SETTINGS = {
-    "run": None,
-    "name": "test",
-    "seed": None,
-    "timeout_s": 60,
-    "workers": 0,
-    "chunk_bytes": 8192,
-    "memory_bytes": 1 << 30,
-    "spill_dir": None,
-    "open_store": None,
-}
+SETTINGS = OmegaConf.to_container(compose(["name=test", "timeout_s=60", "workers=0", "chunk_bytes=8192"]))
+SETTINGS["open_store"] = None
 
 
 @cache

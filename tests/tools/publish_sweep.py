@@ -1,0 +1,146 @@
+"""Raise KeyboardInterrupt, then MemoryError, at every line of one publish; or send real signals.
+
+    python -m tests.tools.publish_sweep                 each line, the first time that it runs
+    python -m tests.tools.publish_sweep --every         each time that it runs
+    python -m tests.tools.publish_sweep --signals 5000  SIGALRM at random moments, raised as KeyboardInterrupt
+
+After each, the caller must have seen that exception, the next call must work, and the versions after it, which are
+taken on whatever the base then holds, must give a generator the trainer's bits.
+"""
+
+import argparse
+import itertools
+import logging
+import random
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import torch
+
+from tests.interrupts import first_visits, tracing
+from tests.pipeline.recovery.world import World
+from tests.weights import assert_same_bits
+
+WAYS = ("publish", "staged", "async", "restart")
+
+
+class Sweep(ExitStack):
+    """Each swept step is a delta that starts a snapshot and a clean-up; in a "restart" it also rebuilds the base."""
+
+    def __init__(self, way="publish", workers=0):
+        super().__init__()
+        noise = torch.Generator().manual_seed(0)
+        self.world = World(weights={name: torch.randn(64, 64, generator=noise).bfloat16() for name in "ab"})
+        self.callback(self.world.close)
+        self.way, self.settings, self.staged = way, {"keep": 2, "every": 1, "workers": workers, "timeout_s": 20}, None
+        self.publisher = self.world.publisher(**self.settings)
+        self.subscriber, self.live = self.world.generator()
+        self.other_thread = self.enter_context(ThreadPoolExecutor(1))
+        self.check()
+
+    def prepare(self):
+        self.world.step()
+        self.world.faults.calls.clear()
+        self.staged = None
+        if self.way == "restart":
+            self.publisher.close()
+            self.publisher = self.world.publisher(**self.settings)
+
+    def call(self):
+        if self.way == "staged":
+            self.staged = self.publisher.stage(self.world.weights)
+            self.staged.publish()
+        elif self.way == "async":
+            self.publisher.publish_async(self.world.weights)
+        else:
+            self.publisher.publish(self.world.weights)
+
+    def attempt(self, error=None, at=None):
+        """Gives the lines that ran."""
+        self.prepare()
+        caught = None
+        try:
+            with tracing(error, at) as trace:
+                self.call()
+        except BaseException as raised:
+            caught = raised
+        try:
+            # With no workers, snapshots and clean-up run on this thread. Their failures never fail a publish.
+            contained = error is MemoryError and caught is None and not self.settings["workers"]
+            assert (isinstance(caught, error) if trace.raised else caught is None) or contained, f"saw {caught!r}"
+            self.check()
+        except Exception as failure:
+            raise AssertionError(f"{trace.raised!r} at {trace.lines[-1]}: {failure!r}") from failure
+        return trace.lines
+
+    def check(self):
+        """On another thread, which a lock that this one had kept would stop."""
+
+        def go_on():
+            if self.staged:
+                self.staged.publish()
+            for _ in range(2):
+                report = self.publisher.publish(self.world.step())
+            assert report.base is not None, "the publisher no longer makes deltas"
+            self.subscriber.sync()
+            assert self.subscriber.version == report.version
+            assert_same_bits(self.live, self.world.weights)
+
+        self.other_thread.submit(go_on).result(60)
+
+    def signals(self, count, seed=0):
+        """Gives how many landed inside a call."""
+        self.prepare()
+        start, chance, landed = time.perf_counter(), random.Random(seed), 0
+        self.call()
+        seconds = time.perf_counter() - start
+        self.check()
+        self.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, signal.default_int_handler))
+        while landed < count:
+            self.prepare()
+            ended = False
+            try:
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, seconds))
+                self.call()
+                ended = True
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                landed += not ended
+            self.check()
+        return landed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--every", action="store_true")
+    parser.add_argument("--signals", type=int, default=0)
+    arguments, failures = parser.parse_args(), 0
+    logging.getLogger("refit").setLevel(logging.ERROR)
+    seen, setups = set(), [("publish", 0), *itertools.product(WAYS, [2])]
+    for way, workers in setups:
+        with ExitStack() as stack:
+            sweep = stack.enter_context(Sweep(way, workers))
+            if arguments.signals:
+                print(f"{way} {workers=}: {sweep.signals(arguments.signals // len(setups))} signals", flush=True)
+                continue
+            lines = sweep.attempt()
+            # The ways differ in the publisher's own lines. Any other line is swept in the first way that runs it.
+            fresh = [at for at in first_visits(lines) if lines[at] not in seen or "/publishing/" in lines[at]]
+            places = range(len(lines)) if arguments.every else fresh
+            seen.update(lines)
+            for error, at in itertools.product((KeyboardInterrupt, MemoryError), places):
+                try:
+                    sweep.attempt(error, at)
+                except AssertionError as failure:
+                    failures += 1
+                    print(failure, flush=True)
+                    sweep = stack.enter_context(Sweep(way, workers))
+            print(f"{way} {workers=}: both exceptions at {len(places)} places; {failures} failures so far", flush=True)
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
