@@ -116,6 +116,15 @@ def _folder_summary(rows: Rows) -> str:
     )
 
 
+def _vllm(rows: Rows) -> str:
+    times = {"publish_seconds": "Publishing", "pause_seconds": "From pause to resume", "seconds": "End to end"}
+    lines = [
+        [LABELS.get(name, f"`{name}`"), size(row["wire_bytes"]), *(_ms(row[key]) for key in times)]
+        for name, row in medians(rows).items()
+    ]
+    return _table(["", "Sent", *times.values()], lines, _steps(rows), rows)
+
+
 def _ranks(rows: Rows) -> str:
     lines = [
         [ranks, size(row["trainer_shard_bytes"])]
@@ -154,6 +163,7 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
     **{part: (part, _contenders) for part in ("headline", "folder", "checkpoints", "link", "gpu")},
     "headline-summary": ("headline", _headline_summary),
     "folder-summary": ("folder", _folder_summary),
+    "vllm": ("vllm", _vllm),
     "dense": ("dense", lambda rows: _cases(rows, "Changed")),
     "large": ("large", lambda rows: _cases(rows, "Size", memory=True)),
     "small": ("small", lambda rows: _cases(rows, "Held in")),

@@ -4,7 +4,10 @@ To add a part, write a function here and list it in `PARTS`. To show it in the d
 figures.py, and a pair of markers to the page.
 """
 
+import json
+import os
 import secrets
+import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -26,6 +29,8 @@ from refit.pipeline.config.compose import compose
 from refit.pipeline.launch.local import LocalLauncher
 from refit.pipeline.runtime.pools import default_count
 from refit.stages.control.server import Server
+from refit.stages.weights.locations import locate
+from tests.peers.engines.servers import ENVIRONMENT, Vllm
 from tests.servers import BUCKET, seaweedfs
 from tests.tools.bench.alternatives import DistributedCheckpoint, ModelExpress, Safetensors
 from tests.tools.bench.throttle import throttled
@@ -134,6 +139,17 @@ def small(bench: Bench):
     return _cases(bench, cases, ["sparse_delta"], 9)
 
 
+def vllm(bench: Bench):
+    """Into real vLLM servers, beside vLLM's own sparse_disk."""
+    with tempfile.NamedTemporaryFile() as out:
+        arguments = [locate(bench.workload.model), str(bench.steps or 9), out.name, *bench.overrides]
+        command = [Vllm.python(), "-m", "tests.tools.bench.vllm_sparse_disk", *arguments]
+        subprocess.run(command, env=os.environ | ENVIRONMENT | {"VLLM_TARGET_DEVICE": "cpu"}, check=True, timeout=1200)
+        rows = json.load(out)
+    print(summary.of_rows(list(summary.medians(rows).values())), flush=True)
+    return rows
+
+
 def gpu(bench: Bench):
     """2 GB on a GPU, through a folder: a host base and a device base, beside plain torch. Run only when named."""
     return bench.run("1%", Workload(size=bench.size or 2e9), ["sparse_delta", "device base", PlainTorch.name], 7, None)
@@ -156,6 +172,6 @@ def read(results: Path) -> list[dict]:
 
 _SUITES = {"ranks": ["size=1e9", "steps=5"], "planning": [], "watchers": [], "nixl": []}  # of `refit bench`
 PARTS: dict[str, Callable[[Bench], list[dict]]] = {
-    **{part.__name__: part for part in (headline, folder, checkpoints, link, dense, large, small, gpu)},
+    **{part.__name__: part for part in (headline, folder, vllm, checkpoints, link, dense, large, small, gpu)},
     **{name: partial(_suite, name, arguments) for name, arguments in _SUITES.items()},
 }
