@@ -1,5 +1,7 @@
 """`make bench` on a tiny model. No time is judged here."""
 
+import re
+import shlex
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -7,11 +9,14 @@ from pathlib import Path
 import pytest
 
 from refit.pipeline.cli.bench.workload import Workload
+from tests.pipeline.cli.commands import ok
 from tests.servers import BUCKET, s3_client
 from tests.tools.bench import figures
 from tests.tools.bench.parts import PARTS, Bench
 from tests.tools.bench.targets import Medians, verdicts
 from tests.tools.bench.throttle import throttled
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +75,21 @@ def test_nothing_crosses_the_throttle_faster_than_its_rate(seaweedfs_endpoint):
 
 
 def test_every_figure_has_a_place_in_the_docs_and_every_place_a_figure():
-    pages = figures.pages(Path(__file__).parents[2])
+    pages = figures.pages(ROOT)
     assert {found[2] for page in pages for found in figures.MARKED.finditer(page.read_text())} == set(figures.FIGURES)
     assert {part for part, _ in figures.FIGURES.values()} == set(PARTS)
+
+
+def test_the_guide_to_experiments_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for language, code in re.findall(r"(?s)```(\w+)\n(.*?)```", (ROOT / "docs/guides/experiments.md").read_text()):
+        if language == "sh":
+            assert "checked bit for bit" in ok(*shlex.split(code)[1:], "size=1e6", "tensors=4", "steps=1")
+        elif language == "yaml":
+            Path("my_conf/experiment").mkdir(parents=True)
+            Path("my_conf/experiment/mine.yaml").write_text(code)
+        else:
+            exec(code, names)
+    most, less, none = names["curve"].sort_by("wire_bytes_mean")["relative_error_max"].to_pylist()
+    assert most > less > none == 0

@@ -3,14 +3,18 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
 
 from omegaconf import DictConfig
 
 from refit.pipeline.cli.bench.workload import Held
-from refit.pipeline.config.build import open_publisher, open_subscriber
+from refit.pipeline.config.build import build_graph, open_publisher, open_subscriber
+from refit.pipeline.contracts.context import Context
 from refit.pipeline.errors import InstallError
+from refit.pipeline.geometry.shard import Captured, Shard
+from refit.pipeline.graph.graph import Graph
+from refit.pipeline.memory.chunker import flattened, in_place
 from refit.pipeline.runtime.group import Group
 from refit.pipeline.runtime.report import Report
 
@@ -26,7 +30,7 @@ class Contender(Protocol):
     def name(self) -> str: ...
 
     def sending(self, held: Held, group: Group) -> AbstractContextManager[Move]:
-        """Its figures include `stage_seconds` and `wire_bytes`."""
+        """Its figures include `stage_seconds` and `wire_bytes`; and `published`, its shards, if it may alter them."""
 
     def receiving(self, held: Held, group: Group) -> AbstractContextManager[Move]:
         """Its figures include `pause_seconds`."""
@@ -46,9 +50,13 @@ class Refit:
             staged = publisher.stage(weights)
             blocked = time.perf_counter() - start
             report = staged.publish()
-            return lambda: {"stage_seconds": blocked, "wire_bytes": report.wire_bytes, "sending": _stages(report)}
+            figures = {"stage_seconds": blocked, "wire_bytes": report.wire_bytes}
+            return lambda: figures | {"sending": _stages(report), "published": capture.shards}
 
-        with open_publisher(self.config, group=group) as publisher:
+        graph = build_graph(self.config)
+        capture = _WatchedCapture(graph["capture"], weights, [])
+        graph = Graph(wiring=graph.wiring, **{**graph.stages, "capture": capture})
+        with open_publisher(self.config, graph=graph, group=group) as publisher:
             yield send
 
     @contextmanager
@@ -61,6 +69,32 @@ class Refit:
 
         with open_subscriber(held.described(), self.config, group=group) as subscriber:
             yield receive
+
+
+@dataclass(frozen=True)
+class _WatchedCapture:
+    """Notes the shards that a capture stage gives for `weights`. If it is lossy, generators must hold just these."""
+
+    inner: Any
+    weights: object
+    shards: list[Shard]
+
+    def bind(self, context: Context) -> Self:
+        return replace(self, inner=self.inner.bind(context)) if hasattr(self.inner, "bind") else self
+
+    def __call__(self, weights: object) -> Captured:
+        captured = self.inner(weights)
+        if weights is not self.weights:  # a seed
+            return captured
+        if not in_place(captured):  # an iterator may use one buffer for all its buckets
+            copies = [shard._replace(tensor=shard.tensor.clone()) for bucket in captured.buckets for shard in bucket]
+            captured = replace(captured, buckets=[copies])
+        self.shards[:] = flattened(captured)
+        return captured
+
+    def close(self) -> None:
+        if hasattr(self.inner, "close"):
+            self.inner.close()
 
 
 def _stages(report: Report) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Drives contenders through the same steps in turn, so that all meet the same noise, and checks every bit."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
@@ -62,18 +62,20 @@ class BenchRunner:
             self._trainer("step")
         ranks = self._trainer("yardsticks")
         shared = {key: (max if key.endswith("seconds") else sum)(rank[key] for rank in ranks) for key in ranks[0]}
-        expected = self._hashes(self._trainer, contenders[0].name)
         for name in (contender.name for contender in contenders):
             sent = _slowest(self._trainer("move", name, number))
             received = _slowest(self._generator("move", name, number))
-            if wrong := sorted({tensor for (tensor, _), _ in expected ^ self._hashes(self._generator, name)}):
+            expected, errors = zip(*self._trainer("published", name, self._parts), strict=True)
+            differences = _joined(expected) ^ _joined(self._generator("hashes", name, self._parts))
+            if wrong := sorted({tensor for (tensor, _), _ in differences}):
                 raise IntegrityError(f"bench: after step {number} of {name}, the generator differs in {listed(wrong)}.")
             for side in (self._trainer, self._generator):
                 side("settle" if number else "trim")
-            yield {"contender": name, "step": number} | shared | _row(sent, received)
+            yield {"contender": name, "step": number} | shared | _row(sent, received) | _slowest(errors)
 
-    def _hashes(self, side: Callable[..., list[Hashes]], name: str) -> set[tuple[tuple[str, int], str]]:
-        return {item for rank in side("hashes", name, self._parts) for item in rank.items()}
+
+def _joined(ranks: Sequence[Hashes]) -> set[tuple[tuple[str, int], str]]:
+    return {item for rank in ranks for item in rank.items()}
 
 
 def _call(mesh: Mesh, method: str, *arguments: object) -> list[Any]:
@@ -81,7 +83,7 @@ def _call(mesh: Mesh, method: str, *arguments: object) -> list[Any]:
     return ranks
 
 
-def _slowest(ranks: list[Figures]) -> Figures:
+def _slowest(ranks: Sequence[Figures]) -> Figures:
     """The largest of each figure over the ranks, and the first rank's times by stage."""
     return {
         key: max(rank[key] for rank in ranks) if isinstance(value, int | float) else value

@@ -11,6 +11,7 @@ from pathlib import Path
 from refit.pipeline.cli.bench.contender import Contender, Figures, Move
 from refit.pipeline.cli.bench.workload import Hashes, Held, Specs, Workload
 from refit.pipeline.cli.bench.yardsticks import Yardsticks
+from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.launch.rank import Place
 from refit.pipeline.runtime.pools import ThreadPools
 
@@ -45,9 +46,6 @@ class _Side:
             if time.process_time() - cpu < _QUIET_S / 10:
                 return
 
-    def hashes(self, name: str, parts: int) -> Hashes:
-        return self._moves[name][0].hashes(parts)
-
     def trim(self) -> None:
         """Give freed memory back, so that what stays resident is what is in use."""
         gc.collect()
@@ -72,7 +70,7 @@ class Trainer(_Side):
         self._stack.callback(workers.close)
         self._stack.callback(vars(self).update, _steps=None, _yardsticks=None)
         self._steps = workload.steps(held)
-        next(self._steps)
+        self.step()
         self._yardsticks = Yardsticks(held, workers)
         self._start_counting()
         for own in contenders:
@@ -81,6 +79,19 @@ class Trainer(_Side):
 
     def step(self) -> None:
         next(self._steps)
+        self._true_hashes: Hashes | None = None
+
+    def move(self, name: str, number: int) -> Figures:
+        figures = super().move(name, number)
+        self._published: list[Shard] | None = figures.pop("published", None)
+        return figures
+
+    def published(self, name: str, parts: int) -> tuple[Hashes, Figures]:
+        """What the generator must hold after the last move, and how far that is from the true weights."""
+        held = self._moves[name][0]
+        sent = held if self._published is None else held.as_published(self._published)
+        self._published, self._true_hashes = None, self._true_hashes or held.hashes(parts)
+        return self._true_hashes if sent is held else sent.hashes(parts), sent.error_from(held)
 
     def yardsticks(self) -> Figures:
         return self._yardsticks.measure()
@@ -95,6 +106,9 @@ class Generator(_Side):
         self._start_counting()
         for own, held in zip(contenders, helds, strict=True):
             self._moves[own.name] = held, self._stack.enter_context(own.receiving(held, self._place.group))
+
+    def hashes(self, name: str, parts: int) -> Hashes:
+        return self._moves[name][0].hashes(parts)
 
 
 def _memory(field: str) -> int | None:

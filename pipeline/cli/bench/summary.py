@@ -45,6 +45,7 @@ def of_steps(rows: Sequence[Figures]) -> str:
         "generator's pause": timed("pause_seconds"),
         "receive, in all": timed("receive_seconds"),
         "end to end": timed("seconds"),
+        "error from the true weights": _error,
         "diff + encode vs XOR": lambda row: f"{ratio:.1f}x as fast" if (ratio := diff_speedup(row)) else "-",
         "trainer's memory": lambda row: _memory(row, "trainer"),
         "generator's memory": lambda row: _memory(row, "generator"),
@@ -93,6 +94,12 @@ def _by_stage(row: Figures) -> str:
     sides = [(side, row.get(side)) for side in ("sending", "receiving")]
     parts = [f"  {side}: " + ", ".join(f"{k} {v * 1e3:.1f}" for k, v in own.items()) for side, own in sides if own]
     return "\n".join([f"\n{row['contender']}, in ms of thread time:", *parts]) if parts else ""
+
+
+def _error(row: Figures) -> str:
+    if not row.get("differing_share"):
+        return "-"
+    return f"{row['relative_error']:.2e}, in {row['differing_share']:.2%} of elements"
 
 
 def _memory(row: Figures, side: str) -> str:

@@ -1,7 +1,8 @@
 """What a benchmark moves, and the rows of it that one rank holds."""
 
+import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -71,6 +72,28 @@ class Held:
                 if stop > start:
                     found[name, start] = xxhash.xxh3_128_hexdigest(bits[start - cuts[0] : stop - cuts[0]].data)
         return found
+
+    def as_published(self, shards: Sequence[Shard]) -> "Held":
+        """These rows with the values of a capture stage's shards; this very object if they are its own memory."""
+        tensors = {shard.name: shard.tensor.to(shard.dtype or shard.tensor.dtype) for shard in shards}
+        for name, true in self.tensors.items():
+            if len(shards) > len(tensors) or name not in tensors or tensors[name].shape != true.shape:
+                raise ConfigError(f"bench: the capture stage must give each tensor, such as {name!r}, as one shard.")
+        if all(tensors[name].data_ptr() == true.data_ptr() for name, true in self.tensors.items()):
+            return self
+        published = copy.copy(self)
+        published.tensors = {name: tensors[name].contiguous() for name in self.tensors}
+        return published
+
+    def error_from(self, true: "Held") -> dict[str, float]:
+        """The norm of the difference over that of the true weights, and the share of the elements that differ."""
+        errors = norms = differing = 0.0
+        for name, exact in true.tensors.items() if self is not true else ():
+            errors += float(torch.linalg.vector_norm(self.tensors[name].float() - exact.float())) ** 2
+            norms += float(torch.linalg.vector_norm(exact.float())) ** 2
+            differing += int(torch.count_nonzero(integers(self.tensors[name]) != integers(exact)))
+        elements = sum(tensor.numel() for tensor in true.tensors.values())
+        return {"relative_error": math.sqrt(errors / (norms or 1)), "differing_share": differing / max(elements, 1)}
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":

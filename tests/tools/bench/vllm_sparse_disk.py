@@ -24,6 +24,7 @@ from refit.pipeline.memory.bits import integers
 from refit.pipeline.runtime.pools import default_count
 from refit.stages.engines.servers.updater import ServerUpdater
 from refit.stages.weights.locations import locate
+from tests.peers.engines import launch_vllm  # noqa: F401  (without its stand-ins, vLLM cannot be imported on a CPU)
 from tests.peers.engines.servers import Vllm
 
 SIGMA, WARMUP = 2e-6, 2
