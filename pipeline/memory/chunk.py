@@ -12,7 +12,7 @@ from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.geometry.tiles import COLS, ROWS, TENSOR, box_of, matrix
 from refit.pipeline.memory.bits import Bits, integers, to_host, to_torch
 from refit.pipeline.memory.digest import digest_pieces, digest_spans
-from refit.pipeline.memory.scanned import Scanned
+from refit.pipeline.memory.scanned import Changes, Scanned
 from refit.pipeline.memory.scattered import Content, Scattered, joined
 from refit.pipeline.runtime.jit import AHEAD, kernel, prefetch
 from refit.pipeline.store import Buffer, size_of
@@ -26,6 +26,7 @@ class Chunk:
     pieces: np.ndarray = field(repr=False)
     schema: Schema = field(repr=False)
     _digests: np.ndarray | None = field(default=None, init=False, repr=False)
+    _changes: Changes | None = field(default=None, init=False, repr=False)
 
     @classmethod
     def of(cls, tensor: torch.Tensor, name: str = "tensor") -> "Chunk":
@@ -74,9 +75,13 @@ class Chunk:
             return apart.by_piece(digest_spans(apart.spans, apart.itemsize), self.pieces)
         return digest_pieces(self.pieces, apart)
 
-    def remember_digests(self, digests: np.ndarray) -> None:
-        """They must come from these very bits, and never from a base and a delta: the proof would be circular."""
-        object.__setattr__(self, "_digests", digests)
+    def changes(self) -> Changes | None:
+        """The elements that differ from the base, if the diff's pass has listed them."""
+        return self.content.changes if isinstance(self.content, Scanned) else self._changes
+
+    def remember_scan(self, digests: np.ndarray, changes: Changes | None) -> None:
+        """The digests must be of these very bits, and never of a base and a delta: the proof would be circular."""
+        vars(self).update(_digests=digests, _changes=changes)
 
 
 class Op(IntEnum):

@@ -13,8 +13,7 @@ from refit.pipeline.geometry.schema import Schema, listed
 from refit.pipeline.geometry.tiles import OFFSET, TENSOR
 from refit.pipeline.memory.bits import to_host, to_torch
 from refit.pipeline.memory.chunk import Chunk, Delta
-from refit.pipeline.memory.scanned import Scanned
-from refit.pipeline.runtime.jit import kernel, prefetch
+from refit.pipeline.runtime.jit import kernel
 
 log = logging.getLogger("refit")
 
@@ -93,24 +92,15 @@ def _old_and_new(chunk: Chunk, base: Chunk | None, delta: Delta) -> tuple[np.nda
         return None, delta.values
     if delta.positions is None:
         return to_host(base.bits), chunk.host_bits
-    if isinstance(chunk.content, Scanned) and (found := chunk.content.changes) and found.positions is delta.positions:
+    if (found := chunk.changes()) and found.positions is delta.positions:
         return found.old, found.new
     if isinstance(base.bits, np.ndarray):
-        old = _take(base.bits, delta.positions)
+        old = base.bits[delta.positions]
     else:
         old = to_host(base.bits[to_torch(delta.positions).to(base.bits.device).long()])
     new = old.copy()
     Delta(len(new), delta.values, None, delta.op).apply(new)
     return old, new
-
-
-@kernel
-def _take(bits: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    taken = np.empty(len(positions), bits.dtype)
-    for at in range(len(positions)):
-        prefetch(bits.ctypes.data + np.uint64(positions[min(at + 48, len(positions) - 1)]) * np.uint64(bits.itemsize))
-        taken[at] = bits[min(positions[at], len(bits) - 1)]
-    return taken
 
 
 @kernel

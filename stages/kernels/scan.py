@@ -13,16 +13,16 @@ from refit.pipeline.memory.bits import Bits, to_host
 from refit.pipeline.memory.chunk import Chunk, Op
 from refit.pipeline.memory.digest import FOLD, KEY_DIGITS, flat_spans, lane_type, run_digest, run_length
 from refit.pipeline.memory.lane_sums import BLOCK, add_block, no_sums
-from refit.pipeline.memory.scanned import Scanned
-from refit.pipeline.memory.scattered import Scattered, joined
+from refit.pipeline.memory.scanned import Changes, Scanned
+from refit.pipeline.memory.scattered import Scattered
 from refit.pipeline.runtime.jit import inlined, kernel, ones, pointer, prefetch_run, width_of
 
-Changes = tuple[int, np.ndarray | None, np.ndarray]
+Differences = tuple[int, np.ndarray | None, np.ndarray]
 _STRIDE = 1 << 16  # in elements
 _NO_DIGITS = KEY_DIGITS[:0]  # tells the scan to take no digests
 
 
-def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> Changes:
+def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> Differences:
     """How many elements differ, their positions, and the values that `op` takes to change them, on the host.
 
     If there are over `most`, the positions are None and there is a value for every element.
@@ -33,25 +33,27 @@ def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> Changes:
         if len(at) > most:
             return len(at), None, to_host(_values(new, old, op))
         return len(at), to_host(at.int()), to_host(_values(new[at], old[at], op))
-    return _on_host(new, np.array([[0, 0, 1, 0, len(new), 0, 0]], np.int64), old, most, op, _NO_DIGITS)[0]
+    count, changes, _ = _on_host(new, np.array([[0, 0, 1, 0, len(new), 0, 0]], np.int64), old, most, _NO_DIGITS)
+    return _listed(changes, op) if changes else (count, None, _values(new, old, op))
 
 
-def differing_chunk(chunk: Chunk, old: Bits, most: int, op: Op) -> Changes:
+def differing_chunk(chunk: Chunk, old: Bits, most: int, op: Op) -> Differences:
     """The same for a chunk. On the host the one pass also takes the chunk's digests, so that it is read only once."""
     if isinstance(scanned := chunk.content, Scanned):  # a kernel on the device has made that pass
         if (found := scanned.changes) and scanned.base is old and len(found.positions) <= most:
-            return len(found.positions), found.positions, _values(found.new, found.old, op)
+            return _listed(found, op)
         return differing(scanned.on_host(), to_host(old), most, op)
     if isinstance(chunk.content, torch.Tensor):
         return differing(chunk.content, old, most, op)
-    changes, digests = _on_host(chunk.content, chunk.pieces, old, most, op, KEY_DIGITS)
-    chunk.remember_digests(digests)
-    return changes
+    count, changes, digests = _on_host(chunk.content, chunk.pieces, old, most, KEY_DIGITS)
+    chunk.remember_scan(digests, changes)
+    return _listed(changes, op) if changes else (count, None, _values(chunk.bits, old, op))
 
 
 def _on_host(
-    new: np.ndarray | Scattered, pieces: np.ndarray, old: Bits, most: int, op: Op, digits: np.ndarray
-) -> tuple[Changes, np.ndarray]:
+    new: np.ndarray | Scattered, pieces: np.ndarray, old: Bits, most: int, digits: np.ndarray
+) -> tuple[int, Changes | None, np.ndarray]:
+    """How many elements differ; those elements, unless there are over `most`; and the digest of each piece."""
     assert isinstance(old, np.ndarray)
     flat = old.flags.c_contiguous and (isinstance(new, Scattered) or new.flags.c_contiguous)
     if not flat or (len(new), new.itemsize, new.nbytes) != (len(old), old.itemsize, old.nbytes):
@@ -59,9 +61,13 @@ def _on_host(
     spans = new.spans if isinstance(new, Scattered) else flat_spans(pieces, new, pieces[:, COLS])
     if spans[:, ROWS] @ spans[:, COLS] != len(old):
         raise ValueError(f"the pieces of a chunk do not add up to its {len(old)} elements")
-    count, positions, values, digests = _scan(spans, old, most, int(op), lane_type(old.itemsize), digits)
-    changes = (count, positions, values) if count <= most else (count, None, _values(joined(new), old, op))
-    return changes, new.by_piece(digests, pieces) if isinstance(new, Scattered) else digests
+    count, found, digests = _scan(spans, old, most, lane_type(old.itemsize), digits)
+    changes = Changes(*found) if count <= most else None
+    return count, changes, new.by_piece(digests, pieces) if isinstance(new, Scattered) else digests
+
+
+def _listed(changes: Changes, op: Op) -> Differences:
+    return len(changes.positions), changes.positions, _values(changes.new, changes.old, op)
 
 
 def _values(new: Any, old: Any, op: Op) -> Any:
@@ -90,11 +96,12 @@ def _lowest(_: Any, word: Any) -> Any:
 
 @kernel
 def _scan(
-    spans: np.ndarray, old: np.ndarray, most: int, op: int, like: np.ndarray, digits: np.ndarray
-) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+    spans: np.ndarray, old: np.ndarray, most: int, like: np.ndarray, digits: np.ndarray
+) -> tuple[int, tuple[np.ndarray, ...], np.ndarray]:
     """Each span is one run of the new bits. Works a stride at a time, so that what it finds is still cached."""
     masks, starts = np.empty(_STRIDE + 1, np.uint64), np.empty(_STRIDE + 1, np.uint32)
-    positions, values = np.empty(max(most, 0) + 4, np.uint32), np.empty(max(most, 0), old.dtype)
+    room = max(most, 0)
+    positions, olds, news = np.empty(room + 4, np.uint32), np.empty(room, old.dtype), np.empty(room, old.dtype)
     digests = np.zeros(len(spans), np.uint64)
     count = offset = 0
     for number, span in enumerate(spans):
@@ -106,15 +113,14 @@ def _scan(
             used, found, digest = _mark(after, before, span, first, like, digits, masks, starts)
             digests[number] += digest
             if count + found <= most:
-                places, changes = positions[count:], values[count:]
+                places, were, are = positions[count:], olds[count:], news[count:]
                 _list(masks[:used], starts, places)
                 for at in range(found):
-                    new, base = after[places[at]], before[places[at]]
-                    changes[at] = new if op == 0 else new - base if op == 1 else new ^ base
-                    places[at] += offset
+                    place = places[at]
+                    were[at], are[at], places[at] = before[place], after[place], place + offset
             count, offset = count + found, offset + size
     kept = count if count <= most else 0
-    return count, positions[:kept].copy(), values[:kept].copy(), digests
+    return count, (positions[:kept].copy(), olds[:kept].copy(), news[:kept].copy()), digests
 
 
 @inlined
