@@ -1,6 +1,5 @@
 """Replaying a history into scratch memory. Unlike a subscriber, it skips nothing and goes round no damage."""
 
-import json
 import logging
 import zlib
 from collections.abc import Sequence
@@ -19,11 +18,12 @@ from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.graph.session import Session
 from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import History
-from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, Version
+from refit.pipeline.history.manifest import Version
 from refit.pipeline.patching.builder import PatchBuilder, prove
 from refit.pipeline.runtime.metrics import Metrics
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.subscribing.live_weights import LiveWeights
+from refit.stages.weights.headers import HeaderEntry, stored_header
 
 log = logging.getLogger("refit")
 
@@ -101,26 +101,18 @@ class Replay:
         for key in (key for part in version.manifest.parts for key in part.objects if key.endswith(".safetensors")):
             try:
                 self._check_header(version, key, rebuilt)
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            except (ValueError, LookupError) as error:
                 raise IntegrityError(f"{store.uri}/{key} has a damaged header: {error}.") from None
 
     def _check_header(self, version: Version, key: str, rebuilt: bool) -> None:
         store, schema = self._context.store, version.layout.schema
-        store.read_into(key, 0, length := np.empty(8, np.uint8))
-        size, start = store.size(key), 8 + int(length.view("<u8")[0])
-        if start > min(size, MAX_DOCUMENT_BYTES):
-            raise ValueError("its length is wrong")
-        store.read_into(key, 8, text := np.empty(start - 8, np.uint8))
-        header, end = json.loads(text.tobytes()), 0
-        sums = header.pop("__metadata__")
-        for name, found in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            stop, tensor = found["data_offsets"][1], schema.index[name]
-            dtype, shape = schema.dtypes[tensor], list(schema.shapes[tensor])
-            if version.entry.parent is not None:
-                dtype, shape = "U8", [stop - end]
-            elif dtype == "F4" and shape:  # torch counts pairs of values, safetensors single ones
-                shape[-1] *= 2
-            if found != {"dtype": dtype, "shape": shape, "data_offsets": [end, stop]}:
+        size, end = store.size(key), 0
+        entries, sums, start = stored_header(store, key, size)
+        for name, found in sorted(entries.items(), key=lambda item: (item[1].start, item[1].end)):
+            stop, tensor = found.end, schema.index[name]
+            whole = version.entry.parent is None
+            kind = (schema.dtypes[tensor], schema.shapes[tensor]) if whole else ("U8", (stop - end,))
+            if found != HeaderEntry(*kind, end, stop):
                 raise ValueError(f"its entry for {name!r} is wrong")
             summed = rebuilt and version.manifest.checksum == "adler32"
             if summed and sums[name] != f"{zlib.adler32(self._scratch.bytes[name].data):08x}":

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,6 +17,7 @@ from refit.pipeline.geometry.shard import Shard
 from refit.stages.engines.folder_files import WEIGHTS, FolderFiles, disk_errors
 from refit.stages.weights.checkpoints import open_checkpoint
 from refit.stages.weights.documents import parse_json
+from refit.stages.weights.headers import METADATA, HeaderEntry, decode_header, encode_header, header_size
 from refit.stages.weights.ties import is_tied_by_config
 
 _MARK = b'{"__metadata__":{"format":"pt","refit.version":'
@@ -111,7 +111,7 @@ class _Spare:
         for name in sorted(schema.names, key=lambda name: -schema.widths[schema.index[name]]):  # so all are aligned
             self._starts[name] = self._size
             self._size += self._nbytes(name)
-        longest = len(_compact(self._entries(schema.ties))) + len(_MARK) + _VERSION_BYTES
+        longest = len(encode_header(self._entries(schema.ties), {})) + len(_MARK) + _VERSION_BYTES
         self._header_bytes = -(-longest // mmap.PAGESIZE) * mmap.PAGESIZE
         path.unlink(missing_ok=True)
         with path.open("x+b") as file:
@@ -129,8 +129,8 @@ class _Spare:
     def copy(self, source: Path) -> bool:
         """Take over the bytes of an earlier spare; on a filesystem that shares extents, none move."""
         header, size = _header_of(source), self._header_bytes + self._size
-        with suppress(ValueError, TypeError, OSError, AttributeError), source.open("rb") as old:
-            if len(header) == self._header_bytes and self._entries(()).items() <= json.loads(header[8:]).items():
+        with suppress(ValueError, OSError, AttributeError), source.open("rb") as old:
+            if len(header) == self._header_bytes and self._entries(()).items() <= decode_header(header)[0].items():
                 with self.path.open("r+b") as new:
                     while size and (count := os.copy_file_range(old.fileno(), new.fileno(), size)):
                         size -= count
@@ -138,9 +138,8 @@ class _Spare:
         return self.is_copy
 
     def header(self, version: str, aliases: Iterable[str]) -> bytes:
-        label = _compact(version if len(_compact(version)) < _VERSION_BYTES - 16 else "")
-        text = _MARK + label + b"}," + _compact(self._entries(aliases))[1:]
-        return (self._header_bytes - 8).to_bytes(8, "little") + text.ljust(self._header_bytes - 8)
+        label = version if len(json.dumps(version)) < _VERSION_BYTES - 16 else ""
+        return encode_header(self._entries(aliases), {"format": "pt", "refit.version": label}, self._header_bytes)
 
     def finish(self, header: bytes, aliases: Iterable[str]) -> None:
         self._map[: len(header)], self.is_copy = header, False
@@ -154,17 +153,15 @@ class _Spare:
             file.flush()
             os.fsync(file.fileno())
 
-    def _entries(self, aliases: Iterable[str]) -> dict[str, Any]:
+    def _entries(self, aliases: Iterable[str]) -> dict[str, HeaderEntry]:
         starts, end, entries = dict(self._starts), self._size, {}
         for alias in aliases:
             starts[alias], end = end, end + self._nbytes(alias)
         for name, start in starts.items():
-            if name == "__metadata__":
+            if name == METADATA:
                 raise IntegrityError("A safetensors file cannot hold a tensor named '__metadata__'.")
-            dtype, shape = self.schema.dtypes[self.schema.index[name]], [*self.schema.shapes[self.schema.index[name]]]
-            if dtype == "F4" and shape:  # torch counts pairs of values, safetensors single ones
-                shape[-1] *= 2
-            entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, start + self._nbytes(name)]}
+            dtype, shape = self.schema.dtypes[self.schema.index[name]], self.schema.shapes[self.schema.index[name]]
+            entries[name] = HeaderEntry(dtype, shape, start, start + self._nbytes(name))
         return entries
 
     def _nbytes(self, name: str) -> int:
@@ -191,8 +188,4 @@ def _is_ours(folder: FolderFiles) -> bool:
 def _header_of(path: Path) -> bytes:
     with path.open("rb") as file:
         length = file.read(8)
-        return length + file.read(min(int.from_bytes(length, "little"), 1 << 28))
-
-
-def _compact(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+        return length + file.read(min(header_size(length) - 8, 1 << 28))

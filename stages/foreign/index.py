@@ -4,20 +4,19 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
 
 from refit.pipeline.errors import FormatError, IntegrityError
 from refit.pipeline.geometry.dtypes import DTYPES
 from refit.pipeline.history.keys import INDEX
 from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, MAX_MODEL_BYTES
 from refit.pipeline.store import Listed, Store
+from refit.stages.weights.headers import stored_header
 
 ENCODINGS, CHECKSUMS = ("xor", "overwrite"), ("adler32", "xxh3-128", "blake3")
 SLIME_FOLDER = re.compile(r"weight_v([0-9]{1,15})")
-_Count = Annotated[int, msgspec.Meta(ge=0)]
 _T = TypeVar("_T")
 
 
@@ -68,12 +67,6 @@ class _Index(msgspec.Struct):
     metadata: _Metadata | None = None
 
 
-class _Entry(msgspec.Struct):
-    dtype: str
-    shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=64)]
-    data_offsets: tuple[_Count, _Count]
-
-
 def folder_name(folder: str) -> str:
     slime = SLIME_FOLDER.fullmatch(folder)
     return slime[1] if slime else folder
@@ -119,30 +112,23 @@ def shards_of(store: Store, version: Stored) -> Mapping[str, list[str] | None]:
 
 def spans_of(store: Store, key: str, names: list[str] | None, version: Stored) -> list[Span]:
     """A shard's entries, in the order of their bytes."""
-    where, size, length = f"{store.uri}/{key}", store.size(key), np.empty(8, np.uint8)
-    store.read_into(key, 0, length)
-    start = 8 + int.from_bytes(length.tobytes(), "little")
-    if start > min(size, MAX_DOCUMENT_BYTES):
-        raise IntegrityError(f"{where} is cut off, or is not a safetensors file.")
-    text = np.empty(start - 8, np.uint8)
-    store.read_into(key, 8, text)
-    header = _decode(text.data, dict[str, msgspec.Raw], where)
-    checksums = _decode(header.pop("__metadata__", b"null"), dict[str, str] | None, where) or {}  # type: ignore[arg-type, var-annotated]
+    where, size = f"{store.uri}/{key}", store.size(key)
+    try:
+        entries, checksums, start = stored_header(store, key, size)
+    except ValueError as error:
+        raise IntegrityError(f"{where} is damaged: {error}.") from None
     spans = []
-    for name in header if names is None else names:
-        if name not in header or (version.checksum and name not in checksums):
+    for name in entries if names is None else names:
+        if name not in entries or (version.checksum and name not in checksums):
             raise IntegrityError(f"{where} lacks {name!r} or its checksum, though the index lists it there.")
-        entry = _decode(header[name], _Entry, where)
-        if entry.dtype not in DTYPES:
-            raise FormatError(f"{where} has {name!r} in the dtype {entry.dtype!r}, which this release does not know.")
-        # A file counts 4-bit values, and torch pairs of them.
-        shape = (*entry.shape[:-1], entry.shape[-1] // 2) if entry.dtype == "F4" and entry.shape else entry.shape
-        first, end = entry.data_offsets
+        dtype, shape, first, end = entries[name]
+        if dtype not in DTYPES:
+            raise FormatError(f"{where} has {name!r} in the dtype {dtype!r}, which this release does not know.")
         if prod(length or 1 for length in shape) > MAX_MODEL_BYTES:
             raise IntegrityError(f"{where} is damaged: {name!r} has the shape {shape}.")
-        if end - first != prod(shape) * DTYPES[entry.dtype].itemsize or start + end > size:
+        if end - first != prod(shape) * DTYPES[dtype].itemsize or start + end > size:
             raise IntegrityError(f"{where} is cut off or damaged: the bytes of {name!r} are not all there.")
-        spans.append(Span(name, entry.dtype, shape, start + first, end - first, checksums.get(name)))
+        spans.append(Span(name, dtype, shape, start + first, end - first, checksums.get(name)))
     if sum(span.size for span in spans) > size:
         raise IntegrityError(f"{where} is damaged: its entries overlap.")
     return sorted(spans, key=lambda span: span.start)

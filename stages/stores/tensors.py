@@ -13,6 +13,7 @@ from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, Sto
 from refit.pipeline.geometry.dtypes import DTYPES, dtype_name
 from refit.pipeline.geometry.schema import listed
 from refit.pipeline.store import Store
+from refit.stages.weights.headers import torch_shape
 
 _NAME = "tensor"  # inside each object, which is a safetensors file
 
@@ -37,11 +38,9 @@ class TensorStore:
         data = self._store.get(key, self._store.size(key))
         try:
             stored = dict(safetensors.deserialize(data))[_NAME]  # `safetensors.torch.load` lacks the newer dtypes
-            dtype, shape = DTYPES[stored["dtype"]], stored["shape"]
-        except (safetensors.SafetensorError, KeyError) as error:
+            dtype, shape = DTYPES[stored["dtype"]], torch_shape(stored["dtype"], stored["shape"])
+        except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise IntegrityError(f"{self._store.uri}/{key} is not a stored tensor ({error}).") from None
-        if stored["dtype"] == "F4":
-            shape[-1] //= 2  # safetensors counts half bytes
         if not stored["data"]:
             return torch.empty(shape, dtype=dtype, device=device)
         return torch.frombuffer(stored["data"], dtype=dtype).reshape(shape).to(device)

@@ -1,7 +1,6 @@
 """Safetensors files in a folder named for the version: a Hugging Face checkpoint, or a ModelExpress XOR delta."""
 
 import json
-import struct
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from refit.pipeline.memory.chunk import Adler32Sums, Sums, TensorBytes
 from refit.pipeline.runtime.checks import whole_number
 from refit.pipeline.store import Buffer, size_of
 from refit.stages.upload.objects import StoreUpload
+from refit.stages.weights.headers import METADATA, HeaderEntry, encode_header
 
 _ADLER = 65521
 
@@ -58,7 +58,7 @@ class SafetensorsUpload(StoreUpload):
         self.shard_bytes = whole_number("upload.shard_bytes", shard_bytes)
 
     def check(self, draft: Draft) -> None:
-        if "__metadata__" in draft.layout.schema.index:
+        if METADATA in draft.layout.schema.index:
             raise WeightsError("publish: a safetensors file cannot hold a tensor named '__metadata__'.")
         store = self.context.store
         try:
@@ -79,7 +79,7 @@ class SafetensorsUpload(StoreUpload):
         objects: dict[str, list[Buffer]] = {}
         weight_map = {}
         for file, tensors in self._files(draft, chunks, records).items():
-            header: dict[str, dict[str, object]] = {"__metadata__": {"format": "pt"} if draft.base is None else {}}
+            entries, notes = {}, {"format": "pt"} if draft.base is None else {}
             parts: list[Buffer] = []
             places, end = [], 0
             for tensor in sorted(tensors, key=lambda tensor: -schema.widths[tensor]):  # keeps each aligned
@@ -88,15 +88,12 @@ class SafetensorsUpload(StoreUpload):
                     parts.append(records[chunk].data if records[chunk].nbytes else _no_change(_nbytes(draft, chunk)))
                     places.append((chunk, end))
                     end += size_of(parts[-1])
-                kind = (
-                    _kind(schema.dtypes[tensor], schema.shapes[tensor]) if draft.base is None else ("U8", [end - start])
-                )
-                header[name] = {"dtype": kind[0], "shape": kind[1], "data_offsets": [start, end]}
+                kind = (schema.dtypes[tensor], schema.shapes[tensor]) if draft.base is None else ("U8", (end - start,))
+                entries[name] = HeaderEntry(*kind, start, end)
                 if with_adler32:
-                    header["__metadata__"][name] = _adler32([(sums[n], _nbytes(draft, n)) for n in chunks[tensor]])
+                    notes[name] = _adler32([(sums[n], _nbytes(draft, n)) for n in chunks[tensor]])
                 weight_map[name] = file
-            text = json.dumps(header, separators=(",", ":")).encode()
-            head = struct.pack("<Q", len(text) + -len(text) % 8) + text + b" " * (-len(text) % 8)
+            head = encode_header(entries, notes)
             for chunk, offset in places:
                 table[chunk] = (len(objects), len(head) + offset, records[chunk].nbytes, seals[chunk])
             objects[f"{draft.folder}/{file}"] = [head, *parts]
@@ -135,11 +132,6 @@ class SafetensorsUpload(StoreUpload):
 
 def _nbytes(draft: Draft, chunk: int) -> int:
     return int(draft.grid.sizes[chunk] * draft.grid.widths[chunk])
-
-
-def _kind(dtype: str, shape: tuple[int, ...]) -> tuple[str, list[int]]:
-    """Safetensors counts 4-bit values, where torch counts the bytes that hold two."""
-    return dtype, [*shape[:-1], 2 * shape[-1]] if dtype == "F4" and shape else list(shape)
 
 
 @lru_cache(64)

@@ -1,6 +1,5 @@
 """Checkpoints as people save them, opened as memory maps: a page is read when something first looks at it."""
 
-import json
 import os
 import pickle
 import re
@@ -15,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from refit.pipeline.errors import ConfigError, IntegrityError
 from refit.pipeline.geometry.schema import listed
 from refit.stages.weights.documents import first_bytes, parse_json, read_documents, read_json, with_config
+from refit.stages.weights.headers import decode_header, header_size
 from refit.stages.weights.locations import locate
 from refit.stages.weights.modules import EXTRA_STATE
 from refit.stages.weights.ties import EMBEDDINGS, HEAD
@@ -140,13 +140,12 @@ def _open(path: Path) -> dict[str, torch.Tensor]:
 def _declared_size(path: Path, head: bytes) -> int:
     if len(head) < 9:
         return 10
-    start = 8 + int.from_bytes(head[:8], "little")
+    start = header_size(head)
     if head[8:9] != b"{" or start > 10**8:
         return 0
     try:
-        header = json.loads(first_bytes(path, start)[8:])
-        return start + max(entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
-    except (ValueError, LookupError, TypeError):
+        return start + max(entry.end for entry in decode_header(first_bytes(path, start))[0].values())
+    except ValueError:
         return start
 
 
