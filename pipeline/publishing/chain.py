@@ -21,6 +21,7 @@ from refit.pipeline.history.entry import DIGESTS, Entry, Ref
 from refit.pipeline.history.manifest import SEED, Manifest, Part
 from refit.pipeline.memory.chunk import Delta, Sums
 from refit.pipeline.patching.builder import add_up
+from refit.pipeline.patching.seed import SeedRest
 from refit.pipeline.publishing import refill
 from refit.pipeline.publishing.base import Base
 from refit.pipeline.publishing.layout import PublishLayout
@@ -41,6 +42,7 @@ class Chain:
     """
 
     plan: PublishLayout  # from `survey`
+    seed_rest: SeedRest  # likewise
 
     def __init__(self, session: Session, nodes: PublishNodes, snapshots: Snapshots) -> None:
         self._session, self._context, self._history = session, session.context, session.history
@@ -81,12 +83,15 @@ class Chain:
     def close(self) -> None:
         self._tip, self._base, self._in_step = Tip(), None, False
         vars(self).pop("plan", None)
+        self.seed_rest = SeedRest()
 
     @torch.inference_mode(False)  # whatever mode the caller is in, other threads and later calls write to the base
-    def survey(self, captured: Captured, streamed: bool) -> None:
+    def survey(self, weights: object, captured: Captured, streamed: bool) -> None:
         """Fix the layout and allocate the base, unless an earlier step has. Every rank calls this together."""
         if not self._surveyed:
             self._tip, self._base, self._base_valid = Tip(), None, False
+            self.seed_rest = SeedRest.find(weights, captured, self._session.capture_seed, self._context)
+            captured = self.seed_rest.added_to(captured)
             self.plan = plan = PublishLayout.survey(captured, self._context, self._history, self._nodes, streamed)
             if self._nodes.keeps_base:
                 memory = self._upload.allocate(int(plan.grid.offsets[-1]), plan.device or torch.device("cpu"))

@@ -23,7 +23,7 @@ from refit.pipeline.runtime.metrics import Metrics
 def from_seed(session: Session, plan: PublishLayout, base: Base | None) -> np.ndarray:
     """Read this rank's part of the seed, and no other, into the base. Gives its share of the seed's digests."""
     context, layout, grid = session.context, plan.layout, plan.grid
-    shards = seed_shards(session.capture_seed, context, layout.schema, lenient=False)
+    shards = seed_shards(session.capture_seed, context, layout.schema)
     read = LocalFeed(layout, shards).reader(context.group.rank)
 
     def take(chunk: int) -> np.ndarray:

@@ -60,10 +60,11 @@ class Step:
         with self._metrics.timing("capture"):
             if chain.in_step and not chain.plan.gather:
                 self._awaited = True
-                captured = capture(weights)
+                captured = chain.seed_rest.added_to(capture(weights))
             else:  # ranks act together at the first step, after a failure, and before tensors are gathered
                 captured, streamed = self._group.each("stage", lambda: self._settle(capture(weights)))
-                chain.survey(captured, streamed)
+                chain.survey(weights, captured, streamed)
+                captured = chain.seed_rest.added_to(captured)
                 self._group.each("stage", lambda: chain.plan.jobs(captured))
                 if not chain.in_step:
                     self._maintenance.restart()
