@@ -8,17 +8,31 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig, multi_latent_attention
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import moe_utils
 from safetensors.torch import load_file
 
 import refit
-from refit.stages.capture import MegatronCapture
+from refit.stages.capture import Fp8Capture, MegatronCapture
+from refit.stages.engines.folder import FolderEngine
 from tests.stages.weights.ranks import on_ranks
-from tests.stages.weights.samples import TOKENS, assemble, drain, logits, tiny
+from tests.stages.weights.samples import TOKENS, assemble, bits, drain, logits, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class PlainAttention(torch.nn.Module):
+    """Megatron has latent attention's core, which holds no weights, only through Transformer Engine."""
+
+    def __init__(self, softmax_scale, **_):
+        super().__init__()
+        self.scale = softmax_scale
+
+    def forward(self, query, key, value, *_, **__):
+        heads_first = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+        attended = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True, scale=self.scale)
+        return attended.permute(2, 0, 1, 3).flatten(2)
 
 
 def build(tp=1, pp=1, ep=1, tied=False, chunks=None, **changes):
@@ -27,6 +41,7 @@ def build(tp=1, pp=1, ep=1, tied=False, chunks=None, **changes):
     torch.cuda.current_device = lambda: "cpu"
     torch.Tensor.cuda = lambda tensor: tensor
     moe_utils.te_general_gemm = None  # left undefined without Transformer Engine
+    multi_latent_attention.TELinear = type("Absent", (), {})  # and this is left None
     tensor_parallel.get_cuda_rng_tracker().fork = nullcontext
     torch.compiler.set_stance("force_eager")
     sizes = {
@@ -37,7 +52,7 @@ def build(tp=1, pp=1, ep=1, tied=False, chunks=None, **changes):
     }
     parallel_state.initialize_model_parallel(**sizes)
     torch.manual_seed(0)
-    config = TransformerConfig(
+    config = (MLATransformerConfig if "kv_lora_rank" in changes else TransformerConfig)(
         **{"num_layers": 2, "hidden_size": 16, "num_attention_heads": 4, "num_query_groups": 2} | sizes | changes,
         ffn_hidden_size=24,
         gated_linear_unit=True,
@@ -49,7 +64,10 @@ def build(tp=1, pp=1, ep=1, tied=False, chunks=None, **changes):
         use_cpu_initialization=True,
         pipeline_dtype=torch.float32,
     )
-    spec = get_gpt_layer_local_spec(config.num_moe_experts, qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
+    kinds = {"qk_layernorm": config.qk_layernorm, "multi_latent_attention": config.multi_latent_attention}
+    spec = get_gpt_layer_local_spec(config.num_moe_experts, normalization="RMSNorm", **kinds)
+    if config.multi_latent_attention:
+        spec.submodules.self_attention.submodules.core_attention = PlainAttention
     models = []
     for stage in range(chunks) if chunks else [None]:
         torch.manual_seed(10 * (stage or 0) + parallel_state.get_pipeline_model_parallel_rank())
@@ -107,6 +125,10 @@ def publish(uri, files, settings):
 
 
 MOE = {"num_moe_experts": 4}
+LATENT = {"kv_lora_rank": 8, "qk_head_dim": 6, "qk_pos_emb_head_dim": 4, "v_head_dim": 2, "rope_type": "rope"}
+LATENT |= {"num_query_groups": 4, "qk_layernorm": True}
+DEEPSEEK = {"kv_lora_rank": 8, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 2}
+DEEPSEEK |= {"first_k_dense_replace": 2}
 CASES = {
     "tensor and pipeline, tied": (
         4,
@@ -122,6 +144,8 @@ CASES = {
         "qwen3_moe",
         {"num_experts": 4, "moe_intermediate_size": 24, "norm_topk_prob": True},
     ),
+    "latent attention": (2, LATENT | {"tp": 2, "q_lora_rank": 12}, "deepseek_v3", DEEPSEEK | {"q_lora_rank": 12}),
+    "latent keys only": (2, LATENT | {"tp": 2, "q_lora_rank": None}, "deepseek_v3", DEEPSEEK | {"q_lora_rank": None}),
     "sliced experts": (2, MOE | {"tp": 2}, "mixtral", {"rope_theta": 10000.0, "rms_norm_eps": 1e-6}),
     "shared expert": (
         2,
@@ -143,6 +167,28 @@ def test_a_transformers_generator_computes_what_megatron_does(case, tmp_path):
     names = [name for _, held in outputs for name in held]
     torch.testing.assert_close(logits(generator), outputs[-1][0], atol=1e-4, rtol=1e-4)
     assert set(names) == set(load_file(tmp_path / "files" / "model.safetensors"))
+
+
+def publish_in_fp8_too(folder):
+    models = build(tp=2, pp=2, **MOE)
+    train(models)
+    for name, settings in (("dense", ["capture=megatron"]), ("fp8", ["capture=megatron_fp8", "capture.block=[16,8]"])):
+        with refit.publisher(f"uri={folder / name}", f"capture.files={folder / 'files'}", *settings) as publisher:
+            publisher.publish(models)
+
+
+def test_fp8_from_megatrons_shards_is_fp8_of_the_whole_checkpoint(tmp_path):
+    """Tensor parallelism cuts the 24 rows of an expert at 12, inside a block."""
+    tiny("mixtral").save_pretrained(tmp_path / "files")
+    on_ranks(4, publish_in_fp8_too, tmp_path)
+    for name in ("dense", "fp8"):
+        with refit.subscriber(FolderEngine(tmp_path / f"pulled-{name}"), f"uri={tmp_path / name}") as subscriber:
+            subscriber.sync()
+    expected = Fp8Capture(block=(16, 8))(tmp_path / "pulled-dense")
+    quantised = load_file(tmp_path / "pulled-fp8" / "model.safetensors")
+    assert bits(quantised) == bits(assemble(drain(expected)))
+    assert quantised["model.layers.1.block_sparse_moe.experts.3.w1.weight"].dtype == torch.float8_e4m3fn
+    assert (tmp_path / "pulled-fp8" / "config.json").read_bytes() == expected.files["config.json"]
 
 
 def export_rows(tp):

@@ -75,6 +75,13 @@ def test_zero3_placeholders_are_refused_and_a_gathered_model_is_whole(checkpoint
     assert bits(generator) == bits(tiny(**trainings.SIZES))
 
 
+def test_an_excluded_counter_need_not_be_publishable(tmp_path):
+    on_ranks(2, trainings.with_a_partial_counter, tmp_path)
+    with refit.subscriber(generator := tiny(seed=1), f"uri={tmp_path}") as subscriber:
+        subscriber.sync()
+    assert bits(generator) == bits(tiny())
+
+
 def pulled(uri, folder):
     with refit.subscriber(FolderEngine(folder), f"uri={uri}") as subscriber:
         subscriber.sync()

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 import transformers
 from peft.utils.other import fsdp_auto_wrap_policy
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
 import refit
 from tests.stages.weights.samples import TOKENS, logits, tiny
@@ -170,6 +171,15 @@ def zero3_by_other_routes(checkpoint, folder):
             with refit.publisher(f"uri={folder / 'gathered'}", group=refit.ALONE) as publisher:
                 publisher.publish(engine)
     return refusals
+
+
+def with_a_partial_counter(uri):
+    """Each rank's own count of routed tokens is a Partial DTensor, which cannot be published."""
+    model = tiny()
+    counts = DTensor.from_local(torch.ones(4), init_device_mesh("cpu", (dist.get_world_size(),)), [Partial()])
+    model.register_buffer("tokens_per_expert", counts)
+    with refit.publisher(f"uri={uri}", "capture.exclude=[tokens_per_expert]") as publisher:
+        publisher.publish(model)
 
 
 def sharded_adapter(wrapper, checkpoint, uri):

@@ -155,12 +155,30 @@ def test_files_come_from_a_named_folder_and_state_the_cast(tmp_path):
         ({3: A}, "must be a string"),
         ({"a": A.to("meta")}, "'a' is on the meta device"),
         ({"a": A.to_sparse()}, "'a' is sparse"),
+        ({"a": A, "head.weight": torch.empty(0)}, "'head.weight' is an empty placeholder"),
         (nn.LazyLinear(3), "'weight' is not initialised"),
     ],
 )
 def test_what_is_not_weights_is_refused_by_name(weights, message):
     with pytest.raises(WeightsError, match=message):
         captured(weights)
+
+
+@pytest.mark.parametrize("setting", [{"exclude": "odd"}, {"include": "weight"}])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda model: model,
+        lambda model: model.state_dict(),
+        lambda model: list(model.state_dict().items()),
+        lambda model: iter(model.state_dict().items()),
+        lambda model: [Shard(*pair) for pair in model.state_dict().items()],
+    ],
+)
+def test_a_tensor_that_is_left_out_is_never_looked_at(form, setting):
+    model = nn.Linear(2, 2, bias=False)
+    model.register_buffer("odd", A.to("meta"))
+    assert [shard.name for shard in drain(Capture(**setting)(form(model)))] == ["weight"]
 
 
 def test_settings_that_cannot_work_are_refused(tmp_path):
