@@ -16,7 +16,7 @@ from refit.pipeline.history.retention import Retention
 from refit.pipeline.publishing.chain import Chain
 from refit.pipeline.publishing.maintenance import Maintenance
 from refit.pipeline.publishing.nodes import PublishNodes
-from refit.pipeline.publishing.quorum import await_generators
+from refit.pipeline.publishing.quorum import GeneratorLag, await_generators, generator_lags
 from refit.pipeline.publishing.snapshots import Snapshots
 from refit.pipeline.publishing.step import Step
 from refit.pipeline.runtime.prometheus import Exporter
@@ -62,6 +62,7 @@ class Publisher:
         self._step: Step | None = None  # the one under way
         self._staged: StagedVersion | None = None  # the caller's handle on it, if it came from `stage`
         self._future: Future[PublishReport] | None = None
+        self._judged_density = False
 
     @property
     def version(self) -> str | None:
@@ -161,7 +162,21 @@ class Publisher:
                 f"{report.wire_bytes:,}",
                 report.seconds,
             )
+            self._warn_of_master_weights(report)
         return report
+
+    def _warn_of_master_weights(self, report: PublishReport) -> None:
+        """Once, if a delta is dense and most of the model is in fp32."""
+        if self._judged_density or report.base is None or 2 * report.changed_bytes <= report.total_bytes:
+            return
+        self._judged_density, schema = True, self._chain.plan.layout.schema
+        if 2 * schema.nbytes[[dtype == "F32" for dtype in schema.dtypes]].sum() > schema.total_bytes:
+            log.warning(
+                "%s changes %.0f%% of the model, as fp32 master weights do at every step. If the generators run in "
+                "bf16, publish with capture.dtype=bfloat16, to a new uri: deltas are then far smaller.",
+                report.version,
+                100 * report.changed_bytes / report.total_bytes,
+            )
 
     def _drop(self, error: BaseException | None) -> None:
         """End the step under way, after `error`, or with None at the caller's wish."""
@@ -198,6 +213,11 @@ class Publisher:
                 chain.snapshot_started()
             copy = None
         return served
+
+    def generators(self) -> list[GeneratorLag]:
+        """How far behind each generator is now, and how long it last paused. One rank may ask without the others."""
+        self._session.check_open()
+        return generator_lags(self._session, self._chain.tip.entry)
 
     def close(self) -> None:
         """Finish what runs in the background, drop a staged version, and free the base."""

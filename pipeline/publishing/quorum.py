@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from refit.pipeline.contracts.announcer import GeneratorState
 from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, MissingError, StoreError
@@ -16,6 +17,29 @@ from refit.pipeline.history.marks import Marks
 log = logging.getLogger("refit")
 
 _LOOK_S = 0.5  # how often the store is asked why generators are late
+
+
+@dataclass(frozen=True)
+class GeneratorLag:
+    """How one generator keeps up."""
+
+    name: str
+    version: str | None
+    lag: int | None  # versions behind the newest; None while it serves none of this history
+    pause_seconds: float | None  # of its last install
+
+
+def generator_lags(session: Session, newest: Entry | None) -> list[GeneratorLag]:
+    """Those that answer. Where no control plane does, there are none: this is for logs, and must not stop training."""
+    try:
+        states = [state for state in session.announcer.standings() if state.alive]
+    except (ConfigError, StoreError):
+        return []
+
+    def lag(number: int | None) -> int | None:
+        return newest.number - number if newest and number is not None and number <= newest.number else None
+
+    return [GeneratorLag(state.generator, state.version, lag(state.number), state.pause_seconds) for state in states]
 
 
 def await_generators(

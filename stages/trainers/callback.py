@@ -1,10 +1,12 @@
 """A callback that publishes from any transformers or TRL Trainer."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
-import refit
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.runtime.checks import whole_number
+from refit.stages.trainers.adapter import Adapter, calling_object
 
 try:
     from transformers import TrainerCallback
@@ -12,13 +14,17 @@ except ImportError:
     raise ConfigError('RefitCallback needs transformers. In a clone of rl-refit: pip install ".[hf]"') from None
 
 
-class RefitCallback(TrainerCallback):
+log = logging.getLogger("refit")
+
+
+class RefitCallback(Adapter, TrainerCallback):
     """Publishes when training begins, after every `every` optimizer steps, and when it ends. Add it on every rank.
 
     Args:
         overrides: as for `refit.publisher`, and likewise `graph`.
         version: names each version, as in "step-{step}". By default they are v1, v2, ...
         wait: hold training until the generators serve each version. Needs the control plane.
+        quorum: wait for this many generators, instead of all.
         on_published: called with each report, on the main process, before training goes on.
     """
 
@@ -30,21 +36,22 @@ class RefitCallback(TrainerCallback):
         wait: bool = False,
         on_published: Callable[[Any], object] | None = None,
         graph: Any = None,
+        quorum: int | None = None,
     ) -> None:
-        if not isinstance(every, int) or every < 1:
-            raise ConfigError(f"every is {every!r}; it must be a whole number of steps, 1 or more.")
-        self.overrides, self.graph = overrides, graph
-        self.every, self.version, self.wait, self.on_published = every, version, wait, on_published
+        super().__init__(*overrides, wait=wait, quorum=quorum, on_published=on_published, graph=graph)
+        self.every, self.version = whole_number("every", every), version
         if version is not None and self._name(0) == self._name(1):
             raise ConfigError(
                 f'version is {version!r}, which names every step alike. Use {{step}}, as in "step-{{step}}".'
             )
-        self._publisher: Any = None
         self._step: int | None = None  # the last one published
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         self.close()  # a run that raised never reached its end
-        self._publisher = refit.publisher(*self.overrides, graph=self.graph)
+        trainer = calling_object("callback_handler")
+        self._log.attach(trainer)
+        if state.is_world_process_zero and not hasattr(trainer, "_refit"):
+            self._warn_if_off_policy(args)
         self._publish(model, state, self._name(state.global_step))
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
@@ -60,19 +67,19 @@ class RefitCallback(TrainerCallback):
         finally:
             self.close()
 
-    def close(self) -> None:
-        """Free the publisher. The end of training does this, but an exception in training does not."""
-        publisher, self._publisher = self._publisher, None
-        if publisher is not None:
-            publisher.close()
+    def _warn_if_off_policy(self, args: Any) -> None:
+        in_step = self.every == 1 and (self.wait or self.on_published)
+        if getattr(args, "use_vllm", False) and getattr(args, "vllm_mode", None) == "server" and not in_step:
+            log.warning(
+                "TRL samples from its vLLM server right after a step, and this RefitCallback does not wait for any "
+                "generator. If that server gets its weights from `refit follow`, training is off-policy. Use "
+                "refit.stages.trainers.trl.with_refit, or give the callback wait=True and every=1."
+            )
 
     def _name(self, step: int | str) -> str | None:
         return None if self.version is None else self.version.replace("{step}", str(step))
 
     def _publish(self, model: Any, state: Any, version: str | None) -> None:
-        report = self._publisher.publish(model, version=version)
+        report = self._opened().publish(model, version=version, metadata={"step": state.global_step})
         self._step = state.global_step
-        if self.on_published and state.is_world_process_zero:
-            self.on_published(report)
-        if self.wait:
-            self._publisher.wait(report.version)
+        self._published(report, state.is_world_process_zero)

@@ -1,117 +1,129 @@
-"""TRL's real trainers, on a tiny Llama."""
+"""TRL's real trainers and the real vLLM, on a tiny Llama. vLLM's own loader and checksums say what it should hold."""
 
-import queue
+import json
+import os
+import subprocess
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
-import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AttentionInterface
 from trl import GRPOConfig, GRPOTrainer
-from trl.experimental.async_grpo import AsyncGRPOConfig, AsyncGRPOTrainer
-from trl.experimental.async_grpo.async_rollout_worker import RolloutSample
-from trl.experimental.async_grpo.packing import TREE_ATTENTION
+from trl.chat_template_utils import qwen3_chat_template
 
+import refit
 from refit.stages.trainers.callback import RefitCallback
-from refit.stages.trainers.trl import RefitWeightTransfer
+from refit.stages.trainers.trl import with_refit
+from tests.peers.engines.servers import ENVIRONMENT, Vllm, free_port
 from tests.stages.trainers.models import Follower, save_tiny_llama
 
-STEPS = 3
-SETTINGS = {"max_steps": STEPS, "learning_rate": 1e-2, "use_cpu": True, "bf16": False, "report_to": []}
-SETTINGS |= {"save_strategy": "no", "disable_tqdm": True, "per_device_train_batch_size": 4, "num_generations": 4}
-PROMPTS = Dataset.from_dict({"prompt": ["a b", "c d", "e f", "g h"]})
-adapters = pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
+AUDIT = "audit_of_a_sync_that_sends_nothing"  # it comes first, while the server holds the checkpoint
+SYNCHRONOUS, ASYNCHRONOUS = ["guide", "grpo_lora", "rloo"], ["async_lora", "async_weight_transfer"]
+COLOCATED = ["colocate", "colocate_lora_asleep", "colocate_audit"]
+SKIPPING = "colocate_audit_of_a_sync_that_skips_a_tensor"
+METRICS = {f"refit/{name}" for name in ("wire_bytes", "changed_bytes", "changed_share", "seconds")}
 
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return save_tiny_llama(tmp_path_factory.mktemp("llama"))
+    return save_tiny_llama(tmp_path_factory.mktemp("llama"), hidden_size=64, chat_template=qwen3_chat_template)
 
 
-def peft_config(lora):
-    return LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"], task_type="CAUSAL_LM") if lora else None
+def run(folder, checkpoint, url, cases):
+    """The trainer's process, and what it noted of each case."""
+    environment = os.environ | ENVIRONMENT | Vllm(folder).command(checkpoint, ())[1] | {"MASTER_PORT": str(free_port())}
+    command = [Vllm.python(), "-m", "tests.peers.trainers.trl_runs", checkpoint, url, *cases]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stderr[-6000:]
+    return {case: SimpleNamespace(**json.loads((folder / f"{case}.json").read_text())) for case in cases}
 
 
-def assert_followed_exactly(generator):
-    assert generator.exact == [True] * (STEPS + 1)
-    assert all(report.changed_bytes for report in generator.reports)
+@pytest.fixture(scope="module")
+def server(checkpoint, tmp_path_factory):
+    with Vllm(tmp_path_factory.mktemp("server")) as server:
+        yield server.start(checkpoint, "--logprobs-mode", "processed_logprobs")
 
 
-@adapters
-def test_grpo_feeds_a_generator_exactly(checkpoint, tmp_path, lora):
-    def late_letters(completion_ids, **_):
-        return [float(sum(ids)) for ids in completion_ids]
+@pytest.fixture(scope="module")
+def served(checkpoint, server, tmp_path_factory):
+    return run(tmp_path_factory.mktemp("served"), checkpoint, server.url, [AUDIT, *SYNCHRONOUS, *ASYNCHRONOUS])
 
+
+@pytest.fixture(scope="module")
+def colocated(checkpoint, tmp_path_factory):
+    return run(tmp_path_factory.mktemp("colocated"), checkpoint, "", [*COLOCATED, SKIPPING])
+
+
+def held_the_trainers_weights(server, result):
+    assert result.error is None, result.error
+    expected = []
+    for moment in result.moments:
+        server.reload(moment["weights"])
+        expected.append(server.checksums())
+    assert len({json.dumps(checksums) for checksums in expected}) == 3  # each step changed the weights
+    return [moment["checksums"] == checksums for moment, checksums in zip(result.moments, expected, strict=True)]
+
+
+@pytest.mark.parametrize("case", SYNCHRONOUS)
+def test_the_server_holds_the_trainers_weights_whenever_it_samples(server, served, case):
+    assert held_the_trainers_weights(server, served[case]) == [True] * 3
+    logs = served[case].logs
+    assert [log["refit/lag"] for log in logs] == [0] * 3 and all(log.keys() >= METRICS for log in logs)
+    assert all(0 < log["refit/changed_share"] < 1 and log["refit/pause_seconds"] > 0 for log in logs[1:])
+
+
+@pytest.mark.parametrize("case", ASYNCHRONOUS)
+def test_the_asynchronous_trainer_feeds_the_server_exactly(server, served, case):
+    assert held_the_trainers_weights(server, served[case]) == [True] * 3
+    assert all(log.keys() >= METRICS for log in served[case].logs)
+
+
+def test_the_asynchronous_trainer_counts_a_version_only_once_it_is_served(served):
+    assert [moment["counted"] for moment in served["async_lora"].moments] == [0, 1, 2]
+
+
+def test_an_audit_names_a_server_that_stayed_behind(server, served):
+    assert held_the_trainers_weights(server, served[AUDIT]) == [True, False, False]
+    assert [log["refit/differing_tensors"] > 0 for log in served[AUDIT].logs] == [False, True, True]
+    assert [warning[:26] for warning in served[AUDIT].warnings] == [f"After TRL's sync at step {n}" for n in (1, 2)]
+
+
+@pytest.mark.parametrize("case", COLOCATED)
+def test_a_colocated_vllm_holds_the_trainers_weights_whenever_it_samples(colocated, case):
+    result = colocated[case]
+    assert result.error is None, result.error
+    assert result.moments == [{"exact": True}] * 3 and len(result.logs) == 3
+    key = "refit/differing_tensors" if "audit" in case else "refit/lag"
+    assert [log[key] for log in result.logs] == [0] * 3
+
+
+def test_an_audit_stops_training_before_it_samples_with_a_stale_tensor(colocated):
+    result = colocated[SKIPPING]
+    assert "IntegrityError" in result.error and "model.norm.weight" in result.error and len(result.moments) == 1
+
+
+def without_vllm(trainer_class, checkpoint, folder, **options):
+    settings = {"max_steps": 3, "learning_rate": 1e-2, "use_cpu": True, "bf16": False, "report_to": []}
+    settings |= {"save_strategy": "no", "disable_tqdm": True, "per_device_train_batch_size": 4, "num_generations": 4}
+    return trainer_class(
+        checkpoint,
+        lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids],
+        GRPOConfig(str(folder / "out"), max_completion_length=4, **settings),
+        train_dataset=Dataset.from_dict({"prompt": ["a b", "c d", "e f", "g h"]}),
+        **options,
+    )
+
+
+@pytest.mark.parametrize("adapter", [None, LoraConfig(r=4, target_modules="all-linear")], ids=["whole", "lora"])
+def test_the_callback_feeds_a_generator_exactly_from_grpo(checkpoint, tmp_path, adapter):
     uri = tmp_path / "history"
     with Follower(checkpoint, uri) as generator:
-        generator.trainer = GRPOTrainer(
-            checkpoint,
-            late_letters,
-            GRPOConfig(str(tmp_path / "out"), max_completion_length=4, **SETTINGS),
-            train_dataset=PROMPTS,
-            peft_config=peft_config(lora),
-            callbacks=[RefitCallback(f"uri={uri}", "capture.dtype=bfloat16", on_published=generator.follow)],
-        )
+        callback = RefitCallback(f"uri={uri}", "capture.dtype=bfloat16", on_published=generator.follow)
+        generator.trainer = without_vllm(GRPOTrainer, checkpoint, tmp_path, peft_config=adapter, callbacks=[callback])
         generator.trainer.train()
-    assert_followed_exactly(generator)
+    assert generator.exact == [True] * 4 and all(report.changed_bytes for report in generator.reports)
 
 
-class Rollouts:
-    """TRL's rollout worker needs vLLM. This one samples from the generator each time that TRL says it is current."""
-
-    def __init__(self, generator):
-        self.generator = generator
-        self.rollout_buffer, self.metrics_queue = queue.Queue(), queue.Queue()
-        self.served = []
-
-    @torch.no_grad()
-    def update_model_version(self, model_version):
-        self.served.append((model_version, self.generator.subscriber.version))
-        model = self.generator.model
-        tokens = model.generate(torch.full((16, 2), 3), do_sample=True, min_new_tokens=4, max_new_tokens=4)
-        chosen = model(tokens).logits[:, :-1].float().log_softmax(-1).gather(-1, tokens[:, 1:, None])[..., 0]
-        mask = np.array([0, 0, 1, 1, 1, 1])
-        for number, (ids, log_probs) in enumerate(zip(tokens.numpy(), chosen.numpy(), strict=True)):
-            advantage = float(ids.sum() - tokens.sum(1).float().mean())
-            group = model_version * 100 + number
-            sample = RolloutSample([], [], ids, mask, np.pad(log_probs, (1, 0)), advantage, model_version, group, {})
-            self.rollout_buffer.put(sample)
-
-    def start(self): ...
-
-    def stop(self): ...
-
-    def check_health(self, stale_after_s):
-        raise AssertionError("the trainer ran out of rollouts")
-
-
-def tree_attention(module, query, key, value, attention_mask, *, scaling=None, **tree):
-    """TRL's own is a CUDA kernel."""
-    starts, key_starts = tree["tree_cu_seqlens_q"].tolist(), tree["tree_cu_seqlens_k"].tolist()
-    visible = torch.zeros(query.shape[2], key.shape[2], dtype=torch.bool)
-    for begin, end, first, last in zip(starts, starts[1:], key_starts, key_starts[1:], strict=False):
-        for row in range(begin, end):
-            visible[row, tree["tree_kv_index"][first : last - (end - 1 - row)].long()] = True
-    attended = torch.nn.functional.scaled_dot_product_attention(query, key, value, visible, scale=scaling)
-    return attended.transpose(1, 2), None
-
-
-@adapters
-def test_async_grpo_feeds_a_generator_exactly_before_it_counts_a_version(checkpoint, tmp_path, monkeypatch, lora):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "none")  # TRL asks, for a metric, even on a CPU
-    uri = tmp_path / "history"
-    with Follower(checkpoint, uri) as generator:
-        rollouts = Rollouts(generator)
-        generator.trainer = AsyncGRPOTrainer(
-            checkpoint,
-            args=AsyncGRPOConfig(str(tmp_path / "out"), token_budget=0, weight_sync_steps=1, **SETTINGS),
-            train_dataset=PROMPTS,
-            peft_config=peft_config(lora),
-            rollout_worker=rollouts,
-            weight_transfer=RefitWeightTransfer(f"uri={uri}", "capture.dtype=bfloat16", on_published=generator.follow),
-        )
-        AttentionInterface.register(TREE_ATTENTION, tree_attention)
-        generator.trainer.train()
-    assert_followed_exactly(generator)
-    assert rollouts.served == [(number, f"v{number}") for number in range(1, STEPS + 2)]
+def test_a_trainer_that_does_not_use_vllm_is_refused(checkpoint, tmp_path):
+    with pytest.raises(refit.ConfigError, match="use_vllm=True"):
+        without_vllm(with_refit(GRPOTrainer, f"uri={tmp_path}"), checkpoint, tmp_path)

@@ -29,7 +29,7 @@ class Actor(Worker):
         self.weights = weights
 
     def _through_one_buffer(self):
-        buffer = torch.empty(max(tensor.numel() for tensor in self.weights.values()), dtype=torch.bfloat16)
+        buffer = torch.empty(max(tensor.numel() for tensor in self.weights.values()))
         for name, tensor in self.weights.items():
             yield name, buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
 

@@ -185,3 +185,13 @@ def test_packed_experts_go_from_one_gpu_model_to_another(where):
     step(trainer)
     send(where, first, trainer, overrides=["capture.dtype=bfloat16"])
     assert bits(receive(where, tiny("mixtral", seed=1).cuda().bfloat16())) == bits(trainer.bfloat16())
+
+
+@pytest.mark.parametrize(("dtype", "warnings"), [("null", 1), ("bfloat16", 0)])
+def test_dense_deltas_of_master_weights_are_explained_once(tmp_path, caplog, dtype, warnings):
+    weights = {"w": torch.ones(256)}
+    with refit.publisher(f"uri={tmp_path}", f"capture.dtype={dtype}") as publisher:
+        for _ in range(3):
+            weights["w"] *= 2  # dense in bf16 too, where no cast would help
+            publisher.publish(weights)
+    assert caplog.text.count("capture.dtype=bfloat16") == warnings

@@ -12,15 +12,15 @@ import refit
 WORDS = ["<pad>", "<eos>", "<unk>", *"abcdefghijklm"]
 
 
-def save_tiny_llama(folder: Path) -> str:
+def save_tiny_llama(folder: Path, hidden_size: int = 32, chat_template: str | None = None) -> str:
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {"hidden_size": hidden_size, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = LlamaConfig(vocab_size=len(WORDS), tie_word_embeddings=True, pad_token_id=0, eos_token_id=1, **sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, unk_token="<unk>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     special = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>"}
-    PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=words, chat_template=chat_template, **special).save_pretrained(folder)
     return str(folder)
 
 

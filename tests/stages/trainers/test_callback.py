@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 import refit
 from refit.pipeline.errors import ConfigError, DeadlineError
@@ -59,7 +59,42 @@ def test_with_wait_training_does_not_run_ahead_of_a_generator(checkpoint, tmp_pa
     assert held.state.global_step == 0
 
 
-@pytest.mark.parametrize(("options", "named"), [({"every": 0}, "every"), ({"version": "latest"}, "{step}")])
+def test_a_quorum_lets_training_pass_an_idle_generator_and_its_lag_reaches_the_loggers(checkpoint, tmp_path):
+    class Logger(TrainerCallback):
+        """It stands before the RefitCallback, as W&B's and TensorBoard's do."""
+
+        def on_log(self, *_, logs, **__):
+            seen.append(dict(logs))
+
+    seen, (busy, idle) = [], (AutoModelForCausalLM.from_pretrained(checkpoint) for _ in range(2))
+    with Server() as server:
+        shared = [f"uri={tmp_path / 'history'}", "announce=grpc", f"control.address={server.address}"]
+        with refit.subscriber(busy, *shared, "name=busy") as first, refit.subscriber(idle, *shared) as second:
+
+            def follow(report):
+                reports.append(report)
+                for subscriber in (first, second) if report.version == "v1" else (first,):
+                    subscriber.sync(report.version)
+
+            reports, run = [], trainer(checkpoint, tmp_path, Logger(), max_steps=3, logging_steps=1)
+            run.add_callback(RefitCallback(*shared, quorum=1, on_published=follow))
+            run.train()
+    assert [logs["refit/lag"] for logs in seen[1:3]] == [2, 3] and seen[2]["refit/pause_seconds"] > 0
+    assert seen[2]["refit/wire_bytes"] == reports[3].wire_bytes and seen[2]["refit/seconds"] == reports[3].seconds
+    assert seen[2]["refit/changed_share"] == reports[3].changed_bytes / reports[3].total_bytes
+
+
+@pytest.mark.parametrize(("options", "warns"), [({}, True), ({"on_published": id}, False)])
+def test_feeding_trls_server_without_waiting_for_it_is_called_off_policy(checkpoint, tmp_path, caplog, options, warns):
+    run = trainer(checkpoint, tmp_path, RefitCallback(f"uri={tmp_path / 'history'}", **options), max_steps=1)
+    run.args.use_vllm, run.args.vllm_mode = True, "server"
+    run.train()
+    assert ("training is off-policy" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("options", "named"), [({"every": 0}, "every"), ({"quorum": 0}, "quorum"), ({"version": "latest"}, "{step}")]
+)
 def test_bad_options_are_refused_before_training(options, named):
     with pytest.raises(ConfigError, match=named):
         RefitCallback("uri=unused", **options)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import refit
-from refit.pipeline.errors import StoreError, WeightsError
-from refit.stages.trainers.trl import RefitWeightTransfer
+from refit.pipeline.errors import ConfigError, StoreError, WeightsError
+from refit.stages.trainers.trl import RefitWeightTransfer, with_refit
 from tests.faults import Faults
 
 
@@ -39,3 +39,10 @@ def test_after_a_failed_sync_the_next_sends_its_own_weights(tmp_path):
     with refit.subscriber(held, f"uri={tmp_path}") as subscriber:
         assert subscriber.sync().version == "v1"
     assert held["w"].tolist() == [2.0, 2.0]
+
+
+def test_with_refit_refuses_a_trainer_that_is_already_made_and_an_unknown_audit():
+    with pytest.raises(ConfigError, match="takes a trainer's class"):
+        with_refit(torch.nn.Identity(), "uri=unused")
+    with pytest.raises(ConfigError, match="warn, raise"):
+        with_refit(torch.nn.Identity, "uri=unused", audit=True)
