@@ -1,4 +1,4 @@
-"""Fixtures for every test, and an environment in which no test reaches AWS or a metadata service."""
+"""Fixtures for every test, and an environment in which no test reaches a cloud or a metadata service."""
 
 import os
 import socket
@@ -11,15 +11,19 @@ from tests import servers
 
 pytest.register_assert_rewrite(*(f"tests.stages.stores.{kind}contract" for kind in ("", "s3_", "tensor_")))
 
-# Bound but never listening: an S3 client that a test forgot to point at a server is refused here.
+# Bound but never listening: a cloud client that a test forgot to point at a server is refused here.
 _nowhere = socket.socket()
 _nowhere.bind(("127.0.0.1", 0))
 
-for _name in [name for name in os.environ if name.startswith("AWS_")]:
+for _name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
     del os.environ[_name]
 os.environ.update(
     servers.ENVIRONMENT,
     AWS_ENDPOINT_URL=f"http://127.0.0.1:{_nowhere.getsockname()[1]}",
+    AZURE_STORAGE_ENDPOINT=f"http://127.0.0.1:{_nowhere.getsockname()[1]}",
+    AZURE_MSI_ENDPOINT=f"http://127.0.0.1:{_nowhere.getsockname()[1]}",
+    GCE_METADATA_HOST=f"127.0.0.1:{_nowhere.getsockname()[1]}",
+    GCE_METADATA_IP=f"127.0.0.1:{_nowhere.getsockname()[1]}",
     GLOO_SOCKET_IFNAME="lo",
     UCX_NET_DEVICES="lo",
     DO_NOT_TRACK="1",

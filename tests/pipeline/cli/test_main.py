@@ -47,7 +47,7 @@ def test_each_commands_help_has_an_example_and_its_keys(command):
         (["inspect", "--cfg", "everything"], "invalid choice"),
         (["inspect", "urii=x"], "Did you mean uri?"),
         (["inspect"], "Give uri="),
-        (["inspect", "uri=gs://bucket/run"], "scheme"),
+        (["inspect", "uri=nosuch://bucket/run"], "scheme"),
         (["graph", "graph=sparse"], "sparse_delta"),
         (["graph", "workers=(1"], "cannot read the value of workers"),
         (["graph", "workers=1,2"], "--multirun"),
