@@ -1,6 +1,7 @@
 """From a command's configuration to the servers that it names, and to the overrides for their ranks."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, ListConfig, OmegaConf
@@ -45,7 +46,10 @@ def rank_overrides(config: DictConfig, uri: str) -> list[str]:
 
 
 def forwarded(typed: Sequence[str], config: DictConfig, uri: str) -> list[str]:
-    ours = {"command", "hydra", "metrics_address"} | (set(config) - set(compose([])))
+    shared = set(compose([]))
+    with suppress(ConfigError):  # an installed package's graph may add keys; one in the user's folder is refused later
+        shared |= set(compose([each for each in typed if key_of(each) == "graph"]))
+    ours = {"command", "hydra", "metrics_address"} | (set(config) - shared)
     paths = {key: value for key in PATHS if (value := OmegaConf.select(config, key))}
     paths |= {"uri": uri} if config.uri else {}
     kept = [each for each in typed if key_of(each) not in paths and key_of(each).partition(".")[0] not in ours]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from refit.pipeline.graph.graph import Graph
     from refit.pipeline.graph.session import Session
     from refit.pipeline.publishing.publisher import Publisher
+    from refit.pipeline.runtime.prometheus import Exporter
     from refit.pipeline.store import Store
     from refit.pipeline.subscribing.subscriber import Subscriber
 
@@ -132,13 +133,20 @@ def _graph(config: DictConfig, graph: Any) -> "Graph":
     return graph or build_graph(config)
 
 
+def _exporter(config: DictConfig, session: "Session", failing: ExitStack) -> "Exporter":
+    from refit.pipeline.runtime.prometheus import Exporter
+
+    exporter = Exporter(resolved(config, "metrics_address") if session.context.group.rank == 0 else None)
+    failing.callback(exporter.close)
+    return exporter
+
+
 def open_publisher(
     config: DictConfig, *, graph: "Graph | None" = None, group: Any = None, progress: "Progress | None" = None
 ) -> "Publisher":
     from refit.pipeline.history.retention import Retention
     from refit.pipeline.publishing.publisher import Publisher
     from refit.pipeline.publishing.snapshots import Snapshots
-    from refit.pipeline.runtime.prometheus import Exporter
 
     graph, retention = _graph(config, graph), Retention(**resolved(config, "retention"))
     snapshots = resolved(config, "snapshot")
@@ -146,8 +154,7 @@ def open_publisher(
         session = open_session(config, "publisher", graph, group, progress)
         failing.callback(session.close)
         snapshots["mode"] = snapshots["mode"] or session.stages["upload"].snapshots
-        exporter = Exporter(resolved(config, "metrics_address") if session.context.group.rank == 0 else None)
-        failing.callback(exporter.close)
+        exporter = _exporter(config, session, failing)
         publisher = Publisher(graph, session, retention, Snapshots(**snapshots), exporter)
         failing.pop_all()
         return publisher
@@ -166,7 +173,7 @@ def open_subscriber(
     with ExitStack() as failing:
         session = open_session(config, "subscriber", _graph(config, graph), group, progress, shares_reads=True)
         failing.callback(session.close)
-        subscriber = Subscriber(target, session)
+        subscriber = Subscriber(target, session, _exporter(config, session, failing))
         failing.pop_all()
         return subscriber
 

@@ -85,7 +85,7 @@ def open_context(
         band_settings=BandSettings(**settings["layout"]),
         decoders={stage.name: stage for stage in stages if isinstance(stage, Encoder)},
         checksums={stage.name: stage for stage in stages if isinstance(stage, Checksummer)},
-        progress=progress or (lambda activity, done, total: None),
+        progress=progress or Context.progress,
     )
 
 

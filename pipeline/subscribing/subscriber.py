@@ -18,6 +18,7 @@ from refit.pipeline.history.manifest import Version
 from refit.pipeline.history.names import NameSearch
 from refit.pipeline.patching.builder import PatchBuilder, Prepared
 from refit.pipeline.runtime.metrics import Metrics
+from refit.pipeline.runtime.prometheus import Exporter
 from refit.pipeline.runtime.report import CheckReport, InstallReport
 from refit.pipeline.subscribing.audit import Auditor
 from refit.pipeline.subscribing.follower import Follower
@@ -35,7 +36,7 @@ class Subscriber:
     `_stage` and `_install` are the whole of one step.
     """
 
-    def __init__(self, target: Any, session: Session) -> None:
+    def __init__(self, target: Any, session: Session, exporter: Exporter | None = None) -> None:
         self._session, self._context, self._group = session, session.context, session.context.group
         self._installer = session.stages["install"]
         self._history = session.stages["transfer"].history(session.history)
@@ -44,6 +45,8 @@ class Subscriber:
         self._auditor = Auditor(self._live, session)
         self._turns, self._installs = Turns(self._context.timeout_s), Turns(self._context.timeout_s)
         self._follower: Follower | None = None
+        self._exporter = exporter or Exporter()
+        self._wanted: Entry | None = None  # on the leader, the last version that it chose, for the metric of lag
         self._acknowledge()
 
     @property
@@ -102,6 +105,7 @@ class Subscriber:
     def close(self) -> None:
         if not self._session.closed:
             with ExitStack() as stack:
+                stack.callback(self._exporter.close)
                 stack.callback(self._session.close)
                 stack.callback(self._live.close)
                 if self._follower:
@@ -138,7 +142,7 @@ class Subscriber:
         return Update(pending, lambda pending: self._in_turn(lambda: self._install(pending)))
 
     def _install(self, pending: PendingInstall) -> InstallReport:
-        """Pause, write and resume; then tell the control plane, the log and the branches."""
+        """Pause, write and resume; then tell the control plane, the metrics, the log and the branches."""
 
         def transact() -> InstallReport:
             self._session.check_open()
@@ -151,6 +155,12 @@ class Subscriber:
 
     def _tell(self, report: InstallReport, prepared: Prepared) -> None:
         self._session.trace(report)
+        self._exporter.report(report)
+        self._export_lag()
+        if self._group.rank == 0:
+            sizes = f"{report.changed_bytes:,} bytes changed, {report.wire_bytes:,} fetched"
+            pause_ms = 1000 * report.pause_seconds
+            log.info("Installed %s: %s in %.3f s, paused for %.1f ms", report.version, sizes, report.seconds, pause_ms)
         if self._session.branches[Scope.INSTALL]:
             outputs = prepared.outputs | {"install.report": report}
             try:
@@ -202,7 +212,8 @@ class Subscriber:
 
     def _pick(self, name: str | None) -> Entry | None:
         """The entry to stage, or None if there is nothing new."""
-        entry = self._find(name)
+        entry = self._wanted = self._find(name)
+        self._export_lag()
         return None if name is None and self._live.serves(entry) else entry
 
     def _pick_again(self, name: str | None, tried: Entry, floor: int, deadline: float) -> tuple[Entry | None, bool]:
@@ -243,6 +254,7 @@ class Subscriber:
             try:
                 return work()
             except RefitError as error:
+                self._exporter.failed("install")
                 self._history.log.forget()  # what was damaged may be repaired by the next call
                 self._acknowledge(error=str(error))
                 raise
@@ -252,6 +264,11 @@ class Subscriber:
 
         self._session.check_open()
         return self._turns.take(acknowledging)
+
+    def _export_lag(self) -> None:
+        held = self._live.proven.held
+        if self._wanted:
+            self._exporter.lag(abs(self._wanted.number - (held.entry.number if held else 0)))
 
     def _acknowledge(self, pause_seconds: float | None = None, error: str | None = None) -> None:
         if self._group.rank == 0:

@@ -20,7 +20,7 @@ def publish(folder, *overrides, steps=3):
     return versions
 
 
-@pytest.mark.parametrize("graph", GRAPHS)
+@pytest.mark.parametrize("graph", [*GRAPHS, "audit"])
 def test_a_check_names_a_stale_tensor_a_flipped_bit_and_swapped_experts_and_writes_nothing(tmp_path, graph):
     versions = publish(tmp_path, f"graph={graph}")
     live = cloned(versions["v3"])

@@ -1,7 +1,12 @@
 """The generator's side of the graph: its edges, its branches, and stages that wrap the built-in ones."""
 
+import logging
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -175,3 +180,39 @@ def test_a_transfer_stage_that_raises_on_one_rank_stops_all_at_once_and_in_step(
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(rank, ranks)) == [("v2", True)] * 2
     assert_same_bits(lives[1], new)
+
+
+@pytest.mark.parametrize(
+    ("page", "printed"), [("write-a-stage", r"(?m)^v3 \d{3,4} bytes$"), ("audit", r"v3 False \{'1.weight': 'v2'\}")]
+)
+def test_a_guide_runs_as_it_is_printed(page, printed, tmp_path, monkeypatch, capsys):
+    text = (Path(__file__).parents[2] / f"docs/guides/{page}.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"__name__": "guide"})
+    assert re.search(printed, capsys.readouterr().out)
+
+
+def test_each_install_is_logged_and_counted_for_prometheus(history, caplog):
+    (uri, old, _), caught = history, caplog.at_level(logging.INFO, "refit")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+
+    def scraped(name):
+        with closing(HTTPConnection(address, timeout=30)) as connection:
+            connection.request("GET", "/metrics")
+            text = connection.getresponse().read().decode()
+        return float(re.search(rf'(?m)^refit_{name}{{activity="install"}} (.*)', text)[1])
+
+    with caught, refit.subscriber(cloned(old), uri, f"metrics_address={address}") as subscriber:
+        first = subscriber.sync("v1")
+        update = subscriber.stage()
+        assert scraped("lag_versions") == 1
+        report = update.install()
+        with pytest.raises(refit.ConfigError):
+            subscriber.sync("no/name")
+        assert [scraped(name) for name in ("lag_versions", "duration_seconds_count", "errors_total")] == [0, 2, 1]
+        assert scraped("wire_bytes_total") == first.wire_bytes + report.wire_bytes
+    assert f"Installed v2: {report.changed_bytes:,} bytes changed, {report.wire_bytes:,} fetched" in caplog.text
+    with pytest.raises(ConnectionRefusedError):
+        scraped("lag_versions")

@@ -1,0 +1,1 @@
+"""The names that Refit finds through the `refit.configs` entry point."""

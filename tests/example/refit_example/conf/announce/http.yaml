@@ -1,0 +1,2 @@
+_target_: refit_example.transport.HttpAnnounce
+url: ${url}

@@ -1,0 +1,1 @@
+_target_: refit_example.chunks.Crc32Checksum

@@ -1,0 +1,2 @@
+_target_: refit_example.sqlite.SqliteIndex
+path: ${database}

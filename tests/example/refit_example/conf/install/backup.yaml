@@ -1,0 +1,1 @@
+_target_: refit_example.install.BackupInstall
