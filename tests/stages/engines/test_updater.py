@@ -54,6 +54,14 @@ def test_an_engine_is_ready_only_once_it_has_caught_up(server, follower, publish
     assert follower.step() is None and server.pauses == 1
 
 
+def test_an_engine_is_not_ready_inside_the_pause_of_its_first_install(server, follower, publish):
+    publish(1)
+    seen = []
+    server.label = lambda version: seen.append((version, follower.unready()))
+    follower.step()
+    assert seen[-1] == ("v1", "The engine has not caught up yet.")
+
+
 def test_a_version_on_its_way_does_not_take_the_engine_out_of_rotation(follower, publish):
     publish(1), follower.step(), publish(2)
     assert follower.unready() is None
