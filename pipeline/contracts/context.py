@@ -3,24 +3,41 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
+
+import numpy as np
 
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.geometry.bands import BandSettings
+from refit.pipeline.history.readback import RecordChecksum
+from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.memory.streams import DEVICE_BYTES
 from refit.pipeline.runtime.group import Group
 from refit.pipeline.runtime.pools import ThreadPools
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.store import Store
 
-if TYPE_CHECKING:
-    from refit.pipeline.contracts.publishing import Checksummer, Encoder
-
 Progress = Callable[[str, int, int], None]  # an activity, its bytes done, its bytes in all; called from any thread
+
+
+class Decoder(Protocol):
+    """The part of an `Encoder` that readers need."""
+
+    needs_base: bool
+
+    def decode(self, data: np.ndarray, size: int, width: int, base: Callable[[], np.ndarray] | None) -> Delta: ...
+
+
+class NamedChecksum(RecordChecksum, Protocol):
+    """The part of a `Checksummer` that readers need."""
+
+    name: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
+    """What a stage is given in `bind`: the stores, the ranks, the threads and the settings of its side."""
+
     role: Literal["publisher", "subscriber"]
     store: Store  # payloads
     catalog: Store  # the log, manifests and layouts; the same store, unless that cannot commit
@@ -38,8 +55,8 @@ class Context:
     spill_dir: str | None = None
     band_settings: BandSettings = field(default_factory=BandSettings)  # the `layout` node
     # Stored data names its encoding and its checksum; only these can answer to those names.
-    decoders: Mapping[str, "Encoder"] = field(default_factory=dict)
-    checksums: Mapping[str, "Checksummer"] = field(default_factory=dict)
+    decoders: Mapping[str, Decoder] = field(default_factory=dict)
+    checksums: Mapping[str, NamedChecksum] = field(default_factory=dict)
     progress: Progress = lambda activity, done, total: None
 
     def spool(self) -> Spool:

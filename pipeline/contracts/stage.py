@@ -1,10 +1,9 @@
 """The stage contract."""
 
 import copy
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-if TYPE_CHECKING:
-    from refit.pipeline.contracts.context import Context
+from refit.pipeline.contracts.context import Context
 
 
 class Stage:
@@ -15,9 +14,9 @@ class Stage:
     chunk's bits after it returns. What it returns is no longer its own to change.
     """
 
-    context: "Context"  # on a copy made by `with_context`
+    context: Context  # on a copy made by `with_context`
 
-    def bind(self, context: "Context") -> Self:
+    def bind(self, context: Context) -> Self:
         """The object that one publisher or subscriber will call.
 
         A stage with connections or state of its own starts from `self.with_context(context)`, so that the graph that
@@ -25,7 +24,7 @@ class Stage:
         """
         return self
 
-    def with_context(self, context: "Context") -> Self:
+    def with_context(self, context: Context) -> Self:
         """A shallow copy of this stage, whose `context` is set."""
         bound = copy.copy(self)
         bound.context = context

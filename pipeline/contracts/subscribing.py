@@ -12,7 +12,6 @@
 A publisher that continues a history stages and writes in the same way, to rebuild its base.
 """
 
-import copy
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -43,13 +42,10 @@ class Transferer(Stage):
     Override `feed` for versions that are not stored as records, and `__call__` to choose the routes yourself.
     """
 
-    context: Context  # set by `bind`
     range_bytes = 8 << 20  # the most that one `read` is asked for, unless a single record is larger
 
     def bind(self, context: Context) -> Self:
-        bound = copy.copy(self)
-        bound.context = context
-        return bound
+        return self.with_context(context)
 
     def read(self, key: str, offset: int, out: np.ndarray) -> None:
         """Fill the uint8 array `out` from the object that the upload stage stored as `key`, from `offset` on.

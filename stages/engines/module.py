@@ -24,10 +24,6 @@ def as_engine(target: object) -> Engine:
         return target
     if isinstance(target, nn.Module):
         return ModuleEngine(target)
-    if type(target).__name__ == "ContinuousBatchingManager":
-        from refit.stages.engines.batching import ContinuousBatching
-
-        return ContinuousBatching(target)
     if isinstance(target, Mapping):
         return MappingEngine(target)
     if isinstance(target, Sequence) and not isinstance(target, str) and all(isinstance(s, Shard) for s in target):

@@ -30,6 +30,10 @@ class InPlaceInstall(Installer):
         self.partial = partial
 
     def engine(self, target: Any) -> Engine:
+        if type(target).__name__ == "ContinuousBatchingManager":  # by name, so that transformers is not imported
+            from refit.stages.engines.batching import ContinuousBatching
+
+            return ContinuousBatching(target)
         return as_engine(target)
 
     def memory(self, schema: Schema, shards: Sequence[Shard]) -> Memory:
