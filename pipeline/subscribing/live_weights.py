@@ -125,9 +125,16 @@ class LiveWeights:
         placement, ignored, extra = self._group.agree("stage", local, decide)
         return RankMemory(memory, weights_of(memory.tiles, placement, self._group.rank), ignored, extra)
 
-    def ask_engine(self) -> tuple[list[str], bool]:
-        """What has drifted outside the shards on any rank, and whether any rank would install a version again."""
-        answers = self._group.agree("stage", lambda: (list(self.engine.drifted()), self.engine.reinstalls()), list)
+    def ask_engine(self, entry: Entry) -> tuple[list[str], bool]:
+        """What has drifted outside the shards on any rank, and whether any rank would install `entry` regardless.
+
+        After an interrupt the ranks may not agree on whether they serve it, so that is asked as well.
+        """
+
+        def answer() -> tuple[list[str], bool]:
+            return list(self.engine.drifted()), self.engine.reinstalls() or not self.serves(entry)
+
+        answers = self._group.agree("stage", answer, list)
         return [name for names, _ in answers for name in names], any(again for _, again in answers)
 
     def notice_drift(self, memory: RankMemory, digests: np.ndarray, others: Sequence[str] = ()) -> tuple[str, ...]:

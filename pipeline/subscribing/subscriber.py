@@ -128,7 +128,7 @@ class Subscriber:
             target, memory = live.fit(lambda: self._read_weights(entry, metrics), self._installer.partial)
             known = None if self._installer.check_base or entry == live.entry else live.proven.tiles
             tiles, digests = self._builder.measure(memory, metrics, known)
-            others, again = live.ask_engine()
+            others, again = live.ask_engine(entry)
             drifted = live.notice_drift(memory, digests, others)
             if live.serves(entry) and not again:
                 return None

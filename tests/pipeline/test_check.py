@@ -123,3 +123,27 @@ def test_a_partial_version_is_installed_only_on_request_and_leaves_the_rest(tmp_
         pytest.raises(refit.WeightsError, match="'left' has no place here"),
     ):
         smaller.sync()
+
+
+def test_a_text_only_trainer_feeds_a_vision_language_generator(tmp_path):
+    import transformers
+
+    text = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 0}
+    rope = {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2}
+    trainer = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**text))
+    generator = transformers.Qwen2VLForConditionalGeneration(
+        transformers.Qwen2VLConfig(text_config=text | rope, vision_config=vision)
+    )
+    tower = cloned(generator.model.visual.state_dict())
+    with (
+        refit.publisher(f"uri={tmp_path}") as publisher,
+        refit.subscriber(generator, f"uri={tmp_path}", "install.partial=true") as subscriber,
+    ):
+        publisher.publish(trainer)
+        subscriber.sync()
+        report = subscriber.check()
+    assert report.matches and len(report.unchecked) == len(tower)
+    assert_same_bits(generator.model.language_model.state_dict(), trainer.model.state_dict())
+    assert_same_bits(generator.model.visual.state_dict(), tower)
