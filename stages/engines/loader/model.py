@@ -14,9 +14,9 @@ from refit.stages.engines.loader.copies import Box
 from refit.stages.engines.loader.mapping import ModelMapping
 from refit.stages.engines.loader.paths import Group
 from refit.stages.engines.loader.plan import Plan
-from refit.stages.engines.loader.watch import Constant, StaleCopies, digests
+from refit.stages.engines.loader.watch import Constant, Digests, StaleCopies, Unloaded, carried, differing, digests
 
-Digests = dict[str, tuple[int, ...]]
+Saved = Callable[[], Mapping[str, torch.Tensor]]  # opens the engine's checkpoint, which few installs need
 
 
 class ServedModel:
@@ -35,10 +35,10 @@ class ServedModel:
         self._stale_copies = StaleCopies(self._host.model)
         self._frozen: Digests = {}  # by name, of the tensors that the version leaves out
         self._loaded: Digests = {}  # by owner, of what the loader left
-        self._derived: Digests = {}  # by owner, of what the engine derived
+        self._sources: Digests = {}  # by name, of what it was given straight from the checkpoint
+        self._unloaded = Unloaded()
         self._owed: set[str] = set()  # names that the next refresh must load or restore
         self._unset: list[Constant] = []  # and constants that it must set
-        self._spoilt: Digests = {}  # derived tensors that have drifted, as they were found
         self._overwritten: set[str] = set()  # names that no longer have the checkpoint's values
         self._settled = False  # whether this plan has been through an install
         self._trusts_more = False  # whether a load has since shown that more can be written in place
@@ -53,12 +53,10 @@ class ServedModel:
         if not self.mapping.saved_kinds() and self.mapping.target is None:
             plan.check_cover()
         landing = plan.landing
-        wanted = {
-            name: (landing.kinds[name], landing.boxes.get(name, []))
-            for group in plan.groups
-            for name in group.names
-            if group in plan.mirrored or (group.reason and name in self.mirror.pieces)
-        }
+        # A mirror that an earlier history filled is kept, as nothing else has those values.
+        names = {name for group in plan.groups if group.reason for name in group.names & self.mirror.pieces.keys()}
+        names |= {name for group in plan.mirrored for name in group.names}
+        wanted = {name: (landing.kinds[name], landing.boxes.get(name, [])) for name in sorted(names)}
         initial = {name: saved[name] for name in wanted.keys() & saved.keys() - self._overwritten}
         if unknown := wanted.keys() - landing.published - initial.keys() - self.mirror.pieces.keys():
             raise WeightsError(
@@ -67,13 +65,14 @@ class ServedModel:
                 "Publish them too."
             )
         reason = plan.mirrored[0].reason if plan.mirrored else None
+        self._owed &= plan.frozen | plan.group_of.keys()
         self._owed |= set(self.mirror.keep(wanted, initial, self._host.local_ranks, reason))
         for group in plan.groups:
             if group.reason and not plan.results_of(group) <= self._loaded.keys():
                 self._owed |= group.names
-        self._frozen = _carried(self._frozen, {name: plan.views(name) for name in plan.frozen})
-        self._loaded = _carried(self._loaded, plan.results([g for g in plan.groups if not g.names & self._owed]))
-        self._derived = _carried(self._derived, plan.derived_views())
+        self._frozen = carried(self._frozen, {name: plan.views(name) for name in plan.frozen})
+        self._loaded = carried(self._loaded, plan.results([g for g in plan.groups if not g.names & self._owed]))
+        self._unloaded.adopt(plan.unloaded())
         self._unset = [constant for constant in plan.constants if not constant.holds()]
         mirrored = [name for name in wanted if name in landing.published]
         pieces = [(name, box, piece) for name in mirrored for box, piece in self.mirror.pieces[name].items()]
@@ -85,14 +84,14 @@ class ServedModel:
         """Read all that the shards do not cover, and name what is no longer as it was left."""
         plan = self.plan
         self._stale_copies.look({owner for group in plan.groups for owner in group.owners})
-        frozen = _differing(self._frozen, {name: plan.views(name) for name in self._frozen})
-        loaded = _differing(self._loaded, plan.results(plan.groups))
-        self._spoilt = _differing(self._derived, plan.derived_views())
+        frozen = differing(self._frozen, {name: plan.views(name) for name in self._frozen})
+        loaded = differing(self._loaded, plan.results(plan.groups))
+        unloaded = self._unloaded.drifted(plan.unloaded())
         self._owed.update(frozen, *(group.names for group in plan.groups if plan.results_of(group) & loaded.keys()))
         self._unset = [constant for constant in plan.constants if not constant.holds()]
         # Before a plan's first install, what is unset or owed has not drifted: it has yet to be written.
         unset, owed = ([c.owner for c in self._unset], sorted(self._owed)) if self._settled else ([], [])
-        return list(dict.fromkeys([*frozen, *loaded, *self._spoilt, *unset])) or owed
+        return list(dict.fromkeys([*frozen, *loaded, *unloaded, *unset])) or owed
 
     def refresh(self, change: Change) -> None:
         plan, self._changed = self.plan, None
@@ -112,10 +111,10 @@ class ServedModel:
         self._restore(self._owed & plan.frozen, saved)
         owners = (copy.owner for name in changed for copy in plan.landing.copies_of.get(name, ()))
         self._stale_copies.before_refresh(tensor for tensor in map(plan.tensor, owners) if tensor is not None)
+        self._unloaded.before_refresh(plan.unloaded())
         self._load([group for group in plan.groups if group in due], saved)
         self._host.rederive(plan.plain_modules)
         self._loaded |= digests(plan.results(due))
-        self._derived = digests(plan.derived_views())
         self._warn()
         self._changed = None if change.version is None else changed
 
@@ -140,31 +139,35 @@ class ServedModel:
         for view, before in reversed(self._undo):
             view.copy_(before)
 
-    def _restore(self, names: Collection[str], saved: Callable[[], Mapping[str, torch.Tensor]]) -> None:
+    def _restore(self, names: Collection[str], saved: Saved) -> None:
         """Copy frozen tensors back from the engine's checkpoint, which is right only if their digests come back."""
         landing = self.plan.landing
         for name in names:
             for copy, view in zip(landing.copies_of[name], self.plan.views(name), strict=True):
                 view.copy_(copy.box.of(self._from_checkpoint(name, saved)).to(landing.trace.layouts[copy.owner].dtype))
-        if wrong := _differing(self._frozen, {name: self.plan.views(name) for name in names}):
+        if wrong := differing(self._frozen, {name: self.plan.views(name) for name in names}):
             raise _unrestorable(wrong)
         self._owed -= set(names)
 
-    def _from_checkpoint(self, name: str, saved: Callable[[], Mapping[str, torch.Tensor]]) -> torch.Tensor:
+    def _from_checkpoint(self, name: str, saved: Saved) -> torch.Tensor:
         tensor = saved().get(name)
         if tensor is None or tensor.shape != self.plan.landing.kinds[name].shape or name in self._overwritten:
             raise _unrestorable([name])
         return tensor
 
-    def _pieces(self, name: str, saved: Callable[[], Mapping[str, torch.Tensor]]) -> Pieces:
+    def _pieces(self, name: str, saved: Saved) -> Pieces:
         landing = self.plan.landing
         if name in self.mirror.pieces:
             return self.mirror.pieces[name]
         if self.plan.group_of[name].reason:  # the version has none of its group
-            return {box: box.of(self._from_checkpoint(name, saved)) for box in landing.boxes.get(name, ())}
+            pieces = {box: box.of(self._from_checkpoint(name, saved)) for box in landing.boxes.get(name, ())}
+            found = digests({name: list(pieces.values())})[name]
+            if self._sources.setdefault(name, found) != found:
+                raise _unrestorable([name])
+            return pieces
         return dict(zip((copy.box for copy in landing.copies_of.get(name, ())), self.plan.views(name), strict=True))
 
-    def _load(self, groups: Sequence[Group], saved: Callable[[], Mapping[str, torch.Tensor]]) -> None:
+    def _load(self, groups: Sequence[Group], saved: Saved) -> None:
         names = [name for group in groups for name in sorted(group.names)]
         pieces = {name: self._pieces(name, saved) for name in names}
 
@@ -176,15 +179,15 @@ class ServedModel:
             self._owed.update(names)
             self._host.reload(weights(), [module for group in groups for module in group.modules])
             for group in groups:
-                self._judge(group, saved)
+                self._judge(group, pieces)
             self._owed.difference_update(names)
 
-    def _judge(self, group: Group, saved: Callable[[], Mapping[str, torch.Tensor]]) -> None:
+    def _judge(self, group: Group, given: Mapping[str, Pieces]) -> None:
         """Compare the doubted owners with what was just loaded, to learn whether post-processing changes them."""
         mapping, landing = self.mapping, self.plan.landing
 
         def loaded(name: str, box: Box) -> torch.Tensor:
-            pieces = self._pieces(name, saved)  # a name's pieces are its boxes, or else the whole of it
+            pieces = given[name]  # a name's pieces are its boxes, or else the whole of it
             return pieces[box] if box in pieces else box.of(*pieces.values())
 
         live = {owner: tensor for owner in group.doubted if (tensor := self.plan.tensor(owner)) is not None}
@@ -203,21 +206,8 @@ class ServedModel:
                 f"The engine's {listed(map(repr, stale))} may be a copy of a weight, made at run time. It stayed the "
                 "same when the weight changed, so the engine may be computing with old values."
             )
-        spoilt, self._spoilt = self._spoilt, {}
-        if lost := [owner for owner, found in spoilt.items() if self._derived.get(owner) == found]:
+        if lost := self._unloaded.after_refresh(self.plan.unloaded()):
             self._note(f"The engine's {listed(map(repr, lost))} changed, and no checkpoint has a value to restore.")
-
-
-def _carried(known: Digests, views: Mapping[str, Sequence[torch.Tensor]]) -> Digests:
-    """Digests for `views`. Those taken earlier stand, since the memory may have been lost since."""
-    return digests({key: views[key] for key in views.keys() - known.keys()}) | {
-        k: known[k] for k in views.keys() & known
-    }
-
-
-def _differing(known: Digests, views: Mapping[str, Sequence[torch.Tensor]]) -> Digests:
-    now = digests({key: tensors for key, tensors in views.items() if key in known})
-    return {key: found for key, found in now.items() if found != known[key]}
 
 
 def _unrestorable(names: Collection[str]) -> InstallError:

@@ -35,7 +35,7 @@ class Plan:
         self.lows = [(copy.name, Constant(copy.owner, low, 0)) for copy, low in lows]
         self.constants = [*(low for _, low in self.lows), *self._padding(live)]
         self._results = self._find_results()
-        self.derived = self._derived(live, mapping.shared(live))
+        self._unloaded = self._find_unloaded(live, mapping.shared(live))
         self._places = [self._place(owner) for owner in self._plain_owners | {c.owner for c in self.constants}]
         self._addresses = self._locate()
         self._check(schema, mapping)
@@ -58,8 +58,8 @@ class Plan:
     def results_of(self, group: Group) -> set[str]:
         return self._results[group]
 
-    def derived_views(self) -> dict[str, list[torch.Tensor]]:
-        return {owner: self._listed(owner) for owner in self.derived}
+    def unloaded(self) -> dict[str, list[torch.Tensor]]:
+        return {owner: self._listed(owner) for owner in self._unloaded}
 
     def check_cover(self) -> None:
         """With no checkpoint to give the rest, the version must reach every parameter."""
@@ -90,7 +90,7 @@ class Plan:
             for group in self.groups
         }
 
-    def _derived(self, live: Live, shared: Collection[str]) -> list[str]:
+    def _find_unloaded(self, live: Live, shared: Collection[str]) -> list[str]:
         """The parameters that no tensor is loaded into, such as MLA's second form of its projections."""
         known = chain(self._plain_owners, shared, self.landing.trace.fills, *map(self.results_of, self.groups))
         storages = {storage_of(live[owner]) for owner in known if owner in live}

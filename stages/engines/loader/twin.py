@@ -24,7 +24,10 @@ def tensors_of(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 def twin_of(model: nn.Module, unprocessed: Callable[[nn.Module], Mapping[str, torch.Tensor]]) -> nn.Module:
     """The twin's weights are on the meta device, and its methods and closures refer to the twin."""
-    return _Copier(model, unprocessed).copy(model, _DEPTH)
+    copier = _Copier(model, unprocessed)
+    for module in model.modules():  # one by one, as modules may refer to each other in long chains
+        copier.fill(module)
+    return copier.copy(model, _DEPTH)
 
 
 class _Copier:
@@ -36,7 +39,8 @@ class _Copier:
             for name, tensor in self._unprocessed[id(module)].items()
             if module._parameters.get(name) is not None
         }
-        self._made: dict[int, tuple[Any, Any]] = {}  # the original is kept, so that its id stays its own
+        # Each original is kept beside its copy, so that its id stays its own.
+        self._made: dict[int, tuple[Any, Any]] = {id(m): (m, object.__new__(type(m))) for m in model.modules()}
 
     def copy(self, value: Any, depth: int) -> Any:
         if value is None or isinstance(value, int | float | str | type):
@@ -46,8 +50,8 @@ class _Copier:
         kind = type(value)
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
-        if isinstance(value, nn.Module):
-            return self._module(value) if id(value) in self._unprocessed else value
+        if isinstance(value, nn.Module):  # of another model
+            return value
         if kind in _CONTAINERS:
             return self._container(value, depth)
         if kind is tuple:
@@ -77,14 +81,13 @@ class _Copier:
             made[:] = [self.copy(item, depth) for item in made]
         return made
 
-    def _module(self, module: nn.Module) -> nn.Module:
-        made = self._with_attributes(module, object.__new__(type(module)), module, _DEPTH)
+    def fill(self, module: nn.Module) -> None:
+        made = self._with_attributes(module, self._made[id(module)][1], module, _DEPTH)
         for name, tensor in self._unprocessed[id(module)].items():
             if module._parameters.get(name) is None:  # post-processing has removed it
                 vars(made).pop(name, None)
                 made._buffers.pop(name, None)
                 made._parameters[name] = self._tensor(tensor)
-        return made
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         source = self._replaced.get(id(tensor), tensor)

@@ -15,19 +15,35 @@ from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.host import HostMemory
 from refit.pipeline.runtime.pools import ThreadPools
 
+Views = Mapping[str, Sequence[torch.Tensor]]
+Digests = dict[str, tuple[int, ...]]
+_KEPT_BYTES = 4096
 
-def digests(views: Mapping[str, Sequence[torch.Tensor]]) -> dict[str, tuple[int, ...]]:
+
+def digests(views: Views) -> Digests:
     """For each key, digests of its tensors, which change if any of their bits does."""
     items = [(key, _bits(view)) for key, tensors in views.items() for view in tensors if _has_memory(view)]
-    found: dict[str, tuple[int, ...]] = dict.fromkeys(views, ())
+    found: Digests = dict.fromkeys(views, ())
     if items:
         shards = [Shard(f"{number:09}", view) for number, (_, view) in enumerate(items)]
         kinds = ((shard.name, NAMES[shard.tensor.dtype], tuple(shard.tensor.shape)) for shard in shards)
+        names, dtypes, shapes = zip(*kinds, strict=True)
         backend = HostMemory if all(shard.tensor.is_cpu for shard in shards) else DeviceMemory
-        memory = backend(Schema(*zip(*kinds, strict=True)), shards)
+        memory = backend(Schema(names, dtypes, shapes), shards)
         for number, digest in zip(memory.tiles[:, 0].tolist(), memory.measure(ThreadPools(0, 0)).tolist(), strict=True):
             found[items[number][0]] += (digest,)
     return found
+
+
+def carried(known: Digests, views: Views) -> Digests:
+    """Digests for `views`. Those taken earlier stand, as the memory may have been lost since."""
+    new = digests({key: tensors for key, tensors in views.items() if key not in known})
+    return new | {key: known[key] for key in views if key in known}
+
+
+def differing(known: Digests, views: Views) -> Digests:
+    now = digests({key: tensors for key, tensors in views.items() if key in known})
+    return {key: found for key, found in now.items() if found != known[key]}
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -55,6 +71,38 @@ class Constant(NamedTuple):
         return bool((integers(self.view) == wanted).all())
 
 
+class Unloaded:
+    """Watches the parameters that no checkpoint tensor is loaded into.
+
+    The engine derives the large ones again at each install. The small ones, such as default scales, are kept here.
+    """
+
+    def __init__(self) -> None:
+        self._digests: Digests = {}
+        self._kept: dict[str, torch.Tensor] = {}
+        self._spoilt: Digests = {}  # those that have drifted, as they were found
+
+    def adopt(self, views: Views) -> None:
+        self._digests = carried(self._digests, views)
+        small = {key: view for key, each in views.items() for view in each if view.nbytes <= _KEPT_BYTES}
+        self._kept = {key: self._kept[key] if key in self._kept else _bits(view).clone() for key, view in small.items()}
+
+    def drifted(self, views: Views) -> Collection[str]:
+        self._spoilt = differing(self._digests, views)
+        return self._spoilt.keys()
+
+    def before_refresh(self, views: Views) -> None:
+        for key in self._spoilt.keys() & self._kept.keys() & views.keys():
+            for view in views[key]:
+                _bits(view).copy_(self._kept[key])
+
+    def after_refresh(self, views: Views) -> list[str]:
+        """Names those that are still as they were found."""
+        spoilt, self._spoilt, self._digests, self._kept = self._spoilt, {}, {}, {}
+        self.adopt(views)
+        return [key for key, found in spoilt.items() if self._digests.get(key) == found]
+
+
 class StaleCopies:
     """Finds tensors that a module seems to have made from its weights, and that an install left as they were.
 
@@ -65,7 +113,7 @@ class StaleCopies:
         self._model = model
         self._judged: set[str] = set()
         self._suspects: dict[str, tuple[nn.Module, str, set[int]]] = {}  # with the storages that it may be a copy of
-        self._before: dict[str, tuple[int, ...]] = {}
+        self._before: Digests = {}
 
     def look(self, known: Collection[str]) -> None:
         """Walk the model, outside the pause. `known` has the tensors that the loader itself writes."""
@@ -92,6 +140,6 @@ class StaleCopies:
         self._suspects = {label: suspect for label, suspect in self._suspects.items() if label not in after}
         return [label for label, found in after.items() if found and found == self._before[label]]
 
-    def _measure(self, labels: Collection[str]) -> dict[str, tuple[int, ...]]:
+    def _measure(self, labels: Collection[str]) -> Digests:
         values = {label: getattr(*self._suspects[label][:2], None) for label in labels}
         return digests({label: [value] if isinstance(value, torch.Tensor) else [] for label, value in values.items()})

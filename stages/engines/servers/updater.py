@@ -259,7 +259,7 @@ class ServerUpdater:
             self._noted.add(note)
         in_place, reloaded = (sum(rank[key] for rank in paths) for key in ("in_place_bytes", "loader_bytes"))
         return Installed(
-            *(slowest[key] for key in ("version", "total_bytes", "changed_bytes", "wire_bytes")),
+            **{key: slowest[key] for key in ("version", "total_bytes", "changed_bytes", "wire_bytes")},
             seconds=seconds,
             pause_seconds=pause_seconds,
             write_seconds=slowest["pause_seconds"],

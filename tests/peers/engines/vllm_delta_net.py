@@ -1,5 +1,8 @@
 """Plain-torch stand-ins for the CPU kernels of gated delta nets, as in Qwen3-Next and Qwen3.5."""
 
+from importlib import import_module
+from importlib.util import find_spec
+
 import torch
 import torch.nn.functional as F
 
@@ -39,9 +42,9 @@ def convolve(x, states, weight, bias, activation, slots, *_, **__):
 
 
 def install():
-    from vllm import _custom_ops as ops
     from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
 
+    ops = import_module("vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops")
     ops.fused_gdn_gating_cpu, ops.chunk_gated_delta_rule_cpu = gating, prefill
     ops.fused_sigmoid_gating_delta_rule_update_cpu = decode
     causal_conv1d.causal_conv1d_update_cpu_vec = convolve

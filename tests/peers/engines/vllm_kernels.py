@@ -171,3 +171,10 @@ def gumbel_sample_cpu(logits, slots, temperature, seeds, positions, scale, *_):
             row = (row / heat if scale else row) - torch.empty_like(row).exponential_(generator=generator).log()
         chosen.append(int(row.argmax()))
     return torch.tensor(chosen, dtype=torch.int64)
+
+
+@kernel
+def prepare_mrope_positions_cpu(positions, prefill_positions, deltas, slots, starts, prefill, computed):
+    """For text alone, a token's position is the same on every axis."""
+    for _, slot, low, high in spans(slots, starts):
+        positions[:, low:high] = torch.arange(high - low) + computed[slot]

@@ -143,6 +143,15 @@ def test_one_stray_write_shows_in_any_tensor(follow, tmp_path, options):
         assert host.holds(weights(0) | version), name
 
 
+def test_a_small_parameter_that_no_checkpoint_has_comes_back_too(follow, tmp_path):
+    host = LayeredHost(tmp_path, weights(0))
+    host.model.attention = holding(k_scale=1)
+    run = follow(host)
+    run.step(weights(1))
+    host.sleep()
+    assert "attention.k_scale" in run.subscriber.sync("v1").repaired and host.model.attention.k_scale == 0
+
+
 @KINDS
 def test_a_later_history_of_some_tensors_leaves_the_others_alone(follow, tmp_path, options):
     host = LayeredHost(tmp_path, weights(0), **options)
@@ -156,14 +165,15 @@ def test_a_later_history_of_some_tensors_leaves_the_others_alone(follow, tmp_pat
     assert run.subscriber.version is None and not engine.whole
 
 
-def test_a_checkpoint_that_has_changed_on_disk_is_not_passed_off_as_the_lost_tensor(follow, tmp_path):
-    host = LayeredHost(tmp_path, weights(0))
+@KINDS
+def test_a_checkpoint_that_has_changed_on_disk_is_not_passed_off_as_the_lost_tensor(follow, tmp_path, options):
+    host = LayeredHost(tmp_path, weights(0), **options)
     run = follow(host)
-    run.step(only(weights(1), "mlp"))
+    run.step(only(weights(1), "embed"))
     (tmp_path / "model.safetensors").unlink()
     LayeredHost(tmp_path, weights(5))
-    host.model.norm.w.zero_()
-    with pytest.raises(InstallError, match=r"has lost 'norm\.w'"):
+    host.model.mlp.bias.zero_()
+    with pytest.raises(InstallError, match=r"has lost 'mlp\.bias'"):
         run.subscriber.sync("v1")
     assert run.subscriber.version is None
 
