@@ -18,7 +18,7 @@ from refit.pipeline.memory.host import MOVED, NOT_TAKEN
 from refit.pipeline.memory.locate import Located, locate
 from refit.pipeline.memory.memory import Memory, Write
 from refit.pipeline.memory.spans import cut
-from refit.pipeline.memory.streams import LANES, Lane, Lanes, synchronize, within_memory
+from refit.pipeline.memory.streams import LANES, Lane, Lanes, synchronize
 
 # Engines load their weights under inference mode, and only that mode may write to such tensors.
 _unguarded = torch.inference_mode
@@ -64,8 +64,8 @@ class DeviceMemory(Memory):
         """`work` gives a number for each span, and waits for its lane. It is repeated if the device runs out."""
         results = np.zeros(len(spans), np.uint64)
         for device, own in self.by_device(spans):
-            with (lane := self.lanes[device].next()).entered():
-                results[own] = within_memory(partial(work, lane, spans[own]), self.lane_bytes, device)
+            lane = self.lanes[device].next()
+            results[own] = lane.run_within(partial(work, lane, spans[own]), self.lane_bytes)
         return results
 
     @_unguarded()
@@ -116,8 +116,7 @@ class DeviceMemory(Memory):
             old = np.empty(len(addresses), values.dtype)
             for owner, part, indices in self._indices(spans, addresses, bounds):
                 flat = self.flats[owner]
-                with self.lanes[flat.device].next().entered():
-                    _in_steps(partial(_take, flat), [indices, old[part]], self.lane_bytes, flat.device)
+                _in_steps(self.lanes[flat.device].next(), partial(_take, flat), [indices, old[part]], self.lane_bytes)
             return old
 
         return locate(spans, positions, values, op, take)
@@ -157,8 +156,8 @@ class _Sparse:
         for owner, parts in self.parts.items():
             if (nbytes := sum(column.nbytes for part in parts for column in part)) <= room:
                 try:
-                    with (lane := self._lane(owner)).entered():
-                        parts[:] = [[to_torch(np.concatenate(own)).to(lane.device) for own in zip(*parts, strict=True)]]
+                    lane, columns = self._lane(owner), map(np.concatenate, zip(*parts, strict=True))
+                    parts[:] = [[lane.run(to_torch(column).to, lane.device) for column in columns]]
                     room -= nbytes
                 except torch.OutOfMemoryError:
                     room = 0
@@ -180,15 +179,10 @@ class _Sparse:
         """Run `work` on all changes, and add up the faults that it counts. That waits for each device once."""
         counts: dict[Lane, list[torch.Tensor]] = defaultdict(list)
         for owner, parts in self.parts.items():
-            with (lane := self._lane(owner)).entered():
-                for part in parts:
-                    own = partial(work, self.memory.flats[owner])
-                    counts[lane] += _in_steps(own, part, self.memory.lane_bytes, lane.device)
-        total = 0
-        for lane, own_counts in counts.items():
-            with lane.entered():
-                total += int(torch.stack(own_counts).sum())
-        return total
+            lane, own = self._lane(owner), partial(work, self.memory.flats[owner])
+            for part in parts:
+                counts[lane] += _in_steps(lane, own, part, self.memory.lane_bytes)
+        return sum(lane.run(_total, own) for lane, own in counts.items())
 
     def _lane(self, owner: int) -> Lane:
         """Always the same lane of a device: the uploaded changes belong to it, and an undo must follow the write."""
@@ -225,21 +219,25 @@ class _Dense:
 
 
 def _in_steps(
-    work: Callable[..., torch.Tensor], columns: Sequence[np.ndarray | torch.Tensor], nbytes: int, device: torch.device
+    lane: Lane, work: Callable[..., torch.Tensor], columns: Sequence[np.ndarray | torch.Tensor], nbytes: int
 ) -> list[torch.Tensor]:
     """Call `work` on runs of changes that need at most `nbytes`. It must allocate all it needs before it writes."""
     results, done = [], 0
 
+    @_unguarded()
     def step(budget: int) -> None:
         nonlocal done
         while done < len(columns[0]):
             stop = done + budget // _BYTES_PER_CHANGE
-            with _unguarded():
-                results.append(work(*(to_torch(column[done:stop]) for column in columns)))
+            results.append(work(*(to_torch(column[done:stop]) for column in columns)))
             done = stop
 
-    within_memory(step, nbytes, device)
+    lane.run_within(step, nbytes)
     return results
+
+
+def _total(counts: list[torch.Tensor]) -> int:
+    return int(torch.stack(counts).sum())
 
 
 def _take(flat: torch.Tensor, indices: torch.Tensor, out: torch.Tensor) -> torch.Tensor:

@@ -4,19 +4,19 @@ Every call here names its device. A thread that has not chosen one would otherwi
 """
 
 import itertools
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
 
 from refit.pipeline.errors import RefitError
+from refit.pipeline.runtime.turns import Turns
 
 T = TypeVar("T")
 DEVICE_BYTES, LEAST_DEVICE_BYTES = 256 << 20, 32 << 10  # the default and the smallest `device_bytes`
 LANES = 4
+PATIENCE_S = 1800  # for another thread that is using a stream, or compiling kernels
 _LEAST_BUDGET = 4096
 
 
@@ -42,24 +42,28 @@ class Lane:
     """A stream of our own, used by one thread at a time. Without CUDA or ROCm it is the device's usual queue."""
 
     def __init__(self, device: torch.device, number: int) -> None:
-        self.device, self._lock = device, threading.RLock()
+        self.device, self._turns = device, Turns(PATIENCE_S, f"a stream on {device}")
         self._stream = _stream(device, number) if device.type == "cuda" else None
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        """Queue this thread's work here, behind what its current stream holds."""
-        with self._lock:
+    def run(self, work: Callable[..., T], *arguments: object) -> T:
+        """Call `work`, with what it queues going to this lane, behind what the thread's current stream holds."""
+        return self._turns.take(partial(self._on_stream, partial(work, *arguments)))
+
+    def run_within(self, work: Callable[[int], T], budget_bytes: int) -> T:
+        """`within_memory`, on this lane."""
+        return self.run(within_memory, work, budget_bytes, self.device)
+
+    def _on_stream(self, work: Callable[[], T]) -> T:
+        try:
             if self._stream is None:
-                yield
-                return
+                return work()
             with torch.cuda.device(self.device):  # first, or leaving the stream would select the thread's old device
                 self._stream.wait_stream(torch.cuda.current_stream(self.device))
                 with torch.cuda.stream(self._stream):
-                    try:
-                        yield
-                    except BaseException:
-                        self._stream.synchronize()  # the caller may now free or rewrite what the queued work uses
-                        raise
+                    return work()
+        except BaseException:
+            self.wait()  # the caller may now free or rewrite what the queued work uses
+            raise
 
     def wait(self) -> None:
         """Wait for this lane's work, and for nobody else's."""

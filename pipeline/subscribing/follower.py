@@ -17,8 +17,9 @@ from refit.pipeline.history import keys
 from refit.pipeline.history.entry import Entry
 from refit.pipeline.history.history import IDLE_MARKS_S
 from refit.pipeline.runtime.report import InstallReport
+from refit.pipeline.runtime.turns import Turns
 from refit.pipeline.subscribing.live_weights import LiveWeights
-from refit.pipeline.subscribing.turns import Turns, Update
+from refit.pipeline.subscribing.turns import Update
 
 log = logging.getLogger("refit")
 

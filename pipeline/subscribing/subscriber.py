@@ -20,11 +20,12 @@ from refit.pipeline.patching.builder import PatchBuilder, Prepared
 from refit.pipeline.runtime.metrics import Metrics
 from refit.pipeline.runtime.prometheus import Exporter
 from refit.pipeline.runtime.report import CheckReport, InstallReport
+from refit.pipeline.runtime.turns import Turns
 from refit.pipeline.subscribing.audit import Auditor
 from refit.pipeline.subscribing.follower import Follower
 from refit.pipeline.subscribing.live_weights import LiveWeights
 from refit.pipeline.subscribing.transaction import PendingInstall, Transaction
-from refit.pipeline.subscribing.turns import Turns, Update
+from refit.pipeline.subscribing.turns import Update
 
 log = logging.getLogger("refit")
 T = TypeVar("T")

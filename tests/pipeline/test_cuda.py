@@ -3,10 +3,66 @@ import torch
 
 import refit
 from refit.pipeline.geometry.dtypes import DTYPES
+from refit.pipeline.memory.fused import trial
+from refit.pipeline.memory.fused.formats import FORMS
+from refit.pipeline.memory.streams import Lane
+from tests.pipeline.memory.comparison import assert_same_as_numba
 from tests.weights import GRAPHS, assert_same_bits, blank, cloned, model, noise, step
 
 pytestmark = pytest.mark.gpu
 BASES = [(graph, [f"diff.base={base}"]) for graph in GRAPHS[:2] for base in ("host", "device")] + [("full", [])]
+
+
+@pytest.fixture(autouse=True)
+def triton_never_gives_way():
+    """Otherwise these tests would pass on the torch back end, and say nothing of the kernels."""
+    yield
+    assert not trial._failed
+
+
+@pytest.mark.parametrize("form", range(len(FORMS)), ids=lambda form: "-".join(map(str, FORMS[form])))
+def test_every_width_and_cast_passes_its_trial_against_torch(form):
+    for own in [trial.publishing] + [trial.installing] * (FORMS[form].stored == FORMS[form].published):
+        (lane := Lane(torch.device("cuda", 0), 0)).run(own, lane, form)
+
+
+@pytest.mark.parametrize(("backend", "seed"), [("triton" if seed % 4 else "torch", seed) for seed in range(48)])
+def test_a_random_run_gives_the_bits_digests_and_records_of_numba(tmp_path, backend, seed):
+    assert_same_as_numba(seed, tmp_path, backend, "cuda", tensors=8)
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_a_large_patch_keeps_within_device_bytes(tmp_path, backend):
+    """Thousands of programs run at once here, which shows races that the interpreter cannot."""
+    weights = {f"w{n}": torch.randn(4096, 2048, device="cuda").bfloat16() for n in range(8)}
+    target, shared = cloned(weights), (f"uri={tmp_path}", f"device_bytes={16 << 20}")
+    with (
+        refit.publisher(*shared) as sender,
+        refit.subscriber(target, *shared, f"install.backend={backend}") as receiver,
+    ):
+        for seed, share in enumerate([0, 0.01, 0.11, 0.5]):
+            step(weights, share, seed)
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            sender.publish(weights)
+            receiver.sync()
+            assert torch.cuda.max_memory_allocated() - before <= 20 << 20  # torch rounds each block up
+            assert_same_bits(target, weights)
+
+
+def test_staging_does_not_wait_for_an_engines_stream(tmp_path):
+    weights, serving = model(device="cuda"), torch.cuda.Stream(priority=-1)  # from another pool than ours
+    with refit.publisher(f"uri={tmp_path}") as sender, refit.subscriber(blank(weights), f"uri={tmp_path}") as receiver:
+        for seed in range(6):  # so that torch has cached the pinned memory that each lane needs
+            sender.publish(step(weights, seed=seed))
+            receiver.sync()
+        sender.publish(step(weights))
+        with torch.cuda.stream(serving):
+            torch.cuda._sleep(8_000_000_000)
+        update = receiver.stage()
+        assert not serving.query()
+        update.install()
+        assert serving.query()
 
 
 @pytest.mark.parametrize(("graph", "chosen"), BASES)

@@ -49,13 +49,13 @@ class Engine(refit.Engine):
 class Sweep(ExitStack):
     """A generator at v1 that goes to v2, by one sparse and one dense write. With `undo`, its engine fails once."""
 
-    def __init__(self, folder, undo=False, workers=0):
+    def __init__(self, folder, undo=False, workers=0, overrides=()):
         super().__init__()
         noise = torch.Generator().manual_seed(0)
         old = {name: torch.randn(32, 32, generator=noise).bfloat16() for name in ("dense", "sparse")}
         new = step(cloned(old)) | {"dense": old["dense"] + 1}
         self.versions, self.undo, self.engine = {"v1": old, "v2": new}, undo, Engine(blank(old))
-        options = f"uri={folder}", "chunk_bytes=2048", "timeout_s=20", f"workers={workers}"
+        options = f"uri={folder}", "chunk_bytes=2048", "timeout_s=20", f"workers={workers}", *overrides
         with refit.publisher(*options) as publisher:
             publisher.publish(old)
             publisher.publish(new)

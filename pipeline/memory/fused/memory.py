@@ -73,9 +73,8 @@ class TritonMemory(DeviceMemory):
     def measure(self, workers: ThreadPools) -> np.ndarray:
         spans, digests = self.whole_spans(), np.zeros(len(self.tiles), np.uint64)
         for device, own in self.by_device(spans):
-            with (lane := self.lanes[device].all[0]).entered():
-                work = self._measure if device in self._fused else self._digest
-                digests[own] = within_memory(partial(work, lane, spans[own]), self.lane_bytes, device)
+            lane, work = self.lanes[device].all[0], self._measure if device in self._fused else self._digest
+            digests[own] = lane.run_within(partial(work, lane, spans[own]), self.lane_bytes)
         return digests
 
     def _measure(self, lane: Lane, spans: np.ndarray, nbytes: int) -> np.ndarray:
@@ -156,15 +155,12 @@ class TritonMemory(DeviceMemory):
         resident = int(np.searchsorted(ends, budget - window_bytes, "right"))  # a drift check may need one window
         if dense or resident < len(found):
             resident = int(np.searchsorted(ends, budget // 2, "right"))
-            for lane in lanes:
-                with lane.entered():
-                    windows.append(Window(lane, window_bytes))
+            windows = [lane.run(Window, lane, window_bytes) for lane in lanes]
 
         def stage(number: int) -> np.ndarray:
             slab, lane = found[number], lanes[number % LANES]
-            with lane.entered():
-                if number < resident:
-                    return slab.stage(Window(lane, slab.nbytes), None)
-                return slab.stage(windows[number % LANES], spool)
+            if number < resident:
+                return lane.run(lambda: slab.stage(Window(lane, slab.nbytes), None))
+            return lane.run(slab.stage, windows[number % LANES], spool)
 
         return windows, list(zip(found, workers.map(stage, range(len(found))), strict=True))

@@ -115,20 +115,23 @@ class Slab:
 
     def apply(self) -> None:
         assert self._window is not None
-        with self._window.lane.entered():
-            self._bring(self._window)
-            self._undo_mode = formats.TAKE_BACK  # only some elements may get written
-            self._write(self._window)
-            self._undo_mode = formats.RESTORE
+        self._window.lane.run(self._apply, self._window)
 
     def undo(self) -> None:
         if self._window and self._undo_mode is not None:
-            with self._window.lane.entered():
-                self._window.lane.wait()  # an interrupted write may still be using the mirror
-                self._bring(self._window)
-                self._launch(self._window, self._undo_mode)
-                self._window.lane.wait()
-            self._undo_mode = None
+            self._window.lane.run(self._undo, self._window, self._undo_mode)
+
+    def _apply(self, window: Window) -> None:
+        self._bring(window)
+        self._undo_mode = formats.TAKE_BACK  # only some elements may get written
+        self._write(window)
+        self._undo_mode = formats.RESTORE
+
+    def _undo(self, window: Window, mode: int) -> None:
+        self._bring(window)
+        self._launch(window, mode)
+        window.lane.wait()
+        self._undo_mode = None
 
     def _resolve(self, window: Window) -> None:
         head = [*self._header, *(part.indices.view(np.uint8) for part in self._parts)]

@@ -105,8 +105,8 @@ class Scanner:
                     slab.apply_at_once(window)
 
         parts = self._workers.map(picked, [item for item in deltas if item[1].positions is not None])
-        with (lane := self._lanes.all[0]).entered():
-            within_memory(apply, self._device_bytes // 2, self._device)
+        lane = self._lanes.all[0]
+        lane.run_within(apply, self._device_bytes // 2)
         return [item for item in deltas if item[1].positions is None]
 
     def _trusted(self, form: int) -> bool:
@@ -158,12 +158,11 @@ class Scanner:
             )
 
         def drive(first: int) -> None:
-            with lanes[first].entered():
-                window = Window(lanes[first], max(batch.nbytes for batch in plan.parts[first :: len(lanes)]))
-                for number in range(first, len(plan.parts), len(lanes)):
-                    visit(number, window)
+            window = Window(lanes[first], max(batch.nbytes for batch in plan.parts[first :: len(lanes)]))
+            for number in range(first, len(plan.parts), len(lanes)):
+                visit(number, window)
 
-        self._workers.map(drive, range(min(len(lanes), len(plan.parts))))
+        self._workers.map(lambda first: lanes[first].run(drive, first), range(min(len(lanes), len(plan.parts))))
         sums, changes = walks.added(plan.parts, digests, len(plan.spans)), defaultdict(list)
         for chunk, part in (item for own in listed for item in own):
             changes[chunk].append(part)
@@ -193,8 +192,7 @@ class Scanner:
             for batch in parts:
                 walks.read(batch, window, out)
 
-        with lane.entered():
-            within_memory(read, self._device_bytes // (2 * LANES), self._device)
+        lane.run_within(read, self._device_bytes // (2 * LANES))
         return out
 
 

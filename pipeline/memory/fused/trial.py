@@ -1,8 +1,8 @@
 """Choosing the Triton back end, and trying it against torch before it is trusted with any weights."""
 
 import logging
-import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,8 +17,9 @@ from refit.pipeline.memory.fused.formats import FORMS
 from refit.pipeline.memory.fused.patches import Slab, pick
 from refit.pipeline.memory.fused.table import batches
 from refit.pipeline.memory.fused.window import Window, kernels
-from refit.pipeline.memory.streams import Lane
+from refit.pipeline.memory.streams import PATIENCE_S, Lane
 from refit.pipeline.runtime.pools import ThreadPools
+from refit.pipeline.runtime.turns import Turns
 
 log = logging.getLogger("refit")
 
@@ -29,7 +30,7 @@ _ROOM = 1 << 20
 Trial = Callable[[Lane, int], None]
 _passed: set[tuple[Trial, torch.device, int]] = set()
 _failed: set[torch.device] = set()
-_lock = threading.Lock()
+_TRYING = Turns(PATIENCE_S, "Triton")
 
 
 def wants_triton(key: str, backend: str, device: torch.device) -> bool:
@@ -55,18 +56,21 @@ def wants_triton(key: str, backend: str, device: torch.device) -> bool:
 
 def trusted(trial: Trial, device: torch.device, form: int) -> bool:
     """Whether the kernels for one form of element agree with torch on this device. The trial also compiles them."""
-    with _lock:
-        if device not in _failed and (trial, device, form) not in _passed:
-            try:
-                with (lane := Lane(device, 0)).entered(), torch.inference_mode(False):
-                    trial(lane, form)
-                _passed.add((trial, device, form))
-            except torch.OutOfMemoryError:
-                log.warning("The torch back end is used on %s, which has no memory to try Triton's in.", device)
-                return False
-            except Exception as error:
-                _give_way(device, f"its trial on {FORMS[form].stored} failed ({error!r})")
-        return device not in _failed
+    return _TRYING.take(partial(_try, trial, device, form))
+
+
+@torch.inference_mode(False)
+def _try(trial: Trial, device: torch.device, form: int) -> bool:
+    if device not in _failed and (trial, device, form) not in _passed:
+        try:
+            (lane := Lane(device, 0)).run(trial, lane, form)
+            _passed.add((trial, device, form))
+        except torch.OutOfMemoryError:
+            log.warning("The torch back end is used on %s, which has no memory to try Triton's in.", device)
+            return False
+        except Exception as error:
+            _give_way(device, f"its trial on {FORMS[form].stored} failed ({error!r})")
+    return device not in _failed
 
 
 def publishing(lane: Lane, form: int) -> None:

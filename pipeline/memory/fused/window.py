@@ -1,17 +1,18 @@
 """A window: some device memory with a pinned mirror on the host. All that the kernels need crosses through one."""
 
 import importlib
-import threading
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 
 import numpy as np
 import torch
 
 from refit.pipeline.memory.digest import LANE_KEYS
-from refit.pipeline.memory.streams import Lane
+from refit.pipeline.memory.streams import PATIENCE_S, Lane
+from refit.pipeline.runtime.turns import Turns
 
-_LAUNCHING = threading.RLock()  # neither Triton's interpreter nor its first compilation is safe from two threads
+# Neither Triton's interpreter nor its first compilation is safe from two threads.
+_LAUNCHING = Turns(PATIENCE_S, "Triton")
 
 
 @cache
@@ -21,13 +22,13 @@ def kernels() -> ModuleType:
 
 
 class Window:
-    """Make and use it inside `lane.entered()`. Only that lane touches it, which is what torch's allocator assumes.
+    """Make and use it inside `lane.run`. Only that lane touches it, which is what torch's allocator assumes.
 
     `send`, `launch` and `fetch` only queue work. Until `lane.wait()`, the mirror must be neither read nor written.
     """
 
     def __init__(self, lane: Lane, nbytes: int) -> None:
-        self.lane, self.keys = lane, _keys(lane.device).data_ptr()
+        self.lane, self.keys = lane, _LAUNCHING.take(partial(_keys, lane.device)).data_ptr()
         self._memory = allocate(nbytes, lane.device)
         self.address = self._memory.data_ptr()
         self.mirror_first(nbytes)
@@ -45,9 +46,12 @@ class Window:
         self._mirror[start:stop].copy_(self._memory[start:stop], non_blocking=True)
 
     def launch(self, name: str, programs: int, *arguments: int, **constants: int) -> None:
-        # The interpreter computes with numpy, which would warn of the wrapping and rounding that we intend.
-        with _LAUNCHING, np.errstate(all="ignore"):
-            getattr(kernels(), name)[(programs,)](*arguments, **constants)
+        _LAUNCHING.take(partial(_launch, name, programs, arguments, constants))
+
+
+def _launch(name: str, programs: int, arguments: tuple[int, ...], constants: dict[str, int]) -> None:
+    with np.errstate(all="ignore"):  # the interpreter computes with numpy, which would warn of the wrapping we intend
+        getattr(kernels(), name)[(programs,)](*arguments, **constants)
 
 
 def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
@@ -60,11 +64,7 @@ def rounded(nbytes: int) -> int:
     return -(-nbytes // 16) * 16
 
 
-def _keys(device: torch.device) -> torch.Tensor:
-    with _LAUNCHING:  # kernels hold only the address, so a second copy made by a racing thread would be freed
-        return _uploaded_keys(device)
-
-
 @cache
-def _uploaded_keys(device: torch.device) -> torch.Tensor:
+def _keys(device: torch.device) -> torch.Tensor:
+    """Called by one thread at a time: kernels hold only the address, and a racing thread's copy would be freed."""
     return torch.from_numpy(LANE_KEYS.view(np.int32)).to(device, copy=True)  # a blocking copy, so any lane may read it

@@ -34,7 +34,7 @@ def _layout(draw, shape):
     """The shape of a buffer, and how to take a view of `shape` from it: shifted, padded, turned or spaced."""
     kind, shift, size = draw.randrange(6), draw.choice([1, 3, 8]), torch.Size(shape).numel()
     if kind < 2 or not shape:
-        return (size + 16,), lambda flat: flat[kind * shift :][:size].view(shape)
+        return (size + 16,), lambda flat: flat[kind % 2 * shift :][:size].view(shape)
     if kind < 4:
         return (*shape[:-1], shape[-1] + 2 * shift), lambda padded: padded[..., shift:-shift]
     if kind == 4:

@@ -1,14 +1,53 @@
-"""Counting what one step would cost on a GPU, at sizes for which the interpreter is too slow."""
+"""What one step would cost on a GPU, counted at sizes for which Triton's interpreter is too slow.
+
+`TRITON_INTERPRET=1 python -m tests.pipeline.memory.counting` prints the table in docs/devices.md.
+"""
+
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 
 import refit
 from refit.pipeline.memory.bits import at_address
 from refit.pipeline.memory.digest import FOLD, LANE_KEYS, digest_spans, mix
 from refit.pipeline.memory.fused import formats as f
-from tests.pipeline.memory.simulated import table_rows
+from refit.pipeline.memory.fused import trial
+from tests.pipeline.memory.simulated import SimulatedDevice, table_rows
 from tests.weights import assert_same_bits, cloned
+
+_LAYER = {"q": (576, 576), "k": (192, 576), "v": (192, 576), "o": (576, 576), "in": (576,), "post": (576,)}
+_LAYER |= {"gate": (1536, 576), "up": (1536, 576), "down": (576, 1536)}
+LAYOUTS = {  # both are 269 MB in bf16
+    "SmolLM2-135M": {f"layers.{n}.{name}": shape for n in range(30) for name, shape in _LAYER.items()}
+    | {"embed": (49152, 576), "norm": (576,)},
+    "20,000 tensors": {f"t{n}": (105, 64) for n in range(20_000)},
+}
+
+
+class Totals(NamedTuple):
+    """Of both sides together."""
+
+    calls: int  # launches and torch calls
+    waits: int
+    peak_bytes: int  # of the side that takes more
+    crossed: float  # bytes in both directions, in copies of the model
+
+
+def full_size_costs(shapes, base, folder):
+    weights = {name: torch.full(shape, n % 7, dtype=torch.bfloat16) for n, (name, shape) in enumerate(shapes.items())}
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(trial, "trusted", lambda *_: True)
+        sides = step_costs(SimulatedDevice(patches, in_numpy), weights, folder, publishing=[f"diff.base={base}"])
+    return Totals(
+        sum(side.launches + side.torch_calls for side in sides),
+        sum(side.waits for side in sides),
+        max(side.peak_bytes for side in sides),
+        sum(side.sent_bytes + side.fetched_bytes for side in sides) / sum(own.nbytes for own in weights.values()),
+    )
 
 
 def step_costs(device, weights, folder, *overrides, publishing=()):
@@ -31,7 +70,7 @@ def step_costs(device, weights, folder, *overrides, publishing=()):
 
 
 def in_numpy(name, programs, table, owners, *arguments, **constants):
-    """Does a launch's work a span at a time, for contiguous 16-bit elements. Only the counts depend on it."""
+    """Does a launch's work a span at a time, for contiguous 16-bit elements. It reports no faults."""
     for span, row in zip(*table_rows(programs, table, owners), strict=True):
         (_walk if name == "walk" else _patch)(int(span), row.tolist(), *arguments, **constants)
 
@@ -39,6 +78,9 @@ def in_numpy(name, programs, table, owners, *arguments, **constants):
 def _walk(span, row, sums, keys, flat, marks, cursor, records, room, nan, MODE, **_):
     count, columns = row[f.COUNT], row[f.COLUMNS]
     live, beside = at_address(row[f.LIVE], count, 2), at_address(flat + row[f.FLAT] or row[f.LIVE], count, 2)
+    if MODE == f.WRITE:
+        live[:] = beside
+        return
     place = [0, row[f.TOP], count // columns, row[f.LEFT], columns, 0, 0, 0, 0, row[f.LIVE], row[f.DOWN], 2]
     at_address(sums + 8 * span, 1, 8)[:] += digest_spans(np.array([place]), 2)
     if MODE == f.READ:
@@ -60,10 +102,20 @@ def _patch(span, row, sums, faults, keys, flat, to_old, mode, **_):
     new, old = (at_address(flat + row[f.FLAT] + shift, len(at), 2) for shift in (0, to_old))
     if mode == f.RESOLVE:
         old[:] = live[at]
-        new += old
+        new += old * (row[f.OP] == refit.Op.ADD)
         rows, lanes = (own.astype(np.uint64) for own in np.divmod(at, row[f.COLUMNS]))
         rows, lanes = rows + np.uint64(row[f.TOP]), lanes + np.uint64(row[f.LEFT])
         terms = (new.astype(np.uint64) - old) * LANE_KEYS[lanes % FOLD] * (mix(mix(rows) + lanes // FOLD) | 1)
         at_address(sums + 8 * span, 1, 8)[:] += terms.sum(keepdims=True)
-    elif mode == f.EXCHANGE:
-        live[at] = new
+    elif mode != f.VERIFY:
+        live[at] = new if mode == f.EXCHANGE else old
+
+
+if __name__ == "__main__":
+    print("| Layout | `diff.base` | Launches and torch calls | Waits | Device memory | Bytes crossing, in copies |")
+    print("|---|---|---|---|---|---|")
+    for layout, shapes in LAYOUTS.items():
+        for base in ("host", "device"):
+            with tempfile.TemporaryDirectory() as folder:
+                calls, waits, peak_bytes, crossed = full_size_costs(shapes, base, Path(folder))
+            print(f"| {layout} | {base} | {calls} | {waits} | {peak_bytes >> 20} MiB | {crossed:.2f} |", flush=True)

@@ -79,7 +79,7 @@ class SimulatedDevice:
             self.costs.peak_bytes = max(self.costs.peak_bytes, self.held_bytes)
 
     def _queue(self, name, own, arguments, constants):
-        assert own.lane._lock._is_owned(), "work was queued outside its lane"
+        assert own.lane._turns._holder == threading.get_ident(), "work was queued outside its lane"
         with self._lock:
             if name == "launch":
                 self.costs.launches += 1

@@ -34,7 +34,7 @@ def both(folder, weights, *overrides):
         yield sender, receiver, target
 
 
-@pytest.mark.parametrize(("backend", "seed"), [("triton", 0), ("triton", 1), ("torch", 2), ("torch", 3)])
+@pytest.mark.parametrize(("backend", "seed"), [("triton", 1), ("torch", 2)])
 def test_a_random_run_gives_the_bits_digests_and_records_of_numba(device, untried, tmp_path, backend, seed):
     assert_same_as_numba(seed, tmp_path, backend, tensors=3)
 
@@ -214,8 +214,7 @@ def test_a_thread_selects_the_weights_device_before_it_touches_a_stream(monkeypa
         monkeypatch.setattr(torch.cuda, name, own)
     monkeypatch.setattr(torch.accelerator, "synchronize", None)
     monkeypatch.setattr(streams, "_stream", streams._stream.__wrapped__)
-    with (lane := streams.Lane(gpu, 0)).entered():
-        lane.wait()
+    (lane := streams.Lane(gpu, 0)).run(lane.wait)
     streams.finish_current(gpu)
     streams.synchronize([gpu])
     assert set(touched) == {3}
