@@ -198,17 +198,6 @@ class Log:
         if head:
             self._remember(head)
 
-    def check_parent(self, entry: Entry) -> None:
-        """Nobody could read a delta on an entry that has gone. Below the floor, `append` has the last word."""
-        try:
-            self.store.size(keys.numbered(keys.LOG, entry.number - 1))
-        except MissingError:
-            if self.refresh_floor() < entry.number:
-                raise ConflictError(
-                    f"publish: {entry.parent} is no longer in {self.store.uri}, so {entry.version} was not published. "
-                    "Was the history moved or deleted? The next step continues from whatever is there."
-                ) from None
-
     def append(self, entry: Entry) -> None:
         """Commit. After `StoreError` it may have happened, and calling again with the same entry is safe."""
         key, data = keys.numbered(keys.LOG, entry.number), msgspec.json.encode(entry)

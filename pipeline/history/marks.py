@@ -103,9 +103,11 @@ class Marks:
 
     def _exists(self, number: int) -> bool:
         try:
-            self._store.size(keys.numbered(MARKS, number))
+            self._store.get(keys.numbered(MARKS, number), MAX_BYTES)  # unlike `size`, one request, and a relay's too
         except MissingError:
             return False
+        except IntegrityError:
+            pass
         return True
 
     def _record(self, number: int) -> Marked:

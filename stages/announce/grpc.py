@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Self
 from refit.pipeline.contracts.announcer import GeneratorState
 from refit.pipeline.errors import ConfigError, RefitError, StoreError
 from refit.pipeline.history.entry import Entry
-from refit.stages.announce.poll import PollAnnounce, check_interval
+from refit.pipeline.runtime.checks import seconds
+from refit.stages.announce.poll import PollAnnounce
 
 if TYPE_CHECKING:
     from refit.pipeline.contracts.context import Context
@@ -25,7 +26,7 @@ class GrpcAnnounce(PollAnnounce):
 
     def __init__(self, interval_s: float = 0.1, connected_interval_s: float = 2.0) -> None:
         super().__init__(interval_s)
-        self.connected_interval_s = check_interval(connected_interval_s, "connected_interval_s")
+        self.connected_interval_s = seconds("announce.connected_interval_s", connected_interval_s)
 
     def bind(self, context: "Context") -> Self:
         from refit.stages.control.presence import Presence  # so that polling does not load gRPC

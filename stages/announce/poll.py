@@ -25,8 +25,8 @@ class PollAnnounce(Announcer):
     max_interval_s = 1.0
 
     def __init__(self, interval_s: float = 0.1, max_interval_s: float = 1.0) -> None:
-        self.interval_s = check_interval(interval_s, "interval_s")
-        self.max_interval_s = check_interval(max_interval_s, "max_interval_s")
+        self.interval_s = seconds("announce.interval_s", interval_s)
+        self.max_interval_s = seconds("announce.max_interval_s", max_interval_s)
 
     def bind(self, context: "Context") -> Self:
         bound = copy(self)
@@ -40,7 +40,3 @@ class PollAnnounce(Announcer):
             self._unchanged = after, time.monotonic()
         backed_off_s = min((time.monotonic() - self._unchanged[1]) * _PATIENCE, self.max_interval_s)
         time.sleep(max(0.0, min(max(self.interval_s, backed_off_s), timeout_s)))
-
-
-def check_interval(value: float, key: str) -> float:
-    return seconds(f"announce.{key}", value)

@@ -5,7 +5,7 @@ venv=$(cd "$1" && pwd)
 shift
 cd "$(dirname "$0")/../.."
 if [[ " $* " != *" gpu "* ]]; then # that part needs no other package
-  for peer in seaweedfs modelexpress trainers engines; do
+  for peer in seaweedfs modelexpress trainers engines region; do
     bash "tests/peers/setup/$peer.sh" "$venv"
   done
 fi

@@ -13,6 +13,7 @@ import torch
 from refit.pipeline.cli.bench.summary import medians
 from refit.pipeline.cli.terminal import size
 from tests.tools.bench.charts import LABELS, draw
+from tests.tools.bench.fanout import LABELS as FANOUT_LABELS
 
 Rows = Sequence[dict]
 MARKED = re.compile(r"(?s)(<!-- bench:(\S+) -->\n).*?(<!-- /bench -->)")
@@ -139,6 +140,23 @@ def _ranks(rows: Rows) -> str:
     return _table(["Ranks", "Shard", *sides], lines, _steps(rows), rows)
 
 
+def _fanout(rows: Rows) -> str:
+    return _table(["", "Count"], ([label, f"{rows[0][key]:.3g}"] for key, label in FANOUT_LABELS.items()), "", rows)
+
+
+def _region(rows: Rows) -> str:
+    direct, relayed = rows
+    lines = [
+        [label, f"{row['seconds']:.1f} s", f"{row['link_bytes'] / row['delta_bytes']:.2f}"]
+        for label, row in (("The store", direct), ("A relay beside them", relayed))
+    ]
+    caption = (
+        f"Through the relay, all are current {direct['seconds'] / relayed['seconds']:.1f} times sooner. The delta is "
+        f"{size(direct['delta_bytes'])}, and a round trip takes {_ms(direct['round_trip_seconds'])}."
+    )
+    return _table(["Generators read", "All are current after", "Deltas on the link"], lines, caption, rows)
+
+
 def _cell(key: str, value: object) -> str:
     if value is None or isinstance(value, str):
         return value or ""
@@ -177,12 +195,14 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
             leader_plan_seconds="Planning, once: extra on its leader",
             generator_plan_seconds="Planning, once: on a generator rank",
             layout_once_bytes="Layout, read once",
-            manifest_each_step_bytes="Manifest, read by each rank at each step",
+            manifest_each_step_bytes="Manifest, read by each replica at each step",
             generator_shard_bytes="A generator rank's weights",
             delta_share_bytes="Its share of the delta",
             delta_read_bytes="The records that hold that share",
         ),
     ),
+    "fanout": ("fanout", _fanout),
+    "region": ("region", _region),
     "watchers": (
         "watchers",
         _columns(stalled="Stalled watchers", median_seconds="Median", p99_seconds="99th percentile"),

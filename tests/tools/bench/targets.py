@@ -93,6 +93,24 @@ TARGETS = [
     Target("link", "compact at 100 Mbit/s: times faster than planes", _against("seconds", OURS, "compact"), least=1),
     Target("ranks", "Publisher's memory beyond fixed buffers, in shards", _shards("trainer"), most=1.15),
     Target("ranks", "Generator's memory beyond fixed buffers, in shards", _shards("generator"), most=0.15),
+    *(
+        Target("fanout", claim, lambda m, key=key: m.rows[0][key], most=most)
+        for claim, key, most in (
+            ("8 ranks to 8: deltas that the replica reads", "replica", 2),
+            ("A step with bands, over one without", "growth", 1.05),
+            ("16 generators, a cache: deltas out of the store", "cache", 1.25),
+            ("16 generators, a relay: deltas out of the store", "relay", 1.25),
+            ("Round trips, one version behind", "behind_1", 3),
+            ("Round trips, 45 behind", "behind_45", 15),
+        )
+    ),
+    Target(
+        "planning",
+        "Every tensor split: shares that a rank reads",
+        lambda m: m.rows[1]["delta_read_bytes"] / m.rows[1]["delta_share_bytes"],
+        most=3,
+    ),
+    Target("region", "Times sooner through a relay", lambda m: m.rows[0]["seconds"] / m.rows[1]["seconds"], least=4),
 ]
 
 
