@@ -11,7 +11,7 @@ _HERE = Path(__file__).parent
 _CONF = _HERE.parents[1] / "conf"
 
 _COMMON = """\
-  uri=DIR | s3://BUCKET/PREFIX | mooncake://HOST:PORT/PREFIX
+  uri=DIR | s3://BUCKET/PREFIX | gs://... | az://... | mooncake://HOST:PORT/PREFIX
   graph={graphs}
   seed=DIR                    a checkpoint that both sides have
   store.endpoint_url=URL      an S3 server other than AWS

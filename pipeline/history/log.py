@@ -82,13 +82,15 @@ class Log:
 
     def _advance(self, known: Entry, due: bool, idle: bool) -> Entry | None:
         """The newest entry, if `known` is still in the log: it may have been cleaned up, or the history replaced."""
-        ahead = 1 if idle else 2
-        found = self.probe(keys.LOG, range(known.number, known.number + ahead + 1))
-        still = found.get(known.number)
+        number = known.number
+        found = self.probe(keys.LOG, range(number, number + (2 if idle else 3)))
+        if idle and number + 1 in found:
+            found |= self.probe(keys.LOG, [number + 2])
+        still = found.get(number)
         if still is None or (isinstance(still, Entry) and still != known):
             return None
-        found[known.number], last = known, max(found)
-        return self._last(found, search=last == known.number + ahead or (due and last == known.number))
+        found[number], last = known, max(found)
+        return self._last(found, search=last == number + 2 or (due and last == number))
 
     def _search(self) -> Entry | None:
         self.forget()

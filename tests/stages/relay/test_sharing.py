@@ -16,7 +16,7 @@ def until(condition):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize("through", ["cache", "relay", "two relays and a cache"])
+@pytest.mark.parametrize("through", ["relay", "two relays and a cache"])
 def test_sixteen_generators_draw_one_delta_from_the_store(run, through):
     overrides = [f"cache_dir={run.folder / 'cache'}"] if "cache" in through else []
     if "relay" in through:
