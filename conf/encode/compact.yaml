@@ -1,2 +1,2 @@
-# For slow links: about a third fewer bytes than planes, for more CPU time. Generators must hold whole chunks.
+# For slow links: fewer bytes than planes, for more CPU time. Generators must hold whole chunks.
 _target_: refit.stages.encode.compact.CompactEncode

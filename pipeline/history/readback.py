@@ -1,6 +1,6 @@
 """Checking that a store still has what a version wrote to it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -9,6 +9,9 @@ from refit.pipeline.errors import IntegrityError
 from refit.pipeline.history.history import History
 from refit.pipeline.history.manifest import MAX_CHUNK_BYTES, Manifest
 from refit.pipeline.store import Buffer, Store
+
+_Record = tuple[str, int, int, int]  # its object, offset, size and checksum
+_REQUEST_BYTES = 16 << 20
 
 
 class RecordChecksum(Protocol):
@@ -35,7 +38,21 @@ def read_back(
         if size < end:
             raise IntegrityError(f"{store.uri}/{key} is cut off.")
     if most_bytes and (checksum := checksums.get(manifest.checksum)):
-        for key, offset, size, seal in records[:: 1 + sum(record[2] for record in records) // most_bytes]:
-            store.read_into(key, offset, data := np.empty(min(size, 2 * MAX_CHUNK_BYTES), np.uint8))
-            if checksum.seal(data) != seal:
+        for run in _adjacent(records[:: 1 + sum(record[2] for record in records) // most_bytes]):
+            key, start, end = run[0][0], run[0][1], run[-1][1] + run[-1][2]
+            store.read_into(key, start, data := np.empty(min(end - start, 2 * MAX_CHUNK_BYTES), np.uint8))
+            if any(checksum.seal(data[offset - start :][:size]) != seal for _, offset, size, seal in run):
                 raise IntegrityError(f"{store.uri}/{key} has a damaged record.")
+
+
+def _adjacent(records: Sequence[_Record]) -> list[list[_Record]]:
+    """Records that follow one another in an object, in runs that one request each can read."""
+    runs: list[list[_Record]] = []
+    follows = None
+    for record in records:
+        key, offset, size, _ = record
+        if (key, offset) != follows or offset + size - runs[-1][0][1] > _REQUEST_BYTES:
+            runs.append([])
+        runs[-1].append(record)
+        follows = key, offset + size
+    return runs

@@ -39,13 +39,13 @@ def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> Differences:
 
 def differing_chunk(chunk: Chunk, old: Bits, most: int, op: Op) -> Differences:
     """The same for a chunk. On the host the one pass also takes the chunk's digests, so that it is read only once."""
-    if isinstance(scanned := chunk.content, Scanned):  # a kernel on the device has made that pass
-        if (found := scanned.changes) and scanned.base is old and len(found.positions) <= most:
+    if isinstance(content := chunk.content, Scanned):  # a kernel on the device has made that pass
+        if (found := content.changes) and content.base is old and len(found.positions) <= most:
             return _listed(found, op)
-        return differing(scanned.on_host(), to_host(old), most, op)
-    if isinstance(chunk.content, torch.Tensor):
-        return differing(chunk.content, old, most, op)
-    count, changes, digests = _on_host(chunk.content, chunk.pieces, old, most, KEY_DIGITS)
+        return differing(content.on_host(), to_host(old), most, op)
+    if isinstance(content, torch.Tensor):
+        return differing(content, old, most, op)
+    count, changes, digests = _on_host(content, chunk.pieces, old, most, KEY_DIGITS)
     chunk.remember_scan(digests, changes)
     return _listed(changes, op) if changes else (count, None, _values(chunk.bits, old, op))
 

@@ -10,6 +10,7 @@ LABELS = {
     "xor_delta": "Refit, xor_delta",
     "full": "Refit, full",
     "compact": "Refit, compact",
+    "one thread": "Refit, one thread",
     "device base": "Refit, device base",
 }
 _PANELS = {

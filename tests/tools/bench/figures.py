@@ -108,12 +108,13 @@ def _headline_summary(rows: Rows) -> str:
 
 
 def _folder_summary(rows: Rows) -> str:
-    ours, plain, verl = medians(rows).values()
+    ours, alone, plain, verl = medians(rows).values()
     return _prose(
         f"Through a folder, it is {plain['seconds'] / ours['seconds']:.1f} times as fast as a sparse sync in plain "
         f"torch, and {verl['seconds'] / ours['seconds']:.1f} times as fast as verl's. It blocks the trainer for "
-        f"{_ms(ours['stage_seconds'])} and pauses the generator for {_ms(ours['pause_seconds'])}, where one copy of "
-        f"the model in memory takes {_ms(ours['copy_seconds'])}."
+        f"{_ms(ours['stage_seconds'])} and pauses the generator for {_ms(ours['pause_seconds'])}, or "
+        f"{_ms(alone['pause_seconds'])} if only one core is free. One copy of the model in memory takes "
+        f"{_ms(ours['copy_seconds'])}."
     )
 
 

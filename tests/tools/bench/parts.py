@@ -42,6 +42,7 @@ OURS = {
     "compact": ["encode=compact"],
     "xor_delta": ["graph=xor_delta"],
     "full": ["graph=full"],
+    "one thread": ["workers=1"],
     "device base": ["diff.base=device"],
 }
 SMOLLM = Workload(model="HuggingFaceTB/SmolLM2-135M-Instruct", sigma=2e-6)
@@ -106,7 +107,8 @@ def headline(bench: Bench):
 
 def folder(bench: Bench):
     """The same steps through a folder, beside plain torch and verl."""
-    return bench.run("1%", bench.workload, ["sparse_delta", PlainTorch.name, VerlSparse.name], 15, None)
+    names = ["sparse_delta", "one thread", PlainTorch.name, VerlSparse.name]
+    return bench.run("1%", bench.workload, names, 15, None)
 
 
 def checkpoints(bench: Bench):

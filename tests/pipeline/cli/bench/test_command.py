@@ -54,7 +54,7 @@ def test_planning_reads_only_what_a_rank_needs():
         ("suite=step", "the suites are steps"),
         ("density=5", "0.01 is 1%"),
         ("density=1%", "a plain number"),
-        ("size=1GB", "a plain number"),
+        ("size=big", "size is 'big'"),
         ("steps=0", "1 or more"),
         ("workers=-1", "0 or more"),
         ("device=gpu", "cpu, cuda or cuda:N"),
@@ -76,10 +76,8 @@ def test_a_mistake_is_named_and_leaves_no_folder(overrides, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_every_recipe_composes_into_graphs_that_fit(recipe):
-    config = compose(["command=bench", f"experiment={recipe}"])
-    for item in ["", *config.compare]:
-        build_graph(compose(item.split()) if item else config)
-    jobs = ok("bench", f"experiment={recipe}", "--cfg", "job")
-    assert jobs != ok("bench", "--cfg", "job")
+def test_every_recipe_composes_into_graphs_that_fit():
+    recipes = [compose(["command=bench", f"experiment={recipe}"]) for recipe in RECIPES]
+    compared = [compose(item.split()) for item in {item for config in recipes for item in config.compare}]
+    encoders = {build_graph(config)["encode"].name for config in (*recipes, *compared)}
+    assert encoders == {"planes", "compact", "xor_zstd", "raw"}
