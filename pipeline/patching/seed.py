@@ -91,7 +91,8 @@ class SeedRest:
     def added_to(self, captured: Captured) -> Captured:
         if not self.shards and not self.ties:
             return captured
-        ties = ChainMap(captured.ties, self.ties)  # type: ignore[arg-type]  # a capture may still be filling its own
+        # A view, because a capture may fill in its ties only after its last bucket.
+        ties = ChainMap[str, str](captured.ties, self.ties)  # type: ignore[arg-type]
         if in_place(captured):
             return replace(captured, buckets=[*captured.buckets, self.shards], ties=ties)
         return replace(captured, buckets=chain(captured.buckets, ([shard] for shard in self.shards)), ties=ties)

@@ -91,14 +91,14 @@ class Adapter:
             self._publisher = refit.publisher(*self.overrides, graph=self.graph, group=self._group)
         return self._publisher
 
-    def _published(self, report: Any, is_main: bool, installed: Mapping[str, float] | None = None) -> None:
-        """Every rank that publishes calls this. `installed` has the metrics of an install that the adapter made."""
+    def _published(self, report: Any, is_main: bool, metrics: dict[str, float] | None = None) -> None:
+        """Every rank that publishes calls this. `metrics` are logged in place of the report's."""
         if self.on_published and is_main:
             self.on_published(report)
         if self.wait:
             self._publisher.wait(report.version, self.quorum)
         if is_main:
-            metrics = metrics_of(report) | dict(installed or {})
+            metrics = metrics or metrics_of(report)
             for generator in self._publisher.generators():
                 for key, value in (("refit/lag", generator.lag), ("refit/pause_seconds", generator.pause_seconds)):
                     if value is not None:

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial, wraps
+from functools import partial
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -46,7 +46,6 @@ def with_refit(
     base: Any = trainer_class
 
     class WithRefit(base):
-        @wraps(base.__init__)
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             with nullcontext() if audit else _without_nccl():
                 super().__init__(*arguments, **keywords)
@@ -77,6 +76,7 @@ def with_refit(
                 self.rollout_worker.update_model_version(self.model_version)
             return began, began, time.time()
 
+    WithRefit.__init__.__wrapped__ = base.__init__  # type: ignore[attr-defined]  # so that it shows TRL's signature
     WithRefit.__name__ = WithRefit.__qualname__ = base.__name__  # TRL writes it into model cards
     return WithRefit  # type: ignore[return-value]
 

@@ -10,9 +10,10 @@ import torch
 import refit
 from refit.pipeline.config.compose import compose
 from refit.pipeline.errors import ConfigError, IntegrityError
+from refit.pipeline.geometry.schema import listed
 from refit.stages.engines.servers import VllmServer
 from refit.stages.engines.servers.updater import ServerUpdater
-from refit.stages.trainers.adapter import Adapter
+from refit.stages.trainers.adapter import Adapter, metrics_of
 
 log = logging.getLogger("refit")
 
@@ -78,7 +79,9 @@ class TrlSync(Adapter):
             published = time.perf_counter()
             trl_sync()
             start += time.perf_counter() - published  # that time is TRL's
-        metrics = {} if self._engine is None else (self._checked if self._audit else self._installed)(report.version)
+        metrics = {"refit/wire_bytes": report.wire_bytes} if self._audit else metrics_of(report)  # an audit has no diff
+        if self._engine is not None:
+            metrics |= self._checked(report.version) if self._audit else self._installed(report.version)
         self._published(report, self._is_main, metrics | {"refit/seconds": time.perf_counter() - start})
 
     def finish(self) -> None:
@@ -107,7 +110,14 @@ class TrlSync(Adapter):
     def _checked(self, version: str) -> dict[str, float]:
         report = self._engine.check(version)
         if not report.matches:
-            message = f"After TRL's sync at step {self._step}, vLLM does not hold the trainer's weights. {report}"
+            faults = (
+                f"{name!r} is still {report.stale[name]}'s" if name in report.stale else f"{name!r} differs"
+                for name in report.differing
+            )
+            message = (
+                f"After TRL's sync at step {self._step}, vLLM is not shown to hold the trainer's weights, {version}: "
+                f"{listed(faults) or 'no tensor could be compared'}."
+            )
             if self._audit == "raise":
                 raise IntegrityError(message)
             log.warning("%s", message)

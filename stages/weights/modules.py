@@ -55,7 +55,7 @@ def is_unmerged(layer: Any) -> bool:
     return not set(layer.active_adapters).isdisjoint(layer._all_available_adapter_names())
 
 
-def undecorated(module: nn.Module) -> nn.Module:
+def undecorated(module: Any) -> nn.Module:
     """The module inside the wrappers that compile, checkpoint or shard it."""
     child = _WRAPPERS.get(_traits(module.__class__).wrapper or "")
     return undecorated(getattr(module, child)) if child and f"{child}." in _SEGMENTS else module
@@ -78,7 +78,7 @@ class Walk:
         self._deepspeed = "deepspeed" in sys.modules
         self.root = self._visit(module, "")
 
-    def parameters(self, module: nn.Module) -> dict[str, Any]:
+    def parameters(self, module: Any) -> dict[str, Any]:
         """A module's own parameters as this rank holds them, whatever gathered copies the module shows."""
         found: dict[str, Any] = module._parameters
         if self._placed:

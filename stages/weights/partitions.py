@@ -46,7 +46,7 @@ def zero3_partition(parameter: Any) -> object:
     `GatheredParameters` the user has asked for the whole parameter, and may have changed it.
     """
     run = getattr(parameter, "ds_tensor", None)
-    if run is None or getattr(parameter, "_ds_z3_gathered_param_context_depth", 0):
+    if run is None or getattr(parameter, "_ds_z3_gathered_param_context_depth", None):
         return parameter
     if run.status.name != "AVAILABLE" or hasattr(run, "ds_quant_scale"):
         raise WeightsError(

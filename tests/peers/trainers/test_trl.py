@@ -14,7 +14,9 @@ from trl.chat_template_utils import qwen3_chat_template
 import refit
 from refit.stages.trainers.callback import RefitCallback
 from refit.stages.trainers.trl import with_refit
-from tests.peers.engines.servers import ENVIRONMENT, Vllm, free_port
+from tests.peers.engines.rig import following
+from tests.peers.engines.servers import ENVIRONMENT, Vllm, free_port, until
+from tests.stages.trainers.guides import blocks, commands
 from tests.stages.trainers.models import Follower, save_tiny_llama
 
 AUDIT = "audit_of_a_sync_that_sends_nothing"  # it comes first, while the server holds the checkpoint
@@ -51,7 +53,7 @@ def served(checkpoint, server, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def colocated(checkpoint, tmp_path_factory):
-    return run(tmp_path_factory.mktemp("colocated"), checkpoint, "", [*COLOCATED, SKIPPING])
+    return run(tmp_path_factory.mktemp("colocated"), checkpoint, "", [*COLOCATED, SKIPPING, "offline_guide"])
 
 
 def held_the_trainers_weights(server, result):
@@ -99,7 +101,25 @@ def test_a_colocated_vllm_holds_the_trainers_weights_whenever_it_samples(colocat
 
 def test_an_audit_stops_training_before_it_samples_with_a_stale_tensor(colocated):
     result = colocated[SKIPPING]
-    assert "IntegrityError" in result.error and "model.norm.weight" in result.error and len(result.moments) == 1
+    assert "IntegrityError" in result.error and "'model.norm.weight' is still v1's." in result.error
+    assert len(result.moments) == 1
+
+
+def test_the_loop_of_ones_own_reaches_an_offline_llm(colocated):
+    assert (colocated["offline_guide"].error, colocated["offline_guide"].moments) == (None, [{"exact": True}])
+
+
+def test_the_loop_of_ones_own_reaches_a_server_through_a_follower(checkpoint, server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    server.call("/update_weight_version", {"new_version": "none"})
+    with following(tmp_path, *commands("own-loop.md", "follow", checkpoint, server.url)[0]):
+        exec(blocks("own-loop.md", "python", checkpoint)[0], names)
+        until(lambda: server.version() == "v3", "the last version")
+    followed = server.checksums()
+    names["model"].bfloat16().save_pretrained(tmp_path / "trained")
+    server.reload(tmp_path / "trained")
+    assert followed == server.checksums() and names["report"].changed_bytes > 0
 
 
 def without_vllm(trainer_class, checkpoint, folder, **options):

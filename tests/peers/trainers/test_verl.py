@@ -1,8 +1,6 @@
 """verl's real manager, registry and rollout worker, on Ray."""
 
 import asyncio
-import re
-from pathlib import Path
 
 import pytest
 import ray
@@ -19,13 +17,12 @@ from refit.pipeline.errors import ConfigError, DeadlineError, WeightsError
 from refit.pipeline.launch.ray import private_ray
 from refit.stages.trainers.verl import RefitCheckpointEngine
 from tests.peers.trainers.verl_workers import Actor, Replica, Rollout
+from tests.stages.trainers.guides import blocks
 from tests.stages.weights.ranks import on_ranks
-
-GUIDE = re.findall(r"```yaml\n(.*?)```", (Path(__file__).parents[3] / "docs/guides/verl.md").read_text(), re.DOTALL)
 
 
 def test_verls_manager_moves_deltas_in_the_rollouts_dtype_also_when_a_step_repeats(tmp_path):
-    settings = yaml.safe_load(GUIDE[0].replace("s3://bucket/run1", str(tmp_path / "history")))
+    settings = yaml.safe_load(blocks("verl.md", "yaml")[0].replace("s3://bucket/run1", str(tmp_path / "history")))
     config = CheckpointEngineConfig(**settings["actor_rollout_ref"]["rollout"]["checkpoint_engine"])
     random = torch.Generator().manual_seed(0)
     weights = {name: torch.randn(256, 256, generator=random) for name in ("changing.weight", "frozen.weight")}

@@ -5,19 +5,19 @@ python -m tests.peers.trainers.trl_runs CHECKPOINT URL CASE...
 
 from tests.peers.engines import vision  # noqa: F401  # isort: skip  # before transformers finds torchvision
 
+import importlib
 import json
 import logging
-import re
 import sys
 import traceback
 import urllib.request
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import torch
 import transformers
 import trl
+import vllm
 from datasets import Dataset
 from peft import LoraConfig
 from safetensors.torch import save_file
@@ -25,6 +25,7 @@ from safetensors.torch import save_file
 from refit.stages.engines.servers import VllmServer
 from refit.stages.engines.servers.updater import ServerUpdater
 from refit.stages.trainers.trl import RefitWeightTransfer, with_refit
+from tests.stages.trainers.guides import blocks
 from tests.stages.trainers.models import as_served
 
 STEPS = 3
@@ -32,7 +33,6 @@ SETTINGS = {"max_steps": STEPS, "learning_rate": 1e-3, "use_cpu": True, "bf16": 
 SETTINGS |= {"save_strategy": "no", "disable_tqdm": True, "per_device_train_batch_size": 4, "num_generations": 4}
 SETTINGS |= {"max_completion_length": 6, "logging_steps": 1, "gradient_checkpointing": False}
 PROMPTS = ["a b", "c d", "e f", "g h"]
-GUIDE = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/guides/trl.md").read_text(), re.DOTALL)
 
 
 def late_letters(completion_ids, **_):
@@ -64,11 +64,11 @@ class Run:
         counted = getattr(self.trainer, "model_version", None)
         self.moments.append({"weights": str(folder), "checksums": checksums, "counted": counted})
 
-    def note_colocated(self):
+    def note_llm(self, llm, trained):
         """Whether vLLM's weights are what its own loader makes of the trainer's."""
-        model = self.trainer.vllm_generation.llm.llm_engine.model_executor.driver_worker.model_runner.model
+        model = llm.llm_engine.model_executor.driver_worker.model_runner.model
         held = {name: value.clone() for name, value in model.named_parameters()}
-        model.load_weights(as_served(self.trainer.model).items())
+        model.load_weights(as_served(trained).items())
         self.moments.append({"exact": all(torch.equal(held[name], value) for name, value in model.named_parameters())})
         for name, value in model.named_parameters():
             value.data.copy_(held[name])
@@ -92,7 +92,7 @@ class Run:
 
     def guide(self):
         """The guide's script, with a tiny model and three steps."""
-        script = GUIDE[0].replace("Qwen/Qwen3-0.6B", self.checkpoint).replace("http://127.0.0.1:8000", self.url)
+        script = blocks("trl.md", "python", self.checkpoint, self.url)[0]
         script = script.replace('GRPOConfig("out",', 'GRPOConfig("out", **SETTINGS,').replace("trainer.train()", "")
         names = {"SETTINGS": SETTINGS | {"max_completion_length": 24}}
         exec(script, names)
@@ -112,15 +112,15 @@ class Run:
 
     def asynchronous(self, wrap, **options):
         """The trainer, with plain attention in place of TRL's CUDA kernel."""
-        module = trl if hasattr(trl, "AsyncGRPOTrainer") else __import__("trl.experimental.async_grpo", fromlist=["_"])
+        module = trl if hasattr(trl, "AsyncGRPOTrainer") else importlib.import_module("trl.experimental.async_grpo")
         settings = {"vllm_server_base_url": self.url, "token_budget": 128, "rollout_worker_timeout": 120}
         arguments = module.AsyncGRPOConfig(str(self.folder / "out"), **SETTINGS | settings | {"max_steps": 2})
         prompts = Dataset.from_dict({"prompt": [[{"role": "user", "content": text}] for text in PROMPTS]})
+        torch.cuda.get_device_name = lambda _=None: "none"  # TRL asks, for a metric, even on a CPU
         self.trainer = wrap(module.AsyncGRPOTrainer)(
             self.checkpoint, late_letters, arguments, train_dataset=prompts, **options
         )
         transformers.AttentionInterface.register(self.trainer.model.config._attn_implementation, tree_attention)
-        torch.cuda.get_device_name = lambda _=None: "none"  # TRL asks, for a metric, even on a CPU
         return self.trainer
 
     def async_lora(self):
@@ -138,9 +138,9 @@ class Run:
         """Every case gets the first one's `LLM`, because one process can hold only one."""
         from tests.peers.engines import launch_vllm  # noqa: F401  # stand-ins for the kernels that a CPU lacks
 
-        with mock.patch("trl.generation.vllm_generation.LLM", partial(shared_llm, self.checkpoint)):
+        with mock.patch("trl.generation.vllm_generation.LLM", shared_llm):
             trainer = self.build(trainer_class, vllm_mode="colocate", vllm_max_model_length=64, **options)
-        self.train(trainer, self.note_colocated)
+        self.train(trainer, lambda: self.note_llm(trainer.vllm_generation.llm, trainer.model))
 
     def colocate(self):
         self.colocated(with_refit(trl.GRPOTrainer, self.uri))
@@ -150,7 +150,7 @@ class Run:
 
     def colocate_audit(self):
         names = {"with_refit": with_refit, "GRPOTrainer": trl.GRPOTrainer}
-        exec(GUIDE[1], names)
+        exec(blocks("trl.md", "python")[1], names)
         self.colocated(names["GRPOTrainer"], peft_config=lora())
 
     def colocate_audit_of_a_sync_that_skips_a_tensor(self):
@@ -164,16 +164,23 @@ class Run:
         with mock.patch.object(kind, "_iter_named_params", all_but_one):
             self.colocated(with_refit(trl.GRPOTrainer, self.uri, audit="raise"), learning_rate=0.1)
 
+    def offline_guide(self):
+        """The guide to a loop of one's own, with no TRL: its trainer, and then its offline `LLM`."""
+        trainer, generator = blocks("own-loop.md", "python", self.checkpoint)
+        trained, served = {}, {}
+        exec(trainer, trained)
+        with mock.patch("vllm.LLM", shared_llm):
+            exec(generator, served)
+        self.note_llm(served["llm"], trained["model"])
+
 
 _llm = []
 
 
-def shared_llm(checkpoint, **options):
-    from vllm import LLM
-
+def shared_llm(model, **options):
     for_cpu = {"enforce_eager": True, "dtype": "bfloat16", "kv_cache_memory_bytes": 10**8, "block_size": 32}
     for_cpu |= {"compilation_config": {"custom_ops": ["none"]}, "enable_sleep_mode": False}  # launch_vllm imitates it
-    _llm[:] = _llm or [LLM(**options | for_cpu)]
+    _llm[:] = _llm or [vllm.LLM(model, **options | for_cpu)]
     vars(_llm[0]).pop("generate", None)
     _llm[0].wake_up()
     return _llm[0]
