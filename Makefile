@@ -14,7 +14,7 @@ export UV_NATIVE_TLS ?= 1
 export UV_COMPILE_BYTECODE := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint peers test-peers bench wheel-check
+.PHONY: help demo test lint peers test-peers bench gpu-check wheel-check
 
 help:  ## this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -42,6 +42,9 @@ wheel-check: $(VENV)/.dev  ## install from a wheel and from a git URL, and run o
 
 bench: $(VENV)/.dev  ## measure beside the alternatives, and write the figures into the docs
 	bash tests/tools/bench.sh "$(abspath $(VENV))" $(ARGS)
+
+gpu-check: $(VENV)/.dev  ## on a GPU: its tests and its benchmark, within a time limit
+	"$(BIN)/python" -m tests.tools.gpu_check $(ARGS)
 
 # pip installs torch, so that the build which this machine's pip settings choose is the one used.
 $(VENV)/.torch: constraints.txt
