@@ -1,6 +1,8 @@
 """Checking that a store still has what a version wrote to it."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
@@ -38,7 +40,9 @@ def read_back(
         if size < end:
             raise IntegrityError(f"{store.uri}/{key} is cut off.")
     if most_bytes and (checksum := checksums.get(manifest.checksum)):
-        for run in _adjacent(records[:: 1 + sum(record[2] for record in records) // most_bytes]):
+        sample = records[:: 1 + sum(record[2] for record in records) // most_bytes]
+        fitting = bisect_right(list(accumulate(record[2] for record in sample)), 1.5 * most_bytes)
+        for run in _adjacent(sample[:fitting]):
             key, start, end = run[0][0], run[0][1], run[-1][1] + run[-1][2]
             store.read_into(key, start, data := np.empty(min(end - start, 2 * MAX_CHUNK_BYTES), np.uint8))
             if any(checksum.seal(data[offset - start :][:size]) != seal for _, offset, size, seal in run):

@@ -15,7 +15,9 @@ from refit.pipeline.publishing.tip import Tip
 
 log = logging.getLogger("refit")
 
-_SAMPLE_BYTES = 16 << 20  # read back from each version as a matter of course
+# Read back from each version as a matter of course. Behind a relay, generators draw only one delta from the store, so
+# beyond a trifle this is also at most a share of the version.
+_SAMPLE_BYTES, _TRIFLE_BYTES, _SAMPLE_SHARE = 16 << 20, 64 << 10, 8
 _COMPLAINT_BYTES = 8 << 30  # read back from a version that a generator has failed to install
 
 
@@ -43,7 +45,8 @@ class LossFinder:
             return
         newest = tip.entry.number
         self._older = self._older - 1 if tip.start < self._older <= newest else newest - 3
-        budgets = {self._older: 0, newest - 2: 0, newest - 1: _SAMPLE_BYTES, newest: 0}  # bytes to read back from each
+        sample = min(max(tip.entry.wire_bytes // _SAMPLE_SHARE, _TRIFLE_BYTES), _SAMPLE_BYTES)
+        budgets = {self._older: 0, newest - 2: 0, newest - 1: sample, newest: 0}  # bytes to read back from each
         budgets |= dict.fromkeys(self._complained_of(tip), _COMPLAINT_BYTES)
         for number in sorted((number for number in budgets if number >= tip.start), reverse=True):
             try:
