@@ -1,11 +1,16 @@
 """Our pause beside an engine's own reload from disk, on one server, in turns.
 
-    python -m tests.tools.engine_pause vllm|sglang
+    python -m tests.tools.engine_pause vllm|sglang [--model HUB_ID|FOLDER|qwen3_next]
 
-Exits 1 unless writing the weights takes at most a quarter of the reload's time.
+A name from the tests' zoo gives a random model of that architecture. Exits 1 unless writing the weights takes at most
+a quarter of the reload's time, and following takes at most 0.15 of the model in extra host memory.
 """
 
 import argparse
+import contextlib
+import itertools
+import os
+import re
 import shutil
 import sys
 import tempfile
@@ -14,15 +19,18 @@ import time
 from pathlib import Path
 from statistics import median
 
+import torch
 from safetensors.torch import load_file, save_file
 
 import refit
 from refit.pipeline.cli.workloads import stepped
 from refit.stages.engines.servers.updater import ServerUpdater
 from refit.stages.weights.locations import locate
+from tests.peers.engines import zoo
 from tests.peers.engines.servers import KEY, SERVERS, until
 
 SIGMA = 2e-6  # changes about 1% of SmolLM2's elements
+LARGER = {"hidden_size": 1024, "intermediate_size": 2048, "moe_intermediate_size": 512, "vocab_size": 32000}
 COLUMNS = ("writing, as a call", "pause to resume", "longest token gap")
 
 
@@ -64,8 +72,53 @@ class Client:
         return [later - earlier for earlier, later in zip(self.times, self.times[1:], strict=False)]
 
 
+def random_model(kind, folder):
+    """Wider than in the tests, and with more experts."""
+    experts = {"num_experts": 32} if hasattr(zoo.CONFIGS[kind](), "num_experts") else {}
+    zoo.trainer(kind, **LARGER, **experts).save_pretrained(folder)
+    return folder
+
+
+def flipping(weights):
+    """Steps that each change the last bit of 1% of the elements."""
+    while True:
+        for tensor in weights.values():
+            bits = tensor.view(-1).view(torch.int16)
+            bits[torch.randint(len(bits), (len(bits) // 100,))] ^= 1
+        yield weights
+
+
+def resident(server):
+    """The anonymous memory of all the server's processes, in bytes. A mapped checkpoint is page cache, and no part."""
+    total = 0
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError, IndexError):
+            if os.getpgid(int(status.parent.name)) == server.process.pid:
+                total += 1024 * int(re.findall(r"RssAnon:\s*(\d+)", status.read_text())[0])
+    return total
+
+
+def warm_up(server, weights, folder):
+    """Follow a history of one small tensor, so that Refit's code and kernels are in memory before we measure."""
+    name = min(weights, key=lambda name: abs(weights[name].numel() - 1024))
+    with refit.publisher(uri := f"uri={folder}") as publisher:
+        for step in (next(flipping({name: weights[name].clone()})), {name: weights[name]}):
+            ServerUpdater(server.driver(), [uri]).update(publisher.publish(step).version)
+
+
+def extra_memory(server, updates):
+    """The most that the server holds while `updates` runs, above what it held before."""
+    before, samples, running = resident(server), [], threading.Thread(target=updates)
+    running.start()
+    while running.is_alive():
+        samples.append(resident(server))
+        time.sleep(0.005)
+    return max(samples) - before
+
+
 def measure(engine, model, folder, rounds):
-    source, checkpoint = locate(model), folder / "checkpoint"
+    source = random_model(model, folder / "model") if model in zoo.CONFIGS else locate(model)
+    checkpoint = folder / "checkpoint"
     checkpoint.mkdir()
     shutil.copy(source / "config.json", checkpoint)
     overrides = [f"uri={folder / 'run'}", f"seed={source}"]
@@ -75,7 +128,13 @@ def measure(engine, model, folder, rounds):
         driver = type("Driver", (Timed, server.driver_class), {})(
             server.url, mode="keep" if engine == "vllm" else "in_place", flush=False, api_key=KEY
         )
-        steps = stepped(load_file(source / "model.safetensors"), SIGMA, 0)
+        first = {name: tensor.clone() for name, tensor in load_file(source / "model.safetensors").items()}
+        warm_up(server, first, folder / "small")
+        steps = flipping(first) if model in zoo.CONFIGS else stepped(first, SIGMA, 0)
+        versions = [publisher.publish(weights).version for weights in itertools.islice(steps, 3)]
+        plain = ServerUpdater(server.driver(), overrides)
+        memory = extra_memory(server, lambda: list(map(plain.update, versions)))
+        assert server.version() == versions[-1]
         updater = ServerUpdater(driver, overrides)
         for _, weights in zip(range(rounds + 1), steps, strict=False):
             published = publisher.publish(weights)
@@ -101,7 +160,10 @@ def measure(engine, model, folder, rounds):
     share = published.changed_bytes / published.total_bytes
     print(f"{engine}, {model}, {share:.2%} changed, medians of {rounds} rounds after a first; milliseconds")
     print(f"A usual token gap is {median(usual[1:]) * 1e3:.0f}. The rank writes for {median(inside[1:]) * 1e3:.1f}.")
-    return {way: [median(column) for column in zip(*times[1:], strict=True)] for way, times in rows.items()}
+    size = published.total_bytes
+    print(f"Following took {memory / 1e6:.1f} MB more host memory at most: {memory / size:.3f} of {size / 1e6:.0f} MB.")
+    medians = {way: [median(column) for column in zip(*times[1:], strict=True)] for way, times in rows.items()}
+    return medians, memory / size
 
 
 def main():
@@ -111,11 +173,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        found = measure(arguments.engine, arguments.model, Path(folder), arguments.rounds)
+        found, memory = measure(arguments.engine, arguments.model, Path(folder), arguments.rounds)
     print(f"{'':20}{'refit':>8}{'reload':>8}{'ratio':>8}")
     for name, ours, theirs in zip(COLUMNS, found["refit"], found["reload"], strict=True):
         print(f"{name:20}{ours * 1e3:8.1f}{theirs * 1e3:8.1f}{theirs / ours:7.1f}x")
-    return int(found["reload"][0] < 4 * found["refit"][0])
+    return int(found["reload"][0] < 4 * found["refit"][0] or memory > 0.15)
 
 
 if __name__ == "__main__":

@@ -62,6 +62,26 @@ def add_adapters():
     torch.Tensor.pin_memory = lambda self: self
 
 
+def add_image_cache():
+    """The action "images" of /weights_checker counts the cached embeddings of images, and then adds one."""
+    from sglang.srt.managers import io_struct, mm_schedule
+    from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager as Manager
+    from sglang.srt.mem_cache.multimodal_cache import EmbeddingResult
+
+    check = Manager.check_weights
+
+    def check_weights(manager, request):
+        if request.action != "images":
+            return check(manager, request)
+        if mm_schedule.embedding_cache is None:
+            mm_schedule.init_mm_embedding_cache(1 << 20)
+        count = len(mm_schedule.embedding_cache)
+        mm_schedule.embedding_cache.set(count, EmbeddingResult(embedding=torch.ones(4)))
+        return io_struct.CheckWeightsReqOutput(success=True, message=str(count))
+
+    Manager.check_weights = check_weights
+
+
 def add_fault():
     from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod as Method
 
@@ -70,6 +90,7 @@ def add_fault():
 
 sys.meta_path.append(KernelFinder())
 add_fault()
+add_image_cache()
 if "--ep-size" in sys.argv:
     add_expert_parallelism()
 if "--enable-lora" in sys.argv:
