@@ -63,7 +63,7 @@ from refit.pipeline.runtime.report import InstallReport as InstallReport
 from refit.pipeline.runtime.report import PublishReport as PublishReport
 from refit.pipeline.subscribing.follower import Follower as Follower
 from refit.pipeline.subscribing.subscriber import Subscriber as Subscriber
-from refit.pipeline.subscribing.turns import Update as Update
+from refit.pipeline.subscribing.transaction import Update as Update
 from refit.stages.engines.mapped import MappedEngine as MappedEngine
 from refit.stages.engines.mirror import MirrorEngine as MirrorEngine
 

@@ -8,7 +8,7 @@ from refit.pipeline.launch.rank import Place, apply
 
 if TYPE_CHECKING:
     from refit.pipeline.subscribing.subscriber import Subscriber
-    from refit.pipeline.subscribing.turns import Update
+    from refit.pipeline.subscribing.transaction import Update
 
 
 class Generator:

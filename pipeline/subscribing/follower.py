@@ -19,7 +19,7 @@ from refit.pipeline.history.history import IDLE_MARKS_S
 from refit.pipeline.runtime.report import InstallReport
 from refit.pipeline.runtime.turns import Turns
 from refit.pipeline.subscribing.live_weights import LiveWeights
-from refit.pipeline.subscribing.turns import Update
+from refit.pipeline.subscribing.transaction import Update
 
 log = logging.getLogger("refit")
 

@@ -24,8 +24,7 @@ from refit.pipeline.runtime.turns import Turns
 from refit.pipeline.subscribing.audit import Auditor
 from refit.pipeline.subscribing.follower import Follower
 from refit.pipeline.subscribing.live_weights import LiveWeights
-from refit.pipeline.subscribing.transaction import PendingInstall, Transaction
-from refit.pipeline.subscribing.turns import Update
+from refit.pipeline.subscribing.transaction import PendingInstall, Transaction, Update
 
 log = logging.getLogger("refit")
 T = TypeVar("T")

@@ -5,6 +5,8 @@ An exception can arrive at any line, the undo included. So each step first recor
 """
 
 import time
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +31,37 @@ class PendingInstall:
     drifted: tuple[str, ...]
     serial: int  # `Proven.serial` when it was staged
     seconds: float  # spent staging
+
+
+class Update:
+    """A version that has been fetched and checked. It can be installed once, on the weights that it was staged for."""
+
+    def __init__(self, pending: PendingInstall, install: Callable[[PendingInstall], InstallReport]) -> None:
+        self.entry = pending.prepared.request.target.entry
+        self.version: str = self.entry.version
+        self._pending: PendingInstall | None = pending
+        self._install = install
+        # Not `__del__`, which would also run after every install, and Python drops a Ctrl-C that lands in one.
+        self._close = weakref.finalize(self, pending.prepared.patch.close)
+        self._close.atexit = False
+
+    def install(self) -> InstallReport:
+        """Pause the engine, write, prove and resume. If that fails, the old weights are put back."""
+        pending, self._pending = self._pending, None
+        if pending is None:
+            raise ConflictError(
+                f"install: this update to {self.version} was already installed or discarded. Stage again."
+            )
+        try:
+            return self._install(pending)
+        finally:
+            self._close()
+
+    def discard(self) -> None:
+        """Free what it holds. Dropping the update does the same."""
+        pending, self._pending = self._pending, None
+        if pending:
+            self._close()
 
 
 class Transaction:

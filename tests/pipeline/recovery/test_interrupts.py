@@ -5,7 +5,7 @@ import pytest
 from tests.interrupts import first_visits, tracing
 from tests.tools.install_sweep import Sweep
 
-WRITING = ("pipeline/subscribing/transaction", "pipeline/subscribing/turns", "pipeline/memory/host")
+WRITING = ("pipeline/subscribing/transaction", "pipeline/runtime/turns", "pipeline/memory/host")
 
 
 @pytest.mark.parametrize("undo", [False, True], ids=["install", "undo"])
