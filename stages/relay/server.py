@@ -50,10 +50,13 @@ class Relay:
         self._stamp, self._changed = "", asyncio.Event()
         # Apart, so that a look at the log does not queue behind downloads.
         self._downloads, self._looks = (ThreadPoolExecutor(_THREADS, "refit-relay") for _ in range(2))
-        methods = {"Read": (self._read, pb.RelayRequest), "News": (self._news, pb.NewsRequest)}
+        methods = {
+            "Read": (self._read, pb.RelayRequest.FromString),
+            "News": (self._news, pb.NewsRequest.FromString),
+        }
         handlers = {
-            name: grpc.unary_unary_rpc_method_handler(method, kind.FromString, lambda reply: reply.SerializeToString())
-            for name, (method, kind) in methods.items()
+            name: grpc.unary_unary_rpc_method_handler(method, parse, lambda reply: reply.SerializeToString())
+            for name, (method, parse) in methods.items()
         }
         with ExitStack() as stack:
             for pool in (self._downloads, self._looks):
