@@ -86,7 +86,8 @@ class TrlSync(Adapter):
 
     def finish(self) -> None:
         """TRL syncs only before it samples, so the history would lack the last step."""
-        if not self._audit and self._step != self._trainer.state.global_step:
+        moved = self._step != self._trainer.state.global_step or self._trainer.args.load_best_model_at_end
+        if moved and not self._audit:
             report = self._publish()
             if self.on_published and self._is_main:
                 self.on_published(report)
