@@ -116,12 +116,11 @@ class Delta:
             return
         if isinstance(bits, torch.Tensor):
             values = to_torch(self.values).to(bits.device)
-            combine = {Op.SET: torch.Tensor.copy_, Op.ADD: torch.Tensor.add_, Op.XOR: torch.Tensor.bitwise_xor_}
-            if self.positions is None:
-                combine[self.op](bits, values)
-            else:
-                at = to_torch(self.positions).to(bits.device).long()
-                bits[at] = combine[self.op](bits[at], values)
+            at = None if self.positions is None else to_torch(self.positions).to(bits.device).long()
+            own = bits if at is None else bits[at]
+            (own.copy_ if self.op is Op.SET else own.add_ if self.op is Op.ADD else own.bitwise_xor_)(values)
+            if at is not None:
+                bits[at] = own
         elif self.positions is not None:
             _scatter(bits, self.positions, self.values, int(self.op))
         elif self.op is Op.SET:

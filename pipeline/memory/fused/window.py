@@ -51,7 +51,7 @@ class Window:
 
 def _launch(name: str, programs: int, arguments: tuple[int, ...], constants: dict[str, int]) -> None:
     with np.errstate(all="ignore"):  # the interpreter computes with numpy, which would warn of the wrapping we intend
-        getattr(kernels(), name)[(programs,)](*arguments, **constants)
+        getattr(kernels(), name)[(programs,)](*arguments, **constants, enable_fp_fusion=False)
 
 
 def allocate(nbytes: int, device: torch.device) -> torch.Tensor:

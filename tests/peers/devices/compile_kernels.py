@@ -24,7 +24,8 @@ TARGETS = {
 
 def compiled(kernel, target, fixed):
     signature = {own.name: "constexpr" if own.is_constexpr else own.annotation for own in kernel.params}
-    made = triton.compile(ASTSource(kernel, signature, fixed), target=target, options={"num_warps": formats.WARPS})
+    options = {"num_warps": formats.WARPS, "enable_fp_fusion": False}
+    made = triton.compile(ASTSource(kernel, signature, fixed), target=target, options=options)
     text = made.asm.get("ptx") or made.asm["amdgcn"]
     return {
         "bytes": len(made.asm.get("cubin") or made.asm["hsaco"]),

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from refit.pipeline.memory import streams
 from refit.pipeline.memory.fused import trial, walks, window
 from refit.pipeline.memory.fused.memory import TritonMemory
 from refit.stages.encode import PlanesEncode
+from refit.stages.install import in_place
 from tests.pipeline.memory.comparison import assert_same_as_numba
 from tests.pipeline.memory.counting import in_numpy, step_costs
 from tests.pipeline.memory.simulated import SimulatedDevice
@@ -104,11 +106,11 @@ def test_with_no_device_memory_at_all_nothing_is_written_and_a_later_sync_succee
 @pytest.mark.parametrize("budget", [1 << 15, 1 << 28])
 def test_an_element_that_moved_after_staging_refuses_the_install(device, untried, tmp_path, backend, budget):
     overrides = (f"install.backend={backend}", f"device_bytes={budget}")
-    with both(tmp_path, weights := weights_of(1, 80, 512), *overrides) as (sender, receiver, target):
+    with both(tmp_path, weights := weights_of(1, 24, 512), *overrides) as (sender, receiver, target):
         weights["w0"].view(torch.int16)[:, ::10] += 1
         sender.publish(weights)
         update = receiver.stage()
-        target["w0"].view(torch.int16)[70, 10] += 5
+        target["w0"].view(torch.int16)[20, 10] += 5
         before = cloned(target)
         with pytest.raises(refit.ConflictError, match="changed between stage and install"):
             update.install()
@@ -141,6 +143,16 @@ def test_kernels_that_fail_their_trial_give_way_to_torch_with_one_warning(
     assert_same_bits(target, weights)
     (warning,) = caplog.messages
     assert "torch back end is used" in warning and ("PTX JIT" if fault == "raises" else "digests") in warning
+
+
+def test_tensors_on_a_device_that_the_kernels_do_not_serve_are_left_to_torch(device, monkeypatch, tmp_path):
+    monkeypatch.setattr(in_place, "DeviceMemory", partial(TritonMemory, devices=[]))
+    with both(tmp_path, weights := weights_of(2, 8, 64), "install.backend=torch") as (sender, receiver, target):
+        for share in (0.02, 0.9):
+            sender.publish(step(weights, share))
+            receiver.sync()
+            assert_same_bits(target, weights)
+    assert not device.costs.launches
 
 
 def test_a_back_end_that_cannot_run_is_refused_by_name(monkeypatch, tmp_path):
