@@ -7,8 +7,9 @@ import xxhash
 from refit.pipeline.contracts.publishing import Checksummer
 from refit.pipeline.history.draft import Draft
 from refit.pipeline.memory.bits import to_host
-from refit.pipeline.memory.chunk import Adler32Sums, Chunk, Sums
+from refit.pipeline.memory.chunk import Chunk, Sums
 from refit.pipeline.store import Buffer
+from refit.stages.weights.interchange import Adler32Sums
 
 
 class DigestChecksum(Checksummer):

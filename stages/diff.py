@@ -4,10 +4,11 @@ import torch
 
 from refit.pipeline.contracts.publishing import BatchedDiffer
 from refit.pipeline.memory.bits import Bits, to_host
-from refit.pipeline.memory.chunk import Chunk, Delta, Op, Whole, XorDelta
+from refit.pipeline.memory.chunk import Chunk, Delta, Op, Whole
 from refit.pipeline.memory.fused.trial import BACKENDS
 from refit.pipeline.runtime.checks import one_of
 from refit.stages.kernels.scan import differing_chunk
+from refit.stages.weights.interchange import XorDelta
 
 _SAMPLE = 512
 

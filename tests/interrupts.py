@@ -1,5 +1,7 @@
 """Raising an exception at a chosen line of Refit's own code, as Ctrl-C or a failed allocation would."""
 
+import dis
+import linecache
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,14 +22,15 @@ class Trace:
 def tracing(error=None, at=None):
     """Records the lines that this thread runs in Refit, and raises `error()` just before the one numbered `at`.
 
+    `at` may also be a `path:number`, for the first time that this line runs.
     Finalizers are left out, because Python drops whatever they raise. With `workers=0` all work is on this thread.
     """
     trace, before = Trace(), sys.gettrace()
 
     def on_line(frame, event, _):
-        if event == "line":
+        if event == "line" and not _leaves_with_block(frame):
             trace.lines.append(f"{frame.f_code.co_filename.removeprefix(SOURCE)}:{frame.f_lineno}")
-            if len(trace.lines) - 1 == at:
+            if at in (len(trace.lines) - 1, trace.lines[-1]):
                 trace.raised = error()
                 raise trace.raised
         return on_line
@@ -40,6 +43,13 @@ def tracing(error=None, at=None):
         yield trace
     finally:
         sys.settrace(before)
+
+
+def _leaves_with_block(frame):
+    """Python returns to a `with` line to call `__exit__`. It runs no signal handler and allocates nothing before."""
+    if not linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with "):
+        return False
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("LOAD_CONST", "SWAP", "NOP", "PUSH_EXC_INFO")
 
 
 def _in_finalizer(frame, depth=4):

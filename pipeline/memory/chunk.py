@@ -137,10 +137,6 @@ class Whole(Delta):
         return cls(chunk.size, chunk.host_bits)
 
 
-class XorDelta(Delta):
-    """A delta whose `op` is always `Op.XOR`."""
-
-
 @dataclass(frozen=True, eq=False)
 class Record:
     """An encoded delta. Empty data means that the chunk did not change, and is never decoded."""
@@ -150,10 +146,6 @@ class Record:
     @property
     def nbytes(self) -> int:
         return size_of(self.data)
-
-
-class TensorBytes(Record):
-    """A record that, joined with the others of its tensor, is that tensor's entry in a safetensors file."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,11 +169,6 @@ class Sums:
         digests = np.zeros(count, np.uint64)
         np.add.at(digests, self.tensors, self.digests)
         return digests
-
-
-@dataclass(frozen=True, eq=False)
-class Adler32Sums(Sums):
-    adler32: int = 1  # of the chunk's new bytes
 
 
 @kernel

@@ -68,8 +68,8 @@ class Maintenance:
 
     def plan(self, tip: Tip, all_idle: bool) -> tuple[Tip, bool]:
         """On the leader, for a version just committed: the tip that all ranks adopt, and whether to snapshot it."""
-        assert tip.entry is not None
         tip = replace(tip, broken=self.has_lost(tip))
+        assert tip.entry is not None
         # A snapshot that keeps failing may cost a model's worth of uploads each time, so it is tried ever more rarely.
         due = tip.hops > 0 and tip.entry.number >= self._retry_at if self._failures else self._snapshots.due_beside(tip)
         return (tip.snapshotted(), True) if due and all_idle else (tip, False)

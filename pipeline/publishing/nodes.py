@@ -65,7 +65,7 @@ class RoundTrip:
     def __call__(self, chunk: Chunk, base: Chunk | None, delta: Delta, record: Record) -> None:
         if not isinstance(delta, Delta) or not isinstance(record, Record):  # the runner says so
             return
-        new, old = chunk.host_bits, base and to_host(base.bits)
+        new, old = chunk.host_bits, to_host(base.bits) if base else None
 
         def decoded() -> Delta | None:
             if not record.nbytes:

@@ -63,8 +63,8 @@ class NonFiniteCheck:
             if old is not None:
                 bad &= old[at] & mask != pattern
             elif self._schema.dtypes[tensor] in _HAVE_INFINITY:
-                masks = np.count_nonzero(new[at] == int(pattern) | 1 << 8 * new.itemsize - 1)
-            self._found.append((tensor, int(np.count_nonzero(bad)), int(masks)))
+                masks = int(np.count_nonzero(new[at] == int(pattern) | 1 << 8 * new.itemsize - 1))
+            self._found.append((tensor, int(np.count_nonzero(bad)), masks))
 
     def judge(self, version: str, whole: bool, policy: str) -> None:
         """Once every chunk has been looked at: warn of what was found, or with the policy "refuse" raise."""

@@ -15,11 +15,12 @@ from refit.pipeline.history.draft import Draft, Receipt
 from refit.pipeline.history.entry import FORMAT
 from refit.pipeline.history.keys import INDEX
 from refit.pipeline.history.manifest import Part
-from refit.pipeline.memory.chunk import Adler32Sums, Sums, TensorBytes
+from refit.pipeline.memory.chunk import Sums
 from refit.pipeline.runtime.checks import whole_number
 from refit.pipeline.store import Buffer, size_of
 from refit.stages.upload.objects import StoreUpload
 from refit.stages.weights.headers import METADATA, HeaderEntry, encode_header
+from refit.stages.weights.interchange import Adler32Sums, TensorBytes
 
 _ADLER = 65521
 

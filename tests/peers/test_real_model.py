@@ -77,3 +77,12 @@ def test_smollm2_arrives_with_equal_bits_and_logits(request, tmp_path, generator
     if graph == "sparse_delta":
         assert 0.008 < report.changed_bytes / report.total_bytes < 0.013
         assert report.wire_bytes <= 0.008 * report.total_bytes
+
+
+def test_an_audited_step_of_the_real_model_stores_under_50_kb(tmp_path):
+    model = load()
+    with refit.publisher(f"uri={tmp_path}", "graph=audit") as publisher:
+        publisher.publish(model)
+    assert 0 < sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 50_000
+    with refit.subscriber(model, f"uri={tmp_path}") as subscriber:
+        assert subscriber.check().matches

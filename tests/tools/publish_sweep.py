@@ -11,16 +11,16 @@ taken on whatever the base then holds, must give a generator the trainer's bits.
 import argparse
 import itertools
 import logging
+import os
 import random
 import signal
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import torch
 
-from tests.interrupts import first_visits, tracing
+from tests.interrupts import tracing
 from tests.pipeline.recovery.world import World
 from tests.weights import assert_same_bits
 
@@ -36,7 +36,7 @@ class Sweep(ExitStack):
         self.world = World(weights={name: torch.randn(64, 64, generator=noise).bfloat16() for name in "ab"})
         self.callback(self.world.close)
         self.way, self.settings, self.staged = way, {"keep": 2, "every": 1, "workers": workers, "timeout_s": 20}, None
-        self.publisher = self.world.publisher(**self.settings)
+        self.publisher, self.raised = self.world.publisher(**self.settings), 0
         self.subscriber, self.live = self.world.generator()
         self.other_thread = self.enter_context(ThreadPoolExecutor(1))
         self.check()
@@ -74,6 +74,7 @@ class Sweep(ExitStack):
             self.check()
         except Exception as failure:
             raise AssertionError(f"{trace.raised!r} at {trace.lines[-1]}: {failure!r}") from failure
+        self.raised += trace.raised is not None
         return trace.lines
 
     def check(self):
@@ -89,7 +90,7 @@ class Sweep(ExitStack):
             assert self.subscriber.version == report.version
             assert_same_bits(self.live, self.world.weights)
 
-        self.other_thread.submit(go_on).result(60)
+        self.other_thread.submit(go_on).result(30)
 
     def signals(self, count, seed=0):
         """Gives how many landed inside a call."""
@@ -117,30 +118,27 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--every", action="store_true")
     parser.add_argument("--signals", type=int, default=0)
-    arguments, failures = parser.parse_args(), 0
+    arguments = parser.parse_args()
     logging.getLogger("refit").setLevel(logging.ERROR)
     seen, setups = set(), [("publish", 0), *itertools.product(WAYS, [2])]
     for way, workers in setups:
-        with ExitStack() as stack:
-            sweep = stack.enter_context(Sweep(way, workers))
+        with Sweep(way, workers) as sweep:
             if arguments.signals:
                 print(f"{way} {workers=}: {sweep.signals(arguments.signals // len(setups))} signals", flush=True)
                 continue
             lines = sweep.attempt()
             # The ways differ in the publisher's own lines. Any other line is swept in the first way that runs it.
-            fresh = [at for at in first_visits(lines) if lines[at] not in seen or "/publishing/" in lines[at]]
+            fresh = [line for line in dict.fromkeys(lines) if line not in seen or "/publishing/" in line]
             places = range(len(lines)) if arguments.every else fresh
             seen.update(lines)
-            for error, at in itertools.product((KeyboardInterrupt, MemoryError), places):
+            for at, error in itertools.product(places, (KeyboardInterrupt, MemoryError)):
                 try:
                     sweep.attempt(error, at)
                 except AssertionError as failure:
-                    failures += 1
                     print(failure, flush=True)
-                    sweep = stack.enter_context(Sweep(way, workers))
-            print(f"{way} {workers=}: both exceptions at {len(places)} places; {failures} failures so far", flush=True)
-    return bool(failures)
+                    os._exit(1)  # a wedged publisher could not be closed
+            print(f"{way} {workers=}: {len(places)} places, {sweep.raised} exceptions raised", flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
