@@ -28,7 +28,7 @@ def tracing(error=None, at=None):
     trace, before = Trace(), sys.gettrace()
 
     def on_line(frame, event, _):
-        if event == "line" and not _leaves_with_block(frame):
+        if event == "line" and not _cannot_raise(frame):
             trace.lines.append(f"{frame.f_code.co_filename.removeprefix(SOURCE)}:{frame.f_lineno}")
             if at in (len(trace.lines) - 1, trace.lines[-1]):
                 trace.raised = error()
@@ -45,11 +45,14 @@ def tracing(error=None, at=None):
         sys.settrace(before)
 
 
-def _leaves_with_block(frame):
-    """Python returns to a `with` line to call `__exit__`. It runs no signal handler and allocates nothing before."""
-    if not linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with "):
-        return False
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("LOAD_CONST", "SWAP", "NOP", "PUSH_EXC_INFO")
+def _cannot_raise(frame):
+    """A bare `try:`, or a return to a `with` line to call `__exit__`: Python runs no signal handler at either.
+
+    Both lie outside the enclosing `with`, so an exception forced there would leave its lock held.
+    """
+    operation = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    on_with = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+    return operation == "NOP" or (on_with and operation in ("LOAD_CONST", "SWAP", "PUSH_EXC_INFO"))
 
 
 def _in_finalizer(frame, depth=4):
