@@ -37,6 +37,11 @@ class RefitTrainerEngine(base.TrainerWeightTransferEngine):
     def trainer_init(cls, init_info: RefitTrainerInitInfo, *, client: Any, source: Any = None) -> Self:
         if source is None:
             raise ConfigError("The refit back end publishes a WeightSource. Pass source=ModuleSource(model).")
+        if not source.implements_iter_full() or len(source.owned_names(0)) < len(source.metadata):
+            raise ConfigError(
+                "The refit back end needs a source whose iter_full gives rank 0 every tensor. For other shardings, "
+                "publish from every rank with refit.publisher."
+            )
         engine = cls(client=client, source=source, is_sender=init_info.is_sender)
         if engine.is_sender:
             client.init_weight_transfer_engine({"overrides": for_ranks(init_info.overrides)})
@@ -44,7 +49,7 @@ class RefitTrainerEngine(base.TrainerWeightTransferEngine):
         return engine
 
     def send_weights(self) -> None:
-        weights = iter(self.source)
+        weights = self.source.iter_full()
         try:
             if self.is_sender:
                 self.report = self._publisher.publish(weights)

@@ -43,8 +43,8 @@ def test_a_server_follows_an_adapter_under_a_stable_name_and_peft_loads_the_same
     with SERVERS[engine](tmp_path) as server:
         flags = ["--enable-lora", "--max-lora-rank", "8", *FLAGS[engine]]
         plain = server.start(base, *flags, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1").logprobs()
-        seen = []
-        with following(tmp_path, *overrides, *naming(server), "engine.mode=abort") as probe:
+        seen, mode = [], ["engine.mode=abort"] if engine == "sglang" else []
+        with following(tmp_path, *overrides, *naming(server), *mode) as probe:
             with refit.publisher(overrides[0], "capture=adapter") as publisher:
                 for version in ("v3", "v4", "v5"):
                     until(lambda: probe() == 200 and server.version() == version, version)  # noqa: B023

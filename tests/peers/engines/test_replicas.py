@@ -9,11 +9,29 @@ from tests.peers.engines.servers import until
 pytestmark = pytest.mark.timeout(900)
 FLAGS = {"vllm": ["--data-parallel-size", "2", "--api-server-count", "1"], "sglang": ["--dp-size", "2"]}
 
+PACKAGE = {
+    "acme-1.dist-info/METADATA": "Name: acme\nVersion: 1\n",
+    "acme-1.dist-info/entry_points.txt": "[refit.configs]\nacme = acme\n",
+    "acme/transfer/noting.yaml": "_target_: acme.Noting\n",
+    "acme/__init__.py": """
+import os, pathlib, refit
+
+class Noting(refit.Transferer):
+    def read(self, key, offset, out):
+        pathlib.Path(f"read-by-{os.getpid()}").touch()
+        super().read(key, offset, out)
+""",
+}
+
 
 @pytest.fixture(scope="module")
 def rig(replicated, tmp_path_factory):
     engine, kind, *flags = replicated
-    with rigged(tmp_path_factory.mktemp(engine), engine, kind, steps=4, flags=[*FLAGS[engine], *flags]) as rig:
+    folder = tmp_path_factory.mktemp(engine)
+    for name, text in PACKAGE.items():  # the server's working folder is on its path
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    with rigged(folder, engine, kind, steps=4, flags=[*FLAGS[engine], *flags]) as rig:
         yield rig
 
 
@@ -33,3 +51,13 @@ def test_every_replica_follows_three_versions_and_a_rollback_and_a_failure_in_on
     rig.serves(1, "v4")
     rig.go_to("v2")
     rig.serves(2, "v2")
+
+
+def test_a_stage_from_another_package_and_the_readers_settings_reach_every_replica(rig, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(rig.folder), prepend=":")
+    version, settings = rig.publish(3), [f"cache_dir={rig.folder / 'cache'}", "device_bytes=64MiB"]
+    with rig.following("transfer=noting", "install.check_result=true", *settings) as probe:
+        until(lambda: probe() == 200, "readiness")
+    rig.serves(3, version)
+    assert len(list(rig.folder.glob("read-by-*"))) == 2
+    assert sum(path.stat().st_size for path in (rig.folder / "cache").rglob("*") if path.is_file()) > 10_000
