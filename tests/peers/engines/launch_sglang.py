@@ -62,6 +62,13 @@ def add_adapters():
     torch.Tensor.pin_memory = lambda self: self
 
 
+def add_latent_attention():
+    """Its plain-torch attention reads keys only from the cache, so MLA must take its absorbed form in prefill too."""
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+    handlers.AttentionBackendRegistry.register("torch_native", lambda *_: handlers.AttnForwardMethod.MLA)
+
+
 def add_image_cache():
     """The action "images" of /weights_checker counts the cached embeddings of images, and then adds one."""
     from sglang.srt.managers import io_struct, mm_schedule
@@ -93,6 +100,8 @@ add_fault()
 add_image_cache()
 if "--ep-size" in sys.argv:
     add_expert_parallelism()
+if "--disable-chunked-prefix-cache" in sys.argv:  # which only models with MLA have
+    add_latent_attention()
 if "--enable-lora" in sys.argv:
     add_adapters()
 

@@ -64,7 +64,7 @@ OFFLINE = [
     OfflineCase("qwen3", other_histories=True, in_ci=True),
 ]
 SERVED = [
-    ServedCase("deepseek_v3"),
+    ServedCase("deepseek_v3", flags=("--disable-chunked-prefix-cache",)),
     ServedCase("gemma3", in_ci=True),
     ServedCase("qwen3_moe", 2, ("--ep-size", "2")),
     ServedCase("glm4_moe"),
