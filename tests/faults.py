@@ -20,7 +20,10 @@ from refit.pipeline.errors import StoreError
 from refit.stages.stores.directory import DirectoryStore
 from refit.stages.stores.s3 import S3Store
 
-OVERRIDES = tuple(f"store.schemes.{scheme}._target_=tests.faults.FaultyStore" for scheme in ("file", "s3"))
+OVERRIDES = (
+    *(f"store.schemes.{scheme}._target_=tests.faults.FaultyStore" for scheme in ("file", "s3")),
+    "snapshot.repair=false",  # its reads in the background would take faults that are meant for others, and be counted
+)
 
 _watched: dict[str, "Faults"] = {}
 

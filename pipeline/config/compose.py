@@ -54,7 +54,7 @@ def _remembered(overrides: tuple[str, ...]) -> bytes:
 
 def compose_job(overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None) -> DictConfig:
     """The checked configuration, with Hydra's own section. `config_name` is a file in `config_dir`, laid over ours."""
-    with _hydra_lock, own_hydra(), explaining(overrides):
+    with _hydra_lock, own_hydra() as composer, explaining(overrides):
         name = main_config(config_name, config_dir)
         try:
             job = hydra.compose(name, searching(quote(overrides), config_dir), return_hydra_config=True)
@@ -62,7 +62,8 @@ def compose_job(overrides: Sequence[str], config_dir: str | None = None, config_
             unknown = re.match(r"Could not override '([^']*)'", str(error))
             if unknown is None or "Did you mean to override" in str(error):
                 raise
-            chosen = [override for override in overrides if key_of(override) == "command"]
+            groups = set(composer.list_all_config_groups())
+            chosen = [override for override in overrides if key_of(override) in groups]
             similar = similar_keys(unknown[1], dict(walk(hydra.compose(name, searching(chosen, config_dir)))))
             hint = f"Did you mean {' or '.join(similar)}?" if similar else "`refit COMMAND --cfg job` lists them all."
             raise ConfigError(f"config: there is no key {unknown[1]}. {hint}") from None

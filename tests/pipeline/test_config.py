@@ -114,6 +114,12 @@ def test_a_setting_that_would_do_nothing_or_the_wrong_thing_is_refused(override,
         compose([override])
 
 
+def test_a_key_of_a_stage_that_was_not_chosen_is_not_suggested():
+    with pytest.raises(refit.ConfigError, match=r"no key encode\.level") as caught:
+        compose(["encode=raw", "encode.level=3"])
+    assert "mean encode.level" not in str(caught.value)
+
+
 def test_false_and_none_turn_a_path_off():
     config = compose(["trace=false", "spill_dir=None", "control.address=None"])
     assert [config.trace, config.spill_dir, config.control.address] == [None] * 3

@@ -92,7 +92,7 @@ def measure(
         faults = stack.enter_context(Faults(uri := f"{folder}/store"))
         threads = stack.enter_context(ThreadPoolExecutor(trainer_ranks + ranks))
         # The publisher's own spot checks would be counted as the generators' reads.
-        overrides = (f"uri={uri}", *faults.overrides, "snapshot.repair=false", *settings)
+        overrides = (f"uri={uri}", *faults.overrides, *settings)
         keys = [torch.distributed.HashStore() for _ in range(replicas + 1)]
         trainer = [
             stack.enter_context(refit.publisher(*overrides, group=refit.Group(keys[-1], rank, trainer_ranks)))

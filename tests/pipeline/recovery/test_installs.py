@@ -158,6 +158,7 @@ def test_a_generator_that_holds_some_versions_weights_downloads_only_the_rest(de
 
 def test_a_generator_that_holds_the_newest_weights_downloads_none(any_world):
     any_world.advance(any_world.publisher(), 3)
+    any_world.faults.calls.clear()  # the publisher reads some of its own objects back
     subscriber = any_world.subscriber(cloned(any_world.weights))
     assert subscriber.sync().version == "v3"
     assert any_world.data_read() == 0
