@@ -113,7 +113,7 @@ class Run:
     def asynchronous(self, wrap, **options):
         """The trainer, with plain attention in place of TRL's CUDA kernel."""
         module = trl if hasattr(trl, "AsyncGRPOTrainer") else importlib.import_module("trl.experimental.async_grpo")
-        settings = {"vllm_server_base_url": self.url, "token_budget": 128, "rollout_worker_timeout": 120}
+        settings = {"vllm_server_base_url": self.url, "token_budget": 128}
         arguments = module.AsyncGRPOConfig(str(self.folder / "out"), **SETTINGS | settings | {"max_steps": 2})
         prompts = Dataset.from_dict({"prompt": [[{"role": "user", "content": text}] for text in PROMPTS]})
         torch.cuda.get_device_name = lambda _=None: "none"  # TRL asks, for a metric, even on a CPU
