@@ -1,6 +1,7 @@
 """The contracts of the publisher's slots. The announce stage's is in `announcer`.
 
-One step calls them in this order:
+A step starts at `Publisher.publish` (publishing/publisher.py), which is `stage` and then the staged version's
+`publish`. It calls them in this order:
 
     every rank    capture                          in `stage`, while the trainer waits
     every chunk   diff, checksum, encode           in `stage`, on worker threads

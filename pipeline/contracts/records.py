@@ -10,6 +10,7 @@ import numpy as np
 
 from refit.pipeline.contracts.feed import Feed, Request
 from refit.pipeline.contracts.record_reader import RecordReader, StoredRecord
+from refit.pipeline.errors import RefitError, StoreError
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.history.entry import DIGESTS, no_weights
 from refit.pipeline.history.manifest import Version
@@ -29,14 +30,22 @@ class _Range:
 
 
 class RecordFeed(Feed):
-    """`read(key, offset, out)` is the transfer stage's way of fetching a range of an object."""
+    """`read(key, offset, out)` is the transfer stage's way of fetching a range of an object.
+
+    `transport` names that stage in errors. It is None if `read` is the plain read from the store.
+    """
 
     def __init__(
-        self, request: Request, version: Version, range_bytes: int, read: Callable[[str, int, np.ndarray], None]
+        self,
+        request: Request,
+        version: Version,
+        range_bytes: int,
+        read: Callable[[str, int, np.ndarray], None],
+        transport: str | None = None,
     ) -> None:
         if version.manifest.encoding == DIGESTS:
             raise no_weights(version.manifest.version, request.history.uri)
-        self._request, self._range_bytes, self._read_into = request, range_bytes, read
+        self._request, self._range_bytes, self._read_into, self._transport = request, range_bytes, read, transport
         self._reader = reader = RecordReader(request.context, version, request.history.uri)
         self.layout, self.whole, self.needs_base = version.layout, reader.whole, reader.needs_base
         self._source = source_of(version.entry)
@@ -72,8 +81,14 @@ class RecordFeed(Feed):
         request, size = self._request, len(out)
         if before:
             request.context.workers.result(before)
-        with request.metrics.timing("transfer", size):
-            self._read_into(span.key, span.start, out)
+        try:
+            with request.metrics.timing("transfer", size):
+                self._read_into(span.key, span.start, out)
+        except OSError as error:
+            if isinstance(error, RefitError) or not self._transport:  # a DeadlineError is an OSError too
+                raise
+            cause = f"{type(error).__name__}: {error}"
+            raise StoreError(f"transfer: {self._transport} could not read {span.key}: {cause}") from error
         self._times.append(time.perf_counter())
         self._read_bytes.append(size)
         request.context.progress("transfer", min(sum(self._read_bytes), total), total)
@@ -87,9 +102,15 @@ class RecordFeed(Feed):
         with blaming(self._source):
             data = context.workers.result(read)[start : start + record.nbytes]
             start_ns = time.perf_counter_ns()
-            delta = self._reader.decode(record, data, base, f"{context.store.uri}/{record.key}")
+            delta = self._reader.decode(record, data, base, self._origin(record.key))
         self._request.metrics.add("decode", start_ns, delta.nbytes)
         return delta
+
+    def _origin(self, key: str) -> str:
+        """Damage in what another transport delivered may be that transport's, while the stored object is sound."""
+        if self._transport:
+            return f"{key} as read by the transfer stage {self._transport}"
+        return f"{self._request.context.store.uri}/{key}"
 
     def close(self) -> None:
         self._request.context.workers.drain(self._reads)

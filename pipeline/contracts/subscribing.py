@@ -52,6 +52,7 @@ class Transferer(Stage):
 
         It is called from several threads at once, and must end within `context.timeout_s`. Raise `MissingError` if
         there is no such object, `IntegrityError` if it ends too soon, and `StoreError` if a later try may work.
+        An `OSError`, such as a reset connection, reaches the caller as a `StoreError`.
         """
         self.context.store.read_into(key, offset, out)
 
@@ -60,7 +61,8 @@ class Transferer(Stage):
         if version.manifest.encoding == SEED:
             with blaming(source_of(version.entry)):
                 return request.read_seed(version)
-        return RecordFeed(request, version, self.range_bytes, self.read)
+        plain = type(self).read is Transferer.read
+        return RecordFeed(request, version, self.range_bytes, self.read, None if plain else type(self).__name__)
 
     def __call__(self, request: Request) -> Iterator[Route]:
         """Routes to `request.target`, best first. All ranks must yield equally many.

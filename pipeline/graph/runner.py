@@ -58,11 +58,11 @@ class Run:
         eager: bool,
         defer: bool = False,
     ) -> None:
-        """Run the chunk nodes, and `then` on each chunk's outputs.
+        """Run the chunk nodes (diff, checksum and encode), and `then` on each chunk's outputs.
 
         With `eager` the jobs cost nothing until they run. Otherwise each holds a filled chunk, so the caller's thread
-        makes only a few ahead of the workers. With `defer`, sparse deltas are encoded only in `rank`, so that this call
-        ends, and the trainer is free, as soon as the weights have been read.
+        makes only a few ahead of the workers. With `defer`, sparse deltas are encoded only in `run_rank_nodes`, so that
+        this call ends, and the trainer is free, as soon as the weights have been read.
         """
         self._workers = workers if defer and self._late else None
         grid, lock, done = self.draft.grid, threading.Lock(), 0
@@ -134,14 +134,17 @@ class Run:
                 replace(value, data=self._lasting(value.data, values)) if isinstance(value, Record) else value
             )
 
-    def _catch_up(self, number: int) -> None:
+    def _encode_deferred(self, number: int) -> None:
         values: Values = {"diff": self._waiting[number], "draft": self.draft}
         self._visit_late(values)
         self._store(number, {name: values[name] for name in self._late})
         del self._waiting[number]
 
     def keep(self, number: int, values: Values) -> Delta:
-        """A chunk's delta in memory that outlives the chunk. A raw record already is that."""
+        """A chunk's delta in memory that outlives the chunk.
+
+        If the encoded record is just the delta's values, as with `encode=raw`, its copy is used and no other is made.
+        """
         if number in self._waiting:
             return self._waiting[number]
         delta = values["diff"]
@@ -168,10 +171,10 @@ class Run:
         self.metrics.add(node.name, start_ns, getattr(result, "nbytes", 0) or getattr(result, "wire_bytes", 0))
         return result
 
-    def rank(self) -> Values:
-        """Run this rank's nodes; gives what the leader needs of it."""
+    def run_rank_nodes(self) -> Values:
+        """Encode any deferred deltas, then run upload and the per-rank branches. Returns what the leader needs."""
         if self._workers:
-            self._workers.map(self._catch_up, sorted(self._waiting, key=lambda n: -len(self._waiting[n].values)))
+            self._workers.map(self._encode_deferred, sorted(self._waiting, key=lambda n: -len(self._waiting[n].values)))
         values: Values = {"draft": self.draft}
         for node in self._in[Scope.RANK]:
             arguments = {}
@@ -183,8 +186,8 @@ class Run:
         sent = {name: _merged(kept) for name, kept in self._kept.items() if name in wanted}
         return sent | {name: value for name, value in values.items() if name in wanted | {"upload"}}
 
-    def version(self, draft: Draft, ranks: list[Values]) -> Values:
-        """Run the leader's nodes."""
+    def run_leader_nodes(self, draft: Draft, ranks: list[Values]) -> Values:
+        """Run index, which commits the version, then announce and the per-version branches."""
         values: Values = {"draft": draft}
         for node in self._in[Scope.VERSION]:
             arguments = {}

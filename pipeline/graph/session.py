@@ -8,7 +8,10 @@ from typing import Any
 
 from refit.pipeline.contracts.announcer import Announcer
 from refit.pipeline.contracts.context import Context
+from refit.pipeline.contracts.publishing import Checksummer, Encoder, Uploader
+from refit.pipeline.contracts.subscribing import Installer, Transferer
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.geometry.shard import Captured
 from refit.pipeline.graph.graph import SLOTS, Graph, Scope
 from refit.pipeline.history.history import History
 from refit.pipeline.runtime.group import ALONE
@@ -36,6 +39,13 @@ class Session:
             own = replace(context, group=context.group.channel("capture")) if name == "capture" else context
             self.stages[name] = self._bind(graph[name], own)
         self.announcer: Announcer = self.stages["announce"]
+        self.transferer: Transferer = self.stages["transfer"]
+        self.installer: Installer = self.stages["install"]
+        if context.role == "publisher":  # diff and index are called only as nodes, by `runner.Run`
+            self.capture: Callable[[Any], Captured] = self.stages["capture"]
+            self.checksummer: Checksummer = self.stages["checksum"]
+            self.encoder: Encoder = self.stages["encode"]
+            self.uploader: Uploader = self.stages["upload"]
         self.capture_seed = (
             self._bind(graph["capture"], replace(context, group=ALONE)) if context.seed else graph["capture"]
         )

@@ -135,7 +135,10 @@ def move(spans: np.ndarray, flat: np.ndarray, how: int) -> None:
 
 @kernel
 def _exchange(addresses: np.ndarray, old: np.ndarray, new: np.ndarray) -> tuple[int, int]:
-    """Write `new`, leaving in `old` what was really there. Counts surprises in what was there, and in reading back."""
+    """Write `new`, leaving in `old` what was really there.
+
+    Returns how many elements did not hold the expected `old` value, and how many did not read back as `new`.
+    """
     moved = wrong = 0
     count, behind = np.uint64(len(addresses)), np.uint64(_BEHIND)
     for at in range(count):

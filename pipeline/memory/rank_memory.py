@@ -72,11 +72,13 @@ class Routing:
 class RankMemory:
     """One rank's memory, known to fit a version's tensors. A tile is a rectangle of one tensor that the rank holds."""
 
-    def __init__(self, memory: Memory, weights: np.ndarray, ignored: np.ndarray, extra: Sequence[str] = ()) -> None:
+    def __init__(
+        self, memory: Memory, replica_factors: np.ndarray, ignored: np.ndarray, extra: Sequence[str] = ()
+    ) -> None:
         self.memory, self.schema = memory, memory.schema
         self.ignored = ignored  # flags the version's tensors that no rank holds
         self.extra = extra  # names the tensors that some rank holds and the version lacks
-        self._weights = weights
+        self._replica_factors = replica_factors  # multiply the tiles' digests, so that replicas count once
         # Two published tensors in one storage: only the first is written, and the second follows it.
         first: dict[bytes, int] = {}
         where = np.column_stack([memory.tiles[:, 1:], memory.places, memory.widths])
@@ -101,7 +103,7 @@ class RankMemory:
     def share(self, tile_digests: np.ndarray) -> np.ndarray:
         """This rank's term of each tensor's digest. The terms of all ranks add up to the digest."""
         digests = np.zeros(len(self.schema), np.uint64)
-        np.add.at(digests, self.memory.tiles[:, TENSOR], tile_digests * self._weights)
+        np.add.at(digests, self.memory.tiles[:, TENSOR], tile_digests * self._replica_factors)
         return digests
 
     def split_ties(self, digests: np.ndarray) -> list[str]:
@@ -117,7 +119,7 @@ def weights_of(tiles: np.ndarray, placement: Placement, rank: int) -> np.ndarray
 
     The factors of a box's copies are pseudo-random and add up to 1. So one sum over ranks is the whole proof.
     """
-    weights = np.ones(len(tiles), np.uint64)
+    replica_factors = np.ones(len(tiles), np.uint64)
     seen: Counter[tuple[int, ...]] = Counter()
     factors: dict[int, np.ndarray] = {}
     for number, (tensor, row, rows, col, cols) in enumerate(tiles.tolist()):
@@ -125,9 +127,9 @@ def weights_of(tiles: np.ndarray, placement: Placement, rank: int) -> np.ndarray
         if len(ranks) > 1:
             if len(ranks) not in factors:
                 factors[len(ranks)] = _adding_to_one(len(ranks))
-            weights[number] = factors[len(ranks)][ranks.index(rank) + seen[tensor, row, col]]
+            replica_factors[number] = factors[len(ranks)][ranks.index(rank) + seen[tensor, row, col]]
             seen[tensor, row, col] += 1
-    return weights
+    return replica_factors
 
 
 def _adding_to_one(count: int) -> np.ndarray:

@@ -119,7 +119,7 @@ class PatchBuilder:
             request.failures.clear()  # their tracebacks hold the request, and so its buffers
 
     def _routes_past_caches(self, request: Request) -> Iterator[Route]:
-        """Damage may be a cache's or a relay's. So at the first, the search begins again, at the store itself."""
+        """The routes to try. A cache or relay may hold a bad copy, so after the first damage all are tried uncached."""
 
         def doubt() -> bool:
             if isinstance(store := self._context.store, SharedReads):
@@ -137,7 +137,7 @@ class PatchBuilder:
         routes: Iterator[Route] | None = None
         while True:
             try:
-                routes = routes or iter(self._session.stages["transfer"](request))
+                routes = routes or iter(self._session.transferer(request))
                 route = next(routes, None)
             except BaseException as error:
                 stop = RefitError(f"transfer: {type(error).__name__}: {error}")
@@ -150,11 +150,13 @@ class PatchBuilder:
 
     def _follow(self, route: Route, request: Request, tiles: np.ndarray) -> Prepared:
         """Have the install stage resolve the route on every rank, and prove the sum of their patches."""
-        memory, install = request.rank_memory, self._session.stages["install"]
+        memory, install = request.rank_memory, self._session.installer
         patch: Patch
 
         def resolve() -> tuple[np.ndarray | None, int, int]:
             nonlocal patch
+            # The bytes move here. `Route.__call__` hands its legs to the install stage, whose `Resolver.add` calls
+            # `RecordFeed.fetch` (which calls `Transferer.read`) and `RecordFeed.delta` (which checks and decodes).
             patch = route(lambda legs: install(legs, request))
             failing.callback(patch.close)
             share = None if patch.changes is None else memory.share(tiles + patch.changes)
@@ -180,7 +182,8 @@ def _summary(failures: Sequence[RefitError], target: Version) -> RefitError:
     if not failures:
         return StoreError(f"install: the transfer stage has no way to {target.entry.version}. Nothing was written.")
     told = [failure for failure in failures if not isinstance(failure, NoRouteError)] or failures
-    causes = " Then: ".join(list(dict.fromkeys(map(str, told)))[:3])
+    sentences = (text if text.endswith((".", "!", "?")) else f"{text}." for text in map(str.rstrip, map(str, told)))
+    causes = " Then: ".join(list(dict.fromkeys(sentences))[:3])
     error = type(failures[0])(f"{causes} Nothing was written.")
     error.__cause__ = failures[0].__cause__
     return error

@@ -47,7 +47,7 @@ class Maintenance:
         self._snapshots, self._exporter = snapshots, exporter
         self._history = History(self._context.catalog, self._context.workers)
         self._losses = LossFinder(session, self._history)
-        self._in_store = session.stages["upload"].uses_store
+        self._in_store = session.uploader.uses_store
         self._looks = snapshots.repair and self._in_store and not nodes.digests_only
         self._group = self._context.group.channel("snapshot")
         self._thread = ThreadPoolExecutor(1, "refit-maintenance") if self._context.workers.count else None
@@ -94,7 +94,7 @@ class Maintenance:
         def digest(chunk: int, values: Values) -> None:
             """Digest what a reader will decode, not what went in."""
             data, pieces = np.frombuffer(values["encode"].data, np.uint8), grid.pieces_of(chunk)
-            whole = self._session.stages["encode"].decode(data, int(grid.sizes[chunk]), int(grid.widths[chunk]), None)
+            whole = self._session.encoder.decode(data, int(grid.sizes[chunk]), int(grid.widths[chunk]), None)
             sums.append(Sums(pieces[:, 0], digest_pieces(pieces, whole.values)))
 
         def upload() -> tuple[Receipt, Sums]:
@@ -104,7 +104,7 @@ class Maintenance:
                 run.chunks(jobs, quiet, ThreadPools(0, self._context.timeout_s), None, digest, eager=True)
             finally:
                 base.frozen = None
-            return run.rank()["upload"], Sums.merge(sums)
+            return run.run_rank_nodes()["upload"], Sums.merge(sums)
 
         def commit(ranks: list[tuple[Receipt, Sums]]) -> int:
             receipts, shares = zip(*ranks, strict=True)

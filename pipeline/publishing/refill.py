@@ -54,7 +54,7 @@ def from_history(
         Shard(flat.names[tensor], bits.view(DTYPES[flat.dtypes[tensor]]), flat.shapes[tensor], (row, col))
         for tensor, row, col, bits in base.tiles()
     ]
-    memory = session.stages["install"].memory(flat, tiles)
+    memory = session.installer.memory(flat, tiles)
     memory.device_bytes = context.device_bytes
     rank_memory = RankMemory(memory, np.ones(len(memory.tiles), np.uint64), np.zeros(len(flat), bool))
     builder = PatchBuilder(session, session.history)

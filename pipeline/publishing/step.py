@@ -56,13 +56,13 @@ class Step:
 
     def capture(self, weights: Any) -> None:
         """Find this rank's shards, and how they become chunks."""
-        chain, capture = self._chain, self._session.stages["capture"]
+        chain, capture = self._chain, self._session.capture
         with self._metrics.timing("capture"):
             if chain.in_step and not chain.plan.gather:
                 self._awaited = True
                 captured = chain.seed_rest.added_to(capture(weights))
             else:  # ranks act together at the first step, after a failure, and before tensors are gathered
-                captured, streamed = self._group.each("stage", lambda: self._settle(capture(weights)))
+                captured, streamed = self._group.each("stage", lambda: self._rereadable(capture(weights)))
                 chain.survey(weights, captured, streamed)
                 captured = chain.seed_rest.added_to(captured)
                 self._group.each("stage", lambda: chain.plan.jobs(captured))
@@ -73,10 +73,10 @@ class Step:
                     chain.catch_up(flattened(captured))
                 self._awaited = True
             self._replicas = ReplicaCheck(chain.plan.layout.schema, chain.plan.replicated)
-            self._start_jobs = chain.plan.jobs(self._replicas.watching(captured))
+            self._make_chunk_jobs = chain.plan.jobs(self._replicas.watching(captured))
         self._captured = captured
 
-    def _settle(self, captured: Captured) -> tuple[Captured, bool]:
+    def _rereadable(self, captured: Captured) -> tuple[Captured, bool]:
         """The weights in a form that can be read twice, and whether they came as an iterator."""
         return settled(captured, self._context.spool()), not in_place(captured)
 
@@ -90,7 +90,7 @@ class Step:
         self._run = run = Run(self._nodes.of_versions, draft, self._context.spool(), self._metrics)
         olds = base.chunks if base and draft.base is not None else None
         with self._metrics.timing("diff" if plan.scanner else "capture"):
-            jobs = self._start_jobs(olds, run.spool)
+            jobs = self._make_chunk_jobs(olds, run.spool)
         into_base = chain.surrender_base(draft)
         policy = "allow" if self._nodes.digests_only else captured.nonfinite
         plan.nonfinite.begin()
@@ -112,7 +112,7 @@ class Step:
         self._hashes = self._replicas.hashes(flattened(captured) if plan.replicated and in_place(captured) else ())
         sends_files = self._group.rank == plan.files_rank and not self._nodes.digests_only
         self._files = dict(captured.files) if sends_files else {}
-        del self._captured, self._start_jobs  # they refer to the trainer's tensors
+        del self._captured, self._make_chunk_jobs  # they refer to the trainer's tensors
         self._seconds = self._stage_seconds = time.perf_counter() - self._start
 
     def commit(self) -> None:
@@ -129,10 +129,10 @@ class Step:
     def _upload(self) -> _Uploaded:
         draft = self._run.draft
         if self._group.rank == 0 and not self._checked:
-            self._session.stages["upload"].check(draft)
+            self._session.uploader.check(draft)
             self._checked = True
         names = (draft.version, draft.attempt, draft.folder, draft.base or "")
-        values = self._run.rank()
+        values = self._run.run_rank_nodes()
         return _Uploaded(names, values, self._run.changed_bytes, self._files, self._hashes, self._maintenance.idle)
 
     def _index(self, ranks: list[_Uploaded]) -> tuple[Tip, bool]:
@@ -145,7 +145,7 @@ class Step:
         changed_bytes, files = sum(rank.changed_bytes for rank in ranks), ranks[chain.plan.files_rank].files
         draft = replace(self.draft, changed_bytes=changed_bytes, files=files)
         self.draft = draft = replace(draft, stored=chain.before_commit(draft, self._maintenance.has_lost(chain.tip)))
-        entry = self._run.version(draft, [rank.values for rank in ranks])["index"]
+        entry = self._run.run_leader_nodes(draft, [rank.values for rank in ranks])["index"]
         return self._maintenance.plan(chain.tip.after(entry, draft.shared), all(rank.idle for rank in ranks))
 
     def finish(self) -> PublishReport:

@@ -71,7 +71,7 @@ class Transaction:
         self._pending, self._live, self._engine = pending, live, live.engine
         self._patch, self._request = pending.prepared.patch, pending.prepared.request
         self._target, self._memory = self._request.target, self._request.rank_memory
-        self._transfer, self._install = session.stages["transfer"], session.stages["install"]
+        self._transfer, self._install = session.transferer, session.installer
         self._group, self._workers = session.context.group, session.context.workers
         self._before = live.proven
         # An engine that is out of service may hold anything, so all its tensors count as changed.

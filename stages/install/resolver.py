@@ -34,12 +34,15 @@ class _Task:
 
 class Resolver:
     def __init__(self, request: Request) -> None:
-        self._request, self._site, self._memory = request, request.site, request.site.memory
+        self._request, self._rank_memory, self._memory = request, request.rank_memory, request.rank_memory.memory
         self._resolved: list[Resolved] = []
         self._shadow: tuple[np.ndarray, np.ndarray] | None = None  # a host copy of all tiles, and their places in it
 
     def add(self, leg: Leg) -> None:
-        """Chunk by chunk, if all the feeds have one layout. Where it changes, the state between goes through a copy."""
+        """Fetch, decode and resolve a chain of versions, chunk by chunk.
+
+        If the layout changes within a chain, the intermediate weights go in a host copy.
+        """
         runs = [list(feeds) for _, feeds in itertools.groupby(leg.feeds, lambda feed: feed.layout.structure)]
         if len(runs) > 1 and self._shadow is None:
             self._make_shadow()
@@ -59,10 +62,10 @@ class Resolver:
         request = self._request
         with request.metrics.timing("resolve"):
             writes, changes = self._memory.finish(self._resolved, request.spool, request.context.workers)
-        return Patch(writes, changes[self._site.written_as], sum(own.changed_bytes for own in self._resolved))
+        return Patch(writes, changes[self._rank_memory.written_as], sum(own.changed_bytes for own in self._resolved))
 
     def _tasks(self, feeds: Sequence[Feed], tensors: np.ndarray) -> list[_Task]:
-        routing = self._site.routing(feeds[0].layout)
+        routing = self._rank_memory.routing(feeds[0].layout)
         wanted = tensors[routing.spans[:, TENSOR]]
         before = np.concatenate([[0], np.cumsum(wanted)]).tolist()
         needs_base, tasks = any(feed.needs_base for feed in feeds), []
@@ -73,10 +76,10 @@ class Resolver:
                     _Task(window, known if count == len(known) else known[wanted[window.start : window.stop]], known)
                 )
                 if needs_base and _area(np.unique(known[:, : STRIDE + 1], axis=0)) < window.size:
+                    name = self._rank_memory.schema.names[known[0, TENSOR]]
                     raise ConfigError(
                         "install: this history's encoding is decoded from each chunk's old values, and this rank holds "
-                        f"only a part of the chunk with {self._site.schema.names[known[0, TENSOR]]!r}. Publish with "
-                        "encode=planes for sharded generators."
+                        f"only a part of the chunk with {name!r}. Publish with encode=planes for sharded generators."
                     )
         return tasks
 
@@ -125,7 +128,7 @@ class Resolver:
 
     def _covers(self, spans: np.ndarray, window: Window) -> bool:
         """Whether the spans are the whole chunk, each element once."""
-        return _area(spans) == window.size and not self._site.repeated[spans[:, TILE]].any()
+        return _area(spans) == window.size and not self._rank_memory.repeated[spans[:, TILE]].any()
 
     def _sparse(self, spans: np.ndarray, delta: Delta) -> Resolved | None:
         assert delta.positions is not None
@@ -140,7 +143,7 @@ class Resolver:
             np.copyto(old, new)
         self._memory.read(spans, old)
         # `old` shows one copy of a box that is held twice, so such boxes are written in full.
-        most = -1 if self._site.repeated[spans[:, TILE]].any() else area // _DENSE
+        most = -1 if self._rank_memory.repeated[spans[:, TILE]].any() else area // _DENSE
         count, positions, values = differing(new, old, most)
         if positions is not None:
             return self._sparse(spans, Delta(window.size, values, positions)) if count else None

@@ -101,6 +101,35 @@ def test_a_transport_that_has_only_read_goes_round_a_lost_delta(http, tmp_path):
     assert_same_bits(live, weights)
 
 
+@pytest.mark.parametrize(
+    ("fault", "kind", "message"),
+    [
+        (ConnectionResetError("dropped"), refit.StoreError, "Faulty could not read .*: ConnectionResetError: dropped"),
+        (refit.StoreError("dropped"), refit.StoreError, "^dropped"),
+        (refit.DeadlineError("Too slow."), refit.DeadlineError, "^Too slow"),
+        (None, refit.IntegrityError, "as read by the transfer stage Faulty, of v1, has a damaged record: .* not match"),
+    ],
+)
+def test_a_fault_in_a_transport_is_told_in_sentences_and_not_blamed_on_the_store(fault, kind, message, tmp_path):
+    class Faulty(refit.Transferer):
+        def read(self, key, offset, out):
+            if fault:
+                raise fault
+            super().read(key, offset, out)
+            out[0] ^= 1
+
+    weights, uri = model(), f"uri={tmp_path}"
+    with refit.publisher(uri) as publisher:
+        publisher.publish(weights)
+    with (
+        refit.subscriber(live := blank(weights), uri, graph=graph().replace(transfer=Faulty())) as subscriber,
+        pytest.raises(kind, match=rf"{message}\. Nothing was written") as caught,
+    ):
+        subscriber.sync()
+    assert str(tmp_path) not in str(caught.value)
+    assert_same_bits(live, blank(weights))
+
+
 class TestTheExampleIndexKeepsItsLogInAStore(StoreContract):
     @pytest.fixture
     def store(self, tmp_path):
