@@ -2,23 +2,63 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+import yaml
 
 import refit
+from refit.pipeline.cli.help import commands
+from tests.fixtures.surface import keys
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CONF = ROOT / "conf"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+# For each guide, the test module that takes its code from the page and runs it.
+GUIDES = {
+    "audit": "pipeline/test_generator_graph.py",
+    "experiments": "peers/test_bench.py",
+    "fp8": "stages/trainers/test_guides.py",
+    "lora": "peers/engines/test_adapters.py",
+    "other-frameworks": "stages/trainers/test_guides.py",
+    "own-loop": "peers/trainers/test_trl.py",
+    "production": "peers/engines/test_unattended.py",
+    "regions": "peers/fleets/test_relay.py",
+    "rollback": "pipeline/publishing/test_rollback.py",
+    "trl": "peers/trainers/trl_runs.py",
+    "verl": "peers/trainers/test_verl.py",
+    "write-a-stage": "pipeline/test_generator_graph.py",
+}
+
+
+def text(page):
+    return (ROOT / page).read_text()
 
 
 def snippets(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return re.findall(r"```python\n(.*?)```", text(page), re.DOTALL)
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", text(page), flags=re.DOTALL)
+
+
+def missing(names, reference):
+    """Those of `names` that no code span of `reference` consists of, alone or with a value."""
+    return [name for name in names if not re.search(rf"`{re.escape(name)}[`=]", reference)]
+
+
+def settings(path):
+    """The keys of one YAML file that hold a value. What only says how to build an object is left out."""
+    every = set(keys(yaml.safe_load(path.read_text())))
+    leaves = {key for key in every if not any(other.startswith(f"{key}.") for other in every)}
+    return sorted(key for key in leaves if not key.endswith("_partial_") and not key.startswith("schemes."))
 
 
 @pytest.mark.parametrize(
     ("page", "which"),
     [
-        ("README.md", 0),
         ("docs/api.md", 0),
-        ("docs/architecture.md", 0),
+        ("docs/stages.md", 0),
         ("docs/fleets.md", 0),
         ("docs/sharding.md", 1),
         ("docs/sharding.md", 2),
@@ -31,6 +71,15 @@ def test_a_self_contained_snippet_runs(page, which, tmp_path, monkeypatch):
     assert any(tmp_path.glob("runs/*/_refit/log/*.json"))
 
 
+def test_the_readmes_loop_reaches_a_generator(tmp_path):
+    model, served = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8).bfloat16()
+    names = {"model": model, "batches": [1, 2], "train_step": lambda model, batch: model.weight.data.add_(batch)}
+    exec(snippets("README.md")[0].replace("/shared/run1", str(tmp_path)), names)
+    with refit.subscriber(served, f"uri={tmp_path}") as subscriber:
+        assert subscriber.sync().version == "v2"
+    assert torch.equal(served.weight, model.weight.bfloat16())
+
+
 def test_the_single_tensors_snippet_runs_on_a_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -38,16 +87,51 @@ def test_the_single_tensors_snippet_runs_on_a_directory(tmp_path, monkeypatch):
     assert names["head"].shape == (4, 8) and (tmp_path / "head.safetensors").exists()
 
 
-def test_every_public_name_is_documented():
-    page = (ROOT / "docs/api.md").read_text()
+def test_every_guide_has_a_test_that_reads_it():
+    assert sorted(GUIDES) == sorted(page.stem for page in (ROOT / "docs/guides").glob("*.md"))
+    for guide, module in GUIDES.items():
+        assert re.search(rf'{guide}\.md|"{guide}"', text(f"tests/{module}")), guide
+
+
+def test_every_public_name_is_in_the_reference():
+    page = text("docs/api.md")
     assert [name for name in refit.__all__ if not re.search(rf"`{name}\b", page)] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("command", commands())
+def test_every_command_is_in_the_reference_with_its_keys(command):
+    section = re.search(rf"(?ms)^## {command}$(.*?)^## ", prose("docs/commands.md"))
+    assert section, f"docs/commands.md has no section for {command}"
+    reference = prose("docs/bench.md") if command == "bench" else section[1]
+    assert missing(settings(CONF / f"command/{command}.yaml"), reference) == []
+
+
+def test_every_config_key_and_choice_is_in_the_reference():
+    names = set(settings(CONF / "config.yaml"))
+    for path in CONF.glob("*/*.yaml"):
+        if (group := path.parent.name) not in ("command", "experiment"):
+            names |= {f"{group}.{key}" for key in settings(path)}
+            names |= set() if path.stem == "default" else {f"{group}={path.stem}"}
+    assert missing(sorted(names), prose("docs/configuration.md")) == []
+
+
+def test_every_recipe_is_in_the_reference():
+    page = prose("docs/bench.md").replace("`experiment=", "`")
+    assert missing([path.stem for path in CONF.glob("experiment/*.yaml")], page) == []
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {(index.parent / target).resolve() for target in re.findall(r"\]\(([^)#]+)", text(index))}
+    assert [page.name for page in PAGES if page.name != "README.md" and page.resolve() not in listed] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings], target
+            headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in anchors, f"{target}#{anchor}"
