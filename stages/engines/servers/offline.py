@@ -114,10 +114,10 @@ class LlmSubscriber:
 
     def wait(self, timeout_s: float | None = None) -> bool:
         deadline, held = time.monotonic() + self._session.context.deadline_s(timeout_s), self.version
-        while (newest := self._session.history.newest()) is None or newest.version == held:
+        while (heads := self._session.history.heads()).current is None or heads.current.version == held:
             if (left := deadline - time.monotonic()) <= 0:
                 return False
-            self._session.announcer.wait(newest.number if newest else -1, min(left, 1))
+            self._session.announcer.wait(heads.newest.number if heads.newest else -1, min(left, 1))
         return True
 
     def follow(self, max_lag: int | None = None) -> NoReturn:
@@ -137,8 +137,8 @@ class LlmSubscriber:
         self._session.check_open()
         if version is not None:
             return version_name(version, self._session.context.store.uri)
-        newest = self._session.history.newest()
-        return newest.version if newest else None
+        current = self._session.history.heads().current
+        return current.version if current else None
 
 
 def _report(done: Installed) -> LlmReport:

@@ -2,12 +2,14 @@ import json
 import re
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import refit
 from refit.pipeline.history.marks import Marks
 from refit.pipeline.publishing import rollback
+from refit.stages.engines.servers import offline
 from tests.pipeline.cli import commands
 from tests.pipeline.recovery.world import graph_named
 
@@ -72,6 +74,19 @@ def test_a_follower_with_a_bad_version_staged_ends_at_the_held_one(world, max_la
         rollback.hold(history(world), "v1")
         follower.install()
         world.assert_holds(subscriber, live, "v1")
+
+
+def test_an_offline_llm_is_told_to_stage_the_held_version(tmp_path, monkeypatch):
+    uri, updater = f"uri={tmp_path}", Mock()
+    monkeypatch.setattr(offline, "ServerUpdater", lambda *_: updater)
+    with refit.publisher(uri) as publisher:
+        publisher.publish(commands.weights(1)), publisher.publish(commands.weights(2))
+    refit.rollback(uri, version="v1")
+    with offline.LlmSubscriber(Mock(), [uri]) as subscriber:
+        updater.serving().version = "v2"
+        assert subscriber.wait(0) and subscriber.stage().version == "v1"
+        updater.serving().version = "v1"
+        assert not subscriber.wait(0)
 
 
 def test_clean_up_keeps_what_is_held_or_pinned_until_it_no_longer_is(any_world):
