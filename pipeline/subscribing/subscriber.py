@@ -221,11 +221,16 @@ class Subscriber:
         return entry, (entry != tried or self._history.log.floor != floor) and time.monotonic() < deadline
 
     def _find(self, name: str | None) -> Entry | None:
-        """The newest entry, or the one at which a rollback holds followers; or the one named, once it is there."""
+        """The newest entry, or the one at which a rollback holds followers; or the one named, once it is there.
+
+        The held entry keeps its name even if that is published again, because servers and fleets pass it on by name.
+        """
         if name is None:
             return self._history.heads().current
         search, newest = NameSearch(self._history, name, self._context.timeout_s), None
-        for newest, _ in self._polling(self._context.timeout_s):
+        for newest, held in self._polling(self._context.timeout_s):
+            if held and held.version == name:
+                return held
             if found := search.look(newest):
                 return found
             if oldest := self._history.outlived_by(name):

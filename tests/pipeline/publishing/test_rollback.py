@@ -89,6 +89,19 @@ def test_an_offline_llm_is_told_to_stage_the_held_version(tmp_path, monkeypatch)
         assert not subscriber.wait(0)
 
 
+def test_the_held_version_keeps_its_name_when_that_is_published_again(world):
+    world.advance(publisher := world.publisher(), version="step-2")
+    world.advance(publisher, version="step-3")
+    rollback.hold(history(world), "step-2")
+    held = world.truth["step-2"]
+    world.advance(publisher, version="step-2")
+    again, world.truth["step-2"] = world.truth["step-2"], held
+    world.assert_rebuilds("step-2")
+    rollback.release(history(world))
+    world.truth["step-2"] = again
+    world.assert_rebuilds("step-2")
+
+
 def test_clean_up_keeps_what_is_held_or_pinned_until_it_no_longer_is(any_world):
     world = any_world
     world.advance(publisher := world.publisher(keep=2, every=2), 2)
