@@ -102,6 +102,8 @@ class Chain:
 
         def decide(valid: list[bool]) -> tuple[Tip, int, bool]:
             tip, self._unfinished = read_tip(self._history, self._snapshots.every)
+            if self._nodes.digests_only and tip.entry:
+                self._refuse_if_weights(tip.entry)
             return tip, secrets.randbits(63), all(valid)
 
         group = self._context.group
@@ -118,6 +120,17 @@ class Chain:
             if not self._restore(tip.entry, shards):
                 tip = replace(tip, shared={})
         self._tip, self._newest_draft, self._surveyed, self._in_step = tip, None, True, True
+
+    def _refuse_if_weights(self, newest: Entry) -> None:
+        """Followers could not install digests, and clean-up would take them for a whole version and delete the rest."""
+        for entry in self._history.entries(newest):
+            with contextlib.suppress(MissingError, IntegrityError):
+                if self._history.manifest(entry).encoding in (DIGESTS, SEED):
+                    return
+                raise ConfigError(
+                    f"publish: graph=audit stores only digests, and {entry.version} in {self._history.uri} has "
+                    "weights. No version was made. Use another uri."
+                )
 
     def _read_seed(self) -> np.ndarray:
         with self._upload.rewriting(None):

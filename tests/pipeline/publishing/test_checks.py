@@ -168,3 +168,14 @@ def test_a_forked_child_holds_no_copy_of_the_base():
     os.write(tell, b".")
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) in (0, 2)
     os.close(written), os.close(tell)
+
+
+def test_digests_are_refused_after_weights_and_continue_after_digests(world):
+    world.advance(world.publisher(), 2)
+    before = dict(world.objects)
+    with pytest.raises(refit.ConfigError, match=r"v2 in .* has weights.*another uri"):
+        world.advance(world.publisher(keep=1, graph=graph_named("audit")))
+    assert world.objects == before
+    world.objects.clear()
+    for version in ("v1", "v2"):
+        assert world.advance(world.publisher(graph=graph_named("audit"))).version == version
