@@ -93,7 +93,8 @@ class History:
 
     def _heads(self, newest: Callable[[], Entry | None], max_age_s: float) -> Heads:
         looks: list[Callable[[], Any]] = [newest, partial(self.marks.read, max_age_s)]
-        return Heads.of(*self.workers.map_io(operator.call, looks))
+        found, _ = self.workers.map_io(operator.call, looks)
+        return Heads.of(found, self.marks.read(math.inf))  # asks again only if the log has just been read anew
 
     def _fetch_manifest(self, entry: Entry) -> None:
         with suppress(MissingError, IntegrityError):  # whoever needs it will find out

@@ -44,16 +44,25 @@ class Marks:
         self._log, self._store, self._lock = log, log.store, threading.RLock()
         self._known = 0, Marked(), 0.0  # the newest record's number and content, and when the folder was last listed
         self._asked_at = -math.inf
+        self._resets = 0  # the log's, at that listing
+
+    @property
+    def known(self) -> Marked:
+        """The state as it was last read. This never waits for the store."""
+        return self._known[1]
 
     def read(self, max_age_s: float = 0) -> Marked:
         """The state, as it was at most `max_age_s` ago. While it does not change, asking costs one request."""
         with self._lock:
             (number, marked, listed_at), now = self._known, time.monotonic()
-            if now - self._asked_at < max_age_s:
+            resets = self._log.resets
+            doubtful = number and resets != self._resets  # the history may have been begun again
+            if now - self._asked_at < max_age_s and not doubtful:
                 return marked
-            if (number and now - listed_at > _RELIST_S) or self._exists(number + 1):
+            if doubtful or (number and now - listed_at > _RELIST_S) or self._exists(number + 1):
                 number = max(self._log.numbers(MARKS), default=0)
                 self._known = number, self._record(number) if number else Marked(), now
+                self._resets = resets
             self._asked_at = now
             return self._known[1]
 

@@ -43,7 +43,7 @@ class ForeignHistory(History):
 
     def __init__(self, context: Context, own: History, seed_version: str | None = None) -> None:
         super().__init__(own.catalog, own.workers)
-        self.log, self._context = own.log, context
+        self.log, self.marks, self._context = own.log, own.marks, context
         self._ours = not context.store.can_commit or context.store is not context.catalog
         seed_id = None if seed_version is None else str(seed_version)
         self._listing = Listing(context.store, context.workers, self._look_up, seed_id)

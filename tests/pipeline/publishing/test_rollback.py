@@ -102,6 +102,17 @@ def test_the_held_version_keeps_its_name_when_that_is_published_again(world):
     world.assert_rebuilds("step-2")
 
 
+def test_a_hold_ends_with_its_history(world):
+    world.advance(world.publisher(), 2)
+    rollback.hold(history(world), "v1")
+    subscriber, live = world.generator()
+    assert subscriber.sync().version == "v1" and subscriber.sync() is None
+    world.objects.clear()
+    world.advance(world.publisher(), 2)
+    subscriber.sync()
+    world.assert_holds(subscriber, live, "v2")
+
+
 def test_clean_up_keeps_what_is_held_or_pinned_until_it_no_longer_is(any_world):
     world = any_world
     world.advance(publisher := world.publisher(keep=2, every=2), 2)
