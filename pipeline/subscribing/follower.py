@@ -15,7 +15,7 @@ from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, Int
 from refit.pipeline.graph.session import Session
 from refit.pipeline.history import keys
 from refit.pipeline.history.entry import Entry
-from refit.pipeline.history.history import IDLE_MARKS_S
+from refit.pipeline.history.history import IDLE_MARKS_S, Heads
 from refit.pipeline.runtime.report import InstallReport
 from refit.pipeline.runtime.turns import Turns
 from refit.pipeline.subscribing.live_weights import LiveWeights
@@ -66,7 +66,7 @@ class Follower:
     @property
     def ready(self) -> bool:
         """Whether this rank has an update staged. Ranks may differ for a moment, so it must not decide their calls."""
-        return self._update is not None and not self._staging
+        return self._usable() and not self._staging
 
     def install(self) -> InstallReport | None:
         """Install what is staged; None if nothing is. A failure in the background is raised here, and is retried.
@@ -158,7 +158,7 @@ class Follower:
         """Every rank has its turn before any installs, so none can be told to stage again first."""
         with self._lock:  # this rank's thread may be a moment behind the leader's
             self._state.wait_for(lambda: not self._staging, self._timeout_s)
-            update, self._update = self._update if self.ready else None, None
+            update, self._update = None if self._staging else self._update, None
 
         def staged() -> Update:
             if update is None:
@@ -210,10 +210,7 @@ class Follower:
             if any(closing) or self._closing:
                 return _Order.STOP
         if not free:
-            held = self._history.marks.read(IDLE_MARKS_S).hold
-            with self._lock:
-                if held and self._update and self._update.entry != held:  # stage that in its place
-                    self._wanted, self._replaced = False, 0
+            self._history.marks.read(IDLE_MARKS_S)  # so that `_usable` learns of a rollback
             return _Order.REST
         heads = self._history.poll_heads()
         newest, current = heads.newest, heads.current
@@ -228,7 +225,12 @@ class Follower:
         return _Order.REST
 
     def _parked(self) -> bool:
-        return self._claimed or (self._update is not None and (self._wanted or self._replaced >= _REPLACEMENTS))
+        return self._claimed or (self._usable() and (self._wanted or self._replaced >= _REPLACEMENTS))
+
+    def _usable(self) -> bool:
+        """Whether there is an update, and no rollback to another version is known."""
+        update, held = self._update, Heads.of(self._history.log.head, self._history.marks.known).held
+        return update is not None and held in (None, update.entry)
 
     def _stage(self) -> None:
         with self._lock:

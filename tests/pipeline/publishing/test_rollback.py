@@ -63,17 +63,19 @@ def test_deltas_that_cannot_be_undone_are_gone_round(world, obstacle):
     world.assert_holds(subscriber, live, "v1")
 
 
-@pytest.mark.parametrize("max_lag", [0, 3])
-def test_a_follower_with_a_bad_version_staged_ends_at_the_held_one(world, max_lag):
+@pytest.mark.parametrize(("max_lag", "held"), [(0, "v1"), (3, "v1"), (0, "v2")])
+def test_a_follower_never_installs_the_version_that_it_staged_before_a_rollback(world, max_lag, held, caplog):
     world.advance(publisher := world.publisher(), 2)
     subscriber, live = world.generator("v2")
+    caplog.set_level("INFO", "refit")
     with subscriber.follow(max_lag) as follower:
         world.advance(publisher)
         while not follower.ready:
             threading.Event().wait(0.01)
-        rollback.hold(history(world), "v1")
+        rollback.hold(history(world), held)
         follower.install()
-        world.assert_holds(subscriber, live, "v1")
+        world.assert_holds(subscriber, live, held)
+    assert re.findall(r"Installed (v[13])", caplog.text) == (["v1"] if held == "v1" else [])
 
 
 def test_an_offline_llm_is_told_to_stage_the_held_version(tmp_path, monkeypatch):
