@@ -29,8 +29,10 @@ class PollAnnounce(Announcer):
         self.max_interval_s = seconds("announce.max_interval_s", max_interval_s)
 
     def bind(self, context: "Context") -> Self:
+        if not isinstance(context.catalog, SharedReads):
+            return self  # so that whoever made a subclass's instance sees what it records
         bound = copy(self)
-        bound._relay = context.catalog if isinstance(context.catalog, SharedReads) else None
+        bound._relay = context.catalog
         return bound
 
     def wait(self, after: int, timeout_s: float) -> None:
