@@ -44,10 +44,6 @@ class Engine(ABC):
         """
         return ()
 
-    def reinstalls(self) -> bool:
-        """Whether naming the version already held should install it again, because drift would not show."""
-        return False
-
     def reader(self) -> "Engine":
         """The engine whose shards `subscriber.check` reads, which must be views of the memory that is computed with.
 

@@ -126,13 +126,13 @@ class LiveWeights:
         return RankMemory(memory, weights_of(memory.tiles, placement, self._group.rank), ignored, extra)
 
     def ask_engine(self, entry: Entry) -> tuple[list[str], bool]:
-        """What has drifted outside the shards on any rank, and whether any rank would install `entry` regardless.
+        """What has drifted outside the shards on any rank, and whether any rank does not serve `entry`.
 
-        After an interrupt the ranks may not agree on whether they serve it, so that is asked as well.
+        After an interrupt the ranks may not agree on that.
         """
 
         def answer() -> tuple[list[str], bool]:
-            return list(self.engine.drifted()), self.engine.reinstalls() or not self.serves(entry)
+            return list(self.engine.drifted()), not self.serves(entry)
 
         answers = self._group.agree("stage", answer, list)
         return [name for names, _ in answers for name in names], any(again for _, again in answers)

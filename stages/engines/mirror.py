@@ -43,9 +43,9 @@ class MirrorEngine(Engine):
         initial: the checkpoint that the engine has loaded, as a path or tensors. With it the first install fetches
             only what differs, and can be undone.
 
-    It cannot see the engine's memory. After the engine has lost its weights, as in sleep, call `sync` with the version
-    already held, which gives `load` everything again. To pause and resume the engine, subclass this and override
-    `pause` and `resume`.
+    It cannot see the engine's memory. After the engine has lost its weights, as in sleep, call `mark_weights_lost`
+    and then `sync` with a version's name, which may be the one already held. To pause and resume the engine, subclass
+    this and override `pause` and `resume`.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class MirrorEngine(Engine):
         self._blank: set[str] = set()  # names whose mirror began as zeros, not as what the engine held
         self._owed: set[str] = set()  # names for which the engine may not hold what the mirror does
         self._given: set[str] = set()  # names that `load` has seen
-        self._version: str | None = None  # of the last refresh
+        self._lost_names: set[str] = set()  # names that the engine is said to have lost, until they are loaded again
 
     def shards(self, schema: Schema) -> Sequence[Shard]:
         with self._lock:
@@ -84,15 +84,18 @@ class MirrorEngine(Engine):
     def ignores(self, name: str) -> bool:
         return name not in self._tensors
 
-    def reinstalls(self) -> bool:
-        return True
+    def mark_weights_lost(self) -> None:
+        """Make the next install give `load` everything, even if it is of the version already held."""
+        self._lost_names = set(self._tensors)
+
+    def drifted(self) -> Sequence[str]:
+        return sorted(self._lost_names)
 
     def refresh(self, change: Change) -> None:
         assert self._schema is not None
         changed = set(change.names)
         changed |= {alias for alias, name in self._schema.ties.items() if name in changed}
-        again, self._version = change.version == self._version and not changed, change.version
-        self._owed |= self._tensors.keys() if again else changed & self._tensors.keys()
+        self._owed |= (changed | self._lost_names) & self._tensors.keys()
         if change.version is None:
             if lost := self._given & self._blank:
                 raise InstallError(
@@ -107,6 +110,7 @@ class MirrorEngine(Engine):
             self._owed.update(bucket)
             self.load([(name, lent(self._tensors[name])) for name in bucket])
         self._owed -= {name for group in self._groups if not due.isdisjoint(group) for name in group}
+        self._lost_names &= self._owed
 
     def close(self) -> None:
         self._schema, self._tensors, self._shards = None, {}, []

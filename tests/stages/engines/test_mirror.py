@@ -160,7 +160,7 @@ def test_the_scale_of_the_activations_does_not_pass_for_the_weights_own(tmp_path
         subscriber.sync()
 
 
-def test_naming_the_version_held_loads_everything_again_and_a_loader_may_write_to_its_input(tmp_path):
+def test_only_lost_weights_are_all_loaded_again_and_a_loader_may_write_to_its_input(tmp_path):
     publish(tmp_path, A, B)
     served = {}
 
@@ -168,9 +168,10 @@ def test_naming_the_version_held_loads_everything_again_and_a_loader_may_write_t
         served.update((name, tensor.clone()) for name, tensor in pairs)
         pairs[0][1].zero_()
 
-    with refit.subscriber(MirrorEngine(load), f"uri={tmp_path}") as subscriber:
+    with refit.subscriber(mirror := MirrorEngine(load), f"uri={tmp_path}") as subscriber:
         subscriber.sync("v1")
         served.clear()  # as in sleep
-        assert subscriber.sync("v2").repaired == () and subscriber.sync() is None and len(served) < len(B)
-        subscriber.sync("v2")
+        assert subscriber.sync("v2").repaired == () and subscriber.sync("v2") is None and len(served) < len(B)
+        mirror.mark_weights_lost()
+        assert set(subscriber.sync("v2").repaired) == set(B) and subscriber.sync("v2") is None
     assert bits(served) == bits(B)
