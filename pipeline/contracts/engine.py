@@ -37,21 +37,21 @@ class Engine(ABC):
         """Whether a published tensor that no rank holds may be left out. Otherwise it is an error."""
         return False
 
-    def drifted(self) -> Sequence[str]:
+    def drifted_outside_shards(self) -> Sequence[str]:
         """Live tensors outside the shards, such as repacked weights, that are not as the last `refresh` left them.
 
         Asked at every stage, after `shards`. Any name makes the subscriber install, and `refresh` must restore it.
         """
         return ()
 
-    def reader(self) -> "Engine":
+    def engine_to_check(self) -> "Engine":
         """The engine whose shards `subscriber.check` reads, which must be views of the memory that is computed with.
 
         If it is another object, any tensor that its ranks do not hold in full is reported as unchecked.
         """
         return self
 
-    def transformed(self, differing: Collection[str]) -> Collection[str]:
+    def transformed_among(self, differing: Collection[str]) -> Collection[str]:
         """Of the tensors that `check` found to differ, those that the engine may have repacked. They are unchecked."""
         return ()
 

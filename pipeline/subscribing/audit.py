@@ -26,7 +26,7 @@ class Auditor:
 
     def check(self, read: Callable[[], Version]) -> CheckReport:
         group, history = self._session.context.group, self._live.history
-        reader = group.each("check", self._live.engine.reader)
+        reader = group.each("check", self._live.engine.engine_to_check)
         if reader is self._live.engine:
             self._reading = self._live
         elif reader is not self._reading.engine:
@@ -50,7 +50,7 @@ class Auditor:
                 checked=int(checked.sum()),
             )
 
-        return group.agree("check", lambda: list(reader.transformed(unequal)), report)
+        return group.agree("check", lambda: list(reader.transformed_among(unequal)), report)
 
 
 def _earlier_matches(history: History, version: Version, digests: np.ndarray, differing: np.ndarray) -> dict[str, str]:

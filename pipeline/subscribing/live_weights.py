@@ -132,7 +132,7 @@ class LiveWeights:
         """
 
         def answer() -> tuple[list[str], bool]:
-            return list(self.engine.drifted()), not self.serves(entry)
+            return list(self.engine.drifted_outside_shards()), not self.serves(entry)
 
         answers = self._group.agree("stage", answer, list)
         return [name for names, _ in answers for name in names], any(again for _, again in answers)

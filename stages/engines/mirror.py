@@ -88,7 +88,7 @@ class MirrorEngine(Engine):
         """Make the next install give `load` everything, even if it is of the version already held."""
         self._lost_names = set(self._tensors)
 
-    def drifted(self) -> Sequence[str]:
+    def drifted_outside_shards(self) -> Sequence[str]:
         return sorted(self._lost_names)
 
     def refresh(self, change: Change) -> None:

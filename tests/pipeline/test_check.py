@@ -56,7 +56,7 @@ class Live(refit.Engine):
     def shards(self, schema):
         return self._shards
 
-    def transformed(self, differing):
+    def transformed_among(self, differing):
         return [name for name in differing if name in self._repacked]
 
 
@@ -67,7 +67,7 @@ class Behind(Live):
         super().__init__(shards)
         self._reader = reader
 
-    def reader(self):
+    def engine_to_check(self):
         return self._reader
 
 

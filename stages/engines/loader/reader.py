@@ -14,7 +14,7 @@ class LiveReader(Engine):
     """Offers every tensor that the loader only copies, and makes no mirror.
 
     The weights may have left the engine's checkpoint long ago, so that cannot show which of them post-processing has
-    rearranged. A tensor that matches its digest shows this of itself; `transformed` judges the others.
+    rearranged. A tensor that matches its digest shows this of itself; `transformed_among` judges the others.
     """
 
     def __init__(self, mappings: Sequence[ModelMapping]) -> None:
@@ -38,7 +38,7 @@ class LiveReader(Engine):
     def ignores(self, name: str) -> bool:
         return True
 
-    def transformed(self, differing: Collection[str]) -> Collection[str]:
+    def transformed_among(self, differing: Collection[str]) -> Collection[str]:
         pairs = zip(self._mappings, self._plans, strict=True) if differing else ()
         return [name for mapping, plan in pairs for name in _suspects(mapping, plan, set(differing))]
 

@@ -54,10 +54,10 @@ class ServedEngine(Engine):
             self._skipped.add(name)
         return known
 
-    def drifted(self) -> Sequence[str]:
+    def drifted_outside_shards(self) -> Sequence[str]:
         return [name for model in self._models for name in model.drifted()]
 
-    def reader(self) -> Engine:
+    def engine_to_check(self) -> Engine:
         return self._reader
 
     def pause(self) -> None:
