@@ -34,28 +34,28 @@ timeout_s: 300            # the deadline of every wait
 workers: null             # threads for kernels; by default the cores, up to 8; 0 runs all in the caller's thread
 chunk_bytes: 16777216
 memory_bytes: 4294967296  # for one version in flight; the rest goes to spill_dir
-device_bytes: 268435456   # the most GPU memory that it takes, beside a base kept there; the rest is streamed
+device_bytes: 268435456   # the most GPU memory for one version in flight; the rest is streamed
 spill_dir: null           # by default the system's temporary folder
 cache_dir: null           # a local folder through which a host's generator processes share each download
-cache_bytes: 17179869184  # the most that it, or a relay, keeps
+cache_bytes: 17179869184  # the most that cache_dir, or a relay, keeps
 trace: null               # a JSON file for Perfetto, to which every publish and install is added
 metrics_address: null     # HOST:PORT at which rank 0 serves its metrics to Prometheus
 
 layout:                   # how a publisher arranges records, so that a tensor-parallel rank reads only its own
   bands: null             # the parts into which each tensor is cut; by default up to 8 if the trainer has several ranks.
                           # 1 writes format 1, and a number above 1 moves a history of format 1 on to format 2
-  # Parts of tensors' names. Engines split these by column, hold those whole on every rank, and split others by row.
+  # Parts of the names of tensors that engines split by column, or hold in full on every rank. Others are split by row.
   by_column: [o_proj, out_proj, down_proj, dense, dense_4h_to_h, fc2, w2, wo, linear_proj, linear_fc2]
   replicated: [gate, router, shared_expert_gate, q_a_proj, kv_a_proj_with_mqa]
 
 retention:
   keep: null              # how many of the newest versions stay reachable; null deletes nothing
-  grace_s: 86400          # how old a dead attempt's objects must be before clean-up removes them
+  grace_s: 86400          # how old orphaned objects must be before clean-up removes them
 
 snapshot:
   mode: null              # beside, inline or never; by default what suits the upload stage
   every: 64               # the longest chain that a late joiner replays
-  repair: true            # look for lost objects in the background, and make a whole copy at once if there are any
+  repair: true            # look for lost objects in the background, and make a snapshot at once if there are any
 
 branches: {}              # more nodes: NAME: {_target_: ...}
 wiring: {}                # NODE: {PORT: SOURCE}, for ports whose name or type does not say

@@ -1,4 +1,6 @@
 import re
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ import yaml
 import refit
 from refit.pipeline.cli.help import commands
 from tests.fixtures.surface import keys
+from tests.pipeline.cli.commands import held, ok, publish, save, weights
 
 ROOT = Path(__file__).parent.parent
 CONF = ROOT / "conf"
@@ -40,6 +43,12 @@ def snippets(page):
 
 def prose(page):
     return re.sub(r"```.*?```", "", text(page), flags=re.DOTALL)
+
+
+def command_lines(page):
+    """The arguments of each `refit` command on a page, with a local folder in place of its bucket."""
+    lines = re.findall(r"(?m)^refit (.*)", text(page).replace("s3://bucket/", "runs/"))
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 def missing(names, reference):
@@ -85,6 +94,46 @@ def test_the_single_tensors_snippet_runs_on_a_directory(tmp_path, monkeypatch):
     names = {}
     exec(snippets("docs/mooncake.md")[0].replace("mooncake://127.0.0.1:50051/", ""), names)
     assert names["head"].shape == (4, 8) and (tmp_path / "head.safetensors").exists()
+
+
+def test_the_commands_of_the_rollback_guide_hold_release_and_pin(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    publish("runs/run1", range(1, 43))
+    inspect, hold, _needs_a_control_plane, release, pin, unpin = command_lines("docs/guides/rollback.md")
+    with refit.subscriber(weights(0), "uri=runs/run1") as subscriber:
+        ok(*hold)
+        assert subscriber.sync().version == "v41"
+        ok(*release)
+        assert subscriber.sync().version == "v42"
+    ok(*pin)
+    assert "pinned" in ok(*inspect)
+    ok(*unpin)
+    assert "pinned" not in ok(*inspect)
+
+
+def test_the_guides_check_a_checkpoint_and_pull_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    publish("runs/audit", [1, 2, 3, 4], "graph=audit")
+    save(tmp_path / "out/step-3", 3)
+    assert "v3: 5 matching" in ok(*command_lines("docs/guides/audit.md")[0])
+    publish("runs/grpo", [1, 2])
+    ok(*command_lines("docs/guides/trl.md")[-1])
+    assert held(tmp_path / "final") == 2
+
+
+def test_the_guides_stage_can_be_chosen_by_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    page = "docs/guides/write-a-stage.md"
+    Path("my_stages.py").write_text(snippets(page)[0].partition("class Ranges")[0])
+    Path("my_conf/transfer").mkdir(parents=True)
+    Path("my_conf/transfer/http.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", text(page))[1])
+    try:
+        assert "HttpTransfer" in ok(
+            "graph", "--config-dir", "my_conf", "transfer=http", "transfer.url=http://127.0.0.1"
+        )
+    finally:
+        sys.modules.pop("my_stages", None)
 
 
 def test_every_guide_has_a_test_that_reads_it():

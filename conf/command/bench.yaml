@@ -4,7 +4,7 @@ options: {}          # a suite's own arguments, as in +options.watchers=100 or +
 out: results         # each job adds a file to OUT/SUITE/
 objective: null      # the column whose median a sweeper such as Optuna optimises, as in wire_bytes or seconds
 
-workload: stepped    # stepped (noise on fp32 masters), optimizer (AdamW steps on `model`) or pair (`before`, `after`)
+workload: stepped    # stepped (noise on fp32 weights), optimizer (AdamW steps on `model`) or pair (`before`, `after`)
 model: null          # a hub id or a checkpoint; null for a synthetic model of `size` bytes in `tensors` tensors
 size: 256e6
 tensors: 256

@@ -1,3 +1,3 @@
 # @package _global_
-version: null   # hold all who follow the newest version at this one
+version: null   # hold generators that follow the newest version at this one
 release: false  # end the hold

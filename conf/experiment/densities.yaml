@@ -1,5 +1,5 @@
 # @package _global_
-# refit bench experiment=densities: from a sparse step to one that changes everything, beside whole checkpoints.
+# refit bench experiment=densities: from a sparse step to one that changes everything, beside full checkpoints.
 compare: [graph=full]
 hydra:
   mode: MULTIRUN

@@ -1,5 +1,5 @@
 # @package _global_
-# Memory to memory: generators read whole shards from the trainer or from each other. It needs control.address.
+# Memory to memory: generators read full shards from the trainer or from each other. It needs control.address.
 # Add `diff=sparse encode=planes` for deltas, and a uri to keep versions in a store as well.
 defaults:
   - override /diff: whole

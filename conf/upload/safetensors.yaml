@@ -1,2 +1,2 @@
 _target_: refit.stages.upload.SafetensorsUpload
-shard_bytes: 4294967296  # of a whole version's files; a larger tensor goes alone
+shard_bytes: 4294967296  # the size of a full version's files; a larger tensor gets a file of its own

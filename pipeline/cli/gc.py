@@ -1,10 +1,10 @@
-"""Remove old versions, and what dead attempts left behind.
+"""Delete old versions, and the objects that failed or killed publishers left behind.
 
-    refit gc uri=s3://bucket/run1 retention.keep=10 dry_run=true   say what would go
+    refit gc uri=s3://bucket/run1 retention.keep=10 dry_run=true   say what would be deleted
     refit gc uri=s3://bucket/run1 retention.keep=10
 
-The newest `retention.keep` versions stay, with all that they are rebuilt from. Debris goes once it is
-`retention.grace_s` old (a day). Without `retention.keep` nothing is deleted. Only Refit's own objects are touched.
+The newest `retention.keep` versions stay, with all that they are rebuilt from. Orphaned objects are deleted once they
+are `retention.grace_s` old (a day). Without `retention.keep` nothing is deleted. Only Refit's own objects are touched.
 """
 
 from omegaconf import DictConfig
@@ -33,7 +33,7 @@ def run(config: DictConfig) -> None:
             session.announcer.release(cleaned.floor)
         print(
             f"{'Would remove' if dry_run else 'Removed'} {count(cleaned.versions, 'version')}: "
-            f"{count(cleaned.objects, 'object')} ({cleaned.debris:,} of them debris), {size(cleaned.nbytes)}."
+            f"{count(cleaned.objects, 'object')} ({cleaned.debris:,} of them orphaned), {size(cleaned.nbytes)}."
         )
         kept = [entry for entry in history.entries(newest) if entry.number >= cleaned.floor]
     if kept:

@@ -1,4 +1,4 @@
-"""Keep a version from clean-up, so that generators can still be rolled back to it.
+"""Keep a version from being deleted, so that generators can still be rolled back to it.
 
     refit pin uri=s3://bucket/run1 version=v7
     refit pin uri=s3://bucket/run1 version=v7 remove=true

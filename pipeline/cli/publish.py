@@ -3,7 +3,7 @@
     refit publish uri=s3://bucket/run1 checkpoint=out/step-10
     refit publish uri=/shared/run1 checkpoint=out/step-20 version=step-20 retention.keep=10
 
-Only what changed since the newest version is stored. The config and tokenizer travel too.
+Only what changed since the newest version is stored. The config and tokenizer are published too.
 """
 
 from omegaconf import DictConfig

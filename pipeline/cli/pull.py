@@ -1,11 +1,11 @@
-"""Keep a folder a loadable Hugging Face checkpoint of a version.
+"""Write a version into a folder as a Hugging Face checkpoint, and optionally keep it up to date.
 
     refit pull uri=s3://bucket/run1 out=model               the newest version
     refit pull uri=s3://bucket/run1 out=model version=v7    that one, older or newer
     refit pull uri=s3://bucket/run1 out=model follow=true   each new one, until interrupted
 
-The folder is whole at every moment, also after a kill. If it already holds some version, only the rest is fetched.
-Other files in it are left alone.
+The folder is a complete checkpoint at every moment, even if the command is killed. If it already holds some version,
+only the difference is fetched. Other files in it are left alone.
 """
 
 import logging

@@ -3,7 +3,7 @@
     refit relay uri=s3://bucket/run1                        on 127.0.0.1:8002
     refit relay uri=s3://bucket/run1 relay.address=0.0.0.0:8002 control.token_file=token cache_dir=/scratch/refit
 
-Generators keep their uri, and add relay.address=HOST:PORT. They read the store itself while the relay is away.
+Generators keep their uri, and add relay.address=HOST:PORT. They read the store itself while the relay is down.
 """
 
 import tempfile

@@ -1,10 +1,10 @@
-"""Hold every generator that follows the newest version at an older one, or let them go again.
+"""Hold every generator that follows the newest version at an older one, or end that hold.
 
     refit rollback uri=s3://bucket/run1 version=v7
     refit rollback uri=s3://bucket/run1 release=true
 
-Generators go back in place, and stay there while the trainer goes on publishing. One that names its version is not
-held. Clean-up keeps the held version. `refit status` shows who has got there.
+Generators go back in place, and stay there while the trainer goes on publishing. One that asks for a version by
+name is not held. Clean-up keeps the held version. `refit status` shows which generators have gone back.
 """
 
 from omegaconf import DictConfig

@@ -1,4 +1,4 @@
-"""Show who serves what: each generator's version, lag, last pause and last error.
+"""Show each generator's version, lag, last pause and last error.
 
     refit status uri=s3://bucket/run1 control.address=HOST:PORT [json=true]
 

@@ -1,4 +1,4 @@
-"""Rebuild every kept version from the store, and prove it against the trainer's digests.
+"""Rebuild every stored version, and verify it against the trainer's digests.
 
     refit verify uri=s3://bucket/run1
     refit verify uri=s3://bucket/run1 version=v7     that one, and those that it is rebuilt from
