@@ -46,12 +46,12 @@ class Chain:
 
     def __init__(self, session: Session, nodes: PublishNodes, snapshots: Snapshots) -> None:
         self._session, self._context, self._history = session, session.context, session.history
-        self._nodes, self._snapshots, self._upload = nodes, snapshots, session.stages["upload"]
+        self._nodes, self._snapshots, self._upload = nodes, snapshots, session.uploader
         self._tip = Tip()
         self._base: Base | None = None
         self._surveyed = False
         self._base_valid = False  # whether the base holds the tip, or the seed that is yet to be committed
-        self._in_step = False  # whether the tip is the log's newest entry, as far as this publisher can know
+        self._tip_is_current = False  # whether the tip is the log's newest entry, as far as this publisher can know
         self._seed: np.ndarray | None = None  # its digests, until it is in the log
         self._seed_draft: Draft | None = None
         self._unfinished: Manifest | None = None  # on the leader: its publisher may have died before its copies
@@ -68,20 +68,20 @@ class Chain:
         return self._base
 
     @property
-    def in_step(self) -> bool:
+    def tip_is_current(self) -> bool:
         """False if the next step must begin with `catch_up`."""
-        return self._in_step
+        return self._tip_is_current
 
     def lose_track(self) -> None:
         """The log may come to hold an entry that this chain does not know of."""
-        self._in_step = False
+        self._tip_is_current = False
 
-    def settle(self) -> None:
+    def mark_tip_current(self) -> None:
         """A step has ended, with nothing left undone."""
-        self._in_step = True
+        self._tip_is_current = True
 
     def close(self) -> None:
-        self._tip, self._base, self._in_step = Tip(), None, False
+        self._tip, self._base, self._tip_is_current = Tip(), None, False
         vars(self).pop("plan", None)
         self.seed_rest = SeedRest()
 
@@ -119,7 +119,7 @@ class Chain:
             self._seed, self._tip = None, Tip()  # until the base is rebuilt, it belongs to no entry
             if not self._restore(tip.entry, shards):
                 tip = replace(tip, shared={})
-        self._tip, self._newest_draft, self._surveyed, self._in_step = tip, None, True, True
+        self._tip, self._newest_draft, self._surveyed, self._tip_is_current = tip, None, True, True
 
     def _refuse_if_weights(self, newest: Entry) -> None:
         """Followers could not install digests, and clean-up would take them for a whole version and delete the rest."""
@@ -157,7 +157,7 @@ class Chain:
 
     def draft(self, name: str | None, metadata: Mapping[str, Any]) -> Draft:
         """The next version, a delta if it can be one. Every rank takes one at each step, whatever comes of it."""
-        tip, checksum = self._tip, self._session.stages["checksum"]
+        tip, checksum = self._tip, self._session.checksummer
         parent = tip.entry.version if tip.entry else "v0" if self._seed is not None else None
         number = (tip.entry.number if tip.entry else 0) + tip.unreadable + 1
         counter = (tip.entry.counter if tip.entry else 0) + tip.unreadable
@@ -174,7 +174,7 @@ class Chain:
             layout=self.plan.layout,
             rank=self._context.group.rank,
             grid=self.plan.grid,
-            encoding=self._session.stages["encode"].name,
+            encoding=self._session.encoder.name,
             checksum=checksum.name,
             seal=checksum.seal,
             metadata=metadata,

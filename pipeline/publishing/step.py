@@ -58,7 +58,7 @@ class Step:
         """Find this rank's shards, and how they become chunks."""
         chain, capture = self._chain, self._session.capture
         with self._metrics.timing("capture"):
-            if chain.in_step and not chain.plan.gather:
+            if chain.tip_is_current and not chain.plan.gather:
                 self._awaited = True
                 captured = chain.seed_rest.added_to(capture(weights))
             else:  # ranks act together at the first step, after a failure, and before tensors are gathered
@@ -66,7 +66,7 @@ class Step:
                 chain.survey(weights, captured, streamed)
                 captured = chain.seed_rest.added_to(captured)
                 self._group.each("stage", lambda: chain.plan.jobs(captured))
-                if not chain.in_step:
+                if not chain.tip_is_current:
                     self._maintenance.restart()
                     if chain.plan.gather:
                         chain.plan.gather.disconnect()
@@ -159,7 +159,7 @@ class Step:
             self._maintenance.snapshot(chain.base, copy)
         if self._group.rank == 0:
             self._maintenance.tidy(tip)
-        chain.settle()
+        chain.mark_tip_current()
         return PublishReport(
             version=tip.entry.version,
             base=tip.entry.parent,

@@ -38,8 +38,8 @@ class Subscriber:
 
     def __init__(self, target: Any, session: Session, exporter: Exporter | None = None) -> None:
         self._session, self._context, self._group = session, session.context, session.context.group
-        self._installer = session.stages["install"]
-        self._history = session.stages["transfer"].history(session.history)
+        self._installer = session.installer
+        self._history = session.transferer.history(session.history)
         self._builder = PatchBuilder(session, self._history)
         self._live = LiveWeights(self._installer.engine(target), session, self._history)
         self._auditor = Auditor(self._live, session)
@@ -127,18 +127,20 @@ class Subscriber:
         with self._session.announcer.lease(entry) if self._group.rank == 0 else nullcontext():
             target, memory = live.fit(lambda: self._read_weights(entry, metrics), self._installer.partial)
             known = None if self._installer.check_base or entry == live.entry else live.proven.tiles
-            tiles, digests = self._builder.measure(memory, metrics, known)
-            others, again = live.ask_engine(entry)
-            drifted = live.notice_drift(memory, digests, others)
-            if live.serves(entry) and not again:
+            tile_digests, digests = self._builder.measure(memory, metrics, known)
+            engine_drift, must_install = live.ask_engine(entry)
+            drifted = live.notice_drift(memory, digests, engine_drift)
+            if live.serves(entry) and not must_install:
                 return None
-            prepared = self._builder.prepare(memory, tiles, digests, target, live.proven.held, metrics)
+            prepared = self._builder.prepare(memory, tile_digests, digests, target, live.proven.held, metrics)
         with ExitStack() as failing:
             failing.callback(prepared.patch.close)
             if self._session.branches[Scope.STAGE]:  # one that raises, on any rank, refuses the update
                 self._group.each("stage", lambda: self._session.run_branches(Scope.STAGE, prepared.outputs, metrics))
             failing.pop_all()
-        pending = PendingInstall(prepared, tiles, digests, drifted, live.proven.serial, time.perf_counter() - start)
+        pending = PendingInstall(
+            prepared, tile_digests, digests, drifted, live.proven.serial, time.perf_counter() - start
+        )
         return Update(pending, lambda pending: self._in_turn(lambda: self._install(pending)))
 
     def _install(self, pending: PendingInstall) -> InstallReport:
