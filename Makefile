@@ -7,6 +7,9 @@ RELEASES ?= newest
 
 BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python" -c constraints.txt
+SLOW := tests/stages/nixl tests/stages/announce tests/stages/weights/test_sharding.py tests/test_notebooks.py \
+	tests/pipeline/cli/bench tests/pipeline/cli/test_demo.py tests/pipeline/cli/test_kills.py \
+	tests/pipeline/launch/test_local.py tests/pipeline/memory/test_triton.py tests/pipeline/recovery/test_long_run.py
 
 export PATH := $(BIN):$(PATH)
 export UV_NATIVE_TLS ?= 1
@@ -14,7 +17,7 @@ export UV_NATIVE_TLS ?= 1
 export UV_COMPILE_BYTECODE := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint peers test-peers bench gpu-check wheel-check
+.PHONY: help demo test test-slow lint peers test-peers bench gpu-check wheel-check
 
 help:  ## this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -22,8 +25,11 @@ help:  ## this list
 demo: $(VENV)/.refit  ## a real RL loop; ARGS='generators=3' passes overrides
 	"$(BIN)/refit" demo $(ARGS)
 
-test: $(VENV)/.dev  ## the tests that need only pip packages; ARGS goes to pytest
-	OMP_NUM_THREADS=1 "$(BIN)/pytest" --ignore tests/peers -n 2 --dist loadfile $(ARGS)
+test: $(VENV)/.dev  ## the quick tests, which need only pip packages; ARGS goes to pytest
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" $(addprefix --ignore=,tests/peers $(SLOW)) -n 2 --dist loadfile $(ARGS)
+
+test-slow: $(VENV)/.dev  ## those that start many processes or interpret GPU kernels; they too need only pip packages
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" $(SLOW) -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev  ## ruff, mypy and import-linter
 	"$(BIN)/ruff" check

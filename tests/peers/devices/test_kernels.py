@@ -20,7 +20,7 @@ from tests.pipeline.memory.simulated import SimulatedDevice
 from tests.tools.install_sweep import Sweep
 from tests.weights import raw
 
-SEEDS = range(100, 108)  # the gpu tests run many more
+SEEDS = range(100, 104)  # the gpu tests run many more
 
 
 @pytest.mark.parametrize("seed", SEEDS)

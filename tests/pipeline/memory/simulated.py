@@ -5,6 +5,7 @@ that reads a result early, or reuses a mirror early, therefore gets wrong bits. 
 memory on a GPU is counted.
 """
 
+import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -94,6 +95,14 @@ class SimulatedDevice:
         with self._lock:
             self.costs.waits += 1
             queue = self._queues[lane]
+        tracer = sys.gettrace()
+        sys.settrace(None)  # no interrupt can make a GPU drop a copy and then run the launch that was queued behind it
+        try:
+            self._drain(queue)
+        finally:
+            sys.settrace(tracer)
+
+    def _drain(self, queue):
         while queue:
             name, own, arguments, constants = queue.pop(0)
             if name != "launch":

@@ -12,4 +12,4 @@ def test_objects_open_files_stored_bytes_and_store_calls_stay_level(graph, versi
     assert last["python_objects"] <= early["python_objects"] + 200
     assert last["most_stored_bytes"] <= 1.1 * early["most_stored_bytes"]
     assert last["calls_a_step"] <= 1.1 * early["calls_a_step"]
-    assert early["calls_a_step"] < 25
+    assert early["calls_a_step"] < 32  # of both sides; a reader also asks ahead, to save round trips
