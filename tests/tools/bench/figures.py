@@ -202,6 +202,18 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
             delta_read_bytes="The records that hold that share",
         ),
     ),
+    "audit": (
+        "audit",
+        _columns(
+            sideways=True,
+            stored_bytes="Stored for a step",
+            publish_seconds="The trainer's publish",
+            check_seconds="The generator's check",
+            copy_seconds="An in-memory copy",
+            publish_copies="The publish, in copies",
+            check_copies="The check, in copies",
+        ),
+    ),
     "fanout": ("fanout", _fanout),
     "region": ("region", _region),
     "watchers": (

@@ -32,6 +32,7 @@ from refit.stages.control.server import Server
 from refit.stages.weights.locations import locate
 from tests.peers.engines.servers import ENVIRONMENT, Vllm
 from tests.servers import BUCKET, seaweedfs
+from tests.tools.bench import audit as auditing
 from tests.tools.bench import fanout as fanning_out
 from tests.tools.bench.alternatives import DistributedCheckpoint, ModelExpress, Safetensors
 from tests.tools.bench.throttle import throttled
@@ -169,6 +170,10 @@ def _suite(name: str, arguments: Sequence[str], bench: Bench):
         return read(Path(out, name))
 
 
+def audit(bench: Bench):
+    return auditing.costs(workloads.checkpoint(bench.workload.model), bench.workload.sigma, bench.steps or 15)
+
+
 def fanout(bench: Bench):
     return fanning_out.counts(workloads.checkpoint(bench.workload.model), bench.workload.sigma)
 
@@ -184,6 +189,6 @@ def read(results: Path) -> list[dict]:
 _SUITES = {"ranks": ["size=1e9", "steps=5"], "planning": [], "watchers": [], "nixl": []}  # of `refit bench`
 PARTS: dict[str, Callable[[Bench], list[dict]]] = {
     **{part.__name__: part for part in (headline, folder, vllm, checkpoints, link, dense, large, small, gpu)},
-    **{part.__name__: part for part in (fanout, region)},
+    **{part.__name__: part for part in (audit, fanout, region)},
     **{name: partial(_suite, name, arguments) for name, arguments in _SUITES.items()},
 }
