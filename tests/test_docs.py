@@ -10,7 +10,7 @@ import yaml
 import refit
 from refit.pipeline.cli.help import commands
 from tests.fixtures.surface import keys
-from tests.pipeline.cli.commands import held, ok, publish, save, weights
+from tests.pipeline.cli.commands import held, ok, publish, run, weights
 
 ROOT = Path(__file__).parent.parent
 CONF = ROOT / "conf"
@@ -113,9 +113,9 @@ def test_the_commands_of_the_rollback_guide_hold_release_and_pin(tmp_path, monke
 
 def test_the_guides_check_a_checkpoint_and_pull_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    publish("runs/audit", [1, 2, 3, 4], "graph=audit")
-    save(tmp_path / "out/step-3", 3)
-    assert "v3: 5 matching" in ok(*command_lines("docs/guides/audit.md")[0])
+    exec(snippets("docs/guides/audit.md")[0], {})
+    checked = run(*command_lines("docs/guides/audit.md")[0])
+    assert checked.status == 1 and "1.weight (it holds v2)" in checked.out
     publish("runs/grpo", [1, 2])
     ok(*command_lines("docs/guides/trl.md")[-1])
     assert held(tmp_path / "final") == 2

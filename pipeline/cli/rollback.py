@@ -20,4 +20,4 @@ def run(config: DictConfig) -> None:
     elif config.release:
         print(plain(f"Released the hold at {entry.version}: followers go to the newest version."))
     else:
-        print(plain(f"Followers are held at {entry.version}, until `refit rollback release=true`."))
+        print(plain(f"Followers are held at {entry.version}. To end that, put release=true in place of version=."))

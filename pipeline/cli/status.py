@@ -33,7 +33,7 @@ def run(config: DictConfig) -> None:
         + (f"the newest version is {plain(report['newest'])}" if report["newest"] else "no version yet")
     )
     if report["held"]:
-        print(plain(f"A rollback holds followers at {report['held']}. `refit rollback release=true` lets them go."))
+        print(plain(f"A rollback holds followers at {report['held']}, until `refit rollback uri=URI release=true`."))
     if report["pinned"]:
         print(plain(f"Pinned: {', '.join(report['pinned'])}."))
     if report["generators"]:
