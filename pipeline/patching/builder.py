@@ -162,16 +162,18 @@ class PatchBuilder:
             share = None if patch.changes is None else memory.share(tiles + patch.changes)
             return share, patch.changed_bytes, request.wire_bytes
 
-        def decide(ranks: list[tuple[np.ndarray | None, int, int]]) -> tuple[int, int]:
+        def decide(ranks: list[tuple[np.ndarray | None, int, int]]) -> tuple[bool, int, int]:
             shares = [share for share, _, _ in ranks if share is not None]
-            if len(shares) == len(ranks):  # otherwise the proof follows the write
+            if proven := len(shares) == len(ranks):
                 seed = f", with seed={self._context.seed}," if self._context.seed else ""
                 prove(memory, request.target, shares, self._history.uri + seed)
-            return sum(rank[1] for rank in ranks), sum(rank[2] for rank in ranks)
+            return proven, sum(rank[1] for rank in ranks), sum(rank[2] for rank in ranks)
 
         with ExitStack() as failing:
-            changed_bytes, wire_bytes = self._context.group.agree("stage", resolve, decide)
+            proven, changed_bytes, wire_bytes = self._context.group.agree("stage", resolve, decide)
             failing.pop_all()
+        if not proven:  # the proof follows the write, and needs every rank's measure
+            patch.changes = None
         # A stage written for release 0.1 may have wrapped the route in a function, which has no legs to show.
         shown = route if isinstance(route, Route) else Route(patch=patch)
         return Prepared(request, shown, patch, changed_bytes, wire_bytes)

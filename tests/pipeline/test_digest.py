@@ -1,10 +1,23 @@
 import numpy as np
 import pytest
 import torch
+import xxhash
 
-from refit.pipeline.memory.bits import integers
+from refit.pipeline.geometry.schema import Schema
+from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, ROW, ROW_STEP, ROWS
+from refit.pipeline.memory.bits import integers, to_torch
 from refit.pipeline.memory.chunk import Chunk
-from refit.pipeline.memory.digest import FOLD, LANE_KEYS, collect, digest_matrix, digest_pieces
+from refit.pipeline.memory.digest import (
+    FOLD,
+    KEY_DIGITS,
+    LANE_KEYS,
+    collect,
+    digest_matrix,
+    digest_pieces,
+    digest_spans,
+    fingerprint,
+)
+from refit.pipeline.memory.lane_sums import digit_table
 from tests.weights import noise, raw
 
 WIDTHS = [torch.uint8, torch.bfloat16, torch.float32, torch.float64]
@@ -88,3 +101,44 @@ def test_sign_flips_and_swapped_rows_show(dtype):
 def test_extreme_lanes_do_not_overflow_the_vector_sums(lane):
     tensor = torch.from_numpy(np.full((1, FOLD), lane, np.uint16).view(np.int16))
     assert digest(tensor) == by_the_book(tensor)
+
+
+@pytest.mark.parametrize("digit", range(3))
+def test_the_lanes_that_make_the_vector_sums_largest_do_not_overflow_them(digit):
+    """Each lane is as far from the middle as it can be, on the side of its key's digit."""
+    tensor = torch.from_numpy(np.where(KEY_DIGITS[digit] < 0, 0, 0xFFFF).astype(np.uint16).view(np.int16))
+    assert digest(tensor) == by_the_book(tensor)
+
+
+def test_the_digits_of_any_key_are_small_enough_for_the_vector_sums_and_start_on_a_cache_line():
+    keys = np.array([*LANE_KEYS, 0, 2**32 - 1], np.uint32)
+    for table in [digit_table(keys) for _ in range(16)]:
+        assert (np.array([1, 1 << 11, 1 << 22]) @ table).tolist() == keys.tolist()
+        assert np.abs(table).max() <= 1024 and table.ctypes.data % 64 == 0
+
+
+@pytest.mark.parametrize("dtype", WIDTHS)
+def test_a_view_with_any_strides_has_the_digest_of_its_copy(dtype):
+    whole = integers(noise((6, 4400), dtype, torch.Generator().manual_seed(0)))
+    for view in (whole[::2, 7:], whole[:, ::2], whole[:, :70].t(), whole[2:3, 1::2]):
+        span = np.zeros((1, COL_STEP + 1), np.int64)
+        span[0, [ROW, COL, ROWS, COLS, ADDRESS]] = 5, 3000, *view.shape, view.data_ptr()
+        span[0, [ROW_STEP, COL_STEP]] = np.multiply(view.stride(), view.itemsize)
+        on_torch = collect([digest_matrix(own, 5, 3000) for own in (view, view.contiguous())])
+        assert digest_spans(span, view.itemsize).tolist() * 2 == on_torch.tolist()
+
+
+@pytest.mark.parametrize("dtype", WIDTHS)
+def test_both_back_ends_agree_on_the_pieces_of_a_chunk_at_the_edges_of_folds(dtype):
+    fold = FOLD // max(dtype.itemsize // 2, 1)  # in elements
+    boxes = [(3, 2, col, cols) for col in (0, 1, fold - 1, fold) for cols in (1, fold - 1, fold, fold + 1, 2 * fold)]
+    starts = np.cumsum([0] + [rows * cols for _, rows, _, cols in boxes])
+    pieces = np.array([[0, *box, start, 0] for box, start in zip(boxes, starts, strict=False)])
+    bits = Chunk.of(noise((starts[-1],), dtype, torch.Generator().manual_seed(0))).bits
+    assert digest_pieces(pieces, bits).tolist() == digest_pieces(pieces, to_torch(bits)).tolist()
+    assert digest_pieces(pieces[:0], bits).tolist() == digest_pieces(pieces[:0], to_torch(bits)).tolist() == []
+
+
+def test_a_fingerprint_is_the_hash_of_the_digests_seeded_with_their_number():
+    schema, digests = Schema(("a", "b"), ("U8", "U8"), ((1,), (1,))), np.array([1, 2], np.uint64)
+    assert fingerprint(schema, digests) == xxhash.xxh3_64_hexdigest(bytes([1, *[0] * 7, 2, *[0] * 7]), seed=2)

@@ -71,7 +71,7 @@ class Sweep(ExitStack):
     def recover(self):
         """On another thread, which a lock that this one had kept would stop."""
         for name, call in (("v2", None), ("v1", "v1")):
-            self.other_thread.submit(self.subscriber.sync, call).result()
+            self.other_thread.submit(self.subscriber.sync, call).result(60)
             assert (self.subscriber.version, self.held(), self.engine.paused) == (name, name, False)
 
     def attempt(self, error=None, at=None):
