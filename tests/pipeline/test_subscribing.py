@@ -240,3 +240,4 @@ def test_a_follower_refuses_another_process_than_its_threads(uri, monkeypatch):
         monkeypatch.setattr("os.getpid", lambda: -1)
         with pytest.raises(refit.ConfigError, match="fork"):
             follower.install()
+        monkeypatch.undo()  # a forked process closes nothing, so the follower's thread would stay

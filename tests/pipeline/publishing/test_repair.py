@@ -6,8 +6,6 @@ import pytest
 
 import refit
 from refit.stages.control.server import Server
-from tests.faults import Faults
-from tests.pipeline.recovery.world import is_data
 from tests.weights import assert_same_bits, blank, model, step
 
 
@@ -83,14 +81,14 @@ def test_an_old_loss_that_only_a_late_joiner_would_meet_is_found_in_turn(world):
 
 
 def test_a_trainer_that_waits_gets_its_generators_past_a_loss_and_goes_on_through_a_rollback(tmp_path):
-    with Server() as server, Faults(tmp_path) as faults:
+    with Server() as server:
         options = f"uri={tmp_path}", "announce=grpc", f"control.address={server.address}", "timeout_s=60", "name=g"
         weights, live = model(), blank(model())
-        with refit.publisher(*options, *faults.overrides) as publisher, refit.subscriber(live, *options) as subscriber:
+        with refit.publisher(*options) as publisher, refit.subscriber(live, *options) as subscriber:
             publisher.publish(weights)
             subscriber.sync()
             publisher.publish(step(weights))
-            (tmp_path / [key for key in faults.keys("put") if is_data(key)][-1]).unlink()
+            max(tmp_path.glob("_refit/data/*/*.bin")).unlink()
             with pytest.raises(refit.MissingError):
                 subscriber.sync()
             with subscriber.follow() as follower, ThreadPoolExecutor(1) as pool:

@@ -81,6 +81,6 @@ def test_generators_behind_a_relay_survive_clean_up(run):
 
 
 def test_the_publishers_own_spot_checks_add_little_to_what_the_store_sends(run):
-    with run.new_publisher(*run.faults.overrides, "chunk_bytes=65536") as run.publisher:
+    with run.new_publisher(*run.faults.overrides, "snapshot.repair=true", "chunk_bytes=65536") as run.publisher:
         sizes = [run.step().wire_bytes for _ in range(4)]
     assert 0 < run.record_bytes() < 0.2 * sum(sizes)
