@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from refit.pipeline.geometry.dtypes import INTEGERS
+from refit.pipeline.runtime.jit import inlined
 
 Bits: TypeAlias = np.ndarray | torch.Tensor  # flat and contiguous
 
@@ -49,3 +50,10 @@ def scratch(size: int, width: int, pinned: bool = False) -> np.ndarray:
     if pinned:
         return to_host(torch.empty(size, dtype=INTEGERS[width], device="cpu", pin_memory=True))
     return np.empty(size, UNSIGNED[width])
+
+
+@inlined
+def combined(old: Any, value: Any, op: int) -> Any:
+    """For kernels: an element after one value of a delta with that `Op`, not yet cut to its width."""
+    old, value = np.uint64(old), np.uint64(value)
+    return value if op == 0 else old + value if op == 1 else old ^ value

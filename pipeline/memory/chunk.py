@@ -10,11 +10,11 @@ import torch
 from refit.pipeline.geometry.schema import Schema
 from refit.pipeline.geometry.shard import Shard
 from refit.pipeline.geometry.tiles import COLS, ROWS, TENSOR, box_of, matrix
-from refit.pipeline.memory.bits import Bits, integers, to_host, to_torch
+from refit.pipeline.memory.bits import Bits, combined, integers, to_host, to_torch
 from refit.pipeline.memory.digest import digest_pieces, digest_spans
 from refit.pipeline.memory.scanned import Changes, Scanned
 from refit.pipeline.memory.scattered import Content, Scattered, joined
-from refit.pipeline.runtime.jit import AHEAD, kernel, prefetch
+from refit.pipeline.runtime.jit import AHEAD, kernel, prefetch, steady, width_of
 from refit.pipeline.store import Buffer, size_of
 
 
@@ -175,16 +175,14 @@ class Sums:
 def _scatter(bits: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int) -> None:
     if len(positions) != len(values):
         raise IndexError("a delta needs one value for each position")
-    for at in range(len(positions)):
-        prefetch(
-            bits.ctypes.data + np.uint64(positions[min(at + AHEAD, len(positions) - 1)]) * np.uint64(bits.itemsize)
-        )
-        position = positions[at]
-        if position >= len(bits):
-            raise IndexError("a position lies outside its chunk")
-        if op == 0:
-            bits[position] = values[at]
-        elif op == 1:
-            bits[position] += values[at]
-        else:
-            bits[position] ^= values[at]
+    outside = False
+    for at in range(np.uint64(len(positions))):
+        outside |= positions[at] >= len(bits)
+    if outside:
+        raise IndexError("a position lies outside its chunk")
+    start = np.int64(bits.ctypes.data)
+    for at in range(steady(positions)):
+        prefetch(start + np.int64(positions[at + AHEAD]) * width_of(bits))
+        bits[positions[at]] = combined(bits[positions[at]], values[at], op)
+    for at in range(steady(positions), np.uint64(len(positions))):
+        bits[positions[at]] = combined(bits[positions[at]], values[at], op)

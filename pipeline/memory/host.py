@@ -12,7 +12,7 @@ from refit.pipeline.memory.digest import digest_spans, flat_spans
 from refit.pipeline.memory.locate import Located, locate
 from refit.pipeline.memory.memory import Memory, Write
 from refit.pipeline.memory.pages import own_pages
-from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch
+from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, steady
 
 READ, WRITE, SWAP = range(3)
 _BEHIND = 56  # elements between a write and its reading back
@@ -133,21 +133,33 @@ def move(spans: np.ndarray, flat: np.ndarray, how: int) -> None:
                     own[col], live[col] = live[col], own[col]
 
 
+@inlined
+def _swap(addresses: np.ndarray, old: np.ndarray, new: np.ndarray, at: int) -> Any:
+    """Gives the bits in which the element was not as expected."""
+    element, expected = _element(addresses[at], new), old[at]
+    found, element[0] = element[0], new[at]
+    old[at] = found
+    return found ^ expected
+
+
 @kernel
-def _exchange(addresses: np.ndarray, old: np.ndarray, new: np.ndarray) -> tuple[int, int]:
+def _exchange(addresses: np.ndarray, old: np.ndarray, new: np.ndarray) -> tuple[bool, bool]:
     """Write `new`, leaving in `old` what was really there.
 
-    Returns how many elements did not hold the expected `old` value, and how many did not read back as `new`.
+    Returns whether any element did not hold the expected `old` value, and whether any did not read back as `new`.
+    Both ends have loops of their own: any test of `at` in the middle one shows in the pause.
     """
-    moved = wrong = 0
-    count, behind = np.uint64(len(addresses)), np.uint64(_BEHIND)
-    for at in range(count):
-        prefetch(addresses[min(at + np.uint64(AHEAD), count - np.uint64(1))])
-        element = _element(addresses[at], new)
-        moved += element[0] != old[at]
-        old[at], element[0] = element[0], new[at]
-        if at >= behind:  # read back a little behind, while the line is still in the nearest cache
-            wrong += _element(addresses[at - behind], new)[0] != new[at - behind]
-    for at in range(count - min(count, behind), count):
-        wrong += _element(addresses[at], new)[0] != new[at]
-    return moved, wrong
+    moved = wrong = np.uint64(0)
+    count, behind = np.uint64(len(addresses)), np.uint64(min(_BEHIND, len(addresses)))
+    far = max(steady(addresses), behind)
+    for at in range(behind):
+        moved |= _swap(addresses, old, new, at)
+    for at in range(behind, far):
+        prefetch(addresses[at + AHEAD])
+        moved |= _swap(addresses, old, new, at)
+        wrong |= _element(addresses[at - behind], new)[0] ^ new[at - behind]  # its line is still in the nearest cache
+    for at in range(far, count):
+        moved |= _swap(addresses, old, new, at)
+    for at in range(far - behind, count):
+        wrong |= _element(addresses[at], new)[0] ^ new[at]
+    return moved != 0, wrong != 0

@@ -7,8 +7,9 @@ import numpy as np
 from numba import carray
 
 from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, OFFSET, ROW, ROW_STEP, ROWS, STRIDE
+from refit.pipeline.memory.bits import combined
 from refit.pipeline.memory.digest import FOLD, LANE_KEYS, row_key
-from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, width_of
+from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, steady, width_of
 
 
 class Located(NamedTuple):
@@ -35,9 +36,7 @@ def locate(
         return Located(*_on_host(spans, positions, values, op, LANE_KEYS))
     addresses, bounds, places, new = _find(spans, positions, values)
     old = take(addresses, bounds) if len(addresses) else new.copy()
-    return Located(
-        addresses, bounds, old, new, _combine(spans, addresses, bounds, places, old, new, op, LANE_KEYS, False)
-    )
+    return Located(addresses, bounds, old, new, _combine(spans, bounds, places, old, new, op, LANE_KEYS))
 
 
 @kernel
@@ -47,7 +46,12 @@ def _on_host(
     """One call, because each return from a kernel may have to wait for the GIL."""
     addresses, bounds, places, new = _find(spans, positions, values)
     old = np.empty_like(new)
-    return addresses, bounds, old, new, _combine(spans, addresses, bounds, places, old, new, op, keys, len(old) > 0)
+    for at in range(steady(old)):
+        prefetch(addresses[at + AHEAD])
+        old[at] = carray(pointer(addresses[at]), 1, old.dtype)[0]
+    for at in range(steady(old), np.uint64(len(old))):
+        old[at] = carray(pointer(addresses[at]), 1, old.dtype)[0]
+    return addresses, bounds, old, new, _combine(spans, bounds, places, old, new, op, keys)
 
 
 @inlined
@@ -64,7 +68,8 @@ def _first_from(positions: np.ndarray, position: int) -> int:
 
 @inlined
 def _row_and_col(distance: int, stride: int) -> tuple[Any, Any]:
-    row = np.int64(np.uint32(distance // np.uint32(stride)))
+    """Vector units divide only floats, which is exact for 32-bit numbers."""
+    row = np.int64(distance / stride)
     return row, np.int64(distance) - row * stride
 
 
@@ -107,29 +112,24 @@ def _find(spans: np.ndarray, positions: np.ndarray, values: np.ndarray) -> tuple
 @kernel
 def _combine(
     spans: np.ndarray,
-    addresses: np.ndarray,
     bounds: np.ndarray,
     places: np.ndarray,
     old: np.ndarray,
     new: np.ndarray,
     op: int,
     keys: np.ndarray,
-    read: bool,
 ) -> np.ndarray:
-    """Turn `new` from a delta's values into absolute ones; with `read`, fill `old` first. Gives digest changes."""
+    """Turn `new` from a delta's values into absolute ones. Gives digest changes. Both loops are fit for vectors."""
+    for at in range(np.uint64(len(new))):
+        new[at] = combined(old[at], new[at], op)
     out = np.empty(len(spans), np.uint64)
-    low, fold, last = np.uint64(0xFFFF), np.uint64(FOLD), np.uint64(len(addresses) - 1)
-    lanes = max(width_of(old) // 2, 1)
+    low, fold, lanes = np.uint64(0xFFFF), np.uint64(FOLD), max(width_of(old) // 2, 1)
     for number, span in enumerate(spans):
         total, top, left, stride = np.uint64(0), span[ROW], span[COL], span[STRIDE]
         for at in range(np.uint64(bounds[number]), np.uint64(bounds[number + 1])):
-            if read:
-                prefetch(addresses[min(at + np.uint64(AHEAD), last)])
-                old[at] = carray(pointer(addresses[at]), 1, old.dtype)[0]
             row, col = _row_and_col(places[at], stride)
-            before, value = np.uint64(old[at]), np.uint64(new[at])
-            new[at] = value if op == 0 else before + value if op == 1 else before ^ value
-            after, lane, inner = np.uint64(new[at]), np.uint64((left + col) * lanes), np.uint64(0)
+            before, after = np.uint64(old[at]), np.uint64(new[at])
+            lane, inner = np.uint64((left + col) * lanes), np.uint64(0)
             for part in range(lanes):
                 shift = np.uint64(16 * part)
                 step = ((after >> shift) & low) - ((before >> shift) & low)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core.caching import FunctionCache
@@ -15,7 +16,7 @@ from numba.extending import intrinsic
 
 log = logging.getLogger("refit")
 
-AHEAD = 192  # for a loop over scattered elements: how many lie between a prefetch and its use
+AHEAD = np.uint64(192)  # for a loop over scattered elements: how many lie between a prefetch and its use
 
 
 class _OptionalCache(FunctionCache):
@@ -96,6 +97,12 @@ def prefetch(_: Any, address: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(address), build
+
+
+@inlined
+def steady(items: np.ndarray) -> Any:
+    """How many of these have another `AHEAD` of them. A loop over just those can prefetch with no test of its index."""
+    return max(np.uint64(len(items)), AHEAD) - AHEAD
 
 
 @inlined
