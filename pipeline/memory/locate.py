@@ -55,7 +55,7 @@ def _on_host(
 
 
 @inlined
-def _first_from(positions: np.ndarray, position: int) -> int:
+def first_from(positions: np.ndarray, position: int) -> int:
     low, high = 0, len(positions)
     while low < high:
         middle = (low + high) // 2
@@ -79,8 +79,8 @@ def _find(spans: np.ndarray, positions: np.ndarray, values: np.ndarray) -> tuple
     ranges = np.empty((len(spans), 2), np.int64)
     most = 0
     for number, span in enumerate(spans):
-        low = _first_from(positions, span[OFFSET])
-        high = _first_from(positions, span[OFFSET] + (span[ROWS] - 1) * span[STRIDE] + span[COLS])
+        low = first_from(positions, span[OFFSET])
+        high = first_from(positions, span[OFFSET] + (span[ROWS] - 1) * span[STRIDE] + span[COLS])
         ranges[number, 0], ranges[number, 1] = low, high
         most += max(high - low, 0)
     addresses, places, picked = np.empty(most, np.int64), np.empty(most, np.uint32), np.empty(most, values.dtype)

@@ -10,9 +10,10 @@ import numpy as np
 
 from refit.pipeline.errors import WeightsError
 from refit.pipeline.geometry.schema import Schema, listed
-from refit.pipeline.geometry.tiles import OFFSET, TENSOR
+from refit.pipeline.geometry.tiles import COLS, OFFSET, ROWS, TENSOR
 from refit.pipeline.memory.bits import to_host, to_torch
 from refit.pipeline.memory.chunk import Chunk, Delta
+from refit.pipeline.memory.locate import first_from
 from refit.pipeline.runtime.jit import kernel
 
 log = logging.getLogger("refit")
@@ -30,6 +31,7 @@ _MASK_AND_PATTERN = {
     "F8_E5M2FNUZ": (0xFF, 0x80),
 }
 _HAVE_INFINITY = ("BF16", "F16", "F32", "F64", "F8_E5M2")
+_EVERY = np.empty(0, np.uint32)  # in place of the positions of a dense delta
 
 
 class NonFiniteCheck:
@@ -53,12 +55,9 @@ class NonFiniteCheck:
         if not len(delta.values):
             return
         old, new = _old_and_new(chunk, base, delta)
-        starts = chunk.pieces[:, OFFSET]
-        bounds = np.append(starts if delta.positions is None else _places(delta.positions, starts), len(new))
-        tests = self._tests[chunk.pieces[:, TENSOR]].astype(new.dtype)
-        for piece in np.flatnonzero(_count(new, bounds, tests)):
-            tensor, (mask, pattern) = int(chunk.pieces[piece, TENSOR]), tests[piece]
-            at = slice(bounds[piece], bounds[piece + 1])
+        positions = _EVERY if delta.positions is None else delta.positions
+        for tensor, start, stop in _suspects(new, positions, chunk.pieces, self._tests).tolist():
+            at, (mask, pattern) = slice(start, stop), self._tests[tensor].astype(new.dtype)
             bad, masks = new[at] & mask == pattern, 0
             if old is not None:
                 bad &= old[at] & mask != pattern
@@ -82,10 +81,6 @@ class NonFiniteCheck:
             self._known = counts
 
 
-def _places(positions: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    return np.searchsorted(positions, starts.astype(positions.dtype))  # in one dtype, or numpy converts them all
-
-
 def _old_and_new(chunk: Chunk, base: Chunk | None, delta: Delta) -> tuple[np.ndarray | None, np.ndarray]:
     """The bits of the elements that the delta covers, before and after it, on the host."""
     if base is None:
@@ -104,12 +99,15 @@ def _old_and_new(chunk: Chunk, base: Chunk | None, delta: Delta) -> tuple[np.nda
 
 
 @kernel
-def _count(bits: np.ndarray, bounds: np.ndarray, tests: np.ndarray) -> np.ndarray:
-    """For each run of `bits` between two bounds, how many elements pass its test."""
-    counts = np.zeros(len(tests), np.int64)
-    for piece in range(len(tests)):
-        run, mask, pattern, count = bits[bounds[piece] : bounds[piece + 1]], tests[piece, 0], tests[piece, 1], 0
+def _suspects(bits: np.ndarray, positions: np.ndarray, pieces: np.ndarray, tests: np.ndarray) -> np.ndarray:
+    """For each piece with an element that is not finite: its tensor, and where it starts and stops in `bits`."""
+    found, kind, count, stop = np.empty((len(pieces), 3), np.int64), bits.dtype.type, 0, 0
+    for piece in pieces:
+        start, stop = stop, piece[OFFSET] + piece[ROWS] * piece[COLS]
+        stop = first_from(positions, stop) if len(positions) else stop
+        run, mask, pattern, hit = bits[start:stop], kind(tests[piece[TENSOR], 0]), kind(tests[piece[TENSOR], 1]), False
         for at in range(len(run)):
-            count += (run[at] & mask) == pattern
-        counts[piece] = count
-    return counts
+            hit |= kind(run[at] & mask) == pattern
+        found[count, 0], found[count, 1], found[count, 2] = piece[TENSOR], start, stop
+        count += hit
+    return found[:count]
