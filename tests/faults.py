@@ -28,6 +28,10 @@ OVERRIDES = (
 _watched: dict[str, "Faults"] = {}
 
 
+class Crash(BaseException):
+    """The process is gone: nothing that it does from here reaches the store."""
+
+
 class Call(NamedTuple):
     method: str
     key: str  # the prefix of a `list`; a `delete` is one call for each key

@@ -11,8 +11,7 @@ import pytest
 import torch
 
 import refit
-from tests.faults import Faults
-from tests.pipeline.recovery.machine import Crash
+from tests.faults import Crash, Faults
 from tests.pipeline.recovery.world import World
 from tests.weights import GRAPHS, assert_same_bits, cloned, model, step
 

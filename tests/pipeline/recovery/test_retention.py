@@ -8,8 +8,7 @@ import refit
 from refit.pipeline.contracts.announcer import Reserved
 from refit.pipeline.history.retention import Retention
 from refit.stages.announce import PollAnnounce
-from tests.faults import Faults
-from tests.pipeline.recovery.machine import Crash
+from tests.faults import Crash, Faults
 from tests.pipeline.recovery.test_damage import every_damage, spoil, with_files
 from tests.pipeline.recovery.test_publishers import crashing_at
 from tests.pipeline.recovery.world import World

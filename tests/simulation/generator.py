@@ -1,0 +1,212 @@
+"""A generator of one to three ranks, which syncs, stages and installs by itself, or has a `Follower`."""
+
+import numpy as np
+
+import refit
+from tests.simulation.actor import Actor
+from tests.simulation.model import SEED, Part
+from tests.simulation.scheduler import scheduler
+
+
+class Engine(refit.Engine):
+    """Each name in `failing` makes that hook raise once, and "crash" kills the process after the next write."""
+
+    def __init__(self, generator, part):
+        self.generator, self.part, self.failing, self.paused = generator, part, [], False
+        self.subscriber = self.checked = None
+
+    def shards(self, schema):
+        return self.part.shards
+
+    def _hook(self, name):
+        scheduler.check_alive()
+        generator = self.generator
+        if name == "refresh" and "crash" in self.failing:
+            generator.kill(scheduler.current.process)
+            generator.world.step("fault: rank killed in its pause", generator.name)
+            scheduler.check_alive()
+        if name in self.failing:
+            self.failing.remove(name)
+            generator.trouble()
+            generator.world.step(f"fault: engine's {name} raises", generator.name)
+            raise RuntimeError(f"{name} broke")
+
+    def pause(self):
+        self.paused = True
+        self._hook("pause")
+
+    def refresh(self, change):
+        self._hook("refresh")
+
+    def resume(self):
+        self._hook("resume")
+        self.paused = False
+
+
+class Generator(Actor):
+    role = "generator"
+    engines = ()
+
+    def actions(self):
+        if self.followers:
+            return {self.take: 6, self.stop_following: 0.1}
+        if self.updates:
+            return {self.install: 10, self.sync: 1}
+        return {
+            **{self.sync: 3, self.stage: 4, self.sync_by_name: 0.7, self.audit: 0.5},
+            **{self.drift: 0.5, self.follow: 0.08, self.restart: 0.05},
+        }
+
+    def restart(self):
+        """With zeros, the seed, any step's weights, or what it had when it died; and maybe with other ranks."""
+        choice, words = self.random.choice, np.zeros_like(SEED)
+        for engine in self.engines:
+            words[engine.part.places] = engine.part.memory
+        words = choice([words, np.zeros_like(SEED), SEED, choice(self.truth.steps[-20:])])
+        size, by_column = choice([1] * 6 + [2, 2, 3]), choice(["out", "q", None])
+        groups, self.updates, self.followers, self.drifted = self.launch(size), {}, {}, False
+        self.engines = [Engine(self, Part(words, self.world.mixed, rank, size, by_column)) for rank in range(size)]
+        self.choose_sources()
+
+        def start(rank):
+            session = self.world.session("subscriber", self, groups[rank], shares_reads=True)
+            self.engines[rank].subscriber = refit.Subscriber(self.engines[rank], session)
+
+        self.call("start", start, about=(size, self.relay, self.cache_dir))
+
+    def check(self):
+        """Drift is exempt only until the generator next reads its weights, which is when it can know."""
+        serving = set()
+        for engine, process in zip(self.engines, self.processes, strict=True):
+            if process.dead or not engine.subscriber or not (version := engine.subscriber.version):
+                continue
+            if not self.drifted and engine.checked != (state := (version, engine.part.memory.tobytes())):
+                exact = any(map(engine.part.holds, self.truth.named[version]))
+                self.world.demand(exact, f"{process.name} reports {version}, and holds other bits")
+                engine.checked = state
+            if not engine.paused:
+                serving.add(version)
+        self.world.demand(len(serving) < 2, f"the ranks of {self.name} serve different versions")
+
+    def holds(self, number):
+        name, words = self.truth.log[number][0], self.truth.words(number)
+        return all(
+            own.subscriber.version == name and (self.drifted or own.part.holds(words)) and not own.paused
+            for own in self.engines
+        )
+
+    def _installing(self, action, work, judge=lambda report: None, allowed=lambda error: False, about=""):
+        """A call that may install, and in which an engine may fail. If it fails, the weights must be as they were."""
+        world, before = self.world, [engine.part.memory.tobytes() for engine in self.engines]
+        for engine in self.engines:
+            engine.failing = []
+        if not world.calm and self.random.random() < 0.12:
+            failing = [["pause"], ["refresh"], ["refresh"] * 2, ["resume"]] * 3 + [["crash"]]
+            self.random.choice(self.engines).failing = list(self.random.choice(failing))
+
+        def run(rank):
+            try:
+                return work(rank)
+            except refit.RefitError:
+                engine = self.engines[rank]
+                if not (self.followers or self.broken or any(own.paused for own in self.engines)):
+                    world.demand(engine.part.memory.tobytes() == before[rank], f"{self.name} kept a failed install")
+                raise
+
+        def judged(report):
+            world.note("generator installed" if report else "generator had nothing to install", self.name, report)
+            if report:
+                self.drifted = False
+                served = all(own.subscriber.version == report.version and not own.paused for own in self.engines)
+                world.demand(served, f"{self.name} does not serve the {report.version} that it has installed")
+            judge(report)
+
+        self.call(action, run, judged, lambda error: self.met_damage(error) or allowed(error), about)
+
+    def sync(self):
+        truth, moment = self.truth, len(self.truth.heads)
+
+        def judge(_):
+            current = any(map(self.holds, truth.currents_since(moment) - {None}))
+            empty = truth.heads[moment - 1][0] is None
+            self.world.demand(current or empty or truth.log_damaged, f"{self.name} synced to a stale version")
+
+        self._installing("sync", lambda rank: self.engines[rank].subscriber.sync(), judge, self._overtaken(moment))
+
+    def _overtaken(self, moment):
+        """A hold may name, for an instant, a version that clean-up is removing."""
+        return lambda error: (
+            isinstance(error, refit.MissingError)
+            and any(hold is not None and hold < self.truth.floor for _, hold in self.truth.heads[moment - 1 :])
+        )
+
+    def sync_by_name(self, number=None):
+        truth = self.truth
+        if truth.newest is None:
+            return
+        number = self.random.choice([own for own in truth.log if own >= truth.floor]) if number is None else number
+        name = truth.log[number][0]
+
+        def judge(_):
+            self.drifted = False
+            named = [own for own, (other, _) in truth.log.items() if other == name]
+            self.world.demand(any(map(self.holds, named)) or truth.log_damaged, f"{self.name} does not serve {name}")
+
+        def removed(error):
+            lost = number < truth.floor or truth.log_damaged
+            return (lost and isinstance(error, refit.MissingError | refit.DeadlineError)) or overtaken(error)
+
+        overtaken = self._overtaken(len(truth.heads))
+        self._installing("sync by name", lambda rank: self.engines[rank].subscriber.sync(name), judge, removed, name)
+
+    def stage(self):
+        before, overtaken = [own.part.memory.tobytes() for own in self.engines], self._overtaken(len(self.truth.heads))
+
+        def work(rank):
+            if update := self.engines[rank].subscriber.stage():
+                self.updates[rank] = update
+            self.world.demand(self.engines[rank].part.memory.tobytes() == before[rank], "staging wrote to the weights")
+            return update
+
+        def judge(update):
+            self.world.note("generator staged" if update else "generator had nothing to stage")
+
+        self.call("stage", work, judge, lambda error: self.met_damage(error) or overtaken(error))
+
+    def install(self):
+        def stale(error):
+            return isinstance(error, refit.ConflictError)
+
+        self._installing("install", lambda rank: self.updates.pop(rank).install(), allowed=stale)
+
+    def audit(self):
+        def judge(report):
+            named = self.truth.named[report.version]
+            matches = {all(engine.part.holds(words) for engine in self.engines) for words in named}
+            self.world.demand(report.matches in matches, f"{self.name}: check is wrong about {report.version}")
+
+        def missing(error):
+            return isinstance(error, refit.MissingError) or self.met_damage(error)
+
+        self.call("check", lambda rank: self.engines[rank].subscriber.check(), judge, missing)
+
+    def drift(self):
+        memory = self.random.choice(self.engines).part.memory
+        memory[self.random.randrange(len(memory))] ^= 1 << self.random.randrange(15)
+        self.drifted = True
+        self.world.step("fault: live weights drift", self.name)
+
+    def follow(self):
+        self.max_lag = self.random.choice([None, None, 0, 2])
+
+        def work(rank):
+            self.followers[rank] = self.engines[rank].subscriber.follow(self.max_lag)
+
+        self.call("start following", work, about=self.max_lag)
+
+    def take(self):
+        """The error that it raises may have happened in the background at any time."""
+        self._installing("install from its follower", lambda rank: self.followers[rank].install(), allowed=bool)
+
+    def stop_following(self):
+        self.call("stop following", lambda rank: self.followers.pop(rank).close())

@@ -1,0 +1,121 @@
+"""The store, each process's faulty line to it, and the truth: what is seen from outside to have reached it."""
+
+import json
+from collections import defaultdict
+
+import refit
+from refit.pipeline.history import keys
+from refit.pipeline.history.marks import MARKS
+from tests.faults import Crash
+from tests.pipeline.recovery.memory_store import MemoryStore
+from tests.simulation.model import SEED
+from tests.simulation.scheduler import scheduler
+
+THEIRS = {"notes.txt": b"mine", "v1/README.md": b"mine too", "_refit/data/keep.bin": b"and this"}
+MISHAPS = ("error", "error", "outage", "crash", "stall")
+
+
+class Truth:
+    """A version's weights are what its trainer held at the step that its log entry names."""
+
+    def __init__(self, world):
+        self._world, self.store = world, MemoryStore()
+        self.store.objects.update(THEIRS)
+        self.steps = [SEED]  # the weights of every step that a trainer tried to publish
+        self.log = {}  # number -> name and step
+        self.named = defaultdict(list)  # name -> all the weights that were published under it
+        self.newest, self.floor, self.hold, self.pins = None, 0, None, []
+        self.heads = [(None, None)]  # `newest` and `hold`, after each change
+        self.damaged = set()  # the keys of objects that were lost or corrupted, for good
+        self.log_damaged = False
+
+    @property
+    def current(self):
+        return self.newest if self.hold is None else self.hold
+
+    def currents_since(self, moment):
+        """The entries that a reader can have taken for current, if it began when `heads` was `moment` long."""
+        newest, holds = zip(*self.heads[moment - 1 :], strict=True)
+        return {*holds, *newest} if None in holds else set(holds)
+
+    def words(self, number):
+        return self.steps[self.log[number][1]]
+
+    def created(self, key):
+        if key.startswith(keys.FLOORS):
+            self._raise_floor(keys.number_in(keys.FLOORS, key))
+        elif key.startswith(keys.SNAPSHOTS):
+            self._world.note("snapshot written")
+        elif key.startswith(keys.LOG):
+            self._commit(json.loads(self.store.objects[key]))
+        elif key.startswith(MARKS):
+            marked = json.loads(self.store.objects[key])
+            self.hold, self.pins = (marked["hold"] or {}).get("number"), [pin["number"] for pin in marked["pins"]]
+            self.heads.append((self.newest, self.hold))
+
+    def _raise_floor(self, floor):
+        self._world.demand(self._world.keep is not None, "clean-up ran without retention.keep")
+        self._world.demand(
+            floor <= max(self.floor, self.newest - self._world.keep + 1), "clean-up took a version that is to be kept"
+        )
+        self.floor = max(self.floor, floor)
+        self._world.note("floor raised")
+
+    def _commit(self, entry):
+        number, step = entry["number"], entry.get("metadata", {}).get("step", 0)
+        if number < self.floor:
+            return self._world.note("stale entry")
+        follows = number <= 1 if self.newest is None else number == self.newest + 1
+        self._world.demand(follows or self.log_damaged, "the history forked")
+        self.log[number], self.newest = (entry["version"], step), max(number, self.newest or 0)
+        self.named[entry["version"]].append(self.steps[step])
+        self.heads.append((self.newest, self.hold))
+        self._world.note("version committed")
+
+
+class Line:
+    """The faults of one process's `FaultyStore`. Any call may be slow, so that other processes overtake it."""
+
+    def __init__(self, world, actor):
+        self._world, self._actor, self._process = world, actor, scheduler.current.process
+        self._down_until = 0.0
+
+    def run(self, call, effect):
+        truth = self._world.truth
+        scheduler.check_alive()
+        scheduler.now += 1e-5
+        self._pass(call, "before")
+        if scheduler.now < self._down_until:
+            self._actor.trouble()
+            raise refit.StoreError(f"The store is down at {call.method} {call.key}.")
+        if call.method == "delete":
+            self._world.demand(not self._actor.read_only, "a dry run deleted something")
+            self._world.demand(self._world.keep or not call.key.startswith(keys.LOG), "an entry was deleted")
+            self._world.demand(call.key not in THEIRS, f"the user's {call.key} was deleted")
+        new = call.method == "put" and call.key not in truth.store.objects
+        result = effect()
+        if new:
+            truth.created(call.key)
+        self._pass(call, "after")
+        return result
+
+    def _pass(self, call, when):
+        world, luck = self._world, scheduler.random.random()
+        if world.calm or luck > world.slowness:
+            return
+        if luck > world.hazard * (1 if call.method == "get" else 2):  # most calls are looks at the log
+            return scheduler.sleep(scheduler.random.expovariate(20))
+        mishap = scheduler.random.choice(MISHAPS)
+        if mishap == "crash" and scheduler.random.random() > self._actor.frailty:
+            mishap = "error"
+        self._actor.trouble()
+        world.step(f"fault: store call {mishap}", self._process.name, when, call)
+        world.note(f"struck {when} {call.method}")
+        if mishap == "stall":
+            return scheduler.sleep(scheduler.random.choice([0.3, 0.3, 1, 3]))
+        if mishap == "crash":
+            self._actor.kill(self._process)
+            raise Crash
+        if mishap == "outage":
+            self._down_until = scheduler.now + scheduler.random.expovariate(4)
+        raise refit.StoreError(f"The store failed {when} {call.method} {call.key}.")
