@@ -63,10 +63,11 @@ class Actor:
         self.relay = self.random.choice([None, *world.relays])
         self.cache_dir = self.random.choice([None, world.folder / "host"]) if world.has_cache else None
 
-    def call(self, action, work, judge=None, allowed=lambda error: False, about="", began=None):
+    def call(self, action, work, judge=None, allowed=lambda error: False, about="", began=None, together=True):
         """Start `work(rank)` on every rank, as one step. `judge` gets the leader's result, if all ranks have one.
 
-        An error must be one of ours, on all ranks, and either `allowed` or the effect of a fault on this actor.
+        An error must be one of ours, and either `allowed` or the effect of a fault on this actor since the call
+        `began`. If the ranks act `together`, all must get it.
         """
         world, began, processes, outcomes = self.world, began or scheduler.now, self.processes, {}
 
@@ -82,7 +83,8 @@ class Actor:
             self.outcomes, errors = results, [own for own in results if isinstance(own, refit.RefitError)]
             if errors:
                 world.note(f"{self.role} call failed: {type(errors[0]).__name__}", self.name, action, results)
-                world.demand(len(errors) == len(results), f"{self.name}: {action} failed on only some ranks: {results}")
+                agreed = len(errors) == len(results) or not together
+                world.demand(agreed, f"{self.name}: {action} failed on only some ranks: {results}")
                 excused = began <= self.troubled_until or allowed(errors[0])
                 world.demand(excused, f"{self.name}: {action} failed for no reason: {errors[0]!r}")
             elif judge:

@@ -8,6 +8,7 @@ from tests.simulation.services import ControlPlane, Operator
 from tests.simulation.trainer import Trainer
 from tests.simulation.world import TIMEOUT_S, TTL_S
 
+_RETRY_S = TIMEOUT_S / 3  # more than a follower rests after a failure
 _CATCH_UP_S = 60  # more than any back-off, and than the time for which a lost entry can go unnoticed
 
 
@@ -103,16 +104,17 @@ class Progress:
         return all(self._catches_up(generator) for generator in self._all(Generator))
 
     def _catches_up(self, generator):
-        """With `sync`, at the first try. A follower has to notice first, and so has anyone of a lost entry."""
-        deadline, nap_s = scheduler.now + _CATCH_UP_S, 0.2
+        """A follower must first notice, and may tell of an old failure. A lost entry may also go unnoticed a while."""
+        began, nap_s = scheduler.now, 0.1
         while not generator.holds(self._truth.current):
+            if scheduler.now > began + _CATCH_UP_S:
+                return False
+            retried = not generator.followers or scheduler.now > began + _RETRY_S
             failed = not self._do(generator.take if generator.followers else generator.sync)
-            if failed and (not generator.followers or generator.met_damage(generator.outcomes[0])):
+            if failed and retried and (not generator.followers or generator.met_damage(generator.outcomes[0])):
                 return False
             if not generator.holds(self._truth.current):
-                if scheduler.now > deadline:
-                    return False
-                scheduler.sleep(nap_s := 2 * nap_s)
+                scheduler.sleep(nap_s := 3 * nap_s)
         return True
 
     def _await_servers(self):

@@ -8,6 +8,13 @@ from tests.simulation.model import SEED, Part
 from tests.simulation.scheduler import scheduler
 
 
+def _own(handles, rank, pop=False):
+    """Staging can fail on one rank alone. That rank goes on to its next step, and the others' commit must fail."""
+    if rank not in handles:
+        raise refit.ConflictError("This rank has nothing staged.")
+    return handles.pop(rank) if pop else handles[rank]
+
+
 class Trainer(Actor):
     role = "trainer"
 
@@ -71,7 +78,7 @@ class Trainer(Actor):
             handles[rank] = getattr(self.publishers[rank], method)(**arguments(rank))
             self.parts[rank].memory += 1  # the trainer goes on at once
 
-        self.call(method, work, allowed=self._may_fail)
+        self.call(method, work, allowed=self._may_fail, together=False)
 
     def stage(self):
         self._begin("stage", self.staged)
@@ -80,22 +87,23 @@ class Trainer(Actor):
         self._begin("publish_async", self.futures)
 
     def collect(self):
-        self._publishing("await publish_async", lambda rank: self.futures.pop(rank).result(), self.began)
+        self._publishing("await publish_async", lambda rank: _own(self.futures, rank, pop=True).result(), self.began)
 
     def publish_staged(self):
         def work(rank):
+            staged = _own(self.staged, rank)
             try:
-                report = self.staged[rank].publish()
+                report = staged.publish()
             except refit.ConflictError:
                 del self.staged[rank]
                 raise
             del self.staged[rank]
             return report
 
-        self._publishing("publish what is staged", work)
+        self._publishing("publish what is staged", work, self.began if len(self.staged) < len(self.parts) else None)
 
     def discard(self):
-        self.call("discard", lambda rank: self.staged.pop(rank).discard())
+        self.call("discard", lambda rank: rank in self.staged and self.staged.pop(rank).discard())
 
     def wait(self, seconds=0.2):
         def late(error):
