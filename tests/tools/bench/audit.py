@@ -11,6 +11,8 @@ import refit
 from refit.pipeline.cli import workloads
 from refit.pipeline.runtime.pools import default_count
 
+_SETTLE_S = 0.1  # torch's threads spin for a while after their work, and would take the cores
+
 
 def costs(weights: dict[str, torch.Tensor], sigma: float, steps: int) -> list[dict]:
     """Both sides are in this process and take turns. The copy stands for the user's own sync."""
@@ -25,13 +27,14 @@ def costs(weights: dict[str, torch.Tensor], sigma: float, steps: int) -> list[di
     ):
         for _ in range(2 + steps):
             workloads.step(trainer, sigma, random)
+            time.sleep(_SETTLE_S)
             start = time.perf_counter()
             published = publisher.publish(trainer)
             copying = time.perf_counter()
             for name, tensor in trainer.items():
                 generator[name].copy_(tensor)
             copied = time.perf_counter()
-            time.sleep(0.1)  # torch's threads spin for a while after their work, and would take the cores
+            time.sleep(_SETTLE_S)
             checking = time.perf_counter()
             assert subscriber.check(published.version).matches
             times = copying - start, time.perf_counter() - checking, copied - copying
