@@ -167,7 +167,7 @@ class Run:
     def offline_guide(self):
         """The guide to a loop of one's own, with no TRL: its trainer, and then its offline `LLM`."""
         trainer, generator = blocks("own-loop.md", "python", self.checkpoint)
-        trained, served = {}, {}
+        trained, served = {}, {"__name__": "__main__"}
         exec(trainer, trained)
         with mock.patch("vllm.LLM", shared_llm):
             exec(generator, served)
