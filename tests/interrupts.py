@@ -2,6 +2,7 @@
 
 import dis
 import linecache
+import re
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from pathlib import Path
 import refit
 
 SOURCE = str(Path(refit.__file__).parent) + "/"
+
+THREADING = r"/(threading|queue|concurrent/futures/.*|runtime/(threads|pools))\.py$"
 
 
 @dataclass
@@ -43,6 +46,31 @@ def tracing(error=None, at=None):
         yield trace
     finally:
         sys.settrace(before)
+
+
+@contextmanager
+def signalling(error=None, at=None):
+    """Like `tracing`, but wherever Python runs a signal's handler: as a function begins, and after a call into C.
+
+    It covers the code that deals with threads: the standard library's as well as Refit's.
+    """
+    trace = Trace()
+
+    def on_event(frame, event, _):
+        path = frame.f_code.co_filename
+        if (
+            event in ("call", "c_return") and re.search(THREADING, path) and frame.f_code.co_name != "_end"
+        ):  # a finalizer
+            trace.lines.append(f"{path}:{frame.f_lineno}:{frame.f_lasti}")
+            if at in (len(trace.lines) - 1, trace.lines[-1]):
+                trace.raised = error()
+                raise trace.raised
+
+    sys.setprofile(on_event)
+    try:
+        yield trace
+    finally:
+        sys.setprofile(None)
 
 
 def _cannot_raise(frame):

@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +15,7 @@ from refit.pipeline.history.entry import DIGESTS, no_weights
 from refit.pipeline.history.manifest import Version
 from refit.pipeline.history.route import blaming, source_of
 from refit.pipeline.memory.chunk import Delta
+from refit.pipeline.runtime.threads import Task
 
 _MANY_RANGES, _GAP_BYTES = 64, 1 << 20  # with so many requests for one object, reading through gaps is cheaper
 _TURNS, _LEAST_TURN_BYTES = 4, 256 << 10
@@ -50,8 +50,8 @@ class RecordFeed(Feed):
         self.layout, self.whole, self.needs_base = version.layout, reader.whole, reader.needs_base
         self._source = source_of(version.entry)
         # Each chunk's record, the read that brings it, and its offset in what that gives.
-        self._records: dict[Window, tuple[StoredRecord, Future[np.ndarray], int]] = {}
-        self._reads: list[Future[np.ndarray]] = []
+        self._records: dict[Window, tuple[StoredRecord, Task[np.ndarray], int]] = {}
+        self._reads: list[Task[np.ndarray]] = []
         self._times: list[float] = []
         self._read_bytes: list[int] = []
 
@@ -77,7 +77,7 @@ class RecordFeed(Feed):
                 for record, window in span.records:
                     self._records[window] = record, read, record.offset - span.start
 
-    def _read(self, span: _Range, out: np.ndarray, total: int, before: Future[np.ndarray] | None) -> np.ndarray:
+    def _read(self, span: _Range, out: np.ndarray, total: int, before: Task[np.ndarray] | None) -> np.ndarray:
         request, size = self._request, len(out)
         if before:
             request.context.workers.result(before)

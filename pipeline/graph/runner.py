@@ -4,7 +4,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -22,6 +21,7 @@ from refit.pipeline.memory.chunker import Job
 from refit.pipeline.runtime.metrics import Metrics
 from refit.pipeline.runtime.pools import ThreadPools
 from refit.pipeline.runtime.spool import Spool
+from refit.pipeline.runtime.threads import Task
 from refit.pipeline.store import Buffer
 
 T = TypeVar("T")
@@ -83,14 +83,18 @@ class Run:
             workers.map(work, sorted(jobs, key=lambda job: -sizes[job[0]]))  # so that the threads finish together
             return
         ahead = max(min(2 * workers.count, context.memory_bytes // (2 * context.chunk_bytes)), 1)
-        running: deque[Future[None]] = deque()
+        running: deque[Task[None]] = deque()
+
+        def leave(count: int) -> None:
+            while len(running) > count:
+                workers.result(running[0])  # it stays listed, so that it is still waited for after an interrupt
+                running.popleft()
+
         try:
             for job in jobs:
                 running.append(workers.start(work, job))
-                while len(running) > ahead:
-                    workers.result(running.popleft())
-            while running:
-                workers.result(running.popleft())
+                leave(ahead)
+            leave(0)
         except Exception:
             with suppress(Exception):  # other ranks may be in the iterator's collectives, or in the gather
                 deque(jobs, maxlen=0)

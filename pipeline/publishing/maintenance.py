@@ -4,7 +4,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import partial
 
@@ -26,9 +25,10 @@ from refit.pipeline.publishing.nodes import PublishNodes
 from refit.pipeline.publishing.snapshots import Snapshots
 from refit.pipeline.publishing.tip import Tip
 from refit.pipeline.runtime.metrics import Metrics
-from refit.pipeline.runtime.pools import ThreadPools, submit
+from refit.pipeline.runtime.pools import ThreadPools
 from refit.pipeline.runtime.prometheus import Exporter
 from refit.pipeline.runtime.spool import Spool
+from refit.pipeline.runtime.threads import Task, Threads
 
 log = logging.getLogger("refit")
 
@@ -50,9 +50,9 @@ class Maintenance:
         self._in_store = session.uploader.uses_store
         self._looks = snapshots.repair and self._in_store and not nodes.digests_only
         self._group = self._context.group.channel("snapshot")
-        self._thread = ThreadPoolExecutor(1, "refit-maintenance") if self._context.workers.count else None
-        self._snapshot: Future[None] | None = None
-        self._tidying: Future[None] | None = None
+        self._thread = Threads(min(self._context.workers.count, 1), "refit-maintenance")
+        self._snapshot: Task[None] | None = None
+        self._tidying: Task[None] | None = None
         self._tip = Tip()
         self._searched = 0  # the oldest kept entry when clean-up last found nothing to start from
         self._failures = self._retry_at = 0  # snapshots that failed in a row, and the entry at which to try again
@@ -60,7 +60,7 @@ class Maintenance:
     @property
     def idle(self) -> bool:
         """Whether no snapshot is being written."""
-        return self._snapshot is None or self._snapshot.done()
+        return self._snapshot is None or self._snapshot.done
 
     def has_lost(self, tip: Tip) -> bool:
         """On the leader: whether an object that `tip` is rebuilt from has been found lost or damaged."""
@@ -78,7 +78,7 @@ class Maintenance:
         """On the leader, while generators fail to reach `tip`: whether something is lost that a snapshot replaces."""
         if not (self._looks and self._snapshots.mode == "beside" and self.idle):
             return False
-        wait([self._start(None, partial(self._losses.look, tip))], self._context.timeout_s)
+        self._start(None, partial(self._losses.look, tip)).wait(self._context.timeout_s)
         return self.has_lost(tip)
 
     def snapshot(self, base: Base, draft: Draft) -> None:
@@ -134,8 +134,7 @@ class Maintenance:
     def tidy(self, tip: Tip) -> None:
         """On the leader, after each commit and any call of `snapshot`: look for lost objects, and clean up."""
         self._tip = tip
-        queued = self._tidying and not (self._tidying.running() or self._tidying.done())
-        if not queued:
+        if not (self._tidying and self._tidying.waiting):
             if self._looks:
                 self._tidying = self._start(None, self._look)
             if self._retention.keep is not None:
@@ -167,7 +166,7 @@ class Maintenance:
             self._exporter.done("cleanup", seconds := time.perf_counter() - start, cleaned.nbytes)
             log.info("Cleaned up %d version(s): %s bytes in %.3f s", cleaned.versions, f"{cleaned.nbytes:,}", seconds)
 
-    def _start(self, activity: str | None, task: Callable[[], None]) -> Future[None]:
+    def _start(self, activity: str | None, task: Callable[[], None]) -> Task[None]:
         """The failure of an `activity` is counted and logged as a warning; that of a mere search is not."""
 
         def logged() -> None:
@@ -178,11 +177,11 @@ class Maintenance:
                 if activity:
                     self._exporter.failed(activity)
 
-        return submit(self._thread, logged)
+        return self._thread.start(logged)
 
     def finish(self) -> bool:
         """Wait for all that has been started; False if the deadline passed."""
-        return not wait([submit(self._thread, lambda: None)], self._context.timeout_s).not_done
+        return self._thread.start(lambda: None).wait(self._context.timeout_s)
 
     def restart(self) -> None:
         """Before the chain catches up: a snapshot reads the base, and the history may turn out to be another one."""
@@ -194,5 +193,4 @@ class Maintenance:
     def close(self) -> None:
         if not self.finish():
             log.warning("A snapshot or clean-up was abandoned after %g s (timeout_s).", self._context.timeout_s)
-        if self._thread:
-            self._thread.shutdown(wait=False, cancel_futures=True)
+        self._thread.close()

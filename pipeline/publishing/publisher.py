@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -21,6 +21,7 @@ from refit.pipeline.publishing.snapshots import Snapshots
 from refit.pipeline.publishing.step import Step
 from refit.pipeline.runtime.prometheus import Exporter
 from refit.pipeline.runtime.report import PublishReport
+from refit.pipeline.runtime.threads import Latch, start_thread
 
 log = logging.getLogger("refit")
 
@@ -61,7 +62,7 @@ class Publisher:
         self._maintenance = Maintenance(session, self._nodes, retention, snapshots, self._exporter)
         self._step: Step | None = None  # the one under way
         self._staged: StagedVersion | None = None  # the caller's handle on it, if it came from `stage`
-        self._future: Future[PublishReport] | None = None
+        self._async: Latch | None = None  # set when the future of `publish_async` is done
         self._judged_density = False
 
     @property
@@ -124,17 +125,19 @@ class Publisher:
                 log.warning("%s was not published: %s", step.draft.version, error)
                 future.set_exception(error)
 
+        ended = Latch()
+        future.add_done_callback(lambda _: ended.set())
         future.set_running_or_notify_cancel()
         step, name = self._begin(version)
         try:
             step.capture(weights)
             step.encode(name, metadata, defer=True)
-            self._future = future
-            threading.Thread(target=finish, name="refit-publish").start()
+            self._async = ended
+            start_thread("refit-publish", finish)
             return future
         except BaseException as error:
             if claim.acquire(blocking=False):
-                self._future = None
+                self._async = None
                 self._drop(error)
             raise
 
@@ -237,6 +240,6 @@ class Publisher:
         self.close()
 
     def _await_async(self) -> None:
-        if self._future and not wait([self._future], self._context.timeout_s).done:
+        if self._async and not self._async.wait(self._context.timeout_s):
             raise DeadlineError(f"The version before is still being published after {self._context.timeout_s:g} s.")
-        self._future = None
+        self._async = None

@@ -1,15 +1,14 @@
 """Threads: some for kernels, which release the GIL, and more for waiting on stores."""
 
-import contextlib
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
-from refit.pipeline.errors import DeadlineError
+from refit.pipeline.runtime.threads import Task, Threads, drain, late
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -26,8 +25,7 @@ class ThreadPools:
 
     def __init__(self, count: int, timeout_s: float) -> None:
         self.count, self.timeout_s = count, timeout_s
-        self._cpu = ThreadPoolExecutor(count, "refit-cpu") if count else None
-        self._io = ThreadPoolExecutor(IO_THREADS, "refit-io") if count else None
+        self._cpu, self._io = Threads(count, "refit-cpu"), Threads(IO_THREADS if count else 0, "refit-io")
 
     def map(self, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
         """Compute on `count` threads, the caller's among them."""
@@ -37,40 +35,27 @@ class ThreadPools:
         """Wait on a store with `width` threads. Small requests, whose cost is their latency, can take `IO_THREADS`."""
         return self._spread(self._io, width, function, items)
 
-    def start(self, function: Callable[..., U], *args: Any) -> Future[U]:
-        return submit(self._cpu, function, *args)
+    def start(self, function: Callable[..., U], *args: Any) -> Task[U]:
+        return self._cpu.start(function, *args)
 
-    def start_io(self, function: Callable[..., U], *args: Any) -> Future[U]:
-        return submit(self._io, function, *args)
+    def start_io(self, function: Callable[..., U], *args: Any) -> Task[U]:
+        return self._io.start(function, *args)
 
-    def result(self, future: Future[U]) -> U:
-        if not future.done() and not wait([future], self.timeout_s).done:
-            raise DeadlineError(f"A worker thread did not finish its task in {self.timeout_s:g} s (timeout_s).")
-        return future.result()
+    def result(self, task: Task[U]) -> U:
+        return task.result(self.timeout_s)
 
-    def drain(self, futures: Iterable[Future[Any]]) -> None:
-        """Cancel what has not begun and wait for the rest, so that no task outlives the memory that it uses."""
-        running = [future for future in futures if not future.cancel()]
-        try:
-            late = running and wait(running, self.timeout_s).not_done
-        except KeyboardInterrupt:  # an undo may come next, and must not meet a write
-            wait(running, self.timeout_s)
-            raise
-        if late:
-            raise DeadlineError(f"A worker thread did not finish its task in {self.timeout_s:g} s (timeout_s).")
+    def drain(self, tasks: Collection[Task[Any]]) -> None:
+        drain(tasks, self.timeout_s)
 
-    def _spread(
-        self, pool: ThreadPoolExecutor | None, count: int, function: Callable[[T], U], items: Sequence[T]
-    ) -> list[U]:
+    def _spread(self, pool: Threads, count: int, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
         """After a failure no further item starts, and the first error is raised once all threads have stopped.
 
         That includes an interrupt of the caller at any line: an undo may come next, and must not meet a write.
         """
-        work = _SharedWork(function, items, min(count, len(items)) - 1 if pool else 0)
+        work = _SharedWork(function, items, min(count, len(items)) - 1 if pool.open else 0)
         try:
-            with contextlib.suppress(RuntimeError):  # the interpreter is exiting, so this thread does it all
-                for gate in work.gates:
-                    pool.submit(work.help, gate)  # type: ignore[union-attr]
+            for gate in work.gates:
+                pool.offer(Task(partial(work.help, gate)))
             work.run()
             work.stop(self.timeout_s)
             if work.errors:
@@ -82,9 +67,8 @@ class ThreadPools:
         return work.results
 
     def close(self) -> None:
-        for pool in (self._cpu, self._io):
-            if pool:
-                pool.shutdown(wait=False, cancel_futures=True)
+        self._cpu.close()
+        self._io.close()
 
 
 class _SharedWork:
@@ -125,20 +109,7 @@ class _SharedWork:
             self._deadline = self._deadline or time.monotonic() + timeout_s
             for gate in self.gates:
                 if not gate.acquire(timeout=min(max(self._deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)):
-                    raise DeadlineError(f"A worker thread did not finish its task in {timeout_s:g} s (timeout_s).")
+                    raise late(timeout_s)
         except KeyboardInterrupt:
             self.stop(timeout_s)
             raise
-
-
-def submit(pool: ThreadPoolExecutor | None, function: Callable[..., U], *args: Any) -> Future[U]:
-    """With no pool the caller's thread does the work, as it does once the interpreter is exiting and pools refuse."""
-    if pool:
-        with contextlib.suppress(RuntimeError):
-            return pool.submit(function, *args)
-    future: Future[U] = Future()
-    try:
-        future.set_result(function(*args))
-    except Exception as error:
-        future.set_exception(error)
-    return future

@@ -30,7 +30,8 @@ class Refresher:
     ) -> None:
         self._connection, self._step, self._last = connection, step, last
         self._period_s, self._trouble = period_s, trouble
-        self._turn = threading.Condition()
+        self._lock = threading.RLock()  # taken directly, because Ctrl-C in a condition's `with` can leave it held
+        self._turn = threading.Condition(self._lock)
         self._asked = self._done = 0
         self._stopping = self._failing = False
         self._thread = threading.Thread(target=self._run, name="refit-control", daemon=True)
@@ -44,7 +45,7 @@ class Refresher:
         self._ask(stop=True, wait=wait)
 
     def _ask(self, stop: bool, wait: bool) -> None:
-        with self._turn:
+        with self._lock:
             if self._stopping:
                 return
             self._stopping = stop
@@ -56,14 +57,14 @@ class Refresher:
     def _run(self) -> None:
         stopping = False
         while not stopping:
-            with self._turn:
+            with self._lock:
                 rest_s = min(self._period_s, RETRY_S) if self._failing else self._period_s
                 self._turn.wait_for(lambda: self._asked > self._done, rest_s)
                 self._stopping |= self._connection.closed
                 asked, stopping = self._asked, self._stopping
             if action := self._last if stopping else self._step:
                 self._attempt(action)
-            with self._turn:
+            with self._lock:
                 self._done = asked
                 self._turn.notify_all()
 

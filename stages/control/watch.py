@@ -17,7 +17,8 @@ class Watch:
     def __init__(self, connection: Connection, run: str) -> None:
         self.connected = False
         self._connection, self._run = connection, run
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # taken directly, because Ctrl-C in a condition's `with` can leave it held
+        self._changed = threading.Condition(self._lock)
         self._news: int | None = None  # an announced number that no wait has seen yet
         self._call: Any = None
         self._closed = threading.Event()
@@ -29,7 +30,7 @@ class Watch:
 
         An announcement ends one wait at most, so one that the log does not bear out cannot make a caller spin.
         """
-        with self._changed:
+        with self._lock:
             was = self.connected
 
             def heard() -> bool:
@@ -40,7 +41,7 @@ class Watch:
             return woken
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed.set()
             if self._call is not None:
                 self._call.cancel()
@@ -50,7 +51,7 @@ class Watch:
     def _follow(self) -> None:
         while True:
             try:
-                with self._changed:
+                with self._lock:
                     if self._closed.is_set() or self._connection.closed:
                         return
                     self._call = self._connection.stream("Watch", pb.Run(run=self._run))
@@ -62,6 +63,6 @@ class Watch:
             self._closed.wait(RETRY_S)
 
     def _tell(self, connected: bool, news: int | None) -> None:
-        with self._changed:
+        with self._lock:
             self.connected, self._news = connected, news
             self._changed.notify_all()

@@ -1,10 +1,10 @@
 """A store in an S3 bucket, on AWS or on any server that honours conditional writes."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from datetime import datetime
 from typing import Any, TypeVar
@@ -13,7 +13,8 @@ import numpy as np
 
 from refit.pipeline.errors import ConflictError, IntegrityError, MissingError, StoreError
 from refit.pipeline.runtime.checks import seconds, whole_number
-from refit.pipeline.runtime.pools import IO_THREADS, submit
+from refit.pipeline.runtime.pools import IO_THREADS
+from refit.pipeline.runtime.threads import Task, Threads, drain
 from refit.pipeline.store import Buffer, Listed, check_key
 from refit.stages.stores.buckets import CreateOnlyCheck, split_uri
 from refit.stages.stores.joined import Joined
@@ -61,7 +62,7 @@ class S3Store:
             endpoint_url, region, profile, addressing_style, most, attempts, seconds("timeout_s", timeout_s)
         )
         self._check = CreateOnlyCheck(self.uri, " It must honour If-None-Match. For Google Cloud Storage, use gs://.")
-        self._pool: ThreadPoolExecutor | None = None
+        self._pool: Threads | None = None
         self._lock = threading.Lock()
 
     def __repr__(self) -> str:
@@ -173,7 +174,7 @@ class S3Store:
         with self._lock:
             pool, self._pool = self._pool, None
         if pool is not None:
-            pool.shutdown()
+            pool.close()
         self._s3.close()
 
     def _put_parts(self, key: str, data: Joined) -> None:
@@ -248,14 +249,23 @@ class S3Store:
         if len(items) <= 1:
             return [work(item) for item in items]
         with self._lock:
-            self._pool = self._pool or ThreadPoolExecutor(self._connections, "refit-s3")
-            futures = [submit(self._pool, work, item) for item in items]
+            self._pool = pool = self._pool or Threads(self._connections, "refit-s3")
+        tasks: list[Task[Any]] = []
+        failed = False
+
+        def attempt(item: T) -> R | None:
+            nonlocal failed
+            try:
+                return None if failed else work(item)
+            except BaseException:
+                failed = True
+                raise
+
         try:
-            wait(futures, return_when=FIRST_EXCEPTION)
+            tasks.extend(pool.start(attempt, item) for item in items)
+            return [task.result(math.inf) for task in tasks]  # each request has its own deadline
         finally:
-            started = [future for future in futures if not future.cancel()]
-            wait(started)
-        return [future.result() for future in started]
+            drain(tasks, math.inf)
 
     def _request(self, verb: str, key: str, operation: str, **arguments: Any) -> Any:
         arguments |= self._address(key)

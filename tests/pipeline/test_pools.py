@@ -3,6 +3,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import CancelledError
 from contextlib import closing
 
 import pytest
@@ -10,6 +11,8 @@ import pytest
 from refit.pipeline.errors import DeadlineError
 from refit.pipeline.runtime import pools
 from refit.pipeline.runtime.pools import ThreadPools
+from refit.pipeline.runtime.threads import Threads
+from tests.interrupts import signalling
 
 
 def interrupt_at(line):
@@ -83,3 +86,53 @@ def test_with_no_threads_the_caller_does_all():
     workers = ThreadPools(0, 10)
     for spread in (workers.map, workers.map_io):
         assert spread(lambda _: threading.get_ident(), range(3)) == [threading.get_ident()] * 3
+
+
+def test_a_signal_at_any_moment_leaves_no_lock_held_and_every_thread_of_use():
+    def use(workers):
+        tasks = [workers.start(time.sleep, 0.001) for _ in range(3)]
+        workers.result(tasks[0])
+        workers.drain(tasks)
+        workers.map(time.sleep, [0.001] * 2)
+
+    def both_threads_work(workers):
+        both = threading.Barrier(2, timeout=10)
+        tasks = [workers.start(both.wait) for _ in range(2)]
+        met.extend(sorted(map(workers.result, tasks)))
+
+    for at in itertools.count():
+        with closing(ThreadPools(2, 10)) as workers:
+            caught, met = None, []
+            try:
+                with signalling(KeyboardInterrupt, at) as trace:
+                    use(workers)
+            except KeyboardInterrupt as error:
+                caught = error
+            (other := threading.Thread(target=both_threads_work, args=[workers], daemon=True)).start()
+            other.join(20)
+            assert caught is trace.raised and met == [0, 1], trace.lines[-1]
+        if not caught:
+            break
+    assert at > 50
+
+
+def test_threads_take_tasks_in_order_and_drop_those_that_have_not_begun_at_close():
+    threads, began, release = Threads(1, "test-one"), threading.Event(), threading.Event()
+    order = [threads.start(lambda: (threading.get_ident(), time.perf_counter())) for _ in range(20)]
+    names, times = zip(*(task.result(10) for task in order), strict=True)
+    assert len({*names, threading.get_ident()}) == 2 and sorted(times) == list(times)
+    running, dropped = threads.start(lambda: began.set() or release.wait(10)), threads.start(int)
+    assert began.wait(10) and dropped.waiting and not running.waiting
+    threads.close()
+    with pytest.raises(DeadlineError):
+        running.result(0.01)
+    release.set()
+    with pytest.raises(CancelledError):
+        dropped.result(0)
+    assert running.result(10) and threads.start(threading.get_ident).result(0) == threading.get_ident()
+
+
+def test_threads_end_once_nothing_refers_to_them():
+    thread = Threads(1, "test-dropped").start(threading.current_thread).result(10)
+    thread.join(10)
+    assert not thread.is_alive()

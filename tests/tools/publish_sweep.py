@@ -58,12 +58,12 @@ class Sweep(ExitStack):
         else:
             self.publisher.publish(self.world.weights)
 
-    def attempt(self, error=None, at=None):
+    def attempt(self, error=None, at=None, tracer=tracing):
         """Gives the lines that ran."""
         self.prepare()
         caught = None
         try:
-            with tracing(error, at) as trace:
+            with tracer(error, at) as trace:
                 self.call()
         except BaseException as raised:
             caught = raised

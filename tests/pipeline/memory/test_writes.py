@@ -11,6 +11,7 @@ from refit.pipeline.memory.chunk import Op
 from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.digest import digest_spans, flat_spans
 from refit.pipeline.memory.host import HostMemory
+from tests.interrupts import first_visits, tracing
 
 DTYPES = {"U8": torch.uint8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
 SIZE = 200
@@ -109,3 +110,19 @@ def test_a_dense_write_that_does_not_read_back_is_noticed_and_can_be_undone(back
         write.apply()
     write.undo()
     assert not rig.live.any()
+
+
+def test_a_dense_write_that_is_interrupted_at_any_line_can_be_undone_and_tried_again(back_end):
+    write = (rig := Rig(back_end)).dense()
+    write.apply()
+    write.undo()
+    with tracing() as trace:
+        write.apply()
+    for at in first_visits(trace.lines, ("pipeline/memory/host", "pipeline/memory/device")):
+        write.undo()
+        with pytest.raises(KeyboardInterrupt), tracing(KeyboardInterrupt, at):
+            write.apply()
+        write.undo()
+        assert not rig.live.any()
+        write.apply()
+        assert np.array_equal(rig.live, rig.new)

@@ -12,10 +12,12 @@ from torch.distributed import HashStore
 import refit
 from refit.pipeline.errors import InstallMemoryError
 from refit.pipeline.memory import memory, rank_memory
+from refit.pipeline.subscribing.live_weights import LiveWeights
 from refit.stages.install import InPlaceInstall
+from tests.pipeline.recovery.test_damage import with_files
 from tests.weights import assert_same_bits, blank, cloned, step
 
-CHANGED = ("dense", "sparse")
+CHANGED, FILES = ("dense", "sparse"), {"notes.json": b"{}"}
 
 
 class Rig(refit.Engine):
@@ -95,7 +97,7 @@ class Rig(refit.Engine):
 def history(world):
     noise = torch.Generator().manual_seed(0)
     weights = {name: torch.randn(16, 16, generator=noise).bfloat16() for name in (*CHANGED, "still")}
-    publisher = world.publisher(chunk_bytes=512)
+    publisher = world.publisher(chunk_bytes=512, graph=with_files(world, FILES))
     for version in ("v1", "v2"):
         publisher.publish(weights)
         world.truth[version] = cloned(weights)
@@ -112,7 +114,7 @@ def test_no_version_is_claimed_from_the_pause_to_the_refresh_and_devices_are_idl
     report = (rig := Rig(history)).subscriber.sync()
     between = [(name, None) for name in ("settle", "write", "settle", "refresh")]
     assert rig.steps == [("pause", "v1"), *between, ("resume", "v2")]
-    assert (rig.changes, rig.served, rig.closed) == ([("v2", CHANGED, {})], ["v2"], 1)
+    assert (rig.changes, rig.served, rig.closed) == ([("v2", CHANGED, FILES)], ["v2"], 1)
     assert 0 < report.pause_seconds < report.seconds < 60
     assert 0 < report.changed_bytes < 1024 and 0 < report.wire_bytes != report.changed_bytes
     assert rig.subscriber.sync() is None
@@ -159,7 +161,7 @@ def test_an_undo_claims_nothing_until_it_is_proven_and_leaves_all_as_it_was(hist
     with rig.failing("v2 failed: OSError: no. The engine is wholly at v1, and serving", **{where: [OSError("no")]}):
         first.install()
     assert rig.steps[-3:] == [("undo", None), ("refresh", None), ("resume", None)]
-    assert (rig.changes[-1], rig.served) == (("v1", CHANGED, {}), ["v1"])
+    assert (rig.changes[-1], rig.served) == (("v1", CHANGED, FILES), ["v1"])
     rig.assert_holds("v1")
     assert rig.subscriber.sync("v1") is None
     second.install()
@@ -213,7 +215,7 @@ def test_an_engine_out_of_service_stays_so_until_a_sync_has_refreshed_every_tens
         rig.subscriber.sync()
     assert rig.steps[-1] == ("undo", None) and rig.subscriber.version is None
     rig.subscriber.sync()
-    assert rig.changes == [("v2", (*CHANGED, "still"), {})]
+    assert rig.changes == [("v2", (*CHANGED, "still"), FILES)]
     rig.assert_holds("v2")
 
 
@@ -242,6 +244,36 @@ def test_an_update_is_refused_before_the_pause_if_its_base_is_not_as_it_was(hist
     with rig.failing("another update" if how in ("installed", "drifted") else "moved or replaced", refit.ConflictError):
         update.install()
     assert rig.steps == []
+
+
+def test_an_update_stays_stale_whatever_follows(history):
+    update = (rig := Rig(history)).subscriber.stage()
+    rig.subscriber.sync()
+    rig.live["still"].neg_()
+    rig.subscriber.check()
+    with rig.failing("another update", refit.ConflictError):
+        update.install()
+
+
+@pytest.mark.parametrize("when", ["before the pause", "after the new version is recorded"])
+def test_an_undo_that_fails_after_an_interrupt_at_either_end_leaves_the_engine_out_of_service(
+    history, monkeypatch, when
+):
+    rig, record = Rig(history), LiveWeights.record
+
+    def interrupted(live, **changes):
+        if when != "before the pause":
+            record(live, **changes)
+        if when == "before the pause" or changes.get("entry"):
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+
+    update = rig.subscriber.stage()
+    monkeypatch.setattr(LiveWeights, "record", interrupted)
+    with rig.failing(kind=KeyboardInterrupt, resume=[OSError()]):
+        update.install()
+    assert rig.subscriber.version is None and rig.subscriber.sync().repaired == ()
+    assert rig.changes[-1] == ("v2", (*CHANGED, "still"), FILES)
 
 
 def test_drift_is_told_once_and_is_measured_even_without_check_base(history, caplog):

@@ -1,0 +1,193 @@
+"""Handing work to other threads, and waiting for it, from a thread that Ctrl-C may interrupt.
+
+`concurrent.futures`, `Thread.start`, `Event` and `Semaphore` take their locks in Python code. A signal's handler can
+raise between the taking and the `try`, and the next user of that lock then waits for ever. So here the caller only
+makes calls that are written in C, each of which happens wholly or not at all.
+"""
+
+import _thread
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeVar
+
+from refit.pipeline.errors import DeadlineError
+
+U = TypeVar("U")
+
+
+class Latch:
+    """An event that is set once."""
+
+    def __init__(self) -> None:
+        self.done = False
+        self._waiters: list[SimpleQueue[None]] = []
+
+    def set(self) -> None:
+        self.done = True
+        for waiter in self._waiters:
+            waiter.put(None)
+
+    def wait(self, timeout_s: float) -> bool:
+        self._waiters.append(waiter := SimpleQueue())
+        if not self.done:
+            with suppress(Empty):
+                waiter.get(timeout=min(max(timeout_s, 0), threading.TIMEOUT_MAX / 2))
+        return self.done
+
+
+class Task(Latch, Generic[U]):
+    """A call that is made at most once. It is `done` once the call has ended, or was cancelled."""
+
+    _value: U
+
+    def __init__(self, call: Callable[[], U]) -> None:
+        super().__init__()
+        self._state: dict[str, Any] = {"call": call}  # of `run` and `cancel`, the first to set "begun" decides
+        self._error: BaseException | None = None
+
+    @property
+    def waiting(self) -> bool:
+        return "begun" not in self._state
+
+    def run(self, caught: type[BaseException] = BaseException) -> None:
+        if self._state.setdefault("begun", True) and (call := self._state.pop("call", None)):
+            try:
+                self._value = call()
+            except caught as error:
+                self._error = error
+            del call
+            self.set()
+            del self  # else the error's traceback and the task keep each other, and the chunks, alive
+
+    def cancel(self) -> bool:
+        """False if the call has begun."""
+        if self._state.setdefault("begun", False):
+            return False
+        self._error = CancelledError()
+        self.set()
+        return True
+
+    def result(self, timeout_s: float) -> U:
+        if not (self.done or self.wait(timeout_s)):
+            raise late(timeout_s)
+        if self._error is None:
+            return self._value
+        try:
+            raise self._error
+        finally:
+            del self
+
+
+def late(timeout_s: float) -> DeadlineError:
+    return DeadlineError(f"A worker thread did not finish its task in {timeout_s:g} s (timeout_s).")
+
+
+def drain(tasks: Collection[Task[Any]], timeout_s: float) -> None:
+    """Cancel what has not begun and wait for the rest, so that no task outlives the memory that it uses."""
+    deadline = time.monotonic() + timeout_s
+
+    def ended() -> bool:
+        return all(task.wait(deadline - time.monotonic()) for task in [task for task in tasks if not task.cancel()])
+
+    try:
+        if not ended():
+            raise late(timeout_s)
+    except KeyboardInterrupt:  # an undo may come next, and must not meet a write
+        ended()
+        raise
+
+
+def start_thread(name: str, target: Callable[[], object]) -> None:
+    """A thread that Python waits for at exit. A bare thread starts it, because signals reach only the main one."""
+    starting = Task(threading.Thread(target=target, name=name, daemon=False).start)
+    _thread.start_new_thread(starting.run, ())
+    starting.result(threading.TIMEOUT_MAX)
+
+
+class Threads:
+    """At most `count` threads, started as they are needed, which take tasks in order.
+
+    With none, the caller's thread does the work, as it does after `close` and once the interpreter is exiting.
+    """
+
+    def __init__(self, count: int, name: str) -> None:
+        self.count, self._name = count, name
+        self._queue: SimpleQueue[Task[Any] | None] = SimpleQueue()
+        self._vacant, self._idle = [None] * count, deque[None](maxlen=count)  # an item for each such thread
+        if count and not _exiting:
+            _open.add(self._queue)
+        self._end = weakref.finalize(self, _end, self._queue)
+
+    @property
+    def open(self) -> bool:
+        return self._queue in _open
+
+    def start(self, function: Callable[..., U], *args: Any) -> Task[U]:
+        task = Task(partial(function, *args))
+        if not (self.offer(task) and self.open):
+            task.run(Exception)
+        return task
+
+    def offer(self, task: Task[Any]) -> bool:
+        """Give the task to a thread, if there can be one."""
+        if not self.open:
+            return False
+        try:
+            self._idle.pop()
+        except IndexError:
+            if self._vacant:
+                try:
+                    start_thread(self._name, partial(_serve, self._queue, self._vacant, self._idle))
+                except RuntimeError:  # the system has no more threads
+                    if len(self._vacant) == self.count:
+                        return False
+        self._queue.put(task)
+        return True
+
+    def close(self) -> None:
+        """Drop the tasks that have not begun, and do not wait for the others."""
+        if self.open:
+            _open.discard(self._queue)
+            with suppress(Empty):
+                while task := self._queue.get_nowait():
+                    task.cancel()
+            self._queue.put(None)
+        self._end.detach()
+
+
+def _serve(queue: "SimpleQueue[Task[Any] | None]", vacant: list[None], idle: deque[None]) -> None:
+    """A thread takes its own place, so that no interrupt of the caller can lead to one thread too many."""
+    try:
+        vacant.pop()
+    except IndexError:
+        return
+    while task := queue.get():
+        task.run()
+        del task
+        idle.append(None)
+    queue.put(None)  # for the next thread
+
+
+def _end(queue: "SimpleQueue[Task[Any] | None]") -> None:
+    _open.discard(queue)
+    queue.put(None)
+
+
+def _end_all() -> None:
+    """Python is about to join the threads, which first finish what they were given."""
+    global _exiting
+    _exiting = True
+    for queue in list(_open):
+        _end(queue)
+
+
+_open: set["SimpleQueue[Task[Any] | None]"] = set()
+_exiting = False
+threading._register_atexit(_end_all)  # type: ignore[attr-defined]  # as `concurrent.futures` does; `atexit` is too late
