@@ -57,10 +57,8 @@ def signalling(error=None, at=None):
     trace = Trace()
 
     def on_event(frame, event, _):
-        path = frame.f_code.co_filename
-        if (
-            event in ("call", "c_return") and re.search(THREADING, path) and frame.f_code.co_name != "_end"
-        ):  # a finalizer
+        path, finalizer = frame.f_code.co_filename, frame.f_code.co_name == "_end"
+        if event in ("call", "c_return") and re.search(THREADING, path) and not finalizer:
             trace.lines.append(f"{path}:{frame.f_lineno}:{frame.f_lasti}")
             if at in (len(trace.lines) - 1, trace.lines[-1]):
                 trace.raised = error()

@@ -4,7 +4,7 @@ import mmap
 import os
 import tempfile
 import threading
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import numpy as np
 
@@ -20,7 +20,8 @@ class Spool:
     def __init__(self, budget_bytes: int, folder: str | None = None) -> None:
         self._left, self._folder = budget_bytes, folder
         self._slab = np.empty(0, np.uint8)  # the unused end of the newest file
-        self._roots: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()  # what `allocate` has given out
+        # What `allocate` has given out. No WeakValueDictionary: Python drops a Ctrl-C that lands in its callbacks.
+        self._roots: dict[int, ref[np.ndarray]] = {}
         self._lock = threading.Lock()
         self.spilled_bytes = 0
 
@@ -35,7 +36,7 @@ class Spool:
         if not self._fits(nbytes):
             return self._spill(nbytes)
         array = np.empty(nbytes, np.uint8)
-        self._roots[id(array)] = array
+        self._roots[id(array)] = ref(array)
         return array
 
     def keep(self, data: Buffer) -> np.ndarray:
@@ -47,7 +48,8 @@ class Spool:
         """Like `keep`, for an array that nobody else uses: it is copied only if it must go to disk."""
         if not (array.flags.writeable and array.flags.aligned):
             return self.keep(array)
-        return array if id(array.base) in self._roots or self._fits(array.nbytes) else self._on_disk(array)
+        root = self._roots.get(id(array.base))
+        return array if (root and root() is array.base) or self._fits(array.nbytes) else self._on_disk(array)
 
     def hold(self, data: bytes) -> np.ndarray:
         """Like `adopt`, for bytes that will only be read."""
@@ -64,7 +66,7 @@ class Spool:
         with self._lock:
             if room > len(self._slab):  # files grow, because each mapping holds a descriptor
                 self._slab = self._map(max(room, min(max(self.spilled_bytes // 4, _FIRST_SLAB), _LARGEST_SLAB)))
-                self._roots[id(self._slab)] = self._slab
+                self._roots[id(self._slab)] = ref(self._slab)
             array, self._slab = self._slab[:nbytes], self._slab[room:]
             self.spilled_bytes += room
         return array

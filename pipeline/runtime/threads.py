@@ -123,7 +123,7 @@ class Threads:
         self._vacant, self._idle = [None] * count, deque[None](maxlen=count)  # an item for each such thread
         if count and not _exiting:
             _open.add(self._queue)
-        self._end = weakref.finalize(self, _end, self._queue)
+            self._end = weakref.finalize(self, _end, self._queue)
 
     @property
     def open(self) -> bool:
@@ -159,7 +159,7 @@ class Threads:
                 while task := self._queue.get_nowait():
                     task.cancel()
             self._queue.put(None)
-        self._end.detach()
+            self._end.detach()  # Python drops a Ctrl-C that lands in a finalizer
 
 
 def _serve(queue: "SimpleQueue[Task[Any] | None]", vacant: list[None], idle: deque[None]) -> None:

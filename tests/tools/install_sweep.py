@@ -9,6 +9,7 @@ must hold one whole version, no lock may be left held, and the next call must wo
 """
 
 import argparse
+import faulthandler
 import itertools
 import logging
 import random
@@ -106,6 +107,7 @@ class Sweep(ExitStack):
         self.recover()
         self.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, signal.default_int_handler))
         while landed < count:
+            faulthandler.dump_traceback_later(90, exit=True)  # a hang ends the run, and shows where each thread is
             self.engine.fails, ended = self.undo, False
             try:
                 try:
@@ -119,6 +121,7 @@ class Sweep(ExitStack):
                 landed += not ended
             self.engine.fails = False
             self.check()
+        faulthandler.cancel_dump_traceback_later()
         return landed
 
 

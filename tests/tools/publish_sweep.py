@@ -9,6 +9,7 @@ taken on whatever the base then holds, must give a generator the trainer's bits.
 """
 
 import argparse
+import faulthandler
 import itertools
 import logging
 import os
@@ -101,6 +102,7 @@ class Sweep(ExitStack):
         self.check()
         self.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, signal.default_int_handler))
         while landed < count:
+            faulthandler.dump_traceback_later(90, exit=True)  # a hang ends the run, and shows where each thread is
             self.prepare()
             ended = False
             try:
@@ -111,6 +113,7 @@ class Sweep(ExitStack):
             except KeyboardInterrupt:
                 landed += not ended
             self.check()
+        faulthandler.cancel_dump_traceback_later()
         return landed
 
 
