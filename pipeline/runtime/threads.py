@@ -35,7 +35,7 @@ class Latch:
             waiter.put(None)
 
     def wait(self, timeout_s: float) -> bool:
-        self._waiters.append(waiter := SimpleQueue())
+        self._waiters.append(waiter := SimpleQueue[None]())
         if not self.done:
             with suppress(Empty):
                 waiter.get(timeout=min(max(timeout_s, 0), threading.TIMEOUT_MAX / 2))

@@ -1,10 +1,12 @@
 """What a commit stores, and each way in which it can be refused."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 import refit
+from refit.pipeline.contracts import publishing
 from refit.pipeline.history import commit
 from tests.pipeline.recovery.test_damage import with_files
 from tests.pipeline.recovery.world import graph_named
@@ -101,3 +103,27 @@ def test_a_full_log_takes_no_entry(world, publisher):
     world.objects[f"_refit/log/{last}.json"] = json.dumps(entry).encode()
     with pytest.raises(refit.IntegrityError, match="no number left"):
         world.advance(world.publisher())
+
+
+def test_a_retry_shares_only_what_it_is_told_is_still_stored(world, publisher, monkeypatch):
+    def twice(history, draft, *rest):
+        world.faults.fail("put", "*manifest*")
+        with pytest.raises(refit.StoreError):
+            commit.commit(history, draft, *rest)
+        world.store.delete(world.keys("*layout*"))
+        return commit.commit(history, replace(draft, stored={}), *rest)
+
+    monkeypatch.setattr(publishing, "commit", twice)
+    world.advance(publisher)
+    assert [world.folder(2) in key for key in world.keys("*layout*")] == [True]
+
+
+def test_a_commit_lists_its_copies_in_one_order_and_need_not_read_its_own_entry(world, publisher, monkeypatch):
+    def with_copies(history, draft, receipts, digests, copies):
+        copies |= {"v2/b.json": b"b", "v2/a.json": b"a"}
+        entry, manifest = commit.commit(history, draft, receipts, digests, copies)
+        assert list(manifest.copies) == ["v2/a.json", "v2/b.json"] and history.log.head == entry
+        return entry, manifest
+
+    monkeypatch.setattr(publishing, "commit", with_copies)
+    assert world.advance(publisher).version == "v2"
