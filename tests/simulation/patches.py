@@ -1,8 +1,10 @@
 """Puts the product on the scheduler and the simulated network. This is all that the simulation replaces."""
 
+import _thread
 import concurrent.futures
 import os
 import pkgutil
+import queue
 import secrets
 import sys
 import threading
@@ -13,6 +15,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from refit.pipeline.runtime import group, pools
+from refit.pipeline.runtime.threads import Threads
 from refit.stages.control import connection, heartbeat
 from refit.stages.control.server import dispatch
 from refit.stages.control.server import server as control_server
@@ -49,6 +52,8 @@ _STAND_INS = [
     (concurrent.futures.Future, threads.Future),
     (concurrent.futures.wait, threads.wait),
     (concurrent.futures.ThreadPoolExecutor, threads.Executor),
+    (queue.SimpleQueue, threads.SimpleQueue),
+    (_thread, SimpleNamespace(start_new_thread=lambda work, arguments: scheduler.spawn(work))),
     (threading, SimpleNamespace(**{**vars(threading), **vars(threads), "Lock": threads.Semaphore})),
 ]
 
@@ -84,7 +89,7 @@ def _replacements():
     for name in GRAPHS:
         graph_named(name)
     yield from _real_clocks_and_threads()
-    yield pools, "ThreadPoolExecutor", lambda *_: None  # the chunks of one call are worked on in turn
+    yield pools, "Threads", lambda count, name: Threads(0, name)  # the chunks of one call are worked on in turn
     yield (
         group,
         "dist",

@@ -23,6 +23,7 @@ class Truth:
         self.store.objects.update(THEIRS)
         self.steps = [SEED]  # the weights of every step that a trainer tried to publish
         self.log = {}  # number -> name and step
+        self.committed = set()  # every name and step, as the number of a lost entry can be taken again
         self.named = defaultdict(list)  # name -> all the weights that were published under it
         self.newest, self.floor, self.hold, self.pins = None, 0, None, []
         self.heads = [(None, None)]  # `newest` and `hold`, after each change
@@ -68,6 +69,7 @@ class Truth:
         follows = number <= 1 if self.newest is None else number == self.newest + 1
         self._world.demand(follows or self.log_damaged, "the history forked")
         self.log[number], self.newest = (entry["version"], step), max(number, self.newest or 0)
+        self.committed.add(self.log[number])
         self.named[entry["version"]].append(self.steps[step])
         self.heads.append((self.newest, self.hold))
         self._world.note("version committed")
@@ -118,4 +120,5 @@ class Line:
             raise Crash
         if mishap == "outage":
             self._down_until = scheduler.now + scheduler.random.expovariate(4)
+            self._actor.trouble(self._down_until - scheduler.now)
         raise refit.StoreError(f"The store failed {when} {call.method} {call.key}.")

@@ -1,6 +1,7 @@
-"""What the product uses of `threading` and `concurrent.futures`, on the scheduler."""
+"""What the product uses of `threading`, `queue` and `concurrent.futures`, on the scheduler."""
 
 import concurrent.futures
+import queue
 from collections import deque
 from types import SimpleNamespace
 
@@ -88,6 +89,25 @@ class Event:
 
     def wait(self, timeout=None):
         return scheduler.until(self.is_set, timeout, self._waiters)
+
+
+class SimpleQueue:
+    __class_getitem__ = classmethod(lambda cls, item: cls)
+
+    def __init__(self):
+        self._items, self._waiters = deque(), []
+
+    def put(self, item):
+        self._items.append(item)
+        scheduler.wake(self._waiters)
+
+    def get(self, timeout=None):
+        if not scheduler.until(lambda: self._items, timeout, self._waiters):
+            raise queue.Empty
+        return self._items.popleft()
+
+    def get_nowait(self):
+        return self.get(0)
 
 
 class Thread:

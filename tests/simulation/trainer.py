@@ -57,7 +57,7 @@ class Trainer(Actor):
         def judge(report):
             self.published = True
             told = report.version, self.step
-            self.world.demand(told in self.truth.log.values(), f"{self.name} reported {told}, which is not in the log")
+            self.world.demand(told in self.truth.committed, f"{self.name} reported {told}, which is not in the log")
 
         self.call(action, work, judge, self._may_fail, began=began)
 
