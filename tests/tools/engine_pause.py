@@ -2,27 +2,26 @@
 
     python -m tests.tools.engine_pause vllm|sglang [--model HUB_ID|FOLDER|qwen3_next]
 
-A name from the tests' zoo gives a random model of that architecture. Exits 1 unless writing the weights takes at most
-a quarter of the reload's time, and following takes at most 0.15 of the model in extra host memory.
+A name from the tests' zoo gives a random model of that architecture. `make bench ARGS=reload` runs it on both engines.
 """
 
 import argparse
-import contextlib
 import itertools
-import os
 import re
 import shutil
-import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
+import psutil
 import torch
 from safetensors.torch import load_file, save_file
 
 import refit
+from refit.pipeline.cli.bench.summary import of_rows
 from refit.pipeline.cli.workloads import stepped
 from refit.stages.engines.servers.updater import ServerUpdater
 from refit.stages.weights.locations import locate
@@ -30,8 +29,9 @@ from tests.peers.engines import zoo
 from tests.peers.engines.servers import KEY, SERVERS, until
 
 SIGMA = 2e-6  # changes about 1% of SmolLM2's elements
-LARGER = {"hidden_size": 1024, "intermediate_size": 2048, "moe_intermediate_size": 512, "vocab_size": 32000}
-COLUMNS = ("writing, as a call", "pause to resume", "longest token gap")
+LARGER = {"hidden_size": 1024, "intermediate_size": 16384, "moe_intermediate_size": 512, "vocab_size": 32000}
+LARGER |= dict.fromkeys(["num_experts", "n_routed_experts", "num_local_experts"], 32)
+TIMES = ("write_seconds", "pause_seconds", "token_gap_seconds")
 
 
 class Timed:
@@ -58,14 +58,15 @@ class Client:
     """One streaming request, which is in flight from `begin` until after the update."""
 
     def __init__(self, server):
-        self.times = []
+        self.server, self.times = server, []
         self.thread = threading.Thread(
             target=lambda: [self.times.append(time.perf_counter()) for _ in server.stream(8)]
         )
 
     def begin(self):
         self.thread.start()
-        until(lambda: len(self.times) >= 2, "two tokens")
+        until(lambda: len(self.times) >= 2 or not self.thread.is_alive(), "two tokens")
+        assert len(self.times) >= 2, self.server.log.read_text()[-6000:]
 
     def gaps(self):
         self.thread.join(120)
@@ -73,79 +74,97 @@ class Client:
 
 
 def random_model(kind, folder):
-    """Wider than in the tests, and with more experts."""
-    experts = {"num_experts": 32} if hasattr(zoo.CONFIGS[kind](), "num_experts") else {}
-    zoo.trainer(kind, **LARGER, **experts).save_pretrained(folder)
-    return folder
+    """A checkpoint of some 300 MB: wider than in the tests, and with more experts."""
+    config = zoo.CONFIGS[kind]().get_text_config()
+    sizes = {key: value for key, value in LARGER.items() if hasattr(config, key)}
+    sizes |= {"intermediate_size": 512} if kind == "gpt_oss" else {}  # which is that of each expert
+    return zoo.history(kind, folder, 1, **sizes)[1][0]
+
+
+def weights_of(checkpoint):
+    return {name: t.clone() for path in checkpoint.glob("*.safetensors") for name, t in load_file(path).items()}
 
 
 def flipping(weights):
-    """Steps that each change the last bit of 1% of the elements."""
+    """Steps that each change 1% of the elements: their last bit, or in FP8, where that could give NaN, their sign."""
     while True:
         for tensor in weights.values():
-            bits = tensor.view(-1).view(torch.int16)
-            bits[torch.randint(len(bits), (len(bits) // 100,))] ^= 1
+            octets = tensor.view(-1, 1).view(torch.uint8)[:, 0]
+            octets[torch.randint(len(octets), (len(octets) // 100,))] ^= 1 if tensor.element_size() > 1 else 128
         yield weights
 
 
-def resident(server):
-    """The anonymous memory of all the server's processes, in bytes. A mapped checkpoint is page cache, and no part."""
-    total = 0
-    for status in Path("/proc").glob("[0-9]*/status"):
-        with contextlib.suppress(OSError, IndexError):
-            if os.getpgid(int(status.parent.name)) == server.process.pid:
-                total += 1024 * int(re.findall(r"RssAnon:\s*(\d+)", status.read_text())[0])
-    return total
+def resident(pids):
+    """The anonymous memory of these processes, in bytes. A mapped checkpoint is page cache, and no part of it."""
+    statuses = (Path(f"/proc/{pid}/status").read_text() for pid in pids)
+    return 1024 * sum(int(found) for status in statuses for found in re.findall(r"RssAnon:\s*(\d+)", status))
 
 
-def warm_up(server, weights, folder):
-    """Follow a history of one small tensor, so that Refit's code and kernels are in memory before we measure."""
-    name = min(weights, key=lambda name: abs(weights[name].numel() - 1024))
+def processes_of(server):
+    return [server.process.pid, *(child.pid for child in psutil.Process(server.process.pid).children(recursive=True))]
+
+
+def warming_up(weights, folder):
+    """A history of one small tensor, to follow so that Refit's code and kernels are in memory before we measure."""
+    name = min((name for name in weights if "norm" in name), key=lambda name: abs(weights[name].numel() - 1024))
     with refit.publisher(uri := f"uri={folder}") as publisher:
-        for step in (next(flipping({name: weights[name].clone()})), {name: weights[name]}):
-            ServerUpdater(server.driver(), [uri]).update(publisher.publish(step).version)
+        steps = next(flipping({name: weights[name].clone()})), {name: weights[name]}
+        return uri, [publisher.publish(step).version for step in steps]
 
 
-def extra_memory(server, updates):
-    """The most that the server holds while `updates` runs, above what it held before."""
-    before, samples, running = resident(server), [], threading.Thread(target=updates)
-    running.start()
-    while running.is_alive():
-        samples.append(resident(server))
-        time.sleep(0.005)
-    return max(samples) - before
+def extra_memory(pids, update, versions):
+    """The most that the processes hold while they go through `versions`, above what they held before."""
+    samples, done = [resident(pids)], threading.Event()
+
+    def sample():
+        while not done.wait(0.002):
+            samples.append(resident(pids))
+
+    with ThreadPoolExecutor(1) as thread:
+        sampling = thread.submit(sample)
+        try:
+            assert all(update(version).in_place >= 0.99 for version in versions)
+        finally:
+            done.set()
+        sampling.result()
+    return max(samples) - samples[0]
 
 
-def measure(engine, model, folder, rounds):
-    source = random_model(model, folder / "model") if model in zoo.CONFIGS else locate(model)
+def measure(engines, model, rounds):
+    """For each engine, a row for Refit and one for its own reload, with the medians of `rounds` after a first."""
+    with tempfile.TemporaryDirectory(prefix="refit-bench-") as name:
+        folder, is_random = Path(name), model in zoo.CONFIGS
+        source = random_model(model, folder / "model") if is_random else locate(model)
+        stepping = flipping if is_random else lambda weights: stepped(weights, SIGMA, 0)
+        return [row for engine in engines for row in _take_turns(engine, source, stepping, folder / engine, rounds)]
+
+
+def _take_turns(engine, source, stepping, folder, rounds):
     checkpoint = folder / "checkpoint"
-    checkpoint.mkdir()
+    checkpoint.mkdir(parents=True)
     shutil.copy(source / "config.json", checkpoint)
-    overrides = [f"uri={folder / 'run'}", f"seed={source}"]
-    rows, usual, inside = {"refit": [], "reload": []}, [], []
+    overrides, times = [f"uri={folder / 'run'}", f"seed={source}"], {"Refit": [], "its own reload": []}
     with SERVERS[engine](folder) as server, refit.publisher(*overrides) as publisher:
         server.start(source)
         driver = type("Driver", (Timed, server.driver_class), {})(
             server.url, mode="keep" if engine == "vllm" else "in_place", flush=False, api_key=KEY
         )
-        first = {name: tensor.clone() for name, tensor in load_file(source / "model.safetensors").items()}
-        warm_up(server, first, folder / "small")
-        steps = flipping(first) if model in zoo.CONFIGS else stepped(first, SIGMA, 0)
+        first = weights_of(source)
+        uri, versions = warming_up(first, folder / "small")
+        list(map(ServerUpdater(server.driver(), [uri]).update, versions))
+        steps = stepping(first)
         versions = [publisher.publish(weights).version for weights in itertools.islice(steps, 3)]
-        plain = ServerUpdater(server.driver(), overrides)
-        memory = extra_memory(server, lambda: list(map(plain.update, versions)))
-        assert server.version() == versions[-1]
+        memory = extra_memory(processes_of(server), ServerUpdater(server.driver(), overrides).update, versions)
         updater = ServerUpdater(driver, overrides)
-        for _, weights in zip(range(rounds + 1), steps, strict=False):
+        for number, weights in enumerate(itertools.islice(steps, rounds + 1)):
             published = publisher.publish(weights)
             save_file(dict(weights), checkpoint / "model.safetensors")  # it stays in the page cache
 
             client = Client(server)
             driver.before_pause = client.begin
             report = updater.update(published.version)
-            rows["refit"].append((driver.writing, driver.resumed - driver.paused, max(client.gaps())))
-            inside.append(report.write_seconds)
-            ours = server.checksums() if len(inside) > rounds else None
+            times["Refit"].append((driver.writing, driver.resumed - driver.paused, max(client.gaps())))
+            ours = server.checksums() if number == rounds else None
 
             client = Client(server)
             driver.before_pause = client.begin
@@ -154,16 +173,14 @@ def measure(engine, model, folder, rounds):
             server.load(checkpoint)
             writing = time.perf_counter() - start
             driver.resume()
-            rows["reload"].append((writing, driver.resumed - driver.paused, max(client.gaps())))
-            usual.append(median(client.gaps()))
-        assert ours == server.checksums() and report.mirrored is None
-    share = published.changed_bytes / published.total_bytes
-    print(f"{engine}, {model}, {share:.2%} changed, medians of {rounds} rounds after a first; milliseconds")
-    print(f"A usual token gap is {median(usual[1:]) * 1e3:.0f}. The rank writes for {median(inside[1:]) * 1e3:.1f}.")
-    size = published.total_bytes
-    print(f"Following took {memory / 1e6:.1f} MB more host memory at most: {memory / size:.3f} of {size / 1e6:.0f} MB.")
-    medians = {way: [median(column) for column in zip(*times[1:], strict=True)] for way, times in rows.items()}
-    return medians, memory / size
+            times["its own reload"].append((writing, driver.resumed - driver.paused, max(client.gaps())))
+        assert ours == server.checksums() and report.mirrored is None and not report.repaired
+    facts = {"total_bytes": published.total_bytes, "changed_bytes": published.changed_bytes, "rounds": rounds}
+    return [
+        {"engine": driver.NAME, "way": way, **dict(zip(TIMES, map(median, zip(*each[1:], strict=True)), strict=True))}
+        | {"memory_bytes": memory if way == "Refit" else None, **facts}
+        for way, each in times.items()
+    ]
 
 
 def main():
@@ -172,13 +189,8 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        found, memory = measure(arguments.engine, arguments.model, Path(folder), arguments.rounds)
-    print(f"{'':20}{'refit':>8}{'reload':>8}{'ratio':>8}")
-    for name, ours, theirs in zip(COLUMNS, found["refit"], found["reload"], strict=True):
-        print(f"{name:20}{ours * 1e3:8.1f}{theirs * 1e3:8.1f}{theirs / ours:7.1f}x")
-    return int(found["reload"][0] < 4 * found["refit"][0] or memory > 0.15)
+    print(of_rows(measure([arguments.engine], arguments.model, arguments.rounds)))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -32,6 +32,10 @@ class Host(ABC):
         """A reason, known beforehand, why this module's weights must not be written in place."""
         return None
 
+    def cannot_reload(self, failure: str) -> bool:
+        """Whether a real load would fail as the trace of the loader did, and leave the weights half written."""
+        return False
+
     @abstractmethod
     def reload(self, weights: Iterator[tuple[str, torch.Tensor]], modules: Sequence[nn.Module]) -> None:
         """Pass `weights` to the loader, and post-process `modules` and their children, whose weights are all there."""

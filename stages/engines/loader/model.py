@@ -53,6 +53,11 @@ class ServedModel:
         if not self.mapping.saved_kinds() and self.mapping.target is None:
             plan.check_cover()
         landing = plan.landing
+        if (failure := landing.trace.failure) and self._host.cannot_reload(failure):
+            raise WeightsError(
+                f"{self._host.name} cannot load this model's weights a second time: {failure}. Nothing was written. "
+                "Serve it with another quantisation or other kernels."
+            )
         # A mirror that an earlier history filled is kept, as nothing else has those values.
         names = {name for group in plan.groups if group.reason for name in group.names & self.mirror.pieces.keys()}
         names |= {name for group in plan.mirrored for name in group.names}

@@ -52,6 +52,7 @@ class ServerRank:
         self.engine = ServedEngine(host)
         self._host = host
         self._device, self._ranks = device, Group.of(group, "served", AGREE_S)
+        self._answers = self._ranks.channel("answers")
         self._thread = ThreadPoolExecutor(1, "refit-stage")
         self._installer, self._checker = _Opened(self.engine, group), _Opened(self.engine, group)
         self._checks: dict[str, Future[Any]] = {}  # the latest, by its driver's ticket
@@ -88,6 +89,10 @@ class ServerRank:
             "staged": job is not None and not busy and not stopped and self._update is not None,
             "job_error": describe(stopped) if stopped else None,
         }
+
+    def gather(self, answer: dict[str, Any]) -> list[dict[str, Any]]:
+        """Every rank's answer to an install, for an engine that passes on only one."""
+        return self._answers.gather("install", answer)
 
     def sync(self, overrides: Sequence[str], version: str | None) -> None:
         """Stage and install in one go, for a caller that has paused the server."""

@@ -43,20 +43,55 @@ def _pass_on(original: Callable[..., Any], front: Any, request: Any, *rest: Any,
 def _answer(original: Callable[..., Any], manager: Any, request: Any) -> Any:
     if not request.action.startswith(ACTION):
         return original(manager, request)
-    from sglang.srt.managers.io_struct import CheckWeightsReqOutput
+    try:
+        with importing("SGLang"):
+            from sglang.srt.runtime_context import get_parallel
+
+            if get_parallel().pp_size > 1:
+                _answer_after_passing_on(manager, request)
+                return None
+    except ConfigError as error:
+        return _output([{"error": describe(error)}])
+    return _carry_out(manager, request)
+
+
+def _answer_after_passing_on(manager: Any, request: Any) -> None:
+    """A stage of a pipeline passes a request on only after handling it, so it could never meet the later stages there.
+
+    It therefore answers at the end of this turn of its loop, where SGLang itself waits for them.
+    """
+    scheduler = manager.scheduler
+    end_turn, send = scheduler._pp_answer_verdict_requests, scheduler.send_control_output
+
+    def answer() -> None:
+        scheduler._pp_answer_verdict_requests = end_turn
+        end_turn()
+        send(_carry_out(manager, request), request)
+
+    scheduler._pp_answer_verdict_requests = answer
+
+
+def _carry_out(manager: Any, request: Any) -> Any:
+    from sglang.srt.runtime_context import get_parallel
 
     try:
-        from sglang.srt.runtime_context import get_parallel
-
         asked, rank = json.loads(request.action.removeprefix(ACTION)), _rank_of(manager)
         with importing("SGLang"):
             released, replica = manager.offload_tags, get_parallel().dp_rank or 0
         rank.sleep() if "weights" in released else rank.wake()
         reply = rank.answer(asked) | {"replica": replica, "paused": asked["paused"], "sleeping": bool(released)}
+        # Only the first stage is heard, and the others hold other tensors, whose paths belong in the report too.
+        return _output(rank.gather(reply) if asked["command"] == "install" and get_parallel().pp_size > 1 else [reply])
     except Exception as error:  # one that escaped would end the scheduler
-        reply = {"error": describe(error)}
-    # SGLang joins the replicas' messages with a bar.
-    return CheckWeightsReqOutput(success=True, message=json.dumps(reply).replace("|", r"\u007c"))
+        return _output([{"error": describe(error)}])
+
+
+def _output(replies: list[dict[str, Any]]) -> Any:
+    """Joined with a bar, as SGLang joins the replicas' messages."""
+    from sglang.srt.managers.io_struct import CheckWeightsReqOutput
+
+    message = " | ".join(json.dumps(reply).replace("|", r"\u007c") for reply in replies)
+    return CheckWeightsReqOutput(success=True, message=message)
 
 
 def _release_memory(original: Callable[..., Any], manager: Any, request: Any) -> Any:
@@ -67,18 +102,13 @@ def _release_memory(original: Callable[..., Any], manager: Any, request: Any) ->
 
 def _rank_of(manager: Any) -> Any:
     if id(manager) not in _ranks:
-        from sglang.srt.runtime_context import get_parallel
-
         from refit.stages.engines.servers.rank import ServerRank
         from refit.stages.engines.servers.sglang_host import SglangHost
 
         with importing("SGLang"):
             runner = manager.tp_worker.model_runner
-            # A stage of SGLang's pipeline passes a request on only after answering it, so stages cannot act together.
-            if get_parallel().pp_size > 1 or runner.server_args.enable_eplb:
-                raise ConfigError(
-                    "Refit cannot follow an SGLang server with pipeline parallelism or expert load balancing."
-                )
+            if runner.server_args.enable_eplb:
+                raise ConfigError("Refit cannot follow an SGLang server with expert load balancing.")
             drafts = manager.draft_worker.weight_update_runners() if manager.draft_worker else ()
             host = SglangHost(runner, [draft for _, draft in drafts])
         _ranks[id(manager)] = ServerRank(host, host.device)

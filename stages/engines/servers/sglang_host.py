@@ -15,6 +15,7 @@ from refit.stages.engines.servers.releases import importing, sglang_refusal
 from refit.stages.weights.locations import already_here
 
 with importing("SGLang"):
+    from sglang.srt.layers.quantization.base_config import QuantizeMethodBase
     from sglang.srt.model_loader import loader
     from sglang.srt.model_loader.utils import set_default_torch_dtype
 
@@ -33,7 +34,7 @@ class SglangHost(Host):
         self.model = runner.model
         self.device = torch.device("cpu") if runner.device == "cpu" else torch.device(runner.device, runner.gpu_id)
         self.checkpoint = already_here(config.model_path, config.revision)
-        self.local_ranks = max(1, arguments.tp_size // arguments.nnodes)
+        self.local_ranks = max(1, arguments.tp_size * arguments.pp_size // arguments.nnodes)
         self._updater, self._dtype = runner.weight_updater, config.dtype
         self._methods = dict(loader._modules_with_quant_method(self.model))
         self._drafts = [SglangHost(draft) for draft in drafts]
@@ -49,6 +50,13 @@ class SglangHost(Host):
         if method is None or "Unquantized" in type(method).__name__ or getattr(method, "block_quant", False):
             return None
         return f"it is quantised ({type(method).__name__})"
+
+    def cannot_reload(self, failure: str) -> bool:
+        """Some post-processing replaces a parameter with one that has no loader, and nothing puts that back."""
+        return "no attribute 'weight_loader'" in failure and not any(
+            _restores(method) and not all(hasattr(each, "weight_loader") for each in module.parameters(False))
+            for module, method in self._methods.items()
+        )
 
     def reload(self, weights: Iterator[tuple[str, torch.Tensor]], modules: Sequence[nn.Module]) -> None:
         self._reload(self.model, weights, modules)
@@ -89,3 +97,8 @@ class SglangHost(Host):
             torch.no_grad(),
         ):
             yield
+
+
+def _restores(method: Any) -> bool:
+    name = "restore_weights_before_loading"
+    return getattr(type(method), name, None) not in (None, getattr(QuantizeMethodBase, name, None))

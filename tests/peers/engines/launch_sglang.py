@@ -3,12 +3,16 @@
 import functools
 import importlib.abc
 import importlib.machinery
+import json
+import multiprocessing
+import os
 import sys
 import types
+from pathlib import Path
 
 import torch
 
-from tests.peers.engines import vision  # noqa: F401
+from tests.peers.engines import sglang_kernels, vision  # noqa: F401
 from tests.peers.engines.faults import failing
 
 
@@ -89,6 +93,23 @@ def add_image_cache():
     Manager.check_weights = check_weights
 
 
+def add_stage_checksums():
+    """Only a pipeline's first stage answers /weights_checker, so each stage also leaves its checksums in a file."""
+    from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager as Manager
+    from sglang.srt.runtime_context import get_parallel
+
+    check = Manager.check_weights
+
+    def check_weights(manager, request):
+        answer = check(manager, request)
+        if request.action == "checksum" and get_parallel().tp_rank == 0:
+            ranks = [rank.checksums for rank in answer.payload]
+            Path(f"stage{get_parallel().pp_rank}.json").write_text(json.dumps(ranks))
+        return answer
+
+    Manager.check_weights = check_weights
+
+
 def add_fault():
     from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod as Method
 
@@ -104,9 +125,21 @@ if "--disable-chunked-prefix-cache" in sys.argv:  # which only models with MLA h
     add_latent_attention()
 if "--enable-lora" in sys.argv:
     add_adapters()
+if "--pp-size" in sys.argv:
+    add_stage_checksums()
+config = json.loads(Path(sys.argv[sys.argv.index("--model-path") + 1], "config.json").read_text())
+if "linear_attention" in config.get("layer_types", ()):
+    sglang_kernels.add_delta_nets()
+if "quantization_config" in config:
+    sglang_kernels.add_block_fp8()
+if config["model_type"] == "gpt_oss":
+    sglang_kernels.add_attention_sinks()
 
 if __name__ == "__main__":
     from sglang.launch_server import load_plugins, prepare_server_args, run_server
 
+    if os.environ.get("FORK_RANKS"):  # it spawns them, and each then takes as long again to import it
+        multiprocessing.set_start_method("fork", force=True)
+        multiprocessing.set_start_method = lambda *_, **__: None
     load_plugins()
     run_server(prepare_server_args(sys.argv[1:]))

@@ -5,9 +5,11 @@ All but the last run in a forked process, so that vLLM is imported once.
 """
 
 import json
+import logging.handlers
 import multiprocessing
 import sys
 import traceback
+from collections import deque
 from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
@@ -16,6 +18,10 @@ import torch
 import vllm
 
 import refit
+from refit.stages.engines.loader.copies import Kind
+from refit.stages.engines.loader.trace import trace
+from refit.stages.engines.servers import updater
+from refit.stages.engines.servers.vllm import rank_of
 from tests.peers.engines import launch_vllm  # noqa: F401
 from tests.peers.engines.servers import PROMPT
 from tests.peers.engines.tour import differing, tour
@@ -45,6 +51,9 @@ class Offline:
         logprobs = [{token: each.logprob for token, each in step.items()} for step in result.outputs[0].logprobs]
         ranks = self.llm.collective_rpc("compute_weight_checksums") + self.llm.collective_rpc("draft_checksums")
         return {name: value for rank in ranks for name, value in rank.items()} | {"logprobs": logprobs}
+
+    def attributes(self):
+        return {name: value for rank in self.llm.collective_rpc("attributes") for name, value in rank.items()}
 
     def reload(self, path):
         self.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(path)})
@@ -98,6 +107,35 @@ def other_histories(engine, folder, steps, cold):
     assert differing(engine.state(), expected) == ["logprobs"]
 
 
+def a_loader_that_reshapes(engine):
+    """Some loaders begin by giving a parameter another shape. A trace must not do that to the one that serves."""
+    (host,) = engine.llm.collective_rpc(lambda worker: rank_of(worker).engine.host)
+    weight, called = host.model.model.norm.weight, deque()  # the trace would copy a list
+
+    def load(parameter, loaded):
+        parameter.data = parameter.data.reshape(2, -1)
+        called.append(True)
+        parameter.data.copy_(loaded.reshape(2, -1))
+
+    weight.weight_loader = load
+    before = engine.attributes()
+    trace(host, {"model.norm.weight": Kind(weight.dtype, tuple(weight.shape))})
+    assert called
+    assert not (wrong := differing(engine.attributes(), before)), wrong
+    del weight.weight_loader
+
+
+def a_copy_at_the_first_forward(engine):
+    """Some layers keep a weight in a second form, which nothing refreshes."""
+
+    def keep(layer, _):
+        vars(layer).setdefault("wide", layer.weight.float())
+
+    engine.llm.apply_model(lambda model: model.model.layers[0].mlp.down_proj.register_forward_pre_hook(keep))
+    engine.state()
+    assert engine.update("v1") and engine.update("v3")
+
+
 def weights_without_scales(engine, folder, steps, cold):
     uri, refusal = f"uri={folder / 'bare'}", ""
     with refit.publisher(uri, "capture.exclude=[*scale_inv]") as publisher, refit.subscriber(engine.llm, uri) as bare:
@@ -109,21 +147,30 @@ def weights_without_scales(engine, folder, steps, cold):
 
 
 def follow(folder):
-    case = json.loads((folder / "case.json").read_text())
+    case, warnings = json.loads((folder / "case.json").read_text()), logging.handlers.BufferingHandler(1000)
+    warnings.setLevel(logging.WARNING), updater.log.addHandler(warnings)
     try:
         if case["repacked"]:
             repack_experts()
         build_towers()
         engine = Offline(case["steps"][1], case["uri"], case["options"])
-        cold, report = engine.state(), tour(engine, case["steps"], case["reloads_well"], case["constant"])
+        cold, before = engine.state(), engine.attributes()
+        first = engine.check("v2")  # which traces the loader
+        assert not (wrong := differing(engine.attributes(), before)), wrong
+        assert first.matches and engine.state() == cold, first
+        report = tour(engine, case["steps"], case["reloads_well"], case["constant"])
+        assert engine.check("v2").unchecked == first.unchecked
         assert engine.update() is not None and engine.update() is None and engine.subscriber.version == "v3"
         assert engine.sleep_and_wake().repaired
         assert not (wrong := differing(engine.state(), cold)), wrong
         if case["kind"] == "fp8":
             weights_without_scales(engine, folder, case["steps"], cold)
-        if case["other_histories"]:
+        if case["oddities"]:
             other_histories(engine, folder, case["steps"], cold)
+            a_loader_that_reshapes(engine)
+            a_copy_at_the_first_forward(engine)
         outcome = {"error": None, "in_place": report.in_place, "reloaded": report.reloaded}
+        outcome |= {"unchecked": first.unchecked, "warnings": [record.getMessage() for record in warnings.buffer]}
         outcome |= {part: sum(f"{part}." in name for name in cold) for part in ("draft", "visual")}
     except Exception:
         outcome = {"error": traceback.format_exc()}

@@ -80,10 +80,10 @@ class Rig:
 
 
 @contextlib.contextmanager
-def rigged(folder, engine, kind, tp=1, steps=6, flags=(), **variables):
+def rigged(folder, engine, kind, tp=1, flags=(), steps=6, **variables):
     steps = checkpoints(kind, folder, steps)
-    with SERVERS[engine](folder, tp) as server:
-        expected = [server.start(steps[0], *flags, **variables).state()]
+    with SERVERS[engine](folder, tp, flags=flags) as server:
+        expected = [server.start(steps[0], **variables).state()]
         for step in steps[1:]:
             server.reload(step)
             expected.append(server.state())

@@ -5,11 +5,13 @@ vLLM runs as an offline LLM, which starts far more cheaply than a server does.
 
 import json
 import os
+import re
 import subprocess
 from dataclasses import dataclass, field
 
 import pytest
 
+from refit.pipeline.errors import WeightsError
 from refit.stages.engines.servers.updater import ServerUpdater
 from tests.peers.engines.servers import ENVIRONMENT, Sglang, Vllm
 from tests.peers.engines.tour import tour
@@ -27,7 +29,9 @@ class OfflineCase:
     options: dict = field(default_factory=dict)
     repacked: bool = False
     constant: tuple[str, ...] = ()  # checksums that no checkpoint tensor reaches
-    other_histories: bool = False
+    oddities: bool = False  # other histories, a loader that reshapes, and a copy of a weight
+    warning: str = ""  # the only one, as a pattern
+    variables: dict = field(default_factory=lambda: IN_PROCESS)
     reloads_well: bool = True  # whether the engine's own reload equals its cold start
     in_ci: bool = False
 
@@ -43,7 +47,7 @@ class ServedCase:
     in_ci: bool = False
 
     def __str__(self):
-        return self.kind
+        return self.kind + "-pp2" * ("--pp-size" in self.flags)
 
 
 OFFLINE = [
@@ -61,7 +65,15 @@ OFFLINE = [
     OfflineCase("qwen3", {"pipeline_parallel_size": 2}),
     OfflineCase("glm4_moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
     OfflineCase("gpt_oss", {"tensor_parallel_size": 2}, constant=("w2_bias",), reloads_well=False),  # zero on rank 1
-    OfflineCase("qwen3", other_histories=True, in_ci=True),
+    OfflineCase("mtp", warning=r"loader skips 'model\.layers\.2\."),  # with no draft model
+    OfflineCase("qwen3", oddities=True, warning=r"0\.mlp\.down_proj\.wide' may be a copy", in_ci=True),
+]
+DRAFT = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+SHARED_ONLY = r"skips '\S+2\.embed_tokens\.weight'; '\S+2\.shared_head\.head\.weight', so"
+ALONE = [
+    # The draft uses the target's embedding and head, and not the checkpoint's copies of them.
+    OfflineCase("mtp", DRAFT, warning=SHARED_ONLY, variables=IN_PROCESS | INTERPRETED, in_ci=True),
+    OfflineCase("qwen3_next", variables={}),  # as by default, with vLLM's core in another process
 ]
 SERVED = [
     ServedCase("deepseek_v3", flags=("--disable-chunked-prefix-cache",)),
@@ -69,23 +81,29 @@ SERVED = [
     ServedCase("qwen3_moe", 2, ("--ep-size", "2")),
     ServedCase("glm4_moe"),
     ServedCase("qwen3"),
+    ServedCase("qwen3_next"),
+    ServedCase("qwen3_5"),
+    ServedCase("qwen3_vl", flags=("--disable-multimodal",)),
+    ServedCase("fp8"),
+    ServedCase("gpt_oss", flags=("--attention-backend", "intel_amx")),
+    ServedCase("glm4_moe", flags=("--pp-size", "2")),
 ]
 
 
 def pytest_generate_tests(metafunc):
-    for name, cases in (("offline", OFFLINE), ("served", SERVED)):
+    for name, cases in (("offline", OFFLINE), ("alone", ALONE), ("served", SERVED)):
         if name in metafunc.fixturenames:
             whole = metafunc.config.getoption("--matrix", default=False)
             metafunc.parametrize(name, [case for case in cases if whole or case.in_ci], ids=str)
 
 
-def run_offline(root, cases, variables):
+def run_offline(root, cases):
     """Gives each case's outcome, and what the process printed."""
     for case in cases:
         (uri,), steps = history(case.kind, root / str(case), 3)
         (root / str(case) / "case.json").write_text(json.dumps(vars(case) | {"uri": uri, "steps": steps}, default=str))
     command = [Vllm.python(), "-m", "tests.peers.engines.offline_llm", *(root / str(case) for case in cases)]
-    environment = os.environ | ENVIRONMENT | Vllm(root).command("", ())[1] | variables
+    environment = os.environ | ENVIRONMENT | Vllm(root).command("", ())[1] | cases[0].variables
     with (root / "vllm.log").open("w") as log:
         status = subprocess.call(command, cwd=root, env=environment, stdout=log, stderr=log, timeout=1500)
     printed = (root / "vllm.log").read_text()
@@ -93,32 +111,42 @@ def run_offline(root, cases, variables):
     return {str(case): json.loads((root / str(case) / "outcome.json").read_text()) for case in cases}, printed
 
 
-def test_an_mtp_draft_changes_with_its_target(tmp_path):
-    case = OfflineCase("mtp", {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}})
-    outcome = run_offline(tmp_path, [case], IN_PROCESS | INTERPRETED)[0][str(case)]
+def judge(case, outcome):
     assert outcome["error"] is None, outcome["error"]
-    assert outcome["in_place"] >= 0.99 and outcome["draft"] > 10
+    print(case, outcome)
+    assert [bool(re.search(case.warning, each)) for each in outcome["warnings"]] == [True] * bool(case.warning)
+    assert bool(outcome["visual"]) == ("_vl" in case.kind) and (outcome["draft"] > 10) == (case.options == DRAFT)
+    if case.repacked:
+        assert outcome["reloaded"] and all(".mlp." in name for name in outcome["reloaded"])
+        assert outcome["unchecked"] == [name for name in outcome["reloaded"] if ".experts." in name] != []
+    else:
+        assert outcome["in_place"] >= 0.99
+        assert all(".layers.2." in name and case.warning for name in outcome["unchecked"])
+
+
+def silent(printed):
+    return "cannot schedule new futures" not in printed and "Exception ignored" not in printed
+
+
+def test_an_llm_with_an_mtp_draft_or_with_its_core_in_another_process_does_the_same(alone, tmp_path):
+    outcomes, printed = run_offline(tmp_path, [alone])
+    judge(alone, outcomes[str(alone)])
+    assert silent(printed)
 
 
 @pytest.fixture(scope="module")
 def offline_run(request, tmp_path_factory):
     chosen = [getattr(item, "callspec", None) for item in request.session.items]
     cases = [each.params["offline"] for each in chosen if each and "offline" in each.params]
-    return run_offline(tmp_path_factory.mktemp("offline"), cases or OFFLINE[-1:], IN_PROCESS)
+    return run_offline(tmp_path_factory.mktemp("offline"), cases or OFFLINE[-1:])
 
 
 def test_an_offline_llm_equals_a_cold_start_after_versions_a_rollback_a_reload_and_a_sleep(offline, offline_run):
-    outcome = offline_run[0][str(offline)]
-    assert outcome["error"] is None, outcome["error"]
-    print(offline, outcome)
-    if offline.repacked:
-        assert outcome["reloaded"] and all(".mlp." in name for name in outcome["reloaded"])
-    else:
-        assert outcome["in_place"] >= 0.99 and bool(outcome["visual"]) == ("_vl" in offline.kind)
+    judge(offline, offline_run[0][str(offline)])
 
 
 def test_a_process_with_an_llm_exits_in_silence(offline_run):
-    assert "cannot schedule new futures" not in offline_run[1] and "Exception ignored" not in offline_run[1]
+    assert silent(offline_run[1])
 
 
 class Served:
@@ -145,9 +173,20 @@ def images_after_an_install(server, overrides):
     return count_and_add()
 
 
-def test_sglang_equals_a_cold_start_after_versions_a_rollback_and_a_reload(served, tmp_path):
+def test_sglang_equals_a_cold_start_after_versions_a_rollback_and_a_reload(served, tmp_path, caplog):
     overrides, steps = history(served.kind, tmp_path, 3)
     with Sglang(tmp_path, served.tp) as server:
-        report = tour(Served(server.start(steps[1], *served.flags), overrides), steps)
+        report = tour(Served(server.start(steps[1], *served.flags, FORK_RANKS="1"), overrides), steps)
         print(served, report)
         assert report.in_place >= 0.99 and images_after_an_install(server, overrides) == 0
+    assert not [record.message for record in caplog.records if record.name.endswith("servers.updater")]
+
+
+def test_in_the_matrix_sglang_is_refused_untouched_where_it_cannot_load_its_weights_again(tmp_path):
+    overrides, steps = history("fp8", tmp_path, 2)
+    with Sglang(tmp_path) as server:
+        before = server.start(steps[0], FORK_RANKS="1", FP8_AS_ON_A_CPU="1").state()
+        with pytest.raises(WeightsError, match=r"cannot load this model's weights a second time.*weight_scale_inv"):
+            ServerUpdater(server.driver(), overrides).update("v2")
+        server.flush()
+        assert server.state() == before

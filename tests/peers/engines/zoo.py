@@ -88,7 +88,9 @@ CONFIGS = {
 def trainer(kind, **changes):
     torch.manual_seed(0)
     config, auto = CONFIGS[kind](), hf.AutoModelForImageTextToText if "_vl" in kind else hf.AutoModelForCausalLM
-    config.update(changes)
+    config.get_text_config().update(changes)
+    if "_vl" in kind:
+        config.vision_config.out_hidden_size = config.text_config.hidden_size
     model = auto.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
     step(model, share=1)  # no tensor stays constant, where a rearrangement would not show
     return model
@@ -102,9 +104,10 @@ def step(model, share=0.02):
         tensor.view(-1)[0] += 0.25  # so that an FP8 scale changes too
 
 
-def history(kind, folder, count):
+def history(kind, folder, count, **changes):
     """Publish `count` steps into folder/run. Gives the overrides for that, and each step as a checkpoint."""
-    model, uri, paths = trainer(kind), f"uri={folder / 'run'}", [folder / f"step{n + 1}" for n in range(count)]
+    model, uri = trainer(kind, **changes), f"uri={folder / 'run'}"
+    paths = [folder / f"step{n + 1}" for n in range(count)]
     with refit.publisher(uri, *(["capture=fp8"] if kind == "fp8" else [])) as publisher:
         for path in paths:
             step(model)
@@ -112,8 +115,11 @@ def history(kind, folder, count):
             if kind == "mtp":
                 _make_last_layer_a_draft(path)
             publisher.publish(path if kind == "mtp" else model)
-            if kind in ("qwen3_next", "qwen3_5"):  # as released, with A_log in float32
-                _edit(path, lambda old: {name: tensor.float() for name, tensor in old.items() if "A_log" in name})
+            if kind in (
+                "qwen3_next",
+                "qwen3_5",
+            ):  # as released, with A_log in float32, and a key that only SGLang needs
+                _edit(path, _wide_decays, full_attention_interval=2)
             if kind == "qwen3_vl_moe":  # as released, with the experts transposed from how transformers keeps them
                 _edit(path, lambda old: {name: t.mT.contiguous() for name, t in old.items() if ".experts." in name})
     if kind == "fp8":
@@ -122,6 +128,10 @@ def history(kind, folder, count):
             with refit.subscriber(FolderEngine(path), uri) as subscriber:
                 subscriber.sync(f"v{number}")
     return [uri], paths
+
+
+def _wide_decays(tensors):
+    return {name: tensor.float() for name, tensor in tensors.items() if "A_log" in name}
 
 
 def _edit(path, changes, **config):

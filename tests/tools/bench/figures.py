@@ -127,6 +127,24 @@ def _vllm(rows: Rows) -> str:
     return _table(["", "Sent", *times.values()], lines, _steps(rows), rows)
 
 
+def _reload(rows: Rows) -> str:
+    times = {
+        "write_seconds": "Writing",
+        "pause_seconds": "From pause to resume",
+        "token_gap_seconds": "Longest token gap",
+    }
+    lines = [[row["engine"], row["way"], *(_ms(row[key]) for key in times)] for row in rows]
+    total = rows[0]["total_bytes"]
+    caption = [f"{size(total)} of weights, {rows[0]['changed_bytes'] / total:.2%} changed."]
+    caption += [f"Medians of {rows[0]['rounds']} steps."]
+    caption += [
+        f"In {ours['engine']}, Refit writes {theirs['write_seconds'] / ours['write_seconds']:.1f} times as fast, and "
+        f"takes {ours['memory_bytes'] / total:.2f} of the weights' size in extra host memory."
+        for ours, theirs in zip(rows[::2], rows[1::2], strict=True)
+    ]
+    return _table(["Engine", "Updated by", *times.values()], lines, " ".join(caption), rows)
+
+
 def _ranks(rows: Rows) -> str:
     lines = [
         [ranks, size(row["trainer_shard_bytes"])]
@@ -183,6 +201,17 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
     "headline-summary": ("headline", _headline_summary),
     "folder-summary": ("folder", _folder_summary),
     "vllm": ("vllm", _vllm),
+    "reload": ("reload", _reload),
+    "models": (
+        "models",
+        _columns(
+            model="Model",
+            total_bytes="Weights",
+            memory_bytes="Extra host memory",
+            memory_share="Of the weights",
+            fixed_bytes="Code and trace, once",
+        ),
+    ),
     "dense": ("dense", lambda rows: _cases(rows, "Changed")),
     "large": ("large", lambda rows: _cases(rows, "Size", memory=True)),
     "small": ("small", lambda rows: _cases(rows, "Held in")),

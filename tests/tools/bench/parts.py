@@ -32,6 +32,7 @@ from refit.stages.control.server import Server
 from refit.stages.weights.locations import locate
 from tests.peers.engines.servers import ENVIRONMENT, Vllm
 from tests.servers import BUCKET, seaweedfs
+from tests.tools import engine_pause
 from tests.tools.bench import audit as auditing
 from tests.tools.bench import fanout as fanning_out
 from tests.tools.bench.alternatives import DistributedCheckpoint, ModelExpress, Safetensors
@@ -146,12 +147,34 @@ def small(bench: Bench):
 def vllm(bench: Bench):
     """Into real vLLM servers, beside vLLM's own sparse_disk."""
     with tempfile.NamedTemporaryFile() as out:
-        arguments = [locate(bench.workload.model), str(bench.steps or 9), out.name, *bench.overrides]
-        command = [Vllm.python(), "-m", "tests.tools.bench.vllm_sparse_disk", *arguments]
-        subprocess.run(command, env=os.environ | ENVIRONMENT | {"VLLM_TARGET_DEVICE": "cpu"}, check=True, timeout=1200)
+        _beside_vllm(
+            "vllm_sparse_disk", locate(bench.workload.model), str(bench.steps or 9), out.name, *bench.overrides
+        )
         rows = json.load(out)
     print(summary.of_rows(list(summary.medians(rows).values())), flush=True)
     return rows
+
+
+def reload(bench: Bench):
+    """A hybrid MoE in real vLLM and SGLang servers, beside their own reloads."""
+    rows = engine_pause.measure(["vllm", "sglang"], "qwen3_next", bench.steps or 5)
+    print(summary.of_rows(rows), flush=True)
+    return rows
+
+
+def models(bench: Bench):
+    """A vLLM rank's extra host memory, for each architecture. Nothing is timed."""
+    with tempfile.NamedTemporaryFile() as out:
+        _beside_vllm("vllm_memory", out.name, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_OMP_THREADS_BIND="nobind")
+        rows = json.load(out)
+    print(summary.of_rows(rows), flush=True)
+    return rows
+
+
+def _beside_vllm(module: str, *arguments: str | Path, **variables: str) -> None:
+    command = [Vllm.python(), "-m", f"tests.tools.bench.{module}", *arguments]
+    environment = os.environ | ENVIRONMENT | {"VLLM_TARGET_DEVICE": "cpu"} | variables
+    subprocess.run(command, env=environment, check=True, timeout=1800)
 
 
 def gpu(bench: Bench):
@@ -189,6 +212,6 @@ def read(results: Path) -> list[dict]:
 _SUITES = {"ranks": ["size=1e9", "steps=5"], "planning": [], "watchers": [], "nixl": []}  # of `refit bench`
 PARTS: dict[str, Callable[[Bench], list[dict]]] = {
     **{part.__name__: part for part in (headline, folder, vllm, checkpoints, link, dense, large, small, gpu)},
-    **{part.__name__: part for part in (audit, fanout, region)},
+    **{part.__name__: part for part in (reload, models, audit, fanout, region)},
     **{name: partial(_suite, name, arguments) for name, arguments in _SUITES.items()},
 }

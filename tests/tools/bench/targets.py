@@ -110,6 +110,19 @@ TARGETS = [
         lambda m: m.rows[1]["delta_read_bytes"] / m.rows[1]["delta_share_bytes"],
         most=3,
     ),
+    *(
+        Target("reload", f"{engine}: {claim}", lambda m, at=at, ratio=ratio: ratio(*m.rows[at : at + 2]), **bound)
+        for engine, at in (("vLLM", 0), ("SGLang", 2))
+        for claim, ratio, bound in (
+            (
+                "writing, times faster than its reload",
+                lambda a, b: b["write_seconds"] / a["write_seconds"],
+                {"least": 4},
+            ),
+            ("extra host memory, in shards", lambda a, _: a["memory_bytes"] / a["total_bytes"], {"most": 0.15}),
+        )
+    ),
+    Target("models", "Most extra host memory, in shards", lambda m: max(r["memory_share"] for r in m.rows), most=0.15),
     Target("region", "Times sooner through a relay", lambda m: m.rows[0]["seconds"] / m.rows[1]["seconds"], least=4),
 ]
 

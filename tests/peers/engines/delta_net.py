@@ -41,7 +41,7 @@ def convolve(x, states, weight, bias, activation, slots, *_, **__):
     return (F.silu(y) if activation else y).to(x.dtype)
 
 
-def install():
+def install_in_vllm():
     from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
 
     ops = import_module("vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops")
