@@ -68,7 +68,7 @@ def test_boxes_add_up_to_the_whole_and_both_back_ends_agree(dtype):
             box = integers(tensor)[row : row + rows, col : col + cols]
             host += digest_pieces(np.array([[0, row, rows, col, cols, 0, 0]]), Chunk.of(box).bits).tolist()
             device.append(digest_matrix(box, row, col))
-    assert host == collect(device).tolist()
+    assert host == collect(device).tolist() and host[:1] == collect(device[:1]).tolist()
     assert sum(host) % 2**64 == digest(tensor) == by_the_book(tensor)
 
 

@@ -14,7 +14,7 @@ from refit.pipeline.memory.host import HostMemory
 from tests.interrupts import first_visits, tracing
 
 DTYPES = {"U8": torch.uint8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
-SIZE = 200
+SIZE = 300  # enough for each of the host's loops over a sparse write
 pytestmark = pytest.mark.parametrize("back_end", [HostMemory, DeviceMemory])
 
 
@@ -82,7 +82,7 @@ def test_an_undo_puts_the_old_bits_back_though_the_engine_has_changed_the_new_on
 
 
 def test_any_one_element_that_changed_after_staging_is_noticed_and_kept(back_end):
-    for place in (0, 100, SIZE - 1):
+    for place in (0, 100, 200, SIZE - 1):
         write = (rig := Rig(back_end)).sparse()
         write.apply()
         write.undo()
@@ -95,7 +95,7 @@ def test_any_one_element_that_changed_after_staging_is_noticed_and_kept(back_end
 
 def test_any_one_element_that_does_not_read_back_is_noticed(back_end):
     """The write after it lands on the same address, as it would through two mappings of one page."""
-    for count, lost in [(2, 0), *((70, lost) for lost in range(69))]:
+    for count, lost in [(2, 0), *((SIZE, lost) for lost in (0, 1, *range(40, 120), SIZE - 2))]:
         located = (rig := Rig(back_end)).located(range(count))
         located.addresses[lost + 1] = located.addresses[lost]
         if back_end is HostMemory:  # which looks at each element just before it writes it

@@ -121,6 +121,22 @@ def test_no_version_is_claimed_from_the_pause_to_the_refresh_and_devices_are_idl
     rig.assert_holds("v2")
 
 
+def test_the_newest_version_does_not_count_as_served_while_the_engine_may_be_paused(history):
+    rig, waiting = Rig(history), []
+    for hook, version in (("resume", "v2"), ("pause", "v1")):
+        rig.faults = {hook: [lambda: waiting.append((rig.subscriber.version, rig.subscriber.wait(0)))]}
+        rig.subscriber.sync(version)
+    assert waiting == [("v2", True)] * 2
+
+
+def test_memory_counts_as_moved_for_a_stage_that_close_overtakes(history):
+    live = (rig := Rig(history)).subscriber._live
+    _, known = live.fit(lambda: live.proven.held)
+    assert not live.moved(known, rig.own)
+    rig.subscriber.close()
+    assert live.moved(known, rig.own)
+
+
 def test_a_patch_that_leads_elsewhere_is_refused_before_the_pause_and_freed(history):
     rig = Rig(history, edit=lambda patch: replace(patch, changes=patch.changes + np.uint64([0, 1, 0])))
     with rig.failing(r"from memory://run does not match its digests in 'sparse'\.", refit.IntegrityError):
@@ -285,11 +301,27 @@ def test_drift_is_told_once_and_is_measured_even_without_check_base(history, cap
     rig.assert_holds("v2")
 
 
-def test_tensors_that_share_memory_here_and_differ_there_are_refused(history):
-    tied = cloned(history.truth["v1"])
-    tied["still"] = tied["dense"]
-    with pytest.raises(refit.WeightsError, match="'dense' and 'still' are tied here but differ there"):
-        history.subscriber(tied).sync()
+def test_tensors_that_share_memory_here_and_differ_there_are_refused_in_the_order_of_their_names(world):
+    world.publisher().publish({name: torch.full((4,), n) for n, name in enumerate("abcdefghij")})
+    with pytest.raises(
+        refit.WeightsError, match=r"'a' and 'b' are tied here but differ there; 'a' and 'c' .*; 'a' and 'd'"
+    ):
+        world.subscriber(dict.fromkeys("abcdefghij", torch.full((4,), 0))).sync()
+
+
+def test_a_branch_is_shown_a_route_even_if_the_transfer_stage_gave_a_function(history):
+    class Wrapping(refit.Transferer):
+        def __call__(self, request):
+            return (route.__call__ for route in super().__call__(request))
+
+    def look(route: refit.Route):
+        shown.append((len(route.legs), route.patch is not None))
+
+    shown = []
+    for stage in (refit.Transferer(), Wrapping()):
+        graph = history.graph.replace(transfer=stage).add("look", look)
+        history.subscriber(cloned(history.truth["v1"]), graph=graph).sync()
+    assert shown == [(1, False), (0, True)]
 
 
 def on_ranks(rigs, call):
@@ -318,12 +350,16 @@ def test_replicas_count_once_and_the_same_fault_in_some_or_all_of_them_shows(his
             rig.assert_holds("v1")
 
 
-def test_a_box_that_one_rank_holds_twice_counts_once(history):
-    copies = [blank(history.truth["v1"]) for _ in range(2)]
-    subscriber = history.subscriber([refit.Shard(name, own) for copy in copies for name, own in copy.items()])
-    subscriber.sync()
+def test_a_box_counts_once_though_one_rank_holds_it_twice_and_another_once(history):
+    store, copies = HashStore(), [blank(history.truth["v1"]) for _ in range(3)]
+
+    def sync(rank):
+        shards = [refit.Shard(name, own) for copy in copies[rank::2] for name, own in copy.items()]
+        return history.subscriber(shards, group=refit.Group(store, rank, 2)).sync().version
+
+    assert on_ranks(range(2), sync) == ["v2"] * 2
     for copy in copies:
-        history.assert_holds(subscriber, copy, "v2")
+        assert_same_bits(copy, history.truth["v2"])
 
 
 def test_the_factors_of_replicas_add_up_to_one_differ_and_lose_at_most_one_bit():
