@@ -26,8 +26,8 @@ class NameSearch:
     def look(self, newest: Entry | None) -> Entry | None:
         if newest is None or newest.number < self._searched:  # the history has been begun again
             self._searched = -1
-        if newest is None:
-            return None
+        if newest is None:  # another tool's versions may be known by name only, to its server
+            return self._history.find(self._name)
         above, expected = self._searched, time.monotonic() < self._expected_until
         if self._skipped_old and not expected:
             above, self._skipped_old = -1, False
