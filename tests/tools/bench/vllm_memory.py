@@ -58,7 +58,9 @@ def measure(kind):
     with tempfile.TemporaryDirectory(prefix="refit-bench-") as folder:
         *histories, sizes = forked(publish, kind, Path(folder))
         row = {"model": kind} | sizes | forked(follow, kind, *histories)
-    return row | {"memory_share": row["memory_bytes"] / row["total_bytes"]}
+    row["memory_share"] = row["memory_bytes"] / row["total_bytes"]
+    print(row, flush=True)
+    return row
 
 
 if __name__ == "__main__":
