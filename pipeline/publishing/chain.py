@@ -27,7 +27,7 @@ from refit.pipeline.publishing.base import Base
 from refit.pipeline.publishing.layout import PublishLayout
 from refit.pipeline.publishing.nodes import PublishNodes
 from refit.pipeline.publishing.snapshots import Snapshots
-from refit.pipeline.publishing.tip import Tip, intact, read_tip
+from refit.pipeline.publishing.tip import Tip, intact, past_taken_names, read_tip
 
 log = logging.getLogger("refit")
 
@@ -104,6 +104,8 @@ class Chain:
             tip, self._unfinished = read_tip(self._history, self._snapshots.every)
             if self._nodes.digests_only and tip.entry:
                 self._refuse_if_weights(tip.entry)
+            if self._upload.whole_tensors and self._upload.uses_store:
+                tip = past_taken_names(tip, self._context.store)
             return tip, secrets.randbits(63), all(valid)
 
         group = self._context.group
@@ -160,7 +162,7 @@ class Chain:
         tip, checksum = self._tip, self._session.checksummer
         parent = tip.entry.version if tip.entry else "v0" if self._seed is not None else None
         number = (tip.entry.number if tip.entry else 0) + tip.unreadable + 1
-        counter = (tip.entry.counter if tip.entry else 0) + tip.unreadable
+        counter = tip.counter
         name = name or f"v{counter + 1}"
         named = keys.counter_in(name)
         self._token += 1

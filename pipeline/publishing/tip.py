@@ -10,7 +10,8 @@ from refit.pipeline.errors import IntegrityError, MissingError
 from refit.pipeline.history import keys
 from refit.pipeline.history.entry import Entry, Ref
 from refit.pipeline.history.history import History
-from refit.pipeline.history.manifest import Manifest
+from refit.pipeline.history.manifest import MAX_DOCUMENT_BYTES, Manifest
+from refit.pipeline.store import Store
 
 log = logging.getLogger("refit")
 
@@ -25,12 +26,18 @@ class Tip:
     whole_bytes: int = 0  # the size of that whole version; 0 for a seed
     shared: Mapping[str, Ref] = field(default_factory=dict)  # the entry's layout and files, by hash
     unreadable: int = 0  # how many later entries cannot be read; if any, the next version must be whole
+    skipped: int = 0  # how many of the next automatic names are taken by versions whose entries are lost
     broken: bool = False  # whether an object that a late joiner would replay is lost or damaged
 
     @property
     def start(self) -> int:
         """The number of the whole version or snapshot from which a late joiner replays."""
         return self.entry.number - self.hops if self.entry else 0
+
+    @property
+    def counter(self) -> int:
+        """The highest N for which the name `vN` may be in use."""
+        return (self.entry.counter if self.entry else 0) + self.unreadable + self.skipped
 
     def after(self, entry: Entry, shared: Mapping[str, Ref]) -> "Tip":
         if entry.parent is None:
@@ -62,6 +69,15 @@ def read_tip(history: History, most_hops: int) -> tuple[Tip, Manifest | None]:
             break
         hops, replay_bytes = hops + 1, replay_bytes + entry.wire_bytes
     return Tip(newest, hops, replay_bytes, whole_bytes, shared), manifest
+
+
+def past_taken_names(tip: Tip, store: Store) -> Tip:
+    """In a format that keeps a version under its name, the folder outlives a lost entry and would block its name."""
+    with contextlib.suppress(MissingError, IntegrityError):
+        while b'"refit":' in store.get(f"v{tip.counter + 1}/{keys.INDEX}", MAX_DOCUMENT_BYTES):  # no other tool's
+            log.warning("The name v%d is skipped: it has a folder, but no entry in the log.", tip.counter + 1)
+            tip = replace(tip, skipped=tip.skipped + 1)
+    return tip
 
 
 def intact(history: History, shared: Mapping[str, Ref]) -> dict[str, Ref]:

@@ -114,7 +114,8 @@ class Line:
         world.step(f"fault: store call {mishap}", self._process.name, when, call)
         world.note(f"struck {when} {call.method}")
         if mishap == "stall":
-            return scheduler.sleep(scheduler.random.choice([0.3, 0.3, 1, 3]))
+            self._actor.trouble(seconds := scheduler.random.choice([0.3, 0.3, 1, 3]))
+            return scheduler.sleep(seconds)
         if mishap == "crash":
             self._actor.kill(self._process)
             raise Crash
