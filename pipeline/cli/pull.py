@@ -84,7 +84,7 @@ def _follow(subscriber: Subscriber, out: Path, timeout_s: float) -> None:
 
 
 def _say(report: InstallReport, out: Path) -> None:
-    fetched = f"fetched {size(report.wire_bytes)} of {size(report.total_bytes)}"
+    fetched = f"fetched {size(report.wire_bytes)} for {size(report.total_bytes)} of weights"
     print(plain(f"{out} holds {report.version}: {fetched} in {report.seconds:.2f} s"), flush=True)
 
 
