@@ -23,7 +23,7 @@ from contextlib import ExitStack
 import torch
 
 import refit
-from tests.interrupts import first_visits, tracing
+from tests.interrupts import tracing
 from tests.weights import blank, cloned, raw, step
 
 
@@ -61,6 +61,7 @@ class Sweep(ExitStack):
             publisher.publish(old)
             publisher.publish(new)
         self.subscriber = self.enter_context(refit.subscriber(self.engine, *options))
+        self.raised = 0
         self.other_thread = self.enter_context(ThreadPoolExecutor(1))
         self.recover()
 
@@ -83,10 +84,11 @@ class Sweep(ExitStack):
                 self.subscriber.sync()
         except BaseException as raised:
             caught = raised
-        self.engine.fails = False
+        self.engine.fails, self.raised = False, self.raised + (trace.raised is not None)
         try:
             # An undo that runs out of memory reports the engine's fault, with its own as a part of the message.
-            told = isinstance(caught, refit.InstallError) and self.undo and error is not KeyboardInterrupt
+            told = isinstance(caught, refit.InstallError) and self.undo
+            told &= not isinstance(trace.raised, KeyboardInterrupt)
             assert (isinstance(caught, error) if trace.raised else caught is None) or told, f"saw {caught!r}"
             self.check()
         except Exception as failure:
@@ -137,7 +139,7 @@ def main():
                 print(f"{undo=} {workers=}: {sweep.signals(arguments.signals // 4)} signals", flush=True)
                 continue
             lines = sweep.attempt()
-            places = range(len(lines)) if arguments.every else first_visits(lines)
+            places = range(len(lines)) if arguments.every else dict.fromkeys(lines)
             for error, at in itertools.product((KeyboardInterrupt, MemoryError), places):
                 try:
                     sweep.attempt(error, at)
@@ -145,9 +147,7 @@ def main():
                     failures += 1
                     print(failure, flush=True)
                     sweep.recover()
-            print(
-                f"{undo=} {workers=}: both exceptions at {len(places)} places; {failures} failures so far", flush=True
-            )
+            print(f"{undo=} {workers=}: {len(places)} places, {sweep.raised} exceptions raised", flush=True)
     return bool(failures)
 
 
