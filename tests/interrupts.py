@@ -83,7 +83,10 @@ def _cannot_raise(frame):
 
 def _in_finalizer(frame, depth=4):
     """A generator that is resumed at its `yield` while being collected cannot be told from here."""
-    return bool(frame and depth) and (frame.f_code.co_name == "__del__" or _in_finalizer(frame.f_back, depth - 1))
+    if not (frame and depth):
+        return False
+    called = frame.f_code.co_qualname == "finalize.__call__" and frame.f_locals["_"] is not None  # by the collector
+    return called or frame.f_code.co_name == "__del__" or _in_finalizer(frame.f_back, depth - 1)
 
 
 def first_visits(lines, within=""):
