@@ -9,7 +9,8 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python" -c constraints.txt
 SLOW := tests/stages/nixl tests/stages/announce tests/stages/weights/test_sharding.py tests/test_notebooks.py \
 	tests/pipeline/cli/bench tests/pipeline/cli/test_demo.py tests/pipeline/cli/test_kills.py \
-	tests/pipeline/launch/test_local.py tests/pipeline/memory/test_triton.py tests/pipeline/recovery/test_long_run.py
+	tests/pipeline/launch/test_local.py tests/pipeline/memory/test_triton.py tests/pipeline/recovery/test_long_run.py \
+	tests/simulation
 
 export PATH := $(BIN):$(PATH)
 export UV_NATIVE_TLS ?= 1
