@@ -145,6 +145,14 @@ def _reload(rows: Rows) -> str:
     return _table(["Engine", "Updated by", *times.values()], lines, " ".join(caption), rows)
 
 
+def _vllm_summary(rows: Rows) -> str:
+    ours, theirs = (_ms(row["pause_seconds"]) for row in medians(rows).values())
+    return _prose(
+        f"A server adds its own pause and resume. A real vLLM on the CPU is paused for {ours} in all, and for {theirs} "
+        "with its own `sparse_disk`."
+    )
+
+
 def _ranks(rows: Rows) -> str:
     lines = [
         [ranks, size(row["trainer_shard_bytes"])]
@@ -201,6 +209,7 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
     "headline-summary": ("headline", _headline_summary),
     "folder-summary": ("folder", _folder_summary),
     "vllm": ("vllm", _vllm),
+    "vllm-summary": ("vllm", _vllm_summary),
     "reload": ("reload", _reload),
     "models": (
         "models",
