@@ -5,11 +5,14 @@ One lost delta would block every generator behind it until the next snapshot. Fo
 
 import contextlib
 import logging
+from functools import partial
 
 from refit.pipeline.errors import IntegrityError, MissingError, RefitError
 from refit.pipeline.graph.session import Session
 from refit.pipeline.history import keys
+from refit.pipeline.history.entry import Ref
 from refit.pipeline.history.history import History
+from refit.pipeline.history.manifest import Manifest
 from refit.pipeline.history.readback import read_back
 from refit.pipeline.publishing.tip import Tip
 
@@ -74,7 +77,12 @@ class LossFinder:
             entry = history.snapshot(number)
         manifest = history.manifest(entry)
         if entry == tip.entry:
-            history.workers.map_io(
-                history.catalog.size, [ref.key for ref in (manifest.layout, *manifest.files.values())]
-            )
+            history.workers.map_io(partial(self._check_shared, manifest), [manifest.layout, *manifest.files.values()])
         read_back(history, context.store, manifest, context.checksums, most_bytes)
+
+    def _check_shared(self, manifest: Manifest, ref: Ref) -> None:
+        """Every later version refers to these objects again, so damage to one would never pass by itself."""
+        if ref == manifest.layout or ref.size <= _TRIFLE_BYTES:
+            self._history.read(ref)
+        else:
+            self._history.catalog.size(ref.key)

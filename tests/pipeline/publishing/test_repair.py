@@ -50,14 +50,14 @@ def lose(world, number, what):
         "entry": f"_refit/log/{number:012d}.json",
         "manifest": f"_refit/data/{world.folder(number)}/manifest.json.zst",
         "layout": world.keys("*/layout.json.zst")[0],
-    }.get(what) or world.data(number)[0]
-    if what in ("flipped", "entry"):
+    }.get(what.removeprefix("flipped ")) or world.data(number)[0]
+    if what in ("flipped", "entry", "flipped layout"):
         world.objects[key] = world.objects[key][:-1] + bytes([world.objects[key][-1] ^ 1])
     else:
         world.store.delete([key])
 
 
-@pytest.mark.parametrize("what", ["data", "flipped", "manifest", "entry", "layout"])
+@pytest.mark.parametrize("what", ["data", "flipped", "manifest", "entry", "layout", "flipped layout"])
 def test_generators_move_again_within_three_versions_of_a_loss(delta_world, caplog, what):
     world = delta_world
     world.advance(publisher := world.publisher(), 3)
