@@ -1,6 +1,7 @@
 """Fixtures for every test, and an environment in which no test reaches a cloud or a metadata service."""
 
 import os
+import signal
 import socket
 import uuid
 from collections.abc import Iterator
@@ -35,6 +36,8 @@ os.environ.update(
 if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):  # no GPU driver
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported, which transformers may do first
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # else each process that a test starts compiles torch again
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as in a shell's background job; some tests send a real Ctrl-C
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
