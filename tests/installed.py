@@ -128,6 +128,8 @@ def test_the_commands_run_in_a_folder_with_its_own_conf_and_pipeline(venv, proje
 
 
 def test_it_runs_inside_a_host_that_uses_hydra(venv, project):
-    *said, module = call(venv / "bin" / "python", "train.py", cwd=project).split()
+    *logged, last = call(venv / "bin" / "python", "train.py", cwd=project).splitlines()
+    assert any("Installed v2" in line for line in logged)  # through the host's own logging
+    *said, module = last.split()
     assert said == ["v2", "train", "host", "host"]
     assert Path(module).is_relative_to(venv)
