@@ -43,7 +43,7 @@ def run(folder, checkpoint, url, cases):
 @pytest.fixture(scope="module")
 def server(checkpoint, tmp_path_factory):
     with Vllm(tmp_path_factory.mktemp("server")) as server:
-        # This server has no tokenizer, and TRL 1.16's asynchronous trainer does not itself ask for ids in place of text.
+        # This server has no tokenizer, and TRL 1.16's asynchronous trainer does not ask for ids in place of text.
         ids = ["--return-tokens-as-token-ids"] if Vllm.releases == "oldest" else []
         yield server.start(checkpoint, "--logprobs-mode", "processed_logprobs", *ids)
 
