@@ -1,5 +1,6 @@
 """Liveness. No new fault strikes and the permanent ones stay; then all who are left must reach the current version."""
 
+from refit.stages.control.refresher import CALL_S
 from tests.pipeline.recovery.world import is_data
 from tests.simulation.generator import Generator
 from tests.simulation.scheduler import scheduler
@@ -10,6 +11,7 @@ from tests.simulation.world import TIMEOUT_S, TTL_S
 
 _RETRY_S = TIMEOUT_S / 3  # more than a follower rests after a failure
 _CATCH_UP_S = 60  # more than any back-off, and than the time for which a lost entry can go unnoticed
+_HUNG_S = 3 * CALL_S  # a snapshot can queue behind three questions to a control plane that never answers
 
 
 class Progress:
@@ -93,7 +95,8 @@ class Progress:
     def _publish(self):
         """A publisher loses at most once, to what was committed behind its back."""
         self._insist(self._trainer.publish, name=False)
-        scheduler.sleep(0.01)  # for its snapshot
+        hung = any(own.gone and not own.broken for own in self._world.actors if isinstance(own, ControlPlane))
+        scheduler.sleep(0.01 + hung * _HUNG_S)  # for its snapshot
 
     def _read_marked(self, number):
         generator = self._all(Generator)[0]
