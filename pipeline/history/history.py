@@ -93,8 +93,12 @@ class History:
 
     def _heads(self, newest: Callable[[], Entry | None], max_age_s: float) -> Heads:
         looks: list[Callable[[], Any]] = [newest, partial(self.marks.read, max_age_s)]
+        before = self.marks.known
         found, _ = self.workers.map_io(operator.call, looks)
-        return Heads.of(found, self.marks.read(math.inf))  # asks again only if the log has just been read anew
+        marked = self.marks.read(math.inf)  # asks again only if the log has just been read anew
+        if marked != before:  # the hold may have been moved or released for a version that came after `found`
+            found = self.newest()
+        return Heads.of(found, marked)
 
     def _fetch_manifest(self, entry: Entry) -> None:
         with suppress(MissingError, IntegrityError):  # whoever needs it will find out

@@ -155,6 +155,25 @@ def test_two_operators_at_once_both_have_their_way(world):
     assert Marks(history(world).log).read().kept == [1, 2]
 
 
+@pytest.mark.parametrize("then", ["hold", "release"])
+def test_a_hold_that_moves_on_during_a_sync_does_not_uncover_the_version_that_it_kept_away(world, then):
+    world.advance(publisher := world.publisher(), 2)
+    rollback.hold(history(world), "v1")
+    subscriber, live = world.generator()
+    subscriber.sync()
+
+    def mend(_):
+        world.advance(publisher)
+        if then == "hold":
+            rollback.hold(history(world), "v3")
+        else:
+            rollback.release(history(world))
+
+    world.faults.on("get", "_refit/marks/*", mend)  # the log has been read by now, and ended at v2
+    subscriber.sync()
+    world.assert_holds(subscriber, live, "v3")
+
+
 def test_a_mark_that_cannot_be_read_moves_no_follower(world):
     world.advance(world.publisher(), 2)
     rollback.hold(history(world), "v1")
