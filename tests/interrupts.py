@@ -1,9 +1,13 @@
 """Raising an exception at a chosen line of Refit's own code, as Ctrl-C or a failed allocation would."""
 
 import dis
+import faulthandler
 import linecache
+import random
 import re
+import signal
 import sys
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -69,6 +73,46 @@ def signalling(error=None, at=None):
         yield trace
     finally:
         sys.setprofile(None)
+
+
+def send_signals(count, prepare, call, check, seed=0):
+    """Has `count` real signals land at random moments of `call()`, each between a `prepare()` and a `check()`.
+
+    Gives how many of them landed in a finalizer, where Python drops the `KeyboardInterrupt`. The caller saw the rest.
+    """
+    prepare()
+    start, chance, inside, raised, dropped = time.perf_counter(), random.Random(seed), False, [], []
+    call()
+    seconds = time.perf_counter() - start
+    check()
+
+    def interrupt(*_):
+        if inside:  # a signal that the kernel gave to another thread can be handled long after its timer was stopped
+            raised.append(None)
+            raise KeyboardInterrupt
+
+    seen, before = 0, (signal.signal(signal.SIGALRM, interrupt), sys.unraisablehook)
+    sys.unraisablehook = lambda event: dropped.append(event.exc_type) or before[1](event)
+    try:
+        while len(raised) < count:
+            faulthandler.dump_traceback_later(90, exit=True)  # a hang ends the run, and shows where each thread is
+            prepare()
+            try:
+                inside = True
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, seconds))
+                call()
+            except KeyboardInterrupt:
+                seen += 1
+            finally:
+                inside = False
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            assert seen + dropped.count(KeyboardInterrupt) == len(raised), "an interrupt was swallowed, or repeated"
+            check()
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+        signal.signal(signal.SIGALRM, before[0])
+        sys.unraisablehook = before[1]
+    return count - seen
 
 
 def _cannot_raise(frame):

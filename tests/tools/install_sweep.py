@@ -9,21 +9,17 @@ must hold one whole version, no lock may be left held, and the next call must wo
 """
 
 import argparse
-import faulthandler
 import itertools
 import logging
-import random
-import signal
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import torch
 
 import refit
-from tests.interrupts import tracing
+from tests.interrupts import send_signals, tracing
 from tests.weights import blank, cloned, raw, step
 
 
@@ -84,7 +80,7 @@ class Sweep(ExitStack):
                 self.subscriber.sync()
         except BaseException as raised:
             caught = raised
-        self.engine.fails, self.raised = False, self.raised + (trace.raised is not None)
+        self.raised += trace.raised is not None
         try:
             # An undo that runs out of memory reports the engine's fault, with its own as a part of the message.
             told = isinstance(caught, refit.InstallError) and self.undo
@@ -96,35 +92,19 @@ class Sweep(ExitStack):
         return trace.lines
 
     def check(self):
-        held = self.held()
+        self.engine.fails, held = False, self.held()
         assert self.subscriber.version in (None, held), f"{self.subscriber.version} is claimed for {held}"
         assert self.engine.paused or held in self.versions, "the engine serves a mixture"
         self.recover()
 
-    def signals(self, count, seed=0):
-        """Gives how many landed inside a call."""
-        start, chance, landed = time.perf_counter(), random.Random(seed), 0
-        self.subscriber.sync()
-        seconds = time.perf_counter() - start
-        self.recover()
-        self.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, signal.default_int_handler))
-        while landed < count:
-            faulthandler.dump_traceback_later(90, exit=True)  # a hang ends the run, and shows where each thread is
-            self.engine.fails, ended = self.undo, False
-            try:
-                try:
-                    signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, seconds))
-                    self.subscriber.sync()
-                except refit.InstallError:
-                    assert self.undo
-                ended = True
-                signal.setitimer(signal.ITIMER_REAL, 0)
-            except KeyboardInterrupt:
-                landed += not ended
-            self.engine.fails = False
-            self.check()
-        faulthandler.cancel_dump_traceback_later()
-        return landed
+    def prepare(self):
+        self.engine.fails = self.undo
+
+    def call(self):
+        try:
+            self.subscriber.sync()
+        except refit.InstallError:
+            assert self.undo
 
 
 def main():
@@ -136,7 +116,9 @@ def main():
     for undo, workers in itertools.product((False, True), (0, 2)):
         with tempfile.TemporaryDirectory() as folder, Sweep(folder, undo, workers) as sweep:
             if arguments.signals:
-                print(f"{undo=} {workers=}: {sweep.signals(arguments.signals // 4)} signals", flush=True)
+                count = arguments.signals // 4
+                dropped = send_signals(count, sweep.prepare, sweep.call, sweep.check)
+                print(f"{undo=} {workers=}: {count} signals, {dropped} of them in a finalizer", flush=True)
                 continue
             lines = sweep.attempt()
             places = range(len(lines)) if arguments.every else dict.fromkeys(lines)

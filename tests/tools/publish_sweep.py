@@ -9,19 +9,15 @@ taken on whatever the base then holds, must give a generator the trainer's bits.
 """
 
 import argparse
-import faulthandler
 import itertools
 import logging
 import os
-import random
-import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import torch
 
-from tests.interrupts import tracing
+from tests.interrupts import send_signals, tracing
 from tests.pipeline.recovery.world import World
 from tests.weights import assert_same_bits
 
@@ -93,29 +89,6 @@ class Sweep(ExitStack):
 
         self.other_thread.submit(go_on).result(30)
 
-    def signals(self, count, seed=0):
-        """Gives how many landed inside a call."""
-        self.prepare()
-        start, chance, landed = time.perf_counter(), random.Random(seed), 0
-        self.call()
-        seconds = time.perf_counter() - start
-        self.check()
-        self.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, signal.default_int_handler))
-        while landed < count:
-            faulthandler.dump_traceback_later(90, exit=True)  # a hang ends the run, and shows where each thread is
-            self.prepare()
-            ended = False
-            try:
-                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, seconds))
-                self.call()
-                ended = True
-                signal.setitimer(signal.ITIMER_REAL, 0)
-            except KeyboardInterrupt:
-                landed += not ended
-            self.check()
-        faulthandler.cancel_dump_traceback_later()
-        return landed
-
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -127,7 +100,9 @@ def main():
     for way, workers in setups:
         with Sweep(way, workers) as sweep:
             if arguments.signals:
-                print(f"{way} {workers=}: {sweep.signals(arguments.signals // len(setups))} signals", flush=True)
+                count = arguments.signals // len(setups)
+                dropped = send_signals(count, sweep.prepare, sweep.call, sweep.check)
+                print(f"{way} {workers=}: {count} signals, {dropped} of them in a finalizer", flush=True)
                 continue
             lines = sweep.attempt()
             # The ways differ in the publisher's own lines. Any other line is swept in the first way that runs it.
