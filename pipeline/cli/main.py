@@ -140,8 +140,9 @@ def _logging(secrets: set[str]) -> Iterator[None]:
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
+            text = self.format(record).lstrip("\t")  # Hydra indents a sweep's jobs
             # sys.stderr is looked up each time, as a progress bar stands in for it.
-            print(_safe(f"{when} refit: {record.levelname.lower()}: {self.format(record)}", secrets), file=sys.stderr)
+            print(_safe(f"{when} refit: {record.levelname.lower()}: {text}", secrets), file=sys.stderr)
 
     handler = Handler()
     with ExitStack() as stack:

@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 MASK = "***"
 _SECRET_NAME = r"(?:token|api_key|password|secret\w*|(?:account|access|sas)_key)"
 _ASSIGNMENT = re.compile(rf"""(\b{_SECRET_NAME})=(?!null\b)('.*?'|".*?"|\S+)""")
+_REFERENCE = re.compile(rf"\$\{{(\w+\.)*{_SECRET_NAME}\}}")
 _USER_INFO = re.compile(r"(?<=://)[^/\s\"]+@")
 
 
@@ -18,8 +19,9 @@ def is_secret(key: str) -> bool:
 
 
 def secret_keys(config: DictConfig) -> list[str]:
-    """The keys of `config` that hold a secret."""
-    return [key for key, value in walk(config) if is_secret(key) and isinstance(value, str | int)]
+    """The keys of `config` that hold a secret, and do not merely refer to another such key."""
+    values = {key: str(value) for key, value in walk(config) if is_secret(key) and isinstance(value, str | int)}
+    return [key for key, value in values.items() if not _REFERENCE.fullmatch(value)]
 
 
 def hide_secrets(config: DictConfig) -> DictConfig:

@@ -46,7 +46,7 @@ class RelayClient:
         self.address = str(self._connection.address)
         self._uri, self._call_s, self._fetch_s = uri, patience_s + HOLD_S, fetch_s
         self._slots = threading.Semaphore(_PIECES_IN_FLIGHT)
-        self._failed_at = 0.0
+        self._failure = 0.0, ""  # when a request last failed, and why
 
     def get(self, key: str, limit: int) -> bytes:
         return self._read(_Kind.KIND_WHOLE, key, 0, limit).data
@@ -81,12 +81,13 @@ class RelayClient:
     def _call_in_turn(self, request: pb.RelayRequest) -> pb.RelayReply:
         queued_at = time.monotonic()
         with self._slots:  # each holder's call has a deadline
-            if self._failed_at > queued_at:  # else every request in the queue would wait out a frozen relay in turn
-                raise StoreError(f"The relay at {self.address} has just failed another request.")
+            failed_at, why = self._failure
+            if failed_at > queued_at:  # else every request in the queue would wait out a frozen relay in turn
+                raise StoreError(why)
             try:
                 return self._call(request)
-            except StoreError:
-                self._failed_at = time.monotonic()
+            except StoreError as error:
+                self._failure = time.monotonic(), str(error)
                 raise
 
     def _call(self, request: pb.RelayRequest) -> pb.RelayReply:

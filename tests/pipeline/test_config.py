@@ -37,6 +37,8 @@ def test_values_that_the_user_quoted_or_interpolated_keep_hydras_meaning():
 
 def test_a_token_is_not_shown():
     assert "s3cret" not in str(hide_secrets(compose(["control.token=s3cret"])))
+    assert hide_secrets(compose(["control.token=s3cret"])).relay.token == "***"
+    assert hide_secrets(compose(["control.token=null"])).relay.token is None
     with pytest.raises(refit.ConfigError) as caught:
         compose(["+control.token=s3cret", "control.token.x=s3cret="])
     assert "s3cret" not in str(caught.value) and caught.value.__cause__ is None

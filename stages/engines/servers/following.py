@@ -31,7 +31,7 @@ class ServerFollower:
         self.lag = 0  # how many versions lie between the one served and the one wanted
         self._problem: str | None = None  # why the last attempt failed
         self._behind_since: float | None = None
-        self._met = self._caught_up = False
+        self._met = self._caught_up = self._empty = False
 
     @property
     def stale_s(self) -> float:
@@ -79,7 +79,7 @@ class ServerFollower:
         if serving.version is None or serving.unready:
             self.updater.settle()
         entry = self._read()
-        report = None
+        report, self._empty = None, entry is None
         if entry and (entry != self.reached or serving.version != entry.version):
             self._behind_since = self._behind_since or time.monotonic()
             self.lag = max(1, abs(entry.number - self.reached.number)) if self.reached else 1
@@ -103,7 +103,8 @@ class ServerFollower:
             return str(error)
         if serving.unready or serving.version is None or not self._caught_up:
             lost = "has restarted or slept, and " if self.reached else ""
-            return serving.unready or problem or f"The engine {lost}has not caught up yet."
+            reason = "Nothing has been published yet." if self._empty else f"The engine {lost}has not caught up yet."
+            return serving.unready or problem or reason
         return problem if self.max_stale_s is not None and self.stale_s >= self.max_stale_s else None
 
     def give_up(self, error: Exception) -> None:

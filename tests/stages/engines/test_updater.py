@@ -47,7 +47,7 @@ def follower(server, uri):
 
 
 def test_an_engine_is_ready_only_once_it_has_caught_up(server, follower, publish):
-    assert follower.step() is None and follower.unready()
+    assert follower.step() is None and follower.unready() == "Nothing has been published yet."
     publish(1), publish(2)
     assert follower.step().version == "v2"
     assert server.serves(2, "v2") and follower.unready() is None
