@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 from msgspec.structs import replace
 
-from refit.pipeline.errors import MissingError
+from refit.pipeline.errors import IntegrityError, MissingError
 from refit.pipeline.history import keys
 from refit.pipeline.history.entry import DIGESTS, Entry, no_weights
 from refit.pipeline.history.history import History
@@ -39,7 +40,8 @@ def hold(history: History, version: str) -> Entry:
 
 def release(history: History) -> Entry | None:
     """Let followers go to the newest version again. Gives the entry at which they were held, if they were."""
-    _newest(history)
+    with suppress(IntegrityError):  # this only checks the uri, and a damaged entry also shows that a history is there
+        _newest(history)
     held = None
 
     def edit(marked: Marked) -> Marked:

@@ -174,6 +174,15 @@ def test_a_hold_that_moves_on_during_a_sync_does_not_uncover_the_version_that_it
     world.assert_holds(subscriber, live, "v3")
 
 
+def test_a_hold_can_be_released_while_the_newest_entry_is_damaged(world):
+    world.advance(world.publisher(), 2)
+    rollback.hold(history(world), "v1")
+    world.objects[world.keys("_refit/log/*")[-1]] = b"{"
+    assert rollback.release(history(world)).version == "v1"
+    report = world.advance(world.publisher())
+    assert world.generator()[0].sync().version == report.version
+
+
 def test_a_mark_that_cannot_be_read_moves_no_follower(world):
     world.advance(world.publisher(), 2)
     rollback.hold(history(world), "v1")
