@@ -110,9 +110,13 @@ def test_the_lanes_that_make_the_vector_sums_largest_do_not_overflow_them(digit)
     assert digest(tensor) == by_the_book(tensor)
 
 
-def test_the_digits_of_any_key_are_small_enough_for_the_vector_sums_and_start_on_a_cache_line():
+def test_the_digits_of_any_key_are_small_enough_for_the_vector_sums_and_start_on_a_cache_line(monkeypatch):
     keys = np.array([*LANE_KEYS, 0, 2**32 - 1], np.uint32)
-    for table in [digit_table(keys) for _ in range(16)]:
+    memory = np.empty(4 * len(keys), np.int16)
+    for offset in range(32):  # every place in a cache line at which an allocation could begin
+        with monkeypatch.context() as patch:
+            patch.setattr(np, "empty", lambda count, _, offset=offset: memory[offset : offset + count])
+            table = digit_table(keys)
         assert (np.array([1, 1 << 11, 1 << 22]) @ table).tolist() == keys.tolist()
         assert np.abs(table).max() <= 1024 and table.ctypes.data % 64 == 0
 
