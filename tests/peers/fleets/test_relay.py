@@ -122,7 +122,7 @@ def test_the_link_to_a_far_region_carries_what_the_sizing_model_says(tmp_path):
     flags = ("--generators=3", "--megabytes=2", "--steps=1", "--json", tmp_path / "out")
     subprocess.run([sys.executable, "-m", "tests.tools.region", *flags], check=True, cwd=ROOT, timeout=280)
     found = json.loads((tmp_path / "out").read_text())
-    assert found["round_trip_s"] >= 0.03
+    assert found["round_trip_s"] >= 0.028  # wirefilter counts whole milliseconds, so each way can be one short
     for way in ("direct", "relay"):
         deltas = found[way]["link_bytes"] / found[way]["delta_bytes"]
         assert 1 <= deltas / Deployment(2e6, 1, 1).store_deltas(3, way) <= 1.25  # with packets' headers
