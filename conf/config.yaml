@@ -61,4 +61,4 @@ branches: {}              # more nodes: NAME: {_target_: ...}
 wiring: {}                # NODE: {PORT: SOURCE}, for ports whose name or type does not say
 
 tensors:                  # what refit.tensors() opens on the store
-  _target_: refit.stages.stores.tensors.TensorStore
+  _target_: refit.stages.backends.stores.tensors.TensorStore

@@ -8,7 +8,7 @@ from refit.pipeline.config.build import build_graph, open_publisher, open_store,
 from refit.pipeline.config.compose import compose, instantiate
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.graph.graph import Graph
-from refit.pipeline.history.entry import Entry
+from refit.pipeline.history.format import Entry
 from refit.pipeline.publishing.publisher import Publisher
 from refit.pipeline.subscribing.subscriber import Subscriber
 

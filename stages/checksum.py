@@ -4,12 +4,32 @@ import zlib
 
 import xxhash
 
-from refit.pipeline.contracts.publishing import Checksummer
-from refit.pipeline.history.draft import Draft
+from refit.pipeline.geometry.tensors import TENSOR
+from refit.pipeline.history.format import Draft
 from refit.pipeline.memory.bits import to_host
-from refit.pipeline.memory.chunk import Chunk, Sums
+from refit.pipeline.memory.chunk import Adler32Sums, Chunk, Sums
+from refit.pipeline.stage import Stage
 from refit.pipeline.store import Buffer
-from refit.stages.weights.interchange import Adler32Sums
+
+
+class Checksummer(Stage):
+    """Protects each stored record with a checksum. A subscriber needs a stage of the same `name` in its graph.
+
+    1. `__call__(chunk)` gives the chunk's share of its tensors' digests, for each chunk, on worker threads. Generators
+       compute the same digests from their live weights, so an override must return what this one returns.
+    2. `seal(data)` gives the checksum of a record as it is uploaded. The manifest stores it.
+    3. A generator calls `seal(data)` on each record that it has fetched, and refuses one whose checksum differs.
+    """
+
+    slot = "checksum"
+    name: str  # stored in manifests
+
+    def __call__(self, chunk: Chunk) -> Sums:
+        return Sums(chunk.pieces[:, TENSOR], chunk.digests())
+
+    def seal(self, data: Buffer) -> int:
+        """An unsigned 32-bit checksum of `data`; always 0 for none."""
+        return 0
 
 
 class DigestChecksum(Checksummer):

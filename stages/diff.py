@@ -1,14 +1,210 @@
 """The diff stage: how a chunk differs from its base. Bits are compared, never floats, so NaN and -0.0 are exact."""
 
-import torch
+from typing import Any
 
-from refit.pipeline.contracts.publishing import BatchedDiffer
-from refit.pipeline.memory.bits import Bits, to_host
-from refit.pipeline.memory.chunk import Chunk, Delta, Op, Whole
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import carray, types
+from numba.extending import intrinsic
+
+from refit.pipeline.errors import one_of
+from refit.pipeline.geometry.tensors import ADDRESS, COL, COLS, ROW, ROWS
+from refit.pipeline.memory.bits import UNSIGNED, Bits, to_host
+from refit.pipeline.memory.chunk import Changes, Chunk, Delta, Op, Scanned, Scattered, Whole, XorDelta
+from refit.pipeline.memory.digest import (
+    BLOCK,
+    FOLD,
+    KEY_DIGITS,
+    add_block,
+    flat_spans,
+    lane_type,
+    no_sums,
+    run_digest,
+    run_length,
+)
 from refit.pipeline.memory.fused.trial import BACKENDS
-from refit.pipeline.runtime.checks import one_of
-from refit.stages.kernels.scan import differing_chunk
-from refit.stages.weights.interchange import XorDelta
+from refit.pipeline.runtime.jit import inlined, kernel, ones, pointer, prefetch_run, width_of
+from refit.pipeline.stage import Stage
+
+
+class BatchedDiffer(Stage):
+    """A diff stage that lets one pass on a GPU digest all of a step's chunks, and compare them with the base.
+
+    It is still called for each chunk. The chunk then carries what the pass found, and fetches its bits only if asked.
+    """
+
+    slot = "diff"
+    backend = "auto"  # the `diff.backend` setting
+
+
+Differences = tuple[int, np.ndarray | None, np.ndarray]
+_STRIDE = 1 << 16  # in elements
+_NO_DIGITS = KEY_DIGITS[:0]  # tells the scan to take no digests
+
+
+def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> Differences:
+    """How many elements differ, their positions, and the values that `op` takes to change them, on the host.
+
+    If there are over `most`, the positions are None and there is a value for every element.
+    """
+    if isinstance(new, torch.Tensor):
+        assert isinstance(old, torch.Tensor)
+        at = (new != old).nonzero().view(-1)
+        if len(at) > most:
+            return len(at), None, to_host(_values(new, old, op))
+        return len(at), to_host(at.int()), to_host(_values(new[at], old[at], op))
+    count, changes, _ = _on_host(new, np.array([[0, 0, 1, 0, len(new), 0, 0]], np.int64), old, most, _NO_DIGITS)
+    return _listed(changes, op) if changes else (count, None, _values(new, old, op))
+
+
+def differing_chunk(chunk: Chunk, old: Bits, most: int, op: Op) -> Differences:
+    """The same for a chunk. On the host the one pass also takes the chunk's digests, so that it is read only once."""
+    if isinstance(content := chunk.content, Scanned):  # a kernel on the device has made that pass
+        if (found := content.changes) and content.base is old and len(found.positions) <= most:
+            return _listed(found, op)
+        return differing(content.on_host(), to_host(old), most, op)
+    if isinstance(content, torch.Tensor):
+        return differing(content, old, most, op)
+    count, changes, digests = _on_host(content, chunk.pieces, old, most, KEY_DIGITS)
+    chunk.remember_scan(digests, changes)
+    return _listed(changes, op) if changes else (count, None, _values(chunk.bits, old, op))
+
+
+def _on_host(
+    new: np.ndarray | Scattered, pieces: np.ndarray, old: Bits, most: int, digits: np.ndarray
+) -> tuple[int, Changes | None, np.ndarray]:
+    """How many elements differ; those elements, unless there are over `most`; and the digest of each piece."""
+    assert isinstance(old, np.ndarray)
+    flat = old.flags.c_contiguous and (isinstance(new, Scattered) or new.flags.c_contiguous)
+    if not flat or (len(new), new.itemsize, new.nbytes) != (len(old), old.itemsize, old.nbytes):
+        raise ValueError(f"cannot compare {len(new)} elements with {len(old)}: both must be flat and alike")
+    spans = new.spans if isinstance(new, Scattered) else flat_spans(pieces, new, pieces[:, COLS])
+    if spans[:, ROWS] @ spans[:, COLS] != len(old):
+        raise ValueError(f"the pieces of a chunk do not add up to its {len(old)} elements")
+    count, found, digests = _scan(spans, old, most, lane_type(old.itemsize), digits)
+    changes = Changes(*found) if count <= most else None
+    return count, changes, new.by_piece(digests, pieces) if isinstance(new, Scattered) else digests
+
+
+def _listed(changes: Changes, op: Op) -> Differences:
+    return len(changes.positions), changes.positions, _values(changes.new, changes.old, op)
+
+
+def _values(new: Any, old: Any, op: Op) -> Any:
+    return new if op is Op.SET else new - old if op is Op.ADD else new ^ old
+
+
+@intrinsic
+def _unequal(_: Any, new: Any, old: Any, start: Any) -> Any:
+    """A bit for each of the 64 elements from `start` that differ: vector compares and one mask, with no branch."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = ir.VectorType(context.get_data_type(new.dtype), BLOCK)
+        loaded = []
+        for kind, array in zip(signature.args[:2], args[:2], strict=True):
+            first = builder.gep(context.make_array(kind)(context, builder, array).data, [args[2]])
+            loaded.append(builder.load(builder.bitcast(first, vector.as_pointer()), align=1))
+        return builder.bitcast(builder.icmp_unsigned("!=", *loaded), ir.IntType(64))
+
+    return types.uint64(new, old, types.int64), build
+
+
+@intrinsic
+def _lowest(_: Any, word: Any) -> Any:
+    return types.int64(types.uint64), lambda context, builder, signature, args: builder.cttz(args[0], ir.IntType(1)(0))
+
+
+@kernel
+def _scan(
+    spans: np.ndarray, old: np.ndarray, most: int, like: np.ndarray, digits: np.ndarray
+) -> tuple[int, tuple[np.ndarray, ...], np.ndarray]:
+    """Each span is one run of the new bits. Works a stride at a time, so that what it finds is still cached."""
+    masks, starts = np.empty(_STRIDE + 1, np.uint64), np.empty(_STRIDE + 1, np.uint32)
+    room = max(most, 0)
+    positions, olds, news = np.empty(room + 4, np.uint32), np.empty(room, old.dtype), np.empty(room, old.dtype)
+    digests = np.zeros(len(spans), np.uint64)
+    count = offset = 0
+    for number, span in enumerate(spans):
+        length = span[ROWS] * span[COLS]
+        for first in range(0, length, _STRIDE):
+            size = min(_STRIDE, length - first)
+            after = carray(pointer(span[ADDRESS] + first * old.itemsize), size, old.dtype)
+            before = carray(pointer(old.ctypes.data + np.uint64(offset * old.itemsize)), size, old.dtype)
+            used, found, digest = _mark(after, before, span, first, like, digits, masks, starts)
+            digests[number] += digest
+            if count + found <= most:
+                places, were, are = positions[count:], olds[count:], news[count:]
+                _list(masks[:used], starts, places)
+                for at in range(found):
+                    place = places[at]
+                    were[at], are[at], places[at] = before[place], after[place], place + offset
+            count, offset = count + found, offset + size
+    kept = count if count <= most else 0
+    return count, (positions[:kept].copy(), olds[:kept].copy(), news[:kept].copy()), digests
+
+
+@inlined
+def _mark(
+    new: np.ndarray,
+    old: np.ndarray,
+    span: np.ndarray,
+    first: int,
+    like: np.ndarray,
+    digits: np.ndarray,
+    masks: np.ndarray,
+    starts: np.ndarray,
+) -> tuple[int, int, Any]:
+    """List the blocks that differ, each with its mask. `new` is a part of `span`, from its element `first` on.
+
+    Gives the number of those blocks, that of the elements that differ, and the digest of `new`.
+    """
+    width, lanes = width_of(old), width_of(old) // width_of(like)
+    new_at, old_at = np.int64(new.ctypes.data), np.int64(old.ctypes.data)
+    row, col = span[ROW] + first // span[COLS], first % span[COLS]
+    used = found = begin = 0
+    digest, digesting = np.uint64(0), len(digits) > 0
+    while begin < len(new):
+        lane = (span[COL] + col) * lanes
+        size = run_length(lane, min(len(new) - begin, span[COLS] - col) * lanes) // lanes
+        sums, whole, key = no_sums(), size & -BLOCK, lane & (FOLD - 1)
+        for start in range(begin, begin + whole, BLOCK):
+            prefetch_run(new_at + start * width, BLOCK * width)
+            prefetch_run(old_at + start * width, BLOCK * width)
+            mask = _unequal(new, old, start)
+            for part in range(lanes if digesting else 0):
+                sums = add_block(sums, new_at + start * width + part * BLOCK * width_of(like), like, digits, key)
+                key += BLOCK
+            masks[np.uint64(used)], starts[np.uint64(used)] = mask, start
+            used += mask != 0
+            found += ones(mask)
+        if whole < size:
+            mask, start = np.uint64(0), begin + whole
+            for at in range(np.uint64(size - whole)):
+                mask |= np.uint64(new[np.uint64(start) + at] != old[np.uint64(start) + at]) << at
+            masks[used], starts[used] = mask, start
+            used += mask != 0
+            found += ones(mask)
+        if digesting:
+            digest += run_digest(sums, whole * lanes, new_at + begin * width, row, lane, size * lanes, like)
+        begin, col = begin + size, col + size
+        if col == span[COLS]:
+            row, col = row + 1, 0
+    return used, found, digest
+
+
+@inlined
+def _list(masks: np.ndarray, starts: np.ndarray, positions: np.ndarray) -> None:
+    """Writes four at a time, needed or not, so most masks take one turn and `positions` needs three to spare."""
+    found = 0
+    for number in range(len(masks)):
+        mask, start, here = masks[number], starts[number], ones(masks[number])
+        for first in range(found, found + here, 4):
+            for at in range(4):
+                positions[np.uint64(first + at)] = start + _lowest(mask)
+                mask &= mask - np.uint64(1)
+        found += here
+
 
 _SAMPLE = 512
 
@@ -58,3 +254,11 @@ def _unrelated(chunk: Chunk, old: Bits) -> bool:
     new = chunk.content if isinstance(chunk.content, torch.Tensor) else chunk.host_bits
     step = len(new) // _SAMPLE | 1
     return bool(((to_host(new[::step]) ^ to_host(old[::step])) >> (8 * new.itemsize - 1)).mean() > 0.35)
+
+
+class NoDiff(BatchedDiffer):
+    """Reads nothing, and keeps no base. As in a whole version, every element counts as changed."""
+
+    def __call__(self, chunk: Chunk) -> Delta:
+        nothing = np.empty(0, UNSIGNED[chunk.content.itemsize])
+        return Delta(chunk.size, nothing, np.empty(0, np.uint32), changed=chunk.size)

@@ -7,13 +7,12 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from refit.pipeline.contracts.context import Context
-from refit.pipeline.contracts.stage import Stage
 from refit.pipeline.errors import ConfigError, ConflictError, MissingError, RefitError
 from refit.pipeline.history import keys
-from refit.pipeline.history.entry import Entry
+from refit.pipeline.history.format import Entry
 from refit.pipeline.history.history import History
-from refit.pipeline.history.marks import Marks
+from refit.pipeline.history.log import Marks
+from refit.pipeline.stage import Context, Stage
 from refit.pipeline.store import Store, check_key
 
 log = logging.getLogger("refit")

@@ -17,8 +17,8 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from refit.pipeline.errors import StoreError
-from refit.stages.stores.directory import DirectoryStore
-from refit.stages.stores.s3 import S3Store
+from refit.stages.backends.stores.directory import DirectoryStore
+from refit.stages.backends.stores.s3 import S3Store
 
 OVERRIDES = (
     *(f"store.schemes.{scheme}._target_=tests.faults.FaultyStore" for scheme in ("file", "s3")),

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 import refit
-from refit.pipeline.cli.help import commands
+from refit.pipeline.cli.main import command_names
 from tests.fixtures.surface import keys
 from tests.pipeline.cli.commands import held, ok, publish, run, weights
 
@@ -147,7 +147,7 @@ def test_every_public_name_is_in_the_reference():
     assert [name for name in refit.__all__ if not re.search(rf"`{name}\b", page)] == []
 
 
-@pytest.mark.parametrize("command", commands())
+@pytest.mark.parametrize("command", command_names())
 def test_every_command_is_in_the_reference_with_its_keys(command):
     section = re.search(rf"(?ms)^## {command}$(.*?)^## ", prose("docs/commands.md"))
     assert section, f"docs/commands.md has no section for {command}"

@@ -2,7 +2,7 @@
 
 import torch
 
-from refit.pipeline.geometry.dtypes import INTEGERS
+from refit.pipeline.geometry.tensors import INTEGERS
 
 GRAPHS = ("sparse_delta", "xor_delta", "full")
 DELTA_GRAPHS = GRAPHS[:2]

@@ -1,5 +1,5 @@
 # The client of the control plane (`refit serve`). It is built only when `address` is set.
-_target_: refit.stages.control.Control
+_target_: refit.stages.backends.control.Control
 address: null  # HOST:PORT
 token: null  # a bearer token; token_file keeps it out of process listings
 token_file: null

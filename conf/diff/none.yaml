@@ -1,1 +1,1 @@
-_target_: refit.stages.audit.NoDiff  # only with encode=digests
+_target_: refit.stages.diff.NoDiff  # only with encode=digests

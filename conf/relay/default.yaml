@@ -1,5 +1,5 @@
 # How a generator shares its downloads. It is built only when `address` or `cache_dir` is set.
-_target_: refit.stages.relay.store.ReadThroughStore
+_target_: refit.stages.backends.relay.store.ReadThroughStore
 address: null  # HOST:PORT of a `refit relay`; for that command itself, where it listens
 patience_s: 4  # if one answer, of up to 2 MiB, takes longer, the generator reads the store instead
 cache_dir: ${cache_dir}

@@ -24,10 +24,10 @@ admin_port: 9003          # the master's --metrics_port, for listing
 
 schemes:
   file:
-    _target_: refit.stages.stores.directory.DirectoryStore
+    _target_: refit.stages.backends.stores.directory.DirectoryStore
     fsync: ${store.fsync}
   s3:
-    _target_: refit.stages.stores.s3.S3Store
+    _target_: refit.stages.backends.stores.s3.S3Store
     endpoint_url: ${store.endpoint_url}
     region: ${store.region}
     profile: ${store.profile}
@@ -37,17 +37,17 @@ schemes:
     attempts: ${store.attempts}
     timeout_s: ${timeout_s}
   gs:
-    _target_: refit.stages.stores.cloud.CloudStore
+    _target_: refit.stages.backends.stores.cloud.CloudStore
     endpoint_url: ${store.endpoint_url}
     attempts: ${store.attempts}
     timeout_s: ${timeout_s}
   az:
-    _target_: refit.stages.stores.cloud.CloudStore
+    _target_: refit.stages.backends.stores.cloud.CloudStore
     endpoint_url: ${store.endpoint_url}
     attempts: ${store.attempts}
     timeout_s: ${timeout_s}
   mooncake:
-    _target_: refit.stages.stores.mooncake.MooncakeStore
+    _target_: refit.stages.backends.stores.mooncake.MooncakeStore
     timeout_s: ${timeout_s}
     host: ${store.host}
     protocol: ${store.protocol}

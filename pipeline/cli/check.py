@@ -20,8 +20,8 @@ from refit.pipeline.config.build import open_history, open_subscriber
 from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.report import CheckReport
+from refit.stages.backends.weights.checkpoints import open_checkpoint
 from refit.stages.engines.servers.updater import ServerUpdater
-from refit.stages.weights.checkpoints import open_checkpoint
 
 
 def run(config: DictConfig) -> None:

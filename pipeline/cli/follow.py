@@ -19,18 +19,16 @@ from omegaconf import DictConfig
 
 from refit.pipeline.cli.servers import rank_overrides, servers_in
 from refit.pipeline.config.build import build_graph, open_session
-from refit.pipeline.errors import ConfigError
-from refit.pipeline.graph.session import Session
-from refit.pipeline.history.entry import Entry
+from refit.pipeline.errors import ConfigError, seconds, whole_number
+from refit.pipeline.graph.runner import Session
+from refit.pipeline.history.format import Entry
 from refit.pipeline.history.history import Heads
 from refit.pipeline.history.keys import version_name
-from refit.pipeline.runtime.checks import seconds, whole_number
 from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.prometheus import Exporter
 from refit.pipeline.runtime.report import InstallReport
 from refit.stages.engines.servers.adapter import AdapterUpdater
-from refit.stages.engines.servers.following import ServerFollower
-from refit.stages.engines.servers.probe import Page, probe, serving_pages
+from refit.stages.engines.servers.following import Page, ServerFollower, probe, serving_pages
 from refit.stages.engines.servers.updater import Installed, ServerUpdater
 
 log = logging.getLogger("refit")

@@ -18,10 +18,10 @@ from refit.pipeline.cli.tensor_costs import tensor_costs
 from refit.pipeline.cli.terminal import count, plain, share, size, table
 from refit.pipeline.config.build import open_history
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.graph.session import Session
-from refit.pipeline.history.entry import Entry
+from refit.pipeline.graph.runner import Session
+from refit.pipeline.history.format import Entry
 from refit.pipeline.history.history import History
-from refit.pipeline.history.marks import Marked
+from refit.pipeline.history.log import Marked
 
 
 def run(config: DictConfig) -> None:

@@ -1,9 +1,14 @@
-"""From a command line to the config of one job, and running or showing that. A sweep is made of such jobs."""
+"""From a command line to the config of each job, and running one job or a sweep of them.
+
+Those save every job's config and overrides in files. So they are given no secret: each job is composed again, with
+its secrets, in the process that runs it.
+"""
 
 import io
 import logging
 import os
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -13,12 +18,23 @@ from importlib.util import find_spec
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from refit.pipeline.config.compose import compose_job, explaining, own_hydra, without_hydra
-from refit.pipeline.config.overrides import key_of
-from refit.pipeline.config.secrets import hide_in_override, hide_secrets, redact, secret_keys, walk
-from refit.pipeline.config.user_files import main_config
+from refit.pipeline.config.compose import (
+    compose_job,
+    explaining,
+    key_of,
+    main_config,
+    own_hydra,
+    quote,
+    searching,
+    without_hydra,
+)
+from refit.pipeline.config.secrets import MASK, hide_in_override, hide_secrets, is_secret, redact, secret_keys, walk
 from refit.pipeline.errors import ConfigError
 
 
@@ -98,3 +114,112 @@ def _as_current(job: DictConfig) -> Iterator[None]:
         yield
     finally:
         HydraConfig.instance().cfg = before
+
+
+# Refit prints the lines of Hydra's loggers with its own, so Hydra is told to leave `logging` alone.
+_NO_LOGGING_SETUP = ("hydra/hydra_logging=none", "hydra/job_logging=none")
+
+
+def run_jobs(invocation: Invocation, typed: Sequence[str], multirun: bool, info: str | None = None) -> None:
+    """A sweep is asked for by `multirun`, or by an experiment that sets `hydra.mode`."""
+    overrides = [_as_sweep(override) if multirun else quote([override])[0] for override in typed]
+    swept = [override for override in overrides if _parsed(override).is_sweep_override()]
+    fixed = [override for override in overrides if override not in swept]
+    job = invocation.compose(fixed)
+    built_in = all(job.hydra[part]._target_.startswith("hydra._internal.") for part in ("sweeper", "launcher"))
+    if info:
+        invocation.print_info(info, job)
+    elif not (multirun or job.hydra.mode == RunMode.MULTIRUN):
+        if swept:
+            key = key_of(swept[0])
+            raise ConfigError(f"config: {key} has several values. Add --multirun, or write a list: {key}=[a,b].")
+        invocation.run(job)
+    elif invocation.show and not built_in:  # a plug-in chooses its jobs as it goes
+        invocation.run(job)
+    elif built_in and (experiments := next((one for one in swept if key_of(one) == "experiment"), None)):
+        for choice in _choices(experiments):  # each may have a sweep of its own
+            run_jobs(invocation, [choice if one == experiments else one for one in overrides], True)
+    else:
+        with ExitStack() as stack:
+            if built_in and job.hydra.sweep.dir.startswith("multirun/"):  # commands save their results themselves
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-sweep-"))
+                overrides = [f"hydra.sweep.dir='{folder}'", *overrides]
+            _sweep(invocation, job, overrides)
+
+
+def _sweep(invocation: Invocation, job: DictConfig, overrides: Sequence[str]) -> None:
+    given = {key_of(override) for override in overrides}
+    recipe = [f"{key}={values}" for key, values in (job.hydra.sweeper.get("params") or {}).items()]
+    texts = [_as_sweep(one) for one in recipe if quote([one]) != [one] and key_of(one) not in given]
+    withheld = [override for override in overrides if hide_in_override(override) != override]
+    if any(_parsed(override).is_sweep_override() for override in withheld):
+        raise ConfigError("config: a value that holds a secret cannot be swept, since sweepers save it in files.")
+    masks = [f"++{key}='{MASK}'" for key in secret_keys(job) if not key.startswith("hydra.")]
+    shown = [
+        *(override for override in _NO_LOGGING_SETUP if key_of(override) not in given),
+        f"command={invocation.command}",
+        *(_protected(override) for override in (*texts, *overrides) if override not in withheld),
+        *masks,
+    ]
+    task = _Task(invocation, withheld, masks)
+    with own_hydra() as composer, explaining(overrides):
+        name = main_config(invocation.config_name, invocation.config_dir)
+        composer.multirun(name, task, searching(shown, invocation.config_dir), with_log_configuration=False)
+
+
+@dataclass(frozen=True)
+class _Task:
+    """One job of a sweep, as a launcher calls it."""
+
+    invocation: Invocation
+    withheld: Sequence[str]  # the overrides that hold secrets
+    masks: Sequence[str]  # the overrides that hide the secrets in YAML files
+
+    def __call__(self, masked: DictConfig) -> Any:
+        hydra = HydraConfig.get()
+        typed: Any = OmegaConf.to_container(hydra.overrides)  # with interpolations left as they are
+        chosen = [one for one in typed["hydra"] + typed["task"] if one not in self.masks and key_of(one) != "command"]
+        try:
+            return self.invocation.run(self.invocation.compose([*chosen, *self.withheld]))
+        except Exception as error:  # the other jobs still run, and Hydra then raises only the first failure
+            logging.getLogger("refit").warning("Job %s failed: %s", hydra.job.num, error)
+            raise
+
+
+def _protected(override: str) -> str:
+    """Sweepers write each override again, and spoil an interpolation that is not in quotes."""
+    parsed = _parsed(override)
+    if parsed.is_sweep_override() or not isinstance(value := parsed.value(), str) or "${" not in value:
+        return override
+    return f"{parsed.get_key_element()}={QuotedString(value, Quote.single).with_quotes()}"
+
+
+def _as_sweep(override: str) -> str:
+    """With --multirun, commas part the values of a text key too, unless the whole is a path that exists."""
+    key, _, value = override.partition("=")
+    (whole,) = quote([override])
+    if whole == override or is_secret(key) or os.path.exists(os.path.expanduser(value)):
+        return whole
+    if value.startswith("range("):
+        values = [choice.partition("=")[2] for choice in _choices(f"number={value}")]
+    else:
+        values = [part.strip() for part in value.split(",")]
+    return f"{key}=" + ",".join(one.partition("=")[2] for one in quote([f"{key}={part}" for part in values]))
+
+
+def _choices(sweep: str) -> list[str]:
+    """The plain overrides that a list or a range stands for."""
+    key = sweep.partition("=")[0]
+    if not (choices := [f"{key}={value}" for value in _parsed(sweep).sweep_string_iterator()]):
+        raise ConfigError(f"config: {sweep} sweeps over nothing.")
+    return choices
+
+
+def _parsed(override: str) -> Override:
+    try:
+        return OverridesParser.create().parse_overrides([override])[0]
+    except HydraException:
+        key = override.partition("=")[0]
+        raise ConfigError(
+            f"config: cannot read the value of {key}. If it is text, quote it: \"{key}='...'\"."
+        ) from None

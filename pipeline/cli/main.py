@@ -1,20 +1,84 @@
-"""The `refit` command: its arguments, and how a failure reaches the user."""
+"""The `refit` command: its arguments, its help, and how a failure reaches the user.
+
+A command NAME is conf/command/NAME.yaml, with its keys, and the module or package NAME here, with `run(config)`.
+"""
 
 import argparse
+import ast
 import difflib
 import io
 import logging
 import os
 import sys
+import textwrap
 import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import NoReturn
 
-from refit.pipeline.cli import help as manual
 from refit.pipeline.cli.terminal import plain
 from refit.pipeline.errors import ConfigError, RefitError
+
+_HERE = Path(__file__).parent
+_CONF = _HERE.parents[1] / "conf"
+
+_COMMON = """\
+  uri=DIR | s3://BUCKET/PREFIX | gs://... | az://... | mooncake://HOST:PORT/PREFIX
+  graph={graphs}
+  seed=DIR                    a checkpoint that both sides have
+  store.endpoint_url=URL      an S3 server other than AWS
+  control.address=HOST:PORT   the control plane
+  timeout_s=SECONDS           the deadline of every wait"""
+
+_FLAGS = """\
+  --cfg job [--resolve] [--package KEY]   print every key and its value, and run nothing
+  --multirun                              run once for each combination of key=a,b,c
+  --verbose                               log a line for each publish, install, snapshot and clean-up
+  --config-dir DIR [--config-name NAME]   look in DIR for your own YAML files too
+  --info [defaults | searchpath | ...]    show how the config was composed"""
+
+
+def command_names() -> list[str]:
+    return sorted(path.stem for path in (_CONF / "command").glob("*.yaml") if _source(path.stem).exists())
+
+
+def own_keys(command: str) -> str:
+    """The command's YAML file, whose comments say what its keys mean."""
+    lines = (_CONF / "command" / f"{command}.yaml").read_text(encoding="utf-8").splitlines()
+    return "\n".join(line for line in lines if "@package" not in line).strip()
+
+
+def overview() -> str:
+    listing = "\n".join(f"  {name:<9} {_docstring(name).partition(chr(10))[0]}" for name in command_names())
+    return (
+        "Move RL policy weights from a trainer into inference engines, bit for bit.\n\n"
+        f"usage: refit COMMAND [key=value ...] [flags]\n\ncommands:\n{listing}\n\n"
+        "`refit COMMAND --help` shows a command's keys, and `refit --version` this release."
+    )
+
+
+def usage(command: str) -> str:
+    graphs = " | ".join(sorted(path.stem for path in (_CONF / "graph").glob("*.yaml")))
+    keys = own_keys(command)
+    sections = [
+        f"usage: refit {command} [key=value ...] [flags]",
+        _docstring(command),
+        f"its keys, with their defaults:\n{textwrap.indent(keys, '  ')}" if keys else "",
+        f"keys that commands share:\n{_COMMON.format(graphs=graphs)}",
+        f"flags:\n{_FLAGS}",
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def _source(command: str) -> Path:
+    package = _HERE / command / "__init__.py"
+    return package if package.exists() else _HERE / f"{command}.py"
+
+
+def _docstring(command: str) -> str:
+    return ast.get_docstring(ast.parse(_source(command).read_bytes())) or ""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -51,20 +115,22 @@ def _dispatch(arguments: list[str], secrets: set[str]) -> None:
 
         print(f"refit {version('rl-refit')}")
     elif flags.command is None and not unknown:
-        print(manual.overview())
+        print(overview())
         if not flags.help:
             raise ConfigError("Give a command.")
     else:
         _check(flags, ["--version"] if flags.version else unknown)
         if flags.help:
-            print(manual.usage(flags.command))
+            print(usage(flags.command))
         else:
             _run(flags, secrets)
 
 
 def _run(flags: argparse.Namespace, secrets: set[str]) -> None:
-    from refit.pipeline.cli.jobs import Invocation  # so that --help does not load Hydra
-    from refit.pipeline.cli.sweeps import run_jobs
+    from refit.pipeline.cli.jobs import (
+        Invocation,  # so that --help does not load Hydra
+        run_jobs,
+    )
     from refit.pipeline.config.secrets import secrets_in
 
     secrets.update(secrets_in(flags.overrides))
@@ -78,7 +144,7 @@ def _run(flags: argparse.Namespace, secrets: set[str]) -> None:
 
 def _check(flags: argparse.Namespace, unknown: Sequence[str]) -> None:
     """Messages name keys and not values, as a value may be a secret."""
-    commands = manual.commands()
+    commands = command_names()
     if unknown:
         flag = unknown[0].partition("=")[0]
         key = flag.lstrip("-").replace("-", "_")

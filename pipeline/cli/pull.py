@@ -24,8 +24,8 @@ from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, Mi
 from refit.pipeline.history import keys
 from refit.pipeline.runtime.report import InstallReport
 from refit.pipeline.subscribing.subscriber import Subscriber
+from refit.stages.backends.stores.directory import local_path
 from refit.stages.engines.folder import FolderEngine
-from refit.stages.stores.directory import local_path
 
 log = logging.getLogger("refit")
 

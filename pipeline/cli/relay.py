@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 from refit.pipeline.cli.serve import allow_many_sockets, serve_until_stopped
 from refit.pipeline.config.build import open_store
 from refit.pipeline.config.compose import instantiate
-from refit.stages.relay.server import Relay
+from refit.stages.backends.relay.server import Relay
 
 DEFAULT_ADDRESS = "127.0.0.1:8002"
 

@@ -6,11 +6,10 @@ from contextlib import suppress
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from refit.pipeline.config.compose import compose, instantiate
-from refit.pipeline.config.overrides import key_of
+from refit.pipeline.config.compose import compose, instantiate, key_of
 from refit.pipeline.errors import ConfigError
 from refit.stages.engines.servers.http import Server
-from refit.stages.engines.servers.overrides import PATHS, for_ranks
+from refit.stages.engines.servers.updater import PATHS, for_ranks
 
 _READING = (
     *("store", "cache_dir", "relay", "control.address", "run", "announce"),

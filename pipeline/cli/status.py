@@ -18,7 +18,7 @@ from refit.pipeline.cli.terminal import plain, table
 from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import instantiate
 from refit.pipeline.errors import ConfigError, StoreError
-from refit.stages.control import Control, Status
+from refit.stages.backends.control import Control, Status
 
 
 def run(config: DictConfig) -> None:

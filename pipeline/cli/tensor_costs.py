@@ -6,15 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from refit.pipeline.contracts.context import Context
-from refit.pipeline.contracts.record_reader import RecordReader
 from refit.pipeline.errors import FormatError, IntegrityError, MissingError
-from refit.pipeline.geometry.grid import Grid
-from refit.pipeline.geometry.tiles import COLS, OFFSET, ROWS, TENSOR
-from refit.pipeline.history.entry import Entry
+from refit.pipeline.feeds import RecordReader
+from refit.pipeline.geometry.layout import Grid
+from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, TENSOR
+from refit.pipeline.history.format import Entry, Version
 from refit.pipeline.history.history import History
-from refit.pipeline.history.manifest import Version
 from refit.pipeline.memory.chunk import Op
+from refit.pipeline.stage import Context
 from refit.pipeline.store import Store
 
 

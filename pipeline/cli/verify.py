@@ -13,12 +13,11 @@ from typing import NamedTuple
 
 from omegaconf import DictConfig
 
-from refit.pipeline.cli.histories import chosen, followed
-from refit.pipeline.cli.replay import Replay
+from refit.pipeline.cli.histories import Replay, chosen, followed
 from refit.pipeline.cli.terminal import count, plain, progress_bars
 from refit.pipeline.config.build import open_history
 from refit.pipeline.errors import IntegrityError, MissingError, WeightsError
-from refit.pipeline.history.entry import Entry
+from refit.pipeline.history.format import Entry
 from refit.pipeline.history.history import History
 
 

@@ -13,8 +13,7 @@ import torch
 
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.memory.bits import integers
-from refit.stages.weights.checkpoints import open_checkpoint
-from refit.stages.weights.locations import locate
+from refit.stages.backends.weights.checkpoints import locate, open_checkpoint
 
 Weights = dict[str, torch.Tensor]
 

@@ -3,20 +3,19 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig
 
 from refit.pipeline.errors import ConfigError
 
 if TYPE_CHECKING:
-    from refit.pipeline.contracts.context import Progress
     from refit.pipeline.graph.graph import Graph
-    from refit.pipeline.graph.session import Session
+    from refit.pipeline.graph.runner import Session
     from refit.pipeline.publishing.publisher import Publisher
     from refit.pipeline.runtime.prometheus import Exporter
+    from refit.pipeline.stage import Progress
     from refit.pipeline.store import Store
     from refit.pipeline.subscribing.subscriber import Subscriber
 
@@ -30,27 +29,8 @@ def build_graph(config: DictConfig) -> "Graph":
     for name, node in nodes.items():
         if not isinstance(node, Mapping) or "_target_" not in node:
             raise ConfigError(f"config: the stage {name} needs a `_target_`, the dotted path of its class.")
-    stages = {name: instantiate(_without_newer_defaults(name, node)) for name, node in nodes.items()}
+    stages = {name: instantiate(node) for name, node in nodes.items()}
     return Graph(wiring=resolved(config, "wiring"), **stages)
-
-
-# Keys that a slot's YAML has gained since the first release, with their constructors' defaults.
-_NEWER_DEFAULTS: dict[str, dict[str, object]] = {
-    "capture": {"nonfinite": "warn"},
-    "diff": {"backend": "auto"},
-    "announce": {"max_interval_s": 1.0},
-    "install": {"partial": False},
-}
-
-
-def _without_newer_defaults(slot: str, node: DictConfig) -> DictConfig:
-    """A user's class that replaces a built-in stage by `_target_` gets that stage's keys, and may predate some."""
-    unused = [key for key, value in _NEWER_DEFAULTS.get(slot, {}).items() if key in node and node[key] == value]
-    if unused:
-        with open_dict(node := deepcopy(node)):
-            for key in unused:
-                del node[key]
-    return node
 
 
 def needs_uri(config: DictConfig, graph: "Graph | None" = None) -> bool:
@@ -86,8 +66,8 @@ def open_session(
     Only with `shares_reads` are a cache and a relay used: whoever writes, checks or cleans must see the store itself.
     """
     from refit.pipeline.config.settings import open_context
-    from refit.pipeline.graph.session import Session
-    from refit.pipeline.runtime.timeline import Timeline
+    from refit.pipeline.graph.runner import Session
+    from refit.pipeline.runtime.report import Timeline
 
     settings = {key: resolved(config, key) for key in _SETTINGS} | {"open_store": partial(open_store, config)}
     known = [*map(instantiate, config.decoders.values()), *map(instantiate, config.checksums.values())]
@@ -145,8 +125,8 @@ def open_publisher(
     config: DictConfig, *, graph: "Graph | None" = None, group: Any = None, progress: "Progress | None" = None
 ) -> "Publisher":
     from refit.pipeline.history.retention import Retention
+    from refit.pipeline.publishing.chain import Snapshots
     from refit.pipeline.publishing.publisher import Publisher
-    from refit.pipeline.publishing.snapshots import Snapshots
 
     graph, retention = _graph(config, graph), Retention(**resolved(config, "retention"))
     snapshots = resolved(config, "snapshot")

@@ -1,31 +1,219 @@
-"""From Hydra overrides to a configuration. Importing this loads neither torch nor any stage."""
+"""From Hydra overrides to a configuration. Importing this loads neither torch nor any stage.
 
+That grammar rejects =, ~, accents and brackets in a value, and reads 1.10 as 1.1. So the values of keys that hold
+text (paths, URIs, names and versions) are quoted before Hydra sees them.
+
+Hydra's own reader takes only UTF-8, and behind a byte-order mark it silently misses the `# @package` line.
+
+A package names its folder of YAML files in the entry point group `refit.configs`. Those files then join ours, so a
+name such as `transfer=http` means the same in a script, on the command line and inside an inference server.
+"""
+
+import io
+import logging
+import os
 import pickle
 import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
+from importlib.metadata import entry_points
+from importlib.resources import files
+from importlib.resources.abc import Traversable
+from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.hydra import Hydra
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from refit.pipeline.config.overrides import keep_unknown_references, key_of, quote
-from refit.pipeline.config.plugins import OURS, register_installed
-from refit.pipeline.config.secrets import redact, secrets_in, walk
-from refit.pipeline.config.user_files import main_config, searching
+from refit.pipeline.config.secrets import is_secret, redact, secrets_in, walk
 from refit.pipeline.config.values import settle, similar_keys
 from refit.pipeline.errors import ConfigError, RefitError
+
+_TEXT_KEY = re.compile(
+    r"(?!hydra[./])(.+\.)?(uri|seed|run|name|version|checkpoint|before|after|out|model|state|url|address|trace"
+    r"|\w+_(dir|file|url|address|uri|version))|capture\.files"
+)
+_LEFT_TO_HYDRA = re.compile(r"""null|(['"]).*\1|\$\{.*\}""")
+_NOT_A_REFERENCE = re.compile(r"(\\+)\$\{|\$\{(?![\w.]+(:[^{}]*)?\})")
+_REFERENCE = re.compile(r"(?<!\\)\$\{(\w+)[\w.]*\}")
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def quote(overrides: Sequence[str]) -> list[str]:
+    """The same overrides, with text in quotes unless it already is. Quoting twice changes nothing."""
+    return [_quoted(override) for override in overrides]
+
+
+def _quoted(override: str) -> str:
+    if not isinstance(override, str):
+        raise ConfigError(f"An override is a string such as 'uri=/data/run1'; found a {type(override).__name__}.")
+    prefix, equals, value = override.partition("=")
+    key = key_of(override)
+    if not (equals and (_TEXT_KEY.fullmatch(key) or is_secret(key))) or _LEFT_TO_HYDRA.fullmatch(value):
+        return override
+    if key == "capture.files" and value.lower() in ("true", "false"):
+        return override
+    literal = re.compile(r"(\\*)\$\{") if is_secret(key) else _NOT_A_REFERENCE
+    escaped = literal.sub(lambda found: 2 * (found[1] or "") + r"\${", value)
+    return f"{prefix}={QuotedString(escaped, Quote.single).with_quotes()}"
+
+
+def keep_unknown_references(config: DictConfig, overrides: Sequence[str]) -> None:
+    """In text, `${encode.level}` is interpolated. Where no such section or key exists, it is part of the text."""
+
+    def kept(found: re.Match[str]) -> str:
+        if found[1] in config:
+            return found[0]
+        logging.getLogger("refit").warning("%s names no config key, so it is taken as plain text.", found[0])
+        return f"\\{found[0]}"
+
+    keys = {key_of(typed) for typed in quote(overrides) if "${" in typed and "='" in typed}
+    for key, value in walk(config) if keys else ():
+        if key in keys and isinstance(value, str) and not _REFERENCE.fullmatch(value):
+            OmegaConf.update(config, key, _REFERENCE.sub(kept, value))
+
+
+_SCHEME, _ROOT = "refit-file", "refit_with_user_config"
+_PACKAGE = re.compile(r"#\s*@package\s+(\S+)\s*(#.*)?")
+
+
+class UserConfigSource(FileConfigSource):
+    @staticmethod
+    def scheme() -> str:
+        return _SCHEME
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        text = _read(path)
+        stream = io.StringIO(text)  # errors in a stream quote no text, which could be a secret
+        try:
+            config = OmegaConf.load(stream)
+        except yaml.MarkedYAMLError as error:
+            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            advice = " YAML takes spaces, not tabs." if "\\t" in str(error.problem) else ""
+            raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}.{advice}") from None
+        except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+            raise ConfigError(f"{path} is not a valid config: {str(error).splitlines()[0]}") from None
+        if not isinstance(config, DictConfig):
+            raise ConfigError(f"{path} holds a list, where `key: value` lines are expected.")
+        return ConfigResult(self.provider, self.full_path(), config, {"package": _package(text, path)})
+
+
+def searching(overrides: Sequence[str], config_dir: str | None = None) -> list[str]:
+    """The same overrides, with `config_dir` and the folders of `hydra.searchpath` read by `UserConfigSource`."""
+    places, rest = [], []
+    if config_dir is not None:
+        if not os.path.isdir(folder := os.path.abspath(os.path.expanduser(config_dir))):
+            raise ConfigError(f"The config folder {folder} does not exist.")
+        places.append(folder)
+    for override in overrides:
+        if override.lstrip("+").startswith("hydra.searchpath="):
+            value = OverridesParser.create().parse_override(override).value()
+            places += map(str, value if isinstance(value, list) else [value])
+        else:
+            rest.append(override)
+    if not places:
+        return rest
+    Plugins.instance().register(UserConfigSource)
+    places = [place.removeprefix("file://") for place in places]
+    quoted = (QuotedString(own if "://" in own else f"{_SCHEME}://{own}", Quote.single) for own in places)
+    return [f"hydra.searchpath=[{','.join(own.with_quotes() for own in quoted)}]", *rest]
+
+
+def main_config(name: str | None, config_dir: str | None) -> str:
+    """The name of a config that lays the user's file `name` over ours, whether or not that file says to."""
+    if name is None:
+        return "config"
+    source = UserConfigSource("user", os.path.expanduser(config_dir or "."))
+    if config_dir is None or not source.is_config(name):
+        raise ConfigError(f"There is no config {name!r} in {config_dir or 'reach'}. Give --config-dir its folder.")
+    if name.removesuffix(".yaml") == "config":
+        raise ConfigError(f"Refit's own config is called config too. Give {config_dir}/config.yaml another name.")
+    defaults = OmegaConf.select(source.load_config(name).config, "defaults") or ()
+    includes_ours = {"config", "/config"} & set(map(str, defaults))
+    ConfigStore.instance().store(_ROOT, {"defaults": [name] if includes_ours else ["config", name]}, provider="refit")
+    return _ROOT
+
+
+def _read(path: Path) -> str:
+    try:
+        data = path.read_bytes().removesuffix(b"\x1a")
+        text = yaml.reader.Reader(data).prefix(len(data)).strip("\ufeff\0")
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{path} is not UTF-8 text, at position {error.position}. Save it as UTF-8.") from None
+    return "".join(f"{line.rstrip()}\n" for line in text.splitlines())  # PyYAML refuses a tab at the end of a line
+
+
+def _package(text: str, path: Path) -> str | None:
+    """Hydra's header, anywhere among the comments that open the file."""
+    opening = True
+    for number, line in enumerate(text.split("\n"), 1):
+        if found := _PACKAGE.fullmatch(line.strip()):
+            if not opening:
+                raise ConfigError(f"{path}, line {number}: `# @package` counts only above the first key. Move it up.")
+            return found[1]
+        opening &= line.strip() in ("", "---") or line.lstrip().startswith("#")
+    return None
+
+
+OURS = "refit.conf"
+
+
+class InstalledConfigs(SearchPathPlugin):
+    """Puts the registered packages after ours on the search path, so that none can replace a built-in name."""
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if any(place.path == f"pkg://{OURS}" for place in search_path.get_path()):  # and not a host program's own
+            for package in _registered():
+                search_path.append(package, f"pkg://{package}")
+
+
+def register_installed() -> None:
+    """Call this before Hydra is initialised."""
+    Plugins.instance().register(InstalledConfigs)
+    folders = [folder / "store" / "schemes" for folder in _registered().values()]
+    names = {file.name for folder in folders if folder.is_dir() for file in folder.iterdir()}
+    schemes = sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
+    # A uri's scheme picks the store, so every registered one is part of every config.
+    defaults = [{f"/store/schemes@store.schemes.{scheme}": scheme} for scheme in schemes]
+    ConfigStore.instance().store("stores", {"defaults": defaults}, "refit_installed", "_global_", "refit")
+
+
+@cache
+def _registered() -> dict[str, Traversable]:
+    found = {}
+    for entry in sorted(entry_points(group="refit.configs"), key=lambda entry: entry.name):
+        try:
+            found[entry.module] = files(entry.module)
+        except Exception as error:  # one broken package must not stop those who do not use it
+            logging.getLogger("refit").warning("The configs of %s cannot be loaded: %r", entry.name, error)
+    return found
+
 
 _PLACE = re.compile(r"(uri|seed|run|name|control\.address|store\.endpoint_url)='(?!(?i:none|true|false)')([^'\\$]+)'")
 _HOST_STATE = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)  # the singletons that composing changes

@@ -5,7 +5,7 @@ from omegaconf import DictConfig
 from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import instantiate
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.history.entry import Entry
+from refit.pipeline.history.format import Entry
 from refit.pipeline.publishing import rollback as marking
 
 

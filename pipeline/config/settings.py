@@ -9,14 +9,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from refit.pipeline.contracts.context import Context, Progress
-from refit.pipeline.contracts.publishing import Checksummer, Encoder, Indexer
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.geometry.bands import BandSettings
-from refit.pipeline.history.manifest import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
+from refit.pipeline.geometry.layout import BandSettings
+from refit.pipeline.history.format import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
 from refit.pipeline.memory.streams import LEAST_DEVICE_BYTES
 from refit.pipeline.runtime.group import Group
-from refit.pipeline.runtime.pools import ThreadPools, default_count
+from refit.pipeline.runtime.threads import ThreadPools, default_count
+from refit.pipeline.stage import Context, Progress, slot_of
 from refit.pipeline.store import Store
 
 _CHUNKS_IN_BUDGET = 8
@@ -48,7 +47,7 @@ def open_context(
     if spill_dir and not os.path.isdir(spill_dir):
         raise ConfigError(f"config: spill_dir={spill_dir} is not a folder.")
     run = run_name(settings["run"], store)
-    catalog = next((stage.catalog(run) for stage in stages if isinstance(stage, Indexer)), None)
+    catalog = next((stage.catalog(run) for stage in stages if slot_of(stage) == "index"), None)
     if catalog:
         resources.callback(catalog.close)
     elif role == "publisher" and store is None and settings["run"] is None and control is not None:
@@ -83,8 +82,8 @@ def open_context(
         device_bytes=_whole(settings, "device_bytes", LEAST_DEVICE_BYTES, 1 << 60),
         spill_dir=spill_dir,
         band_settings=BandSettings(**settings["layout"]),
-        decoders={stage.name: stage for stage in stages if isinstance(stage, Encoder)},
-        checksums={stage.name: stage for stage in stages if isinstance(stage, Checksummer)},
+        decoders={stage.name: stage for stage in stages if slot_of(stage) == "encode"},
+        checksums={stage.name: stage for stage in stages if slot_of(stage) == "checksum"},
         progress=progress or Context.progress,
     )
 

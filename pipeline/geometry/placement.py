@@ -12,8 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
-from refit.pipeline.geometry.schema import Schema
-from refit.pipeline.geometry.tiles import Rectangle, matrix
+from refit.pipeline.geometry.tensors import Rectangle, Schema, matrix
 
 
 @dataclass(frozen=True)

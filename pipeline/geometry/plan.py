@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refit.pipeline.geometry.grid import Grid
-from refit.pipeline.geometry.layout import Layout
-from refit.pipeline.geometry.tiles import CHUNK, COL, COLS, OFFSET, ROW, ROWS, STRIDE, TENSOR, TILE
+from refit.pipeline.geometry.layout import Grid, Layout
+from refit.pipeline.geometry.tensors import CHUNK, COL, COLS, OFFSET, ROW, ROWS, STRIDE, TENSOR, TILE
 from refit.pipeline.runtime.jit import kernel
 
 

@@ -1,24 +1,144 @@
 """The graph: nine slots and any branches, with typed ports. One that could not run cannot be built."""
 
 import graphlib
-from collections.abc import Mapping
+import inspect
+import types
+import typing
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from types import MappingProxyType
 from typing import Any
 
-from refit.pipeline.contracts.announcer import Announcer
-from refit.pipeline.contracts.feed import Patch, Request, Route
-from refit.pipeline.contracts.publishing import Checksummer, Encoder, Uploader
-from refit.pipeline.contracts.subscribing import Installer, Transferer
 from refit.pipeline.errors import GraphError
-from refit.pipeline.geometry.shard import Captured
-from refit.pipeline.graph import ports
-from refit.pipeline.graph.drawing import Box, graph_svg
-from refit.pipeline.history.draft import Draft, Receipt
-from refit.pipeline.history.entry import Entry
+from refit.pipeline.geometry.tensors import Captured
+from refit.pipeline.history.format import Draft, Entry, Receipt
 from refit.pipeline.memory.chunk import Chunk, Delta, Record, Sums, Whole
-from refit.pipeline.runtime.report import InstallReport
+from refit.pipeline.runtime.report import InstallReport, escaped
+from refit.pipeline.stage import Leg, Patch, Request, Route, slot_of
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    kinds: tuple[type, ...]  # any of these; none means anything
+    many: bool  # a list: of all this rank's chunks, or of all ranks
+    optional: bool  # may stay unwired
+    nullable: bool  # takes None
+
+    def accepts(self, kinds: Sequence[type]) -> bool:
+        return not self.kinds or all(issubclass(kind, self.kinds) for kind in kinds)
+
+
+def input_ports(stage: Any) -> list[Port]:
+    hints = _hints(stage)
+    ports = []
+    for name, parameter in inspect.signature(stage).parameters.items():
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            hint = hints.get(name)
+            many = typing.get_origin(hint) in (list, Sequence)
+            kinds = _classes(typing.get_args(hint)[0] if many else hint)
+            nullable = type(None) in typing.get_args(hint)
+            ports.append(Port(name, kinds, many, parameter.default is not parameter.empty, nullable))
+    return ports
+
+
+def output_types(stage: Any) -> tuple[type, ...]:
+    """The classes that the stage may return; none if it does not say."""
+    hint = _hints(stage).get("return")
+    return (type(None),) if hint is type(None) else _classes(hint)
+
+
+def type_names(kinds: Sequence[type]) -> str:
+    return " | ".join(kind.__name__ for kind in kinds) or "anything"
+
+
+def _hints(stage: Any) -> dict[str, Any]:
+    function = stage if inspect.isroutine(stage) else type(stage).__call__
+    hints: dict[str, Any] = {}
+    for name, hint in getattr(function, "__annotations__", {}).items():
+        holder = types.SimpleNamespace(__annotations__={name: hint})
+        try:
+            hints |= typing.get_type_hints(holder, getattr(inspect.unwrap(function), "__globals__", {}))
+        except (NameError, AttributeError):  # a name that only a type checker can see: the port takes anything
+            continue
+    return hints
+
+
+def _classes(hint: Any) -> tuple[type, ...]:
+    options = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+    found = [typing.get_origin(option) or option for option in options if option is not type(None)]
+    return tuple(found) if all(isinstance(kind, type) and kind is not Any for kind in found) else ()
+
+
+_FILLS, _NO_FILL = ("#dbeafe", "#dcfce7", "#fef3c7", "#f3e8ff", "#ffe4e6"), "#eceff1"
+_HEIGHT, _GAP, _MARGIN, _LETTER = 40, 24, 12, 7
+
+
+@dataclass
+class Box:
+    scope: str | None  # picks the colour
+    content: object  # a stage, or some text
+    sources: list[str]
+    x: int = 0
+    y: int = 0
+    width: int = 0
+
+    @property
+    def detail(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else getattr(content, "__name__", type(content).__name__)
+
+
+def graph_svg(boxes: dict[str, Box], scopes: Sequence[str]) -> str:
+    """Left to right, each box one column after the last of its sources, which must come before it in `boxes`."""
+    fills: dict[str | None, str] = dict(zip(scopes, _FILLS, strict=True))
+    width, height = _place(boxes)
+    shapes = [_arrow(boxes[source], box) for box in boxes.values() for source in box.sources]
+    for name, box in boxes.items():
+        middle = box.x + box.width // 2
+        shapes += [
+            f'<rect x="{box.x}" y="{box.y}" width="{box.width}" height="{_HEIGHT}" rx="6" '
+            f'fill="{fills.get(box.scope, _NO_FILL)}" stroke="#64748b"/>',
+            f'<text x="{middle}" y="{box.y + 17}" text-anchor="middle" font-weight="bold">{escaped(name)}</text>',
+            f'<text x="{middle}" y="{box.y + 32}" text-anchor="middle" font-size="11">{escaped(box.detail)}</text>',
+        ]
+    for place, (label, fill) in enumerate(fills.items()):
+        x = _MARGIN + 130 * place
+        shapes.append(f'<rect x="{x}" y="{height}" width="12" height="12" fill="{fill}" stroke="#64748b"/>')
+        shapes.append(f'<text x="{x + 17}" y="{height + 10}" font-size="11">{label}</text>')
+    height += _GAP
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
+        f'font-family="sans-serif" font-size="12" fill="#0f172a"><rect width="{width}" height="{height}" fill="white"/>'
+        f"{''.join(shapes)}</svg>"
+    )
+
+
+def _place(boxes: dict[str, Box]) -> tuple[int, int]:
+    depths: dict[str, int] = {}
+    for name, box in boxes.items():
+        depths[name] = 1 + max((depths[source] for source in box.sources), default=-1)
+    x = _MARGIN
+    for depth in range(max(depths.values()) + 1):
+        names = [name for name in boxes if depths[name] == depth]
+        width = _LETTER * max(len(text) for name in names for text in (name, boxes[name].detail)) + _MARGIN
+        for row, name in enumerate(sorted(names, key=lambda name: name == "checksum")):
+            boxes[name].x, boxes[name].y, boxes[name].width = x, _GAP + row * (_HEIGHT + _GAP), width
+        x += width + _GAP
+    return x - _GAP + _MARGIN, max(box.y for box in boxes.values()) + _HEIGHT + _GAP
+
+
+def _arrow(source: Box, target: Box) -> str:
+    """One that skips a column runs in the lane between two rows, so that it passes behind no box."""
+    (x0, y0), (x1, y1) = (source.x + source.width, source.y + _HEIGHT // 2), (target.x, target.y + _HEIGHT // 2)
+    bend, path = _GAP // 2, f"M{x0} {y0}"
+    if x1 - x0 > _GAP:
+        lane = source.y + _HEIGHT + bend if y1 >= y0 else source.y - bend + 4
+        path += f"C{x0 + bend} {y0} {x0 + 4} {lane} {x0 + _GAP} {lane}H{x1 - _GAP}"
+        x0, y0 = x1 - _GAP, lane
+    path += f"C{x0 + bend} {y0} {x0 + 4} {y1} {x1 - 6} {y1}"
+    return f'<path d="{path}" fill="none" stroke="#64748b"/><path d="M{x1} {y1}l-6 -4v8z" fill="#64748b"/>'
 
 
 class Scope(IntEnum):
@@ -35,17 +155,17 @@ class Scope(IntEnum):
         return f"each {self.name.lower()}" if self <= Scope.VERSION else f"generator's {self.name.lower()}"
 
 
-# For each slot: the class that its stage must derive from, what it must return, and its scope.
-_SLOTS: dict[str, tuple[type, type, Scope | None]] = {
-    "capture": (object, Captured, None),
-    "diff": (object, Delta, Scope.CHUNK),
-    "encode": (Encoder, Record, Scope.CHUNK),
-    "checksum": (Checksummer, Sums, Scope.CHUNK),
-    "upload": (Uploader, Receipt, Scope.RANK),
-    "index": (object, Entry, Scope.VERSION),
-    "announce": (Announcer, object, Scope.VERSION),
-    "transfer": (Transferer, object, Scope.STAGE),
-    "install": (Installer, object, Scope.STAGE),
+# For each slot: the base class that its stage needs, if any, what it must return, and its scope.
+_SLOTS: dict[str, tuple[str | None, type, Scope | None]] = {
+    "capture": (None, Captured, None),
+    "diff": (None, Delta, Scope.CHUNK),
+    "encode": ("Encoder", Record, Scope.CHUNK),
+    "checksum": ("Checksummer", Sums, Scope.CHUNK),
+    "upload": ("Uploader", Receipt, Scope.RANK),
+    "index": ("Indexer", Entry, Scope.VERSION),
+    "announce": ("Announcer", object, Scope.VERSION),
+    "transfer": ("Transferer", object, Scope.STAGE),
+    "install": ("Installer", object, Scope.STAGE),
 }
 SLOTS = tuple(_SLOTS)
 # The runner cuts what `capture` gives into chunks, and supplies the base's chunks and the draft.
@@ -66,14 +186,20 @@ _BY_NAME_ON_GENERATOR = {
     "report": "install.report",
 }
 # The install transaction cannot be rewired, so these two stages have the ports of their contracts.
-_FIXED_WIRES = {"transfer": (Transferer, ["index.request"]), "install": (Installer, ["transfer", "index.request"])}
+_FIXED_WIRES = {
+    "transfer": ((Port("request", (Request,), False, False, False), "index.request"),),
+    "install": (
+        (Port("legs", (Leg,), True, False, False), "transfer"),
+        (Port("request", (Request,), False, False, False), "index.request"),
+    ),
+}
 
 
 @dataclass(frozen=True)
 class Node:
     name: str
     stage: Any
-    inputs: tuple[tuple[ports.Port, str], ...]  # each port and its source
+    inputs: tuple[tuple[Port, str], ...]  # each port and its source
     scope: Scope
 
     def reads(self, source: str) -> bool:
@@ -93,7 +219,7 @@ class Graph:
         self.wiring = {node: dict(wires) for node, wires in (wiring or {}).items()}
         self._check_stages()
         self._outputs: dict[str, tuple[type, ...]] = {name: (kind,) for name, kind in _GIVEN.items()}
-        self._outputs |= {name: ports.output(stages[name]) for name in stages if name not in _GIVEN}
+        self._outputs |= {name: output_types(stages[name]) for name in stages if name not in _GIVEN}
         self._outputs |= {name: (kind,) for name, (kind, _) in _ON_GENERATOR.items()}
         wires = {name: self._wire(name) for name in stages if name != "capture"}
         try:
@@ -145,29 +271,27 @@ class Graph:
         if missing := [slot for slot in SLOTS if slot not in self.stages]:
             raise GraphError(f"graph: no stage for {', '.join(missing)}. To change a few, use refit.graph().replace().")
         for name, stage in self.stages.items():
-            role, result, _ = _SLOTS.get(name, (object, object, None))
+            base_class, result, _ = _SLOTS.get(name, (None, object, None))
             if name in ("base", "draft", "index.request", "install.report"):
                 raise GraphError(f"graph: the name {name!r} is taken; call that node something else.")
             if isinstance(stage, type) or not callable(stage):
                 raise GraphError(f"graph: {name} is {stage!r}; it must be an instance of a class with __call__.")
             label = f"{name} is a {type(stage).__name__}"
-            if not isinstance(stage, role):
-                needed = f"{role.__name__}, from {role.__module__}"
-                raise GraphError(f"graph: {label}, but that slot needs a subclass of {needed}.")
-            if role in (Encoder, Checksummer) and not isinstance(getattr(stage, "name", None), str):
+            if base_class and slot_of(stage) != name:
+                raise GraphError(f"graph: {label}, but that slot needs a subclass of refit.{base_class}.")
+            if name in ("encode", "checksum") and not isinstance(getattr(stage, "name", None), str):
                 raise GraphError(f"graph: {label}, which needs a `name` for manifests to call it by.")
-            if not all(issubclass(kind, result) for kind in ports.output(stage)):
-                gives = ports.spelled(ports.output(stage))
+            if not all(issubclass(kind, result) for kind in output_types(stage)):
+                gives = type_names(output_types(stage))
                 raise GraphError(f"graph: {label}, which returns {gives}; that slot must return {result.__name__}.")
         if unknown := [node for node in self.wiring if node not in self.stages or node in ("capture", *_FIXED_WIRES)]:
             raise GraphError(f"graph: the wiring names {unknown[0]!r}, which is not a node whose ports can be wired.")
 
-    def _wire(self, name: str) -> tuple[tuple[ports.Port, str], ...]:
+    def _wire(self, name: str) -> tuple[tuple[Port, str], ...]:
         if name in _FIXED_WIRES:
-            contract, sources = _FIXED_WIRES[name]
-            return tuple(zip(ports.inputs(contract()), sources, strict=True))
+            return _FIXED_WIRES[name]
         stage, told = self.stages[name], self.wiring.get(name, {})
-        own = ports.inputs(stage)
+        own = input_ports(stage)
         if unknown := told.keys() - {port.name for port in own}:
             raise GraphError(f"graph: {name} has no port {min(unknown)!r}; it has {[port.name for port in own]}.")
         wires = []
@@ -185,7 +309,7 @@ class Graph:
                 stages = self.stages.keys() - _GIVEN
                 giver = f"{source} ({type(self.stages[source]).__name__})" if source in stages else source
                 raise GraphError(
-                    f"graph: {where} takes {ports.spelled(port.kinds)}, but {giver} gives {ports.spelled(gives)}. "
+                    f"graph: {where} takes {type_names(port.kinds)}, but {giver} gives {type_names(gives)}. "
                     "Choose stages that fit each other."
                 )
             if source == "base" and name in _SLOTS and name != "diff" and not port.nullable:
@@ -197,7 +321,7 @@ class Graph:
             raise GraphError(f"graph: {name} ({type(stage).__name__}) has no port for any node's output.")
         return tuple(wires)
 
-    def _guess(self, name: str, port: ports.Port) -> str | None:
+    def _guess(self, name: str, port: Port) -> str | None:
         if port.name in _BY_NAME or port.name in self._outputs:
             return _BY_NAME.get(port.name, port.name)
         offers = {slot: _GIVEN.get(slot) or _SLOTS[slot][1] for slot in (*SLOTS[:6], "draft") if slot != name}
@@ -207,7 +331,7 @@ class Graph:
             return fitting[0]
         return None if port.optional else _BY_NAME_ON_GENERATOR.get(port.name)
 
-    def _generator_scope(self, name: str, wires: tuple[tuple[ports.Port, str], ...]) -> Scope | None:
+    def _generator_scope(self, name: str, wires: tuple[tuple[Port, str], ...]) -> Scope | None:
         """None for a node of the publisher."""
         scopes = {source: scope for source, (_, scope) in _ON_GENERATOR.items()}
         scopes |= {node.name: node.scope for node in self.generator_nodes.values()}
@@ -222,7 +346,7 @@ class Graph:
                 raise GraphError(f"graph: {name}.{port.name} takes a list, but a generator's ranks collect nothing.")
         return max(scopes.get(source, Scope.STAGE) for _, source in wires)
 
-    def _scope(self, name: str, wires: tuple[tuple[ports.Port, str], ...]) -> Scope:
+    def _scope(self, name: str, wires: tuple[tuple[Port, str], ...]) -> Scope:
         sources = [(port, source) for port, source in wires if source != "draft"]
         levels = [(self.nodes[source].scope if source in self.nodes else 0) + port.many for port, source in sources]
         for (port, source), level in zip(sources, levels, strict=True):

@@ -1,27 +1,33 @@
-"""Runs a graph's publishing nodes. One worker takes one chunk through every chunk node while it is in the cache."""
+"""Running a graph: binding its stages to a context, and taking each chunk through the publishing nodes.
 
+One worker takes one chunk through every chunk node while it is in the cache.
+"""
+
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from refit.pipeline.contracts.context import Context
-from refit.pipeline.errors import GraphError
-from refit.pipeline.graph.graph import Node, Scope
-from refit.pipeline.history.draft import Draft
+from refit.pipeline.errors import ConfigError, GraphError
+from refit.pipeline.geometry.tensors import Captured
+from refit.pipeline.graph.graph import SLOTS, Graph, Node, Scope
+from refit.pipeline.history.format import Draft
+from refit.pipeline.history.history import History
 from refit.pipeline.memory.bits import Bits, address_of
 from refit.pipeline.memory.chunk import Chunk, Delta, Record, Whole
 from refit.pipeline.memory.chunker import Job
-from refit.pipeline.runtime.metrics import Metrics
-from refit.pipeline.runtime.pools import ThreadPools
+from refit.pipeline.runtime.group import ALONE
+from refit.pipeline.runtime.report import Metrics, Report
 from refit.pipeline.runtime.spool import Spool
-from refit.pipeline.runtime.threads import Task
+from refit.pipeline.runtime.threads import Task, ThreadPools
+from refit.pipeline.stage import AnnounceSlot, Context, Decoder, InstallSlot, NamedChecksum, TransferSlot, UploadSlot
 from refit.pipeline.store import Buffer
 
 T = TypeVar("T")
@@ -231,3 +237,77 @@ def _merged(parts: list[Any]) -> Any:
     """None if there are no parts, as on a rank with no chunks."""
     parts = [part for part in parts if part is not None]
     return parts[0].merge(parts) if parts else None
+
+
+class Session:
+    """Binds the stages that its role runs, and adds each to `resources`, which closes them."""
+
+    def __init__(self, graph: Graph, context: Context, resources: ExitStack) -> None:
+        self.context, self._resources, self._closed = context, resources, False
+        self._pid = os.getpid()
+        self.history = History(context.catalog, context.workers)
+        self.trace: Callable[[Report], None] = lambda report: None
+        self.stages: dict[str, Any] = {}
+        branches = [node for name, node in graph.generator_nodes.items() if name not in SLOTS]
+        if context.role == "publisher":  # it also rebuilds its base with the transfer and install stages
+            names, branches = [name for name in graph.stages if name in SLOTS or name in graph.nodes], []
+        else:
+            names = ["announce", *graph.generator_nodes]
+        self.branches = {scope: [node for node in branches if node.scope is scope] for scope in Scope}
+        for name in names:
+            # A capture may exchange values with the other ranks while an iterator is being read.
+            own = replace(context, group=context.group.channel("capture")) if name == "capture" else context
+            self.stages[name] = self._bind(graph[name], own)
+        self.announcer: AnnounceSlot = self.stages["announce"]
+        self.transferer: TransferSlot = self.stages["transfer"]
+        self.installer: InstallSlot = self.stages["install"]
+        if context.role == "publisher":  # diff and index are called only as nodes, by `runner.Run`
+            self.capture: Callable[[Any], Captured] = self.stages["capture"]
+            self.checksummer: NamedChecksum = self.stages["checksum"]
+            self.encoder: Decoder = self.stages["encode"]
+            self.uploader: UploadSlot = self.stages["upload"]
+        self.capture_seed = (
+            self._bind(graph["capture"], replace(context, group=ALONE)) if context.seed else graph["capture"]
+        )
+
+    def _bind(self, stage: Any, context: Context) -> Any:
+        bound = stage.bind(context) if hasattr(stage, "bind") else stage
+        if hasattr(bound, "close"):
+            self._resources.callback(bound.close)
+        return bound
+
+    def run_branches(self, scope: Scope, outputs: dict[str, Any], metrics: Metrics) -> None:
+        """Run a generator's branches of one scope, and add what each returns to `outputs`."""
+        for node in self.branches[scope]:
+            with metrics.timing(node.name):
+                outputs[node.name] = self.stages[node.name](**{port.name: outputs[s] for port, s in node.inputs})
+
+    def own(self, resources: ExitStack) -> None:
+        """Once start-up has succeeded, `close` closes these."""
+        self._resources = resources
+
+    @property
+    def forked(self) -> bool:
+        """Whether this is a forked child's copy, which has none of the threads and shares all the connections."""
+        return os.getpid() != self._pid
+
+    @property
+    def closed(self) -> bool:
+        """A forked child's copy counts as closed, so that closing it leaves the parent's resources alone."""
+        return self._closed or self.forked
+
+    def check_open(self) -> None:
+        if self.forked:
+            raise ConfigError(
+                f"This {self.context.role} was opened in process {self._pid}, and cannot be used in a forked child. "
+                "Open another one here."
+            )
+        if self.closed:
+            raise ConfigError(f"This {self.context.role} is closed.")
+
+    def refuse_calls(self) -> None:
+        self._closed = True
+
+    def close(self) -> None:
+        self.refuse_calls()
+        self._resources.close()

@@ -8,12 +8,11 @@ import numpy as np
 
 from refit.pipeline.errors import FormatError, IntegrityError, MissingError, NoRouteError
 from refit.pipeline.history import keys
-from refit.pipeline.history.entry import Entry
+from refit.pipeline.history.format import Entry, Version
 from refit.pipeline.history.history import History
 from refit.pipeline.history.log import Probed
-from refit.pipeline.history.manifest import Version
 from refit.pipeline.memory.digest import fingerprint
-from refit.pipeline.runtime.pools import IO_THREADS
+from refit.pipeline.runtime.threads import IO_THREADS
 
 HOPS_IN_A_WHOLE = 64  # however small, a delta costs requests: so many count as much as a whole version
 

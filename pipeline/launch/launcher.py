@@ -1,9 +1,12 @@
-"""The contract of a launcher: it places ranks and reports their deaths, and knows nothing of their work."""
+"""The contract of a launcher, which places ranks and reports their deaths, and the shape of the mesh that it fills."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Protocol, Self
+from typing import Protocol, Self, TypeAlias
+
+from refit.pipeline.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
 
@@ -44,3 +47,68 @@ class Launcher(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+Index: TypeAlias = int | slice | Sequence[int]
+
+
+def points(sizes: Mapping[str, int]) -> list[dict[str, int]]:
+    """Every coordinate, the last dimension varying fastest."""
+    return [dict(zip(sizes, point, strict=True)) for point in itertools.product(*map(range, sizes.values()))]
+
+
+class Shape:
+    """`within` names the dimensions of one replica; by default "tp", if there is one. The first other one grows."""
+
+    def __init__(self, sizes: Mapping[str, int], within: str | Iterable[str] | None = None) -> None:
+        if not isinstance(sizes, Mapping):
+            raise ConfigError(f'shape is {sizes!r}; it must name its dimensions, as in {{"replica": 3, "tp": 2}}.')
+        for name, size in sizes.items():
+            check_count(f"The size of dimension {name!r}", size)
+        self.sizes = dict(sizes)
+        inner = {"tp"} & set(sizes) if within is None else {within} if isinstance(within, str) else set(within)
+        for name in inner:
+            self._check(name)
+        self.inner = {name: size for name, size in sizes.items() if name in inner}
+
+    def replicas(self) -> list[dict[str, int]]:
+        return points({name: size for name, size in self.sizes.items() if name not in self.inner})
+
+    def ranks(self, replica: Mapping[str, int]) -> list[dict[str, int]]:
+        return [{**replica, **point} for point in points(self.inner)]
+
+    def grow(self, count: int) -> list[dict[str, int]]:
+        """The coordinates of the new replicas. An index is never used twice, so it means one replica for good."""
+        check_count("The number to add", count)
+        first = next((name for name in self.sizes if name not in self.inner), None)
+        if first is None:
+            raise ConfigError(f"A mesh of shape {self.sizes} is one replica, and has no dimension to grow along.")
+        before = self.sizes[first]
+        self.sizes[first] += count
+        return [replica for replica in self.replicas() if replica[first] >= before]
+
+    def select(self, name: str, index: Index) -> frozenset[int]:
+        self._check(name)
+        size = self.sizes[name]
+        try:
+            if isinstance(index, slice):
+                inside = all(end is None or -size <= end <= size for end in (index.start, index.stop))
+                chosen = list(range(size)[index]) if inside else []
+            else:
+                chosen = [range(size)[one] for one in (index if isinstance(index, Iterable) else [index])]
+        except (IndexError, TypeError, ValueError):
+            chosen = []
+        if not chosen:
+            raise ConfigError(
+                f"{name}={index!r} does not fit: {name!r} has size {size}. Give an index, slice or list within that."
+            )
+        return frozenset(chosen)
+
+    def _check(self, name: str) -> None:
+        if name not in self.sizes:
+            raise ConfigError(f"This mesh has no dimension {name!r}; its shape is {self.sizes}.")
+
+
+def check_count(what: str, count: object) -> None:
+    if not isinstance(count, int) or isinstance(count, bool) or count < 1:
+        raise ConfigError(f"{what} is {count!r}; it must be a whole number, 1 or more.")

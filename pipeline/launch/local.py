@@ -1,4 +1,4 @@
-"""Ranks as processes on this host."""
+"""Ranks as processes on this host, started by us or by torchrun."""
 
 import itertools
 import os
@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 import psutil
 
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.launch.launcher import Launcher, Ranks
+from refit.pipeline.launch.launcher import LOOPBACK, Launcher, Ranks
 
 WORKER = "refit.pipeline.launch.rank_main"
 _GRACE_S = 2.0
@@ -166,3 +166,14 @@ class _Line:
         assert self._socket is not None
         self._socket.setblocking(True)
         return Connection(os.dup(self._socket.fileno()))
+
+
+class TorchrunLauncher(LocalLauncher):
+    """Starts a torchrun job on this host for each replica, because one killed rank ends a whole job."""
+
+    def _start(self, size: int, folder: str) -> list[subprocess.Popen]:
+        # torchrun's two TCP stores listen on every interface, whatever address it is given, so it gets neither.
+        rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/rendezvous"]
+        job = [f"--local-addr={LOOPBACK}", "--nnodes=1", f"--nproc-per-node={size}", "--max-restarts=0"]
+        arguments = ["-m", "torch.distributed.run", *rendezvous, *job, "-m", WORKER, folder]
+        return [self._python(arguments, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")]

@@ -7,14 +7,11 @@ from concurrent.futures import wait
 from functools import partial
 from typing import Any, Self
 
-from refit.pipeline.errors import ConfigError
-from refit.pipeline.geometry.schema import listed
-from refit.pipeline.launch.errors import LostError
-from refit.pipeline.launch.futures import Futures
-from refit.pipeline.launch.launcher import Launcher
+from refit.pipeline.errors import ConfigError, LostError
+from refit.pipeline.geometry.tensors import listed
+from refit.pipeline.launch.launcher import Index, Launcher, Shape
 from refit.pipeline.launch.rank import Lane, Place, Rank, request
-from refit.pipeline.launch.replica import Replica, Supervision
-from refit.pipeline.launch.shape import Index, Shape
+from refit.pipeline.launch.replica import Futures, Replica, Supervision
 
 _REMOVED = "it was removed"
 

@@ -11,9 +11,8 @@ from contextlib import suppress
 from typing import Any
 
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.launch.launcher import LOOPBACK, Launcher, Ranks
+from refit.pipeline.launch.launcher import LOOPBACK, Launcher, Ranks, points
 from refit.pipeline.launch.rank import Rank
-from refit.pipeline.launch.shape import points
 
 _MARK = "refit_rank_"  # in the name of every mesh that we spawn
 _STOP_S = 60.0

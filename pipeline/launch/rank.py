@@ -16,8 +16,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from refit.pipeline.errors import ConfigError, RefitError
-from refit.pipeline.launch.errors import WorkerError
+from refit.pipeline.errors import ConfigError, RefitError, WorkerError
 from refit.pipeline.launch.launcher import LOOPBACK
 from refit.pipeline.runtime.group import Group
 

@@ -1,12 +1,35 @@
-"""Elements as plain integers: numpy arrays on the host, torch tensors for the torch back end."""
+"""Raw memory: elements as plain integers, tables of spans, and the host pages beneath them.
 
+`from_pretrained` leaves host weights as a private mapping of the checkpoint, so the first write to each page copies
+it. A sparse step touches nearly every page, and would pay for a copy of the model while the engine waits.
+
+DataLoader workers are forked from the trainer. In ordinary memory, each page of the base that a step then changes
+would be copied, and the workers would keep the old one: within a step or two the base would exist twice.
+"""
+
+import contextlib
 import ctypes
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
-from refit.pipeline.geometry.dtypes import INTEGERS
+from refit.pipeline.geometry.tensors import (
+    ADDRESS,
+    COL,
+    COL_STEP,
+    COLS,
+    INTEGERS,
+    OFFSET,
+    ROW,
+    ROW_STEP,
+    ROWS,
+    STRIDE,
+    TILE,
+)
 from refit.pipeline.runtime.jit import inlined
 
 Bits: TypeAlias = np.ndarray | torch.Tensor  # flat and contiguous
@@ -57,3 +80,81 @@ def combined(old: Any, value: Any, op: int) -> Any:
     """For kernels: an element after one value of a delta with that `Op`, not yet cut to its width."""
     old, value = np.uint64(old), np.uint64(value)
     return value if op == 0 else old + value if op == 1 else old ^ value
+
+
+def place(blocks: np.ndarray, tiles: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Add to each block where it is, given the address and steps of the tiles that the blocks lie in."""
+    tile, where = tiles[blocks[:, TILE]], places[blocks[:, TILE]]
+    spans = np.empty((len(blocks), COL_STEP + 1), np.int64)
+    spans[:, : TILE + 1] = blocks[:, : TILE + 1]
+    spans[:, ADDRESS] = where[:, 0] + (blocks[:, ROW] - tile[:, ROW]) * where[:, 1]
+    spans[:, ADDRESS] += (blocks[:, COL] - tile[:, COL]) * where[:, 2]
+    spans[:, ROW_STEP], spans[:, COL_STEP] = where[:, 1], where[:, 2]
+    return spans
+
+
+def starts(sizes: np.ndarray) -> np.ndarray:
+    """Where each item starts, when they lie one after another."""
+    return np.cumsum(sizes) - sizes
+
+
+def runs(costs: np.ndarray, room: float) -> Iterator[slice]:
+    """Consecutive items whose costs add up to at most `room`, or a single item."""
+    ends, start = np.cumsum(costs), 0
+    while start < len(ends):
+        stop = max(int(np.searchsorted(ends, ends[start] - costs[start] + room, "right")), start + 1)
+        yield slice(start, stop)
+        start = stop
+
+
+def cut(spans: np.ndarray, limit: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
+    """Runs of whole rows, or parts of a very long row, of at most `limit` elements; and the span that each is from."""
+    most = np.broadcast_to(limit, len(spans))
+    height, across = np.maximum(most // spans[:, COLS], 1), -(-spans[:, COLS] // most)
+    counts = -(-spans[:, ROWS] // height) * across
+    origins = np.repeat(np.arange(len(spans)), counts)
+    parts, height, across, most = spans[origins], height[origins], across[origins], most[origins]
+    number = np.arange(len(origins)) - starts(counts)[origins]
+    down, right = number // across * height, number % across * most
+    parts[:, ROW] += down
+    parts[:, COL] += right
+    parts[:, ROWS], parts[:, COLS] = np.minimum(parts[:, ROWS] - down, height), np.minimum(parts[:, COLS] - right, most)
+    parts[:, OFFSET] += down * parts[:, STRIDE] + right
+    parts[:, ADDRESS] += down * parts[:, ROW_STEP] + right * parts[:, COL_STEP]
+    return parts, origins
+
+
+_POPULATE_WRITE = 23  # madvise on Linux 5.14 and later; it changes no byte, so the engine may go on reading
+
+
+def own_pages(starts: np.ndarray, stops: np.ndarray) -> None:
+    """Make a private copy of whatever in these address ranges is a privately mapped file, if the system can."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            place, rights, _, _, inode, *_ = line.split()
+            if rights == b"rw-p" and inode != b"0":
+                low, high = (int(end, 16) for end in place.split(b"-"))
+                inside = (starts < high) & (stops > low)
+                for start, stop in zip(starts[inside].tolist(), stops[inside].tolist(), strict=True):
+                    start = max(start, low) // mmap.PAGESIZE * mmap.PAGESIZE
+                    length = ctypes.c_size_t(min(stop, high) - start)
+                    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, _POPULATE_WRITE)
+
+
+_WIPE_ON_FORK = 18  # madvise on Linux 4.14 and later: a child sees zeros
+
+
+def uninherited(nbytes: int) -> torch.Tensor:
+    """Flat uint8 memory. Where the system cannot keep it from a child, the child shares it."""
+    size = max(nbytes, 1)
+    try:
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"There is no room for {nbytes:,} bytes: {error.strerror}.") from None
+    try:
+        memory.madvise(_WIPE_ON_FORK)
+    except OSError:
+        memory = mmap.mmap(-1, size, mmap.MAP_SHARED)
+    with contextlib.suppress(OSError, AttributeError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)[:nbytes]

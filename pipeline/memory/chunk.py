@@ -1,21 +1,89 @@
 """What flows between the stages that work a chunk at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-from refit.pipeline.geometry.schema import Schema
-from refit.pipeline.geometry.shard import Shard
-from refit.pipeline.geometry.tiles import COLS, ROWS, TENSOR, box_of, matrix
-from refit.pipeline.memory.bits import Bits, combined, integers, to_host, to_torch
+from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, TENSOR, Schema, Shard, box_of, matrix
+from refit.pipeline.memory.bits import Bits, combined, integers, scratch, to_host, to_torch
 from refit.pipeline.memory.digest import digest_pieces, digest_spans
-from refit.pipeline.memory.scanned import Changes, Scanned
-from refit.pipeline.memory.scattered import Content, Scattered, joined
+from refit.pipeline.memory.host import READ, move
 from refit.pipeline.runtime.jit import AHEAD, kernel, prefetch, steady, width_of
 from refit.pipeline.store import Buffer, size_of
+
+
+class Changes(NamedTuple):
+    """The elements of a chunk whose bits differ from the base's. All three arrays are on the host."""
+
+    positions: np.ndarray  # ascending uint32
+    old: np.ndarray
+    new: np.ndarray
+
+
+@dataclass(eq=False)
+class Scanned:
+    """The built-in stages need only `digests` and `changes`. The bits are fetched when some stage asks for them."""
+
+    size: int
+    itemsize: int
+    digests: np.ndarray  # of each piece of the captured bits
+    fetch: Callable[[], np.ndarray]
+    device: torch.device | None  # where the base is, and so where stages expect the bits; None for numpy arrays
+    base: Bits | None = None  # what the chunk was compared with
+    changes: Changes | None = None  # None with no base, or if too much changed
+    _bits: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return self.size
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    def on_host(self) -> np.ndarray:
+        if self._bits is None:
+            self._bits = self.fetch()
+        return self._bits
+
+    def joined(self) -> Bits:
+        return self.on_host() if self.device is None else to_torch(self.on_host()).to(self.device)
+
+
+class Scattered:
+    """Kernels that can follow the spans do, so that joining many small tensors costs no copy.
+
+    Each span is one run of host memory, and one run of the chunk. They are in the chunk's order.
+    """
+
+    def __init__(self, spans: np.ndarray, size: int, itemsize: int) -> None:
+        self.spans, self.itemsize, self.nbytes = spans, itemsize, size * itemsize
+        self._joined: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return self.nbytes // self.itemsize
+
+    def by_piece(self, digests: np.ndarray, pieces: np.ndarray) -> np.ndarray:
+        """From a digest for each span, one for each of the chunk's pieces."""
+        if len(pieces) == len(digests):
+            return digests
+        return np.add.reduceat(digests, np.searchsorted(self.spans[:, OFFSET], pieces[:, OFFSET]))
+
+    def joined(self) -> np.ndarray:
+        if self._joined is None:
+            self._joined = scratch(len(self), self.itemsize)
+            move(self.spans, self._joined, READ)
+        return self._joined
+
+
+Content: TypeAlias = Bits | Scattered | Scanned  # the forms that a chunk's bits come in
+
+
+def joined(content: Content) -> Bits:
+    return content.joined() if isinstance(content, Scattered | Scanned) else content
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,3 +254,16 @@ def _scatter(bits: np.ndarray, positions: np.ndarray, values: np.ndarray, op: in
         bits[positions[at]] = combined(bits[positions[at]], values[at], op)
     for at in range(steady(positions), np.uint64(len(positions))):
         bits[positions[at]] = combined(bits[positions[at]], values[at], op)
+
+
+class XorDelta(Delta):
+    """A delta whose `op` is always `Op.XOR`."""
+
+
+class TensorBytes(Record):
+    """A record that, joined with the others of its tensor, is that tensor's entry in a safetensors file."""
+
+
+@dataclass(frozen=True, eq=False)
+class Adler32Sums(Sums):
+    adler32: int = 1  # of the chunk's new bytes

@@ -11,18 +11,16 @@ import numpy as np
 import torch
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.geometry.dtypes import DTYPES, INTEGERS
-from refit.pipeline.geometry.grid import Grid
-from refit.pipeline.geometry.layout import tiles_of
+from refit.pipeline.geometry.layout import Grid, tiles_of
 from refit.pipeline.geometry.plan import Finder
-from refit.pipeline.geometry.schema import Schema, listed
-from refit.pipeline.geometry.shard import Captured, Shard
-from refit.pipeline.geometry.tiles import (
+from refit.pipeline.geometry.tensors import (
     ADDRESS,
     CHUNK,
     COL,
     COL_STEP,
     COLS,
+    DTYPES,
+    INTEGERS,
     OFFSET,
     ROW,
     ROW_STEP,
@@ -30,13 +28,16 @@ from refit.pipeline.geometry.tiles import (
     STRIDE,
     TILE,
     Box,
+    Captured,
+    Schema,
+    Shard,
     box_of,
     check_memory,
+    listed,
 )
-from refit.pipeline.memory.bits import Bits, at_address, integers, scratch, to_torch
+from refit.pipeline.memory.bits import Bits, at_address, integers, place, scratch, to_torch
+from refit.pipeline.memory.chunk import Content, Scattered, joined
 from refit.pipeline.memory.host import READ, move
-from refit.pipeline.memory.scattered import Content, Scattered, joined
-from refit.pipeline.memory.spans import place
 from refit.pipeline.memory.streams import finish_current, synchronize
 from refit.pipeline.runtime.spool import Spool
 

@@ -9,15 +9,24 @@ import numpy as np
 import torch
 
 from refit.pipeline.errors import ConflictError, InstallError
-from refit.pipeline.geometry.schema import Schema
-from refit.pipeline.geometry.shard import Shard
-from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, OFFSET, ROW, ROW_STEP, ROWS, STRIDE, TILE
-from refit.pipeline.memory.bits import integers, scratch, to_torch
+from refit.pipeline.geometry.tensors import (
+    ADDRESS,
+    COL,
+    COL_STEP,
+    COLS,
+    OFFSET,
+    ROW,
+    ROW_STEP,
+    ROWS,
+    STRIDE,
+    TILE,
+    Schema,
+    Shard,
+)
+from refit.pipeline.memory.bits import cut, integers, scratch, to_torch
 from refit.pipeline.memory.digest import collect, digest_matrix
 from refit.pipeline.memory.host import MOVED, NOT_TAKEN
-from refit.pipeline.memory.locate import Located, locate
-from refit.pipeline.memory.memory import Memory, Write
-from refit.pipeline.memory.spans import cut
+from refit.pipeline.memory.memory import Located, Memory, Write, locate
 from refit.pipeline.memory.streams import LANES, Lane, Lanes, synchronize
 
 # Engines load their weights under inference mode, and only that mode may write to such tensors.

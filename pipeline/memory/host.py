@@ -7,11 +7,10 @@ import numpy as np
 from numba import carray
 
 from refit.pipeline.errors import ConflictError, InstallError
-from refit.pipeline.geometry.tiles import ADDRESS, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, STRIDE, TILE
+from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, STRIDE, TILE
+from refit.pipeline.memory.bits import own_pages
 from refit.pipeline.memory.digest import digest_spans, flat_spans
-from refit.pipeline.memory.locate import Located, locate
-from refit.pipeline.memory.memory import Memory, Write
-from refit.pipeline.memory.pages import own_pages
+from refit.pipeline.memory.memory import Located, Memory, Write, locate
 from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, steady
 
 READ, WRITE, SWAP = range(3)

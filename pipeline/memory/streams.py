@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 
 from refit.pipeline.errors import RefitError
-from refit.pipeline.runtime.turns import Turns
+from refit.pipeline.runtime.threads import Turns
 
 T = TypeVar("T")
 DEVICE_BYTES, LEAST_DEVICE_BYTES = 256 << 20, 32 << 10  # the default and the smallest `device_bytes`

@@ -1,35 +1,205 @@
 """The history as a publisher sees it: the newest entry, and the weights of that version in memory."""
 
 import contextlib
+import itertools
 import logging
 import secrets
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from refit.pipeline.errors import ConfigError, ConflictError, FormatError, IntegrityError, MissingError, WeightsError
-from refit.pipeline.geometry.schema import listed
-from refit.pipeline.geometry.shard import Captured, Shard
-from refit.pipeline.graph.session import Session
+from refit.pipeline.errors import (
+    ConfigError,
+    ConflictError,
+    FormatError,
+    IntegrityError,
+    MissingError,
+    WeightsError,
+    one_of,
+    whole_number,
+)
+from refit.pipeline.feeds import LocalFeed
+from refit.pipeline.geometry.tensors import DTYPES, TENSOR, Captured, Shard, listed, matrix
+from refit.pipeline.graph.runner import Session
 from refit.pipeline.history import keys
-from refit.pipeline.history.draft import Draft, Receipt
-from refit.pipeline.history.entry import DIGESTS, Entry, Ref
-from refit.pipeline.history.manifest import SEED, Manifest, Part
+from refit.pipeline.history.format import (
+    DIGESTS,
+    MAX_DOCUMENT_BYTES,
+    SEED,
+    Draft,
+    Entry,
+    Manifest,
+    Part,
+    Receipt,
+    Ref,
+    Version,
+)
+from refit.pipeline.history.history import History
+from refit.pipeline.history.route import HOPS_IN_A_WHOLE
 from refit.pipeline.memory.chunk import Delta, Sums
-from refit.pipeline.patching.builder import add_up
-from refit.pipeline.patching.seed import SeedRest
-from refit.pipeline.publishing import refill
-from refit.pipeline.publishing.base import Base
-from refit.pipeline.publishing.layout import PublishLayout
-from refit.pipeline.publishing.nodes import PublishNodes
-from refit.pipeline.publishing.snapshots import Snapshots
-from refit.pipeline.publishing.tip import Tip, intact, past_taken_names, read_tip
+from refit.pipeline.memory.digest import digest_pieces
+from refit.pipeline.memory.memory import RankMemory
+from refit.pipeline.patching import PatchBuilder, SeedRest, add_up, seed_shards
+from refit.pipeline.publishing.base import Base, PublishLayout, PublishNodes
+from refit.pipeline.runtime.report import Metrics
+from refit.pipeline.store import Store
 
 log = logging.getLogger("refit")
+
+
+@dataclass(frozen=True)
+class Tip:
+    """The newest entry, and what a late joiner would replay to reach it. All ranks hold the same."""
+
+    entry: Entry | None = None
+    hops: int = 0  # the number of deltas since the last whole version or snapshot
+    replay_bytes: int = 0  # the size of those deltas
+    whole_bytes: int = 0  # the size of that whole version; 0 for a seed
+    shared: Mapping[str, Ref] = field(default_factory=dict)  # the entry's layout and files, by hash
+    unreadable: int = 0  # how many later entries cannot be read; if any, the next version must be whole
+    skipped: int = 0  # how many of the next automatic names are taken by versions whose entries are lost
+    broken: bool = False  # whether an object that a late joiner would replay is lost or damaged
+
+    @property
+    def start(self) -> int:
+        """The number of the whole version or snapshot from which a late joiner replays."""
+        return self.entry.number - self.hops if self.entry else 0
+
+    @property
+    def counter(self) -> int:
+        """The highest N for which the name `vN` may be in use."""
+        return (self.entry.counter if self.entry else 0) + self.unreadable + self.skipped
+
+    def after(self, entry: Entry, shared: Mapping[str, Ref]) -> "Tip":
+        if entry.parent is None:
+            return Tip(entry, 0, 0, entry.wire_bytes, shared)
+        return Tip(entry, self.hops + 1, self.replay_bytes + entry.wire_bytes, self.whole_bytes, shared)
+
+    def snapshotted(self) -> "Tip":
+        return replace(self, hops=0, replay_bytes=0, broken=False)
+
+
+def read_tip(history: History, most_hops: int) -> tuple[Tip, Manifest | None]:
+    """The tip, and its manifest if that can be read. Deltas are not counted beyond `most_hops`."""
+    history.log.forget()
+    try:
+        newest = history.newest()
+    except IntegrityError as error:
+        log.warning("The next version is whole, because the newest entry cannot be read: %s", error)
+        return _last_readable(history), None
+    if newest is None:
+        return Tip(), None
+    manifest, shared = None, dict[str, Ref]()
+    with contextlib.suppress(MissingError, IntegrityError):
+        manifest = history.manifest(newest)
+        shared = intact(history, {ref.hash: ref for ref in (manifest.layout, *manifest.files.values())})
+    snapshots, hops, replay_bytes, whole_bytes = history.snapshots(), 0, 0, 0
+    for entry in history.entries(newest):
+        if entry.parent is None or entry.number in snapshots or hops > most_hops:
+            whole_bytes = entry.wire_bytes if entry.parent is None and entry.number else 0
+            break
+        hops, replay_bytes = hops + 1, replay_bytes + entry.wire_bytes
+    return Tip(newest, hops, replay_bytes, whole_bytes, shared), manifest
+
+
+def past_taken_names(tip: Tip, store: Store) -> Tip:
+    """In a format that keeps a version under its name, the folder outlives a lost entry and would block its name."""
+    with contextlib.suppress(MissingError, IntegrityError):
+        while b'"refit":' in store.get(f"v{tip.counter + 1}/{keys.INDEX}", MAX_DOCUMENT_BYTES):  # no other tool's
+            log.warning("The name v%d is skipped: it has a folder, but no entry in the log.", tip.counter + 1)
+            tip = replace(tip, skipped=tip.skipped + 1)
+    return tip
+
+
+def intact(history: History, shared: Mapping[str, Ref]) -> dict[str, Ref]:
+    """Those of `shared` that the catalog still has as they were written."""
+    sound = history.workers.map_io(history.sound, list(shared.values()))
+    return {ref.hash: ref for ref in itertools.compress(shared.values(), sound)}
+
+
+def _last_readable(history: History) -> Tip:
+    numbers = history.log.numbers(keys.LOG)
+    top = max([history.log.refresh_floor() - 1, *numbers[-1:]])
+    for number in reversed(numbers):
+        with contextlib.suppress(MissingError, IntegrityError):
+            return Tip(history.log.entry(number), unreadable=top - number)
+    return Tip(unreadable=max(top, 1))
+
+
+_TRIVIAL_BYTES, _TRIVIAL_HOPS = 1 << 20, 16  # no replay this small and this short is worth a snapshot
+
+
+@dataclass(frozen=True)
+class Snapshots:
+    mode: str = "beside"  # "beside" the deltas, in the background; "inline", as versions of the chain; or "never"
+    every: int = HOPS_IN_A_WHOLE  # the longest chain, counting its whole version
+    repair: bool = True  # whether to look for lost objects, and make a whole copy at once if there are any
+
+    def __post_init__(self) -> None:
+        one_of("snapshot.mode", self.mode, ("beside", "inline", "never"))
+        whole_number("snapshot.every", self.every)
+        if not isinstance(self.repair, bool):
+            raise ConfigError(f"snapshot.repair is {self.repair!r}; it must be true or false.")
+
+    def due_inline(self, tip: Tip) -> bool:
+        return self.mode == "inline" and (tip.broken or tip.hops + 1 >= self.every)
+
+    def due_beside(self, tip: Tip) -> bool:
+        if self.mode != "beside" or tip.entry is None or not tip.hops:
+            return False
+        whole_bytes = tip.whole_bytes or tip.entry.total_bytes
+        trivial = tip.replay_bytes <= _TRIVIAL_BYTES and tip.hops < _TRIVIAL_HOPS
+        return tip.broken or tip.hops >= self.every or (tip.replay_bytes > whole_bytes and not trivial)
+
+
+def fill_from_seed(session: Session, plan: PublishLayout, base: Base | None) -> np.ndarray:
+    """Read this rank's part of the seed, and no other, into the base. Gives its share of the seed's digests."""
+    context, layout, grid = session.context, plan.layout, plan.grid
+    shards = seed_shards(session.capture_seed, context, layout.schema)
+    read = LocalFeed(layout, shards).reader(context.group.rank)
+
+    def take(chunk: int) -> np.ndarray:
+        bits = read(chunk)
+        if base:
+            base.write(chunk, bits)
+        return digest_pieces(grid.pieces_of(chunk), bits)
+
+    digests = np.zeros(len(layout.schema), np.uint64)
+    for chunk, sums in enumerate(context.workers.map(take, range(len(grid)))):
+        np.add.at(digests, grid.pieces_of(chunk)[:, TENSOR], sums)
+    return digests
+
+
+def fill_from_history(
+    session: Session, plan: PublishLayout, base: Base, target: Version, shards: Sequence[Shard] | None
+) -> None:
+    """Bring the base to `target` as a generator would. Every rank calls this together.
+
+    The base first becomes the trainer's `shards`, if given, so that tensors which are equal are not downloaded.
+    """
+    context, schema, metrics = session.context, plan.layout.schema, Metrics()
+    if shards is not None and not plan.gather:
+        read = plan.chunker.reader(shards)
+        context.workers.map(lambda chunk: base.write(chunk, read(chunk)), range(len(base.grid)))
+    flat = replace(schema, shapes=tuple(map(matrix, schema.shapes)))
+    tiles = [
+        Shard(flat.names[tensor], bits.view(DTYPES[flat.dtypes[tensor]]), flat.shapes[tensor], (row, col))
+        for tensor, row, col, bits in base.tiles()
+    ]
+    memory = session.installer.memory(flat, tiles)
+    memory.device_bytes = context.device_bytes
+    rank_memory = RankMemory(memory, np.ones(len(memory.tiles), np.uint64), np.zeros(len(flat), bool))
+    builder = PatchBuilder(session, session.history)
+    patch = builder.prepare(rank_memory, *builder.measure(rank_memory, metrics), target, None, metrics).patch
+    try:
+        context.group.each("publish", lambda: context.workers.map(lambda write: write.apply(), patch.writes))
+    finally:
+        patch.close()
+
 
 _RECHECK = 64  # versions share their layout and files; this often, those that were lost or damaged are stored anew
 
@@ -136,7 +306,7 @@ class Chain:
 
     def _read_seed(self) -> np.ndarray:
         with self._upload.rewriting(None):
-            return refill.from_seed(self._session, self.plan, self._base)
+            return fill_from_seed(self._session, self.plan, self._base)
 
     def _restore(self, entry: Entry, shards: Sequence[Shard]) -> bool:
         """Bring the base to `entry`. If stored data does not allow that, the next version is whole."""
@@ -150,7 +320,7 @@ class Chain:
                 )
             if self._base and self._nodes.takes_deltas and version.manifest.encoding != DIGESTS:
                 with self._upload.rewriting(None):
-                    refill.from_history(self._session, self.plan, self._base, version, None if was_valid else shards)
+                    fill_from_history(self._session, self.plan, self._base, version, None if was_valid else shards)
                 self._base_valid = True
         except (MissingError, IntegrityError, ConfigError, FormatError) as error:
             log.warning("The next version is whole, because %s could not be rebuilt: %s", entry.version, error)

@@ -9,12 +9,9 @@ import numpy as np
 import torch
 
 from refit.pipeline.errors import StoreError
-from refit.pipeline.geometry.dtypes import DTYPES
-from refit.pipeline.geometry.grid import cut
-from refit.pipeline.geometry.layout import Layout
+from refit.pipeline.geometry.layout import Layout, cut
 from refit.pipeline.geometry.placement import Placement
-from refit.pipeline.geometry.shard import Shard
-from refit.pipeline.geometry.tiles import CHUNK, COL, COLS, ROW, ROWS, TENSOR, Box, matrix
+from refit.pipeline.geometry.tensors import CHUNK, COL, COLS, DTYPES, ROW, ROWS, TENSOR, Box, Shard, matrix
 from refit.pipeline.memory.bits import Bits, to_host
 from refit.pipeline.memory.chunker import Chunker
 from refit.pipeline.runtime.group import Group

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from refit.pipeline.contracts.announcer import GeneratorState
 from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, MissingError, StoreError
-from refit.pipeline.geometry.schema import listed
-from refit.pipeline.graph.session import Session
-from refit.pipeline.history.entry import Entry
-from refit.pipeline.history.marks import Marks
+from refit.pipeline.geometry.tensors import listed
+from refit.pipeline.graph.runner import Session
+from refit.pipeline.history.format import Entry
+from refit.pipeline.history.log import Marks
+from refit.pipeline.stage import GeneratorState
 
 log = logging.getLogger("refit")
 

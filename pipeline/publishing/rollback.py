@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from refit.pipeline.errors import IntegrityError, MissingError
 from refit.pipeline.history import keys
-from refit.pipeline.history.entry import DIGESTS, Entry, no_weights
+from refit.pipeline.history.format import DIGESTS, Entry, no_weights
 from refit.pipeline.history.history import History
-from refit.pipeline.history.marks import Marked, Marks
+from refit.pipeline.history.log import Marked, Marks
 from refit.pipeline.history.route import Router
 
 log = logging.getLogger("refit")

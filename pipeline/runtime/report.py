@@ -1,14 +1,103 @@
-"""What a publish or an install tells its caller. Byte counts are for all ranks together; times are this rank's."""
+"""What a publish or an install tells its caller, with each stage's times, as data, as HTML and as a timeline.
 
-from collections.abc import Mapping
+Byte counts are for all ranks together, and times are this rank's. Names in HTML are escaped, since they come from users
+and from stored data.
+"""
+
+import fcntl
+import json
+import logging
+import os
+import socket
+import threading
+import time
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from html import escape
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from refit.pipeline.runtime.markup import report_html
-from refit.pipeline.runtime.metrics import Metrics
+from refit.pipeline.errors import ConfigError
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+
+class Metrics:
+    """Any thread may add to it."""
+
+    def __init__(self) -> None:
+        self._rows: list[tuple[str, int, int, int, int]] = []
+        self._epoch_ns = time.time_ns() - time.perf_counter_ns()
+
+    def add(self, stage: str, start_ns: int, nbytes: int = 0) -> None:
+        """Record a call that began at `time.perf_counter_ns()` = `start_ns` and has just ended."""
+        self._rows.append((stage, threading.get_ident(), start_ns, time.perf_counter_ns(), nbytes))
+
+    @contextmanager
+    def timing(self, stage: str, nbytes: int = 0) -> Iterator[None]:
+        start_ns = time.perf_counter_ns()
+        try:
+            yield
+        finally:
+            self.add(stage, start_ns, nbytes)
+
+    def events(self) -> "pa.Table":
+        """A row for each call."""
+        import pyarrow as pa
+
+        threads: dict[int, int] = {}
+        return pa.table(
+            {
+                "stage": pa.array([row[0] for row in self._rows], pa.string()),
+                "thread": pa.array([threads.setdefault(row[1], len(threads)) for row in self._rows], pa.int32()),
+                "start_ns": pa.array([row[2] + self._epoch_ns for row in self._rows], pa.int64()),
+                "seconds": pa.array([(row[3] - row[2]) / 1e9 for row in self._rows], pa.float64()),
+                "bytes": pa.array([row[4] for row in self._rows], pa.int64()),
+            }
+        )
+
+    def totals(self) -> "pa.Table":
+        """A row for each stage: its calls, their seconds added over threads, and the bytes that they gave."""
+        sums = [("seconds", "count"), ("seconds", "sum"), ("bytes", "sum")]
+        table = self.events().group_by("stage", use_threads=False).aggregate(sums)
+        table = table.select(["stage", "seconds_count", "seconds_sum", "bytes_sum"])
+        return table.rename_columns(["stage", "calls", "seconds", "bytes"])
+
+
+def report_html(fields: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> str:
+    """A report's fields, and each stage's row of metrics with its time as a bar."""
+    figures = [
+        f"<tr><th>{escaped(key)}</th><td>{escaped(_figure(key, value, fields['total_bytes']))}</td></tr>"
+        for key, value in fields.items()
+        if not key.startswith("_") and value not in ((), {})
+    ]
+    longest = max((row["seconds"] for row in rows), default=0) or 1
+    stages = [
+        f"<tr><td>{escaped(row['stage'])}</td><td>{row['calls']:,}</td><td>{row['bytes']:,}</td>"
+        f'<td>{row["seconds"] * 1e3:,.1f}</td><td><div style="background:#3b82f6;height:10px;'
+        f'width:{round(100 * row["seconds"] / longest)}px"></div></td></tr>'
+        for row in rows
+    ]
+    heads = "<tr><th>stage</th><th>calls</th><th>bytes</th><th>ms, over threads</th><th></th></tr>"
+    return (
+        f'<div style="display:flex;gap:2em;align-items:flex-start"><table>{"".join(figures)}</table>'
+        f"<table>{heads}{''.join(stages)}</table></div>"
+    )
+
+
+def _figure(key: str, value: object, total_bytes: int) -> str:
+    if isinstance(value, int | float) and key.endswith("seconds"):
+        return f"{value * 1e3:,.1f} ms"
+    if isinstance(value, int):
+        return f"{value:,}" + (f" ({value / total_bytes:.2%})" if key != "total_bytes" and total_bytes else "")
+    return ", ".join(value) if isinstance(value, tuple) else str(value)
+
+
+def escaped(text: str) -> str:
+    """XML has no place for control characters, even escaped."""
+    return escape("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,3 +147,69 @@ class CheckReport:
     stale: dict[str, str]  # for a differing tensor that holds an earlier version's bits, that version
     unchecked: tuple[str, ...]  # transformed or left out by the engine, or not in the version
     checked: int  # how many tensors were compared
+
+
+_START, _END = b'[{"ph":"M","name":"refit"}', b"\n]\n"
+_LOCK_S = 10.0
+
+
+class Timeline:
+    """A file that any number of processes add to. It is valid JSON after each report, so a killed run leaves one."""
+
+    def __init__(self, path: str | os.PathLike[str], who: str) -> None:
+        """`who` labels this side's tracks."""
+        self._path, self._who = os.path.abspath(os.path.expanduser(path)), who
+        self._process = zlib.crc32(f"{socket.gethostname()} {os.getpid()} {who}".encode()) >> 1
+        try:
+            self._append([{"ph": "M", "name": "process_name", "pid": self._process, "args": {"name": who}}])
+        except OSError as error:
+            raise ConfigError(f"config: cannot add to trace={path}: {error.strerror}. Give another file.") from None
+
+    def add(self, report: Report) -> None:
+        """Never raises: the version has been published or installed, whatever becomes of its trace."""
+        try:
+            self._append(list(self._events(report)))
+        except OSError as error:
+            logging.getLogger("refit").warning("%s is not in %s: %s.", report.version, self._path, error.strerror)
+
+    def _events(self, report: Report) -> Iterator[dict[str, Any]]:
+        """The whole version on the first track, and each thread's calls on one of its own."""
+        calls = report.events.to_pylist()
+        if not calls:
+            return
+        start = min(call["start_ns"] for call in calls)
+        seconds = max((call["start_ns"] - start) / 1e9 + call["seconds"] for call in calls)
+        figures = {key: value for key, value in vars(report).items() if not key.startswith("_")}
+        yield self._slice(report.version, 0, start, seconds, figures)
+        for call in calls:
+            figures = {"version": report.version, "bytes": call["bytes"]}
+            yield self._slice(call["stage"], 1 + call["thread"], call["start_ns"], call["seconds"], figures)
+
+    def _slice(self, name: str, track: int, start_ns: int, seconds: float, figures: dict[str, Any]) -> dict[str, Any]:
+        start = start_ns // 1000  # both ends round down, so calls that follow one another never overlap
+        times = {"ts": start, "dur": (start_ns + round(seconds * 1e9)) // 1000 - start}
+        return {"ph": "X", "name": name, "pid": self._process, "tid": track + 1, **times, "args": figures}
+
+    def _append(self, events: list[dict[str, Any]]) -> None:
+        lines = "".join(f",\n{json.dumps(event, separators=(',', ':'))}" for event in events).encode()
+        with self._locked() as file:
+            head = file.read(len(_START))
+            if head and head != _START:
+                raise OSError(0, "it exists and is not a trace")
+            file.seek(-len(_END), os.SEEK_END) if head else file.write(_START)
+            file.write(lines + _END)
+
+    @contextmanager
+    def _locked(self) -> Iterator[BinaryIO]:
+        deadline = time.monotonic() + _LOCK_S
+        os.makedirs(os.path.dirname(self._path), exist_ok=True)
+        with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+            while True:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if time.monotonic() > deadline:
+                        raise
+                    time.sleep(0.002)
+            yield file

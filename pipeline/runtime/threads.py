@@ -1,4 +1,4 @@
-"""Handing work to other threads, and waiting for it, from a thread that Ctrl-C may interrupt.
+"""Handing work to other threads and waiting for it, from a thread that Ctrl-C may interrupt.
 
 `concurrent.futures`, `Thread.start`, `Event` and `Semaphore` take their locks in Python code. A signal's handler can
 raise between the taking and the `try`, and the next user of that lock then waits for ever. So here the caller only
@@ -6,11 +6,12 @@ makes calls that are written in C, each of which happens wholly or not at all.
 """
 
 import _thread
+import os
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
@@ -191,3 +192,139 @@ def _end_all() -> None:
 _open: set["SimpleQueue[Task[Any] | None]"] = set()
 _exiting = False
 threading._register_atexit(_end_all)  # type: ignore[attr-defined]  # as `concurrent.futures` does; `atexit` is too late
+
+
+T = TypeVar("T")
+IO_THREADS = 64  # started only as they are needed
+
+
+def default_count() -> int:
+    """Past eight threads, memory bandwidth is the limit, and the trainer has other uses for its cores."""
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
+
+
+class ThreadPools:
+    """With `count=0` everything runs in the caller's thread."""
+
+    def __init__(self, count: int, timeout_s: float) -> None:
+        self.count, self.timeout_s = count, timeout_s
+        self._cpu, self._io = Threads(count, "refit-cpu"), Threads(IO_THREADS if count else 0, "refit-io")
+
+    def map(self, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+        """Compute on `count` threads, the caller's among them."""
+        return self._spread(self._cpu, self.count, function, items)
+
+    def map_io(self, function: Callable[[T], U], items: Sequence[T], width: int = 16) -> list[U]:
+        """Wait on a store with `width` threads. Small requests, whose cost is their latency, can take `IO_THREADS`."""
+        return self._spread(self._io, width, function, items)
+
+    def start(self, function: Callable[..., U], *args: Any) -> Task[U]:
+        return self._cpu.start(function, *args)
+
+    def start_io(self, function: Callable[..., U], *args: Any) -> Task[U]:
+        return self._io.start(function, *args)
+
+    def result(self, task: Task[U]) -> U:
+        return task.result(self.timeout_s)
+
+    def drain(self, tasks: Collection[Task[Any]]) -> None:
+        drain(tasks, self.timeout_s)
+
+    def _spread(self, pool: Threads, count: int, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+        """After a failure no further item starts, and the first error is raised once all threads have stopped.
+
+        That includes an interrupt of the caller at any line: an undo may come next, and must not meet a write.
+        """
+        work = _SharedWork(function, items, min(count, len(items)) - 1 if pool.open else 0)
+        try:
+            for gate in work.gates:
+                pool.offer(Task(partial(work.help, gate)))
+            work.run()
+            work.stop(self.timeout_s)
+            if work.errors:
+                raise work.errors[0]
+        except BaseException:
+            work.stop(self.timeout_s)
+            work.errors.clear()  # else the traceback and this frame keep each other, and the chunks, alive
+            raise
+        return work.results
+
+    def close(self) -> None:
+        self._cpu.close()
+        self._io.close()
+
+
+class _SharedWork:
+    """The items of one `map`. A helper thread works only while it holds its gate, and `stop` takes all gates for good.
+
+    So the caller need not know which helpers it had submitted when it was interrupted.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], items: Sequence[Any], helpers: int) -> None:
+        self.results: list[Any] = [None] * len(items)
+        self.errors: list[BaseException] = []
+        self.gates = [threading.RLock() for _ in range(helpers)]  # re-entrant, so that `stop` can be repeated
+        self._function, self._waiting = function, deque(enumerate(items))
+        self._deadline: float | None = None
+
+    def run(self) -> None:
+        while True:
+            try:
+                number, item = self._waiting.popleft()
+            except IndexError:
+                return
+            self.results[number] = self._function(item)
+
+    def help(self, gate: "threading.RLock") -> None:
+        if gate.acquire(blocking=False):
+            try:
+                self.run()
+            except BaseException as error:
+                self._waiting.clear()
+                self.errors.append(error)
+            finally:
+                gate.release()
+
+    def stop(self, timeout_s: float) -> None:
+        """Drop the items that have not begun, and wait for the others, through any further Ctrl-C."""
+        try:
+            self._waiting.clear()
+            self._deadline = self._deadline or time.monotonic() + timeout_s
+            for gate in self.gates:
+                if not gate.acquire(timeout=min(max(self._deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)):
+                    raise late(timeout_s)
+        except KeyboardInterrupt:
+            self.stop(timeout_s)
+            raise
+
+
+class Turns:
+    """A re-entrant lock with a deadline, which an interrupt at any line cannot leave held."""
+
+    def __init__(self, timeout_s: float, what: str = "this subscriber") -> None:
+        self._what = what
+        self._timeout_s, self._lock = timeout_s, threading.RLock()
+        self._holder: int | None = None
+
+    def take(self, work: Callable[[], T]) -> T:
+        """Run `work` once no other thread is having its turn."""
+        if self._holder == threading.get_ident():
+            return work()
+        try:
+            try:
+                if not self._lock.acquire(timeout=self._timeout_s):
+                    raise DeadlineError(f"Another thread has been using {self._what} for over {self._timeout_s:g} s.")
+                self._holder = threading.get_ident()
+                result = work()
+            finally:
+                self._release()
+        except BaseException:
+            self._release()  # the first try may itself have been interrupted
+            raise
+        return result
+
+    def _release(self) -> None:
+        if self._holder == threading.get_ident():
+            self._holder = None
+        with suppress(RuntimeError):  # this thread does not hold it
+            self._lock.release()

@@ -6,13 +6,12 @@ from collections.abc import Callable
 import numpy as np
 
 from refit.pipeline.errors import IntegrityError, MissingError
-from refit.pipeline.graph.session import Session
+from refit.pipeline.graph.runner import Session
+from refit.pipeline.history.format import Version
 from refit.pipeline.history.history import History
-from refit.pipeline.history.manifest import Version
-from refit.pipeline.patching.builder import PatchBuilder
-from refit.pipeline.runtime.metrics import Metrics
-from refit.pipeline.runtime.report import CheckReport
-from refit.pipeline.subscribing.live_weights import LiveWeights
+from refit.pipeline.patching import PatchBuilder
+from refit.pipeline.runtime.report import CheckReport, Metrics
+from refit.pipeline.subscribing.transaction import LiveWeights
 
 _LOOK_BACK = 32  # earlier versions in which a tensor that differs is looked for; each costs one manifest
 

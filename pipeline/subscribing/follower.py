@@ -12,14 +12,13 @@ from enum import Enum, auto
 from typing import Self
 
 from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, IntegrityError, MissingError, RefitError
-from refit.pipeline.graph.session import Session
+from refit.pipeline.graph.runner import Session
 from refit.pipeline.history import keys
-from refit.pipeline.history.entry import Entry
+from refit.pipeline.history.format import Entry
 from refit.pipeline.history.history import IDLE_MARKS_S, Heads
 from refit.pipeline.runtime.report import InstallReport
-from refit.pipeline.runtime.turns import Turns
-from refit.pipeline.subscribing.live_weights import LiveWeights
-from refit.pipeline.subscribing.transaction import Update
+from refit.pipeline.runtime.threads import Turns
+from refit.pipeline.subscribing.transaction import LiveWeights, Update
 
 log = logging.getLogger("refit")
 

@@ -7,24 +7,20 @@ from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from refit.pipeline.contracts.announcer import GeneratorState
 from refit.pipeline.errors import ConflictError, DeadlineError, MissingError, RefitError
 from refit.pipeline.graph.graph import Scope
-from refit.pipeline.graph.session import Session
+from refit.pipeline.graph.runner import Session
 from refit.pipeline.history import keys
-from refit.pipeline.history.entry import DIGESTS, Entry, no_weights
-from refit.pipeline.history.history import Heads
-from refit.pipeline.history.manifest import Version
-from refit.pipeline.history.names import NameSearch
-from refit.pipeline.patching.builder import PatchBuilder, Prepared
-from refit.pipeline.runtime.metrics import Metrics
+from refit.pipeline.history.format import DIGESTS, Entry, Version, no_weights
+from refit.pipeline.history.history import Heads, NameSearch
+from refit.pipeline.patching import PatchBuilder, Prepared
 from refit.pipeline.runtime.prometheus import Exporter
-from refit.pipeline.runtime.report import CheckReport, InstallReport
-from refit.pipeline.runtime.turns import Turns
+from refit.pipeline.runtime.report import CheckReport, InstallReport, Metrics
+from refit.pipeline.runtime.threads import Turns
+from refit.pipeline.stage import GeneratorState
 from refit.pipeline.subscribing.audit import Auditor
 from refit.pipeline.subscribing.follower import Follower
-from refit.pipeline.subscribing.live_weights import LiveWeights
-from refit.pipeline.subscribing.transaction import PendingInstall, Transaction, Update
+from refit.pipeline.subscribing.transaction import LiveWeights, PendingInstall, Transaction, Update
 
 log = logging.getLogger("refit")
 T = TypeVar("T")

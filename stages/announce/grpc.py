@@ -4,15 +4,14 @@ from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Self
 
-from refit.pipeline.contracts.announcer import GeneratorState
-from refit.pipeline.errors import ConfigError, RefitError, StoreError
-from refit.pipeline.history.entry import Entry
-from refit.pipeline.runtime.checks import seconds
+from refit.pipeline.errors import ConfigError, RefitError, StoreError, seconds
+from refit.pipeline.history.format import Entry
+from refit.pipeline.stage import GeneratorState
 from refit.stages.announce.poll import PollAnnounce
 
 if TYPE_CHECKING:
-    from refit.pipeline.contracts.context import Context
-    from refit.stages.control.presence import Presence
+    from refit.pipeline.stage import Context
+    from refit.stages.backends.control.presence import Presence
 
 
 class GrpcAnnounce(PollAnnounce):
@@ -29,7 +28,7 @@ class GrpcAnnounce(PollAnnounce):
         self.connected_interval_s = seconds("announce.connected_interval_s", connected_interval_s)
 
     def bind(self, context: "Context") -> Self:
-        from refit.stages.control.presence import Presence  # so that polling does not load gRPC
+        from refit.stages.backends.control.presence import Presence  # so that polling does not load gRPC
 
         if context.control is None:
             raise ConfigError("announce=grpc needs control.address=HOST:PORT, the address of a running `refit serve`.")

@@ -3,15 +3,15 @@
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Self
 
-from refit.pipeline.contracts.announcer import Reserved
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.history.entry import Entry
+from refit.pipeline.history.format import Entry
+from refit.pipeline.stage import Reserved
 from refit.stages.announce.poll import PollAnnounce
 
 if TYPE_CHECKING:
-    from refit.pipeline.contracts.context import Context
-    from refit.pipeline.history.draft import Draft
-    from refit.stages.control.recorder import Recorder
+    from refit.pipeline.history.format import Draft
+    from refit.pipeline.stage import Context
+    from refit.stages.backends.control.modelexpress import Recorder
 
 
 class ModelExpressAnnounce(PollAnnounce):
@@ -27,7 +27,7 @@ class ModelExpressAnnounce(PollAnnounce):
         self.model = model
 
     def bind(self, context: "Context") -> Self:
-        from refit.stages.control.recorder import Recorder  # so that polling does not load gRPC
+        from refit.stages.backends.control.modelexpress import Recorder  # so that polling does not load gRPC
 
         if context.control is None:
             raise ConfigError("announce=modelexpress needs control.address=HOST:PORT, the address of its server.")

@@ -1,4 +1,4 @@
-"""Weights as they are, with an optional selection and cast."""
+"""The capture stage: weights as they are, with an optional selection and cast, or only their PEFT adapter."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -7,15 +7,13 @@ from itertools import chain
 
 import torch
 
-from refit.pipeline.contracts.stage import Stage
-from refit.pipeline.errors import ConfigError, WeightsError
-from refit.pipeline.geometry.shard import Captured, Shard
-from refit.pipeline.runtime.checks import one_of
-from refit.stages.weights.documents import read_documents, with_config
-from refit.stages.weights.locations import locate
-from refit.stages.weights.patterns import Patterns
-from refit.stages.weights.sources import Wanted, Weights, read
-from refit.stages.weights.ties import find_ties
+from refit.pipeline.errors import ConfigError, WeightsError, one_of
+from refit.pipeline.geometry.tensors import Captured, Shard
+from refit.pipeline.stage import Stage
+from refit.stages.backends.weights.checkpoints import locate
+from refit.stages.backends.weights.documents import read_documents, with_config
+from refit.stages.backends.weights.modules import find_ties
+from refit.stages.backends.weights.sources import Patterns, Wanted, Weights, read
 
 _FLOATS = {
     torch.bfloat16: ("bfloat16", "bf16"),

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 
 from refit.pipeline.errors import ConfigError, WeightsError
-from refit.pipeline.geometry.shard import Captured, Shard
+from refit.pipeline.geometry.tensors import Captured, Shard
 from refit.pipeline.runtime.group import ALONE
+from refit.stages.backends.weights.documents import with_config
+from refit.stages.backends.weights.fp8 import Blocks
+from refit.stages.backends.weights.sources import Patterns
 from refit.stages.capture.default import Capture
-from refit.stages.weights.documents import with_config
-from refit.stages.weights.fp8 import Blocks
-from refit.stages.weights.patterns import Patterns
 
 if TYPE_CHECKING:
-    from refit.pipeline.contracts.context import Context
+    from refit.pipeline.stage import Context
 
 _LINEAR = ("*_proj.weight", "*_proj_with_mqa.weight", "*.w[123].weight")
 

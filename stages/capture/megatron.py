@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from refit.pipeline.runtime.checks import whole_number
+from refit.pipeline.errors import whole_number
+from refit.stages.backends.weights.documents import parse_json
+from refit.stages.backends.weights.megatron import megatron_shards
+from refit.stages.backends.weights.sources import Wanted, Weights
 from refit.stages.capture.default import Capture
 from refit.stages.capture.fp8 import Fp8Capture
-from refit.stages.weights.documents import parse_json
-from refit.stages.weights.megatron import megatron_shards
-from refit.stages.weights.sources import Wanted, Weights
 
 _MIXTRAL = {".mlp.": ".block_sparse_moe.", ".gate_proj.": ".w1.", ".down_proj.": ".w2.", ".up_proj.": ".w3."}
 

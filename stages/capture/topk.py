@@ -10,10 +10,9 @@ from typing import Any, Self
 
 import torch
 
-from refit.pipeline.contracts.context import Context
-from refit.pipeline.contracts.stage import Stage
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.geometry.shard import Captured, Shard
+from refit.pipeline.geometry.tensors import Captured, Shard
+from refit.pipeline.stage import Context, Stage
 
 _SELECTABLE = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 

@@ -5,13 +5,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from refit.pipeline.contracts.publishing import Encoder
 from refit.pipeline.errors import IntegrityError
 from refit.pipeline.memory.bits import UNSIGNED
-from refit.pipeline.memory.chunk import Delta, Op, Whole
-from refit.stages.kernels import compression
-from refit.stages.kernels.scan import differing
-from refit.stages.weights.interchange import TensorBytes, XorDelta
+from refit.pipeline.memory.chunk import Delta, Op, TensorBytes, Whole, XorDelta
+from refit.stages.backends import compression
+from refit.stages.diff import differing
+from refit.stages.encode.planes import Encoder
 
 
 class RawEncode(Encoder):

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from refit.pipeline.contracts.engine import Change, Engine
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.geometry.schema import Schema
-from refit.pipeline.geometry.shard import Shard
+from refit.pipeline.geometry.tensors import Schema, Shard
+from refit.pipeline.stage import Change, Engine
 from refit.stages.engines.module import as_engine
 
 

@@ -6,17 +6,15 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
-from refit.pipeline.contracts.engine import Change
 from refit.pipeline.errors import ConfigError, WeightsError
-from refit.pipeline.geometry.schema import Schema, listed
-from refit.pipeline.geometry.shard import Shard
-from refit.stages.engines.module import check_writable
-from refit.stages.engines.watched import MemoryWatch, Watched
-from refit.stages.weights.boxes import shards_of
-from refit.stages.weights.modules import Walk
-from refit.stages.weights.mosaic import Mosaic
-from refit.stages.weights.patterns import Patterns
-from refit.stages.weights.pretrained import linked, links_into
+from refit.pipeline.geometry.tensors import Schema, Shard, listed
+from refit.pipeline.stage import Change
+from refit.stages.backends.weights.boxes import shards_of
+from refit.stages.backends.weights.modules import Walk
+from refit.stages.backends.weights.mosaic import Mosaic
+from refit.stages.backends.weights.pretrained import linked, links_into
+from refit.stages.backends.weights.sources import Patterns
+from refit.stages.engines.module import MemoryWatch, Watched, check_writable
 
 Layout: TypeAlias = Callable[[Mapping[str, Any]], Mapping[str, Any] | Iterable[tuple[str, Any]]]
 

@@ -11,12 +11,10 @@ from typing import TypeAlias
 
 import torch
 
-from refit.pipeline.contracts.engine import Change, Engine
 from refit.pipeline.errors import ConfigError, InstallError, WeightsError
-from refit.pipeline.geometry.dtypes import DTYPES
-from refit.pipeline.geometry.schema import Schema, listed
-from refit.pipeline.geometry.shard import Shard
-from refit.stages.weights.checkpoints import open_checkpoint
+from refit.pipeline.geometry.tensors import DTYPES, Schema, Shard, listed
+from refit.pipeline.stage import Change, Engine
+from refit.stages.backends.weights.checkpoints import open_checkpoint
 
 Needs: TypeAlias = Callable[[str, tuple[int, ...]], bool | tuple[slice, ...]]
 _LAYER = re.compile(r"(?:.*?\.)??\d+(?=\.)")

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 import refit
-from refit.pipeline.runtime.checks import whole_number
+from refit.pipeline.errors import whole_number
 
 
 def calling_object(attribute: str) -> Any:

@@ -4,8 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from refit.pipeline.errors import ConfigError
-from refit.pipeline.runtime.checks import whole_number
+from refit.pipeline.errors import ConfigError, whole_number
 from refit.stages.trainers.adapter import Adapter, calling_object
 
 try:

@@ -12,12 +12,11 @@ import torch.distributed as dist
 import xxhash
 
 import refit
-from refit.pipeline.errors import ConfigError, DeadlineError, WeightsError
-from refit.pipeline.geometry.shard import Shard
-from refit.pipeline.runtime.checks import seconds
+from refit.pipeline.errors import ConfigError, DeadlineError, WeightsError, seconds
+from refit.pipeline.geometry.tensors import Shard
+from refit.stages.backends.weights.sources import Patterns
 from refit.stages.engines.mirror import MirrorEngine
 from refit.stages.trainers.adapter import calling_object, metrics_of
-from refit.stages.weights.patterns import Patterns
 
 try:
     from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry

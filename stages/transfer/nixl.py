@@ -7,20 +7,16 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Self
 
-from refit.pipeline.contracts.context import Context
-from refit.pipeline.contracts.feed import Feed, Leg, Patch, Request, Route
-from refit.pipeline.contracts.subscribing import Transferer
 from refit.pipeline.errors import ConfigError, DeadlineError, MissingError, RefitError, StoreError
-from refit.pipeline.history.entry import Entry
+from refit.pipeline.history.format import Entry, Version
 from refit.pipeline.history.history import History
-from refit.pipeline.history.manifest import Version
 from refit.pipeline.memory.digest import fingerprint
-from refit.pipeline.memory.rank_memory import RankMemory
-from refit.stages.nixl.feeds import PatchFeed, ShardFeed
-from refit.stages.nixl.link import Link
-from refit.stages.nixl.offer import Offer, has_store, positive
-from refit.stages.nixl.peer import PeerBoxes, PeerWrite
-from refit.stages.nixl.table import PEER, TRAINER
+from refit.pipeline.memory.memory import RankMemory
+from refit.pipeline.stage import Context, Feed, Leg, Patch, Request, Route
+from refit.stages.backends.nixl.discovery import PEER, TRAINER
+from refit.stages.backends.nixl.feeds import Link, PatchFeed, ShardFeed
+from refit.stages.backends.nixl.offer import Offer, PeerBoxes, PeerWrite, has_store, positive
+from refit.stages.transfer.store import Transferer
 
 log = logging.getLogger(__name__)
 _STORE = "store"

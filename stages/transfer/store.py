@@ -1,14 +1,251 @@
-"""Reading versions from the store that `uri` names."""
+"""The transfer stage's base class, and its default: choosing a route, then fetching, checking and decoding records."""
 
-from collections.abc import Callable, Iterator
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Self
 
-from refit.pipeline.contracts.context import Context
-from refit.pipeline.contracts.feed import Feed, Leg, Request, Route
-from refit.pipeline.contracts.local_feed import LocalVersion
-from refit.pipeline.contracts.subscribing import Transferer
+import numpy as np
+
+from refit.pipeline.errors import (
+    MissingError,
+    RefitError,
+    StoreError,
+    whole_number,
+)
+from refit.pipeline.feeds import LocalVersion, RecordReader, StoredRecord
+from refit.pipeline.geometry.plan import Window
+from refit.pipeline.history.format import DIGESTS, SEED, Entry, Version, no_weights
 from refit.pipeline.history.history import History
-from refit.pipeline.history.manifest import Version
-from refit.pipeline.runtime.checks import whole_number
+from refit.pipeline.history.route import Router, blaming, deltas_to_undo, source_of
+from refit.pipeline.memory.chunk import Delta, Op
+from refit.pipeline.memory.memory import RankMemory
+from refit.pipeline.runtime.threads import Task
+from refit.pipeline.stage import Context, Feed, Leg, Request, Route, Stage
+
+
+class UndoneFeed(Feed):
+    """A delta in reverse, from its version to the one before. Differences can be reversed, and plain values cannot."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed, self.layout, self.whole = feed, feed.layout, False
+
+    def fetch(self, windows: Sequence[Window]) -> None:
+        self._feed.fetch(windows)
+
+    def changes(self, window: Window) -> bool:
+        return self._feed.changes(window)
+
+    def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:
+        delta = self._feed.delta(window, base)
+        if delta.op is Op.SET:
+            raise MissingError("A delta on the way back replaced some values, so it cannot be undone.")
+        return replace(delta, values=np.negative(delta.values)) if delta.op is Op.ADD else delta
+
+    def close(self) -> None:
+        self._feed.close()
+
+
+_MANY_RANGES, _GAP_BYTES = 64, 1 << 20  # with so many requests for one object, reading through gaps is cheaper
+_TURNS, _LEAST_TURN_BYTES = 4, 256 << 10
+
+
+@dataclass(eq=False)
+class _Range:
+    key: str
+    start: int
+    stop: int
+    records: list[tuple[StoredRecord, Window]] = field(default_factory=list)
+
+
+class RecordFeed(Feed):
+    """`read(key, offset, out)` is the transfer stage's way of fetching a range of an object.
+
+    `transport` names that stage in errors. It is None if `read` is the plain read from the store.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        version: Version,
+        range_bytes: int,
+        read: Callable[[str, int, np.ndarray], None],
+        transport: str | None = None,
+    ) -> None:
+        if version.manifest.encoding == DIGESTS:
+            raise no_weights(version.manifest.version, request.history.uri)
+        self._request, self._range_bytes, self._read_into, self._transport = request, range_bytes, read, transport
+        self._reader = reader = RecordReader(request.context, version, request.history.uri)
+        self.layout, self.whole, self.needs_base = version.layout, reader.whole, reader.needs_base
+        self._source = source_of(version.entry)
+        # Each chunk's record, the read that brings it, and its offset in what that gives.
+        self._records: dict[Window, tuple[StoredRecord, Task[np.ndarray], int]] = {}
+        self._reads: list[Task[np.ndarray]] = []
+        self._times: list[float] = []
+        self._read_bytes: list[int] = []
+
+    def fetch(self, windows: Sequence[Window]) -> None:
+        by_object: dict[str, list[tuple[StoredRecord, Window]]] = defaultdict(list)
+        with blaming(self._source):
+            for window in windows:
+                if record := self._reader.find(window.rank, window.chunk, window.size, window.width):
+                    by_object[record.key].append((record, window))
+        total = sum(record.nbytes for records in by_object.values() for record, _ in records)
+        self._times.append(time.perf_counter())
+        # Decoding against the base is slow, and is chosen for slow links: ranges that come in turn overlap the two.
+        in_turn = self.needs_base and not self.whole
+        most = min(self._range_bytes, max(total // _TURNS, _LEAST_TURN_BYTES)) if in_turn else self._range_bytes
+        for records in by_object.values():
+            records.sort()
+            ranges = _join(records, 0, most)
+            for span in _join(records, _GAP_BYTES, most) if len(ranges) > _MANY_RANGES else ranges:
+                before = self._reads[-1] if in_turn and self._reads else None
+                # Allocated here: malloc would keep a freed buffer for each of the many threads that read.
+                out = self._request.spool.allocate(span.stop - span.start)
+                self._reads.append(read := self._request.context.workers.start_io(self._read, span, out, total, before))
+                for record, window in span.records:
+                    self._records[window] = record, read, record.offset - span.start
+
+    def _read(self, span: _Range, out: np.ndarray, total: int, before: Task[np.ndarray] | None) -> np.ndarray:
+        request, size = self._request, len(out)
+        if before:
+            request.context.workers.result(before)
+        try:
+            with request.metrics.timing("transfer", size):
+                self._read_into(span.key, span.start, out)
+        except OSError as error:
+            if isinstance(error, RefitError) or not self._transport:  # a DeadlineError is an OSError too
+                raise
+            cause = f"{type(error).__name__}: {error}"
+            raise StoreError(f"transfer: {self._transport} could not read {span.key}: {cause}") from error
+        self._times.append(time.perf_counter())
+        self._read_bytes.append(size)
+        request.context.progress("transfer", min(sum(self._read_bytes), total), total)
+        return out
+
+    def changes(self, window: Window) -> bool:
+        return window in self._records
+
+    def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:
+        (record, read, start), context = self._records[window], self._request.context
+        with blaming(self._source):
+            data = context.workers.result(read)[start : start + record.nbytes]
+            start_ns = time.perf_counter_ns()
+            delta = self._reader.decode(record, data, base, self._origin(record.key))
+        self._request.metrics.add("decode", start_ns, delta.nbytes)
+        return delta
+
+    def _origin(self, key: str) -> str:
+        """Damage in what another transport delivered may be that transport's, while the stored object is sound."""
+        if self._transport:
+            return f"{key} as read by the transfer stage {self._transport}"
+        return f"{self._request.context.store.uri}/{key}"
+
+    def close(self) -> None:
+        self._request.context.workers.drain(self._reads)
+        self._request.wire_bytes += sum(self._read_bytes)
+        self._request.wire_seconds = max(
+            self._request.wire_seconds, max(self._times, default=0) - min(self._times, default=0)
+        )
+        self._records.clear()
+        self._reads.clear()
+
+
+def _join(records: Sequence[tuple[StoredRecord, Window]], gap: int, most: int) -> list[_Range]:
+    """Records that overlap never share a buffer, as each is taken over by whoever decodes it."""
+    ranges: list[_Range] = []
+    for record, window in records:
+        key, offset, size = record[:3]
+        if not ranges or not 0 <= offset - ranges[-1].stop <= gap or offset + size - ranges[-1].start > most:
+            ranges.append(_Range(key, offset, offset))
+        ranges[-1].stop = offset + size
+        ranges[-1].records.append((record, window))
+    return ranges
+
+
+class Transferer(Stage):
+    """Gets a version's bytes to the rank that needs them.
+
+    For another transport, override `read` alone. This class then picks the cheapest route through the history, asks
+    for just the records that overlap this rank, checks and decodes them, and goes round any that are lost or damaged.
+    Override `feed` for versions that are not stored as records, and `__call__` to choose the routes yourself.
+    """
+
+    slot = "transfer"
+    range_bytes = 8 << 20  # the most that one `read` is asked for, unless a single record is larger
+
+    def bind(self, context: Context) -> Self:
+        return self.with_context(context)
+
+    def read(self, key: str, offset: int, out: np.ndarray) -> None:
+        """Fill the uint8 array `out` from the object that the upload stage stored as `key`, from `offset` on.
+
+        It is called from several threads at once, and must end within `context.timeout_s`. Raise `MissingError` if
+        there is no such object, `IntegrityError` if it ends too soon, and `StoreError` if a later try may work.
+        An `OSError`, such as a reset connection, reaches the caller as a `StoreError`.
+        """
+        self.context.store.read_into(key, offset, out)
+
+    def feed(self, request: Request, version: Version) -> Feed:
+        """The chunks of one version on a route."""
+        if version.manifest.encoding == SEED:
+            with blaming(source_of(version.entry)):
+                return request.read_seed(version)
+        plain = type(self).read is Transferer.read
+        return RecordFeed(request, version, self.range_bytes, self.read, None if plain else type(self).__name__)
+
+    def __call__(self, request: Request) -> Iterator[Route]:
+        """Routes to `request.target`, best first. All ranks must yield equally many.
+
+        If one fails on any rank, its error is added to `request.failures` and the next is asked for. An error that is
+        raised here ends the search; see `Route.planned`.
+        """
+        if request.held and request.held.entry.number > request.target.entry.number:
+            yield Route.planned(self._way_back, request, request.held)
+        avoid: set[str] = set()
+        while True:
+            yield Route.planned(self._cheapest_route, request, frozenset(avoid))
+            damaged = request.failures[-1].source
+            if damaged is None or damaged in avoid:
+                return
+            avoid.add(damaged)
+
+    def _way_back(self, request: Request, held: Version) -> Route:
+        """Undo the deltas since the target, as for a rollback; or if that will not do, take the cheapest route."""
+        undrifted = request.live is not None and (request.live == held.digests)[request.wanted].all()
+        with request.metrics.timing("index"):
+            deltas = deltas_to_undo(request.history, held, request.target) if undrifted else []
+        if not deltas or any(_needs_base(request, version) for version in deltas):
+            return self._cheapest_route(request, ())
+        request.wire_bytes += sum(version.entry.manifest.size for version in deltas[1:])
+        return Route([Leg([UndoneFeed(self.feed(request, version)) for version in deltas], request.wanted)])
+
+    def _cheapest_route(self, request: Request, avoid: Collection[str]) -> Route:
+        needs_base = partial(_needs_base, request)
+        router = Router(request.history, request.target, request.live, request.wanted, request.held, avoid, needs_base)
+        with request.metrics.timing("index"):
+            stretches = router.stretches()
+        request.wire_bytes += router.wire_bytes
+        return Route([Leg([self.feed(request, version) for version in s.versions], s.tensors) for s in stretches])
+
+    def history(self, own: History) -> History:
+        """The history to follow, given the one that the index stage keeps."""
+        return own
+
+    def rewriting(self) -> AbstractContextManager[object]:
+        """Surrounds every write to the live weights, and the pause with it: stop offering them to others here."""
+        return nullcontext()
+
+    def serving(self, entry: Entry, rank_memory: RankMemory) -> None:
+        """The live weights are proven to be `entry`, after an install or an undo. Must not raise."""
+
+
+def _needs_base(request: Request, version: Version) -> bool:
+    decoder = request.context.decoders.get(version.manifest.encoding)
+    return bool(decoder and decoder.needs_base)
 
 
 class StoreTransfer(Transferer):

@@ -7,18 +7,16 @@ from typing import Self
 import numpy as np
 import torch
 
-from refit.pipeline.contracts.context import Context
-from refit.pipeline.contracts.publishing import Uploader
-from refit.pipeline.geometry.tiles import TENSOR
-from refit.pipeline.history.draft import Draft, Receipt
-from refit.pipeline.history.entry import Entry
-from refit.pipeline.history.manifest import Part
+from refit.pipeline.geometry.tensors import TENSOR
+from refit.pipeline.history.format import Draft, Entry, Part, Receipt
 from refit.pipeline.memory.chunk import Record
 from refit.pipeline.memory.streams import synchronize
 from refit.pipeline.runtime.child import SharedMemory
-from refit.stages.nixl.exposure import Exposure, LiveExposure, SharedExposure, installed_package
-from refit.stages.nixl.offer import Offer, has_store, positive
-from refit.stages.nixl.table import TRAINER
+from refit.pipeline.stage import Context
+from refit.stages.backends.nixl.discovery import TRAINER
+from refit.stages.backends.nixl.exposure import Exposure, LiveExposure, SharedExposure, installed_package
+from refit.stages.backends.nixl.offer import Offer, has_store, positive
+from refit.stages.upload.objects import Uploader
 
 _LEAST_PATCH_BYTES = 1 << 20
 

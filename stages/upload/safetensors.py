@@ -9,18 +9,14 @@ from functools import lru_cache
 import numpy as np
 import zstandard
 
-from refit.pipeline.errors import ConflictError, MissingError, WeightsError
-from refit.pipeline.geometry.tiles import TENSOR
-from refit.pipeline.history.draft import Draft, Receipt
-from refit.pipeline.history.entry import FORMAT
+from refit.pipeline.errors import ConflictError, MissingError, WeightsError, whole_number
+from refit.pipeline.geometry.tensors import TENSOR
+from refit.pipeline.history.format import FORMAT, Draft, Part, Receipt
 from refit.pipeline.history.keys import INDEX
-from refit.pipeline.history.manifest import Part
-from refit.pipeline.memory.chunk import Sums
-from refit.pipeline.runtime.checks import whole_number
+from refit.pipeline.memory.chunk import Adler32Sums, Sums, TensorBytes
 from refit.pipeline.store import Buffer, size_of
+from refit.stages.backends.weights.checkpoints import METADATA, HeaderEntry, encode_header
 from refit.stages.upload.objects import StoreUpload
-from refit.stages.weights.headers import METADATA, HeaderEntry, encode_header
-from refit.stages.weights.interchange import Adler32Sums, TensorBytes
 
 _ADLER = 65521
 

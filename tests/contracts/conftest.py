@@ -1,6 +1,6 @@
 import pytest
 
-from refit.stages.control.server import Server as ControlServer
+from refit.stages.backends.control.server import Server as ControlServer
 from tests.example.installing import serving
 
 

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from refit.pipeline.errors import MissingError, StoreError
-from refit.stages.stores.s3 import S3Store
+from refit.stages.backends.stores.s3 import S3Store
 from tests.stages.stores.s3_contract import S3Contract
 
 

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from refit.pipeline.cli.bench import planning
 from refit.pipeline.config.compose import compose
 from refit.pipeline.errors import ConfigError, FormatError, IntegrityError
-from refit.pipeline.geometry.bands import Bands, BandSettings, Split
-from refit.pipeline.geometry.layout import Claim, Layout, combine
-from refit.pipeline.history.manifest import pack_layout, unpack_layout
+from refit.pipeline.geometry.layout import Bands, BandSettings, Claim, Layout, Split, combine
+from refit.pipeline.history.format import pack_layout, unpack_layout
 from tests.tools.sizing import measure
 
 LAYER = {"self_attn.q_proj": (128, 128), "self_attn.o_proj": (128, 128), "mlp.up_proj": (512, 128)}

@@ -134,7 +134,9 @@ def test_an_installed_package_adds_stages_and_stores_by_name(tmp_path):
         "acme/__init__.py": "",
         "acme/encode/lz4.yaml": "_target_: refit.stages.encode.PlanesEncode\ncompression: lz4\n",
         "acme/encode/planes.yaml": "_target_: acme.TakesABuiltInName\n",
-        "acme/store/schemes/acme.yaml": "_target_: refit.stages.stores.directory.DirectoryStore\nfsync: true\n",
+        "acme/store/schemes/acme.yaml": (
+            "_target_: refit.stages.backends.stores.directory.DirectoryStore\nfsync: true\n"
+        ),
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import refit
-from refit.pipeline.geometry.dtypes import DTYPES
+from refit.pipeline.geometry.tensors import DTYPES
 from refit.pipeline.memory.fused import trial
 from refit.pipeline.memory.fused.formats import FORMS
 from refit.pipeline.memory.streams import Lane

@@ -3,8 +3,7 @@ import pytest
 import torch
 import xxhash
 
-from refit.pipeline.geometry.schema import Schema
-from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, ROW, ROW_STEP, ROWS
+from refit.pipeline.geometry.tensors import ADDRESS, COL, COL_STEP, COLS, ROW, ROW_STEP, ROWS, Schema
 from refit.pipeline.memory.bits import integers, to_torch
 from refit.pipeline.memory.chunk import Chunk
 from refit.pipeline.memory.digest import (
@@ -15,9 +14,9 @@ from refit.pipeline.memory.digest import (
     digest_matrix,
     digest_pieces,
     digest_spans,
+    digit_table,
     fingerprint,
 )
-from refit.pipeline.memory.lane_sums import digit_table
 from tests.weights import noise, raw
 
 WIDTHS = [torch.uint8, torch.bfloat16, torch.float32, torch.float64]

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from refit.pipeline.errors import WeightsError
 from refit.pipeline.geometry.layout import Claim, combine, lay_out
-from refit.pipeline.geometry.tiles import rectangles
+from refit.pipeline.geometry.tensors import rectangles
 
 
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import refit
-from refit.pipeline.history.draft import Receipt
-from refit.pipeline.history.entry import Entry
+from refit.pipeline.history.format import Entry, Receipt
 from refit.stages.announce import PollAnnounce
 from refit.stages.capture import Capture
 from refit.stages.checksum import Xxh3Checksum

@@ -9,9 +9,8 @@ from contextlib import closing
 import pytest
 
 from refit.pipeline.errors import DeadlineError
-from refit.pipeline.runtime import pools
-from refit.pipeline.runtime.pools import ThreadPools
-from refit.pipeline.runtime.threads import Threads
+from refit.pipeline.runtime import threads as pools
+from refit.pipeline.runtime.threads import ThreadPools, Threads
 from tests.interrupts import signalling
 
 

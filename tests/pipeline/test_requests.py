@@ -11,10 +11,10 @@ import torch
 import refit
 from refit.pipeline.history import keys
 from refit.pipeline.history.history import History
-from refit.pipeline.history.search import last_number
-from refit.pipeline.runtime.pools import ThreadPools
+from refit.pipeline.history.log import last_number
+from refit.pipeline.runtime.threads import ThreadPools
 from refit.stages.announce import PollAnnounce
-from refit.stages.stores.directory import DirectoryStore
+from refit.stages.backends.stores.directory import DirectoryStore
 from tests.faults import Faults, FaultyStore
 from tests.round_trips import round_trips
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import refit
 from refit.pipeline.config.build import open_publisher, open_subscriber
 from refit.pipeline.config.compose import compose
-from refit.pipeline.geometry.dtypes import DTYPES, INTEGERS
+from refit.pipeline.geometry.tensors import DTYPES, INTEGERS
 from tests.weights import GRAPHS, assert_same_bits, blank, cloned, model, noise, raw, step
 
 BACK_ENDS = {"numba": [], "torch": ["++diff.base=device", "install.backend=torch"]}

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import refit
-from refit.pipeline.runtime.timeline import Timeline
+from refit.pipeline.runtime.report import Timeline
 from tests.weights import blank, model, step
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import grpc
 
-from refit.stages.control.server.refusal import Code, Refusal
+from refit.stages.backends.control.server.database import Code, Refusal
 from tests.simulation.scheduler import scheduler
 
 listening = {}  # address -> the loop and the handlers of the server there

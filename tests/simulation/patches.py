@@ -14,21 +14,22 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from refit.pipeline.runtime import group, pools
+from refit.pipeline.runtime import group
+from refit.pipeline.runtime import threads as real_threads
 from refit.pipeline.runtime.threads import Threads
-from refit.stages.control import connection, heartbeat
-from refit.stages.control.server import dispatch
-from refit.stages.control.server import server as control_server
+from refit.stages.backends.control import connection, heartbeat
+from refit.stages.backends.control.server import dispatch
+from refit.stages.backends.control.server import server as control_server
+from refit.stages.backends.relay import cache
+from refit.stages.backends.relay import server as relay_server
 from refit.stages.engines.servers import rank, updater
-from refit.stages.relay import cache, extents
-from refit.stages.relay import server as relay_server
 from tests.pipeline.recovery.world import graph_named
 from tests.simulation import network, threads
 from tests.simulation.scheduler import scheduler
 from tests.weights import GRAPHS
 
 _LAYERS = ("refit.pipeline.", "refit.stages.", "tests.pipeline.recovery.memory_store")
-_NEVER_WAIT = (".metrics", ".spool", ".compression")  # while they hold a lock, so they keep real ones
+_NEVER_WAIT = (".report", ".spool", ".compression")  # while they hold a lock, so they keep real ones
 
 
 def _now():
@@ -60,7 +61,7 @@ _STAND_INS = [
 
 def _date_cache_files():
     """The cache judges claims, and evicts, by the times of its files."""
-    claim, write = cache.HostCache._claim, extents.Extent.write
+    claim, write = cache.HostCache._claim, cache.Extent.write
 
     def dated_claim(*arguments):
         if made := claim(*arguments):
@@ -73,7 +74,7 @@ def _date_cache_files():
 
     yield cache, "os", SimpleNamespace(**{**vars(os), "utime": _touch})
     yield cache.HostCache, "_claim", dated_claim
-    yield extents.Extent, "write", dated_write
+    yield cache.Extent, "write", dated_write
 
 
 def _real_clocks_and_threads():
@@ -84,12 +85,16 @@ def _real_clocks_and_threads():
 
 
 def _replacements():
-    for name in ("refit:Publisher", "refit:Subscriber", "refit.stages.control.presence"):  # these are imported lazily
+    for name in (
+        "refit:Publisher",
+        "refit:Subscriber",
+        "refit.stages.backends.control.presence",
+    ):  # these are imported lazily
         pkgutil.resolve_name(name)
     for name in GRAPHS:
         graph_named(name)
     yield from _real_clocks_and_threads()
-    yield pools, "Threads", lambda count, name: Threads(0, name)  # the chunks of one call are worked on in turn
+    yield real_threads, "Threads", lambda count, name: Threads(0, name)  # the chunks of one call are worked on in turn
     yield (
         group,
         "dist",

@@ -3,9 +3,9 @@
 import refit
 from refit.pipeline.history.retention import Retention
 from refit.pipeline.publishing import rollback
-from refit.stages.control.server import Server
-from refit.stages.relay.server import Relay
-from refit.stages.relay.store import ReadThroughStore
+from refit.stages.backends.control.server import Server
+from refit.stages.backends.relay.server import Relay
+from refit.stages.backends.relay.store import ReadThroughStore
 from tests.simulation.actor import Actor
 from tests.simulation.world import CONTROL, RELAYS, TIMEOUT_S
 

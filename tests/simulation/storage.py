@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import refit
 from refit.pipeline.history import keys
-from refit.pipeline.history.marks import MARKS
+from refit.pipeline.history.log import MARKS
 from tests.faults import Crash
 from tests.pipeline.recovery.memory_store import MemoryStore
 from tests.simulation.model import SEED

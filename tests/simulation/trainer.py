@@ -2,7 +2,7 @@
 
 import refit
 from refit.pipeline.history.retention import Retention
-from refit.pipeline.publishing.snapshots import Snapshots
+from refit.pipeline.publishing.chain import Snapshots
 from tests.simulation.actor import Actor
 from tests.simulation.model import SEED, Part
 from tests.simulation.scheduler import scheduler

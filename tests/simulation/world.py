@@ -8,10 +8,10 @@ from functools import cache
 
 import refit
 from refit.pipeline.config.settings import open_context
-from refit.pipeline.graph.session import Session
+from refit.pipeline.graph.runner import Session
 from refit.stages.announce import GrpcAnnounce, PollAnnounce
-from refit.stages.control import Control
-from refit.stages.relay.store import ReadThroughStore
+from refit.stages.backends.control import Control
+from refit.stages.backends.relay.store import ReadThroughStore
 from tests.faults import FaultyStore
 from tests.pipeline.recovery.world import SETTINGS, graph_named
 from tests.simulation.scheduler import scheduler

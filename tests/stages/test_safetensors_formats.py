@@ -12,7 +12,7 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import refit
-from refit.pipeline.geometry.dtypes import DTYPES
+from refit.pipeline.geometry.tensors import DTYPES
 from tests.weights import assert_same_bits, cloned, model, noise, raw, step
 
 

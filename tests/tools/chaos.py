@@ -15,10 +15,9 @@ from functools import partial
 from pathlib import Path
 
 import refit
-from refit.pipeline.cli.demo.loop import first
-from refit.pipeline.cli.demo.sampler import Sampler
-from refit.pipeline.cli.demo.trainer import Trainer
-from refit.pipeline.launch.errors import LostError
+from refit.pipeline.cli.demo.command import first
+from refit.pipeline.cli.demo.workers import Sampler, Trainer
+from refit.pipeline.errors import LostError
 from refit.pipeline.launch.local import LocalLauncher
 from refit.pipeline.launch.mesh import Mesh
 from refit.pipeline.launch.replica import Supervision

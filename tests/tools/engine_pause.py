@@ -21,10 +21,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import refit
-from refit.pipeline.cli.bench.summary import of_rows
+from refit.pipeline.cli.bench.results import of_rows
 from refit.pipeline.cli.workloads import stepped
+from refit.stages.backends.weights.checkpoints import locate
 from refit.stages.engines.servers.updater import ServerUpdater
-from refit.stages.weights.locations import locate
 from tests.peers.engines import zoo
 from tests.peers.engines.servers import KEY, SERVERS, until
 

@@ -23,8 +23,8 @@ from refit.pipeline.cli import pull
 from refit.pipeline.config.build import open_publisher
 from refit.pipeline.config.compose import compose
 from refit.pipeline.history.history import History
-from refit.pipeline.runtime.pools import ThreadPools
-from refit.stages.stores.directory import DirectoryStore
+from refit.pipeline.runtime.threads import ThreadPools
+from refit.stages.backends.stores.directory import DirectoryStore
 from tests.pipeline.cli.commands import CONFIG, GRAPHS, held, ok, save
 
 KEEP = 4

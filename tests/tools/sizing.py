@@ -18,8 +18,8 @@ import torch
 import refit
 from refit.pipeline.cli import workloads
 from refit.pipeline.cli.terminal import size, table
-from refit.stages.relay.server import Relay
-from refit.stages.relay.store import ReadThroughStore
+from refit.stages.backends.relay.server import Relay
+from refit.stages.backends.relay.store import ReadThroughStore
 from tests.faults import Faults, FaultyStore
 
 BY_COLUMN = ("o_proj.weight", "down_proj.weight")

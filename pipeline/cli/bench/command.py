@@ -8,11 +8,11 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from refit.pipeline.cli.bench import results, summary
-from refit.pipeline.cli.bench.contender import Figures
+from refit.pipeline.cli.bench import results
+from refit.pipeline.cli.bench.results import table_of_ranks, table_of_rows, table_of_steps
+from refit.pipeline.cli.bench.workload import Figures
 from refit.pipeline.cli.terminal import count, plain
-from refit.pipeline.errors import ConfigError
-from refit.pipeline.runtime.checks import one_of
+from refit.pipeline.errors import ConfigError, one_of
 
 # Each suite's function, in refit.pipeline.cli. One that has a `config` parameter gets the job's.
 _SUITES = {
@@ -34,7 +34,7 @@ def bench(config: DictConfig) -> float | None:
     path = results.reserve(config.out, config.suite)
     rows = measure(**arguments)
     results.save([{"config": results.described(config)} | row for row in rows], path)
-    print({"steps": summary.of_steps, "ranks": summary.of_ranks}.get(config.suite, summary.of_rows)(rows))
+    print({"steps": table_of_steps, "ranks": table_of_ranks}.get(config.suite, table_of_rows)(rows))
     print(f"\nSaved {count(len(rows), 'row')} to {plain(path)}.")
     if config.objective is None:
         return None

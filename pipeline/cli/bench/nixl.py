@@ -25,9 +25,9 @@ from refit.pipeline.launch.mesh import Mesh
 from refit.pipeline.launch.rank import Place
 from refit.pipeline.memory.bits import integers
 from refit.pipeline.runtime.group import ALONE
-from refit.stages.control.server import Server
-from refit.stages.nixl.agent import HOST
-from refit.stages.nixl.exposure import Endpoint, LiveExposure, region_of, start_agent
+from refit.stages.backends.control.server import Server
+from refit.stages.backends.nixl.agent import HOST
+from refit.stages.backends.nixl.exposure import Endpoint, LiveExposure, region_of, start_agent
 
 _TRANSPORTS = {"tcp": "tcp,self", "default": "all"}  # UCX_TLS; by default, two local processes copy across memory
 _METHODS = {"whole": (), "delta": ("diff=sparse", "encode=planes")}

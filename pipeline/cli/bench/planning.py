@@ -13,14 +13,13 @@ import numpy as np
 from omegaconf import DictConfig, OmegaConf
 
 from refit.pipeline.cli import workloads
-from refit.pipeline.cli.bench.contender import Figures
+from refit.pipeline.cli.bench.workload import Figures
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.geometry.bands import BandSettings
-from refit.pipeline.geometry.layout import Claim, Layout, combine, lay_out, tiles_of
+from refit.pipeline.geometry.layout import BandSettings, Claim, Layout, combine, lay_out, tiles_of
 from refit.pipeline.geometry.placement import Holding
 from refit.pipeline.geometry.plan import plan
-from refit.pipeline.geometry.tiles import Box, Rectangle
-from refit.pipeline.history import manifest as stored
+from refit.pipeline.geometry.tensors import Box, Rectangle
+from refit.pipeline.history.format import MAX_CHUNK_BYTES, Manifest, Part, pack, pack_layout, ref, unpack, unpack_layout
 from refit.pipeline.memory.chunk import Chunk
 from refit.stages.diff import SparseDiff
 from refit.stages.encode import PlanesEncode
@@ -47,7 +46,7 @@ def measure(
     if min(layers, experts, trainers, generators) < 1:
         raise ConfigError("bench: layers, experts, trainers and generators must each be 1 or more.")
     chunk_bytes = config.chunk_bytes
-    if type(chunk_bytes) is not int or not 1 << 20 <= chunk_bytes <= stored.MAX_CHUNK_BYTES:
+    if type(chunk_bytes) is not int or not 1 << 20 <= chunk_bytes <= MAX_CHUNK_BYTES:
         raise ConfigError(f"bench: chunk_bytes is {chunk_bytes!r}; planning takes a whole number, 1 MiB to 256 MiB.")
     settings = BandSettings(**OmegaConf.to_container(config.layout))  # type: ignore[arg-type]
 
@@ -83,9 +82,9 @@ def _measure(
     own, claims = _boxes(model, lambda kind: trained(kind, 0)), _claims(model, trainers, trained)
     claims[0], claim_seconds = _timed(lambda: Claim.of(own, {}))
     layout, leader_seconds = _timed(lambda: arranged(claims))
-    packed, pack_seconds = _timed(lambda: stored.pack_layout(layout))
+    packed, pack_seconds = _timed(lambda: pack_layout(layout))
     _, grid_seconds = _timed(lambda: layout.grid(0))
-    read, read_seconds = _timed(lambda: stored.unpack_layout(packed, "the layout"))
+    read, read_seconds = _timed(lambda: unpack_layout(packed, "the layout"))
     boxes = _boxes(model, served)
     made, plan_seconds = _timed(lambda: plan(read, tiles_of(boxes, read.schema.index)[0]))
     manifest = _manifest(layout, packed, cost)
@@ -176,14 +175,14 @@ def _manifest(layout: Layout, packed: bytes, cost: float) -> bytes:
         sizes = (grid.sizes * grid.widths * cost * random.lognormal(0, 0.3, len(grid))).astype(np.int64) + 1
         columns = (0 * sizes, np.cumsum(sizes) - sizes, sizes, random.integers(1 << 32, size=len(grid)))
         records = list(zip(*(column.tolist() for column in columns), strict=True))
-        parts.append(stored.Part.of([f"_refit/data/{random.bytes(8).hex()}/{rank:05d}-00000.bin"], records))
+        parts.append(Part.of([f"_refit/data/{random.bytes(8).hex()}/{rank:05d}-00000.bin"], records))
     facts = {"version": "v2", "base": "v1", "encoding": "planes", "checksum": "xxh3"}
-    digests, where = random.bytes(8 * len(layout.schema)), stored.ref("layout", packed)
-    return stored.pack(stored.Manifest(**facts, layout=where, digests=digests, parts=tuple(parts)))  # type: ignore[arg-type]
+    digests, where = random.bytes(8 * len(layout.schema)), ref("layout", packed)
+    return pack(Manifest(**facts, layout=where, digests=digests, parts=tuple(parts)))  # type: ignore[arg-type]
 
 
 def _parse(manifest: bytes, ranks: set[int]) -> list[np.ndarray]:
-    parts = stored.unpack(manifest, stored.Manifest, "the manifest").parts
+    parts = unpack(manifest, Manifest, "the manifest").parts
     return [parts[rank].records() for rank in ranks]
 
 

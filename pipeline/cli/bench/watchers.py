@@ -23,9 +23,9 @@ import numpy as np
 
 from refit.pipeline.errors import ConfigError, DeadlineError, StoreError
 from refit.protos import control_pb2 as pb
-from refit.stages.control import Control
-from refit.stages.control.server import Server
-from refit.stages.control.services import CONTROL
+from refit.stages.backends.control import Control
+from refit.stages.backends.control.server import Server
+from refit.stages.backends.control.settings import CONTROL
 
 RUN, TTL_S = "bench", 15.0
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ import xxhash
 
 from refit.pipeline.cli import workloads
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.geometry.shard import Shard
+from refit.pipeline.geometry.tensors import Shard
 from refit.pipeline.memory.bits import integers
 
 Specs = dict[str, tuple[torch.dtype, tuple[int, ...]]]
@@ -152,3 +153,6 @@ class Workload:
         while True:
             yield
             workloads.step(own, sigma, random, every=self.sigma is None and self.density == 1)
+
+
+Figures = dict[str, Any]

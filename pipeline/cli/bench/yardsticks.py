@@ -1,4 +1,7 @@
-"""What each step is compared with: an in-memory copy, and whole-tensor XOR + zstd-1 + adler32."""
+"""What each step is compared with: an in-memory copy, whole-model XOR, and a sparse sync in plain torch.
+
+The last is what anyone can write in ten lines. It verifies nothing and syncs no file.
+"""
 
 import time
 import zlib
@@ -7,10 +10,9 @@ import numpy as np
 import torch
 import zstandard
 
-from refit.pipeline.cli.bench.contender import Figures
-from refit.pipeline.cli.bench.workload import Held
+from refit.pipeline.cli.bench.workload import Figures, Held
 from refit.pipeline.memory.bits import integers, to_host
-from refit.pipeline.runtime.pools import ThreadPools
+from refit.pipeline.runtime.threads import ThreadPools
 
 _PIECE_BYTES = 16 << 20  # so that threads share one large tensor
 

@@ -1,27 +1,68 @@
-"""Setting the demo up from its configuration, and what it prints."""
+"""The demo's set-up, its loop (publish, refit, sample, check, learn), and what it prints."""
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from math import inf
 from statistics import fmean
+from typing import Any
 
 from omegaconf import DictConfig
 
-from refit.pipeline.cli.demo.loop import Step, train
-from refit.pipeline.cli.demo.policy import MOST_TOKENS
-from refit.pipeline.cli.demo.sampler import Sampler
-from refit.pipeline.cli.demo.trainer import Trainer
+from refit.pipeline.cli.demo.policy import MOST_TOKENS, Rollouts
+from refit.pipeline.cli.demo.workers import Sampler, Trainer
 from refit.pipeline.cli.terminal import count, plain, share, size
 from refit.pipeline.config.build import needs_uri, open_publisher
 from refit.pipeline.config.compose import instantiate
-from refit.pipeline.errors import ConfigError
+from refit.pipeline.errors import ConfigError, IntegrityError
+from refit.pipeline.launch.fleet import Fleet, Served, anchor_paths, start_fleet
+from refit.pipeline.launch.launcher import check_count
 from refit.pipeline.launch.mesh import Mesh
-from refit.pipeline.launch.open_fleet import anchor_paths, start_fleet
-from refit.pipeline.launch.shape import check_count
+from refit.pipeline.launch.replica import Futures
+from refit.pipeline.runtime.report import PublishReport
 from refit.stages.announce import GrpcAnnounce
+
+
+@dataclass(frozen=True)
+class Step:
+    report: PublishReport
+    pause_seconds: float  # the longest of any generator
+    reward: float
+    exact: int  # how many generators sampled, all of them from the trainer's bits
+
+
+def train(trainer: Mesh, fleet: Fleet, *, steps: int, rollouts: int, tokens: int) -> Iterator[Step]:
+    for step in range(1, steps + 1):
+        report = first(trainer.call("publish"))
+        expected = trainer.call("sha256")
+        installs = fleet.refit(report.version).survivors()
+        sampled = fleet.call("sample", rollouts, tokens).survivors()
+        check(sampled, report.version, first(expected))
+        groups: list[Rollouts] = [served.value for served in sampled.values()]
+        pause = max((install.pause_seconds for install in installs.values() if install), default=0.0)
+        yield Step(report, pause, fmean(reward for group in groups for reward in group.rewards), len(groups))
+        if step < steps:
+            trainer.call("learn", groups).result()
+
+
+def first(calls: Futures[list]) -> Any:
+    """The value of the first rank of a mesh's only replica."""
+    [values] = calls.result().values()
+    return values[0]
+
+
+def check(sampled: dict[str, Served], version: str, expected: str) -> None:
+    for name, served in sampled.items():
+        for rank, rollouts in enumerate(served.values):
+            if (served.version, rollouts.weights) != (version, expected):
+                raise IntegrityError(
+                    f"demo: {name} rank {rank} is not exact. It reports {served.version} and its weights have SHA-256 "
+                    f"{rollouts.weights[:16]}; the trainer's {version} has {expected[:16]}."
+                )
+
 
 _ROW = "{:>4}  {:<8}{:>6}  {:>8}  {:>9}  {:>9}  {:>9}  {}"
 
@@ -33,7 +74,7 @@ def demo(config: DictConfig) -> None:
         if config.uri is None and needs_uri(config):
             config.uri = stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-demo-"))
         if config.control.address is None and _needs_control_plane(config):
-            from refit.stages.control.server import Server
+            from refit.stages.backends.control.server import Server
 
             os.environ.setdefault("UCX_NET_DEVICES", "lo")  # all ranks are here, and NIXL has no authentication
             config.control.address = stack.enter_context(Server()).address

@@ -1,15 +1,76 @@
-"""The demo's language model, ours or one from transformers, and the task that it learns."""
+"""The demo's language model: one from transformers, or a small character-level decoder that needs no download."""
 
 import hashlib
+import string
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.nn import functional
 
-from refit.pipeline.cli.demo import tiny
 from refit.pipeline.errors import ConfigError
+
+ALPHABET = string.ascii_lowercase + string.digits + " :"
+HEADS = 12  # so that 1, 2, 3, 4, 6 or 12 ranks can share them
+_HEAD_WIDTH = 24
+_WIDTH = HEADS * _HEAD_WIDTH
+_INNER = 768
+_LAYERS = 2
+_POSITIONS = 256
+
+Cache = dict[int, tuple[torch.Tensor, torch.Tensor]]
+
+
+class Block(nn.Module):
+    """The projections have Llama's names, so that one tensor-parallel plan fits this and real models."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(_WIDTH, 1e-6), nn.RMSNorm(_WIDTH, 1e-6)
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(_WIDTH, _WIDTH, bias=False) for _ in range(4))
+        self.gate_proj, self.up_proj = (nn.Linear(_WIDTH, _INNER, bias=False) for _ in range(2))
+        self.down_proj = nn.Linear(_INNER, _WIDTH, bias=False)
+
+    def forward(self, x: torch.Tensor, cache: Cache, layer: int) -> torch.Tensor:
+        """With this layer in `cache`, `x` is one further position."""
+        normed = self.attention_norm(x)
+        q, k, v = (
+            project(normed).unflatten(-1, (-1, _HEAD_WIDTH)).transpose(1, 2).float()
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if earlier := cache.get(layer):
+            k, v = torch.cat([earlier[0], k], 2), torch.cat([earlier[1], v], 2)
+        cache[layer] = k, v
+        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=earlier is None)
+        x = x + self.o_proj(attended.transpose(1, 2).flatten(2).to(x.dtype))
+        normed = self.mlp_norm(x)
+        return x + self.down_proj(functional.silu(self.gate_proj(normed)) * self.up_proj(normed))
+
+
+class TinyDecoder(nn.Module):
+    """2.1 million parameters, drawn from torch's global generator."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed_tokens = nn.Embedding(len(ALPHABET), _WIDTH)
+        self.embed_positions = nn.Embedding(_POSITIONS, _WIDTH)
+        self.layers = nn.ModuleList(Block() for _ in range(_LAYERS))
+        self.norm = nn.RMSNorm(_WIDTH, 1e-6)
+        self.lm_head = nn.Linear(_WIDTH, len(ALPHABET), bias=False)
+        for weight in self.parameters():
+            if weight.ndim == 2:
+                nn.init.normal_(weight, std=0.15 if weight is self.lm_head.weight else 0.05)
+
+    def forward(self, tokens: torch.Tensor, cache: Cache | None = None) -> tuple[torch.Tensor, Cache]:
+        cache = cache or {}
+        start = cache[0][0].shape[2] if cache else 0
+        x = self.embed_tokens(tokens) + self.embed_positions(torch.arange(start, start + tokens.shape[1]))
+        for layer, block in enumerate(self.layers):
+            x = block(x, cache, layer)
+        return self.lm_head(self.norm(x)), {} if self.training else cache
+
 
 MOST_TOKENS = 200
 
@@ -43,15 +104,15 @@ def load(model: str | None, dtype: torch.dtype, seed: int) -> Policy:
 
 class _Tiny:
     def __init__(self, dtype: torch.dtype) -> None:
-        self.module: nn.Module = tiny.TinyDecoder().to(dtype)
-        self.prompt = [tiny.ALPHABET.index(":")]
-        self.heads = tiny.HEADS
+        self.module: nn.Module = TinyDecoder().to(dtype)
+        self.prompt = [ALPHABET.index(":")]
+        self.heads = HEADS
 
     def logits(self, tokens: torch.Tensor, cache: Any = None) -> tuple[torch.Tensor, Any]:
         return self.module(tokens, cache)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return "".join(tiny.ALPHABET[token] for token in tokens)
+        return "".join(ALPHABET[token] for token in tokens)
 
 
 class _Pretrained:

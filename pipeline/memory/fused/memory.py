@@ -1,4 +1,4 @@
-"""The Triton back end on a generator: its drift check, and its writes."""
+"""The Triton back end on a generator: its drift check, and its dense and sparse writes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -9,19 +9,16 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from refit.pipeline.geometry.schema import Schema
-from refit.pipeline.geometry.shard import Shard
-from refit.pipeline.geometry.tiles import TILE
+from refit.pipeline.geometry.tensors import TILE, Schema, Shard
 from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.formats import form_of
 from refit.pipeline.memory.fused.patches import Picked, Slab, pick, slabs
-from refit.pipeline.memory.fused.table import Batch, batches
-from refit.pipeline.memory.fused.window import Window
+from refit.pipeline.memory.fused.table import Batch, Window, batches
 from refit.pipeline.memory.memory import Resolved, Write
 from refit.pipeline.memory.streams import LANES, Lane, within_memory
-from refit.pipeline.runtime.pools import ThreadPools
 from refit.pipeline.runtime.spool import Spool
+from refit.pipeline.runtime.threads import ThreadPools
 
 _NONE = np.empty(0, np.int64), np.empty(0, np.uint64)  # no tiles, and no changes to their digests
 

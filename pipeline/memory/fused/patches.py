@@ -6,13 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from refit.pipeline.errors import ConflictError, InstallError
-from refit.pipeline.geometry.tiles import COLS, OFFSET, ROWS, STRIDE, TILE
+from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, STRIDE, TILE
+from refit.pipeline.memory.bits import runs, starts
 from refit.pipeline.memory.fused import formats
 from refit.pipeline.memory.fused.formats import CHANGES, COUNT, ENTRY, FIRST, FLAT, INDICES, OP, WARPS, WIDTH
-from refit.pipeline.memory.fused.table import entries
-from refit.pipeline.memory.fused.window import Window, rounded
+from refit.pipeline.memory.fused.table import Window, entries, rounded
 from refit.pipeline.memory.host import MOVED, NOT_TAKEN
-from refit.pipeline.memory.spans import runs, starts
 from refit.pipeline.runtime.jit import kernel
 from refit.pipeline.runtime.spool import Spool
 

@@ -9,23 +9,30 @@ from itertools import chain
 import numpy as np
 import torch
 
-from refit.pipeline.geometry.dtypes import INTEGERS
-from refit.pipeline.geometry.grid import Grid
-from refit.pipeline.geometry.shard import Captured, Shard
-from refit.pipeline.geometry.tiles import ADDRESS, CHUNK, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, STRIDE
+from refit.pipeline.geometry.layout import Grid
+from refit.pipeline.geometry.tensors import (
+    ADDRESS,
+    CHUNK,
+    COL_STEP,
+    COLS,
+    INTEGERS,
+    OFFSET,
+    ROW_STEP,
+    ROWS,
+    STRIDE,
+    Captured,
+    Shard,
+)
 from refit.pipeline.memory.bits import Bits, address_of, scratch, to_host
-from refit.pipeline.memory.chunk import Delta
+from refit.pipeline.memory.chunk import Changes, Content, Delta, Scanned, Scattered
 from refit.pipeline.memory.chunker import Chunker, Job, Sources, flattened, in_place
 from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.formats import form_of
 from refit.pipeline.memory.fused.patches import Picked, pick, slabs
-from refit.pipeline.memory.fused.table import PUBLISHED, SPARSE, Batch, batches
-from refit.pipeline.memory.fused.window import Window
-from refit.pipeline.memory.scanned import Changes, Scanned
-from refit.pipeline.memory.scattered import Content, Scattered
+from refit.pipeline.memory.fused.table import PUBLISHED, SPARSE, Batch, Window, batches
 from refit.pipeline.memory.streams import LANES, Lane, Lanes, within_memory
-from refit.pipeline.runtime.pools import ThreadPools
 from refit.pipeline.runtime.spool import Spool
+from refit.pipeline.runtime.threads import ThreadPools
 
 
 @dataclass(eq=False)

@@ -8,18 +8,16 @@ import numpy as np
 import torch
 
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.geometry.tiles import ADDRESS, COL, COL_STEP, COLS, ROW, ROW_STEP, ROWS, STRIDE
+from refit.pipeline.geometry.tensors import ADDRESS, COL, COL_STEP, COLS, ROW, ROW_STEP, ROWS, STRIDE
 from refit.pipeline.memory.bits import address_of, integers, to_host, to_torch
 from refit.pipeline.memory.chunk import Op
 from refit.pipeline.memory.digest import FOLD, collect, digest_matrix
 from refit.pipeline.memory.fused import walks
 from refit.pipeline.memory.fused.formats import FORMS
 from refit.pipeline.memory.fused.patches import Slab, pick
-from refit.pipeline.memory.fused.table import batches
-from refit.pipeline.memory.fused.window import Window, kernels
+from refit.pipeline.memory.fused.table import Window, batches, kernels
 from refit.pipeline.memory.streams import PATIENCE_S, Lane
-from refit.pipeline.runtime.pools import ThreadPools
-from refit.pipeline.runtime.turns import Turns
+from refit.pipeline.runtime.threads import ThreadPools, Turns
 
 log = logging.getLogger("refit")
 

@@ -7,16 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from refit.pipeline.geometry.tiles import ADDRESS, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, STRIDE
+from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, STRIDE
 from refit.pipeline.memory import host
-from refit.pipeline.memory.bits import UNSIGNED, address_of
+from refit.pipeline.memory.bits import UNSIGNED, address_of, runs
+from refit.pipeline.memory.chunk import Changes
 from refit.pipeline.memory.fused.formats import BITS, BLOCK, COMPARE, DIGEST, FLOATS, FORMS, READ, WARPS, WRITE
-from refit.pipeline.memory.fused.table import Batch
-from refit.pipeline.memory.fused.window import Window, rounded
-from refit.pipeline.memory.scanned import Changes
-from refit.pipeline.memory.spans import runs
+from refit.pipeline.memory.fused.table import Batch, Window, rounded
 from refit.pipeline.runtime.jit import kernel
-from refit.pipeline.runtime.pools import ThreadPools
+from refit.pipeline.runtime.threads import ThreadPools
 
 _COPY_BYTES = 4 << 20  # of one thread's task, when a mirror is filled
 

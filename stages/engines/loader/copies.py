@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from refit.pipeline.geometry.dtypes import INTEGERS
-from refit.pipeline.geometry.tiles import Dims
+from refit.pipeline.geometry.tensors import INTEGERS, Dims
 
 MOST_BOXES = 4096  # that one copy may be cut into; past this a mirror is the cheaper way
 SLAB_ELEMENTS = 1 << 22  # compared at a time, which bounds the memory that a comparison takes

@@ -1,4 +1,4 @@
-"""Where the tensors of one version land in a model, together with those that only its own checkpoint has."""
+"""Where the tensors of one version land in a model, worked out from the geometry of the loader's copies."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -9,13 +9,15 @@ from math import prod
 import torch
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.geometry.dtypes import DTYPES
-from refit.pipeline.geometry.schema import Schema, listed
-from refit.pipeline.geometry.shard import Shard
-from refit.stages.engines.loader.copies import Box, Copy, Kind, widens
+from refit.pipeline.geometry.tensors import DTYPES, Schema, Shard, listed
+from refit.stages.engines.loader.copies import (
+    Box,
+    Copy,
+    Kind,
+    widens,
+)
 from refit.stages.engines.loader.host import Host
-from refit.stages.engines.loader.recorder import Trace
-from refit.stages.engines.loader.trace import trace
+from refit.stages.engines.loader.trace import Trace, trace
 
 
 @dataclass

@@ -6,15 +6,13 @@ from contextlib import suppress
 import torch
 
 from refit.pipeline.errors import RefitError
-from refit.pipeline.geometry.schema import Schema
+from refit.pipeline.geometry.tensors import Schema
+from refit.stages.backends.weights.checkpoints import open_checkpoint
 from refit.stages.engines.loader.copies import Box, Copy, Kind, halves, same_bits, shuffled
 from refit.stages.engines.loader.host import Host
 from refit.stages.engines.loader.landing import Landing, grouped, land, only
-from refit.stages.engines.loader.recorder import Trace
-from refit.stages.engines.loader.trace import trace
-from refit.stages.engines.loader.twin import tensors_of
+from refit.stages.engines.loader.trace import Trace, tensors_of, trace
 from refit.stages.engines.loader.watch import storage_of
-from refit.stages.weights.checkpoints import open_checkpoint
 
 Live = Mapping[str, torch.Tensor]
 NOTHING = Schema((), (), ())

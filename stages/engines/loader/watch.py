@@ -7,13 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from refit.pipeline.geometry.dtypes import NAMES
-from refit.pipeline.geometry.schema import Schema
-from refit.pipeline.geometry.shard import Shard
+from refit.pipeline.geometry.tensors import NAMES, Schema, Shard
 from refit.pipeline.memory.bits import integers
 from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.host import HostMemory
-from refit.pipeline.runtime.pools import ThreadPools
+from refit.pipeline.runtime.threads import ThreadPools
 
 Views = Mapping[str, Sequence[torch.Tensor]]
 Digests = dict[str, tuple[int, ...]]

@@ -13,11 +13,10 @@ from urllib.parse import quote
 
 import refit
 from refit.pipeline.errors import ConfigError, InstallError, RefitError
-from refit.stages.engines.folder import FolderEngine
-from refit.stages.engines.folder_files import disk_errors
+from refit.stages.backends.weights.documents import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from refit.stages.engines.folder import FolderEngine, disk_errors
 from refit.stages.engines.servers.http import RefusedError, Server
 from refit.stages.engines.servers.updater import Installed, ServerUpdater, Serving
-from refit.stages.weights.documents import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 
 class AdapterUpdater(ServerUpdater):

@@ -10,10 +10,8 @@ from http.client import HTTPException
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
-from refit.pipeline.errors import ConfigError, RefitError, StoreError
-from refit.pipeline.runtime.checks import one_of, seconds
-from refit.stages.engines.servers.protocol import ACTION, PROTOCOL, ServerStatus
-from refit.stages.engines.servers.releases import TESTED, tested
+from refit.pipeline.errors import ConfigError, RefitError, StoreError, one_of, seconds
+from refit.stages.engines.servers.protocol import ACTION, PROTOCOL, TESTED, ServerStatus, tested
 
 FLUSH_S = 5.0  # for SGLang's cache transfers that are still under way when it has paused
 

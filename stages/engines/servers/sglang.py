@@ -10,8 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from refit.pipeline.errors import ConfigError
-from refit.stages.engines.servers.protocol import ACTION, describe
-from refit.stages.engines.servers.releases import importing
+from refit.stages.engines.servers.protocol import ACTION, describe, importing
 
 _IN_RANKS = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _IN_FRONT = "sglang.srt.managers.tokenizer_control_mixin.TokenizerControlMixin"

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from refit.pipeline.errors import ConfigError
+from refit.stages.backends.weights.checkpoints import already_here
 from refit.stages.engines.loader.host import Host
-from refit.stages.engines.servers.releases import importing, sglang_refusal
-from refit.stages.weights.locations import already_here
+from refit.stages.engines.servers.protocol import importing, sglang_refusal
 
 with importing("SGLang"):
     from sglang.srt.layers.quantization.base_config import QuantizeMethodBase

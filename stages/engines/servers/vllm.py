@@ -11,8 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from refit.pipeline.errors import ConfigError
-from refit.stages.engines.servers.protocol import describe
-from refit.stages.engines.servers.releases import MISMATCHES, importing, unsupported
+from refit.stages.engines.servers.protocol import MISMATCHES, describe, importing, unsupported
 
 _SLEEP_TAGS = frozenset({"weights", "kv_cache"})
 _workers: "weakref.WeakSet[Any]" = weakref.WeakSet()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from refit.stages.engines.servers.releases import importing
+from refit.stages.engines.servers.protocol import importing
 from refit.stages.engines.servers.vllm import rank_of, worker_with
 
 with importing("vLLM"):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from refit.stages.backends.weights.checkpoints import already_here
 from refit.stages.engines.loader.host import Host
-from refit.stages.engines.servers.releases import attention_hook_arguments, importing
-from refit.stages.weights.locations import already_here
+from refit.stages.engines.servers.protocol import attention_hook_arguments, importing
 
 with importing("vLLM"):
     from vllm.config import set_current_vllm_config

@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Self
 
 import refit
 from refit.pipeline.errors import ConfigError
-from refit.stages.engines.servers.overrides import for_ranks
-from refit.stages.engines.servers.releases import importing
+from refit.stages.engines.servers.protocol import importing
+from refit.stages.engines.servers.updater import for_ranks
 from refit.stages.engines.servers.vllm import register
 
 with importing("vLLM"):

@@ -7,7 +7,7 @@ import torch
 
 import refit
 from refit.pipeline.errors import ConfigError, MissingError, StoreError
-from refit.stages.stores.cloud import CloudStore
+from refit.stages.backends.stores.cloud import CloudStore
 from tests.peers.clouds import emulators
 from tests.servers import BUCKET
 from tests.stages.stores.contract import StoreContract, keys, read

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import refit
+from refit.stages.backends.weights.checkpoints import locate
 from refit.stages.engines.servers import ServerUpdater
-from refit.stages.weights.locations import locate
 from tests.peers.engines.servers import PROMPT, SERVERS
 
 pytestmark = pytest.mark.timeout(1800)

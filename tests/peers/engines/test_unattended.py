@@ -15,7 +15,7 @@ import transformers
 from prometheus_client.parser import text_string_to_metric_families
 
 from refit.pipeline.cli.main import main
-from refit.stages.control.server import Server as ControlPlane
+from refit.stages.backends.control.server import Server as ControlPlane
 from refit.stages.trainers.callback import RefitCallback
 from tests.peers.engines.models import checkpoints
 from tests.peers.engines.rig import following

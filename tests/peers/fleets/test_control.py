@@ -4,7 +4,7 @@ import os
 import signal
 
 import refit
-from refit.stages.control.server import Server
+from refit.stages.backends.control.server import Server
 from tests.pipeline.launch.workers import RowParallel, held_by, until, weights
 
 

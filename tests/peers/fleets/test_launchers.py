@@ -12,12 +12,11 @@ import ray
 from monarch.actor import Actor, endpoint, this_host
 
 import refit
-from refit.pipeline.errors import ConfigError, DeadlineError
-from refit.pipeline.launch.errors import LostError
+from refit.pipeline.errors import ConfigError, DeadlineError, LostError
+from refit.pipeline.launch.local import TorchrunLauncher
 from refit.pipeline.launch.mesh import Mesh
 from refit.pipeline.launch.monarch import MonarchLauncher
 from refit.pipeline.launch.ray import RayLauncher
-from refit.pipeline.launch.torchrun import TorchrunLauncher
 from tests.pipeline.launch.contract import FleetContract, gone
 from tests.pipeline.launch.workers import RowParallel, held_by, until, weights
 

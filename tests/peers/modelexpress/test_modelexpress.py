@@ -15,7 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import refit
 from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, MissingError
 from refit.protos import modelexpress_pb2
-from refit.stages.control.server import Server
+from refit.stages.backends.control.server import Server
 from tests import servers
 from tests.peers.modelexpress import ranks
 from tests.peers.modelexpress.driver import Generator, Orchestrator, Setup, State, Trainer

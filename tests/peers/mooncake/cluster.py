@@ -8,7 +8,7 @@ import time
 import uuid
 from pathlib import Path
 
-from refit.stages.stores.mooncake import MooncakeStore
+from refit.stages.backends.stores.mooncake import MooncakeStore
 from tests.servers import free_ports
 
 LEASE_S = 2

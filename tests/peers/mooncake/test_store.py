@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from refit.pipeline.errors import ConfigError, ConflictError, MissingError, StoreError
-from refit.stages.stores.mooncake import MooncakeStore
-from refit.stages.stores.tensors import TensorStore
+from refit.stages.backends.stores.mooncake import MooncakeStore
+from refit.stages.backends.stores.tensors import TensorStore
 from tests.peers.mooncake.cluster import Cluster
 from tests.servers import free_ports
 from tests.stages.stores import contract

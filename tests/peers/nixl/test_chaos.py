@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from refit.stages.control.server import Server
+from refit.stages.backends.control.server import Server
 from tests.stages.nixl.actors import DELTAS, Generator, Scene, Trainer, freeze, kill
 
 TIMEOUT_S = 20

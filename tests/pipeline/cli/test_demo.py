@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import refit
-from refit.pipeline.cli.demo import tiny
-from refit.pipeline.cli.demo.loop import check
+from refit.pipeline.cli.demo import policy
+from refit.pipeline.cli.demo.command import check
 from refit.pipeline.cli.demo.policy import Rollouts, sha256
 from refit.pipeline.cli.main import main
 from refit.pipeline.errors import IntegrityError
@@ -38,7 +38,7 @@ def test_the_default_demo_learns_sends_little_and_keeps_its_history_with_no_tran
     assert changed[0] == "whole" and max(map(float, sent[1:])) < 3
 
     torch.manual_seed(0)
-    first, kept = tiny.TinyDecoder().bfloat16(), tiny.TinyDecoder().bfloat16()
+    first, kept = policy.TinyDecoder().bfloat16(), tiny.TinyDecoder().bfloat16()
     with refit.subscriber(kept, f"uri={tmp_path / 'my run'}") as subscriber:
         assert subscriber.sync().version == "v20"
         subscriber.sync("v1")

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 import refit
-from refit.stages.control.server import Server
+from refit.stages.backends.control.server import Server
 from tests.faults import Faults
 from tests.pipeline.cli.commands import fails, ok, run, weights
 from tests.stages.stores.proxy import Proxy

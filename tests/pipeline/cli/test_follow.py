@@ -7,7 +7,7 @@ import refit
 from refit.pipeline.cli.main import main
 from refit.pipeline.cli.servers import forwarded, servers_in
 from refit.pipeline.config.compose import compose
-from refit.stages.engines.servers.overrides import for_ranks
+from refit.stages.engines.servers.updater import for_ranks
 from tests.weights import model
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import yaml
 
-from refit.pipeline.cli.help import commands, own_keys
+from refit.pipeline.cli.main import command_names, own_keys
 from tests.pipeline.cli.commands import fails, ok, run
 
 
@@ -29,7 +29,7 @@ def test_help_lists_every_command_and_imports_nothing_heavy():
     assert not imported & {"torch", "hydra", "numpy", "boto3"}
 
 
-@pytest.mark.parametrize("command", commands())
+@pytest.mark.parametrize("command", command_names())
 def test_each_commands_help_has_an_example_and_its_keys(command):
     text = ok(command, "--help")
     assert f"refit {command}" in text.split("\n\n", 2)[2].partition("keys that commands share")[0]

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import refit
 from refit.pipeline.cli.main import main
-from refit.pipeline.geometry.dtypes import DTYPES
+from refit.pipeline.geometry.tensors import DTYPES
 from refit.stages.engines.folder import FolderEngine
 from tests.faults import Faults
 from tests.pipeline.cli.commands import CONFIG, GRAPHS, bits, fails, flip, held, ok, publish, save, tree, weights

@@ -11,8 +11,7 @@ import psutil
 import pytest
 
 import refit
-from refit.pipeline.errors import ConfigError, DeadlineError, WeightsError
-from refit.pipeline.launch.errors import LostError, NotReadyError, WorkerError
+from refit.pipeline.errors import ConfigError, DeadlineError, LostError, NotReadyError, WeightsError, WorkerError
 from refit.pipeline.launch.fleet import Fleet
 from refit.pipeline.launch.replica import Supervision
 from tests.pipeline.launch.workers import RowParallel, held_by, until, weights

@@ -9,12 +9,11 @@ import pytest
 import torch
 
 import refit
-from refit.pipeline.errors import ConfigError
-from refit.pipeline.launch.errors import LostError, WorkerError
+from refit.pipeline.errors import ConfigError, LostError, WorkerError
 from refit.pipeline.launch.local import LocalLauncher
 from refit.pipeline.launch.mesh import Mesh
 from refit.pipeline.launch.replica import Supervision
-from refit.stages.control.server import Server
+from refit.stages.backends.control.server import Server
 from tests.pipeline.launch.contract import FleetContract, gone
 from tests.pipeline.launch.workers import until
 

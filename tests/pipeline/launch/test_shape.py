@@ -1,8 +1,8 @@
 import pytest
 
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.launch.launcher import Shape
 from refit.pipeline.launch.replica import Supervision
-from refit.pipeline.launch.shape import Shape
 
 
 def test_the_ranks_of_a_replica_may_be_any_dimension():

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from refit.pipeline.contracts.engine import Engine
-from refit.pipeline.geometry.shard import Shard
+from refit.pipeline.geometry.tensors import Shard
+from refit.pipeline.stage import Engine
 
 ROWS, COLUMNS = 6, 64
 

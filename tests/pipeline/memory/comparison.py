@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import refit
-from refit.pipeline.geometry.dtypes import DTYPES, INTEGERS
+from refit.pipeline.geometry.tensors import DTYPES, INTEGERS
 from tests.weights import noise
 
 _SHAPES = [(), (0, 8), (5,), (4104,), (3, 1400), (9, 333), (40, 64), (2, 4200), (3, 6, 16)]

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from refit.pipeline.memory.fused import trial
-from refit.pipeline.memory.fused.window import kernels
+from refit.pipeline.memory.fused.table import kernels
 from tests.pipeline.memory.simulated import SimulatedDevice
 
 

@@ -18,8 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from refit.pipeline.memory import chunker, device, streams
 from refit.pipeline.memory.bits import at_address
-from refit.pipeline.memory.fused import formats, window
-from refit.pipeline.memory.fused.window import Window
+from refit.pipeline.memory.fused import formats
+from refit.pipeline.memory.fused import table as window
+from refit.pipeline.memory.fused.table import Window
 from refit.pipeline.publishing import base
 
 

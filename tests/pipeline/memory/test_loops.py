@@ -5,11 +5,10 @@ import pytest
 import torch
 
 import refit
-from refit.pipeline.geometry.schema import Schema
-from refit.pipeline.geometry.tiles import ADDRESS, COL_STEP, COLS, ROW_STEP, ROWS, STRIDE
+from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, ROW_STEP, ROWS, STRIDE, Schema
 from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.memory.host import HostMemory
-from refit.pipeline.memory.locate import locate
+from refit.pipeline.memory.memory import locate
 from refit.pipeline.runtime.jit import AHEAD
 
 SIZE = 2 * int(AHEAD)

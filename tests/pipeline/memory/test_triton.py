@@ -9,10 +9,11 @@ import torch
 
 import refit
 from refit.pipeline.memory import streams
-from refit.pipeline.memory.fused import trial, walks, window
+from refit.pipeline.memory.fused import table as window
+from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.memory import TritonMemory
+from refit.stages import install
 from refit.stages.encode import PlanesEncode
-from refit.stages.install import in_place
 from tests.pipeline.memory.comparison import assert_same_as_numba
 from tests.pipeline.memory.counting import in_numpy, step_costs
 from tests.pipeline.memory.simulated import SimulatedDevice
@@ -146,7 +147,7 @@ def test_kernels_that_fail_their_trial_give_way_to_torch_with_one_warning(
 
 
 def test_tensors_on_a_device_that_the_kernels_do_not_serve_are_left_to_torch(device, monkeypatch, tmp_path):
-    monkeypatch.setattr(in_place, "DeviceMemory", partial(TritonMemory, devices=[]))
+    monkeypatch.setattr(install, "DeviceMemory", partial(TritonMemory, devices=[]))
     with both(tmp_path, weights := weights_of(2, 8, 64), "install.backend=torch") as (sender, receiver, target):
         for share in (0.02, 0.9):
             sender.publish(step(weights, share))

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 import refit
-from refit.pipeline.geometry.schema import Schema
-from refit.pipeline.geometry.tiles import COLS, OFFSET, ROWS, STRIDE
+from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, STRIDE, Schema
 from refit.pipeline.memory.chunk import Op
 from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.digest import digest_spans, flat_spans

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 import refit
-from refit.stages.control.server import Server
+from refit.stages.backends.control.server import Server
 from tests.weights import assert_same_bits, blank, model, step
 
 

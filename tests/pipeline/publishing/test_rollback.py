@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 import refit
-from refit.pipeline.history.marks import Marks
+from refit.pipeline.history.log import Marks
 from refit.pipeline.publishing import rollback
 from refit.stages.engines.servers import offline
 from tests.pipeline.cli import commands

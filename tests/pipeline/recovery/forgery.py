@@ -5,7 +5,7 @@ import json
 import msgspec
 import zstandard
 
-from refit.pipeline.history.manifest import ref
+from refit.pipeline.history.format import ref
 
 
 class Forgery:

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 import refit
-from refit.pipeline.contracts import publishing
-from refit.pipeline.history import commit
+from refit.stages import index
+from refit.stages.index import commit
 from tests.pipeline.recovery.test_damage import with_files
 from tests.pipeline.recovery.world import graph_named
 from tests.weights import model
@@ -40,7 +40,7 @@ def test_equal_bytes_are_stored_once_and_an_entry_counts_what_its_version_added(
 
 
 def test_a_document_that_no_reader_would_take_is_not_published(world, monkeypatch):
-    monkeypatch.setattr(commit, "MAX_DOCUMENT_BYTES", 5000)
+    monkeypatch.setattr(index, "MAX_DOCUMENT_BYTES", 5000)
     world.advance(world.publisher(graph=with_files(world, {"a.json": bytes(5000)})))
     with pytest.raises(refit.WeightsError, match=r"a\.json has 5,001 bytes; the limit is 5,000"):
         world.advance(world.publisher(graph=with_files(world, {"a.json": bytes(5001)})))
@@ -48,7 +48,7 @@ def test_a_document_that_no_reader_would_take_is_not_published(world, monkeypatc
 
 
 def test_a_layout_is_packed_once(world, publisher, monkeypatch):
-    monkeypatch.setattr(commit, "pack_layout", None)
+    monkeypatch.setattr(index, "pack_layout", None)
     assert world.advance(publisher).version == "v2"
 
 
@@ -109,11 +109,11 @@ def test_a_retry_shares_only_what_it_is_told_is_still_stored(world, publisher, m
     def twice(history, draft, *rest):
         world.faults.fail("put", "*manifest*")
         with pytest.raises(refit.StoreError):
-            commit.commit(history, draft, *rest)
+            commit(history, draft, *rest)
         world.store.delete(world.keys("*layout*"))
-        return commit.commit(history, replace(draft, stored={}), *rest)
+        return commit(history, replace(draft, stored={}), *rest)
 
-    monkeypatch.setattr(publishing, "commit", twice)
+    monkeypatch.setattr(index, "commit", twice)
     world.advance(publisher)
     assert [world.folder(2) in key for key in world.keys("*layout*")] == [True]
 
@@ -121,9 +121,9 @@ def test_a_retry_shares_only_what_it_is_told_is_still_stored(world, publisher, m
 def test_a_commit_lists_its_copies_in_one_order_and_need_not_read_its_own_entry(world, publisher, monkeypatch):
     def with_copies(history, draft, receipts, digests, copies):
         copies |= {"v2/b.json": b"b", "v2/a.json": b"a"}
-        entry, manifest = commit.commit(history, draft, receipts, digests, copies)
+        entry, manifest = commit(history, draft, receipts, digests, copies)
         assert list(manifest.copies) == ["v2/a.json", "v2/b.json"] and history.log.head == entry
         return entry, manifest
 
-    monkeypatch.setattr(publishing, "commit", with_copies)
+    monkeypatch.setattr(index, "commit", with_copies)
     assert world.advance(publisher).version == "v2"

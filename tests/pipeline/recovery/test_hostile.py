@@ -13,9 +13,9 @@ import zstandard
 import refit
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.geometry.placement import Placement
-from refit.pipeline.geometry.schema import Schema
-from refit.pipeline.history import manifest as limits
-from refit.pipeline.history.manifest import Part
+from refit.pipeline.geometry.tensors import Schema
+from refit.pipeline.history import format as limits
+from refit.pipeline.history.format import Part
 from refit.stages.encode import PlanesEncode
 from tests.pipeline.recovery.forgery import Forgery, packed
 from tests.pipeline.recovery.test_damage import with_files

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import refit
-from refit.pipeline.contracts.announcer import Reserved
 from refit.pipeline.history.retention import Retention
+from refit.pipeline.stage import Reserved
 from refit.stages.announce import PollAnnounce
 from tests.faults import Crash, Faults
 from tests.pipeline.recovery.test_damage import every_damage, spoil, with_files

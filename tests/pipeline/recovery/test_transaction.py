@@ -11,8 +11,9 @@ from torch.distributed import HashStore
 
 import refit
 from refit.pipeline.errors import InstallMemoryError
-from refit.pipeline.memory import memory, rank_memory
-from refit.pipeline.subscribing.live_weights import LiveWeights
+from refit.pipeline.memory import memory
+from refit.pipeline.memory import memory as rank_memory
+from refit.pipeline.subscribing.transaction import LiveWeights
 from refit.stages.install import InPlaceInstall
 from tests.pipeline.recovery.test_damage import with_files
 from tests.weights import assert_same_bits, blank, cloned, step

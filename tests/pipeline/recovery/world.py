@@ -10,9 +10,9 @@ from omegaconf import OmegaConf
 import refit
 from refit.pipeline.config.compose import compose
 from refit.pipeline.config.settings import open_context
-from refit.pipeline.graph.session import Session
+from refit.pipeline.graph.runner import Session
 from refit.pipeline.history.retention import Retention
-from refit.pipeline.publishing.snapshots import Snapshots
+from refit.pipeline.publishing.chain import Snapshots
 from tests.faults import Faults, FaultyStore
 from tests.pipeline.recovery.memory_store import MemoryStore
 from tests.weights import GRAPHS, assert_same_bits, blank, cloned, model, step

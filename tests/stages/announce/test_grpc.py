@@ -17,8 +17,8 @@ from refit.pipeline.cli.main import main
 from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import compose
 from refit.pipeline.errors import ConfigError, DeadlineError, MissingError
-from refit.stages.control import Control
-from refit.stages.control.server import Server
+from refit.stages.backends.control import Control
+from refit.stages.backends.control.server import Server
 from tests.faults import Faults
 from tests.stages.control.process import ServerProcess
 from tests.stages.control.support import entry, eventually
@@ -104,7 +104,7 @@ def test_of_three_generators_a_killed_and_a_frozen_one_are_named_while_the_third
 
 def test_a_process_that_exits_without_closing_is_not_waited_for(settings, control, tmp_path):
     code = (
-        "import sys; from refit.stages.control import Control\n"
+        "import sys; from refit.stages.backends.control import Control\n"
         "Control(sys.argv[1], ttl_s=600).worker(sys.argv[2], 'gone', 'generator')"
     )
     subprocess.run([sys.executable, "-c", code, control.address, tmp_path], check=True, timeout=120)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 from refit.pipeline.errors import ConfigError, WeightsError
-from refit.pipeline.geometry.shard import Shard
+from refit.pipeline.geometry.tensors import Shard
 from refit.stages.capture import Capture
 from tests.stages.weights.samples import assemble, bits, drain, tiny
 

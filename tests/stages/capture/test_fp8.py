@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from refit.pipeline.errors import ConfigError, WeightsError
-from refit.pipeline.geometry.shard import Shard
+from refit.pipeline.geometry.tensors import Shard
 from refit.stages.capture import Fp8Capture
 from tests.stages.weights.samples import assemble, bits, drain, tiny
 

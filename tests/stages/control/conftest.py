@@ -3,8 +3,8 @@ import uuid
 import grpc
 import pytest
 
-from refit.stages.control import Control
-from refit.stages.control.server import Server
+from refit.stages.backends.control import Control
+from refit.stages.backends.control.server import Server
 
 
 @pytest.fixture(scope="package")

@@ -10,7 +10,7 @@ from tests.servers import free_ports
 
 _PROGRAM = """
 import sys
-from refit.stages.control.server import Server
+from refit.stages.backends.control.server import Server
 with Server(sys.argv[1], state=sys.argv[2]):
     print("Serving", flush=True)
     sys.stdin.read()  # ends with the test's process

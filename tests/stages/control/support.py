@@ -5,7 +5,7 @@ import time
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
-from refit.pipeline.history.entry import Entry, Ref
+from refit.pipeline.history.format import Entry, Ref
 
 
 def entry(number: int, version: str | None = None, time_s: float | None = None) -> Entry:

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from refit.pipeline.cli.main import main
-from refit.stages.control import Control
+from refit.stages.backends.control import Control
 from tests.stages.control.support import entry
 
 TOKEN = "s3cr3t/+=="

@@ -11,12 +11,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from prometheus_client.parser import text_string_to_metric_families
 
-from refit.pipeline.contracts.announcer import GeneratorState
 from refit.pipeline.errors import ConfigError, ConflictError, FormatError
+from refit.pipeline.stage import GeneratorState
 from refit.protos import control_pb2 as pb
-from refit.stages.control import Advert, Control
-from refit.stages.control.server import Server
-from refit.stages.control.services import CONTROL, MODELEXPRESS
+from refit.stages.backends.control import Advert, Control
+from refit.stages.backends.control.server import Server
+from refit.stages.backends.control.settings import CONTROL, MODELEXPRESS
 from tests.stages.control.process import ServerProcess
 from tests.stages.control.support import Raw, entry, eventually
 

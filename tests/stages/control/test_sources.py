@@ -6,8 +6,8 @@ import grpc
 import pytest
 
 from refit.pipeline.errors import ConfigError, ConflictError, MissingError
-from refit.stages.control import Advert, Control
-from refit.stages.control.services import CONTROL
+from refit.stages.backends.control import Advert, Control
+from refit.stages.backends.control.settings import CONTROL
 from tests.stages.control.support import Raw, eventually
 
 

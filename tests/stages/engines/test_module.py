@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from refit.pipeline.errors import ConfigError, WeightsError
-from refit.pipeline.geometry.shard import Shard
+from refit.pipeline.geometry.tensors import Shard
 from refit.stages.engines.module import as_engine
 from tests.stages.weights.samples import bits, schema_of, tiny, write
 

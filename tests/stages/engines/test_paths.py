@@ -10,7 +10,7 @@ from torch import nn
 import refit
 from refit.pipeline.errors import InstallError, WeightsError
 from refit.stages.engines.loader import box_mirror
-from refit.stages.engines.servers.served import ServedEngine
+from refit.stages.engines.servers.rank import ServedEngine
 from tests.stages.engines.layered_server import LayeredHost, holding, weights
 
 KINDS = pytest.mark.parametrize("options", [{}, {"repacks": True, "computes": True}], ids=["plain", "transformed"])

@@ -4,7 +4,7 @@ from safetensors.torch import save_file
 
 import refit
 from refit.pipeline.errors import InstallError, WeightsError
-from refit.stages.engines.servers.served import ServedEngine
+from refit.stages.engines.servers.rank import ServedEngine
 from tests.stages.engines.toy_server import Host, Model, repack, weights
 
 

@@ -13,9 +13,8 @@ import refit
 from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import compose
 from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, InstallError, StoreError, WeightsError
-from refit.stages.engines.servers.following import ServerFollower
+from refit.stages.engines.servers.following import ServerFollower, probe, serving_pages
 from refit.stages.engines.servers.http import RefusedError, SglangServer, UnreachableError, VllmServer
-from refit.stages.engines.servers.probe import probe, serving_pages
 from refit.stages.engines.servers.rank import ServerRank
 from refit.stages.engines.servers.updater import ServerUpdater
 from tests.stages.engines.toy_driver import ToyServer

@@ -4,8 +4,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from refit.pipeline.geometry.dtypes import NAMES
-from refit.pipeline.geometry.schema import Schema
+from refit.pipeline.geometry.tensors import NAMES, Schema
 from refit.stages.engines.loader import host
 
 SHAPES = {"embed": (6, 4), "q": (8, 4), "k": (4, 4), "out": (4, 8), "experts.0": (2, 4), "experts.1": (2, 4)}

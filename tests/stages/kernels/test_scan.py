@@ -5,7 +5,7 @@ import pytest
 
 from refit.pipeline.memory.bits import to_torch
 from refit.pipeline.memory.chunk import Chunk, Op
-from refit.stages.kernels.scan import differing, differing_chunk
+from refit.stages.diff import differing, differing_chunk
 
 
 @pytest.mark.parametrize("width", [1, 2, 4, 8])

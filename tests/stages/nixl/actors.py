@@ -14,7 +14,7 @@ import torch.distributed as dist
 import refit
 from refit.pipeline.config.build import open_subscriber
 from refit.pipeline.config.compose import compose
-from refit.stages.control.server import Server
+from refit.stages.backends.control.server import Server
 from tests.peers.namespaces import settle_on
 
 SHAPES = {"embed": (301, 512), "up": (512, 256), "down": (64, 2048), "norm": (255,), "few": (2, 3), "none": (0, 4)}

@@ -2,8 +2,8 @@ import uuid
 
 import pytest
 
-from refit.stages.control import Control
-from refit.stages.control.server import Server
+from refit.stages.backends.control import Control
+from refit.stages.backends.control.server import Server
 from tests.stages.nixl.actors import Scene
 
 

@@ -8,12 +8,11 @@ import msgspec
 import pytest
 
 from refit.pipeline.errors import DeadlineError, MissingError
-from refit.pipeline.history.entry import Entry, Ref
-from refit.stages.control import Advert, Control
-from refit.stages.control.server import Server
-from refit.stages.nixl.discovery import Discovery
-from refit.stages.nixl.exposure import Endpoint, Region
-from refit.stages.nixl.table import COMING, PEER, TRAINER, Note, Table, pack, structure_of
+from refit.pipeline.history.format import Entry, Ref
+from refit.stages.backends.control import Advert, Control
+from refit.stages.backends.control.server import Server
+from refit.stages.backends.nixl.discovery import COMING, PEER, TRAINER, Discovery, Note, Table, pack, structure_of
+from refit.stages.backends.nixl.exposure import Endpoint, Region
 
 SIZES = dict(total_bytes=0, changed_bytes=0, wire_bytes=0, time_s=0)
 V7 = Entry(number=7, version="v7", parent=None, counter=7, manifest=Ref("", 0, ""), fingerprint="seven", **SIZES)

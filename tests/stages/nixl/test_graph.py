@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import save_file
 
 import refit
-from refit.pipeline.geometry.tiles import COLS, OFFSET, ROWS, STRIDE
-from refit.stages.nixl.feeds import needed_runs
+from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, STRIDE
+from refit.stages.backends.nixl.feeds import needed_runs
 from tests.stages.nixl.actors import DELTAS, TOTAL, Generator, Scene, Trainer, together, until, weights
 from tests.stages.stores.tensor_contract import bits, random_bits
 
@@ -67,7 +67,7 @@ def test_only_a_generator_one_step_behind_reads_the_patch(scene):
 
 
 def test_every_dtype_and_a_delta_too_large_for_its_buffer_are_exact(scene, plane):
-    made = {str(dtype): random_bits(dtype, (5, 3)) for dtype in refit.pipeline.geometry.dtypes.DTYPES.values()}
+    made = {str(dtype): random_bits(dtype, (5, 3)) for dtype in refit.pipeline.geometry.tensors.DTYPES.values()}
     made |= {"scalar": torch.tensor(-0.0), "large": random_bits(torch.int32, (1 << 19,))}
     first, second = (
         {n: torch.zeros_like(t.view(-1).view(torch.uint8)).view(t.dtype).view(t.shape) for n, t in made.items()}

@@ -12,9 +12,9 @@ import torch
 
 from refit.pipeline.errors import DeadlineError, IntegrityError, StoreError
 from refit.pipeline.runtime.child import SharedMemory
-from refit.stages.nixl.agent import HOST
-from refit.stages.nixl.exposure import Endpoint, LiveExposure, Region, SharedExposure
-from refit.stages.nixl.reader import Reader, Traffic, plan_batches
+from refit.stages.backends.nixl.agent import HOST
+from refit.stages.backends.nixl.exposure import Endpoint, LiveExposure, Region, SharedExposure
+from refit.stages.backends.nixl.reader import Reader, Traffic, plan_batches
 from tests.stages.nixl.actors import freeze
 
 SIZE = 4 << 20
@@ -138,7 +138,7 @@ def test_transports_that_do_not_exist_are_named(monkeypatch):
 def test_a_process_with_an_agent_keeps_its_log_file_and_exits_cleanly(tmp_path):
     script = (
         f"import logging; logging.basicConfig(filename={str(tmp_path / 'log')!r}, filemode='w')\n"
-        "from refit.stages.nixl.agent import Agent, package\n"
+        "from refit.stages.backends.nixl.agent import Agent, package\n"
         "agent = Agent(package(), serving=True); logging.error('still here')"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

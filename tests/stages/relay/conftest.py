@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import refit
-from refit.stages.relay.server import Relay
-from refit.stages.relay.store import ReadThroughStore
+from refit.stages.backends.relay.server import Relay
+from refit.stages.backends.relay.store import ReadThroughStore
 from tests.faults import Faults, FaultyStore
 
 

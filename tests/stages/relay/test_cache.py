@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from refit.pipeline.errors import ConfigError, StoreError
-from refit.stages.relay.cache import HostCache
+from refit.stages.backends.relay.cache import HostCache
 from tests.stages.stores.contract import noise
 
 DATA = noise(1 << 20)
@@ -16,7 +16,7 @@ DATA = noise(1 << 20)
 HOLDER = """
 import fcntl, glob, sys
 import numpy as np
-from refit.stages.relay.cache import HostCache
+from refit.stages.backends.relay.cache import HostCache
 def stay(*_):
     print("holding", flush=True)
     sys.stdin.read()

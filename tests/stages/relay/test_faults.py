@@ -8,7 +8,7 @@ import pytest
 
 from refit.pipeline.cli.main import main
 from refit.pipeline.errors import ConfigError, ConflictError
-from refit.stages.relay.client import RelayClient
+from refit.stages.backends.relay.client import RelayClient
 from tests.faults import Faults
 
 

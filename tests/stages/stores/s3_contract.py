@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from refit.pipeline.errors import MissingError, StoreError
-from refit.stages.stores.s3 import S3Store
+from refit.stages.backends.stores.s3 import S3Store
 from tests.servers import BUCKET, s3_client
 from tests.stages.stores.contract import PART, StoreContract, keys, read
 

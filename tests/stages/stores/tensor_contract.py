@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from refit.pipeline.errors import ConfigError, ConflictError, IntegrityError, MissingError, WeightsError
-from refit.pipeline.geometry.dtypes import DTYPES
-from refit.stages.stores.tensors import TensorStore
+from refit.pipeline.geometry.tensors import DTYPES
+from refit.stages.backends.stores.tensors import TensorStore
 
 
 def bits(tensor):

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from refit.pipeline.errors import ConfigError, ConflictError, IntegrityError, MissingError, StoreError
-from refit.stages.stores.directory import DirectoryStore
+from refit.stages.backends.stores.directory import DirectoryStore
 from tests.stages.stores.contract import StoreContract, keys
 
 # The kernel stops this write at 1,000 bytes: with an error as on a full disk, or by killing the process.
 LIMITED_PUT = """
 import resource, signal, sys
-from refit.stages.stores.directory import DirectoryStore
+from refit.stages.backends.stores.directory import DirectoryStore
 signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[2]))
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))

@@ -5,7 +5,7 @@ import torch
 
 import refit
 from refit.pipeline.errors import ConfigError, ConflictError, StoreError
-from refit.stages.stores.s3 import S3Store
+from refit.stages.backends.stores.s3 import S3Store
 from tests.stages.stores.contract import PART, keys, noise, read
 from tests.stages.stores.proxy import Proxy
 from tests.stages.stores.s3_contract import S3Contract

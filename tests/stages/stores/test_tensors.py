@@ -1,6 +1,6 @@
 import pytest
 
-from refit.stages.stores.directory import DirectoryStore
+from refit.stages.backends.stores.directory import DirectoryStore
 from tests.stages.stores.tensor_contract import TensorContract
 
 

@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, Trainin
 
 import refit
 from refit.pipeline.errors import ConfigError, DeadlineError
-from refit.stages.control.server import Server
+from refit.stages.backends.control.server import Server
 from refit.stages.trainers.callback import RefitCallback
 from tests.stages.trainers.models import Follower, save_tiny_llama
 

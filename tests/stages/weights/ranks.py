@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from refit.pipeline.geometry.dtypes import INTEGERS
+from refit.pipeline.geometry.tensors import INTEGERS
 
 DEADLINE_S = 240
 

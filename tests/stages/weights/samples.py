@@ -5,8 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
-from refit.pipeline.geometry.dtypes import NAMES
-from refit.pipeline.geometry.schema import Schema
+from refit.pipeline.geometry.tensors import NAMES, Schema
 
 logging.disable_progress_bar()
 

@@ -12,10 +12,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.geometry.shard import Shard
+from refit.pipeline.geometry.tensors import Shard
+from refit.stages.backends.weights.boxes import flat_boxes
 from refit.stages.capture import Capture
 from refit.stages.engines.module import as_engine
-from refit.stages.weights.boxes import flat_boxes
 from tests.stages.weights.ranks import on_ranks
 from tests.stages.weights.samples import assemble, bits, drain, logits, step, tiny, write
 

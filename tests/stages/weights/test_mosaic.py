@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from refit.pipeline.geometry.shard import Shard
-from refit.stages.weights.mosaic import Mosaic
+from refit.pipeline.geometry.tensors import Shard
+from refit.stages.backends.weights.mosaic import Mosaic
 from tests.stages.weights.samples import assemble, where
 
 SHAPE = (4, 6, 2)

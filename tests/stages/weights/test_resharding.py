@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import refit
-from refit.pipeline.geometry.shard import Shard
+from refit.pipeline.geometry.tensors import Shard
 from tests.stages.weights.ranks import on_ranks
 from tests.stages.weights.samples import GRAPHS, where
 

@@ -10,8 +10,8 @@ from torch.distributed.tensor import Shard as Cut
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import refit
-from refit.pipeline.contracts.engine import Engine
-from refit.pipeline.geometry.shard import Shard
+from refit.pipeline.geometry.tensors import Shard
+from refit.pipeline.stage import Engine
 from refit.stages.capture import Fp8Capture
 from tests.faults import Faults
 from tests.stages.weights.ranks import Job, on_ranks, store_bytes

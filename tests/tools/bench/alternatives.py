@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from refit.pipeline.memory.bits import integers
-from refit.pipeline.runtime.pools import ThreadPools, default_count
+from refit.pipeline.runtime.threads import ThreadPools, default_count
 from tests.servers import BUCKET, s3_client
 
 

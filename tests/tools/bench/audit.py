@@ -9,7 +9,7 @@ import torch
 
 import refit
 from refit.pipeline.cli import workloads
-from refit.pipeline.runtime.pools import default_count
+from refit.pipeline.runtime.threads import default_count
 
 _SETTLE_S = 0.1  # torch's threads spin for a while after their work, and would take the cores
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from refit.pipeline.cli.bench.summary import medians
+from refit.pipeline.cli.bench.results import medians
 
 LABELS = {
     "sparse_delta": "Refit",

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from refit.pipeline.cli.bench.summary import medians
+from refit.pipeline.cli.bench.results import medians
 from refit.pipeline.cli.terminal import size
 from tests.tools.bench.charts import LABELS, draw
 from tests.tools.bench.fanout import LABELS as FANOUT_LABELS

@@ -19,17 +19,16 @@ import pyarrow.parquet as pq
 from safetensors.torch import save_file
 
 from refit.pipeline.cli import workloads
-from refit.pipeline.cli.bench import results, summary
-from refit.pipeline.cli.bench.plain_torch import PlainTorch
-from refit.pipeline.cli.bench.runner import BenchRunner
-from refit.pipeline.cli.bench.steps import scratch
+from refit.pipeline.cli.bench import results
+from refit.pipeline.cli.bench.contender import PlainTorch
+from refit.pipeline.cli.bench.steps import BenchRunner, scratch
 from refit.pipeline.cli.bench.workload import Workload
 from refit.pipeline.cli.main import main as refit
 from refit.pipeline.config.compose import compose
 from refit.pipeline.launch.local import LocalLauncher
-from refit.pipeline.runtime.pools import default_count
-from refit.stages.control.server import Server
-from refit.stages.weights.locations import locate
+from refit.pipeline.runtime.threads import default_count
+from refit.stages.backends.control.server import Server
+from refit.stages.backends.weights.checkpoints import locate
 from tests.peers.engines.servers import ENVIRONMENT, Vllm
 from tests.servers import BUCKET, seaweedfs
 from tests.tools import engine_pause
@@ -78,7 +77,7 @@ class Bench:
             contenders = [self._contender(stack, name, endpoint, folder, seed) for name in names]
             rows = self.runner.run(workload, contenders, self.steps or steps, default_count())
         configs = {each.name: results.described(each.config) for each in contenders if each.name in OURS}
-        print(f"\n{case}: {summary.of_steps(rows)}", flush=True)
+        print(f"\n{case}: {results.table_of_steps(rows)}", flush=True)
         facts = {"case": case, "workload": repr(workload)}
         return [facts | row | {"config": configs.get(row["contender"])} for row in rows]
 
@@ -151,14 +150,14 @@ def vllm(bench: Bench):
             "vllm_sparse_disk", locate(bench.workload.model), str(bench.steps or 9), out.name, *bench.overrides
         )
         rows = json.load(out)
-    print(summary.of_rows(list(summary.medians(rows).values())), flush=True)
+    print(results.table_of_rows(list(results.medians(rows).values())), flush=True)
     return rows
 
 
 def reload(bench: Bench):
     """A hybrid MoE in real vLLM and SGLang servers, beside their own reloads."""
     rows = engine_pause.measure(["vllm", "sglang"], "qwen3_next", bench.steps or 5)
-    print(summary.of_rows(rows), flush=True)
+    print(results.table_of_rows(rows), flush=True)
     return rows
 
 
@@ -167,7 +166,7 @@ def models(bench: Bench):
     with tempfile.NamedTemporaryFile() as out:
         _beside_vllm("vllm_memory", out.name, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_OMP_THREADS_BIND="nobind")
         rows = json.load(out)
-    print(summary.of_rows(rows), flush=True)
+    print(results.table_of_rows(rows), flush=True)
     return rows
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from refit.pipeline.cli.bench.summary import diff_speedup, medians
+from refit.pipeline.cli.bench.results import diff_speedup, medians
 from refit.pipeline.cli.terminal import table
 
 OURS, THEIRS = "sparse_delta", "ModelExpress"

@@ -21,9 +21,9 @@ from safetensors.torch import save_file
 import refit
 from refit.pipeline.cli import workloads
 from refit.pipeline.memory.bits import integers
-from refit.pipeline.runtime.pools import default_count
+from refit.pipeline.runtime.threads import default_count
+from refit.stages.backends.weights.checkpoints import locate
 from refit.stages.engines.servers.updater import ServerUpdater
-from refit.stages.weights.locations import locate
 from tests.peers.engines import launch_vllm  # noqa: F401  (without its stand-ins, vLLM cannot be imported on a CPU)
 from tests.peers.engines.servers import Vllm
 

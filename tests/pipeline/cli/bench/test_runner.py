@@ -6,10 +6,9 @@ import torch
 from safetensors.torch import save_file
 
 import refit
-from refit.pipeline.cli.bench import summary
+from refit.pipeline.cli.bench import results
 from refit.pipeline.cli.bench.contender import Refit
-from refit.pipeline.cli.bench.runner import BenchRunner
-from refit.pipeline.cli.bench.steps import scratch
+from refit.pipeline.cli.bench.steps import BenchRunner, scratch
 from refit.pipeline.cli.bench.workload import Workload
 from refit.pipeline.config.compose import compose
 from refit.pipeline.launch.local import LocalLauncher
@@ -58,7 +57,7 @@ def test_each_rank_holds_its_share_and_the_figures_are_for_the_whole_model(runne
         assert 0 < row["stage_seconds"] < row["publish_seconds"] < row["seconds"]
         assert 0 < row["pause_seconds"] < row["receive_seconds"]
         assert row["relative_error"] == row["differing_share"] == 0
-    assert "shards)" in summary.of_ranks(rows)
+    assert "shards)" in results.table_of_ranks(rows)
 
 
 def test_a_lossy_capture_is_checked_against_what_it_published_and_its_error_is_reported(runner):
@@ -70,7 +69,7 @@ def test_a_lossy_capture_is_checked_against_what_it_published_and_its_error_is_r
     assert little["wire_bytes"] < more["wire_bytes"] < everything["wire_bytes"]
     assert little["relative_error"] > more["relative_error"] > everything["relative_error"] == 0
     assert little["differing_share"] == pytest.approx(0.01 - 0.001, rel=0.2)
-    assert "error from the true weights" in summary.of_steps(rows)
+    assert "error from the true weights" in results.table_of_steps(rows)
 
 
 def test_a_pair_of_checkpoints_gives_their_difference_at_every_step(runner, tmp_path):

@@ -1,0 +1,315 @@
+"""Making a verified patch without writing a bit, from stored versions or from the seed.
+
+Subscribers use it, and so does a publisher that rebuilds its base. The seed is a checkpoint that both sides have.
+"""
+
+import json
+import logging
+import os
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from refit.pipeline.errors import IntegrityError, MissingError, NoRouteError, RefitError, StoreError, WeightsError
+from refit.pipeline.feeds import LocalFeed
+from refit.pipeline.geometry.layout import Claim, combine
+from refit.pipeline.geometry.tensors import DTYPES, Captured, Schema, Shard, box_of, listed
+from refit.pipeline.graph.runner import Session
+from refit.pipeline.history.format import Version
+from refit.pipeline.history.history import History
+from refit.pipeline.memory.chunker import flattened, in_place, settled
+from refit.pipeline.memory.memory import RankMemory
+from refit.pipeline.runtime.report import Metrics
+from refit.pipeline.stage import ROUTE_ERRORS, Context, Patch, Request, Route
+from refit.pipeline.store import SharedReads
+
+log = logging.getLogger("refit")
+
+
+def seed_shards(capture: Callable[[object], Captured], context: Context, schema: Schema) -> list[Shard]:
+    """The seed's tensors as a model with `schema` would have loaded them: renamed, cast, and without the spare ones.
+
+    Trainer and generator both read it this way, and the first version's digests show whether they read the same.
+    """
+    captured = settled(capture(context.seed), context.spool())
+    shards = _with_prefix_of(schema.index, flattened(captured))
+    present = {shard.name for shard in shards}
+    # A tie is recorded under one name or the other, and a checkpoint may store both.
+    other = {alias: name for alias, name in schema.ties.items() if name not in present}
+    shards = [
+        s._replace(name=other.get(s.name, s.name)) for s in shards if s.name in other or s.name not in schema.ties
+    ]
+    for alias, name in captured.ties.items():
+        if alias in schema.names and alias not in present and name not in other:
+            shards += [shard._replace(name=alias) for shard in shards if shard.name == name]
+    shards = [shard for shard in shards if shard.name in schema.index]
+    shards = [_as_published(shard, schema) for shard in shards + _parted_ties(shards, schema, captured.files)]
+    found = combine([Claim.of(list(map(box_of, shards)), {})])[0] if shards else Schema((), (), ())
+    if problems := found.differences(schema):
+        raise WeightsError(f"The seed {context.seed} is not this model: in it, {listed(problems)}.")
+    return shards
+
+
+def seed_feed(capture: Callable[[object], Captured], context: Context, version: Version) -> LocalFeed:
+    if context.seed is None:
+        raise MissingError(
+            f"The history in {context.catalog.uri} starts from a seed checkpoint, {version.entry.version}, that is not "
+            "stored there, and these weights are not that checkpoint's. Pass the trainer's seed=DIR here too."
+        )
+    return LocalFeed(version.layout, seed_shards(capture, context, version.layout.schema))
+
+
+@dataclass(frozen=True)
+class SeedRest:
+    """This rank's share of the tensors that the trainer leaves out, such as frozen ones. Versions hold the seed's."""
+
+    shards: Sequence[Shard] = ()
+    ties: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def find(
+        cls, weights: object, captured: Captured, capture: Callable[[object], Captured], context: Context
+    ) -> "SeedRest":
+        """Every rank calls this together. A model or a checkpoint is complete: it leaves nothing out."""
+        if not context.seed:
+            return cls()
+        parts = weights if isinstance(weights, list | tuple) else [weights]
+        group, complete = context.group, any(isinstance(part, torch.nn.Module | str | os.PathLike) for part in parts)
+        names = {shard.name for shard in flattened(captured)} | captured.ties.keys()
+        ranks = group.gather("seed", None if complete else names)
+        if None in ranks:
+            return cls()
+        given = set(chain.from_iterable(filter(None, ranks)))
+        seed = group.each("seed", lambda: settled(capture(context.seed), context.spool()))
+        rest = [shard for shard in _with_prefix_of(given, flattened(seed)) if shard.name not in given]
+        if not (left_out := sorted({shard.name for shard in rest})):
+            return cls()
+        if group.rank == 0:
+            log.warning("The weights lack these tensors, so every version has the seed's: %s.", listed(left_out, 3))
+        share = set(left_out[group.rank :: group.size])
+        ties = {alias: name for alias, name in seed.ties.items() if alias not in given}
+        return cls([shard for shard in rest if shard.name in share], ties)
+
+    def added_to(self, captured: Captured) -> Captured:
+        if not self.shards and not self.ties:
+            return captured
+        # A view, because a capture may fill in its ties only after its last bucket.
+        ties = ChainMap[str, str](captured.ties, self.ties)  # type: ignore[arg-type]
+        if in_place(captured):
+            return replace(captured, buckets=[*captured.buckets, self.shards], ties=ties)
+        return replace(captured, buckets=chain(captured.buckets, ([shard] for shard in self.shards)), ties=ties)
+
+
+def _with_prefix_of(names: Collection[str], shards: Sequence[Shard]) -> list[Shard]:
+    """A model with a head names its body's tensors with one more leading part than a checkpoint of the body does."""
+    present = {shard.name for shard in shards}
+    missing = {name for name in names if name not in present}
+    longer = {name.partition(".")[2]: name for name in sorted(missing)}
+
+    def spelled(name: str) -> str:
+        shorter = name.partition(".")[2]
+        return name if name in names else longer.get(name, shorter if shorter in missing else name)
+
+    return [shard._replace(name=spelled(shard.name)) for shard in shards]
+
+
+def _parted_ties(shards: Sequence[Shard], schema: Schema, files: Mapping[str, bytes]) -> list[Shard]:
+    """A tied checkpoint stores one of two tensors that an adapter can make differ. Both start as that one.
+
+    It is known by its shape, which no other tensor has outside the numbered layers.
+    """
+    if "config.json" not in files or not json.loads(files["config.json"]).get("tie_word_embeddings", True):
+        return []
+    present, found = {shard.name for shard in shards}, []
+    outside = [shard for shard in shards if shard.tensor.ndim == 2 and not _is_numbered(shard.name)]
+    for name, shape in zip(schema.names, schema.shapes, strict=True):
+        if name not in present and not _is_numbered(name):
+            alike = [shard for shard in outside if shard.tensor.shape == shape]
+            found += [alike[0]._replace(name=name)] if len(alike) == 1 else []
+    return found
+
+
+def _is_numbered(name: str) -> bool:
+    return any(part.isdecimal() for part in name.split("."))
+
+
+def _as_published(shard: Shard, schema: Schema) -> Shard:
+    """Loading casts floating-point tensors. Any other difference of dtype is left, to be reported."""
+    published = DTYPES[schema.dtypes[schema.index[shard.name]]]
+    castable = all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in (published, shard.tensor.dtype))
+    return shard._replace(dtype=published) if castable else shard
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A patch that is proven to lead to `request.target`. Byte counts are for all ranks."""
+
+    request: Request
+    route: Route
+    patch: Patch
+    changed_bytes: int
+    wire_bytes: int
+
+    @cached_property
+    def outputs(self) -> dict[str, Any]:
+        """What the generator's branches can read, by source. They add their own outputs."""
+        request = self.request
+        return {"index": request.target.entry, "index.request": request, "transfer": self.route, "install": self.patch}
+
+
+def add_up(shares: Sequence[np.ndarray]) -> np.ndarray:
+    return np.add.reduce(np.stack(shares))
+
+
+def prove(memory: RankMemory, version: Version, shares: Sequence[np.ndarray], source: str) -> None:
+    """Raise unless the ranks' shares add up to `version`'s digests."""
+    if wrong := memory.names(add_up(shares) != version.digests):
+        names = listed(map(repr, wrong))
+        raise IntegrityError(f"install: {version.entry.version} from {source} does not match its digests in {names}.")
+
+
+class PatchBuilder:
+    """Runs the transfer stage and the first half of the install stage. Every rank calls each method."""
+
+    def __init__(self, session: Session, history: History) -> None:
+        self._session, self._context, self._history = session, session.context, history
+
+    def measure(
+        self, memory: RankMemory, metrics: Metrics, known: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The digests of this rank's tiles (read, unless `known`), and of the tensors over all ranks."""
+        tiles: np.ndarray
+
+        def share() -> np.ndarray:
+            nonlocal tiles
+            with metrics.timing("check"):
+                tiles = memory.memory.measure(self._context.workers) if known is None else known
+            return memory.share(tiles)
+
+        live = self._context.group.agree("stage", share, add_up)
+        return tiles, live
+
+    def request(self, memory: RankMemory, target: Version, held: Version | None, metrics: Metrics) -> Request:
+        """A request for every tensor of `target`, whatever the weights are."""
+        return Request(
+            context=self._context,
+            history=self._history,
+            rank_memory=memory,
+            target=target,
+            held=held,
+            live=None,
+            wanted=~memory.ignored,
+            spool=self._context.spool(),
+            metrics=metrics,
+            read_seed=partial(seed_feed, self._session.capture_seed, self._context),
+            wire_bytes=target.entry.manifest.size,
+        )
+
+    def prepare(
+        self,
+        memory: RankMemory,
+        tiles: np.ndarray,
+        live: np.ndarray,
+        target: Version,
+        held: Version | None,
+        metrics: Metrics,
+    ) -> Prepared:
+        """Try the transfer stage's routes until one gives a patch that leads to `target`'s digests."""
+        request = self.request(memory, target, held, metrics)
+        request.live = np.where(memory.ignored, (held or target).digests, live)
+        request.wanted &= live != target.digests
+        if not request.wanted.any():
+            return Prepared(request, Route(), Patch([], np.zeros_like(tiles), 0), 0, request.wire_bytes)
+        try:
+            for route in self._routes_past_caches(request):
+                try:
+                    prepared = self._follow(route, request, tiles)
+                except ROUTE_ERRORS as error:
+                    request.failures.append(error)
+                    request.spool = self._context.spool()
+                    continue
+                for failure in request.failures:
+                    log.warning("%s came by another route, after: %s", request.version, failure)
+                return prepared
+            raise _summary(request.failures, target)
+        finally:
+            request.failures.clear()  # their tracebacks hold the request, and so its buffers
+
+    def _routes_past_caches(self, request: Request) -> Iterator[Route]:
+        """The routes to try. A cache or relay may hold a bad copy, so after the first damage all are tried uncached."""
+
+        def doubt() -> bool:
+            if isinstance(store := self._context.store, SharedReads):
+                store.doubt()
+            return isinstance(store, SharedReads)
+
+        for route in self._routes(request):
+            yield route
+            if isinstance(request.failures[-1], IntegrityError) and self._context.group.agree("stage", doubt, any):
+                yield from self._routes(request)
+                return
+
+    def _routes(self, request: Request) -> Iterator[Route]:
+        """If the stage raises on this rank, it has no more routes, so the other ranks are told to stop as well."""
+        routes: Iterator[Route] | None = None
+        while True:
+            try:
+                routes = routes or iter(self._session.transferer(request))
+                route = next(routes, None)
+            except BaseException as error:
+                stop = RefitError(f"transfer: {type(error).__name__}: {error}")
+                final = isinstance(error, RefitError) and not isinstance(error, ROUTE_ERRORS)
+                self._context.group.abstain(cast(RefitError, error) if final else stop)
+                raise
+            if route is None:
+                return
+            yield route
+
+    def _follow(self, route: Route, request: Request, tiles: np.ndarray) -> Prepared:
+        """Have the install stage resolve the route on every rank, and prove the sum of their patches."""
+        memory, install = request.rank_memory, self._session.installer
+        patch: Patch
+
+        def resolve() -> tuple[np.ndarray | None, int, int]:
+            nonlocal patch
+            # The bytes move here. `Route.__call__` hands its legs to the install stage, whose `Resolver.add` calls
+            # `RecordFeed.fetch` (which calls `Transferer.read`) and `RecordFeed.delta` (which checks and decodes).
+            patch = route(lambda legs: install(legs, request))
+            failing.callback(patch.close)
+            share = None if patch.changes is None else memory.share(tiles + patch.changes)
+            return share, patch.changed_bytes, request.wire_bytes
+
+        def decide(ranks: list[tuple[np.ndarray | None, int, int]]) -> tuple[bool, int, int]:
+            shares = [share for share, _, _ in ranks if share is not None]
+            if proven := len(shares) == len(ranks):
+                seed = f", with seed={self._context.seed}," if self._context.seed else ""
+                prove(memory, request.target, shares, self._history.uri + seed)
+            return proven, sum(rank[1] for rank in ranks), sum(rank[2] for rank in ranks)
+
+        with ExitStack() as failing:
+            proven, changed_bytes, wire_bytes = self._context.group.agree("stage", resolve, decide)
+            failing.pop_all()
+        if not proven:  # the proof follows the write, and needs every rank's measure
+            patch.changes = None
+        # A stage written for release 0.1 may have wrapped the route in a function, which has no legs to show.
+        shown = route if isinstance(route, Route) else Route(patch=patch)
+        return Prepared(request, shown, patch, changed_bytes, wire_bytes)
+
+
+def _summary(failures: Sequence[RefitError], target: Version) -> RefitError:
+    """The first failure's kind, with every distinct cause."""
+    if not failures:
+        return StoreError(f"install: the transfer stage has no way to {target.entry.version}. Nothing was written.")
+    told = [failure for failure in failures if not isinstance(failure, NoRouteError)] or failures
+    sentences = (text if text.endswith((".", "!", "?")) else f"{text}." for text in map(str.rstrip, map(str, told)))
+    causes = " Then: ".join(list(dict.fromkeys(sentences))[:3])
+    error = type(failures[0])(f"{causes} Nothing was written.")
+    error.__cause__ = failures[0].__cause__
+    return error

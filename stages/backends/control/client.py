@@ -1,0 +1,291 @@
+"""The client of the control plane: its calls, leases, announcements, and small objects as a store."""
+
+import secrets
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
+from itertools import islice
+from typing import Any, Self, TypeVar
+from urllib.parse import quote
+
+import grpc
+import numpy as np
+from google.protobuf.message import Message
+
+from refit.pipeline.errors import ConfigError, RefitError
+from refit.pipeline.history.format import Entry
+from refit.pipeline.store import Buffer, Listed, Store, check_key
+from refit.protos import control_pb2 as pb
+from refit.stages.backends.control.connection import Connection
+from refit.stages.backends.control.heartbeat import (
+    CALL_S,
+    COURTESY_S,
+    RETRY_S,
+    Advert,
+    Advertised,
+    GeneratorStatus,
+    Heartbeat,
+    Lease,
+    Status,
+)
+from refit.stages.backends.control.settings import File, period
+
+
+class Catalog:
+    """Holds the log and manifests of a history whose weights are not in a durable store. Made by `Control.store`."""
+
+    can_commit = True
+
+    def __init__(self, connection: Connection, run: str, call_s: float) -> None:
+        self.uri = f"control://{connection.address}/{quote(run, safe='')}"
+        self._connection, self._run, self._call_s = connection, run, call_s
+
+    def put(self, key: str, parts: Sequence[Buffer]) -> None:
+        data = b"".join(part.data if isinstance(part, np.ndarray) else part for part in parts)
+        self._call("PutObject", pb.Object(run=self._run, key=check_key(key), data=data))
+
+    def get(self, key: str, limit: int) -> bytes:
+        return self._get(key, limit=min(limit, 2**63 - 1)).data
+
+    def read_into(self, key: str, offset: int, out: np.ndarray) -> None:
+        out[:] = np.frombuffer(self._get(key, offset=offset, length=out.size).data, np.uint8)
+
+    def size(self, key: str) -> int:
+        return self._get(key, length=0).size
+
+    def list(self, prefix: str) -> Iterator[Listed]:
+        for page in self._call("ListObjects", pb.ListObjectsRequest(run=self._run, prefix=prefix)):
+            yield from (Listed(found.key, found.size, found.modified_s) for found in page.objects)
+
+    def delete(self, keys: Iterable[str]) -> None:
+        checked = iter([check_key(key) for key in keys])
+        while batch := tuple(islice(checked, 1000)):
+            self._call("DeleteObjects", pb.DeleteObjectsRequest(run=self._run, keys=batch))
+
+    def sweep(self, older_than_s: float, dry_run: bool = False) -> int:
+        return 0  # a put is one transaction, and leaves nothing behind
+
+    def close(self) -> None:
+        """The connection belongs to the `Control`."""
+
+    def _get(self, key: str, **extent: int) -> pb.Object:
+        return self._call("GetObject", pb.GetObjectRequest(run=self._run, key=check_key(key), **extent))
+
+    def _call(self, method: str, request: Message) -> Any:
+        return self._connection.call(method, request, self._call_s, retry=True)
+
+
+class Watch:
+    """Follows a run's newest version on a thread, through restarts of the server. Made by `Control.watch`."""
+
+    def __init__(self, connection: Connection, run: str) -> None:
+        self.connected = False
+        self._connection, self._run = connection, run
+        self._lock = threading.RLock()  # taken directly, because Ctrl-C in a condition's `with` can leave it held
+        self._changed = threading.Condition(self._lock)
+        self._news: int | None = None  # an announced number that no wait has seen yet
+        self._call: Any = None
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._follow, name="refit-watch", daemon=True)
+        self._thread.start()
+
+    def wait(self, after: int, timeout_s: float) -> bool:
+        """Whether a number above `after` was announced in time. False at once if the connection is lost meanwhile.
+
+        An announcement ends one wait at most, so one that the log does not bear out cannot make a caller spin.
+        """
+        with self._lock:
+            was = self.connected
+
+            def heard() -> bool:
+                return self._news is not None and self._news > after
+
+            self._changed.wait_for(lambda: heard() or was > self.connected or self._closed.is_set(), timeout_s)
+            woken, self._news = heard(), None
+            return woken
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            if self._call is not None:
+                self._call.cancel()
+            self._changed.notify_all()
+        self._thread.join(COURTESY_S)
+
+    def _follow(self) -> None:
+        while True:
+            try:
+                with self._lock:
+                    if self._closed.is_set() or self._connection.closed:
+                        return
+                    self._call = self._connection.stream("Watch", pb.Run(run=self._run))
+                for newest in self._call:
+                    self._tell(True, newest.version.number if newest.HasField("version") else None)
+            except (grpc.RpcError, RefitError):
+                pass  # callers poll meanwhile, and the heartbeat logs the cause
+            self._tell(False, self._news)
+            self._closed.wait(RETRY_S)
+
+    def _tell(self, connected: bool, news: int | None) -> None:
+        with self._lock:
+            self.connected, self._news = connected, news
+            self._changed.notify_all()
+
+
+PATIENCE_S = 30.0  # a server that is away for longer is not just restarting
+_STATES = {pb.WORKER_STATE_READY: "ready", pb.WORKER_STATE_STALE: "stale", pb.WORKER_STATE_CLOSED: "closed"}
+_Held = TypeVar("_Held", Heartbeat, Watch, Lease)
+
+
+class Control:
+    """Thread-safe, and connects on first use. A server that is down gives `StoreError`, a bad token `ConfigError`.
+
+    Calls that a refit depends on wait out a restart of the server, for `timeout_s` or half a minute.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        token: str | None = None,
+        token_file: File | None = None,
+        tls: bool = False,
+        ca_file: File | None = None,
+        ttl_s: float = 15.0,
+        timeout_s: float = PATIENCE_S,
+    ) -> None:
+        self.connection = Connection(address, token, token_file, tls, ca_file)
+        self.address = str(self.connection.address)
+        self.ttl_s = period(ttl_s, "control.ttl_s")
+        if not isinstance(timeout_s, int | float) or not timeout_s > 0:
+            raise ConfigError(f"control.timeout_s is {timeout_s!r}; expected seconds above 0.")
+        self.call_s = min(timeout_s, PATIENCE_S)
+        self._brief_s = min(timeout_s, CALL_S)
+        self._held: weakref.WeakSet[Heartbeat | Watch | Lease] = weakref.WeakSet()
+
+    def store(self, run: str) -> Store:
+        return Catalog(self.connection, run, self.call_s)
+
+    def announce(self, run: str, entry: Entry) -> None:
+        version = pb.Version(
+            run=run,
+            number=entry.number,
+            name=entry.version,
+            digest=entry.manifest.hash,
+            state=pb.VERSION_STATE_READY,
+            committed_s=entry.time_s,
+        )
+        self.connection.call("CreateVersion", version, self._brief_s)
+
+    def release(self, run: str, below: int) -> None:
+        self.connection.call("ReleaseVersions", pb.VersionKey(run=run, number=below), self._brief_s)
+
+    def watch(self, run: str) -> Watch:
+        return self._hold(Watch(self.connection, run))
+
+    def worker(
+        self,
+        run: str,
+        name: str,
+        role: str = "trainer",
+        *,
+        ttl_s: float | None = None,
+        heartbeat_s: float | None = None,
+        background: bool = False,
+    ) -> Heartbeat:
+        """Take `name`, from an earlier holder too. With `background`, the server need not be up yet."""
+        ttl_s = self.ttl_s if ttl_s is None else ttl_s
+        worker = self._hold(Heartbeat(self.connection, run, name, role, ttl_s, heartbeat_s, self.call_s))
+        if not background:
+            try:
+                worker.register()
+            except BaseException:
+                worker.close()
+                raise
+        return worker
+
+    def forget(self, run: str, name: str) -> None:
+        """Drop a worker that will not come back, so that nothing waits for it."""
+        self.connection.call("ForgetWorker", pb.WorkerKey(run=run, name=name), self.call_s, retry=True)
+
+    def status(self, run: str) -> Status:
+        reply = self.connection.call("GetStatus", pb.Run(run=run), self._brief_s)
+        generators = tuple(
+            GeneratorStatus(
+                name=found.name,
+                state=_STATES.get(found.state, "stale"),
+                silent_seconds=found.silent_seconds,
+                **{name: _optional(found.standing, name) for name in pb.Standing.DESCRIPTOR.fields_by_name},
+            )
+            for found in reply.generators
+        )
+        newest = _optional(reply, "newest")
+        return Status(newest and newest.name, newest and newest.number, generators)
+
+    def sources(
+        self,
+        run: str,
+        kind: str | None = None,
+        number: int | None = None,
+        tables: bool = False,
+        workers: Sequence[str] | None = None,
+    ) -> list[Advertised]:
+        """Every advertisement that matches, stale ones too, in one call; sorted by rank, worker and slot."""
+        if workers is not None and not workers:
+            return []
+        request = pb.ListSourcesRequest(run=run, kind=kind, number=number, tables=tables, workers=workers)
+        sources = [
+            Advertised(
+                *(found.key.worker, found.key.incarnation, found.key.serial, found.ready, found.readers),
+                Advert(**{field.name: getattr(found.advert, field.name) for field in fields(Advert)}),
+            )
+            for found in self.connection.call("ListSources", request, self.call_s, retry=True)
+        ]
+        return sorted(sources, key=lambda source: (source.advert.rank, source.worker, source.advert.slot))
+
+    def lease(self, run: str, holder: str, sources: Sequence[Advertised], ttl_s: float | None = None) -> Lease:
+        """Lease all of `sources` or none: `MissingError` if one is withdrawn, replaced or stale."""
+        request = self._lease(run, holder, ttl_s)
+        for source in sources:
+            request.sources.add(
+                worker=source.worker, incarnation=source.incarnation, slot=source.advert.slot, serial=source.serial
+            )
+        self.connection.call("AcquireLease", request, self.call_s, retry=True)
+        return self._hold(Lease(self.connection, request, self.call_s))
+
+    def lease_version(self, run: str, holder: str, number: int) -> Lease:
+        """Keep clean-up from a version. Never fails: a server that is away is asked again while it is held."""
+        request = self._lease(run, holder, None)
+        request.number = number
+        return self._hold(Lease(self.connection, request, self.call_s))
+
+    def leased(self, run: str) -> set[int]:
+        """The numbers of the versions under a lease."""
+        reply = self.connection.call("ListLeases", pb.Run(run=run), self._brief_s)
+        return {lease.number for lease in reply.leases if lease.HasField("number")}
+
+    def close(self) -> None:
+        for held in list(self._held):
+            (held.release if isinstance(held, Lease) else held.close)()
+        self.connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Control(address={self.address!r})"
+
+    def _hold(self, held: _Held) -> _Held:
+        self._held.add(held)
+        return held
+
+    def _lease(self, run: str, holder: str, ttl_s: float | None) -> pb.Lease:
+        ttl_s = self.ttl_s if ttl_s is None else period(ttl_s, "ttl_s")
+        return pb.Lease(key=pb.LeaseKey(run=run, id=secrets.token_hex(8)), holder=holder, ttl_s=ttl_s)
+
+
+def _optional(message: Any, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None

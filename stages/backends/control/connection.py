@@ -1,0 +1,143 @@
+"""One gRPC channel, with deadlines on its calls and our errors in place of gRPC's."""
+
+import threading
+from collections.abc import Iterator
+from time import monotonic, sleep
+from typing import Any, NamedTuple
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+from refit.pipeline.errors import ConfigError, ConflictError, IntegrityError, MissingError, RefitError, StoreError
+from refit.stages.backends.control.settings import CONTROL, Address, File, Service, authorization, read_certificate
+
+_Code = grpc.StatusCode
+_ERRORS: dict[grpc.StatusCode, type[RefitError]] = {
+    _Code.NOT_FOUND: MissingError,
+    _Code.ALREADY_EXISTS: ConflictError,
+    _Code.FAILED_PRECONDITION: ConflictError,
+    _Code.INVALID_ARGUMENT: ConfigError,
+    _Code.OUT_OF_RANGE: IntegrityError,
+}
+_OPTIONS = [
+    ("grpc.max_receive_message_length", 1 << 30),
+    ("grpc.enable_http_proxy", 0),  # a proxy meant for the internet must not catch a cluster's own traffic
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+# Finds a watch whose server vanished without a word. gRPC servers other than ours punish pings this frequent, but only
+# calls that last this long send any.
+_KEEPALIVE = [("grpc.keepalive_time_ms", 30_000), ("grpc.http2.max_pings_without_data", 0)]
+
+
+class Peer(NamedTuple):
+    """What messages call the other end."""
+
+    name: str
+    command: str
+    key: str  # of its address
+
+
+_CONTROL_PLANE = Peer("control plane", "refit serve", "control.address")
+
+
+class Connection:
+    """Connects on first use, and again by itself after a failure."""
+
+    def __init__(
+        self,
+        address: str,
+        token: object,
+        token_file: File | None,
+        tls: bool,
+        ca_file: File | None,
+        peer: Peer = _CONTROL_PLANE,
+    ) -> None:
+        self.address, self._peer = Address.parse(address, peer.key), peer
+        self.answers = True  # False from a call that hangs until one that succeeds
+        self._token = (token, token_file)
+        self._metadata()
+        roots = None if ca_file is None else read_certificate(ca_file, "control.ca_file")
+        self._credentials = grpc.ssl_channel_credentials(roots) if tls or roots else None
+        self._lock = threading.Lock()
+        self._channel: grpc.Channel | None = None
+        self._methods: dict[str, Any] = {}
+        self.closed = False
+
+    def call(
+        self, method: str, request: Message, timeout_s: float, *, retry: bool = False, service: Service = CONTROL
+    ) -> Any:
+        """The reply, or the list of replies of a stream. With `retry`, a server that is away is waited for."""
+        deadline = monotonic() + timeout_s
+        descriptor = service.method(method)
+        while True:
+            try:
+                reply = self._start(service, descriptor, request, max(deadline - monotonic(), 0.05))
+                reply = list(reply) if descriptor.server_streaming else reply
+                self.answers = True
+                return reply
+            except grpc.RpcError as error:
+                # A server that is stopping cancels its calls.
+                if not (
+                    retry and error.code() in (_Code.UNAVAILABLE, _Code.CANCELLED) and monotonic() < deadline - 0.1
+                ):
+                    raise self.explain(error, timeout_s) from None
+            sleep(0.05)
+
+    def stream(self, method: str, request: Message) -> Iterator[Any]:
+        """A call with no deadline, which its owner ends with `cancel()`. Reading it raises `grpc.RpcError`."""
+        return self._start(CONTROL, CONTROL.method(method), request, None)
+
+    def explain(self, error: grpc.RpcError, timeout_s: float = 0.0) -> RefitError:
+        code, details, where = error.code(), error.details(), f"The {self._peer.name} at {self.address}"
+        if code in _ERRORS:
+            return _ERRORS[code](f"{where}: {details}")
+        if code in (_Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED):
+            problem = "refused the token" if self._token != (None, None) else "needs a token"
+            return ConfigError(f"{where} {problem}. Set control.token_file or control.token to the server's.")
+        if code == _Code.RESOURCE_EXHAUSTED:
+            return ConfigError(f"{where}: {details}. Start `refit serve` with a larger max_message_bytes.")
+        if code == _Code.UNIMPLEMENTED:
+            hint = "; a ModelExpress server takes announce=modelexpress" if self._peer is _CONTROL_PLANE else ""
+            return ConfigError(f"{where} does not offer this call. Check {self._peer.key}{hint}.")
+        if code == _Code.DEADLINE_EXCEEDED:
+            return StoreError(f"{where} did not answer within {timeout_s:.3g} s.")
+        if code == _Code.UNAVAILABLE:
+            return StoreError(
+                f"{where} is unavailable ({details}). Check that `{self._peer.command}` runs there, and that both ends "
+                "use TLS or neither does."
+            )
+        return StoreError(f"{where} failed with {code.name}: {details}")
+
+    def close(self) -> None:
+        with self._lock:
+            channel, self._channel, self.closed = self._channel, None, True
+        if channel is not None:
+            channel.close()
+
+    def _metadata(self) -> list[tuple[str, str]]:
+        header = authorization(*self._token)  # read each time, as a cluster may rotate the file
+        return [("authorization", header)] if header else []
+
+    def _start(self, service: Service, method: MethodDescriptor, request: Message, timeout_s: float | None) -> Any:
+        path = f"/{service.name}/{method.name}"
+        try:
+            with self._lock:
+                if self.closed:
+                    raise ValueError
+                if path not in self._methods:
+                    channel = self._channel = self._channel or self._open()
+                    kind = channel.unary_stream if method.server_streaming else channel.unary_unary
+                    self._methods[path] = kind(path, None, GetMessageClass(method.output_type).FromString)
+            return self._methods[path](request.SerializeToString(), timeout=timeout_s, metadata=self._metadata())
+        except ValueError:  # how gRPC reports a closed channel
+            raise StoreError(f"The client of the {self._peer.name} at {self.address} is closed.") from None
+
+    def _open(self) -> grpc.Channel:
+        target = f"dns:///{self.address}"  # else a host named "unix" would be read as a scheme
+        if self._credentials is None:
+            return grpc.insecure_channel(target, _OPTIONS + _KEEPALIVE)
+        return grpc.secure_channel(target, self._credentials, _OPTIONS + _KEEPALIVE)

@@ -1,0 +1,222 @@
+"""What our gRPC servers share: where they listen, their token and TLS, and the checks on every incoming call."""
+
+import asyncio
+import hmac
+import ssl
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager
+from functools import cache
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import grpc
+from google.protobuf import descriptor_pb2, descriptor_pool
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from refit.pipeline.errors import ConfigError
+from refit.protos import modelexpress_pb2
+from refit.stages.backends.control.server.database import Code, Refusal
+from refit.stages.backends.control.server.metrics import ServerMetrics
+from refit.stages.backends.control.settings import (
+    MODELEXPRESS,
+    Address,
+    File,
+    Service,
+    authorization,
+    read_certificate,
+    read_file,
+)
+
+
+def authorized(expected: str | None, given: str | bytes) -> bool:
+    offered = given if isinstance(given, bytes) else given.encode(errors="replace")
+    return expected is None or hmac.compare_digest(offered, expected.encode())
+
+
+class Guard(grpc.aio.ServerInterceptor):
+    """Checks the token before a message is read, parses it, turns a `Refusal` into a status, and counts the call."""
+
+    def __init__(self, authorization: str | None, metrics: ServerMetrics) -> None:
+        self._authorization, self._metrics = authorization, metrics
+        self._guarded: dict[str, grpc.RpcMethodHandler] = {}
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        if not authorized(self._authorization, dict(details.invocation_metadata or ()).get("authorization", "")):
+            return grpc.stream_stream_rpc_method_handler(self._deny)
+        if details.method not in self._guarded:
+            if (handler := await continuation(details)) is None:
+                return None
+            self._guarded[details.method] = self._guard(details.method, handler)
+        return self._guarded[details.method]
+
+    async def _deny(self, _: object, context: Any) -> None:
+        self._metrics.unauthenticated.inc()
+        await context.abort(Code.UNAUTHENTICATED, "The bearer token is missing or wrong.")
+
+    def _guard(self, method: str, handler: Any) -> grpc.RpcMethodHandler:
+        def parse(data: bytes | None) -> Any:
+            if data is None:  # gRPC has refused it for its size, or none was sent
+                raise Refusal(Code.INVALID_ARGUMENT, "The call has no message.")
+            try:
+                return handler.request_deserializer(data)
+            except DecodeError:
+                raise Refusal(Code.INVALID_ARGUMENT, f"The message is not a valid request of {method}.") from None
+
+        async def unary(data: bytes, context: Any) -> Any:
+            started = perf_counter()
+            async with self._answering(method, context):
+                reply = await handler.unary_unary(parse(data), context)
+                self._metrics.seconds.labels(method).observe(perf_counter() - started)
+                return reply
+
+        async def streaming(data: Any, context: Any) -> None:
+            async with self._answering(method, context):
+                if handler.request_streaming:
+                    replies = handler.stream_stream((parse(each) async for each in data), context)
+                else:
+                    replies = handler.unary_stream(parse(data), context)
+                if isinstance(replies, AsyncIterator):
+                    async for reply in replies:
+                        await context.write(reply)
+                else:
+                    await replies  # it writes for itself
+
+        if not handler.response_streaming:
+            return grpc.unary_unary_rpc_method_handler(unary, None, handler.response_serializer)
+        kind = (
+            grpc.stream_stream_rpc_method_handler if handler.request_streaming else grpc.unary_stream_rpc_method_handler
+        )
+        return kind(streaming, None, handler.response_serializer)
+
+    @asynccontextmanager
+    async def _answering(self, method: str, context: Any) -> AsyncIterator[None]:
+        outcome = "ENDED"  # by the client, or by a standard service's own abort
+        try:
+            yield
+            outcome = Code.OK.name
+        except Refusal as refusal:
+            outcome = refusal.code.name
+            await context.abort(refusal.code, refusal.details[:2000])
+        finally:
+            self._metrics.calls.labels(method, outcome).inc()
+
+
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # else a second server on the port would silently take half of the calls
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    ("grpc.keepalive_time_ms", 60_000),  # ends the watches of hosts that have vanished
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.server.max_pending_requests", 20_000),  # a whole fleet calls at once after a restart
+    ("grpc.server.max_pending_requests_hard_limit", 40_000),
+]
+
+
+class Listener:
+    """The constructor only checks the settings. `key` names the address, and `risk` is what a stranger could do."""
+
+    def __init__(
+        self,
+        address: str,
+        key: str,
+        risk: str,
+        token: str | None = None,
+        token_file: File | None = None,
+        cert_file: File | None = None,
+        key_file: File | None = None,
+        allow_anonymous: bool = False,
+    ) -> None:
+        self._address, self._risk, self._allow_anonymous = Address.parse(address, key), risk, allow_anonymous
+        self.authorization = authorization(token, token_file)
+        self.check_exposure(self._address)
+        self._credentials = _credentials(cert_file, key_file)
+
+    def check_exposure(self, address: Address) -> None:
+        if not address.is_loopback and self.authorization is None and self._allow_anonymous is not True:
+            raise ConfigError(
+                f"Refusing to listen on {address} with no token: anyone who can reach it could {self._risk}. "
+                "Set control.token_file or control.token, or say allow_anonymous=true."
+            )
+
+    def start(
+        self,
+        handlers: Sequence[grpc.GenericRpcHandler],
+        services: Sequence[Service],
+        metrics: ServerMetrics,
+        max_message_bytes: int,
+    ) -> str:
+        """Serve until `close`. Gives the address, with the port that was chosen if it was 0."""
+
+        async def start() -> str:
+            options = [*_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)]
+            guard = Guard(self.authorization, metrics)
+            self._grpc = server = grpc.aio.server(handlers=handlers, interceptors=[guard], options=options)
+            healthy = health.aio.HealthServicer()
+            health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
+            for service in services:
+                await healthy.set(service.name, health_pb2.HealthCheckResponse.SERVING)
+            names = (*(service.name for service in services), health.SERVICE_NAME, reflection.SERVICE_NAME)
+            reflection.enable_server_reflection(names, server, _wire_descriptors(services))
+            where, credentials = str(self._address), self._credentials
+            try:
+                port = server.add_secure_port(where, credentials) if credentials else server.add_insecure_port(where)
+            except RuntimeError:
+                raise ConfigError(
+                    f"Cannot listen on {where}: the port is in use, or the host is not one of this machine's addresses."
+                ) from None
+            await server.start()
+            return str(Address(self._address.host, port))
+
+        return _on_loop(start())
+
+    def close(self) -> None:
+        _on_loop(self._grpc.stop(grace=None))  # watches never end, and clients repeat whatever else was cut short
+
+
+@cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """A thread for each watcher would not scale, hence asyncio; and gRPC wants one event loop in a process."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="refit-server", daemon=True).start()
+    return loop
+
+
+def _on_loop(work: Coroutine[Any, Any, Any]) -> Any:
+    return asyncio.run_coroutine_threadsafe(work, event_loop()).result(timeout=60)
+
+
+def _credentials(cert_file: File | None, key_file: File | None) -> grpc.ServerCredentials | None:
+    if cert_file is None and key_file is None:
+        return None
+    if cert_file is None or key_file is None:
+        raise ConfigError("TLS needs both cert_file and key_file.")
+    certificate, key = read_certificate(cert_file, "cert_file"), read_file(key_file, "key_file")
+    try:
+        paths = (Path(cert_file).expanduser(), Path(key_file).expanduser())
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*paths, password="")
+    except ssl.SSLError:
+        raise ConfigError(f"key_file: {key_file} is not the unencrypted PEM key of {cert_file}.") from None
+    return grpc.ssl_server_credentials([(key, certificate)])
+
+
+def _wire_descriptors(services: Sequence[Service]) -> descriptor_pool.DescriptorPool:
+    """For reflection: a pool of our own, in which ModelExpress's service can have its real name."""
+    pool = descriptor_pool.DescriptorPool()
+    ours, theirs = modelexpress_pb2.DESCRIPTOR.package, MODELEXPRESS.name.rpartition(".")[0]
+    for source in (
+        *(service.descriptor.file for service in services),
+        health_pb2.DESCRIPTOR,
+        reflection_pb2.DESCRIPTOR,
+    ):
+        file = descriptor_pb2.FileDescriptorProto.FromString(source.serialized_pb)
+        file.package = file.package.replace(ours, theirs)
+        for field in (field for message in file.message_type for field in message.field if field.type_name):
+            field.type_name = field.type_name.replace(ours, theirs)
+        for method in (method for service in file.service for method in service.method):
+            method.input_type = method.input_type.replace(ours, theirs)
+            method.output_type = method.output_type.replace(ours, theirs)
+        pool.Add(file)
+    return pool

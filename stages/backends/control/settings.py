@@ -1,0 +1,94 @@
+"""What both ends of the control plane share: the services' names, and checks of addresses, tokens and certificates."""
+
+import ipaddress
+import re
+import ssl
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Self, TypeAlias
+
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+
+from refit.pipeline.errors import ConfigError
+from refit.protos import control_pb2, modelexpress_pb2
+
+File: TypeAlias = str | PathLike[str]
+MAX_PERIOD_S = 86_400.0
+
+_ADDRESS = re.compile(r"(?:(?:grpc|http)://)?(\[[0-9A-Fa-f:.]+\]|[\w.-]+):([0-9]{1,5})/?")
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str  # an IPv6 address keeps its brackets
+    port: int
+
+    @classmethod
+    def parse(cls, text: object, key: str = "control.address") -> Self:
+        match = _ADDRESS.fullmatch(str(text).strip())
+        if not match or int(match[2]) > 65535:
+            shown = re.sub(r"[^/]*@", "...@", str(text))  # what comes before an @ is a secret
+            raise ConfigError(f"{key} is {shown!r}; expected HOST:PORT, such as 127.0.0.1:8001 or [::1]:8001.")
+        return cls(match[1], int(match[2]))
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host.strip("[]")).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+def read_file(path: File, key: str) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{key}: cannot read {path}: {error.strerror}.") from None
+
+
+def read_certificate(path: File, key: str) -> bytes:
+    pem = read_file(path, key)
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem.decode("ascii", "ignore"))
+    except (ssl.SSLError, ValueError):
+        raise ConfigError(f"{key}: {path} holds no PEM certificate (-----BEGIN CERTIFICATE-----).") from None
+    return pem
+
+
+def authorization(token: object, token_file: File | None) -> str | None:
+    """The value of the authorization header. No message here may show the token."""
+    if token is not None and token_file is not None:
+        raise ConfigError("Both control.token and control.token_file are set; give one.")
+    if token_file is not None:
+        raw = read_file(token_file, "control.token_file")
+        token = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    if token is None:
+        return None
+    text = str(token).strip()
+    if not (text and text.isascii() and text.isprintable()):
+        where = "control.token" if token_file is None else f"The token in {token_file}"
+        raise ConfigError(f"{where} must be one line of printable ASCII, and not empty.")
+    return f"Bearer {text}"
+
+
+def period(value: object, key: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= MAX_PERIOD_S:
+        raise ConfigError(f"{key} is {value!r}; expected seconds above 0 and at most {MAX_PERIOD_S:.0f}.")
+    return float(value)
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    descriptor: ServiceDescriptor
+
+    def method(self, name: str) -> MethodDescriptor:
+        return self.descriptor.methods_by_name[name]
+
+
+CONTROL = Service("refit.v1.Control", control_pb2.DESCRIPTOR.services_by_name["Control"])
+MODELEXPRESS = Service("model_express.refit.RefitService", modelexpress_pb2.DESCRIPTOR.services_by_name["RefitService"])

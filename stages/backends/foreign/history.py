@@ -1,0 +1,169 @@
+"""A history that is ours if the store has our log, and otherwise whatever ModelExpress or slime wrote there."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+import numpy as np
+import torch
+import xxhash
+
+from refit.pipeline.errors import MissingError, StoreError
+from refit.pipeline.feeds import LocalFeed, LocalVersion
+from refit.pipeline.geometry.layout import Claim, combine, lay_out
+from refit.pipeline.geometry.plan import Window
+from refit.pipeline.geometry.tensors import Shard, box_of
+from refit.pipeline.history.format import MAX_DOCUMENT_BYTES, Entry, Manifest, Part, Ref, Version
+from refit.pipeline.history.history import History
+from refit.pipeline.memory.chunk import Delta
+from refit.pipeline.stage import Context
+from refit.stages.backends.foreign.listing import ForeignVersion, Listing, Stored
+from refit.stages.backends.foreign.local_copy import LocalCopy
+from refit.stages.backends.weights.checkpoints import open_checkpoint
+from refit.stages.backends.weights.documents import PATTERNS
+from refit.stages.backends.weights.modules import HEAD
+
+FOREIGN = "//foreign/"  # begins the manifest key of a foreign entry; no valid key does
+
+
+class _MirrorFeed(LocalFeed):
+    """Hands out copies, as the mirror may move on before a staged update is installed."""
+
+    def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:
+        whole = super().delta(window, base)
+        return replace(whole, values=whole.values.copy())
+
+
+class ForeignHistory(History):
+    """A foreign version's digests are taken from the mirror, once the writer's own checksums have passed there."""
+
+    def __init__(self, context: Context, own: History, seed_version: str | None = None) -> None:
+        super().__init__(own.catalog, own.workers)
+        self.log, self.marks, self._context = own.log, own.marks, context
+        self._ours = not context.store.can_commit or context.store is not context.catalog
+        seed_id = None if seed_version is None else str(seed_version)
+        self._listing = Listing(context.store, context.workers, self._look_up, seed_id)
+        self._mirror = LocalCopy(self._listing, context.workers, self._seed_tensors, context.spill_dir)
+        self._files: tuple[Stored | None, dict[str, bytes]] = None, {}
+
+    def newest(self) -> Entry | None:
+        own = super().newest()
+        self._ours |= own is not None
+        if self._ours:
+            return own
+        self._listing.refresh()
+        return _entry(self._listing.newest())
+
+    def entries(self, newest: Entry | None = None, above: int = -1) -> Iterator[Entry]:
+        newest = newest or self.newest()
+        if self._ours:
+            return super().entries(newest, above)
+        listed = [each for each in reversed(self._listing.versions) if each.number > above]
+        return filter(None, (_entry(each, self._listing.sizes[each.folder]) for each in listed))
+
+    def find(self, version: str, newest: Entry | None = None, above: int = -1) -> Entry | None:
+        newest = newest or self.newest()
+        return super().find(version, newest, above) if self._ours else _entry(self._listing.find(version))
+
+    def version(self, entry: Entry) -> Version:
+        if not _is_foreign(entry):
+            return super().version(entry)
+        if self._context.group.rank:  # the leader has just listed
+            self._listing.refresh()
+        stored = self._listing.find(entry.version)
+        if stored is None or _ref(stored) != entry.manifest:
+            raise MissingError(
+                f"{entry.version} was removed from {self.uri}, or written anew, while it was being read."
+            )
+        tensors = self._mirror.load(stored)
+        ties = self._ties(tensors)
+        shards = [Shard(name, tensor) for name, tensor in tensors.items() if name not in ties]
+        schema, held = combine([Claim.of(list(map(box_of, shards)), ties)])
+        feed = _MirrorFeed(lay_out(schema, held, self._context.chunk_bytes, False), shards)
+        self._read_files()
+        manifest = Manifest(
+            version=entry.version,
+            base=entry.parent,
+            encoding=stored.encoding or "raw",
+            checksum=stored.checksum or "",
+            layout=entry.manifest,
+            digests=feed.digests(self.workers).astype("<u8").tobytes(),
+            parts=(Part(),),
+        )
+        return LocalVersion(entry, manifest, feed.layout, feed, self._mirror.wire_bytes, self._mirror.wire_seconds)
+
+    def files(self, version: Version) -> dict[str, bytes]:
+        return dict(self._files[1]) if _is_foreign(version.entry) else super().files(version)
+
+    @cached_property
+    def _seed(self) -> tuple[dict[str, torch.Tensor], dict[str, bytes]]:
+        return open_checkpoint(self._context.seed) if self._context.seed else ({}, {})
+
+    def _seed_tensors(self) -> Mapping[str, torch.Tensor]:
+        if not self._context.seed:
+            raise MissingError(
+                f"The history in {self.uri} starts from a checkpoint that is not stored there. Give seed=DIR, the "
+                "checkpoint that its trainer started from."
+            )
+        return self._seed[0]
+
+    def _ties(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+        """A tied head that the seed spells out follows its embedding, unless the history writes to it too."""
+        seed = self._seed[0]
+        if HEAD not in seed or (HEAD in tensors and not self._mirror.is_seeds(HEAD)):
+            return {}
+        return next(({HEAD: name} for name, tensor in seed.items() if name != HEAD and tensor is seed[HEAD]), {})
+
+    def _read_files(self) -> None:
+        """Config and tokenizer: those beside the whole version, if it has any, over the seed's."""
+        whole, store = self._mirror.whole, self._context.store
+        if whole is not None and whole != self._files[0]:
+            keys = (
+                {own.key.removeprefix(f"{whole.folder}/"): own.key for own in store.list(f"{whole.folder}/")}
+                if whole.folder
+                else {}
+            )
+            names = [n for n in keys if "/" not in n and any(fnmatchcase(n, pattern) for pattern in PATTERNS)]
+            self._files = whole, self._seed[1] | {name: store.get(keys[name], MAX_DOCUMENT_BYTES) for name in names}
+
+    def _look_up(self, name: str) -> ForeignVersion | None:
+        if self._context.control is None:
+            return None
+        from refit.protos import modelexpress_pb2 as pb  # so that a store alone does not load gRPC
+        from refit.stages.backends.control.modelexpress import Registry
+
+        try:
+            record = Registry(self._context.control, self._context.name).get(name, timeout_s=2.0)
+        except StoreError:  # the folders alone usually tell
+            return None
+        if record is None:
+            return None
+        seed = record.payload_format == pb.WEIGHT_PAYLOAD_FORMAT_FULL_TENSOR
+        return ForeignVersion(record.object_storage.uri, record.state != pb.WEIGHT_VERSION_STATE_STAGING, seed)
+
+
+def _is_foreign(entry: Entry) -> bool:
+    return entry.manifest.key.startswith(FOREIGN)
+
+
+def _ref(stored: Stored) -> Ref:
+    return Ref(FOREIGN + (stored.folder or ""), 0, xxhash.xxh3_128_hexdigest(repr(stored.identity).encode()))
+
+
+def _entry(stored: Stored | None, wire_bytes: int = 0) -> Entry | None:
+    """What only reading the weights could tell is left blank."""
+    if stored is None:
+        return None
+    return Entry(
+        number=stored.number,
+        version=stored.name,
+        parent=stored.base,
+        counter=stored.number,
+        manifest=_ref(stored),
+        fingerprint="",
+        total_bytes=0,
+        changed_bytes=0,
+        wire_bytes=wire_bytes,
+        time_s=max((listed.modified_s for listed in stored.stamp), default=0.0),
+    )

@@ -1,0 +1,232 @@
+"""A copy on local disk of a foreign history's weights, and applying that history's deltas to it.
+
+Their deltas and checksums cover whole tensors, whatever part of them an engine holds, so they are applied here first.
+"""
+
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+
+import numpy as np
+import torch
+import xxhash
+import zstandard
+
+from refit.pipeline.errors import ConfigError, IntegrityError, WeightsError
+from refit.pipeline.geometry.tensors import DTYPES, dtype_name
+from refit.pipeline.runtime.spool import Spool
+from refit.pipeline.runtime.threads import ThreadPools
+from refit.stages.backends.foreign.listing import Listing, Span, Stored, shards_of, spans_of
+
+BLOCK = 1 << 20
+
+
+def foreign_checksum(kind: str, data: np.ndarray) -> str:
+    if kind == "adler32":
+        return f"{zlib.adler32(data.data):08x}"
+    if kind == "xxh3-128":
+        return xxhash.xxh3_128_hexdigest(data.data)
+    try:
+        from blake3 import blake3
+    except ImportError:
+        raise ConfigError("This history has blake3 checksums. Run: pip install 'rl-refit[slime]'") from None
+    return blake3(data.data).hexdigest()
+
+
+def apply_delta(encoding: str, packed: np.ndarray, data: np.ndarray, kind: str, expected: str) -> None:
+    """Change `data` in place into the bytes that have the `expected` checksum, or leave it as it was."""
+    undo = (_xor if encoding == "xor" else _overwrite)(packed, data)
+    next(undo)
+    try:
+        if (found := foreign_checksum(kind, data)) != expected.lower():
+            raise IntegrityError(
+                f"its {kind} is {found} after the delta, and should be {expected}. The shard is damaged, or seed= is "
+                "not the checkpoint that the trainer started from"
+            )
+    except BaseException:
+        next(undo, None)
+        raise
+
+
+def _xor(packed: np.ndarray, data: np.ndarray) -> Iterator[None]:
+    """Applies it and yields; resumed, it undoes that."""
+    done = 0
+
+    def flip(limit: int) -> None:
+        nonlocal done
+        done = 0
+        for block in _blocks(packed, data.size) if limit else ():
+            data[done : done + block.size] ^= block
+            done += block.size
+            if done == limit:
+                break
+
+    try:
+        flip(data.size + 1)
+        if done != data.size:
+            raise IntegrityError(f"its delta has {done:,} bytes, and the tensor {data.size:,}")
+    except IntegrityError:
+        flip(done)
+        raise
+    yield
+    flip(done)
+
+
+def _overwrite(packed: np.ndarray, data: np.ndarray) -> Iterator[None]:
+    """A count, that many byte offsets, and that many new bytes. Applies it and yields; resumed, it undoes that."""
+    raw = np.concatenate([np.empty(0, np.uint8), *_blocks(packed, 4 + 5 * data.size)])
+    count = int.from_bytes(raw[:4].tobytes(), "little")
+    if raw.size != 4 + 5 * count:
+        raise IntegrityError(f"its delta has {raw.size:,} bytes, which does not fit its count of {count:,} changes")
+    offsets = raw[4 : 4 + 4 * count].view("<u4")
+    if count and int(offsets.max()) >= data.size:
+        raise IntegrityError(f"its delta writes past the tensor's {data.size:,} bytes")
+    old = data[offsets]
+    data[offsets] = raw[4 + 4 * count :]
+    yield
+    data[offsets] = old
+
+
+def _blocks(packed: np.ndarray, limit: int) -> Iterator[np.ndarray]:
+    """The contents of all zstd frames, and never more than `limit` bytes."""
+    try:
+        with zstandard.ZstdDecompressor().stream_reader(packed.data, read_across_frames=True) as reader:
+            while block := reader.read(min(BLOCK, limit + 1)):
+                if len(block) > limit:
+                    raise IntegrityError("its delta is longer than the tensor allows")
+                limit -= len(block)
+                yield np.frombuffer(block, np.uint8)
+    except zstandard.ZstdError as error:
+        raise IntegrityError(f"its delta does not decompress ({error})") from None
+
+
+BATCH_BYTES = 64 << 20
+
+
+@dataclass
+class _Held:
+    dtype: str
+    shape: tuple[int, ...]
+    data: np.ndarray
+    borrowed: bool = False  # the seed's own memory, copied before its first change
+
+
+class LocalCopy:
+    """After a failure, the next `load` goes on from where that one stopped. `seed` opens the seed's tensors."""
+
+    def __init__(
+        self, listing: Listing, workers: ThreadPools, seed: Callable[[], Mapping[str, torch.Tensor]], folder: str | None
+    ) -> None:
+        self._listing, self._store, self._workers = listing, listing.store, workers
+        self._seed, self._folder = seed, folder
+        self.version: Stored | None = None
+        self.whole: Stored | None = None  # what the present weights were built on
+        self.wire_bytes, self.wire_seconds = 0, 0.0  # of the last load
+        self._held: dict[str, _Held] = {}
+        self._spool = Spool(0, folder)
+        self._begun: Stored | None = None  # a delta that only the tensors in `_done` have had
+        self._done: set[str] = set()
+        self._lock = threading.Lock()
+
+    def load(self, target: Stored) -> dict[str, torch.Tensor]:
+        """The tensors of `target`. They are the mirror's own memory, and the next load changes them."""
+        self.wire_bytes, self.wire_seconds = 0, 0.0
+        start, *deltas = self._listing.chain(target, self.version)
+        going_on = self.version is not None and start.identity == self.version.identity
+        if going_on and self._done and (not deltas or not self._begun or deltas[0].identity != self._begun.identity):
+            going_on, (start, *deltas) = False, self._listing.chain(target, None)
+        if not going_on:
+            self.version, self._held, self._done, self._spool = None, {}, set(), Spool(0, self._folder)
+            self._held = self._read_seed() if start.folder is None else self._read_whole(start)
+            self.version = self.whole = start
+        for delta in deltas:
+            self._begun = delta
+            self._apply(delta)
+            self.version, self._done = delta, set()
+        return {name: _tensor(held) for name, held in self._held.items()}
+
+    def is_seeds(self, name: str) -> bool:
+        """Whether no version has written to this tensor."""
+        return self._held[name].borrowed
+
+    def _read_seed(self) -> dict[str, _Held]:
+        return {
+            name: _Held(dtype_name(tensor.dtype, name), tuple(tensor.shape), _bytes(tensor), borrowed=True)
+            for name, tensor in self._seed().items()
+        }
+
+    def _read_whole(self, version: Stored) -> dict[str, _Held]:
+        held: dict[str, _Held] = {}
+        for key, batch, data in self._batches(version, self._spool.allocate):
+            for span in batch:
+                if span.name in held:
+                    raise IntegrityError(f"{self._store.uri}/{version.folder} has {span.name!r} in two shards.")
+                own = data[span.start - batch[0].start :][: span.size]
+                aligned = own.ctypes.data % DTYPES[span.dtype].itemsize == 0
+                held[span.name] = _Held(span.dtype, span.shape, own if aligned else self._spool.keep(own))
+            if version.checksum:
+                self._workers.map(partial(self._check, key, version.checksum, held), batch)
+        if not held:
+            raise IntegrityError(f"{self._store.uri}/{version.folder} is a whole version with no tensors.")
+        return held
+
+    def _check(self, key: str, kind: str, held: Mapping[str, _Held], span: Span) -> None:
+        if (found := foreign_checksum(kind, held[span.name].data)) != str(span.checksum).lower():
+            raise IntegrityError(
+                f"{self._store.uri}/{key} is damaged: {span.name!r} has the {kind} {found}, not {span.checksum}."
+            )
+
+    def _apply(self, delta: Stored) -> None:
+        for key, batch, data in self._batches(delta, lambda size: np.empty(size, np.uint8)):
+            self._workers.map(partial(self._patch, delta, key, data, batch[0].start), batch)
+
+    def _patch(self, delta: Stored, key: str, data: np.ndarray, origin: int, span: Span) -> None:
+        held = self._held.get(span.name)
+        if held is None:
+            raise WeightsError(
+                f"{self._store.uri}/{key} changes {span.name!r}, which the checkpoint that it builds on does not have. "
+                "Check that seed= is the checkpoint that the trainer started from."
+            )
+        if held.borrowed:
+            held.data, held.borrowed = self._spool.keep(held.data), False
+        packed = data[span.start - origin :][: span.size]
+        try:
+            apply_delta(str(delta.encoding), packed, held.data, str(delta.checksum), str(span.checksum))
+        except IntegrityError as error:
+            raise IntegrityError(f"{span.name!r} in {self._store.uri}/{key}: {error}.") from None
+        with self._lock:
+            self._done.add(span.name)
+
+    def _batches(
+        self, version: Stored, allocate: Callable[[int], np.ndarray]
+    ) -> Iterator[tuple[str, Sequence[Span], np.ndarray]]:
+        """Runs of entries that are not done yet, each with its bytes from one read."""
+        shards = list(shards_of(self._store, version).items())
+        headers = self._workers.map_io(lambda shard: spans_of(self._store, *shard, version), shards)
+        for (key, _), spans in zip(shards, headers, strict=True):
+            batches: list[list[Span]] = []
+            for span in (span for span in spans if span.name not in self._done):
+                last = batches[-1][-1] if batches else None
+                if not last or last.start + last.size != span.start or span.start - batches[-1][0].start > BATCH_BYTES:
+                    batches.append([])
+                batches[-1].append(span)
+            for batch in batches:
+                data = allocate(sum(span.size for span in batch))
+                started = perf_counter()
+                self._store.read_into(key, batch[0].start, data)
+                self.wire_seconds += perf_counter() - started
+                self.wire_bytes += data.size
+                yield key, batch, data
+
+
+def _bytes(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.contiguous().reshape(-1).view(torch.uint8).numpy() if tensor.numel() else np.empty(0, np.uint8)
+
+
+def _tensor(held: _Held) -> torch.Tensor:
+    if not held.data.size:
+        return torch.empty(held.shape, dtype=DTYPES[held.dtype])
+    return torch.from_numpy(held.data).view(DTYPES[held.dtype]).reshape(held.shape)

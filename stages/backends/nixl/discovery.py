@@ -1,0 +1,220 @@
+"""What sources tell the control plane about their memory, and finding the sources of a version there."""
+
+import logging
+import random
+import time
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+import xxhash
+
+from refit.pipeline.errors import (
+    ConfigError,
+    DeadlineError,
+    FormatError,
+    IntegrityError,
+    MissingError,
+    RefitError,
+)
+from refit.pipeline.geometry.tensors import listed
+from refit.pipeline.history.format import Entry
+from refit.pipeline.stage import Context
+from refit.stages.backends.control import Advertised, Control
+from refit.stages.backends.nixl.exposure import Endpoint
+
+log = logging.getLogger(__name__)
+
+
+FORMAT = 1
+TRAINER, PEER = "trainer", "peer"
+COMING = "coming"  # the slot in which a trainer names the version that it is about to serve
+BASE, PATCH = 0, 1  # a trainer's regions
+
+T = TypeVar("T")
+
+
+class Table(msgspec.Struct, frozen=True, kw_only=True):
+    """All that stays the same from step to step.
+
+    Names, dtypes, shapes and boxes are given by a digest, and tensors' digests by the version's fingerprint: every
+    reader has both from the manifest, and a copy from each rank would grow with tensors times ranks.
+    """
+
+    format: int = FORMAT
+    kind: str
+    layout: str  # a digest of the tensors, and of the boxes that this rank holds
+    endpoint: Endpoint
+    places: bytes = b""  # a peer's boxes, as int64 rows of (region, offset, row step, column step)
+
+
+class Note(msgspec.Struct, frozen=True, kw_only=True):
+    """What changes with each version."""
+
+    format: int = FORMAT
+    fingerprint: str
+    patch: bool = False  # whether the PATCH region holds this version's records, one after another
+
+
+class _Format(msgspec.Struct):
+    format: int
+
+
+def structure_of(packed_table: bytes) -> str:
+    """Equal for as long as a plan stays right: it changes when an address moves or an agent starts anew."""
+    return xxhash.xxh3_128_hexdigest(packed_table)
+
+
+def pack(document: Table | Note) -> bytes:
+    return msgspec.msgpack.encode(document)
+
+
+def unpack(data: bytes, kind: type[T]) -> T:
+    try:
+        if (found := msgspec.msgpack.decode(data, type=_Format).format) > FORMAT:
+            raise FormatError(f"it is in format {found}, and this release reads up to {FORMAT}; upgrade rl-refit")
+        return msgspec.msgpack.decode(data, type=kind)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise IntegrityError(f"it is damaged: {error}") from None
+
+
+_READY, _EMPTY, _UNREADABLE, _ABSENT = "ready", "empty", "unreadable", "absent"
+
+
+@dataclass(frozen=True, eq=False)
+class Found:
+    source: Advertised
+    table: Table
+    note: Note
+
+    @property
+    def structure(self) -> str:
+        return self.source.advert.structure
+
+
+class Discovery:
+    """Each sweep is one call that carries no tables. A table is fetched once, for as long as its structure lasts."""
+
+    def __init__(self, control: Control, run: str) -> None:
+        self._control, self._run = control, run
+        self._tables: dict[str, Table | RefitError] = {}  # by structure
+        self._structures: dict[str, set[str]] = {}  # by kind, of the ready sources in the last sweep
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        """By structure, those in use whose sources are still there."""
+        return {structure: table for structure, table in self._tables.items() if isinstance(table, Table)}
+
+    def trainers(
+        self, entry: Entry, layout: str, ranks: Collection[int], wait_s: float, broken: Collection[str] = ()
+    ) -> dict[int, Found]:
+        """A source for each of `ranks`. Waits only for those that have promised `entry`, or are `broken`."""
+        deadline, pause_s = time.monotonic() + wait_s, 0.002
+        while True:
+            sources = [source for source in self._sweep(TRAINER) if source.advert.rank in ranks]
+            current = [source for source in sources if not source.advert.slot and source.advert.number == entry.number]
+            self._fetch_tables(TRAINER, [source for source in current if source.advert.tensor_count])
+            found: dict[int, Found] = {}
+            states = dict.fromkeys(ranks, (_ABSENT, ""))
+            for source in sources:
+                if not source.advert.slot and source.advert.number != entry.number:
+                    states[source.advert.rank] = (_ABSENT, f"serves {source.advert.version}")
+            for source in current:  # sorted by name, so every reader picks alike
+                if (rank := source.advert.rank) not in found:
+                    opened = self._open(source, TRAINER, entry, layout, broken)
+                    states[rank] = (_READY, "") if isinstance(opened, Found) else opened
+                    if isinstance(opened, Found):
+                        found[rank] = opened
+            if len(found) == len(states):
+                return found
+            promised = {s.advert.rank for s in sources if s.advert.slot == COMING and s.advert.number == entry.number}
+            healing = {source.advert.rank for source in current if source.advert.structure in broken}
+            if not states.keys() - found.keys() <= promised | healing:
+                raise MissingError(f"The trainer of run {self._run!r} does not serve {_census(entry, states)}")
+            if time.monotonic() > deadline:
+                raise DeadlineError(f"After {wait_s:g} s the trainer still does not serve {_census(entry, states)}")
+            time.sleep(pause_s := min(pause_s * 1.5, 0.1))
+
+    def peer(self, entry: Entry, layout: str, broken: Collection[str] = ()) -> Found:
+        """Of the generator ranks that hold `entry` in this layout, one of the least busy."""
+        current = [source for source in self._sweep(PEER) if source.advert.number == entry.number]
+        alike = [s for s in current if s.advert.replica == layout and s.advert.structure not in broken]
+        reasons = []
+        for source in sorted(alike, key=lambda source: (source.readers, random.SystemRandom().random())):
+            self._fetch_tables(PEER, [source])
+            if isinstance(opened := self._open(source, PEER, entry, layout), Found):
+                return opened
+            reasons.append(f"{source.worker} {opened[1]}")
+        if others := sum(source.advert.replica != layout for source in current):
+            reasons.append(f"{others} rank(s) hold it in another layout")
+        if failed := len(current) - len(alike) - others:
+            reasons.append(f"{failed} failed an earlier read")
+        raise MissingError(f"No peer serves {entry.version} for this rank{': ' if reasons else ''}{listed(reasons)}.")
+
+    def _sweep(self, kind: str) -> list[Advertised]:
+        sources = self._control.sources(self._run, kind)
+        # A source that has withdrawn will be back with the same structure, unless another has taken its name.
+        self._structures[kind] = {source.advert.structure for source in sources}
+        alive = set().union(*self._structures.values())
+        self._tables = {structure: table for structure, table in self._tables.items() if structure in alive}
+        return [source for source in sources if source.ready]
+
+    def _fetch_tables(self, kind: str, sources: Sequence[Advertised]) -> None:
+        if not (workers := [source.worker for source in sources if source.advert.structure not in self._tables]):
+            return
+        for source in self._control.sources(self._run, kind, tables=True, workers=workers):
+            structure, packed = source.advert.structure, source.advert.table or b""
+            if source.advert.slot or structure in self._tables:
+                continue
+            try:
+                table = unpack(packed, Table)
+                if structure_of(packed) != structure:
+                    raise IntegrityError("it does not match its digest")
+                self._tables[structure] = table
+            except (FormatError, IntegrityError) as error:
+                log.warning("The table of %s cannot be read, so no plan is made or reused: %s.", source.worker, error)
+                self._tables[structure] = error
+
+    def _open(
+        self, source: Advertised, kind: str, entry: Entry, layout: str, broken: Collection[str] = ()
+    ) -> Found | tuple[str, str]:
+        """The source, or its state and why it will not do."""
+        if not source.advert.tensor_count:
+            return _EMPTY, "has no tensors"
+        if source.advert.structure in broken:
+            return _UNREADABLE, "failed a read"
+        table = self._tables.get(source.advert.structure)
+        if not isinstance(table, Table):
+            return _UNREADABLE, f"has a table that cannot be read ({table or 'it has just changed'})"
+        try:
+            note = unpack(source.advert.note, Note)
+        except (FormatError, IntegrityError) as error:
+            return _UNREADABLE, f"has a note that cannot be read ({error})"
+        if table.kind != kind:
+            return _UNREADABLE, f"is a {table.kind}, not a {kind}"
+        if table.layout != layout:
+            return _UNREADABLE, "has another layout"
+        if note.fingerprint != entry.fingerprint:
+            return _UNREADABLE, "has other weights"
+        return Found(source, table, note)
+
+
+def _census(entry: Entry, states: Mapping[int, tuple[str, str]]) -> str:
+    counts = Counter(state for state, _ in states.values())
+    tally = ", ".join(f"{counts[state]} {state}" for state in (_READY, _EMPTY, _UNREADABLE, _ABSENT))
+    reasons = listed((f"rank {rank} {reason}" for rank, (_, reason) in sorted(states.items()) if reason), 3)
+    return (
+        f"{entry.version}: of {len(states)} rank(s) needed, {tally}{f' ({reasons})' if reasons else ''}. "
+        "A trainer serves only its newest version, while it runs; give both sides a uri to keep versions too."
+    )
+
+
+def control_of(context: Context) -> Control:
+    if context.control is None:
+        raise ConfigError(
+            "graph=nixl finds its sources through the control plane. Run `refit serve`, and give both sides "
+            "control.address=HOST:PORT."
+        )
+    return context.control

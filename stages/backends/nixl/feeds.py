@@ -1,0 +1,211 @@
+"""A generator rank's side of NIXL: its link to the sources, and a version as the trainer's ranks serve it."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from refit.pipeline.errors import DeadlineError, StoreError
+from refit.pipeline.feeds import RecordReader, StoredRecord
+from refit.pipeline.geometry.plan import Window
+from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, STRIDE
+from refit.pipeline.memory.bits import UNSIGNED
+from refit.pipeline.memory.chunk import Delta, Whole
+from refit.pipeline.runtime.jit import kernel
+from refit.pipeline.stage import Context, Feed, Request
+from refit.stages.backends.control import Lease
+from refit.stages.backends.nixl.agent import HOST
+from refit.stages.backends.nixl.discovery import BASE, PATCH, Discovery, Found, control_of
+from refit.stages.backends.nixl.reader import Batch, Reader, Traffic, plan_batches
+
+T = TypeVar("T")
+_PLANS = 2  # for each source: all of its chunks, and the latest selection
+
+
+class Link:
+    def __init__(self, context: Context, window_bytes: int, gap_bytes: int, stall_s: float) -> None:
+        self.context, self.window_bytes, self.gap_bytes = context, window_bytes, gap_bytes
+        self.stall_s = min(stall_s, context.timeout_s / 2)  # which leaves time for the next source
+        self._control = control_of(context)
+        self.discovery = Discovery(self._control, context.run)
+        self.broken: set[str] = set()  # the structures of sources that failed a read
+        self._plans: dict[str, dict[Hashable, Any]] = {}  # by the source's structure
+        self._lock = threading.Lock()
+        self._reader = Reader(window_bytes)
+
+    def lease(self, sources: Sequence[Found]) -> Lease:
+        """Also drops the connections and plans of sources that have gone."""
+        tables = self.discovery.tables
+        with self._lock:
+            self._reader.keep_only({table.endpoint.agent for table in tables.values()})
+            self._plans = {structure: plans for structure, plans in self._plans.items() if structure in tables}
+            self.broken &= tables.keys()
+        return self._control.lease(self.context.run, self.context.name, [found.source for found in sources])
+
+    def plan(self, found: Found, key: Hashable, make: Callable[[], T], request: Request) -> T:
+        plans = self._plans.setdefault(found.structure, {})
+        if key not in plans:
+            with request.metrics.timing("plan"):
+                plans[key] = make()
+        plans[key] = plans.pop(key)
+        while len(plans) > _PLANS:
+            del plans[next(iter(plans))]
+        return plans[key]
+
+    def read(
+        self, found: Found, batches: list[Batch], request: Request, device: int = HOST
+    ) -> Iterator[tuple[Batch, torch.Tensor]]:
+        traffic, start_ns = Traffic(), time.perf_counter_ns()
+        try:
+            yield from self._reader.read(found.table.endpoint, batches, self.stall_s, traffic, device)
+            self.broken.discard(found.structure)
+        except (StoreError, DeadlineError) as error:
+            self.broken.add(found.structure)
+            version = request.target.entry.version
+            raise type(error)(f"Reading {version} from {found.source.worker} over NIXL failed: {error}.") from None
+        finally:
+            request.metrics.add(found.table.kind, start_ns, traffic.bytes)
+            request.wire_bytes += traffic.bytes
+            request.wire_seconds += traffic.seconds
+
+    def close(self) -> None:
+        self._plans.clear()
+        self._reader.close()
+
+
+def needed_runs(blocks: np.ndarray, width: int, gap_bytes: int) -> np.ndarray:
+    """Rows of (start, size), in bytes of a chunk, that cover `blocks`. A gap is read too if a descriptor costs more."""
+    apart = (blocks[:, STRIDE] - blocks[:, COLS]) * width > gap_bytes
+    counts = np.where(apart, blocks[:, ROWS], 1)
+    sizes = np.where(apart, 0, (blocks[:, ROWS] - 1) * blocks[:, STRIDE]) + blocks[:, COLS]
+    rows = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    starts = (np.repeat(blocks[:, OFFSET], counts) + rows * np.repeat(blocks[:, STRIDE], counts)) * width
+    order = np.argsort(starts)
+    starts, stops = starts[order], np.maximum.accumulate((starts + np.repeat(sizes, counts) * width)[order])
+    first = np.concatenate([[True], starts[1:] - stops[:-1] > gap_bytes])
+    return np.stack([starts[first], stops[np.roll(first, -1)] - starts[first]], axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class _Plan:
+    batches: list[Batch]
+    runs: dict[int, np.ndarray]  # for each chunk, rows of (batch, start there, start in the chunk, size)
+
+
+def _make_plan(found: Found, region: int, wanted: Mapping[int, tuple[int, np.ndarray]], window_bytes: int) -> _Plan:
+    """`wanted` gives each chunk's offset in `region`, and its runs."""
+    runs = np.concatenate([own for _, own in wanted.values()])
+    counts = [len(own) for _, own in wanted.values()]
+    offsets = np.repeat([offset for offset, _ in wanted.values()], counts) + runs[:, 0]
+    ranges = np.stack([np.full(len(runs), region), offsets, runs[:, 1]], axis=1)
+    batches = plan_batches(found.table.endpoint, ranges, window_bytes)
+    numbers = np.repeat(np.arange(len(batches)), [len(batch.starts) for batch in batches])
+    table = np.column_stack([numbers, np.concatenate([batch.starts for batch in batches]), runs])
+    return _Plan(batches, dict(zip(wanted, np.split(table, np.cumsum(counts)[:-1]), strict=True)))
+
+
+class _TrainerFeed(Feed):
+    """Everything is read in `fetch`, so the lease is short and the trainer is free before any decoding begins."""
+
+    def __init__(self, link: Link, request: Request, sources: Mapping[int, Found]) -> None:
+        self.layout = request.target.layout
+        self._link, self._request, self._sources = link, request, sources
+        self._fetched: dict[int, tuple[_Plan, list[np.ndarray]]] = {}
+
+    def _plan(self, found: Found, windows: Sequence[Window]) -> _Plan:
+        raise NotImplementedError
+
+    def fetch(self, windows: Sequence[Window]) -> None:
+        by_rank: dict[int, list[Window]] = defaultdict(list)
+        for window in filter(self.changes, windows):
+            by_rank[window.rank].append(window)
+        if not by_rank:
+            return
+        link, request, sources, ranks = self._link, self._request, self._sources, sorted(by_rank)
+        plans = {rank: self._plan(sources[rank], by_rank[rank]) for rank in ranks}
+        total, done = sum(int(batch.sizes.sum()) for plan in plans.values() for batch in plan.batches), 0
+        turn = hash((request.context.name, request.context.group.rank)) % len(ranks)  # so readers start apart
+        with link.lease([sources[rank] for rank in ranks]) as lease:
+            for rank in ranks[turn:] + ranks[:turn]:
+                self._fetched[rank] = (plans[rank], kept := [])
+                for batch, landed in link.read(sources[rank], plans[rank].batches, request):
+                    kept.append(request.spool.keep(landed.numpy()[: batch.stops[-1]]))
+                    request.context.progress("transfer", done := done + int(batch.sizes.sum()), total)
+            lease.check()  # so a trainer that stopped waiting is told from damage, and the next version is tried
+
+    def _bytes(self, window: Window, size: int) -> np.ndarray:
+        """A chunk of `size` bytes. What was not read of it is undefined, and lies outside this rank's blocks."""
+        plan, kept = self._fetched[window.rank]
+        runs = plan.runs[window.chunk]
+        if runs[0, 3] == size:
+            return kept[runs[0, 0]][runs[0, 1] :][:size]
+        chunk = np.empty(size, np.uint8)
+        for batch in np.unique(runs[:, 0]).tolist():
+            _spread(kept[batch], runs[runs[:, 0] == batch], chunk)
+        chunk.flags.writeable = False  # so the install stage copies its part out, and keeps no more
+        return chunk
+
+
+class ShardFeed(_TrainerFeed):
+    """The new bits of just this rank's boxes."""
+
+    whole, needs_base = True, False
+
+    def _plan(self, found: Found, windows: Sequence[Window]) -> _Plan:
+        routing = self._request.rank_memory.routing(self.layout)
+
+        def make() -> _Plan:
+            offsets, blocks = self.layout.grid(windows[0].rank).offsets, routing.plan.blocks
+            wanted = {
+                w.chunk: (int(offsets[w.chunk]), needed_runs(blocks[w.start : w.stop], w.width, self._link.gap_bytes))
+                for w in windows
+            }
+            return _make_plan(found, BASE, wanted, self._link.window_bytes)
+
+        key = (routing.plan, tuple(window.chunk for window in windows))
+        return self._link.plan(found, key, make, self._request)
+
+    def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:
+        return Whole(window.size, self._bytes(window, window.size * window.width).view(UNSIGNED[window.width]))
+
+
+class PatchFeed(_TrainerFeed):
+    """The encoded records of the chunks that changed in the target's own step."""
+
+    whole = False
+
+    def __init__(self, link: Link, request: Request, sources: Mapping[int, Found]) -> None:
+        super().__init__(link, request, sources)
+        self._reader = RecordReader(request.context, request.target, request.history.uri)
+        self.needs_base = self._reader.needs_base
+
+    def _record(self, window: Window) -> StoredRecord | None:
+        return self._reader.find(window.rank, window.chunk, window.size, window.width)
+
+    def changes(self, window: Window) -> bool:
+        return self._record(window) is not None
+
+    def _plan(self, found: Found, windows: Sequence[Window]) -> _Plan:
+        sizes = self._reader.table(windows[0].rank)["size"].astype(np.int64)
+        offsets = np.cumsum(sizes) - sizes
+        wanted = {w.chunk: (int(offsets[w.chunk]), np.array([[0, sizes[w.chunk]]])) for w in windows}
+        return _make_plan(found, PATCH, wanted, self._link.window_bytes)
+
+    def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:
+        record = self._record(window)
+        assert record
+        where = f"The patch from trainer rank {window.rank}"
+        return self._reader.decode(record, self._bytes(window, record.nbytes), base, where)
+
+
+@kernel
+def _spread(packed: np.ndarray, runs: np.ndarray, chunk: np.ndarray) -> None:
+    for run in runs:
+        source, target = packed[run[1] : run[1] + run[3]], chunk[run[2] : run[2] + run[3]]
+        for at in range(min(len(source), len(target))):
+            target[at] = source[at]

@@ -1,0 +1,251 @@
+"""The install stage: from a route's deltas to absolute values, written into the tensors that the engine already has.
+
+Differences are never applied to live memory: on tied storage, or in a retry, they would apply twice.
+"""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from refit.pipeline.errors import ConfigError, one_of
+from refit.pipeline.geometry.plan import Window
+from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, STRIDE, TENSOR, TILE, Schema, Shard
+from refit.pipeline.memory.bits import UNSIGNED, address_of, place, scratch
+from refit.pipeline.memory.chunk import Delta, Op
+from refit.pipeline.memory.device import DeviceMemory
+from refit.pipeline.memory.digest import digest_spans, flat_spans
+from refit.pipeline.memory.fused.memory import TritonMemory, served_devices
+from refit.pipeline.memory.fused.trial import BACKENDS
+from refit.pipeline.memory.host import READ, WRITE, HostMemory, move
+from refit.pipeline.memory.memory import Memory, Resolved
+from refit.pipeline.stage import Engine, Feed, Leg, Patch, Request, Stage
+from refit.stages.diff import differing
+from refit.stages.engines.module import as_engine
+
+
+class Installer(Stage):
+    """Turns a route's legs into a patch while the engine serves, and writes that patch in the pause.
+
+    The subscriber owns the order of pause, write, proof, refresh and undo, so no stage can leave one out. To change
+    only how the bits are written, derive from `InPlaceInstall` and override `write_patch` and `undo_patch`.
+    """
+
+    slot = "install"
+    check_base = True  # whether all live weights are read at each stage, to notice drift
+    check_result = False  # whether they are all read again in the pause, after the write
+    partial = False  # whether the engine may hold tensors that a version does not have; they are left as they are
+
+    def engine(self, target: Any) -> Engine:
+        """The engine for what the user passed to `refit.subscriber`."""
+        raise NotImplementedError
+
+    def memory(self, schema: Schema, shards: Sequence[Shard]) -> Memory:
+        """The back end that reads, digests and writes these shards."""
+        raise NotImplementedError
+
+    def __call__(self, legs: Sequence[Leg], request: Request) -> Patch:
+        """Resolve the legs into the values that this rank must hold. It must not write to live memory."""
+        raise NotImplementedError
+
+    def write_patch(self, patch: Patch, request: Request) -> None:
+        """Write the patch into live memory. The engine is paused. No write may still be running when this ends."""
+        request.context.workers.map(lambda write: write.apply(), patch.writes)
+
+    def undo_patch(self, patch: Patch, request: Request) -> None:
+        """Put the old bits back, however far `write_patch` got, or if it never began. The result is then proven."""
+        for write in reversed(patch.writes):
+            write.undo()
+
+
+_DENSE = 8  # past one changed element in so many, addresses take more room and time than the values of all
+
+
+@dataclass(frozen=True, eq=False)
+class _Task:
+    window: Window
+    spans: np.ndarray  # to be written
+    known: np.ndarray  # all that this rank holds of the chunk
+
+
+class Resolver:
+    def __init__(self, request: Request) -> None:
+        self._request, self._rank_memory, self._memory = request, request.rank_memory, request.rank_memory.memory
+        self._resolved: list[Resolved] = []
+        self._shadow: tuple[np.ndarray, np.ndarray] | None = None  # a host copy of all tiles, and their places in it
+
+    def add(self, leg: Leg) -> None:
+        """Fetch, decode and resolve a chain of versions, chunk by chunk.
+
+        If the layout changes within a chain, the intermediate weights go in a host copy.
+        """
+        runs = [list(feeds) for _, feeds in itertools.groupby(leg.feeds, lambda feed: feed.layout.structure)]
+        if len(runs) > 1 and self._shadow is None:
+            self._make_shadow()
+        needs_base = any(feed.needs_base for feed in leg.feeds)
+        tasks = [self._tasks(feeds, leg.tensors | (needs_base and feeds is not runs[-1])) for feeds in runs]
+        for feeds, own in zip(runs, tasks, strict=True):
+            for feed in feeds:
+                feed.fetch([task.window for task in own])
+        for feeds, own in zip(runs, tasks, strict=True):
+
+            def work(task: _Task, feeds: Sequence[Feed] = feeds) -> Resolved | None:
+                return self._resolve(task, feeds, feeds is runs[0], feeds is runs[-1])
+
+            self._resolved += filter(None, self._request.context.workers.map(work, own))
+
+    def patch(self) -> Patch:
+        request = self._request
+        with request.metrics.timing("resolve"):
+            writes, changes = self._memory.finish(self._resolved, request.spool, request.context.workers)
+        return Patch(writes, changes[self._rank_memory.written_as], sum(own.changed_bytes for own in self._resolved))
+
+    def _tasks(self, feeds: Sequence[Feed], tensors: np.ndarray) -> list[_Task]:
+        routing = self._rank_memory.routing(feeds[0].layout)
+        wanted = tensors[routing.spans[:, TENSOR]]
+        before = np.concatenate([[0], np.cumsum(wanted)]).tolist()
+        needs_base, tasks = any(feed.needs_base for feed in feeds), []
+        for window in routing.plan.windows:
+            if count := before[window.stop] - before[window.start]:
+                known = routing.spans[window.start : window.stop]
+                tasks.append(
+                    _Task(window, known if count == len(known) else known[wanted[window.start : window.stop]], known)
+                )
+                if needs_base and _area(np.unique(known[:, : STRIDE + 1], axis=0)) < window.size:
+                    name = self._rank_memory.schema.names[known[0, TENSOR]]
+                    raise ConfigError(
+                        "install: this history's encoding is decoded from each chunk's old values, and this rank holds "
+                        f"only a part of the chunk with {name!r}. Publish with encode=planes for sharded generators."
+                    )
+        return tasks
+
+    def _resolve(self, task: _Task, feeds: Sequence[Feed], first: bool, last: bool) -> Resolved | None:
+        window = task.window
+        feeds = [feed for feed in feeds if feed.changes(window)]
+        if not feeds and first and last:
+            return None
+        state: list[np.ndarray] = []  # the chunk's bits, once they are needed; zeros where this rank holds none
+
+        def bits() -> np.ndarray:
+            if not state:
+                state.append(scratch(window.size, window.width, self._memory.pinned))
+                if not self._covers(task.known, window):
+                    state[0].fill(0)
+                if first:
+                    self._memory.read(task.known, state[0])
+                else:
+                    move(self._shadow_spans(task.known), state[0], READ)
+            return state[0]
+
+        for feed in feeds:
+            delta = feed.delta(window, bits)
+            if (
+                first
+                and last
+                and len(feeds) == 1
+                and delta.positions is not None
+                and len(delta.values) * _DENSE <= window.size
+            ):
+                return self._timed(self._sparse, task.spans, delta)
+            if delta.op is Op.SET and delta.positions is None:
+                state[:] = [delta.values if delta.values.flags.writeable or feed is feeds[-1] else delta.values.copy()]
+            else:
+                delta.apply(bits())
+        if last:
+            return self._timed(self._absolute, task, bits())
+        move(self._shadow_spans(task.spans), np.require(bits(), requirements="W"), WRITE)
+        return None
+
+    def _timed(self, step: Callable[..., Resolved | None], *arguments: object) -> Resolved | None:
+        start_ns = time.perf_counter_ns()
+        resolved = step(*arguments)
+        self._request.metrics.add("resolve", start_ns, resolved.changed_bytes if resolved else 0)
+        return resolved
+
+    def _covers(self, spans: np.ndarray, window: Window) -> bool:
+        """Whether the spans are the whole chunk, each element once."""
+        return _area(spans) == window.size and not self._rank_memory.repeated[spans[:, TILE]].any()
+
+    def _sparse(self, spans: np.ndarray, delta: Delta) -> Resolved | None:
+        assert delta.positions is not None
+        return self._memory.resolve(spans, delta.positions, delta.values, int(delta.op), self._request.spool)
+
+    def _absolute(self, task: _Task, new: np.ndarray) -> Resolved | None:
+        """Write what differs from `new`, so that even after a whole download the pause follows the change."""
+        spans, window, spool = task.spans, task.window, self._request.spool
+        covers, area = self._covers(spans, window), _area(spans)
+        old = scratch(window.size, window.width, self._memory.pinned)
+        if not covers:
+            np.copyto(old, new)
+        self._memory.read(spans, old)
+        # `old` shows one copy of a box that is held twice, so such boxes are written in full.
+        most = -1 if self._rank_memory.repeated[spans[:, TILE]].any() else area // _DENSE
+        count, positions, values = differing(new, old, most)
+        if positions is not None:
+            return self._sparse(spans, Delta(window.size, values, positions)) if count else None
+        source = flat_spans(spans, new, spans[:, STRIDE])
+        digests = digest_spans(source, window.width)
+        if covers:
+            values = spool.adopt(new)
+        else:
+            sizes, spans = spans[:, ROWS] * spans[:, COLS], spans.copy()
+            for table in (spans, source):
+                table[:, OFFSET], table[:, STRIDE] = np.cumsum(sizes) - sizes, table[:, COLS]
+            move(source, values := spool.allocate(area * window.width).view(UNSIGNED[window.width]), READ)
+        write = self._memory.dense(spans, values, digests)
+        return Resolved(write, spans[:, TILE], digests - self._memory.digest(spans), count * window.width)
+
+    def _make_shadow(self) -> None:
+        tiles, widths = self._memory.tiles, self._memory.widths
+        sizes = -(-tiles[:, ROWS] * tiles[:, COLS] * widths // 8) * 8
+        room = self._request.spool.allocate(int(sizes.sum()))
+        self._shadow = (
+            room,
+            np.column_stack([address_of(room) + np.cumsum(sizes) - sizes, tiles[:, COLS] * widths, widths]),
+        )
+
+    def _shadow_spans(self, spans: np.ndarray) -> np.ndarray:
+        assert self._shadow is not None
+        return place(spans, self._memory.tiles, self._shadow[1])
+
+
+def _area(spans: np.ndarray) -> int:
+    return int(spans[:, ROWS] @ spans[:, COLS])
+
+
+class InPlaceInstall(Installer):
+    """Resolves deltas into absolute values at this rank's addresses, and swaps them in."""
+
+    def __init__(
+        self, backend: str = "auto", check_base: bool = True, check_result: bool = False, partial: bool = False
+    ) -> None:
+        one_of("install.backend", backend, BACKENDS)
+        self.backend, self.check_base, self.check_result = backend, check_base, check_result
+        self.partial = partial
+
+    def engine(self, target: Any) -> Engine:
+        if type(target).__name__ == "ContinuousBatchingManager":  # by name, so that transformers is not imported
+            from refit.stages.engines.batching import ContinuousBatching
+
+            return ContinuousBatching(target)
+        return as_engine(target)
+
+    def memory(self, schema: Schema, shards: Sequence[Shard]) -> Memory:
+        elsewhere = next((shard for shard in shards if not shard.tensor.is_cpu), None)
+        if elsewhere and self.backend == "numba":
+            raise ConfigError(
+                f"install.backend=numba reaches only host memory; {elsewhere.name!r} is on {elsewhere.tensor.device}."
+            )
+        if not elsewhere and self.backend in ("auto", "numba"):
+            return HostMemory(schema, shards)
+        devices = served_devices(shards, self.backend)
+        return TritonMemory(schema, shards, devices) if devices else DeviceMemory(schema, shards)
+
+    def __call__(self, legs: Sequence[Leg], request: Request) -> Patch:
+        resolver = Resolver(request)
+        for leg in legs:
+            resolver.add(leg)
+        return resolver.patch()

@@ -1,1 +1,0 @@
-"""Loops over raw bits: numba for host memory, torch for any device."""
