@@ -9,11 +9,11 @@ from pathlib import Path
 
 import refit
 from tests.example.installing import install, serving
-from tests.fixtures.surface import dotted_names
 from tests.pipeline.cli.commands import held, save
 
 PACKAGE = Path(__file__).with_name("refit_example")
 API = (Path(__file__).parents[2] / "docs/api.md").read_text()
+DOTTED_NAMES = re.findall(r"`(refit\.(?:stages|pipeline)\.[\w.]+)`", API)
 OURS = ("chunk", "base", "delta", "record", "draft", "entry", "request", "patch", "report")  # its names for our objects
 
 PROGRAM = """
@@ -58,7 +58,7 @@ for command in (["verify"], ["inspect"], ["check", "checkpoint=step3"], ["pull",
 
 
 def test_it_uses_only_public_names():
-    public = {*dotted_names(), *(f"refit.{name}" for name in refit.__all__)}
+    public = {*DOTTED_NAMES, *(f"refit.{name}" for name in refit.__all__)}
     for path in PACKAGE.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             match node:

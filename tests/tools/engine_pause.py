@@ -21,7 +21,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import refit
-from refit.pipeline.cli.bench.results import of_rows
+from refit.pipeline.cli.bench.results import table_of_rows
 from refit.pipeline.cli.workloads import stepped
 from refit.stages.backends.weights.checkpoints import locate
 from refit.stages.engines.servers.updater import ServerUpdater
@@ -189,7 +189,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
-    print(of_rows(measure([arguments.engine], arguments.model, arguments.rounds)))
+    print(table_of_rows(measure([arguments.engine], arguments.model, arguments.rounds)))
 
 
 if __name__ == "__main__":

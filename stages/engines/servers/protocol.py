@@ -62,7 +62,7 @@ def _replicas(answers: Iterable[Mapping[str, Any]]) -> list[int]:
     return sorted({answer.get("replica", 0) for answer in answers})
 
 
-TESTED = {"vLLM": ("0.33.0", "0.35.0"), "SGLang": ("0.5.23", "1.0.1")}
+TESTED = {"vLLM": ("0.33.0", "0.36.0"), "SGLang": ("0.5.23", "1.0.1")}
 MISMATCHES = (ImportError, AttributeError, TypeError, NotImplementedError)  # what a changed interface raises
 
 

@@ -17,13 +17,13 @@ engine() {
 
 case $releases in
   newest)
-    vllm=(vllm==0.35.0 xgrammar==0.2.9 compressed-tensors==0.20.1)
+    vllm=(vllm==0.36.0 xgrammar==0.2.9 compressed-tensors==0.20.1 meteorjson==3.13.0)
     sglang=(sglang==1.0.1 xgrammar==0.2.9 compressed-tensors==0.18.0 meteorjson==3.13.0) ;;
   oldest)
     vllm=(vllm==0.33.0 xgrammar==0.2.8 compressed-tensors==0.17.0)
     sglang=(sglang==0.5.23 xgrammar==0.2.7 compressed-tensors==0.18.0) ;;
   index)
-    vllm=(--upgrade vllm xgrammar compressed-tensors)
+    vllm=(--upgrade vllm xgrammar compressed-tensors meteorjson)
     sglang=(--upgrade sglang xgrammar compressed-tensors meteorjson) ;;
   *) echo "RELEASES is '$releases', but must be newest, oldest or index." >&2; exit 2 ;;
 esac

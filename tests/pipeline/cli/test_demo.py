@@ -38,7 +38,7 @@ def test_the_default_demo_learns_sends_little_and_keeps_its_history_with_no_tran
     assert changed[0] == "whole" and max(map(float, sent[1:])) < 3
 
     torch.manual_seed(0)
-    first, kept = policy.TinyDecoder().bfloat16(), tiny.TinyDecoder().bfloat16()
+    first, kept = policy.TinyDecoder().bfloat16(), policy.TinyDecoder().bfloat16()
     with refit.subscriber(kept, f"uri={tmp_path / 'my run'}") as subscriber:
         assert subscriber.sync().version == "v20"
         subscriber.sync("v1")
