@@ -1,3 +1,5 @@
+import ast
+import importlib.util
 import re
 import shlex
 import sys
@@ -9,28 +11,18 @@ import yaml
 
 import refit
 from refit.pipeline.cli.main import command_names
-from tests.fixtures.surface import keys
+from refit.pipeline.config.compose import compose
 from tests.pipeline.cli.commands import held, ok, publish, run, weights
 
 ROOT = Path(__file__).parent.parent
 CONF = ROOT / "conf"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+USER_PAGES = [page for page in PAGES if page.name != "developing.md"]
+MAX_PAGES = 34
 
-# For each guide, the test module that takes its code from the page and runs it.
-GUIDES = {
-    "audit": "pipeline/test_generator_graph.py",
-    "experiments": "peers/test_bench.py",
-    "fp8": "stages/trainers/test_guides.py",
-    "lora": "peers/engines/test_adapters.py",
-    "other-frameworks": "stages/trainers/test_guides.py",
-    "own-loop": "peers/trainers/test_trl.py",
-    "production": "peers/engines/test_unattended.py",
-    "regions": "peers/fleets/test_relay.py",
-    "rollback": "pipeline/publishing/test_rollback.py",
-    "trl": "peers/trainers/trl_runs.py",
-    "verl": "peers/trainers/test_verl.py",
-    "write-a-stage": "pipeline/test_generator_graph.py",
-}
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def text(page):
@@ -41,19 +33,31 @@ def snippets(page):
     return re.findall(r"```python\n(.*?)```", text(page), re.DOTALL)
 
 
+def snippet(page, uri):
+    """The first block of Python on a page that uses this `uri`."""
+    return next(code for code in snippets(page) if f'"uri={uri}"' in code)
+
+
 def prose(page):
     return re.sub(r"```.*?```", "", text(page), flags=re.DOTALL)
 
 
 def command_lines(page):
     """The arguments of each `refit` command on a page, with a local folder in place of its bucket."""
-    lines = re.findall(r"(?m)^refit (.*)", text(page).replace("s3://bucket/", "runs/"))
+    lines = re.findall(r"(?m)^refit (.*)", text(page).replace("s3://bucket/", "runs/").replace("\\\n", ""))
     return [shlex.split(line, comments=True) for line in lines]
 
 
 def missing(names, reference):
     """Those of `names` that no code span of `reference` consists of, alone or with a value."""
     return [name for name in names if not re.search(rf"`{re.escape(name)}[`=]", reference)]
+
+
+def keys(node, prefix=""):
+    for key, value in node.items() if isinstance(node, dict) else ():
+        if key not in ("defaults", "hydra", "_target_"):
+            yield f"{prefix}{key}"
+            yield from keys(value, f"{prefix}{key}.")
 
 
 def settings(path):
@@ -64,19 +68,19 @@ def settings(path):
 
 
 @pytest.mark.parametrize(
-    ("page", "which"),
+    ("page", "uri"),
     [
-        ("docs/api.md", 0),
-        ("docs/stages.md", 0),
-        ("docs/fleets.md", 0),
-        ("docs/sharding.md", 1),
-        ("docs/sharding.md", 2),
-        ("docs/weights.md", 0),
+        ("docs/api.md", "runs/api"),
+        ("docs/api.md", "runs/fleet"),
+        ("docs/stages.md", "runs/own"),
+        ("docs/weights.md", "runs/cast"),
+        ("docs/weights.md", "runs/fused"),
+        ("docs/weights.md", "runs/mirror"),
     ],
 )
-def test_a_self_contained_snippet_runs(page, which, tmp_path, monkeypatch):
+def test_a_self_contained_snippet_runs(page, uri, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(snippets(page)[which], {"__name__": "snippets"})
+    exec(snippet(page, uri), {"__name__": "snippets"})
     assert any(tmp_path.glob("runs/*/_refit/log/*.json"))
 
 
@@ -92,7 +96,8 @@ def test_the_readmes_loop_reaches_a_generator(tmp_path):
 def test_the_single_tensors_snippet_runs_on_a_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec(snippets("docs/mooncake.md")[0].replace("mooncake://127.0.0.1:50051/", ""), names)
+    uri = "mooncake://127.0.0.1:50051/scratch"
+    exec(snippet("docs/api.md", uri).replace(uri, "scratch"), names)
     assert names["head"].shape == (4, 8) and (tmp_path / "head.safetensors").exists()
 
 
@@ -136,14 +141,43 @@ def test_the_guides_stage_can_be_chosen_by_name(tmp_path, monkeypatch):
         sys.modules.pop("my_stages", None)
 
 
-def test_every_guide_has_a_test_that_reads_it():
-    assert sorted(GUIDES) == sorted(page.stem for page in (ROOT / "docs/guides").glob("*.md"))
-    for guide, module in GUIDES.items():
-        assert re.search(rf'{guide}\.md|"{guide}"', text(f"tests/{module}")), guide
+@pytest.mark.parametrize("page", USER_PAGES, ids=name_of)
+def test_the_commands_on_a_page_take_the_keys_that_it_gives_them(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for words in command_lines(page):
+        if not {"COMMAND", "--multirun", "--config-dir", "--cfg"} & set(words):
+            ok(*(word for word in words if word != "&"), "--cfg", "job")  # prints the config, and runs nothing
+
+
+@pytest.mark.parametrize("page", USER_PAGES, ids=name_of)
+def test_the_python_on_a_page_uses_only_names_and_overrides_that_exist(page):
+    """This also covers the snippets that need an engine or a trainer, and so run only in the tests of those."""
+    for code in snippets(page):
+        for node in ast.walk(ast.parse(code)):
+            match node:
+                case ast.Attribute(value=ast.Name(id="refit"), attr=name):
+                    assert name in refit.__all__
+                case ast.ImportFrom(module=module) if module.startswith("refit."):
+                    assert importlib.util.find_spec(module), module
+        if overrides := re.findall(r'"([a-z_.]+=[^"{]+)"', code):
+            compose(overrides)  # builds nothing, so no store is contacted
+
+
+def test_the_manual_stays_short():
+    assert len(list((ROOT / "docs").rglob("*.md"))) <= MAX_PAGES
+
+
+@pytest.mark.parametrize("page", USER_PAGES, ids=name_of)
+def test_no_page_sends_a_user_into_the_tests(page):
+    assert re.findall(r"\btests[/.]\w+", text(page)) == []
+
+
+def test_measured_figures_stand_on_one_page():
+    assert [name_of(page) for page in PAGES if "<!-- bench:" in text(page)] == ["README.md", "docs/benchmarks.md"]
 
 
 def test_every_public_name_is_in_the_reference():
-    page = text("docs/api.md")
+    page = text("docs/api.md") + text("docs/stages.md")
     assert [name for name in refit.__all__ if not re.search(rf"`{name}\b", page)] == []
 
 
@@ -151,8 +185,7 @@ def test_every_public_name_is_in_the_reference():
 def test_every_command_is_in_the_reference_with_its_keys(command):
     section = re.search(rf"(?ms)^## {command}$(.*?)^## ", prose("docs/commands.md"))
     assert section, f"docs/commands.md has no section for {command}"
-    reference = prose("docs/bench.md") if command == "bench" else section[1]
-    assert missing(settings(CONF / f"command/{command}.yaml"), reference) == []
+    assert missing(settings(CONF / f"command/{command}.yaml"), section[1]) == []
 
 
 def test_every_config_key_and_choice_is_in_the_reference():
@@ -165,7 +198,7 @@ def test_every_config_key_and_choice_is_in_the_reference():
 
 
 def test_every_recipe_is_in_the_reference():
-    page = prose("docs/bench.md").replace("`experiment=", "`")
+    page = prose("docs/commands.md").replace("`experiment=", "`")
     assert missing([path.stem for path in CONF.glob("experiment/*.yaml")], page) == []
 
 
@@ -175,7 +208,7 @@ def test_the_index_lists_every_page():
     assert [page.name for page in PAGES if page.name != "README.md" and page.resolve() not in listed] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         path = page.parent / target if target else page

@@ -24,7 +24,13 @@ def write(part: str, rows: Rows, root: Path) -> list[Path]:
 
     def fill(found: re.Match) -> str:
         source, render = FIGURES[found[2]]
-        return f"{found[1]}{render(rows)}\n{found[3]}" if source == part else found[0]
+        if source != part:
+            return found[0]
+        figure, measured_on = render(rows), rows[0]["machine"]
+        # The page's own text names the usual machine, so only a table from another one says where it was measured.
+        if "|---" in figure and measured_on not in " ".join(MARKED.sub("", found.string).split()):
+            figure += f"\n\nMeasured on {measured_on}."
+        return f"{found[1]}{figure}\n{found[3]}"
 
     written = draw(part, rows, root / "docs" / "images")
     for page in pages(root):
@@ -46,10 +52,9 @@ def machine(device: str) -> str:
     return f"{gpu}{len(os.sched_getaffinity(0))} cores ({name}), with torch {torch.__version__.partition('+')[0]}"
 
 
-def _table(header: Sequence[str], lines: Iterable[Sequence[object]], caption: str, rows: Rows) -> str:
+def _table(header: Sequence[str], lines: Iterable[Sequence[object]], caption: str = "") -> str:
     cells = [f"| {' | '.join(map(str, line))} |" for line in (header, *lines)]
-    note = _prose(f"{caption} Measured on {rows[0]['machine']}.".strip())
-    return "\n".join(["", cells[0], "|---" * len(header) + "|", *cells[1:], "", note])
+    return "\n".join(["", cells[0], "|---" * len(header) + "|", *cells[1:], "", _prose(caption)]).rstrip()
 
 
 def _prose(text: str) -> str:
@@ -77,9 +82,9 @@ def _contenders(rows: Rows) -> str:
     host = f" on the device, and {_ms(ours['to_host_seconds'])} to the host" if ours.get("to_host_seconds") else ""
     caption = (
         f"{size(ours['total_bytes'])} of weights, {ours['changed_bytes'] / ours['total_bytes']:.2%} changed. "
-        f"{_steps(rows)} In brackets is the time in copies of the model; one takes {_ms(ours['copy_seconds'])}{host}."
+        f"{_steps(rows)} One copy takes {_ms(ours['copy_seconds'])}{host}."
     )
-    return _table(["", "Sent", *_TIMES.values(), "Against the first"], lines, caption, rows)
+    return _table(["", "Sent", *_TIMES.values(), "Against the first"], lines, caption)
 
 
 _TIMES = {"stage_seconds": "Trainer blocked", "pause_seconds": "Generator's pause", "seconds": "End to end"}
@@ -95,7 +100,7 @@ def _cases(rows: Rows, title: str, memory: bool = False) -> str:
         for name, row in medians([row for row in rows if row["case"] == case]).items()
     ]
     header = [title, "", "Model", "Sent", *_TIMES.values(), *(f"{side.title()}'s memory" for side in sides)]
-    return _table(header, lines, _steps(rows), rows)
+    return _table(header, lines, _steps(rows))
 
 
 def _headline_summary(rows: Rows) -> str:
@@ -124,7 +129,7 @@ def _vllm(rows: Rows) -> str:
         [LABELS.get(name, f"`{name}`"), size(row["wire_bytes"]), *(_ms(row[key]) for key in times)]
         for name, row in medians(rows).items()
     ]
-    return _table(["", "Sent", *times.values()], lines, _steps(rows), rows)
+    return _table(["", "Sent", *times.values()], lines, _steps(rows))
 
 
 def _reload(rows: Rows) -> str:
@@ -142,7 +147,7 @@ def _reload(rows: Rows) -> str:
         f"takes {ours['memory_bytes'] / total:.2f} of the weights' size in extra host memory."
         for ours, theirs in zip(rows[::2], rows[1::2], strict=True)
     ]
-    return _table(["Engine", "Updated by", *times.values()], lines, " ".join(caption), rows)
+    return _table(["Engine", "Updated by", *times.values()], lines, " ".join(caption))
 
 
 def _vllm_summary(rows: Rows) -> str:
@@ -164,11 +169,11 @@ def _ranks(rows: Rows) -> str:
         for ranks, row in medians(rows, "trainers").items()
     ]
     sides = [f"{side}'s {what}" for side in ("Trainer", "Generator") for what in ("CPU time", "memory")]
-    return _table(["Ranks", "Shard", *sides], lines, _steps(rows), rows)
+    return _table(["Ranks", "Shard", *sides], lines, _steps(rows))
 
 
 def _fanout(rows: Rows) -> str:
-    return _table(["", "Count"], ([label, f"{rows[0][key]:.3g}"] for key, label in FANOUT_LABELS.items()), "", rows)
+    return _table(["", "Count"], ([label, f"{rows[0][key]:.3g}"] for key, label in FANOUT_LABELS.items()))
 
 
 def _region(rows: Rows) -> str:
@@ -181,7 +186,7 @@ def _region(rows: Rows) -> str:
         f"Through the relay, all are current {direct['seconds'] / relayed['seconds']:.1f} times sooner. The delta is "
         f"{size(direct['delta_bytes'])}, and a round trip takes {_ms(direct['round_trip_seconds'])}."
     )
-    return _table(["Generators read", "All are current after", "Deltas on the link"], lines, caption, rows)
+    return _table(["Generators read", "All are current after", "Deltas on the link"], lines, caption)
 
 
 def _cell(key: str, value: object) -> str:
@@ -198,7 +203,7 @@ def _columns(sideways: bool = False, **titles: str) -> Callable[[Rows], str]:
     def render(rows: Rows) -> str:
         lines = [list(titles.values()), *([_cell(key, row[key]) for key in titles] for row in rows)]
         header, *lines = zip(*lines, strict=True) if sideways else lines
-        return _table(header, lines, "", rows)
+        return _table(header, lines)
 
     return render
 
