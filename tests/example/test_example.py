@@ -12,7 +12,7 @@ from tests.example.installing import install, serving
 from tests.pipeline.cli.commands import held, save
 
 PACKAGE = Path(__file__).with_name("refit_example")
-API = (Path(__file__).parents[2] / "docs/api.md").read_text()
+API = "".join((Path(__file__).parents[2] / "docs" / page).read_text() for page in ("api.md", "stages.md"))
 DOTTED_NAMES = re.findall(r"`(refit\.(?:stages|pipeline)\.[\w.]+)`", API)
 OURS = ("chunk", "base", "delta", "record", "draft", "entry", "request", "patch", "report")  # its names for our objects
 

@@ -1,4 +1,4 @@
-"""The sizing model of docs/deploying.md, and a measurement to hold it against.
+"""The sizing model of docs/guides/production.md, and a measurement to hold it against.
 
 python -m tests.tools.sizing HuggingFaceTB/SmolLM2-135M-Instruct
 """

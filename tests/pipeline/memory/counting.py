@@ -1,6 +1,6 @@
 """What one step would cost on a GPU, counted at sizes for which Triton's interpreter is too slow.
 
-`TRITON_INTERPRET=1 python -m tests.pipeline.memory.counting` prints the table in docs/devices.md.
+`TRITON_INTERPRET=1 python -m tests.pipeline.memory.counting` prints the counts in docs/benchmarks.md.
 """
 
 import tempfile
