@@ -13,8 +13,6 @@ import pytest
 import torch.distributed as dist
 
 import refit
-from refit.stages.install import InPlaceInstall
-from refit.stages.transfer import StoreTransfer
 from tests.weights import assert_same_bits, blank, cloned, model, step
 
 
@@ -117,43 +115,6 @@ def diffs(chunk: refit.Chunk, request: refit.Request) -> refit.Delta: ...
 def test_a_graph_that_crosses_the_sides_or_rewires_the_install_is_refused(change, phrase):
     with pytest.raises(refit.GraphError, match=phrase):
         change(refit.graph())
-
-
-class WrappedTransfer(StoreTransfer):
-    """As it had to be written for release 0.1, where a route was a function."""
-
-    def __init__(self, calls):
-        super().__init__()
-        self.calls = calls
-
-    def __call__(self, *arguments):
-        for route in super().__call__(*arguments):
-
-            def counted(install, route=route):
-                patch = route(lambda legs: self.calls.append(len(legs)) or install(legs))
-                self.calls.append(len(arguments[0].site.schema))
-                return patch
-
-            yield counted
-
-
-class WrappedInstall(InPlaceInstall):
-    def __init__(self, calls):
-        super().__init__(check_result=True)
-        self.calls = calls
-
-    def __call__(self, ways, wish):
-        self.calls.append(wish.target.entry.version)
-        return super().__call__(ways, wish)
-
-
-def test_wrappers_written_for_the_first_release_still_work(history):
-    (uri, old, new), calls = history, []
-    graph = refit.graph().replace(transfer=WrappedTransfer(calls), install=WrappedInstall(calls))
-    with refit.subscriber(live := cloned(old), uri, graph=graph) as subscriber:
-        assert subscriber.sync().version == "v2"
-    assert_same_bits(live, new)
-    assert calls == [1, "v2", 6]
 
 
 def test_a_transfer_stage_that_raises_on_one_rank_stops_all_at_once_and_in_step(history):

@@ -110,7 +110,12 @@ def test_own_stages_replace_built_in_ones(tmp_path):
 
 
 def test_own_stages_come_from_overrides_too(tmp_path):
-    chosen = ["diff=whole", f"diff._target_={__name__}.DenseXor", f"+branches.measure._target_={__name__}.Measure"]
+    chosen = [
+        "diff=whole",
+        "~diff.backend",
+        f"diff._target_={__name__}.DenseXor",
+        f"+branches.measure._target_={__name__}.Measure",
+    ]
     rows = {row["stage"]: row for row in run(tmp_path, None, *chosen)[1].metrics.to_pylist()}
     assert rows["diff"]["bytes"] == rows["measure"]["bytes"] == rows["capture"]["bytes"]
 
@@ -158,7 +163,7 @@ def idle() -> None: ...
         (lambda: refit.Graph(diff=SparseDiff()), "no stage for capture, encode"),
         (lambda: by_hand(diff=SparseDiff), "must be an instance"),
         (lambda: by_hand(diff=text), "returns str; that slot must return Delta"),
-        (lambda: by_hand(encode=text), "subclass of Encoder"),
+        (lambda: by_hand(encode=text), "subclass of refit.Encoder"),
         (lambda: by_hand(encode=XorZstdEncode()), r"takes XorDelta \| Whole, but diff \(SparseDiff\) gives Delta"),
         (lambda: by_hand(diff=XorDiff(), encode=RawEncode()), "takes Whole, but diff"),
         (lambda: by_hand().add("x", two, first="diff"), "x.second .* is open"),

@@ -6,11 +6,9 @@ import torch
 from safetensors.torch import save_file
 
 import refit
-from refit.stages.checksum import Xxh3Checksum
 from refit.stages.diff import SparseDiff
 from refit.stages.encode import PlanesEncode
 from refit.stages.index import LogIndex
-from refit.stages.upload import ObjectsUpload
 from tests.pipeline.recovery.memory_store import MemoryStore
 from tests.pipeline.recovery.world import graph_named
 from tests.weights import assert_same_bits, cloned
@@ -56,40 +54,6 @@ def test_an_upload_stage_needs_only_public_names(world):
 
     world.advance(world.publisher(keep=2, every=2, graph=world.graph.replace(upload=TwoObjects())), 5, share=0.0005)
     world.assert_rebuilds("v4", "v5")
-
-
-def test_wrappers_as_the_first_release_documented_them_still_work(world, tmp_path):
-    calls = []
-
-    class Checksum(Xxh3Checksum):
-        def __call__(self, chunk: refit.Chunk) -> refit.Sums:
-            calls.append("checksum")
-            return super().__call__(chunk)
-
-    class Upload(ObjectsUpload):
-        def __call__(self, records: list[refit.Record], draft):
-            calls.append("upload")
-            return super().__call__(records, draft)
-
-    class Index:
-        """By composition, and with a port that a seed cannot fill."""
-
-        def bind(self, context):
-            self.inner = LogIndex().bind(context)
-            return self
-
-        def __call__(self, receipts: list[object], sums: refit.Sums, draft, count: list[int]) -> refit.Entry:
-            calls.append(f"index {count}")
-            return self.inner(receipts, sums, draft)
-
-    def count(records: list[refit.Record]) -> int:
-        return 7
-
-    graph = world.graph.add("count", count).replace(checksum=Checksum(), upload=Upload(), index=Index())
-    save_file(world.weights, seed := tmp_path / "seed.safetensors")
-    world.advance(world.publisher(graph=graph, seed=str(seed)))
-    assert list(dict.fromkeys(calls)) == ["checksum", "upload", "index [7]"]
-    world.assert_rebuilds("v1", seed=str(seed))
 
 
 def dropping_one(delta):

@@ -7,6 +7,7 @@ import pytest
 from torch.distributed import HashStore
 
 import refit
+from refit.pipeline.publishing.base import Base
 from tests.interrupts import signalling, tracing
 from tests.tools.publish_sweep import Sweep
 from tests.weights import assert_same_bits
@@ -88,7 +89,8 @@ def test_an_interrupt_on_one_rank_leaves_the_other_neither_waiting_nor_wrong(wor
             assert_go_on()
 
         # After the commit, the other rank has succeeded, and learns of the trouble in its next step.
-        assert step(next(line for line in lines if "publishing/base" in line)) == [KeyboardInterrupt, None]
+        advancing = f"pipeline/publishing/base.py:{Base.advance.__code__.co_firstlineno + 1}"
+        assert step(advancing) == [KeyboardInterrupt, None]
         assert step() == [refit.ConfigError] * 2
         assert_go_on()
 
