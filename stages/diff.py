@@ -9,9 +9,9 @@ from numba import carray, types
 from numba.extending import intrinsic
 
 from refit.pipeline.errors import one_of
-from refit.pipeline.geometry.tensors import ADDRESS, COL, COLS, ROW, ROWS
-from refit.pipeline.memory.bits import UNSIGNED, Bits, to_host
-from refit.pipeline.memory.chunk import Changes, Chunk, Delta, Op, Scanned, Scattered, Whole, XorDelta
+from refit.pipeline.geometry.tensors import ADDRESS, COL, COL_STEP, COLS, ROW, ROWS
+from refit.pipeline.memory.bits import UNSIGNED, Bits, round_to_bfloat16, to_host
+from refit.pipeline.memory.chunk import Changes, Chunk, Delta, Op, Scanned, Scattered, Whole, XorDelta, master_nan
 from refit.pipeline.memory.digest import (
     BLOCK,
     FOLD,
@@ -82,7 +82,7 @@ def _on_host(
     spans = new.spans if isinstance(new, Scattered) else flat_spans(pieces, new, pieces[:, COLS])
     if spans[:, ROWS] @ spans[:, COLS] != len(old):
         raise ValueError(f"the pieces of a chunk do not add up to its {len(old)} elements")
-    count, found, digests = _scan(spans, old, most, lane_type(old.itemsize), digits)
+    count, found, digests = _scan(spans, old, most, lane_type(old.itemsize), digits, master_nan())
     changes = Changes(*found) if count <= most else None
     return count, changes, new.by_piece(digests, pieces) if isinstance(new, Scattered) else digests
 
@@ -117,21 +117,27 @@ def _lowest(_: Any, word: Any) -> Any:
 
 @kernel
 def _scan(
-    spans: np.ndarray, old: np.ndarray, most: int, like: np.ndarray, digits: np.ndarray
+    spans: np.ndarray, old: np.ndarray, most: int, like: np.ndarray, digits: np.ndarray, nan: int
 ) -> tuple[int, tuple[np.ndarray, ...], np.ndarray]:
-    """Each span is one run of the new bits. Works a stride at a time, so that what it finds is still cached."""
+    """Each span is one run of the new bits, or of their float32 masters, as in `Scattered`.
+
+    Works a stride at a time, so that what it has cast and what it finds are still cached.
+    """
+    cast = np.empty(_STRIDE, old.dtype)
     masks, starts = np.empty(_STRIDE + 1, np.uint64), np.empty(_STRIDE + 1, np.uint32)
     room = max(most, 0)
     positions, olds, news = np.empty(room + 4, np.uint32), np.empty(room, old.dtype), np.empty(room, old.dtype)
     digests = np.zeros(len(spans), np.uint64)
     count = offset = 0
     for number, span in enumerate(spans):
-        length = span[ROWS] * span[COLS]
+        length, has_masters = span[ROWS] * span[COLS], span[COL_STEP] != old.itemsize
         for first in range(0, length, _STRIDE):
             size = min(_STRIDE, length - first)
-            after = carray(pointer(span[ADDRESS] + first * old.itemsize), size, old.dtype)
+            address = span[ADDRESS] + first * span[COL_STEP]
+            after = carray(pointer(np.int64(cast.ctypes.data) if has_masters else address), size, old.dtype)
             before = carray(pointer(old.ctypes.data + np.uint64(offset * old.itemsize)), size, old.dtype)
-            used, found, digest = _mark(after, before, span, first, like, digits, masks, starts)
+            masters = address if has_masters else 0
+            used, found, digest = _mark(after, before, masters, nan, span, first, like, digits, masks, starts)
             digests[number] += digest
             if count + found <= most:
                 places, were, are = positions[count:], olds[count:], news[count:]
@@ -148,6 +154,8 @@ def _scan(
 def _mark(
     new: np.ndarray,
     old: np.ndarray,
+    masters: int,
+    nan: int,
     span: np.ndarray,
     first: int,
     like: np.ndarray,
@@ -157,19 +165,26 @@ def _mark(
 ) -> tuple[int, int, Any]:
     """List the blocks that differ, each with its mask. `new` is a part of `span`, from its element `first` on.
 
+    Unless `masters` is 0, `new` is filled on the way, by casting the float32 elements at that address.
     Gives the number of those blocks, that of the elements that differ, and the digest of `new`.
     """
     width, lanes = width_of(old), width_of(old) // width_of(like)
     new_at, old_at = np.int64(new.ctypes.data), np.int64(old.ctypes.data)
     row, col = span[ROW] + first // span[COLS], first % span[COLS]
     used = found = begin = 0
-    digest, digesting = np.uint64(0), len(digits) > 0
+    digest, digesting, casting = np.uint64(0), len(digits) > 0, width == 2 and masters != 0
     while begin < len(new):
         lane = (span[COL] + col) * lanes
         size = run_length(lane, min(len(new) - begin, span[COLS] - col) * lanes) // lanes
         sums, whole, key = no_sums(), size & -BLOCK, lane & (FOLD - 1)
+        if casting:
+            round_to_bfloat16(masters + 4 * (begin + whole), new_at + 2 * (begin + whole), size - whole, nan)
         for start in range(begin, begin + whole, BLOCK):
-            prefetch_run(new_at + start * width, BLOCK * width)
+            if casting:
+                prefetch_run(masters + 4 * start, 4 * BLOCK)
+                round_to_bfloat16(masters + 4 * start, new_at + 2 * start, BLOCK, nan)
+            else:
+                prefetch_run(new_at + start * width, BLOCK * width)
             prefetch_run(old_at + start * width, BLOCK * width)
             mask = _unequal(new, old, start)
             for part in range(lanes if digesting else 0):

@@ -11,11 +11,13 @@ import contextlib
 import ctypes
 import mmap
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numba import carray
 
 from refit.pipeline.geometry.tensors import (
     ADDRESS,
@@ -30,7 +32,7 @@ from refit.pipeline.geometry.tensors import (
     STRIDE,
     TILE,
 )
-from refit.pipeline.runtime.jit import inlined
+from refit.pipeline.runtime.jit import inlined, pointer
 
 Bits: TypeAlias = np.ndarray | torch.Tensor  # flat and contiguous
 
@@ -73,6 +75,24 @@ def scratch(size: int, width: int, pinned: bool = False) -> np.ndarray:
     if pinned:
         return to_host(torch.empty(size, dtype=INTEGERS[width], device="cpu", pin_memory=True))
     return np.empty(size, UNSIGNED[width])
+
+
+@cache
+def nan_bits(stored: torch.dtype, published: torch.dtype, device: torch.device | str) -> int:
+    """The bits that torch's cast to a 16-bit float gives a NaN. They differ between CPUs, CUDA and ROCm."""
+    if stored == published or published.itemsize != 2:
+        return 0
+    return int(torch.full((64,), torch.nan, dtype=stored, device=device).to(published).view(torch.int16)[0]) & 0xFFFF
+
+
+@inlined
+def round_to_bfloat16(source: int, target: int, count: int, nan: int) -> None:
+    """For kernels: cast `count` float32 at one address to bfloat16 at another, to the nearest even as torch does."""
+    wide, narrow = carray(pointer(source), count, np.uint32), carray(pointer(target), count, np.uint16)
+    for at in range(np.uint64(count)):
+        bits = wide[at]
+        rounded = np.uint32(bits + np.uint32(0x7FFF) + ((bits >> np.uint32(16)) & np.uint32(1))) >> np.uint32(16)
+        narrow[at] = np.uint16(nan) if np.uint32(bits & 0x7FFFFFFF) > np.uint32(0x7F800000) else np.uint16(rounded)
 
 
 @inlined

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, TENSOR, Schema, Shard, box_of, matrix
-from refit.pipeline.memory.bits import Bits, combined, integers, scratch, to_host, to_torch
+from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, OFFSET, ROWS, TENSOR, Schema, Shard, box_of, matrix
+from refit.pipeline.memory.bits import Bits, combined, integers, nan_bits, round_to_bfloat16, scratch, to_host, to_torch
 from refit.pipeline.memory.digest import digest_pieces, digest_spans
 from refit.pipeline.memory.host import READ, move
 from refit.pipeline.runtime.jit import AHEAD, kernel, prefetch, steady, width_of
@@ -54,9 +55,10 @@ class Scanned:
 
 
 class Scattered:
-    """Kernels that can follow the spans do, so that joining many small tensors costs no copy.
+    """A chunk's bits where the trainer has them. The scan follows the spans, so joining and casting cost no copy.
 
-    Each span is one run of host memory, and one run of the chunk. They are in the chunk's order.
+    Each span is one run of host memory, and one run of the chunk. They are in the chunk's order. A span whose
+    elements are further apart than `itemsize` holds float32 masters, which are published as bfloat16.
     """
 
     def __init__(self, spans: np.ndarray, size: int, itemsize: int) -> None:
@@ -74,9 +76,29 @@ class Scattered:
 
     def joined(self) -> np.ndarray:
         if self._joined is None:
-            self._joined = scratch(len(self), self.itemsize)
-            move(self.spans, self._joined, READ)
+            bits, cast = scratch(len(self), self.itemsize), self.spans[:, COL_STEP] != self.itemsize
+            move(self.spans[~cast], bits, READ)
+            if cast.any():
+                _cast_spans(self.spans[cast], bits, master_nan())
+            self._joined = bits
         return self._joined
+
+    def digests(self, pieces: np.ndarray) -> np.ndarray:
+        if (self.spans[:, COL_STEP] != self.itemsize).any():
+            return digest_pieces(pieces, self.joined())
+        return self.by_piece(digest_spans(self.spans, self.itemsize), pieces)
+
+
+master_nan = partial(nan_bits, torch.float32, torch.bfloat16, "cpu")
+
+
+@kernel
+def _cast_spans(spans: np.ndarray, bits: np.ndarray, nan: int) -> None:
+    for span in spans:
+        count = span[ROWS] * span[COLS]
+        if span[OFFSET] < 0 or span[OFFSET] + count > len(bits):
+            raise IndexError("a span lies outside its chunk")
+        round_to_bfloat16(span[ADDRESS], np.int64(bits.ctypes.data) + 2 * span[OFFSET], count, nan)
 
 
 Content: TypeAlias = Bits | Scattered | Scanned  # the forms that a chunk's bits come in
@@ -139,9 +161,9 @@ class Chunk:
             return self._digests
         if isinstance(self.content, Scanned):
             return self.content.digests
-        if isinstance(apart := self.content, Scattered):
-            return apart.by_piece(digest_spans(apart.spans, apart.itemsize), self.pieces)
-        return digest_pieces(self.pieces, apart)
+        if isinstance(self.content, Scattered):
+            return self.content.digests(self.pieces)
+        return digest_pieces(self.pieces, self.content)
 
     def changes(self) -> Changes | None:
         """The elements that differ from the base, if the diff's pass has listed them."""
@@ -185,10 +207,10 @@ class Delta:
         if isinstance(bits, torch.Tensor):
             values = to_torch(self.values).to(bits.device)
             at = None if self.positions is None else to_torch(self.positions).to(bits.device).long()
-            own = bits if at is None else bits[at]
-            (own.copy_ if self.op is Op.SET else own.add_ if self.op is Op.ADD else own.bitwise_xor_)(values)
+            touched = bits if at is None else bits[at]
+            {Op.SET: touched.copy_, Op.ADD: touched.add_, Op.XOR: touched.bitwise_xor_}[self.op](values)
             if at is not None:
-                bits[at] = own
+                bits[at] = touched
         elif self.positions is not None:
             _scatter(bits, self.positions, self.values, int(self.op))
         elif self.op is Op.SET:

@@ -146,6 +146,7 @@ class Chunker:
         self._order: list[int] = []  # the shard of each box
         self._steps = np.empty((0, 2), np.int64)  # by box, in bytes, down and across
         self._direct = np.empty(0, bool)  # by box, whether numba can read it where it is
+        self._masters = np.empty(0, bool)  # by box, whether numba also casts it, from float32 to bfloat16
         self._addresses: np.ndarray | None = None  # of each box, when what follows was worked out
         self._spans = self._owners = self._indirect = self._strided = np.empty(0)
         self._devices: set[torch.device] = set()
@@ -169,20 +170,22 @@ class Chunker:
         addresses = np.fromiter(map(torch.Tensor.data_ptr, map(itemgetter(1), ordered)), np.int64, len(ordered))
         if self._addresses is None or not np.array_equal(addresses, self._addresses):
             self._place(ordered, addresses)
-        synchronize(self._devices)  # we read on other streams, and the trainer may have used any of its own
+        if self._devices:  # we read on other streams, and the trainer may have used any of its own
+            synchronize(self._devices)
         spans, indirect, strided = self._spans, self._indirect, self._strided
         pinned = any(device.type == "cuda" for device in self._devices)
 
         def read(chunk: int) -> Bits | Scattered:
-            own = spans[self._bounds[chunk] : self._bounds[chunk + 1]]
+            parts = spans[self._bounds[chunk] : self._bounds[chunk + 1]]
             size, width = int(self._grid.sizes[chunk]), int(self._grid.widths[chunk])
             if indirect[chunk]:
-                return self._through_torch(own, ordered, size, width, pinned)
-            if not strided[chunk]:
-                return at_address(int(own[0, ADDRESS]), size, width) if len(own) == 1 else Scattered(own, size, width)
-            bits = scratch(size, width)
-            move(own, bits, READ)
-            return bits
+                return self._through_torch(parts, ordered, size, width, pinned)
+            if strided[chunk]:
+                move(parts, bits := scratch(size, width), READ)
+                return bits
+            if len(parts) == 1 and parts[0, COL_STEP] == width:
+                return at_address(int(parts[0, ADDRESS]), size, width)
+            return Scattered(parts, size, width)
 
         return Sources(spans, self._owners, read)
 
@@ -193,11 +196,12 @@ class Chunker:
         steps, boxes = self._steps[self._box_of], self._box_of[self._blocks[:, TILE]]
         places = np.column_stack([addresses[self._box_of] + self._first_row * steps[:, 0], steps])
         spans = place(self._blocks, self._tiles, places)
-        indirect = np.zeros(len(self._grid), bool)
-        indirect[spans[~self._direct[boxes], CHUNK]] = True
-        widths, strided = self._grid.widths[spans[:, CHUNK]], np.zeros(len(self._grid), bool)
+        masters, chunks = self._masters[boxes], spans[:, CHUNK]
+        widths = np.where(masters, torch.float32.itemsize, self._grid.widths[chunks])  # as the trainer holds them
+        indirect, strided = np.zeros((2, len(self._grid)), bool)
         gaps = (spans[:, ROW_STEP] != spans[:, COLS] * widths) | (spans[:, STRIDE] != spans[:, COLS])
-        strided[spans[(spans[:, COL_STEP] != widths) | (gaps & (spans[:, ROWS] > 1)), CHUNK]] = True
+        strided[chunks[(spans[:, COL_STEP] != widths) | (gaps & (spans[:, ROWS] > 1))]] = True
+        indirect[chunks[~self._direct[boxes] | (masters & strided[chunks])]] = True
         self._spans, self._indirect, self._strided = spans, indirect, strided
         self._owners = np.array(self._order, np.int64)[boxes]
         self._devices = {shard.tensor.device for shard in ordered} if indirect.any() else set()
@@ -220,8 +224,11 @@ class Chunker:
         self._order = [found[first[box]] for box in self.boxes]
         ordered = [shards[number] for number in self._order]
         self._steps = np.array([_steps_of(shard.tensor) for shard in ordered], np.int64).reshape(-1, 2)
-        plain = [shard.tensor.is_cpu and shard.dtype in (None, shard.tensor.dtype) for shard in ordered]
-        self._direct = np.array(plain, bool) & (self._steps[:, 1] >= 0) & (self._device is None)
+        casts = [(shard.tensor.dtype, shard.dtype or shard.tensor.dtype) for shard in ordered]
+        self._masters = np.array([cast == (torch.float32, torch.bfloat16) for cast in casts], bool)
+        plain = np.array([stored == published for stored, published in casts], bool)
+        on_host = np.array([shard.tensor.is_cpu for shard in ordered], bool) & (self._device is None)
+        self._direct = on_host & (plain | self._masters) & (self._steps[:, 1] >= 0)
         self._traits = list(map(list, _traits(shards)))
 
     def _buffer(self, size: int, width: int, pinned: bool) -> Bits:
@@ -275,6 +282,7 @@ class Chunker:
                     self._copy(block, shard, filling[chunk])
                     missing[chunk] -= 1
                     if not missing[chunk]:
-                        finish_current(self._device)
+                        if self._device:
+                            finish_current(self._device)
                         yield chunk, [filling.pop(chunk)].pop
         expected.close()

@@ -1,15 +1,13 @@
 """The passes over whole spans: digest, read, write and compare. Each runs in its window's lane, and waits for it."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, STRIDE
 from refit.pipeline.memory import host
-from refit.pipeline.memory.bits import UNSIGNED, address_of, runs
+from refit.pipeline.memory.bits import UNSIGNED, address_of, nan_bits, runs
 from refit.pipeline.memory.chunk import Changes
 from refit.pipeline.memory.fused.formats import BITS, BLOCK, COMPARE, DIGEST, FLOATS, FORMS, READ, WARPS, WRITE
 from refit.pipeline.memory.fused.table import Batch, Window, rounded
@@ -105,7 +103,7 @@ def _walk(batch: Batch, window: Window, send_from: int, *modes: int) -> None:
                 blocks,
                 *(at + batch.table, at + batch.owners + 4 * first, at + batch.sums, window.keys, at * batch.staged),
                 *(at + batch.marks + 8 * first, at + batch.cursor, at + batch.records, room),
-                _nan(form, window.lane.device),
+                nan_bits(*FORMS[form], window.lane.device),
                 **constants(mode, form, group),
                 num_warps=WARPS,
             )
@@ -116,15 +114,6 @@ def _digests(batch: Batch, window: Window, start: int, stop: int) -> np.ndarray:
     window.fetch(start, stop)
     window.lane.wait()
     return window.mirror[batch.sums : batch.cursor].view(np.uint64).copy()
-
-
-@cache
-def _nan(form: int, device: torch.device) -> int:
-    """The bits that torch's cast gives a NaN on this device. They differ between CPUs, CUDA and ROCm."""
-    stored, published = FORMS[form]
-    if stored == published or published.itemsize != 2:
-        return 0
-    return int(torch.full((64,), torch.nan, dtype=stored, device=device).to(published).view(torch.int16)[0]) & 0xFFFF
 
 
 def _addresses(batch: Batch, flat: np.ndarray) -> np.ndarray:

@@ -2,7 +2,9 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 
+import refit
 from refit.pipeline.memory.bits import to_torch
 from refit.pipeline.memory.chunk import Chunk, Op
 from refit.stages.diff import differing, differing_chunk
@@ -45,3 +47,31 @@ def test_the_scan_of_a_chunk_takes_the_digests_of_its_new_bits(width):
         assert positions is None if most < count else positions.tolist() == np.flatnonzero(changed).tolist()
         chunk.content.fill(0)  # so a second read would show
         assert chunk.digests().tolist() == expected
+
+
+@pytest.mark.parametrize("chunk_bytes", [8192, 1 << 20])
+def test_masters_that_are_cast_in_the_scan_are_stored_as_if_torch_had_cast_them(tmp_path, chunk_bytes):
+    """Every exponent with ties, their neighbours and NaNs; beside bfloat16, and a view that torch must read."""
+    tails = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0x18000, 0x7F8000, 0x7FFFFF], np.uint32)
+    edges = torch.from_numpy((np.arange(512, dtype=np.uint32)[:, None] << 23 | tails).view(np.float32))
+    random = torch.Generator().manual_seed(0)
+    masters = {"edges": edges, "long": torch.randn(3, 30_001, generator=random), "one": torch.ones(())}
+    masters["plain"] = torch.randn(70, generator=random).bfloat16()
+    stored = {}
+    for kind, step in (("fused", lambda weights: weights), ("torch", _cast)):
+        weights = {name: tensor.clone() for name, tensor in masters.items()}
+        weights |= {"turned": weights["long"][:, :90].t()} if chunk_bytes == 8192 else {}
+        overrides = f"chunk_bytes={chunk_bytes}", "capture.dtype=bfloat16", "capture.nonfinite=allow"
+        with refit.publisher(f"uri={tmp_path / kind}", *overrides, "snapshot.mode=never") as publisher:
+            for stride in (1, 97, 1):
+                for moved in (weights[name].view(-1)[::stride] for name in ("edges", "long")):
+                    moved.copy_(moved.roll(1))
+                publisher.publish(step(weights))
+        stored[kind] = [path.read_bytes() for path in sorted((tmp_path / kind).rglob("*.bin"))]
+        with refit.subscriber(target := _cast(weights), f"uri={tmp_path / kind}") as subscriber:
+            assert subscriber.check().matches and target["edges"].isnan().any()
+    assert stored["fused"] == stored["torch"] and len(stored["torch"]) >= 3
+
+
+def _cast(weights):
+    return {name: tensor.bfloat16() for name, tensor in weights.items()}
