@@ -15,14 +15,14 @@ import os
 import pickle
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from importlib.metadata import entry_points
 from importlib.resources import files
 from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import hydra
 import yaml
@@ -62,6 +62,46 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+Override: TypeAlias = str | Mapping[Any, Any]  # "key=value", or a mapping of keys to values, such as a DictConfig
+
+
+def as_strings(overrides: Sequence[Override]) -> list[str]:
+    """The same overrides, with a string for each value of a mapping: {"encode": {"level": 3}} is encode.level=3."""
+    strings: list[str] = []
+    for override in overrides:
+        with explaining():  # a DictConfig resolves its interpolations as it is read, within the user's own config
+            strings += _assignments(override) if isinstance(override, Mapping) else [override]
+    return strings
+
+
+def _assignments(values: Mapping[Any, Any], section: str = "", may_add: bool = False) -> Iterator[str]:
+    """Keys that Refit's config lacks are added only where users choose them: for their own classes, and in wiring."""
+    for name in values:
+        key, value = f"{section}{name}", values[name]
+        adds = may_add or "_target_" in values or key.partition(".")[0] in ("branches", "wiring")
+        if isinstance(value, Mapping):
+            yield from _assignments(value, f"{key}.", adds)
+        else:
+            yield f"{'++' if adds else ''}{key}={_spelled(key, value)}"
+
+
+def _spelled(key: str, value: object) -> str:
+    """A value in Hydra's grammar. Text stays text, whatever it looks like."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    if isinstance(value, int | float):
+        return str(value)
+    if isinstance(value, str | os.PathLike):
+        text = re.sub(r"(\\*)\$\{", lambda found: 2 * found[1] + r"\${", os.fspath(value))
+        is_word = text.isascii() and text.isidentifier() and text.lower() not in ("null", "true", "false", "inf", "nan")
+        return text if is_word else QuotedString(text, Quote.single).with_quotes()
+    if isinstance(value, Mapping):
+        return f"{{{','.join(f'{name}:{_spelled(key, item)}' for name, item in value.items())}}}"
+    if isinstance(value, Sequence):
+        return f"[{','.join(_spelled(key, item) for item in value)}]"
+    raise ConfigError(f"config: {key} is a {type(value).__name__}; give text, a path, a number, a list or a mapping.")
+
+
 def quote(overrides: Sequence[str]) -> list[str]:
     """The same overrides, with text in quotes unless it already is. Quoting twice changes nothing."""
     return [_quoted(override) for override in overrides]
@@ -69,7 +109,9 @@ def quote(overrides: Sequence[str]) -> list[str]:
 
 def _quoted(override: str) -> str:
     if not isinstance(override, str):
-        raise ConfigError(f"An override is a string such as 'uri=/data/run1'; found a {type(override).__name__}.")
+        raise ConfigError(
+            f"An override is a string such as 'uri=/data/run1', or a mapping; found a {type(override).__name__}."
+        )
     prefix, equals, value = override.partition("=")
     key = key_of(override)
     if not (equals and (_TEXT_KEY.fullmatch(key) or is_secret(key))) or _LEFT_TO_HYDRA.fullmatch(value):
@@ -220,15 +262,16 @@ _HOST_STATE = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)  # the singlet
 _hydra_lock = threading.RLock()
 
 
-def compose(overrides: Sequence[str], config_dir: str | None = None) -> DictConfig:
-    """Our configuration with `overrides` applied. `config_dir` holds YAML files of the user's own."""
+def compose(given: Sequence[Override], config_dir: str | None = None) -> DictConfig:
+    """Our configuration with the `given` overrides applied. `config_dir` holds YAML files of the user's own."""
+    overrides = as_strings(given)
     keys = [key_of(override) for override in quote(overrides)]
     if config_dir is not None or any(key.startswith("hydra") for key in keys):
         return without_hydra(compose_job(overrides, config_dir))
     # Composing takes a quarter of a second. Overrides that only say where a history is cannot change which files are
     # read, so they are applied to a remembered result of the others.
     places = [_PLACE.fullmatch(typed) if keys.count(key_of(typed)) == 1 else None for typed in quote(overrides)]
-    others = tuple(given for given, place in zip(overrides, places, strict=True) if not place)
+    others = tuple(typed for typed, place in zip(overrides, places, strict=True) if not place)
     config = pickle.loads(_remembered(others))
     for place in filter(None, places):
         OmegaConf.update(config, place[1], place[2])

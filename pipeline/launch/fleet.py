@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from refit.pipeline.config.build import needs_uri, open_store, open_subscriber
-from refit.pipeline.config.compose import compose, instantiate
+from refit.pipeline.config.compose import Override, compose, instantiate
 from refit.pipeline.config.settings import run_name
 from refit.pipeline.errors import (
     ConfigError,
@@ -189,7 +189,7 @@ def _served(ranks: list[tuple[str, Any]]) -> Served:
 
 def open_fleet(
     factory: Callable[[Place], Any],
-    *overrides: str,
+    *overrides: Override,
     shape: Mapping[str, int] | None = None,
     within: str | Iterable[str] | None = None,
     target: Callable[[Any], Any] | None = None,

@@ -3,7 +3,9 @@ import sys
 
 import hydra
 import pytest
+import torch
 from hydra.core.global_hydra import GlobalHydra
+from omegaconf import OmegaConf
 
 import refit
 from refit.pipeline.config.compose import compose
@@ -149,3 +151,34 @@ def test_an_installed_package_adds_stages_and_stores_by_name(tmp_path):
     ran = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert ran.stdout.split() == ["lz4", "False", "refit.stages.encode.PlanesEncode"], ran.stderr
     assert "broken cannot be loaded" in ran.stderr
+
+
+@pytest.mark.parametrize("value", [*AWKWARD, "null", "${run}", "'quoted'"])
+def test_text_in_a_mapping_is_taken_as_it_is(value):
+    config = compose([{"uri": value, "store": {"region": value}, "capture.keep": [value]}])
+    assert [config.uri, config.store.region, *config.capture.keep] == [value] * 3
+
+
+def test_a_section_of_a_program_s_own_config_stands_for_its_overrides(tmp_path):
+    branch = {"_target_": "my.Branch", "limits": {"low": 1e-6}}
+    section = {"uri": "${out}/run", "graph": "xor_delta", "seed": None, "retention": {"keep": 3}, "store.fsync": False}
+    program = OmegaConf.create({"out": str(tmp_path), "refit": section | {"branches": {"mine": branch}}})
+    typed = [f"uri={tmp_path}/run", "graph=xor_delta", "retention.keep=4", "store.fsync=false"]
+    expected = compose([*typed, "+branches.mine={_target_:my.Branch,limits:{low:1e-6}}"])
+    assert compose([program.refit, "retention.keep=4"]) == expected
+    with refit.publisher({"uri": tmp_path / "run"}) as publisher:
+        assert publisher.publish({"w": torch.ones(3)}).version == "v1"
+
+
+@pytest.mark.parametrize(
+    ("mapping", "words"),
+    [
+        ({"retention": {"kep": 3}}, "Did you mean retention.keep"),
+        ({"capture": {"dtype": torch.bfloat16}}, "capture.dtype is a dtype"),
+        (OmegaConf.create({"uri": "???"}), "uri: Missing mandatory value"),
+        (OmegaConf.create({"uri": "${absent}"}), "absent"),
+    ],
+)
+def test_a_mistake_in_a_mapping_is_named(mapping, words):
+    with pytest.raises(refit.ConfigError, match=words):
+        compose([mapping])

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from refit.pipeline.config.compose import compose, resolved
+from refit.pipeline.config.compose import Override, as_strings, compose, resolved
 from refit.pipeline.errors import ConfigError, ConflictError, RefitError
 from refit.pipeline.geometry.tensors import listed
 from refit.pipeline.runtime.report import CheckReport
@@ -26,8 +26,9 @@ PATHS = ("uri", "seed", "spill_dir", "cache_dir", "control.token_file", "control
 _PLAIN = re.compile(r"(?!hydra)([a-z][\w.]*|\+branches)=[^{]*", re.DOTALL)
 
 
-def for_ranks(overrides: Sequence[str]) -> list[str]:
+def for_ranks(given: Sequence[Override]) -> list[str]:
     """The same overrides with local paths made absolute, because the ranks have another working directory."""
+    overrides = as_strings(given)
     check_plain(overrides)
     config = compose(overrides)
     typed = {key: str(resolved(config, key) or "") for key in PATHS}
@@ -115,7 +116,7 @@ class ServerUpdater:
     """
 
     def __init__(
-        self, server: Server, overrides: Sequence[str], turn: AbstractContextManager[Any] | None = None
+        self, server: Server, overrides: Sequence[Override], turn: AbstractContextManager[Any] | None = None
     ) -> None:
         self.server, self.overrides, self._turn = server, for_ranks(overrides), turn or nullcontext()
         self.stop = threading.Event()  # set it to give up an update that is still being staged
