@@ -9,7 +9,26 @@ from refit.pipeline.geometry.tensors import Shard
 
 FP8 = torch.float8_e4m3fn
 _LARGEST = torch.finfo(FP8).max
+_SMALLEST_POWER = 2.0**-22  # the engines take a block's largest magnitude to be at least 1e-4
 _BAND_ELEMENTS = 1 << 20  # bounds the float32 copies
+
+
+def float_scales(maxima: torch.Tensor) -> torch.Tensor:
+    """Scales that take each block's largest magnitude to the largest FP8 value."""
+    # A tensor as the divisor, because CUDA multiplies by a scalar's reciprocal, which rounds otherwise.
+    scales = (maxima / torch.full_like(maxima, _LARGEST)).clamp_(min=torch.finfo(torch.float32).tiny)
+    return scales.masked_fill_(maxima == 0, 1.0)
+
+
+def power_of_two_scales(maxima: torch.Tensor) -> torch.Tensor:
+    """For each block, the smallest power of two at which its largest magnitude still rounds to an FP8 value.
+
+    Engines requantise to the smallest power of two that holds the rounded block, which is then this one again.
+    """
+    # Up to 464 = 1.8125 * 2**8 rounds to 448. The addition carries into the exponent for any larger mantissa.
+    exponents = (maxima.view(torch.int32) + 0x17FFFF >> 23) - 8
+    scales = (exponents.clamp_(min=1) << 23).view(torch.float32).clamp_(min=_SMALLEST_POWER)
+    return torch.where(maxima.isfinite(), scales, maxima)
 
 
 class Blocks:
@@ -42,12 +61,9 @@ class Blocks:
         rows, columns = self._count(self.stop)
         return torch.from_numpy(grid[self.first[0] : rows, self.first[1] : columns]).to(self.shard.tensor.device)
 
-    def quantised(self, maxima: torch.Tensor) -> list[Shard]:
+    def quantised(self, scales: torch.Tensor) -> list[Shard]:
         """The shard in FP8, and the scales of the blocks whose first element it holds: so each scale is sent once."""
         name, tensor = self.shard[:2]
-        # A tensor as the divisor, because CUDA multiplies by a scalar's reciprocal, which rounds otherwise.
-        scales = (maxima / torch.full_like(maxima, _LARGEST)).clamp_(min=torch.finfo(torch.float32).tiny)
-        scales[maxima == 0] = 1.0
         out = torch.empty(tensor.shape, dtype=FP8, device=tensor.device)
         done = 0
         for rows, inside, band in self._bands():

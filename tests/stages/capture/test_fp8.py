@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 
+import refit
 from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.geometry.tensors import Shard
 from refit.stages.capture import Fp8Capture
@@ -32,11 +33,44 @@ def matrix(*shape):
 @pytest.mark.parametrize(("shape", "block"), [((8, 16), (4, 8)), ((10, 19), (4, 8)), ((1100, 2100), (128, 128))])
 def test_each_block_gets_its_own_scale(shape, block):
     weight = matrix(*shape)
-    assert bits(assemble(drain(Fp8Capture(block=block)({NAME: weight})))) == bits(by_blocks(NAME, weight, block))
+    assert bits(assemble(drain(Fp8Capture(block=block, scales="float")({NAME: weight})))) == bits(
+        by_blocks(NAME, weight, block)
+    )
+
+
+def requantised(values, scales, block):
+    """What vLLM and SGLang do for DeepGEMM: each block gets the smallest power of two that holds it."""
+    weight = values.float().view(len(scales), block, -1, block) * scales[:, None, :, None]
+    scales = torch.exp2(torch.log2(weight.abs().amax((1, 3), keepdim=True).clamp(1e-4) / 448).ceil())
+    return {NAME: (weight / scales).to(values.dtype).view(values.shape), f"{NAME}_scale_inv": scales[:, 0, :, 0]}
+
+
+def test_an_engines_requantisation_leaves_power_of_two_scales_alone():
+    weight = matrix(256, 256) * torch.logspace(-9, 3, 256)[:, None]
+    weight[8:12, :16] = torch.tensor([224.0, 232.0, 232.01, 464.0]).repeat_interleave(4)
+    result = assemble(drain(Fp8Capture(block=(4, 4))({NAME: weight})))
+    values, scales = result[NAME], result[f"{NAME}_scale_inv"]
+    assert bits(requantised(values, scales, 4)) == bits(result)
+    served = values.float() * scales.repeat_interleave(4, 0).repeat_interleave(4, 1)
+    assert (served - weight).norm() / weight.norm() < 0.028
+
+
+@pytest.mark.parametrize("weights", [lambda: {NAME: matrix(8, 16)}, lambda: tiny("llama")], ids=["mapping", "model"])
+@pytest.mark.parametrize(("first", "other"), [("float", "power_of_two"), ("null", "float")])
+def test_a_history_keeps_the_scales_that_it_began_with(first, other, weights, tmp_path):
+    def publish(*settings):
+        with refit.publisher(f"uri={tmp_path}", "capture=fp8", *settings) as publisher:
+            return publisher.publish(same)
+
+    same = weights()
+    publish(f"capture.scales={first}")
+    assert publish().changed_bytes == 0
+    with pytest.raises(ConfigError, match="began with"):
+        publish(f"capture.scales={other}")
 
 
 def test_masters_are_cast_before_they_are_quantised():
-    result = assemble(drain(Fp8Capture(dtype="bfloat16", block=(4, 8))({NAME: matrix(8, 16)})))
+    result = assemble(drain(Fp8Capture(dtype="bfloat16", block=(4, 8), scales="float")({NAME: matrix(8, 16)})))
     assert bits(result) == bits(by_blocks(NAME, matrix(8, 16).bfloat16(), (4, 8)))
 
 
@@ -49,7 +83,8 @@ def test_shards_that_cut_through_blocks_give_the_same_bits_even_from_a_reused_bu
                 part = buffer[: bottom - top, : right - left].copy_(weight[top:bottom, left:right])
                 yield Shard(NAME, part, (10, 19), (top, left))
 
-    assert bits(assemble(drain(Fp8Capture(block=(4, 8))(shards())))) == bits(by_blocks(NAME, weight, (4, 8)))
+    capture = Fp8Capture(block=(4, 8), scales="float")
+    assert bits(assemble(drain(capture(shards())))) == bits(by_blocks(NAME, weight, (4, 8)))
 
 
 def test_only_linear_weights_are_quantised_and_the_config_lists_the_rest():
@@ -68,6 +103,7 @@ def test_only_linear_weights_are_quantised_and_the_config_lists_the_rest():
     ]
     assert tensors["model.layers.1.mlp.experts.11.down_proj.weight_scale_inv"].shape == (4, 2)
     described = json.loads(result.files["config.json"])["quantization_config"]
+    assert described["scale_fmt"] == "ue8m0"
     assert (described["weight_block_size"], described["modules_to_not_convert"]) == ([4, 4], ["lm_head", *plain])
 
 
@@ -87,4 +123,4 @@ def test_settings_that_quantise_nothing_are_refused():
 def test_a_gpu_gives_the_same_bits():
     weight = matrix(300, 500)
     shards = [Shard(NAME, part, (300, 500), (150 * i, 0)) for i, part in enumerate(weight.cuda().chunk(2))]
-    assert bits(assemble(drain(Fp8Capture()(shards)))) == bits(by_blocks(NAME, weight, (128, 128)))
+    assert bits(assemble(drain(Fp8Capture(scales="float")(shards)))) == bits(by_blocks(NAME, weight, (128, 128)))
