@@ -11,7 +11,7 @@ import pytest
 from refit.pipeline.cli.bench.workload import Workload
 from tests.pipeline.cli.commands import ok
 from tests.servers import BUCKET, s3_client
-from tests.tools.bench import figures
+from tests.tools.bench import features, figures
 from tests.tools.bench.parts import PARTS, Bench
 from tests.tools.bench.targets import Medians, verdicts
 from tests.tools.bench.throttle import throttled
@@ -65,6 +65,18 @@ def test_a_part_rewrites_its_own_figures_on_every_page_and_no_others(parts, tmp_
     assert (tmp_path / "docs/images/headline.png").read_bytes()[1:4] == b"PNG"
 
 
+def test_every_feature_reaches_a_generator_in_this_process_and_one_that_is_a_command(monkeypatch):
+    monkeypatch.setattr(features, "IDLE_S", 0.1)
+    monkeypatch.setattr(features, "WARM_UP", 1)
+    chosen = features.cases(["small"], interfaces=["module"], densities=[0.01])
+    chosen += [features.Case("small", "fp8", "iterator"), features.Case("small", "bf16", "command")]
+    rows = features.measure(chosen, steps=1)
+    assert [features.Case(*map(row.get, features.Case._fields)) for row in rows] == chosen
+    for row in rows:
+        assert 0 < row["stage_seconds"] < row["seconds"]
+        assert row["interface"] == "command" or 0 < row["wire_bytes"] < 0.03 * row["total_bytes"]
+
+
 def test_nothing_crosses_the_throttle_faster_than_its_rate(seaweedfs_endpoint):
     data = bytes(range(256)) * 1000
     with throttled(seaweedfs_endpoint, 8e6) as slow, closing(s3_client(slow)) as client:
@@ -77,7 +89,7 @@ def test_nothing_crosses_the_throttle_faster_than_its_rate(seaweedfs_endpoint):
 def test_every_figure_has_a_place_in_the_docs_and_every_place_a_figure():
     pages = figures.pages(ROOT)
     assert {found[2] for page in pages for found in figures.MARKED.finditer(page.read_text())} == set(figures.FIGURES)
-    assert {part for part, _ in figures.FIGURES.values()} == set(PARTS)
+    assert {part for part, _ in figures.FIGURES.values()} == set(PARTS) - {"matrix"}
 
 
 def test_the_guide_to_experiments_runs(tmp_path, monkeypatch):

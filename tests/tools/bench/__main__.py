@@ -10,13 +10,14 @@ from pathlib import Path
 from refit.pipeline.cli.bench import results
 from tests.servers import ENVIRONMENT
 from tests.tools.bench import figures
-from tests.tools.bench.parts import PARTS, Bench, read
+from tests.tools.bench.parts import ONLY_WHEN_NAMED, PARTS, Bench, read
 from tests.tools.bench.targets import verdicts
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
-    parser.add_argument("words", nargs="*", help=f"parts, of {', '.join(PARTS)} (by default all but gpu); overrides")
+    parts = f"{', '.join(PARTS)} (by default all but {' and '.join(ONLY_WHEN_NAMED)})"
+    parser.add_argument("words", nargs="*", help=f"parts, of {parts}; overrides")
     parser.add_argument("--out", type=Path, default=Path("results/peers"), help="a part replaces its own results")
     parser.add_argument("--root", type=Path, default=Path(), help="the folder that has README.md and docs/")
     parser.add_argument("--saved", action="store_true", help="measure nothing, and use the results in --out")
@@ -26,7 +27,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda", help="for the part gpu")
     flags = parser.parse_intermixed_args()
     overrides = [word for word in flags.words if "=" in word]
-    chosen = [word for word in flags.words if "=" not in word] or [name for name in PARTS if name != "gpu"]
+    chosen = [word for word in flags.words if "=" not in word] or [n for n in PARTS if n not in ONLY_WHEN_NAMED]
     if unknown := set(chosen) - set(PARTS):
         parser.error(f"there is no part {min(unknown)}; the parts are {', '.join(PARTS)}")
     os.environ.update(ENVIRONMENT, HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_TELEMETRY="1")

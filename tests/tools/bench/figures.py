@@ -12,6 +12,7 @@ import torch
 
 from refit.pipeline.cli.bench.results import medians
 from refit.pipeline.cli.terminal import size
+from tests.tools.bench import features
 from tests.tools.bench.charts import LABELS, draw
 from tests.tools.bench.fanout import LABELS as FANOUT_LABELS
 
@@ -172,6 +173,12 @@ def _ranks(rows: Rows) -> str:
     return _table(["Ranks", "Shard", *sides], lines, _steps(rows))
 
 
+def _features(rows: Rows) -> str:
+    """The model is the same in every row, so its column is left out."""
+    caption = f"In brackets is the time in copies of the model; one takes {_ms(rows[0]['copy_seconds'])}."
+    return _table(features.HEADER[1:], (features.line(row)[1:] for row in rows), caption, rows)
+
+
 def _fanout(rows: Rows) -> str:
     return _table(["", "Count"], ([label, f"{rows[0][key]:.3g}"] for key, label in FANOUT_LABELS.items()))
 
@@ -257,6 +264,7 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
             check_copies="The check, in copies",
         ),
     ),
+    "features": ("features", _features),
     "fanout": ("fanout", _fanout),
     "region": ("region", _region),
     "watchers": (

@@ -34,6 +34,7 @@ from tests.servers import BUCKET, seaweedfs
 from tests.tools import engine_pause
 from tests.tools.bench import audit as auditing
 from tests.tools.bench import fanout as fanning_out
+from tests.tools.bench import features as featuring
 from tests.tools.bench.alternatives import DistributedCheckpoint, ModelExpress, Safetensors
 from tests.tools.bench.throttle import throttled
 from tests.tools.bench.verl_sparse import VerlSparse
@@ -196,6 +197,16 @@ def audit(bench: Bench):
     return auditing.costs(workloads.checkpoint(bench.workload.model), bench.workload.sigma, bench.steps or 15)
 
 
+def features(bench: Bench):
+    """fp32 masters, FP8, merged LoRA, catching up, waking and `refit inspect`, on SmolLM2-135M through a folder."""
+    return featuring.measure(featuring.WITH_TARGETS, bench.steps or 7, bench.overrides)
+
+
+def matrix(bench: Bench):
+    """Each feature through each interface, on three models and at three densities. Run only when named."""
+    return featuring.measure(featuring.cases(), bench.steps or 3, bench.overrides)
+
+
 def fanout(bench: Bench):
     return fanning_out.counts(workloads.checkpoint(bench.workload.model), bench.workload.sigma)
 
@@ -208,9 +219,10 @@ def read(results: Path) -> list[dict]:
     return pq.read_table(results).to_pylist(maps_as_pydicts="strict")
 
 
+ONLY_WHEN_NAMED = ("gpu", "matrix")
 _SUITES = {"ranks": ["size=1e9", "steps=5"], "planning": [], "watchers": [], "nixl": []}  # of `refit bench`
 PARTS: dict[str, Callable[[Bench], list[dict]]] = {
     **{part.__name__: part for part in (headline, folder, vllm, checkpoints, link, dense, large, small, gpu)},
-    **{part.__name__: part for part in (reload, models, audit, fanout, region)},
+    **{part.__name__: part for part in (features, matrix, reload, models, audit, fanout, region)},
     **{name: partial(_suite, name, arguments) for name, arguments in _SUITES.items()},
 }
