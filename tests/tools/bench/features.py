@@ -28,7 +28,6 @@ from safetensors.torch import save_file
 import refit
 from refit.pipeline.cli import workloads
 from refit.pipeline.cli.terminal import table
-from tests.tools.bench.targets import verdicts
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Llamas with sizes that nothing was tuned on: hidden, intermediate, layers, key-value heads, vocabulary.
@@ -75,6 +74,29 @@ WITH_TARGETS = [
     *cases(["SmolLM2"], ["bf16"], ["module"]),
     *cases(["SmolLM2"], list(FEATURES)[1:-1], ["module"], [0.01]),
     Case("SmolLM2", "inspect", "command"),
+]
+
+
+def _figure(rows, key, feature, over="copy_seconds", density=0.01):
+    """A figure of one case on SmolLM2, as a ratio to another figure of that case."""
+    case = Case("SmolLM2", feature, "command" if feature == "inspect" else "module", density)
+    row = next(row for row in rows if case._asdict().items() <= row.items())
+    return row[key] / (row[over] if over else 1)
+
+
+def _two_behind(rows):
+    return _figure(rows, "generator_seconds", "two behind") / _figure(rows, "generator_seconds", "one behind")
+
+
+TARGETS = [  # a claim, its figure from the rows, and the most that it may be
+    ("fp32 masters: trainer blocked, in copies", lambda rows: _figure(rows, "stage_seconds", "fp32 masters"), 2.5),
+    ("capture=fp8: trainer blocked, in copies", lambda rows: _figure(rows, "stage_seconds", "fp8"), 4),
+    ("Merged LoRA: trainer blocked, in copies", lambda rows: _figure(rows, "stage_seconds", "merged LoRA"), 8),
+    ("0.1% changed: end to end, in copies", lambda rows: _figure(rows, "seconds", "bf16", density=0.001), 2.5),
+    ("10% changed: end to end, in copies", lambda rows: _figure(rows, "seconds", "bf16", density=0.1), 12),
+    ("Two versions behind, against one", _two_behind, 1.6),
+    ("Waking after 8 s idle, in seconds", lambda rows: _figure(rows, "waking_seconds", "waking", None), 0.03),
+    ("inspect, against importing torch", lambda rows: _figure(rows, "seconds", "inspect", "import_seconds"), 0.6),
 ]
 
 
@@ -359,7 +381,9 @@ def main():
     choices = vars(parser.parse_args())
     steps = choices.pop("steps")
     rows = measure(cases(**choices) if choices else WITH_TARGETS, steps)
-    print(verdicts({"features": rows}))
+    if not choices:
+        lines = [[claim, f"{most}", f"{ratio(rows):.3f}"] for claim, ratio, most in TARGETS]
+        print(f"\n{table(['', 'at most', 'measured'], lines)}")
 
 
 if __name__ == "__main__":

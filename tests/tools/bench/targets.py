@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from refit.pipeline.cli.bench.results import diff_speedup, medians
 from refit.pipeline.cli.terminal import table
+from tests.tools.bench import features
 
 OURS, THEIRS = "sparse_delta", "ModelExpress"
 
@@ -56,22 +57,6 @@ def _shards(side: str) -> Callable[[Medians], float]:
     return ratio
 
 
-def _of_feature(key: str, feature: str, over: str | None = "copy_seconds", density: float = 0.01):
-    """A figure of one case on SmolLM2, as a ratio to another figure of that case."""
-
-    def ratio(m: Medians) -> float:
-        rows = {(row["model"], row["feature"], row["interface"], row["density"]): row for row in m.rows}
-        row = rows["SmolLM2", feature, "command" if feature == "inspect" else "module", density]
-        return row[key] / (row[over] if over else 1)
-
-    return ratio
-
-
-def _two_behind(m: Medians) -> float:
-    two, one = (_of_feature("generator_seconds", f"{count} behind")(m) for count in ("two", "one"))
-    return two / one
-
-
 _MEMORY = ("trainer_memory_bytes", "generator_memory_bytes")
 TARGETS = [
     Target("headline", "End to end, times faster than ModelExpress", _against("seconds", THEIRS), least=8),
@@ -81,17 +66,8 @@ TARGETS = [
     Target("folder", "Trainer blocked, in copies", _over("stage_seconds", "copy_seconds"), most=1.5),
     Target("folder", "Generator's pause, in copies", _over("pause_seconds", "copy_seconds"), most=0.4),
     *(
-        Target("features", claim, ratio, most=most)
-        for claim, ratio, most in (
-            ("fp32 masters: trainer blocked, in copies", _of_feature("stage_seconds", "fp32 masters"), 2.5),
-            ("capture=fp8: trainer blocked, in copies", _of_feature("stage_seconds", "fp8"), 4),
-            ("Merged LoRA: trainer blocked, in copies", _of_feature("stage_seconds", "merged LoRA"), 8),
-            ("0.1% changed: end to end, in copies", _of_feature("seconds", "bf16", density=0.001), 2.5),
-            ("10% changed: end to end, in copies", _of_feature("seconds", "bf16", density=0.1), 12),
-            ("Two versions behind, against one", _two_behind, 1.6),
-            ("Waking after 8 s idle, in seconds", _of_feature("waking_seconds", "waking", None), 0.03),
-            ("refit inspect, against importing torch", _of_feature("seconds", "inspect", "import_seconds"), 0.6),
-        )
+        Target("features", claim, lambda m, ratio=ratio: ratio(m.rows), most=most)
+        for claim, ratio, most in features.TARGETS
     ),
     *(
         Target("gpu", claim, _over(key, f"{copy}_seconds", ours), most=most)
@@ -160,7 +136,7 @@ def verdicts(parts: Mapping[str, Sequence[dict]]) -> str:
     lines = []
     for target in (target for target in TARGETS if target.part in parts):
         bound = f"at least {target.least}" if target.most is None else f"at most {target.most}"
-        with suppress(KeyError):  # a case that was not chosen; or the part gpu on a CPU, with no copy to the host
+        with suppress(KeyError):  # the part gpu, tried on a CPU, has no copy to the host
             value = target.ratio(Medians(parts[target.part]))
             lines.append([target.part, target.claim, bound, f"{value:.2f}", "met" if target.met(value) else "MISSED"])
     return table(["part", "", "target", "measured", ""], lines, left=3)
