@@ -237,6 +237,8 @@ class SparseDiff(_FromBase):
     Past one element in eight, positions cost more time than they save bytes, and the delta is dense.
     """
 
+    lossless = True
+
     def __call__(self, chunk: Chunk, base: Chunk) -> Delta:
         size = chunk.size
         count, positions, values = differing_chunk(chunk, base.bits, size // 8, Op.ADD)
@@ -248,6 +250,8 @@ class SparseDiff(_FromBase):
 class XorDiff(_FromBase):
     """Bitwise difference from the base; unchanged elements are zero, and are left out while they are the most."""
 
+    lossless = True
+
     def __call__(self, chunk: Chunk, base: Chunk) -> XorDelta:
         size = chunk.size
         count, positions, values = differing_chunk(chunk, base.bits, size // 8, Op.XOR)
@@ -256,6 +260,8 @@ class XorDiff(_FromBase):
 
 class WholeDiff(BatchedDiffer):
     """No difference is taken and no base is kept: every version is whole."""
+
+    lossless = True
 
     def __init__(self, backend: str = "auto") -> None:
         self.backend = one_of("diff.backend", backend, BACKENDS)

@@ -140,7 +140,8 @@ class Indexer(Stage):
         digests = (sums or Sums.merge([])).by_tensor(len(draft.layout.schema))
         copies = {} if draft.snapshot else receipts[0].copies(receipts, digests, draft)
         entry, manifest = commit(self._history, draft, receipts, digests, copies)
-        self._history.complete(manifest, self.context.store, copies)
+        if copies:
+            self._history.complete(manifest, self.context.store, copies)
         return entry
 
     @cached_property

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import refit
 
-LIMITS = {"files": 49, "functions": 395, "depth": 38}
+LIMITS = {"files": 48, "functions": 368, "depth": 37}
 ROOT = f"{Path(refit.__file__).parent}/"
 
 

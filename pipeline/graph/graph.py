@@ -36,9 +36,11 @@ def input_ports(stage: Any) -> list[Port]:
     for name, parameter in inspect.signature(stage).parameters.items():
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             hint = hints.get(name)
+            nullable = type(None) in typing.get_args(hint)
+            if nullable and len(options := set(typing.get_args(hint)) - {type(None)}) == 1:
+                hint = options.pop()
             many = typing.get_origin(hint) in (list, Sequence)
             kinds = _classes(typing.get_args(hint)[0] if many else hint)
-            nullable = type(None) in typing.get_args(hint)
             ports.append(Port(name, kinds, many, parameter.default is not parameter.empty, nullable))
     return ports
 
@@ -314,6 +316,8 @@ class Graph:
                 )
             if source == "base" and name in _SLOTS and name != "diff" and not port.nullable:
                 raise GraphError(f"graph: {where} must take `Chunk | None`: a whole version has no base.")
+            if name == "index" and source not in ("draft", "upload", "checksum") and port.kinds and not port.nullable:
+                raise GraphError(f"graph: {where} must take None too: {source} does not run for a seed or a snapshot.")
             if source == "diff" and not port.accepts([Whole]):
                 raise GraphError(f"graph: {where} must take Whole too: that is the delta of a version with no base.")
             wires.append((port, source))

@@ -64,10 +64,8 @@ def no_weights(version: str, uri: str) -> ConfigError:
     )
 
 
-def checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+def checked_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """What readers will get back: a scalar of numpy or torch becomes a number, and NaN or infinity becomes None."""
-    if metadata is None:
-        return {}
     if not isinstance(metadata, Mapping) or not all(isinstance(key, str) for key in metadata):
         raise ConfigError(f"publish: metadata must map strings to JSON values; found {metadata!r:.200}.")
     try:
@@ -252,11 +250,11 @@ def check_manifest(manifest: Manifest, where: str, error: type[RefitError]) -> M
     files, refs = manifest.files, [manifest.layout, *manifest.files.values(), *manifest.copies.values()]
     counts = [
         ("config and tokenizer files", max(len(files), len(manifest.copies) - 1), MAX_FILES),
-        ("bytes of config and tokenizer files", sum(abs(own.size) for own in files.values()), MAX_FILES_BYTES),
+        ("bytes of config and tokenizer files", sum(abs(file.size) for file in files.values()), MAX_FILES_BYTES),
     ]
     _within(counts, where, error)
     objects = [key for part in manifest.parts for key in part.objects]
-    _check_keys([*objects, *files, *manifest.copies, *(own.key for own in refs)], where, error)
+    _check_keys([*objects, *files, *manifest.copies, *(ref.key for ref in refs)], where, error)
     for name in files:
         if not is_file_name(name):
             raise error(f"{where} lists {name!r}, which is no plain file name.")

@@ -3,16 +3,20 @@
 import math
 import operator
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain
-from typing import Any, NamedTuple
+from itertools import accumulate, chain
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from refit.pipeline.errors import IntegrityError, MissingError
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import (
+    MAX_CHUNK_BYTES,
     MAX_DOCUMENT_BYTES,
     Entry,
     Manifest,
@@ -26,7 +30,7 @@ from refit.pipeline.history.format import (
 from refit.pipeline.history.log import Log, Marked, Marks
 from refit.pipeline.memory.digest import fingerprint
 from refit.pipeline.runtime.threads import IO_THREADS, ThreadPools
-from refit.pipeline.store import SharedReads, Store, check_key, checked_read
+from refit.pipeline.store import Buffer, SharedReads, Store, check_key, checked_read
 
 _LAYOUTS = 4  # that stay parsed
 IDLE_MARKS_S = 2  # a loop that waits asks this often whether there is a rollback
@@ -48,8 +52,8 @@ class Heads(NamedTuple):
         return self.held or self.newest
 
 
-class Briefing(NamedTuple):
-    """What an engine's leader rank has learned from the store, so that its other ranks need not ask again."""
+class LeaderReads(NamedTuple):
+    """What an engine's leader rank has read from the store, so that its other ranks need not ask again."""
 
     head: Entry | None
     floor: int
@@ -72,27 +76,9 @@ class History:
     def newest(self) -> Entry | None:
         return self.log.newest(self._fetch_manifest)
 
-    def poll(self) -> Entry | None:
-        """`newest` for a loop that waits: it costs less while nothing is new, and may be a moment late."""
-        return self.poll_heads().newest
-
-    def heads(self) -> Heads:
-        """The newest entry and any rollback, in the time of one look at the log."""
-        return self._heads(self.newest, 0)
-
-    def poll_heads(self) -> Heads:
-        """`heads` for a loop that waits."""
-        stamp = self.catalog.stamp() if isinstance(self.catalog, SharedReads) else None
-        head, now = self.log.head, time.monotonic()
-        if head and stamp and stamp == self._stamp and now - self._polled_at < _TRUSTED_S:
-            return Heads.of(head, self.marks.read(math.inf))
-        look = partial(self.log.newest, self._fetch_manifest, idle=stamp is None) if head else self.newest
-        heads = self._heads(look, 0 if stamp else IDLE_MARKS_S)
-        self._stamp, self._polled_at = stamp, now
-        return heads
-
-    def _heads(self, newest: Callable[[], Entry | None], max_age_s: float) -> Heads:
-        looks: list[Callable[[], Any]] = [newest, partial(self.marks.read, max_age_s)]
+    def heads(self, look: Callable[[], Entry | None] | None = None, max_age_s: float = 0) -> Heads:
+        """The newest entry and any rollback, in the time of one look at the log. The arguments are `poll_heads`'s."""
+        looks: list[Callable[[], Any]] = [look or self.newest, partial(self.marks.read, max_age_s)]
         before = self.marks.known
         found, _ = self.workers.map_io(operator.call, looks)
         marked = self.marks.read(math.inf)  # asks again only if the log has just been read anew
@@ -100,14 +86,25 @@ class History:
             found = self.newest()
         return Heads.of(found, marked)
 
+    def poll_heads(self) -> Heads:
+        """`heads` for a loop that waits: it costs less while nothing is new, and may be a moment late."""
+        stamp = self.catalog.stamp() if isinstance(self.catalog, SharedReads) else None
+        head, now = self.log.head, time.monotonic()
+        if head and stamp and stamp == self._stamp and now - self._polled_at < _TRUSTED_S:
+            return Heads.of(head, self.marks.read(math.inf))
+        look = partial(self.log.newest, self._fetch_manifest, idle=stamp is None) if head else self.newest
+        heads = self.heads(look, 0 if stamp else IDLE_MARKS_S)
+        self._stamp, self._polled_at = stamp, now
+        return heads
+
     def _fetch_manifest(self, entry: Entry) -> None:
         with suppress(MissingError, IntegrityError):  # whoever needs it will find out
             self._ahead = entry.manifest, self.read(entry.manifest)
 
-    def briefing(self) -> Briefing:
-        return Briefing(self.log.head, self.log.floor, self.log.resets, self._ahead)
+    def briefing(self) -> LeaderReads:
+        return LeaderReads(self.log.head, self.log.floor, self.log.resets, self._ahead)
 
-    def accept(self, briefing: Briefing) -> None:
+    def accept(self, briefing: LeaderReads) -> None:
         if briefing.resets != self._leader_resets:
             self.log.forget()
         self.log.adopt(briefing.head, briefing.floor)
@@ -257,3 +254,53 @@ class NameSearch:
             above, self._skipped_old = newest.number - _RECENT, True
         self._searched = newest.number
         return self._history.find(self._name, newest, above)
+
+
+_Record = tuple[str, int, int, int]  # its object, offset, size and checksum
+_REQUEST_BYTES = 16 << 20
+
+
+class RecordChecksum(Protocol):
+    """The part of a checksum stage that reading back needs."""
+
+    def seal(self, data: Buffer) -> int: ...
+
+
+def read_back(
+    history: History, store: Store, manifest: Manifest, checksums: Mapping[str, RecordChecksum], most_bytes: int
+) -> None:
+    """`MissingError` or `IntegrityError` unless every object is there and long enough, and its records are intact.
+
+    Of a version over `most_bytes`, an even sample of about that size is read; with 0, no record is.
+    """
+    records = [
+        (part.objects[number], offset, size, seal)
+        for part in manifest.parts
+        for number, offset, size, seal in part.records().tolist()
+        if size
+    ]
+    ends = {key: offset + size for key, offset, size, _ in sorted(records)}
+    for (key, end), size in zip(ends.items(), history.workers.map_io(store.size, list(ends)), strict=True):
+        if size < end:
+            raise IntegrityError(f"{store.uri}/{key} is cut off.")
+    if most_bytes and (checksum := checksums.get(manifest.checksum)):
+        sample = records[:: 1 + sum(record[2] for record in records) // most_bytes]
+        fitting = bisect_right(list(accumulate(record[2] for record in sample)), 1.5 * most_bytes)
+        for run in _adjacent(sample[:fitting]):
+            key, start, end = run[0][0], run[0][1], run[-1][1] + run[-1][2]
+            store.read_into(key, start, data := np.empty(min(end - start, 2 * MAX_CHUNK_BYTES), np.uint8))
+            if any(checksum.seal(data[offset - start :][:size]) != seal for _, offset, size, seal in run):
+                raise IntegrityError(f"{store.uri}/{key} has a damaged record.")
+
+
+def _adjacent(records: Sequence[_Record]) -> list[list[_Record]]:
+    """Records that follow one another in an object, in runs that one request each can read."""
+    runs: list[list[_Record]] = []
+    follows = None
+    for record in records:
+        key, offset, size, _ = record
+        if (key, offset) != follows or offset + size - runs[-1][0][1] > _REQUEST_BYTES:
+            runs.append([])
+        runs[-1].append(record)
+        follows = key, offset + size
+    return runs

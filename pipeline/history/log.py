@@ -113,7 +113,16 @@ class Log:
         if still is None or (isinstance(still, Entry) and still != known):
             return None
         found[number], last = known, max(found)
-        return self._last(found, search=last == number + 2 or (due and last == number))
+
+        def existing(numbers: Sequence[int]) -> Probed:
+            found.update(more := self.probe(keys.LOG, numbers))
+            return more
+
+        if last == number + 2 or (due and last == number):  # there may be more, or more beyond a lost one
+            last = last_number(last, existing)
+        if isinstance(newest := found[last], IntegrityError):
+            raise newest
+        return self._remember(newest)
 
     def _search(self) -> Entry | None:
         self.forget()
@@ -124,18 +133,6 @@ class Log:
         if len(listed) < _PAGE:
             return self._read(max(numbers))
         return self._read(last_number(max(numbers), partial(self.probe, keys.LOG)))
-
-    def _last(self, found: Probed, search: bool) -> Entry:
-        """The highest entry in `found`, or with `search` the highest from there on."""
-
-        def existing(numbers: Sequence[int]) -> Probed:
-            found.update(more := self.probe(keys.LOG, numbers))
-            return more
-
-        last = found[last_number(max(found), existing) if search else max(found)]
-        if isinstance(last, IntegrityError):
-            raise last
-        return self._remember(last)
 
     def probe(self, folder: str, numbers: Sequence[int]) -> Probed:
         """Try to read all these at once."""
@@ -297,29 +294,24 @@ class Marks:
 
     def __init__(self, log: Log) -> None:
         self._log, self._store, self._lock = log, log.store, threading.RLock()
-        self._known = 0, Marked(), 0.0  # the newest record's number and content, and when the folder was last listed
+        self.known = Marked()  # as it was last read, for callers that must not wait for the store
+        self._number, self._listed_at = 0, 0.0  # of that record, and when the folder was last listed
         self._asked_at = -math.inf
         self._resets = 0  # the log's, at that listing
-
-    @property
-    def known(self) -> Marked:
-        """The state as it was last read. This never waits for the store."""
-        return self._known[1]
 
     def read(self, max_age_s: float = 0) -> Marked:
         """The state, as it was at most `max_age_s` ago. While it does not change, asking costs one request."""
         with self._lock:
-            (number, marked, listed_at), now = self._known, time.monotonic()
-            resets = self._log.resets
-            doubtful = number and resets != self._resets  # the history may have been begun again
-            if now - self._asked_at < max_age_s and not doubtful:
-                return marked
-            if doubtful or (number and now - listed_at > _RELIST_S) or self._exists(number + 1):
+            now, resets = time.monotonic(), self._log.resets
+            replaced = self._number and resets != self._resets  # the history may have been begun again
+            if now - self._asked_at < max_age_s and not replaced:
+                return self.known
+            if replaced or (self._number and now - self._listed_at > _RELIST_S) or self._exists(self._number + 1):
                 number = max(self._log.numbers(MARKS), default=0)
-                self._known = number, self._record(number) if number else Marked(), now
-                self._resets = resets
+                self.known = self._record(number) if number else Marked()
+                self._number, self._listed_at, self._resets = number, now, resets
             self._asked_at = now
-            return self._known[1]
+            return self.known
 
     def change(self, edit: Callable[[Marked], Marked]) -> Marked:
         """Store `edit(state)`, unless nothing changes. A damaged record is passed over, so this also repairs one."""

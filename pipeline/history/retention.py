@@ -1,77 +1,19 @@
-"""Clean-up, and checking that a store still has what a version wrote.
-
-Clean-up deletes only our own objects, and in an order that leaves a readable history at every moment.
-"""
+"""Clean-up deletes only our own objects, and in an order that leaves a readable history at every moment."""
 
 import contextlib
 import logging
 import time
-from bisect import bisect_right
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Protocol
-
-import numpy as np
 
 from refit.pipeline.errors import ConfigError, IntegrityError, MissingError
 from refit.pipeline.history import keys
-from refit.pipeline.history.format import MAX_CHUNK_BYTES, Entry, Manifest
-from refit.pipeline.history.history import History
+from refit.pipeline.history.format import Entry
+from refit.pipeline.history.history import History, RecordChecksum, read_back
 from refit.pipeline.history.log import CLEANING, Marks
-from refit.pipeline.store import Buffer, Listed, Store
+from refit.pipeline.store import Listed, Store
 
 log = logging.getLogger("refit")
-
-
-_Record = tuple[str, int, int, int]  # its object, offset, size and checksum
-_REQUEST_BYTES = 16 << 20
-
-
-class RecordChecksum(Protocol):
-    """The part of a checksum stage that reading back needs."""
-
-    def seal(self, data: Buffer) -> int: ...
-
-
-def read_back(
-    history: History, store: Store, manifest: Manifest, checksums: Mapping[str, RecordChecksum], most_bytes: int
-) -> None:
-    """`MissingError` or `IntegrityError` unless every object is there and long enough, and its records are intact.
-
-    Of a version over `most_bytes`, an even sample of about that size is read; with 0, no record is.
-    """
-    records = [
-        (part.objects[number], offset, size, seal)
-        for part in manifest.parts
-        for number, offset, size, seal in part.records().tolist()
-        if size
-    ]
-    ends = {key: offset + size for key, offset, size, _ in sorted(records)}
-    for (key, end), size in zip(ends.items(), history.workers.map_io(store.size, list(ends)), strict=True):
-        if size < end:
-            raise IntegrityError(f"{store.uri}/{key} is cut off.")
-    if most_bytes and (checksum := checksums.get(manifest.checksum)):
-        sample = records[:: 1 + sum(record[2] for record in records) // most_bytes]
-        fitting = bisect_right(list(accumulate(record[2] for record in sample)), 1.5 * most_bytes)
-        for run in _adjacent(sample[:fitting]):
-            key, start, end = run[0][0], run[0][1], run[-1][1] + run[-1][2]
-            store.read_into(key, start, data := np.empty(min(end - start, 2 * MAX_CHUNK_BYTES), np.uint8))
-            if any(checksum.seal(data[offset - start :][:size]) != seal for _, offset, size, seal in run):
-                raise IntegrityError(f"{store.uri}/{key} has a damaged record.")
-
-
-def _adjacent(records: Sequence[_Record]) -> list[list[_Record]]:
-    """Records that follow one another in an object, in runs that one request each can read."""
-    runs: list[list[_Record]] = []
-    follows = None
-    for record in records:
-        key, offset, size, _ = record
-        if (key, offset) != follows or offset + size - runs[-1][0][1] > _REQUEST_BYTES:
-            runs.append([])
-        runs[-1].append(record)
-        follows = key, offset + size
-    return runs
 
 
 _CHECKED_BYTES = 8 << 30  # of a larger snapshot, only a sample of about this much is read back
@@ -139,7 +81,7 @@ class Retention:
         dry_run = dry_run or self.keep is None
         stores = [history.catalog] if store is history.catalog else [history.catalog, store]
         # Listed before the log is read: an object of a version that commits meanwhile is in use or in its grace.
-        listings = [(own, list(own.list(""))) for own in stores]
+        listings = [(place, list(place.list(""))) for place in stores]
         newest, damaged, marks = history.newest(), set[int](), Marks(history.log)
         before = floor = history.log.floor
         for start, whole in self.starts(history, newest, [*leased, *marks.read().kept]) if newest else ():
@@ -165,7 +107,7 @@ class Retention:
         folders = {entry.version for entry in removed} | {key.partition("/")[0] for key in used | copies}
         objects = debris = nbytes = 0
         doomed: list[tuple[int, Store, str]] = []
-        for own, listing in listings:
+        for place, listing in listings:
             for listed in _ours(listing, folders):
                 number = None if listed.key in used else keys.attempted(listed.key)
                 # The objects of an entry that is lost are no debris: it may be put back.
@@ -173,21 +115,21 @@ class Retention:
                 dead = unused and time.time() - listed.modified_s >= self.grace_s
                 if dead or listed.key in copies or listed.key in records or (number is not None and number < floor):
                     # Copies go first, as only their manifests know them; entries last, as they lead to the manifests.
-                    doomed.append((0 if listed.key in copies else 2 if listed.key in records else 1, own, listed.key))
+                    doomed.append((0 if listed.key in copies else 2 if listed.key in records else 1, place, listed.key))
                     objects, debris, nbytes = objects + 1, debris + dead, nbytes + listed.size
         for turn in range(0 if dry_run else 3):
-            for own in stores:
-                if batch := [key for when, where, key in doomed if when == turn and where is own]:
-                    own.delete(batch)
-        swept = sum(own.sweep(self.grace_s, dry_run) for own in stores)
+            for place in stores:
+                if batch := [key for when, where, key in doomed if when == turn and where is place]:
+                    place.delete(batch)
+        swept = sum(place.sweep(self.grace_s, dry_run) for place in stores)
         return Cleaned(floor, len(old), objects + swept, debris + swept, nbytes)
 
 
 def _ours(listing: Sequence[Listed], folders: Collection[str]) -> Iterator[Listed]:
     """All but the checkpoints that are no version of the log: a user's copy of one has files named like ours."""
-    indexed = {own.key.partition("/")[0] for own in listing if own.key.partition("/")[2] == keys.INDEX}
+    indexed = {item.key.partition("/")[0] for item in listing if item.key.partition("/")[2] == keys.INDEX}
     theirs = indexed.difference(folders)
-    return (own for own in listing if own.key.partition("/")[0] not in theirs)
+    return (item for item in listing if item.key.partition("/")[0] not in theirs)
 
 
 def _used(history: History, entries: Sequence[Entry]) -> Iterator[str]:
@@ -196,7 +138,7 @@ def _used(history: History, entries: Sequence[Entry]) -> Iterator[str]:
         batch = entries[start : start + 16]
         for entry, manifest in zip(batch, history.workers.map_io(history.manifest, batch), strict=True):
             yield from (entry.manifest.key, manifest.layout.key, *manifest.copies)
-            yield from (own.key for own in (*manifest.files.values(), *manifest.copies.values()))
+            yield from (ref.key for ref in (*manifest.files.values(), *manifest.copies.values()))
             yield from (key for part in manifest.parts for key in part.objects)
 
 

@@ -24,6 +24,7 @@ from refit.pipeline.errors import (
 )
 from refit.pipeline.feeds import LocalFeed
 from refit.pipeline.geometry.tensors import DTYPES, TENSOR, Captured, Shard, listed, matrix
+from refit.pipeline.graph.graph import Node
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import (
@@ -44,7 +45,7 @@ from refit.pipeline.memory.chunk import Delta, Sums
 from refit.pipeline.memory.digest import digest_pieces
 from refit.pipeline.memory.memory import RankMemory
 from refit.pipeline.patching import PatchBuilder, SeedRest, add_up, seed_shards
-from refit.pipeline.publishing.base import Base, PublishLayout, PublishNodes
+from refit.pipeline.publishing.base import Base, ChunkPlan
 from refit.pipeline.runtime.report import Metrics
 from refit.pipeline.store import Store
 
@@ -56,17 +57,17 @@ class Tip:
     """The newest entry, and what a late joiner would replay to reach it. All ranks hold the same."""
 
     entry: Entry | None = None
-    hops: int = 0  # the number of deltas since the last whole version or snapshot
+    hops: int = 0  # the number of deltas since the last full version or snapshot
     replay_bytes: int = 0  # the size of those deltas
-    whole_bytes: int = 0  # the size of that whole version; 0 for a seed
+    full_bytes: int = 0  # the size of that full version; 0 for a seed
     shared: Mapping[str, Ref] = field(default_factory=dict)  # the entry's layout and files, by hash
-    unreadable: int = 0  # how many later entries cannot be read; if any, the next version must be whole
+    unreadable: int = 0  # how many later entries cannot be read; if any, the next version must be full
     skipped: int = 0  # how many of the next automatic names are taken by versions whose entries are lost
     broken: bool = False  # whether an object that a late joiner would replay is lost or damaged
 
     @property
     def start(self) -> int:
-        """The number of the whole version or snapshot from which a late joiner replays."""
+        """The number of the full version or snapshot from which a late joiner replays."""
         return self.entry.number - self.hops if self.entry else 0
 
     @property
@@ -77,7 +78,7 @@ class Tip:
     def after(self, entry: Entry, shared: Mapping[str, Ref]) -> "Tip":
         if entry.parent is None:
             return Tip(entry, 0, 0, entry.wire_bytes, shared)
-        return Tip(entry, self.hops + 1, self.replay_bytes + entry.wire_bytes, self.whole_bytes, shared)
+        return Tip(entry, self.hops + 1, self.replay_bytes + entry.wire_bytes, self.full_bytes, shared)
 
     def snapshotted(self) -> "Tip":
         return replace(self, hops=0, replay_bytes=0, broken=False)
@@ -97,13 +98,13 @@ def read_tip(history: History, most_hops: int) -> tuple[Tip, Manifest | None]:
     with contextlib.suppress(MissingError, IntegrityError):
         manifest = history.manifest(newest)
         shared = intact(history, {ref.hash: ref for ref in (manifest.layout, *manifest.files.values())})
-    snapshots, hops, replay_bytes, whole_bytes = history.snapshots(), 0, 0, 0
+    snapshots, hops, replay_bytes, full_bytes = history.snapshots(), 0, 0, 0
     for entry in history.entries(newest):
         if entry.parent is None or entry.number in snapshots or hops > most_hops:
-            whole_bytes = entry.wire_bytes if entry.parent is None and entry.number else 0
+            full_bytes = entry.wire_bytes if entry.parent is None and entry.number else 0
             break
         hops, replay_bytes = hops + 1, replay_bytes + entry.wire_bytes
-    return Tip(newest, hops, replay_bytes, whole_bytes, shared), manifest
+    return Tip(newest, hops, replay_bytes, full_bytes, shared), manifest
 
 
 def past_taken_names(tip: Tip, store: Store) -> Tip:
@@ -136,8 +137,8 @@ _TRIVIAL_BYTES, _TRIVIAL_HOPS = 1 << 20, 16  # no replay this small and this sho
 @dataclass(frozen=True)
 class Snapshots:
     mode: str = "beside"  # "beside" the deltas, in the background; "inline", as versions of the chain; or "never"
-    every: int = HOPS_IN_A_WHOLE  # the longest chain, counting its whole version
-    repair: bool = True  # whether to look for lost objects, and make a whole copy at once if there are any
+    every: int = HOPS_IN_A_WHOLE  # the longest chain, counting its full version
+    repair: bool = True  # whether to look for lost objects, and make a full copy at once if there are any
 
     def __post_init__(self) -> None:
         one_of("snapshot.mode", self.mode, ("beside", "inline", "never"))
@@ -145,18 +146,18 @@ class Snapshots:
         if not isinstance(self.repair, bool):
             raise ConfigError(f"snapshot.repair is {self.repair!r}; it must be true or false.")
 
-    def due_inline(self, tip: Tip) -> bool:
-        return self.mode == "inline" and (tip.broken or tip.hops + 1 >= self.every)
-
-    def due_beside(self, tip: Tip) -> bool:
-        if self.mode != "beside" or tip.entry is None or not tip.hops:
+    def due(self, tip: Tip) -> bool:
+        """In the mode "inline", whether the version after `tip` is to be full; in "beside", whether to copy `tip`."""
+        if self.mode == "inline":
+            return tip.broken or tip.hops + 1 >= self.every
+        if tip.entry is None or not tip.hops:
             return False
-        whole_bytes = tip.whole_bytes or tip.entry.total_bytes
+        full_bytes = tip.full_bytes or tip.entry.total_bytes
         trivial = tip.replay_bytes <= _TRIVIAL_BYTES and tip.hops < _TRIVIAL_HOPS
-        return tip.broken or tip.hops >= self.every or (tip.replay_bytes > whole_bytes and not trivial)
+        return tip.broken or tip.hops >= self.every or (tip.replay_bytes > full_bytes and not trivial)
 
 
-def fill_from_seed(session: Session, plan: PublishLayout, base: Base | None) -> np.ndarray:
+def fill_from_seed(session: Session, plan: ChunkPlan, base: Base | None) -> np.ndarray:
     """Read this rank's part of the seed, and no other, into the base. Gives its share of the seed's digests."""
     context, layout, grid = session.context, plan.layout, plan.grid
     shards = seed_shards(session.capture_seed, context, layout.schema)
@@ -175,13 +176,13 @@ def fill_from_seed(session: Session, plan: PublishLayout, base: Base | None) -> 
 
 
 def fill_from_history(
-    session: Session, plan: PublishLayout, base: Base, target: Version, shards: Sequence[Shard] | None
+    session: Session, plan: ChunkPlan, base: Base, target: Version, shards: Sequence[Shard] | None
 ) -> None:
     """Bring the base to `target` as a generator would. Every rank calls this together.
 
     The base first becomes the trainer's `shards`, if given, so that tensors which are equal are not downloaded.
     """
-    context, schema, metrics = session.context, plan.layout.schema, Metrics()
+    context, schema, metrics = session.context, plan.schema, Metrics()
     if shards is not None and not plan.gather:
         read = plan.chunker.reader(shards)
         context.workers.map(lambda chunk: base.write(chunk, read(chunk)), range(len(base.grid)))
@@ -207,72 +208,51 @@ _RECHECK = 64  # versions share their layout and files; this often, those that w
 class Chain:
     """The tip of the log, and the base: this rank's copy of the tip's weights, on which the next delta is taken.
 
-    An exception may arrive at any line. So each of the two flags is cleared before the change that it guards and set
-    after it, and whatever is left undone makes the next step read the log again, or publish a whole version.
+    An exception may arrive at any line. So `tip_is_current` and `_base_valid` are each cleared before the change that
+    they guard and set after it. Whatever is left undone makes the next step read the log, or publish a full version.
     """
 
-    plan: PublishLayout  # from `survey`
-    seed_rest: SeedRest  # likewise
+    plan: ChunkPlan  # from `allocate`
 
-    def __init__(self, session: Session, nodes: PublishNodes, snapshots: Snapshots) -> None:
+    def __init__(self, session: Session, nodes: Mapping[str, Node], snapshots: Snapshots) -> None:
         self._session, self._context, self._history = session, session.context, session.history
-        self._nodes, self._snapshots, self._upload = nodes, snapshots, session.uploader
-        self._tip = Tip()
-        self._base: Base | None = None
-        self._surveyed = False
+        self._index, self._snapshots, self._upload = nodes["index"], snapshots, session.uploader
+        self._takes_deltas = nodes["diff"].reads("base")
+        self._keeps_base = self._upload.serves_base or any(node.reads("base") for node in nodes.values())
+        self.tip = Tip()
+        self.base: Base | None = None  # None in a graph that keeps none
+        self.seed_rest: SeedRest | None = None  # the seed's tensors that the trainer does not hold
+        self.tip_is_current = False  # False while the log may hold an entry that this chain does not know of
         self._base_valid = False  # whether the base holds the tip, or the seed that is yet to be committed
-        self._tip_is_current = False  # whether the tip is the log's newest entry, as far as this publisher can know
+        self.allocated = False  # whether the plan and the base are final
         self._seed: np.ndarray | None = None  # its digests, until it is in the log
         self._seed_draft: Draft | None = None
         self._unfinished: Manifest | None = None  # on the leader: its publisher may have died before its copies
         self._newest_draft: Draft | None = None  # the tip's, if this publisher made it
         self._token = 0
 
-    @property
-    def tip(self) -> Tip:
-        return self._tip
-
-    @property
-    def base(self) -> Base | None:
-        """None in a graph that keeps none."""
-        return self._base
-
-    @property
-    def tip_is_current(self) -> bool:
-        """False if the next step must begin with `catch_up`."""
-        return self._tip_is_current
-
-    def lose_track(self) -> None:
-        """The log may come to hold an entry that this chain does not know of."""
-        self._tip_is_current = False
-
-    def mark_tip_current(self) -> None:
-        """A step has ended, with nothing left undone."""
-        self._tip_is_current = True
-
     def close(self) -> None:
-        self._tip, self._base, self._tip_is_current = Tip(), None, False
+        self.tip, self.base, self.seed_rest, self.tip_is_current = Tip(), None, None, False
         vars(self).pop("plan", None)
-        self.seed_rest = SeedRest()
 
     @torch.inference_mode(False)  # whatever mode the caller is in, other threads and later calls write to the base
-    def survey(self, weights: object, captured: Captured, streamed: bool) -> None:
-        """Fix the layout and allocate the base, unless an earlier step has. Every rank calls this together."""
-        if not self._surveyed:
-            self._tip, self._base, self._base_valid = Tip(), None, False
+    def allocate(self, weights: object, captured: Captured, streamed: bool) -> None:
+        """Fix the layout and allocate the base. Every rank calls this together."""
+        self.tip, self.base, self._base_valid = Tip(), None, False
+        if self._context.seed:
             self.seed_rest = SeedRest.find(weights, captured, self._session.capture_seed, self._context)
             captured = self.seed_rest.added_to(captured)
-            self.plan = plan = PublishLayout.survey(captured, self._context, self._history, self._nodes, streamed)
-            if self._nodes.keeps_base:
-                memory = self._upload.allocate(int(plan.grid.offsets[-1]), plan.device or torch.device("cpu"))
-                self._base = Base(plan.grid, memory, plan.device is None, plan.scanner)
+        self.plan = plan = ChunkPlan.agree(captured, self._session, streamed)
+        if self._keeps_base:
+            memory = self._upload.allocate(int(plan.grid.offsets[-1]), plan.device or torch.device("cpu"))
+            self.base = Base(plan.grid, memory, plan.device is None, plan.scanner)
 
     def catch_up(self, shards: Sequence[Shard]) -> None:
         """Continue from whatever is newest in the log. Every rank calls this together, with the step's weights."""
 
         def decide(valid: list[bool]) -> tuple[Tip, int, bool]:
             tip, self._unfinished = read_tip(self._history, self._snapshots.every)
-            if self._nodes.digests_only and tip.entry:
+            if self._session.encoder.name == DIGESTS and tip.entry:
                 self._refuse_if_weights(tip.entry)
             if self._upload.whole_tensors and self._upload.uses_store:
                 tip = past_taken_names(tip, self._context.store)
@@ -280,21 +260,21 @@ class Chain:
 
         group = self._context.group
         tip, self._token, self._base_valid = group.agree("publish", lambda: self._base_valid, decide)
-        if self._base:
-            self._base.frozen = None  # left by a snapshot that was interrupted before it began
+        if self.base:
+            self.base.frozen = None  # left by a snapshot that was interrupted before it began
         if tip.entry is None or tip.unreadable:
             self._base_valid, self._seed, self._seed_draft = False, None, None
             if self._context.seed and not tip.unreadable:
                 self._seed = group.agree("publish", self._read_seed, add_up)
-                self._base_valid = self._base is not None
-        elif tip.entry != self._tip.entry:
-            self._seed, self._tip = None, Tip()  # until the base is rebuilt, it belongs to no entry
+                self._base_valid = self.base is not None
+        elif tip.entry != self.tip.entry:
+            self._seed, self.tip = None, Tip()  # until the base is rebuilt, it belongs to no entry
             if not self._restore(tip.entry, shards):
                 tip = replace(tip, shared={})
-        self._tip, self._newest_draft, self._surveyed, self._tip_is_current = tip, None, True, True
+        self.tip, self._newest_draft, self.allocated, self.tip_is_current = tip, None, True, True
 
     def _refuse_if_weights(self, newest: Entry) -> None:
-        """Followers could not install digests, and clean-up would take them for a whole version and delete the rest."""
+        """Followers could not install digests, and clean-up would take them for a full version and delete the rest."""
         for entry in self._history.entries(newest):
             with contextlib.suppress(MissingError, IntegrityError):
                 if self._history.manifest(entry).encoding in (DIGESTS, SEED):
@@ -306,21 +286,21 @@ class Chain:
 
     def _read_seed(self) -> np.ndarray:
         with self._upload.rewriting(None):
-            return fill_from_seed(self._session, self.plan, self._base)
+            return fill_from_seed(self._session, self.plan, self.base)
 
     def _restore(self, entry: Entry, shards: Sequence[Shard]) -> bool:
         """Bring the base to `entry`. If stored data does not allow that, the next version is whole."""
         was_valid, self._base_valid = self._base_valid, False
         try:
             version = self._context.group.each("publish", lambda: self._history.version(entry))
-            if problems := self.plan.layout.schema.differences(version.layout.schema):
+            if problems := self.plan.schema.differences(version.layout.schema):
                 raise WeightsError(
                     f"publish: these are not the tensors of {entry.version} in {self._history.uri}: "
                     f"{listed(problems)}. No version was made. Another model needs another uri."
                 )
-            if self._base and self._nodes.takes_deltas and version.manifest.encoding != DIGESTS:
+            if self.base and self._takes_deltas and version.manifest.encoding != DIGESTS:
                 with self._upload.rewriting(None):
-                    fill_from_history(self._session, self.plan, self._base, version, None if was_valid else shards)
+                    fill_from_history(self._session, self.plan, self.base, version, None if was_valid else shards)
                 self._base_valid = True
         except (MissingError, IntegrityError, ConfigError, FormatError) as error:
             log.warning("The next version is whole, because %s could not be rebuilt: %s", entry.version, error)
@@ -329,16 +309,14 @@ class Chain:
 
     def draft(self, name: str | None, metadata: Mapping[str, Any]) -> Draft:
         """The next version, a delta if it can be one. Every rank takes one at each step, whatever comes of it."""
-        tip, checksum = self._tip, self._session.checksummer
+        tip, checksum = self.tip, self._session.checksummer
         parent = tip.entry.version if tip.entry else "v0" if self._seed is not None else None
         number = (tip.entry.number if tip.entry else 0) + tip.unreadable + 1
-        counter = tip.counter
-        name = name or f"v{counter + 1}"
-        named = keys.counter_in(name)
+        counter, named = tip.counter, keys.counter_in(name) if name else None
         self._token += 1
         draft = Draft(
-            version=name,
-            base=parent if self._nodes.takes_deltas and self._base_valid else None,
+            version=name or f"v{counter + 1}",
+            base=parent if self._takes_deltas and self._base_valid else None,
             number=number,
             counter=counter + 1 if named is None else max(counter, named),
             attempt=keys.attempt(number, self._token),
@@ -353,15 +331,16 @@ class Chain:
             previous=None if tip.unreadable else tip.entry,
         )
         reserved = self._session.announcer.reserved(draft)
-        whole = reserved.whole if reserved else self._snapshots.due_inline(tip)
-        return replace(draft, base=None if whole else draft.base, reserved_folder=reserved.folder if reserved else None)
+        if reserved:
+            return replace(draft, base=None if reserved.whole else draft.base, reserved_folder=reserved.folder)
+        return replace(draft, base=None) if self._snapshots.mode == "inline" and self._snapshots.due(tip) else draft
 
-    def surrender_base(self, draft: Draft) -> bool:
-        """Whether the draft's chunks may be written straight into the base, which then no longer holds the tip.
+    def release_base(self) -> bool:
+        """Before a full version: whether its chunks may go straight into the base, which then no longer holds the tip.
 
-        A whole version needs nothing of the old base, so it may, unless generators are reading that.
+        They may, unless generators are reading the base.
         """
-        if draft.base is not None or (self._base_valid and self._upload.serves_base):
+        if self._base_valid and self._upload.serves_base:
             return False
         self._base_valid = False
         return True
@@ -378,13 +357,13 @@ class Chain:
             self._upload.check(draft)  # those copies may have taken its name
         if self._seed is None:
             if suspect or draft.number % _RECHECK == 0:
-                self._tip = replace(self._tip, shared=intact(self._history, self._tip.shared))
-            return self._tip.shared
+                self.tip = replace(self.tip, shared=intact(self._history, self.tip.shared))
+            return self.tip.shared
         self._seed_draft = seed = self._seed_draft or replace(
-            _whole_copy(draft, 0), version="v0", counter=0, encoding=SEED, changed_bytes=0, metadata={}
+            _full_copy(draft, 0), version="v0", counter=0, encoding=SEED, changed_bytes=0, metadata={}
         )
         receipts, sums = [Receipt(Part(), 0)] * self._context.group.size, Sums(np.arange(len(self._seed)), self._seed)
-        self._session.announcer(self._nodes.index(seed, receipts, sums))
+        self._session.announcer(commit_without_branches(self._index, seed, receipts, sums))
         return seed.shared
 
     def advance(self, draft: Draft, tip: Tip, deltas: list[tuple[int, Delta]]) -> None:
@@ -392,26 +371,30 @@ class Chain:
         if self._newest_draft is draft:
             return
         self._base_valid = False
-        self._tip, self._seed = tip, None
+        self.tip, self._seed = tip, None
         self._newest_draft = draft
-        if self._base:
+        if self.base:
             with self._upload.rewriting(tip.entry):
-                self._base.advance(deltas, self._context.workers)
+                self.base.advance(deltas, self._context.workers)
             self._base_valid = True
 
     def snapshot_draft(self) -> Draft | None:
-        """The draft of a whole copy of the tip; None unless this publisher made the tip, and the base holds it."""
+        """The draft of a full copy of the tip; None unless this publisher made the tip, and the base holds it."""
         if self._newest_draft is None or not self._base_valid:
             return None
-        return replace(
-            _whole_copy(self._newest_draft, self._newest_draft.number), snapshot=True, stored=self._tip.shared
-        )
+        return replace(_full_copy(self._newest_draft, self._newest_draft.number), snapshot=True, stored=self.tip.shared)
 
     def snapshot_started(self) -> None:
-        self._tip = self._tip.snapshotted()
+        self.tip = self.tip.snapshotted()
 
 
-def _whole_copy(draft: Draft, number: int) -> Draft:
+def commit_without_branches(index: Node, draft: Draft, receipts: list[Receipt], sums: Sums) -> Entry:
+    """Commit a seed or a snapshot through the index stage. A port that a branch feeds gets None."""
+    given = {"draft": draft, "upload": receipts, "checksum": sums}
+    return index.stage(**{port.name: given.get(source) for port, source in index.inputs})
+
+
+def _full_copy(draft: Draft, number: int) -> Draft:
     """Another attempt, whose keys differ from the draft's and are the same on every rank."""
     attempt = keys.attempt(number, int(draft.attempt.partition("-")[2], 16) ^ 1 << 63)
     return replace(draft, number=number, base=None, previous=None, attempt=attempt, shared={}, _sent={})

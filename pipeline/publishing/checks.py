@@ -1,4 +1,4 @@
-"""What a publisher checks at every step: that no element has become NaN or infinite, and that replicas agree.
+"""What a publisher checks at every step: that weights are finite, replicas agree, and a user's stages lose nothing.
 
 In a delta only the changed elements are looked at, while their chunk is still in the cache.
 
@@ -10,19 +10,21 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
-from refit.pipeline.errors import WeightsError
+from refit.pipeline.errors import IntegrityError, WeightsError
 from refit.pipeline.geometry.placement import Placement
 from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, TENSOR, Captured, Schema, Shard, listed
 from refit.pipeline.memory.bits import integers, to_host, to_torch
-from refit.pipeline.memory.chunk import Chunk, Delta
+from refit.pipeline.memory.chunk import Chunk, Delta, Op, Record
 from refit.pipeline.memory.chunker import in_place
 from refit.pipeline.memory.memory import first_from
 from refit.pipeline.runtime.jit import kernel
+from refit.pipeline.stage import Decoder
 
 log = logging.getLogger("refit")
 
@@ -42,25 +44,23 @@ _MASK_AND_PATTERN = {
 _HAVE_INFINITY = ("BF16", "F16", "F32", "F64", "F8_E5M2")
 _EVERY = np.empty(0, np.uint32)  # in place of the positions of a dense delta
 
+Finding = tuple[int, int, int]  # a tensor, how many of its elements are not finite, and how many are minus infinity
+
 
 class NonFiniteCheck:
     """Looks at one rank's chunks, step after step.
 
-    A whole version has no base to compare with, so there a tensor's count is compared with its count in the whole
+    A full version has no base to compare with, so there a tensor's count is compared with its count in the full
     version before. In the first one, minus infinity is taken for a mask that the model was built with.
     """
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
         self._tests = np.array([_MASK_AND_PATTERN.get(dtype, (0, 1)) for dtype in schema.dtypes], np.uint64)
-        self._known: Counter[int] | None = None  # by tensor, the count in the last whole version
-        self._found: list[tuple[int, int, int]] = []  # this step's: a tensor, a count, and how many are minus infinity
+        self._known: Counter[int] | None = None  # by tensor, the count in the last full version
 
-    def begin(self) -> None:
-        self._found = []
-
-    def look(self, chunk: Chunk, base: Chunk | None, delta: Delta) -> None:
-        """Called on worker threads."""
+    def look(self, chunk: Chunk, base: Chunk | None, delta: Delta, found: list[Finding]) -> None:
+        """Add to `found`. Called on worker threads."""
         if not len(delta.values):
             return
         old, new = _old_and_new(chunk, base, delta)
@@ -72,21 +72,21 @@ class NonFiniteCheck:
                 bad &= old[at] & mask != pattern
             elif self._schema.dtypes[tensor] in _HAVE_INFINITY:
                 masks = int(np.count_nonzero(new[at] == int(pattern) | 1 << 8 * new.itemsize - 1))
-            self._found.append((tensor, int(np.count_nonzero(bad)), masks))
+            found.append((tensor, int(np.count_nonzero(bad)), masks))
 
-    def judge(self, version: str, whole: bool, policy: str) -> None:
+    def judge(self, findings: list[Finding], version: str, full: bool, policy: str) -> None:
         """Once every chunk has been looked at: warn of what was found, or with the policy "refuse" raise."""
         counts, masks = Counter[int](), Counter[int]()
-        for tensor, count, minus_infinities in self._found:
+        for tensor, count, minus_infinities in findings:
             counts[tensor] += count
             masks[tensor] += minus_infinities
-        if new := counts - (masks if self._known is None else self._known) if whole else +counts:
+        if new := counts - (masks if self._known is None else self._known) if full else +counts:
             names = listed(repr(self._schema.names[tensor]) for tensor in sorted(new))
             found = f"{new.total():,} elements of {names} have become NaN or infinite in {version}"
             if policy == "refuse":
                 raise WeightsError(f"publish: {found}. No version was made (capture.nonfinite=refuse).")
             log.warning("%s. To keep such a step from generators, set capture.nonfinite=refuse.", found)
-        if whole:
+        if full:
             self._known = counts
 
 
@@ -196,3 +196,56 @@ def _folded(tensor: torch.Tensor) -> torch.Tensor:
         return data.clone()
     words = (data[:whole].clone() if data.storage_offset() % 8 else data[:whole]).view(torch.int64)
     return torch.cat([words.view(-1, _LANES).sum(0).view(torch.uint8), data[whole:]])
+
+
+def known_lossless(stage: Any) -> bool:
+    """Whether the stage's class says so itself. A subclass may lose information, so it does not inherit the claim."""
+    return bool(vars(type(stage)).get("lossless"))
+
+
+class RoundTrip:
+    """A node that does with each chunk what the base and the generators will do, and compares the result.
+
+    A diff or an encoder that loses information would otherwise commit a version that no generator can install.
+    """
+
+    def __init__(self, diff: Any, encoder: Decoder) -> None:
+        self._diff, self._encoder = diff, encoder
+
+    def __call__(self, chunk: Chunk, base: Chunk | None, delta: Delta, record: Record) -> None:
+        if not isinstance(delta, Delta) or not isinstance(record, Record):  # the runner says so
+            return
+        new, old = chunk.host_bits, to_host(base.bits) if base else None
+
+        def decoded() -> Delta | None:
+            if not record.nbytes:
+                return None
+            data = np.frombuffer(record.data, np.uint8).copy()
+            return self._encoder.decode(data, chunk.size, new.itemsize, None if old is None else old.copy)
+
+        for slot, stage, change in (("diff", self._diff, lambda: delta), ("encode", self._encoder, decoded)):
+            try:
+                wrong = np.flatnonzero(_applied(change(), old) != new)
+            except (IntegrityError, ValueError, IndexError) as error:
+                found = f"its output for {listed(map(repr, chunk.names))} cannot be applied: {error}"
+            else:
+                if not len(wrong):
+                    continue
+                pieces = np.unique(np.searchsorted(np.cumsum(chunk.sizes), wrong, "right"))
+                names = listed(repr(name) for name in np.array(chunk.names, object)[pieces])
+                found = f"{len(wrong):,} elements of {names} would not arrive as the trainer has them"
+            raise IntegrityError(
+                f"publish: the {slot} stage {type(stage).__name__} loses information: {found}. No version was made. "
+                "A lossy method belongs in the capture stage, as in capture=topk."
+            )
+
+
+def _applied(delta: Delta | None, old: np.ndarray | None) -> np.ndarray:
+    if old is None:
+        if delta is None or delta.op is not Op.SET or delta.positions is not None:
+            raise ValueError("a full version must give the value of every element")
+        return delta.values
+    bits = old.copy()
+    if delta is not None:
+        delta.apply(bits)
+    return bits

@@ -31,7 +31,7 @@ class Gather:
             if size:
                 owner = int(layout.placement.tables[layout.placement.table_of[tensor]][0, 0])
                 copies = held.holders[held.table_of[tensor]].items()
-                senders = np.array([(owner if owner in ranks else ranks[0], *own) for own, ranks in copies])
+                senders = np.array([(owner if owner in ranks else ranks[0], *box) for box, ranks in copies])
                 self.needed |= bool((senders[:, 0] != owner).any())
                 if load[owner] and load[owner] + size > bucket_bytes:
                     self._rounds.append([])
@@ -43,14 +43,14 @@ class Gather:
             for t in layout.placement.tiles(group.rank)[:, TENSOR].tolist()
         ]
         grid = cut(held.tiles(group.rank), schema.widths, layout.chunk_bytes, False)
-        self._own = Chunker(schema, grid, boxes)
+        self._chunker = Chunker(schema, grid, boxes)
         self._pieces: dict[int, list[list[int]]] = defaultdict(list)  # of this rank's shards, by tensor
         for piece in grid.pieces.tolist():
             self._pieces[piece[TENSOR]].append(piece)
 
     def reader(self, shards: Sequence[Shard]) -> Callable[[int], Bits]:
         """Check one step's shards. All ranks must have passed this before any starts to gather."""
-        return self._own.reader(shards)
+        return self._chunker.reader(shards)
 
     def disconnect(self) -> None:
         """Every rank calls this after a failed step, which may have left transfers half done on some."""

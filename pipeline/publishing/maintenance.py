@@ -6,24 +6,25 @@ One lost delta would block every generator behind it until the next snapshot. Fo
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from refit.pipeline.errors import IntegrityError, MissingError, RefitError
+from refit.pipeline.graph.graph import Node
 from refit.pipeline.graph.runner import Run, Session, Values
 from refit.pipeline.history import keys
-from refit.pipeline.history.format import Draft, Manifest, Receipt, Ref
-from refit.pipeline.history.history import History
+from refit.pipeline.history.format import DIGESTS, Draft, Manifest, Receipt, Ref
+from refit.pipeline.history.history import History, read_back
 from refit.pipeline.history.log import Marks
-from refit.pipeline.history.retention import Retention, read_back
+from refit.pipeline.history.retention import Retention
 from refit.pipeline.history.route import HOPS_IN_A_WHOLE
 from refit.pipeline.memory.chunk import Sums
 from refit.pipeline.memory.digest import digest_pieces
-from refit.pipeline.publishing.base import Base, Frozen, PublishNodes
-from refit.pipeline.publishing.chain import Snapshots, Tip
+from refit.pipeline.publishing.base import Base, Frozen
+from refit.pipeline.publishing.chain import Snapshots, Tip, commit_without_branches
 from refit.pipeline.runtime.prometheus import Exporter
 from refit.pipeline.runtime.report import Metrics
 from refit.pipeline.runtime.spool import Spool
@@ -44,7 +45,7 @@ class LossFinder:
     def __init__(self, session: Session, history: History) -> None:
         self._session, self._history = session, history
         self._lost: int | None = None  # the latest entry that was found unreadable
-        self._snapshot: int | None = None  # the entry of the last snapshot, which may replace a whole version
+        self._snapshot: int | None = None  # the entry of the last snapshot, which may replace a full version
         self._older = 0  # goes down the chain, one entry at each look, and then begins again
         self._complaints: set[int] = set()  # the entries that have been read back for a generator that still fails
 
@@ -106,19 +107,34 @@ _SNAPSHOT_MEMORY_BYTES = 32 << 20  # nobody waits for a snapshot, so it goes thr
 _IN_FLIGHT_S = 3600  # clean-up runs beside the next version's upload, whose objects must not look orphaned
 
 
+def _without_branches(nodes: Mapping[str, Node]) -> dict[str, Node]:
+    """The nodes that a snapshot needs. A user's other branches see each version once, and not again in its snapshot."""
+    needed = {"upload", "diff", "encode"}
+    for node in reversed(list(nodes.values())):
+        if node.name in needed:
+            needed |= {source for _, source in node.inputs}
+    return {name: node for name, node in nodes.items() if name in needed}
+
+
 class Maintenance:
     """One background thread, so that clean-up never meets this publisher's own unfinished snapshot."""
 
     def __init__(
-        self, session: Session, nodes: PublishNodes, retention: Retention, snapshots: Snapshots, exporter: Exporter
+        self,
+        session: Session,
+        nodes: Mapping[str, Node],
+        retention: Retention,
+        snapshots: Snapshots,
+        exporter: Exporter | None,
     ) -> None:
-        self._session, self._context, self._nodes = session, session.context, nodes
+        self._session, self._context = session, session.context
+        self._index, self._snapshot_nodes = nodes["index"], _without_branches(nodes)
         self._retention = replace(retention, grace_s=max(retention.grace_s, _IN_FLIGHT_S))
         self._snapshots, self._exporter = snapshots, exporter
         self._history = History(self._context.catalog, self._context.workers)
-        self._losses = LossFinder(session, self._history)
+        self.losses = LossFinder(session, self._history)
         self._in_store = session.uploader.uses_store
-        self._looks = snapshots.repair and self._in_store and not nodes.digests_only
+        self._looks = snapshots.repair and self._in_store and session.encoder.name != DIGESTS
         self._group = self._context.group.channel("snapshot")
         self._thread = Threads(min(self._context.workers.count, 1), "refit-maintenance")
         self._snapshot: Task[None] | None = None
@@ -132,40 +148,38 @@ class Maintenance:
         """Whether no snapshot is being written."""
         return self._snapshot is None or self._snapshot.done
 
-    def has_lost(self, tip: Tip) -> bool:
-        """On the leader: whether an object that `tip` is rebuilt from has been found lost or damaged."""
-        return self._losses.breaks(tip)
-
-    def plan(self, tip: Tip, all_idle: bool) -> tuple[Tip, bool]:
+    def schedule_snapshot(self, tip: Tip, all_idle: bool) -> tuple[Tip, bool]:
         """On the leader, for a version just committed: the tip that all ranks adopt, and whether to snapshot it."""
-        tip = replace(tip, broken=self.has_lost(tip))
+        tip = replace(tip, broken=self.losses.breaks(tip))
         assert tip.entry is not None
-        # A snapshot that keeps failing may cost a model's worth of uploads each time, so it is tried ever more rarely.
-        due = tip.hops > 0 and tip.entry.number >= self._retry_at if self._failures else self._snapshots.due_beside(tip)
+        if self._failures:  # each try may cost a model's worth of uploads, so they are made ever more rarely
+            due = tip.hops > 0 and tip.entry.number >= self._retry_at
+        else:
+            due = self._snapshots.mode == "beside" and self._snapshots.due(tip)
         return (tip.snapshotted(), True) if due and all_idle else (tip, False)
 
     def can_repair(self, tip: Tip) -> bool:
         """On the leader, while generators fail to reach `tip`: whether something is lost that a snapshot replaces."""
         if not (self._looks and self._snapshots.mode == "beside" and self.idle):
             return False
-        self._start(None, partial(self._losses.look, tip)).wait(self._context.timeout_s)
-        return self.has_lost(tip)
+        self._thread.start(self._logged, None, partial(self.losses.look, tip)).wait(self._context.timeout_s)
+        return self.losses.breaks(tip)
 
     def snapshot(self, base: Base, draft: Draft) -> None:
         """Every rank calls this at the same version, before its base moves on."""
         spool = Spool(min(self._context.memory_bytes, _SNAPSHOT_MEMORY_BYTES), self._context.spill_dir)
         base.frozen = frozen = Frozen(base, spool)
-        self._snapshot = self._start("snapshot", partial(self._write, base, frozen, draft, spool))
+        self._snapshot = self._thread.start(self._logged, "snapshot", partial(self._write, base, frozen, draft, spool))
 
     def _write(self, base: Base, frozen: Frozen, draft: Draft, spool: Spool) -> None:
         start, grid, sums = time.perf_counter(), draft.grid, list[Sums]()
-        run = Run(self._nodes.of_snapshots, draft, spool, Metrics())
+        run = Run(self._snapshot_nodes, draft, spool, Metrics())
 
         def digest(chunk: int, values: Values) -> None:
             """Digest what a reader will decode, not what went in."""
             data, pieces = np.frombuffer(values["encode"].data, np.uint8), grid.pieces_of(chunk)
-            whole = self._session.encoder.decode(data, int(grid.sizes[chunk]), int(grid.widths[chunk]), None)
-            sums.append(Sums(pieces[:, 0], digest_pieces(pieces, whole.values)))
+            full = self._session.encoder.decode(data, int(grid.sizes[chunk]), int(grid.widths[chunk]), None)
+            sums.append(Sums(pieces[:, 0], digest_pieces(pieces, full.values)))
 
         def upload() -> tuple[Receipt, Sums]:
             try:
@@ -178,7 +192,7 @@ class Maintenance:
 
         def commit(ranks: list[tuple[Receipt, Sums]]) -> int:
             receipts, shares = zip(*ranks, strict=True)
-            return self._nodes.index(draft, list(receipts), Sums.merge(shares)).wire_bytes
+            return commit_without_branches(self._index, draft, list(receipts), Sums.merge(shares)).wire_bytes
 
         try:
             wire_bytes = self._group.agree("snapshot", upload, commit, patience=2)
@@ -188,8 +202,10 @@ class Maintenance:
             self._remove(draft)
             raise RefitError(f"The snapshot of {draft.version} failed, and will be tried again: {error}") from error
         self._failures = 0
-        self._losses.forget(draft.number)
-        self._exporter.done("snapshot", seconds := time.perf_counter() - start, wire_bytes)
+        self.losses.forget(draft.number)
+        seconds = time.perf_counter() - start
+        if self._exporter:
+            self._exporter.done("snapshot", seconds, wire_bytes)
         if self._context.group.rank == 0:
             log.info("Wrote a snapshot of %s: %s bytes in %.3f s", draft.version, f"{wire_bytes:,}", seconds)
 
@@ -206,14 +222,14 @@ class Maintenance:
         self._tip = tip
         if not (self._tidying and self._tidying.waiting):
             if self._looks:
-                self._tidying = self._start(None, self._look)
+                self._tidying = self._thread.start(self._logged, None, self._look)
             if self._retention.keep is not None:
-                self._tidying = self._start("cleanup", self._clean)
+                self._tidying = self._thread.start(self._logged, "cleanup", self._clean)
 
     def _look(self) -> None:
         tip = self._tip
         if self.idle and not self._failures:  # otherwise a snapshot is coming anyway, and the tip counts on it
-            self._losses.look(tip)
+            self.losses.look(tip)
 
     def _clean(self) -> None:
         history, announcer, retention = self._history, self._session.announcer, self._retention
@@ -233,21 +249,19 @@ class Maintenance:
         except Exception as error:
             raise RefitError(f"Clean-up failed, and will be tried again after a later version: {error}") from error
         if cleaned.objects:
-            self._exporter.done("cleanup", seconds := time.perf_counter() - start, cleaned.nbytes)
+            seconds = time.perf_counter() - start
+            if self._exporter:
+                self._exporter.done("cleanup", seconds, cleaned.nbytes)
             log.info("Cleaned up %d version(s): %s bytes in %.3f s", cleaned.versions, f"{cleaned.nbytes:,}", seconds)
 
-    def _start(self, activity: str | None, task: Callable[[], None]) -> Task[None]:
+    def _logged(self, activity: str | None, task: Callable[[], None]) -> None:
         """The failure of an `activity` is counted and logged as a warning; that of a mere search is not."""
-
-        def logged() -> None:
-            try:
-                task()
-            except Exception as error:
-                log.log(logging.WARNING if activity else logging.DEBUG, "%s", error)
-                if activity:
-                    self._exporter.failed(activity)
-
-        return self._thread.start(logged)
+        try:
+            task()
+        except Exception as error:
+            log.log(logging.WARNING if activity else logging.DEBUG, "%s", error)
+            if activity and self._exporter:
+                self._exporter.failed(activity)
 
     def finish(self) -> bool:
         """Wait for all that has been started; False if the deadline passed."""
@@ -257,7 +271,7 @@ class Maintenance:
         """Before the chain catches up: a snapshot reads the base, and the history may turn out to be another one."""
         self.finish()
         self._history.log.forget()
-        self._losses.forget()
+        self.losses.forget()
         self._searched = self._retry_at = 0
 
     def close(self) -> None:

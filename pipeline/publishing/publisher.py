@@ -14,17 +14,16 @@ import numpy as np
 
 from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, RefitError
 from refit.pipeline.geometry.tensors import Captured
-from refit.pipeline.graph.graph import Graph
+from refit.pipeline.graph.graph import Graph, Node
 from refit.pipeline.graph.runner import Run, Session, Values
 from refit.pipeline.history import keys
-from refit.pipeline.history.format import Draft, checked_metadata
+from refit.pipeline.history.format import DIGESTS, Draft, checked_metadata
 from refit.pipeline.history.retention import Retention
 from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.memory.chunker import flattened, in_place, settled
 from refit.pipeline.memory.streams import synchronize
-from refit.pipeline.publishing.base import PublishNodes
 from refit.pipeline.publishing.chain import Chain, Snapshots, Tip
-from refit.pipeline.publishing.checks import ReplicaCheck
+from refit.pipeline.publishing.checks import Finding, ReplicaCheck, RoundTrip, known_lossless
 from refit.pipeline.publishing.maintenance import Maintenance
 from refit.pipeline.publishing.quorum import GeneratorLag, await_generators, generator_lags
 from refit.pipeline.runtime.prometheus import Exporter
@@ -32,6 +31,8 @@ from refit.pipeline.runtime.report import Metrics, PublishReport
 from refit.pipeline.runtime.threads import Latch, start_thread
 
 log = logging.getLogger("refit")
+
+Metadata = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -42,69 +43,57 @@ class _Uploaded:
     values: Values  # the outputs that the leader's nodes take
     changed_bytes: int
     files: Mapping[str, bytes]
-    replicas: np.ndarray
+    replicas: np.ndarray | None  # hashes of the shards that other ranks hold too
     idle: bool  # whether this rank could start a snapshot
 
 
 class Step:
-    """The work on one version, and all that is kept of it between `stage` and `publish`."""
+    """The work on one version: `stage`, while the trainer waits, and then `commit`."""
 
-    draft: Draft  # from `encode`
+    draft: Draft  # from `stage`
 
-    def __init__(self, session: Session, nodes: PublishNodes, chain: Chain, maintenance: Maintenance) -> None:
+    def __init__(self, session: Session, nodes: Mapping[str, Node], chain: Chain, maintenance: Maintenance) -> None:
         self._session, self._context, self._group = session, session.context, session.context.group
         self._nodes, self._chain, self._maintenance = nodes, chain, maintenance
         self._metrics, self._start = Metrics(), time.perf_counter()
         self._deltas: list[tuple[int, Delta]] = []  # what the commit adds to the base
+        self._replicas: ReplicaCheck | None = None
+        self._replica_hashes: np.ndarray | None = None
         self._awaited = False  # whether the other ranks will wait for this one at the commit
         self._checked = False  # whether the upload stage has accepted the draft
         self._verdict: tuple[Tip, bool] | None = None  # once committed: the new tip, and whether to snapshot it
         self._seconds = self._stage_seconds = 0.0
 
-    def capture(self, weights: Any) -> None:
-        """Find this rank's shards, and how they become chunks."""
-        chain, capture = self._chain, self._session.capture
-        with self._metrics.timing("capture"):
-            if chain.tip_is_current and not chain.plan.gather:
-                self._awaited = True
-                captured = chain.seed_rest.added_to(capture(weights))
-            else:  # ranks act together at the first step, after a failure, and before tensors are gathered
-                captured, streamed = self._group.each("stage", lambda: self._rereadable(capture(weights)))
-                chain.survey(weights, captured, streamed)
-                captured = chain.seed_rest.added_to(captured)
-                self._group.each("stage", lambda: chain.plan.jobs(captured))
-                if not chain.tip_is_current:
-                    self._maintenance.restart()
-                    if chain.plan.gather:
-                        chain.plan.gather.disconnect()
-                    chain.catch_up(flattened(captured))
-                self._awaited = True
-            self._replicas = ReplicaCheck(chain.plan.layout.schema, chain.plan.replicated)
-            self._make_chunk_jobs = chain.plan.jobs(self._replicas.watching(captured))
-        self._captured = captured
-
-    def _rereadable(self, captured: Captured) -> tuple[Captured, bool]:
-        """The weights in a form that can be read twice, and whether they came as an iterator."""
-        return settled(captured, self._context.spool()), not in_place(captured)
-
-    def encode(self, name: str | None, metadata: Mapping[str, Any] | None, defer: bool = False) -> None:
-        """Take each chunk through diff, checksum and encode. After this the trainer may change its weights.
+    def stage(self, weights: Any, name: str | None, metadata: Metadata, defer: bool) -> None:
+        """Capture, and take each chunk through diff, checksum and encode. Then the trainer may change its weights.
 
         With `defer`, sparse deltas are encoded only in `commit`, so that the trainer does not wait for that.
         """
-        chain, plan, base, captured = self._chain, self._chain.plan, self._chain.base, self._captured
-        self.draft = draft = chain.draft(name, checked_metadata(metadata))
-        self._run = run = Run(self._nodes.of_versions, draft, self._context.spool(), self._metrics)
+        chain, digests_only = self._chain, self._session.encoder.name == DIGESTS
+        with self._metrics.timing("capture"):
+            if chain.tip_is_current and not chain.plan.gather:
+                self._awaited = True
+                captured = self._session.capture(weights)
+                captured = chain.seed_rest.added_to(captured) if chain.seed_rest else captured
+            else:
+                captured = self._capture_together(weights)
+                self._awaited = True
+        plan, base = chain.plan, chain.base
+        if plan.replicated:
+            self._replicas = ReplicaCheck(plan.schema, plan.replicated)
+            captured = self._replicas.watching(captured)
+
+        self.draft = draft = chain.draft(name, {} if metadata is None else checked_metadata(metadata))
+        self._run = run = Run(self._nodes, draft, self._context.spool(), self._metrics)
         olds = base.chunks if base and draft.base is not None else None
         with self._metrics.timing("diff" if plan.scanner else "capture"):
-            jobs = self._make_chunk_jobs(olds, run.spool)
-        into_base = chain.surrender_base(draft)
-        policy = "allow" if self._nodes.digests_only else captured.nonfinite
-        plan.nonfinite.begin()
+            jobs = plan.jobs(captured, olds, run.spool)
+        into_base = draft.base is None and chain.release_base()
+        policy, nonfinite = "allow" if digests_only else captured.nonfinite, list[Finding]()
 
         def keep(chunk: int, values: Values) -> None:
             if policy != "allow":
-                plan.nonfinite.look(values["capture"], values["base"], values["diff"])
+                plan.nonfinite.look(values["capture"], values["base"], values["diff"], nonfinite)
             if base and into_base:
                 base.write(chunk, values["capture"].content)
             elif base and len(values["diff"].values):
@@ -115,81 +104,100 @@ class Step:
         run.chunks(jobs, self._context, self._context.workers, read_base, keep, eager, defer)
         if plan.device and not plan.scanner:  # a stage may have left reads of the trainer's weights queued
             synchronize({plan.device})
-        plan.nonfinite.judge(draft.version, draft.base is None, policy)
-        self._hashes = self._replicas.hashes(flattened(captured) if plan.replicated and in_place(captured) else ())
-        sends_files = self._group.rank == plan.files_rank and not self._nodes.digests_only
-        self._files = dict(captured.files) if sends_files else {}
-        del self._captured, self._make_chunk_jobs  # they refer to the trainer's tensors
+
+        if nonfinite or draft.base is None:
+            plan.nonfinite.judge(nonfinite, draft.version, draft.base is None, policy)
+        if self._replicas:
+            self._replica_hashes = self._replicas.hashes(flattened(captured) if in_place(captured) else ())
+        self._files = dict(captured.files) if self._group.rank == plan.files_rank and not digests_only else {}
         self._seconds = self._stage_seconds = time.perf_counter() - self._start
 
-    def commit(self) -> None:
-        """Upload on every rank; then index and announce on the leader. After a failure it can be called again."""
-        start = time.perf_counter()
-        self._chain.lose_track()  # until `finish` has ended
+    def _capture_together(self, weights: Any) -> Captured:
+        """Ranks act together at the first step, after a failure, and before tensors are gathered."""
+        chain = self._chain
+
+        def rereadable() -> tuple[Captured, bool]:
+            captured = self._session.capture(weights)
+            return settled(captured, self._context.spool()), not in_place(captured)
+
+        captured, streamed = self._group.each("stage", rereadable)
+        if not chain.allocated:
+            chain.allocate(weights, captured, streamed)
+        captured = chain.seed_rest.added_to(captured) if chain.seed_rest else captured
+        if gather := chain.plan.gather:  # no rank may start to send before all have checked their shards
+            self._group.each("stage", lambda: gather.reader(flattened(captured)))
+        if not chain.tip_is_current:
+            self._maintenance.restart()
+            if gather:
+                gather.disconnect()
+            chain.catch_up(flattened(captured))
+        return captured
+
+    def commit(self) -> PublishReport:
+        """Upload on every rank, index and announce on the leader, and move the base on.
+
+        Snapshots and clean-up then start in the background. After a failure this can be called again.
+        """
+        start, chain, maintenance = time.perf_counter(), self._chain, self._maintenance
+        chain.tip_is_current = False
         try:
             if self._verdict is None:
                 self._awaited = False
                 self._verdict = self._group.agree("publish", self._upload, self._index, patience=2)
+            tip, snapshot = self._verdict
+            with self._metrics.timing("commit") if chain.base else nullcontext():
+                chain.advance(self.draft, tip, self._deltas)
+            if snapshot and chain.base and maintenance.idle and (copy := chain.snapshot_draft()):
+                maintenance.snapshot(chain.base, copy)
+            if self._group.rank == 0:
+                maintenance.tidy(tip)
+            chain.tip_is_current = True
         finally:
             self._seconds += time.perf_counter() - start
-
-    def _upload(self) -> _Uploaded:
-        draft = self._run.draft
-        if self._group.rank == 0 and not self._checked:
-            self._session.uploader.check(draft)
-            self._checked = True
-        names = (draft.version, draft.attempt, draft.folder, draft.base or "")
-        values = self._run.run_rank_nodes()
-        return _Uploaded(names, values, self._run.changed_bytes, self._files, self._hashes, self._maintenance.idle)
-
-    def _index(self, ranks: list[_Uploaded]) -> tuple[Tip, bool]:
-        chain = self._chain
-        if len(drafts := {rank.draft for rank in ranks}) > 1:
-            raise ConfigError(
-                f"publish: the ranks are at different versions, {sorted(drafts)}. All must make the same calls."
-            )
-        self._replicas.compare([rank.replicas for rank in ranks])
-        changed_bytes, files = sum(rank.changed_bytes for rank in ranks), ranks[chain.plan.files_rank].files
-        draft = replace(self.draft, changed_bytes=changed_bytes, files=files)
-        self.draft = draft = replace(draft, stored=chain.before_commit(draft, self._maintenance.has_lost(chain.tip)))
-        entry = self._run.run_leader_nodes(draft, [rank.values for rank in ranks])["index"]
-        return self._maintenance.plan(chain.tip.after(entry, draft.shared), all(rank.idle for rank in ranks))
-
-    def finish(self) -> PublishReport:
-        """Move the base to the committed version, and start the work that runs beside the next step."""
-        assert self._verdict is not None
-        start, chain, (tip, snapshot) = time.perf_counter(), self._chain, self._verdict
         assert tip.entry is not None
-        with self._metrics.timing("commit") if chain.base else nullcontext():
-            chain.advance(self.draft, tip, self._deltas)
-        if snapshot and chain.base and self._maintenance.idle and (copy := chain.snapshot_draft()):
-            self._maintenance.snapshot(chain.base, copy)
-        if self._group.rank == 0:
-            self._maintenance.tidy(tip)
-        chain.mark_tip_current()
         return PublishReport(
             version=tip.entry.version,
             base=tip.entry.parent,
             total_bytes=tip.entry.total_bytes,
             changed_bytes=tip.entry.changed_bytes,
             wire_bytes=tip.entry.wire_bytes + len(msgspec.json.encode(tip.entry)),
-            seconds=self._seconds + time.perf_counter() - start,
+            seconds=self._seconds,
             stage_seconds=self._stage_seconds,
             metadata=tip.entry.metadata,
             _metrics=self._metrics,
         )
 
+    def _upload(self) -> _Uploaded:
+        draft, run = self._run.draft, self._run
+        if self._group.rank == 0 and not self._checked:
+            self._session.uploader.check(draft)
+            self._checked = True
+        names = (draft.version, draft.attempt, draft.reserved_folder or draft.version, draft.base or "")
+        values = run.run_rank_nodes()
+        return _Uploaded(names, values, run.changed_bytes, self._files, self._replica_hashes, self._maintenance.idle)
+
+    def _index(self, ranks: list[_Uploaded]) -> tuple[Tip, bool]:
+        chain, maintenance = self._chain, self._maintenance
+        if len(drafts := {rank.draft for rank in ranks}) > 1:
+            raise ConfigError(
+                f"publish: the ranks are at different versions, {sorted(drafts)}. All must make the same calls."
+            )
+        if self._replicas:
+            self._replicas.compare([rank.replicas for rank in ranks if rank.replicas is not None])
+        changed_bytes, files = sum(rank.changed_bytes for rank in ranks), ranks[chain.plan.files_rank].files
+        draft = replace(self.draft, changed_bytes=changed_bytes, files=files)
+        self.draft = draft = replace(draft, stored=chain.before_commit(draft, maintenance.losses.breaks(chain.tip)))
+        entry = self._run.run_leader_nodes(draft, [rank.values for rank in ranks])["index"]
+        return maintenance.schedule_snapshot(chain.tip.after(entry, draft.shared), all(rank.idle for rank in ranks))
+
     def abandon(self, error: BaseException | None) -> None:
         """Tell ranks that are heading for the commit that this version will never be complete; None if discarded."""
         if self._group.size > 1:
-            self._chain.lose_track()  # as do the ranks that try to commit: all must begin the next step alike
+            self._chain.tip_is_current = False  # as on ranks that try to commit: all must begin the next step alike
         if self._awaited:
             self._awaited = False
             told = ConflictError(f"publish: {self.draft.version} was discarded") if error is None else error
             self._group.abstain(told if isinstance(told, RefitError) else RefitError(f"stage: {error!r}"))
-
-
-Metadata = Mapping[str, Any] | None
 
 
 class StagedVersion:
@@ -220,8 +228,12 @@ class Publisher:
         snapshots: Snapshots,
         exporter: Exporter | None = None,
     ) -> None:
-        self._session, self._context, self._exporter = session, session.context, exporter or Exporter()
-        self._nodes = PublishNodes(graph, session)
+        self._session, self._context, self._exporter = session, session.context, exporter
+        stages, diff = session.stages, session.stages["diff"]
+        if session.encoder.name != DIGESTS and not (known_lossless(diff) and known_lossless(session.encoder)):
+            check = RoundTrip(diff, session.encoder)
+            graph, stages = graph.add("round-trip", check), {**stages, "round-trip": check}
+        self._nodes = graph.bound(stages)
         self._chain = Chain(session, self._nodes, snapshots)
         self._maintenance = Maintenance(session, self._nodes, retention, snapshots, self._exporter)
         self._step: Step | None = None  # the one under way
@@ -238,10 +250,8 @@ class Publisher:
         """Stage and publish. After a failure nothing is pending, so the next step can be published."""
         step, name = self._begin(version)
         try:
-            step.capture(weights)  # on every rank
-            step.encode(name, metadata)  # diff, checksum and encode, for each chunk
-            step.commit()  # upload on every rank; index and announce on the leader
-            return self._end(step.finish())  # the base moves on; snapshots and clean-up start in the background
+            step.stage(weights, name, metadata, defer=False)
+            return self._end(step.commit())
         except BaseException as error:
             self._drop(error)
             raise
@@ -250,8 +260,7 @@ class Publisher:
         """The first half of `publish`, which writes nothing to the store. One version can be pending at a time."""
         step, name = self._begin(version)
         try:
-            step.capture(weights)
-            step.encode(name, metadata, defer=True)
+            step.stage(weights, name, metadata, defer=True)
             self._staged = StagedVersion(self, step.draft.version)
             return self._staged
         except BaseException as error:
@@ -264,12 +273,11 @@ class Publisher:
         if self._staged is not staged or (step := self._step) is None:
             raise ConflictError(f"publish: {staged.version} was discarded, or lost to another publisher. Stage again.")
         try:
-            step.commit()
-            return self._end(step.finish())
+            return self._end(step.commit())
         except BaseException as error:
             if isinstance(error, ConflictError) or self._context.group.abstained or staged._report:
                 self._drop(error)
-            else:
+            elif self._exporter:
                 self._exporter.failed("publish")
             raise
 
@@ -282,8 +290,7 @@ class Publisher:
         def finish() -> None:
             try:
                 if claim.acquire(blocking=False):
-                    step.commit()
-                    future.set_result(self._end(step.finish()))
+                    future.set_result(self._end(step.commit()))
             except BaseException as error:
                 self._drop(error)
                 log.warning("%s was not published: %s", step.draft.version, error)
@@ -294,8 +301,7 @@ class Publisher:
         future.set_running_or_notify_cancel()
         step, name = self._begin(version)
         try:
-            step.capture(weights)
-            step.encode(name, metadata, defer=True)
+            step.stage(weights, name, metadata, defer=True)
             self._async = ended
             start_thread("refit-publish", finish)
             return future
@@ -307,7 +313,8 @@ class Publisher:
 
     def _begin(self, version: str | None) -> tuple[Step, str | None]:
         self._session.check_open()
-        self._await_async()
+        if self._async:
+            self._await_async()
         if self._staged:
             raise ConflictError(f"stage: {self._staged.version} is still staged. Publish or discard it first.")
         name = None if version is None else keys.version_name(version, self._context.store.uri)
@@ -319,7 +326,8 @@ class Publisher:
             self._staged._report = report
         self._step = self._staged = None
         self._session.trace(report)
-        self._exporter.report(report)
+        if self._exporter:
+            self._exporter.report(report)
         if self._context.group.rank == 0:
             kind = "whole" if report.base is None else f"{report.changed_bytes:,} bytes changed since {report.base}"
             log.info(
@@ -329,14 +337,13 @@ class Publisher:
                 f"{report.wire_bytes:,}",
                 report.seconds,
             )
-            self._warn_of_master_weights(report)
+            if report.base is not None and 2 * report.changed_bytes > report.total_bytes and not self._judged_density:
+                self._warn_of_master_weights(report)
         return report
 
     def _warn_of_master_weights(self, report: PublishReport) -> None:
-        """Once, if a delta is dense and most of the model is in fp32."""
-        if self._judged_density or report.base is None or 2 * report.changed_bytes <= report.total_bytes:
-            return
-        self._judged_density, schema = True, self._chain.plan.layout.schema
+        """At the first dense delta, if most of the model is in fp32."""
+        self._judged_density, schema = True, self._chain.plan.schema
         if 2 * schema.nbytes[[dtype == "F32" for dtype in schema.dtypes]].sum() > schema.total_bytes:
             log.warning(
                 "%s changes %.0f%% of the model, as fp32 master weights do at every step. If the generators run in "
@@ -350,7 +357,7 @@ class Publisher:
         step, self._step, self._staged = self._step, None, None
         if step:
             step.abandon(error)
-            if error:
+            if error and self._exporter:
                 self._exporter.failed("publish")
 
     def wait(self, version: str | None = None, quorum: int | None = None, timeout_s: float | None = None) -> list[str]:
@@ -392,7 +399,8 @@ class Publisher:
             with ExitStack() as stack:
                 stack.callback(vars(self).update, _step=None, _staged=None)
                 stack.callback(self._chain.close)
-                stack.callback(self._exporter.close)
+                if self._exporter:
+                    stack.callback(self._exporter.close)
                 stack.callback(self._session.close)
                 stack.callback(self._maintenance.close)
                 self._await_async()

@@ -236,6 +236,7 @@ class CompactEncode(Encoder):
     """
 
     name = "compact"
+    lossless = True
     needs_base = True
 
     def __init__(self) -> None:

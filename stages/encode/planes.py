@@ -23,7 +23,7 @@ class Encoder(Stage):
 
     The publisher calls `__call__(delta)` for each chunk, and the generator calls `decode` for each record that is not
     empty, both on worker threads. Decoding must give back exactly the trainer's bits. The publisher checks that
-    before it commits, unless the diff and the encoder are both built in.
+    before it commits, unless the classes of both the diff and the encoder set `lossless`, as the built-in ones do.
     """
 
     slot = "encode"
@@ -126,6 +126,7 @@ class PlanesEncode(Encoder):
     """Takes any delta. `compression` is zstd, lz4 or none; `level` is zstd's."""
 
     name = "planes"
+    lossless = True
 
     def __init__(self, compression: str = "zstd", level: int = 1) -> None:
         codecs.check(compression, level)

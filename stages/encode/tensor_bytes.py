@@ -17,6 +17,7 @@ class RawEncode(Encoder):
     """A whole chunk's bytes, as they are."""
 
     name = "raw"
+    lossless = True
 
     def __call__(self, delta: Whole) -> TensorBytes:
         return TensorBytes(delta.values.view(np.uint8))
@@ -29,6 +30,7 @@ class XorZstdEncode(Encoder):
     """One zstd frame of new XOR base for each chunk. In a whole version, the bytes as they are."""
 
     name = "xor_zstd"
+    lossless = True
 
     def __init__(self, level: int = 1) -> None:
         compression.check("zstd", level)

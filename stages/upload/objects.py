@@ -66,12 +66,11 @@ class Uploader(Stage):
         return Receipt(Part.of(list(numbers), table), sum(ends.values()))
 
     def _seals(self, records: Sequence[Record], draft: Draft) -> list[int]:
-        def seal(record: Record) -> int:
-            return draft.seal(record.data) if record.nbytes else 0
-
-        if sum(record.nbytes for record in records) < _THREADED_BYTES:
-            return list(map(seal, records))
-        return self.context.workers.map(seal, records)
+        """The checksum of each record; 0 for an empty one."""
+        data = [record.data for record in records if record.nbytes]
+        threaded = size_of(*data) >= _THREADED_BYTES
+        checksums = iter(self.context.workers.map(draft.seal, data) if threaded else map(draft.seal, data))
+        return [next(checksums) if record.nbytes else 0 for record in records]
 
     def allocate(self, nbytes: int, device: torch.device) -> torch.Tensor:
         """The flat uint8 memory of this rank's base. Called once, at the first step."""

@@ -56,6 +56,29 @@ def test_an_upload_stage_needs_only_public_names(world):
     world.assert_rebuilds("v4", "v5")
 
 
+def test_an_index_that_reads_a_branch_must_take_none_for_the_seed_and_snapshots(world, tmp_path):
+    counts = []
+
+    def count(records: list[refit.Record]) -> int:
+        return 7
+
+    class Strict(LogIndex):
+        def __call__(self, receipts: list[refit.Receipt], sums: refit.Sums, draft, count: list[int]) -> refit.Entry: ...
+
+    class Counting(LogIndex):
+        def __call__(self, receipts: list[refit.Receipt], sums: refit.Sums, draft, count: list[int] | None):
+            counts.append(count)
+            return super().__call__(receipts, sums, draft)
+
+    graph = world.graph.add("count", count)
+    with pytest.raises(refit.GraphError, match=r"index\.count \(Strict\) must take None too"):
+        graph.replace(index=Strict())
+    save_file(world.weights, seed := tmp_path / "seed.safetensors")
+    world.advance(world.publisher(graph=graph.replace(index=Counting()), seed=str(seed)))
+    assert counts == [None, [7]]
+    world.assert_rebuilds("v1", seed=str(seed))
+
+
 def dropping_one(delta):
     if delta.positions is None:
         return delta
