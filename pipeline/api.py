@@ -1,7 +1,6 @@
 """The functions that `import refit` offers. Positional strings are Hydra overrides."""
 
-import pkgutil
-from typing import Any
+from typing import Any, cast
 
 from refit.pipeline.config import operations
 from refit.pipeline.config.build import build_graph, open_publisher, open_store, open_subscriber
@@ -35,7 +34,9 @@ def subscriber(target: Any, *overrides: str, graph: Graph | None = None, group: 
             raise ConfigError(
                 "subscriber: an LLM's workers open the subscribers, so give overrides, not graph= or group=."
             )
-        return pkgutil.resolve_name("refit.stages.engines.servers.offline:LlmSubscriber")(target, overrides)
+        from refit.stages.engines.servers.offline import LlmSubscriber
+
+        return cast(Subscriber, LlmSubscriber(target, overrides))  # it has the same methods
     return open_subscriber(target, compose(overrides), graph=graph, group=group)
 
 

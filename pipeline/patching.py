@@ -27,7 +27,7 @@ from refit.pipeline.history.history import History
 from refit.pipeline.memory.chunker import flattened, in_place, settled
 from refit.pipeline.memory.memory import RankMemory
 from refit.pipeline.runtime.report import Metrics
-from refit.pipeline.stage import ROUTE_ERRORS, Context, Patch, Request, Route
+from refit.pipeline.stage import ROUTE_ERRORS, Context, InstallSlot, Patch, Request, Route
 from refit.pipeline.store import SharedReads
 
 log = logging.getLogger("refit")
@@ -149,7 +149,7 @@ def _as_published(shard: Shard, schema: Schema) -> Shard:
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """A patch that is proven to lead to `request.target`. Byte counts are for all ranks."""
+    """A patch that is verified to lead to `request.target`. Byte counts are for all ranks."""
 
     request: Request
     route: Route
@@ -168,11 +168,22 @@ def add_up(shares: Sequence[np.ndarray]) -> np.ndarray:
     return np.add.reduce(np.stack(shares))
 
 
-def prove(memory: RankMemory, version: Version, shares: Sequence[np.ndarray], source: str) -> None:
+def verify(memory: RankMemory, version: Version, shares: Sequence[np.ndarray], source: str) -> None:
     """Raise unless the ranks' shares add up to `version`'s digests."""
     if wrong := memory.names(add_up(shares) != version.digests):
         names = listed(map(repr, wrong))
         raise IntegrityError(f"install: {version.entry.version} from {source} does not match its digests in {names}.")
+
+
+def resolve(route: Route, installer: InstallSlot, request: Request) -> Patch:
+    """The patch at the end of `route`. The bytes move here: the install stage reads them from the route's feeds."""
+    if route.failure:
+        raise route.failure
+    with ExitStack() as stack:
+        for leg in route.legs:
+            for feed in leg.feeds:
+                stack.callback(feed.close)
+        return route.patch or installer(route.legs, request)
 
 
 class PatchBuilder:
@@ -181,29 +192,27 @@ class PatchBuilder:
     def __init__(self, session: Session, history: History) -> None:
         self._session, self._context, self._history = session, session.context, history
 
-    def measure(
-        self, memory: RankMemory, metrics: Metrics, known: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The digests of this rank's tiles (read, unless `known`), and of the tensors over all ranks."""
+    def measure(self, memory: RankMemory, metrics: Metrics) -> tuple[np.ndarray, np.ndarray]:
+        """The digests of this rank's tiles, and of the tensors over all ranks."""
         tiles: np.ndarray
 
         def share() -> np.ndarray:
             nonlocal tiles
             with metrics.timing("check"):
-                tiles = memory.memory.measure(self._context.workers) if known is None else known
+                tiles = memory.memory.measure(self._context.workers)
             return memory.share(tiles)
 
         live = self._context.group.agree("stage", share, add_up)
         return tiles, live
 
-    def request(self, memory: RankMemory, target: Version, held: Version | None, metrics: Metrics) -> Request:
+    def request(self, memory: RankMemory, target: Version, last: Version | None, metrics: Metrics) -> Request:
         """A request for every tensor of `target`, whatever the weights are."""
         return Request(
             context=self._context,
             history=self._history,
             rank_memory=memory,
             target=target,
-            held=held,
+            last_verified=last,
             live=None,
             wanted=~memory.ignored,
             spool=self._context.spool(),
@@ -218,17 +227,17 @@ class PatchBuilder:
         tiles: np.ndarray,
         live: np.ndarray,
         target: Version,
-        held: Version | None,
+        last: Version | None,
         metrics: Metrics,
     ) -> Prepared:
         """Try the transfer stage's routes until one gives a patch that leads to `target`'s digests."""
-        request = self.request(memory, target, held, metrics)
-        request.live = np.where(memory.ignored, (held or target).digests, live)
+        request = self.request(memory, target, last, metrics)
+        request.live = np.where(memory.ignored, (last or target).digests, live)
         request.wanted &= live != target.digests
         if not request.wanted.any():
             return Prepared(request, Route(), Patch([], np.zeros_like(tiles), 0), 0, request.wire_bytes)
         try:
-            for route in self._routes_past_caches(request):
+            for route in self._routes(request):
                 try:
                     prepared = self._follow(route, request, tiles)
                 except ROUTE_ERRORS as error:
@@ -242,65 +251,52 @@ class PatchBuilder:
         finally:
             request.failures.clear()  # their tracebacks hold the request, and so its buffers
 
-    def _routes_past_caches(self, request: Request) -> Iterator[Route]:
-        """The routes to try. A cache or relay may hold a bad copy, so after the first damage all are tried uncached."""
-
-        def doubt() -> bool:
-            if isinstance(store := self._context.store, SharedReads):
-                store.doubt()
-            return isinstance(store, SharedReads)
-
-        for route in self._routes(request):
-            yield route
-            if isinstance(request.failures[-1], IntegrityError) and self._context.group.agree("stage", doubt, any):
-                yield from self._routes(request)
-                return
-
     def _routes(self, request: Request) -> Iterator[Route]:
-        """If the stage raises on this rank, it has no more routes, so the other ranks are told to stop as well."""
+        """The transfer stage's routes. A cache or relay may hold a bad copy, so damage starts them anew without it."""
+        group, reads = self._context.group, SharedReads.of(self._context.store)
         routes: Iterator[Route] | None = None
+        bypassed = False
         while True:
             try:
                 routes = routes or iter(self._session.transferer(request))
                 route = next(routes, None)
-            except BaseException as error:
+            except BaseException as error:  # this rank has no more routes, so the others are told to stop as well
                 stop = RefitError(f"transfer: {type(error).__name__}: {error}")
                 final = isinstance(error, RefitError) and not isinstance(error, ROUTE_ERRORS)
-                self._context.group.abstain(cast(RefitError, error) if final else stop)
+                group.abstain(cast(RefitError, error) if final else stop)
                 raise
             if route is None:
                 return
             yield route
+            damaged = isinstance(request.failures[-1], IntegrityError)
+            if damaged and not bypassed and group.agree("stage", reads.bypass, any):
+                routes, bypassed = None, True
 
     def _follow(self, route: Route, request: Request, tiles: np.ndarray) -> Prepared:
-        """Have the install stage resolve the route on every rank, and prove the sum of their patches."""
-        memory, install = request.rank_memory, self._session.installer
+        """Have the install stage resolve the route on every rank, and verify the sum of their patches."""
+        memory = request.rank_memory
         patch: Patch
 
-        def resolve() -> tuple[np.ndarray | None, int, int]:
+        def local() -> tuple[np.ndarray | None, int, int]:
             nonlocal patch
-            # The bytes move here. `Route.__call__` hands its legs to the install stage, whose `Resolver.add` calls
-            # `RecordFeed.fetch` (which calls `Transferer.read`) and `RecordFeed.delta` (which checks and decodes).
-            patch = route(lambda legs: install(legs, request))
+            patch = resolve(route, self._session.installer, request)
             failing.callback(patch.close)
             share = None if patch.changes is None else memory.share(tiles + patch.changes)
             return share, patch.changed_bytes, request.wire_bytes
 
         def decide(ranks: list[tuple[np.ndarray | None, int, int]]) -> tuple[bool, int, int]:
             shares = [share for share, _, _ in ranks if share is not None]
-            if proven := len(shares) == len(ranks):
+            if verified := len(shares) == len(ranks):
                 seed = f", with seed={self._context.seed}," if self._context.seed else ""
-                prove(memory, request.target, shares, self._history.uri + seed)
-            return proven, sum(rank[1] for rank in ranks), sum(rank[2] for rank in ranks)
+                verify(memory, request.target, shares, self._history.uri + seed)
+            return verified, sum(rank[1] for rank in ranks), sum(rank[2] for rank in ranks)
 
         with ExitStack() as failing:
-            proven, changed_bytes, wire_bytes = self._context.group.agree("stage", resolve, decide)
+            verified, changed_bytes, wire_bytes = self._context.group.agree("stage", local, decide)
             failing.pop_all()
-        if not proven:  # the proof follows the write, and needs every rank's measure
+        if not verified:  # it is verified after the write, for which every rank must read its weights
             patch.changes = None
-        # A stage written for release 0.1 may have wrapped the route in a function, which has no legs to show.
-        shown = route if isinstance(route, Route) else Route(patch=patch)
-        return Prepared(request, shown, patch, changed_bytes, wire_bytes)
+        return Prepared(request, route, patch, changed_bytes, wire_bytes)
 
 
 def _summary(failures: Sequence[RefitError], target: Version) -> RefitError:

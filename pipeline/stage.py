@@ -16,7 +16,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, Self
 
@@ -101,7 +101,7 @@ class Stage:
 
     The parameters of `__call__` are its input ports and the return value is its output; their annotations are the
     ports' types. A stage that takes single chunks is called from several threads at once, and must not keep a
-    chunk's bits after it returns. What it returns is no longer its own to change.
+    chunk's bits after it returns. What it returns must not be changed by it afterwards.
     """
 
     slot: str | None = None  # the slot that a base class is for; a branch has none
@@ -110,8 +110,8 @@ class Stage:
     def bind(self, context: Context) -> Self:
         """The object that one publisher or subscriber will call.
 
-        A stage with connections or state of its own starts from `self.with_context(context)`, so that the graph that
-        holds it can be used again.
+        It never changes `self`, so that the graph can be used again: a stage that needs the context, connections or
+        state starts from `self.with_context(context)`, and any other returns itself.
         """
         return self
 
@@ -265,15 +265,6 @@ class Route:
         except ROUTE_ERRORS as error:
             return cls(failure=error)
 
-    def __call__(self, resolve: Callable[[Sequence[Leg]], Patch]) -> Patch:
-        """The patch at the end of this route, given the install stage's way of resolving legs. Closes the feeds."""
-        if self.failure:
-            raise self.failure
-        with ExitStack() as stack:
-            for feed in (feed for leg in self.legs for feed in leg.feeds):
-                stack.callback(feed.close)
-            return self.patch or resolve(self.legs)
-
 
 @dataclass(kw_only=True, eq=False)
 class Request:
@@ -283,7 +274,7 @@ class Request:
     history: History
     rank_memory: RankMemory  # where this rank's weights lie
     target: Version
-    held: Version | None  # what the weights were last proven to be
+    last_verified: Version | None  # what the weights last were, even if they have drifted since
     live: np.ndarray | None  # their digests now, over all ranks; None if they are not worth looking at
     wanted: np.ndarray  # flags the tensors that the engine holds and that differ from the target's
     spool: Spool  # memory for what is fetched, which spills to disk past `memory_bytes`
@@ -318,7 +309,7 @@ class GeneratorState:
     """What a generator last said of itself."""
 
     generator: str
-    version: str | None  # None until a version is proven, and while out of service
+    version: str | None  # None until a version is verified, and while out of service
     number: int | None  # that version's place in the log
     pause_seconds: float | None = None
     error: str | None = None
@@ -356,7 +347,7 @@ class TransferSlot(Protocol):
     """What the core calls on a `Transferer`."""
 
     def __call__(self, request: Request) -> Iterator[Route]: ...
-    def history(self, own: History) -> History: ...
+    def history(self, indexed: History) -> History: ...
     def rewriting(self) -> AbstractContextManager[object]: ...
     def serving(self, entry: Entry, rank_memory: RankMemory) -> None: ...
 

@@ -59,18 +59,25 @@ class Store(Protocol):
 
 
 class SharedReads:
-    """The base of a store whose reads pass through a cache or a relay, either of which may give wrong bytes."""
+    """The base of a store whose reads pass through a cache or a relay, either of which may give wrong bytes.
 
-    def doubt(self) -> None:
-        """Say that something which was read failed a check. For a while, reads then go to the store itself."""
-        raise NotImplementedError
+    Its own methods are what holds for a store that has neither.
+    """
+
+    @staticmethod
+    def of(store: Store) -> "SharedReads":
+        return store if isinstance(store, SharedReads) else SharedReads()
+
+    def bypass(self) -> bool:
+        """Read from the store itself for a while, because something failed a check. False if that is no change."""
+        return False
 
     def stamp(self, wait_s: float = 0) -> str | None:
         """A relay's answer to "anything new?": text that changes when the history does. None if no relay answers.
 
         Waits up to `wait_s` for it to differ from the last answer.
         """
-        raise NotImplementedError
+        return None
 
 
 def checked_read(store: Store, read: Callable[[], T]) -> T:
@@ -78,9 +85,8 @@ def checked_read(store: Store, read: Callable[[], T]) -> T:
     try:
         return read()
     except (IntegrityError, FormatError):
-        if not isinstance(store, SharedReads):
+        if not SharedReads.of(store).bypass():
             raise
-        store.doubt()
     return read()
 
 
@@ -90,7 +96,7 @@ def size_of(*parts: Buffer) -> int:
 
 def check_key(key: str) -> str:
     """Refuse a key that could leave its store's folder. Keys can come from stored data, which is not trusted."""
-    if "\\" in key or not key.isprintable() or any(part in ("", ".", "..") for part in key.split("/")):
+    if "\\" in key or not key.isprintable() or not {"", ".", ".."}.isdisjoint(key.split("/")):
         raise IntegrityError(f"{key!r} is not a valid object key: it must be a relative path inside the store.")
     return key
 

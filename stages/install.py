@@ -30,8 +30,8 @@ from refit.stages.engines.module import as_engine
 class Installer(Stage):
     """Turns a route's legs into a patch while the engine serves, and writes that patch in the pause.
 
-    The subscriber owns the order of pause, write, proof, refresh and undo, so no stage can leave one out. To change
-    only how the bits are written, derive from `InPlaceInstall` and override `write_patch` and `undo_patch`.
+    The subscriber owns the order of pause, write, verification, refresh and undo, so no stage can leave one out. To
+    change only how the bits are written, derive from `InPlaceInstall` and override `write_patch` and `undo_patch`.
     """
 
     slot = "install"
@@ -56,7 +56,7 @@ class Installer(Stage):
         request.context.workers.map(lambda write: write.apply(), patch.writes)
 
     def undo_patch(self, patch: Patch, request: Request) -> None:
-        """Put the old bits back, however far `write_patch` got, or if it never began. The result is then proven."""
+        """Put the old bits back, however far `write_patch` got, or if it never began. The result is then verified."""
         for write in reversed(patch.writes):
             write.undo()
 

@@ -19,7 +19,7 @@ from refit.pipeline.graph.runner import Session
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import Entry, Version
 from refit.pipeline.history.history import History
-from refit.pipeline.patching import PatchBuilder, prove
+from refit.pipeline.patching import PatchBuilder, resolve, verify
 from refit.pipeline.runtime.report import Metrics
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.stage import Engine, Leg, Request, Route
@@ -74,7 +74,7 @@ class Replay:
         self._scratch = _Scratch(self._context.spool())
         self._live = LiveWeights(self._scratch, session, history)
         self._builder = PatchBuilder(session, history)
-        self._held: Version | None = None  # what the scratch memory is proven to be
+        self._held: Version | None = None  # what the scratch memory is verified to be
         self._sound_files: set[object] = set()
 
     def lose(self) -> None:
@@ -90,7 +90,7 @@ class Replay:
         if based or not (decoder and decoder.needs_base):
             self._apply(self._builder.request(memory, version, held, Metrics()))
         if based:
-            prove(memory, version, [memory.share(memory.memory.measure(self._context.workers))], self._history.uri)
+            verify(memory, version, [memory.share(memory.memory.measure(self._context.workers))], self._history.uri)
         self._check_companions(version, based, newest)
         self._held = version if based else None
         return based
@@ -99,7 +99,7 @@ class Replay:
         """Apply the target's own records, and no others."""
         transfer, install = self._session.stages["transfer"], self._session.stages["install"]
         route = Route([Leg([transfer.feed(request, request.target)], request.wanted)])
-        with closing(route(lambda legs: install(legs, request))) as patch:
+        with closing(resolve(route, install, request)) as patch:
             install.write_patch(patch, request)
 
     def _check_companions(self, version: Version, rebuilt: bool, newest: bool) -> None:

@@ -87,7 +87,7 @@ def open_session(
         session = Session(graph, context, resources)
         if (path := resolved(config, "trace")) is not None:
             session.trace = Timeline(str(path), f"{role} {context.name}, rank {context.group.rank}").add
-        session.own(resources.pop_all())
+        session.take_over(resources.pop_all())
         return session
 
 
@@ -113,10 +113,12 @@ def _graph(config: DictConfig, graph: Any) -> "Graph":
     return graph or build_graph(config)
 
 
-def _exporter(config: DictConfig, session: "Session", failing: ExitStack) -> "Exporter":
+def _exporter(config: DictConfig, session: "Session", failing: ExitStack) -> "Exporter | None":
     from refit.pipeline.runtime.prometheus import Exporter
 
-    exporter = Exporter(resolved(config, "metrics_address") if session.context.group.rank == 0 else None)
+    if session.context.group.rank or (address := resolved(config, "metrics_address")) is None:
+        return None
+    exporter = Exporter(address)
     failing.callback(exporter.close)
     return exporter
 

@@ -126,7 +126,7 @@ class Run:
         if node.name == "diff" and values["base"] is None and node.reads("base"):
             values["diff"] = Whole.of(values["capture"])
         elif any(values[source] is None and not port.nullable for port, source in node.inputs):
-            values[node.name] = None  # a branch that needs a base, or one fed by it, sits out a whole version
+            values[node.name] = None  # a branch that needs a base, or one fed by it, sits out a full version
         else:
             values[node.name] = self._call(node, {port.name: values[source] for port, source in node.inputs})
         if node.name == "encode":
@@ -168,7 +168,7 @@ class Run:
         if isinstance(data, bytes):
             return self.spool.hold(data)
         array = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
-        borrowed = (own.content for own in (values.get("capture"), values.get("base")) if own)
+        borrowed = (chunk.content for chunk in (values.get("capture"), values.get("base")) if chunk)
         shared = any(
             np.may_share_memory(array, bits) if isinstance(bits, np.ndarray) else isinstance(bits, torch.Tensor)
             for bits in borrowed
@@ -256,8 +256,8 @@ class Session:
         self.branches = {scope: [node for node in branches if node.scope is scope] for scope in Scope}
         for name in names:
             # A capture may exchange values with the other ranks while an iterator is being read.
-            own = replace(context, group=context.group.channel("capture")) if name == "capture" else context
-            self.stages[name] = self._bind(graph[name], own)
+            given = replace(context, group=context.group.channel("capture")) if name == "capture" else context
+            self.stages[name] = self._bind(graph[name], given)
         self.announcer: AnnounceSlot = self.stages["announce"]
         self.transferer: TransferSlot = self.stages["transfer"]
         self.installer: InstallSlot = self.stages["install"]
@@ -282,7 +282,7 @@ class Session:
             with metrics.timing(node.name):
                 outputs[node.name] = self.stages[node.name](**{port.name: outputs[s] for port, s in node.inputs})
 
-    def own(self, resources: ExitStack) -> None:
+    def take_over(self, resources: ExitStack) -> None:
         """Once start-up has succeeded, `close` closes these."""
         self._resources = resources
 
@@ -297,12 +297,12 @@ class Session:
         return self._closed or self.forked
 
     def check_open(self) -> None:
-        if self.forked:
+        if os.getpid() != self._pid:
             raise ConfigError(
                 f"This {self.context.role} was opened in process {self._pid}, and cannot be used in a forked child. "
                 "Open another one here."
             )
-        if self.closed:
+        if self._closed:
             raise ConfigError(f"This {self.context.role} is closed.")
 
     def refuse_calls(self) -> None:

@@ -93,36 +93,38 @@ class Group:
         """
         if self.size == 1:
             return decide([local()])
-        own: BaseException | None = None
+        raised: BaseException | None = None
         try:
             mine: Any = local()
         except BaseException as error:
-            own, mine = error, self._failure(what, error)
+            raised, mine = error, self._failure(what, error)
         self._round, self.abstained = self._round + 1, False
         try:
             if self.rank:
-                self._kv.set(f"{self._round}/{self.rank}", self._pack(mine if own else (what, mine)))
+                self._kv.set(f"{self._round}/{self.rank}", self._pack(mine if raised else (what, mine)))
                 verdict = self._settle(self._follow(what, patience))
             else:
                 try:
-                    verdict = mine if own else decide(self._gather(what, mine))
+                    verdict = mine if raised else decide(self._gather(what, mine))
                 except BaseException as error:
-                    own, verdict = error, self._failure(what, error, relayed=isinstance(error, RefitError))
+                    raised, verdict = error, self._failure(what, error, relayed=isinstance(error, RefitError))
                 verdict = self._settle(verdict)
         except RuntimeError as error:  # torch's errors, when the process with the store has gone
-            raise StoreError(f"{what}: lost contact with the other ranks: {error}") from own or error
+            raise StoreError(f"{what}: lost contact with the other ranks: {error}") from raised or error
         if not isinstance(verdict, _Failure):
             self._met = True
             self._tidy()
             return verdict
         self.abstained = verdict.abstained
         self._missed |= isinstance(verdict.error, DeadlineError)
-        if own is not None and not isinstance(own, RefitError):
-            raise own
-        raise verdict.error from own
+        if raised is not None and not isinstance(raised, RefitError):
+            raise raised
+        raise verdict.error from raised
 
     def each(self, what: str, work: Callable[[], T]) -> T:
         """Run `work` on every rank, and give each its own result, which is not sent. If one raises, all do."""
+        if self.size == 1:
+            return work()
         result: T
 
         def local() -> None:

@@ -306,16 +306,16 @@ class Turns:
         self._timeout_s, self._lock = timeout_s, threading.RLock()
         self._holder: int | None = None
 
-    def take(self, work: Callable[[], T]) -> T:
+    def take(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run `work` once no other thread is having its turn."""
         if self._holder == threading.get_ident():
-            return work()
+            return work(*arguments)
         try:
             try:
                 if not self._lock.acquire(timeout=self._timeout_s):
                     raise DeadlineError(f"Another thread has been using {self._what} for over {self._timeout_s:g} s.")
                 self._holder = threading.get_ident()
-                result = work()
+                result = work(*arguments)
             finally:
                 self._release()
         except BaseException:

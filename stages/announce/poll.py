@@ -3,17 +3,12 @@
 import time
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from copy import copy
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from refit.pipeline.errors import ConfigError, seconds
-from refit.pipeline.history.format import Entry
-from refit.pipeline.stage import GeneratorState, Reserved, Stage
+from refit.pipeline.history.format import Draft, Entry
+from refit.pipeline.stage import Context, GeneratorState, Reserved, Stage
 from refit.pipeline.store import SharedReads
-
-if TYPE_CHECKING:
-    from refit.pipeline.history.format import Draft
-    from refit.pipeline.stage import Context
 
 
 class Announcer(Stage):
@@ -36,7 +31,7 @@ class Announcer(Stage):
 
     slot = "announce"
 
-    def reserved(self, draft: "Draft") -> Reserved | None:
+    def reserved(self, draft: Draft) -> Reserved | None:
         """Every rank asks before it stages `draft`, a delta if it can be one. Raises if that cannot be announced."""
         return None
 
@@ -78,7 +73,7 @@ class PollAnnounce(Announcer):
     While nothing is new it looks less often, down to every `max_interval_s`. Behind a relay, the relay wakes it.
     """
 
-    _relay: SharedReads | None = None
+    _relay = SharedReads()
     _unchanged: tuple[int, float] | None = None  # the newest entry's number, and since when it has been waited on
     max_interval_s = 1.0
 
@@ -86,15 +81,13 @@ class PollAnnounce(Announcer):
         self.interval_s = seconds("announce.interval_s", interval_s)
         self.max_interval_s = seconds("announce.max_interval_s", max_interval_s)
 
-    def bind(self, context: "Context") -> Self:
-        if not isinstance(context.catalog, SharedReads):
-            return self  # so that whoever made a subclass's instance sees what it records
-        bound = copy(self)
-        bound._relay = context.catalog
+    def bind(self, context: Context) -> Self:
+        bound = self.with_context(context)
+        bound._relay = SharedReads.of(context.catalog)
         return bound
 
     def wait(self, after: int, timeout_s: float) -> None:
-        if self._relay and self._relay.stamp(max(timeout_s, 0)) is not None:
+        if self._relay.stamp(max(timeout_s, 0)) is not None:
             return
         if self._unchanged is None or self._unchanged[0] != after:
             self._unchanged = after, time.monotonic()

@@ -71,8 +71,8 @@ class NixlTransfer(Transferer):
             self._link = Link(context, self.window_bytes, self.gap_bytes, self.stall_s)
             self._offer = Offer(context, PEER, self.drain_s) if self.serve else None
 
-    def history(self, own: History) -> History:
-        return self.store.history(own) if self.store else own
+    def history(self, indexed: History) -> History:
+        return self.store.history(indexed) if self.store else indexed
 
     def feed(self, request: Request, version: Version) -> Feed:
         return self.store.feed(request, version) if self.store else super().feed(request, version)
@@ -82,7 +82,7 @@ class NixlTransfer(Transferer):
         if link is None:
             yield from self.store(request) if self.store else [Route(failure=MissingError(_NO_STORE))]
             return
-        last = request.held is not None and not self.peers_while_serving
+        last = request.last_verified is not None and not self.peers_while_serving
         for source in sorted(self.sources, key=lambda source: last and source == PEER):
             if source == TRAINER:
                 yield Route.planned(self._from_trainer, link, request, deadline, True, ())
@@ -162,9 +162,9 @@ def _one_step_behind(request: Request) -> bool:
     entry, manifest, context = request.target.entry, request.target.manifest, request.context
     if request.live is None or manifest.encoding not in context.decoders or manifest.checksum not in context.checksums:
         return False
-    held = request.held and request.held.entry
+    last = request.last_verified and request.last_verified.entry
     try:
-        base = held if held and held.number == entry.number - 1 else request.history.entry(entry.number - 1)
+        base = last if last and last.number == entry.number - 1 else request.history.entry(entry.number - 1)
     except MissingError:
         return False
     return base.fingerprint == fingerprint(request.target.layout.schema, request.live)

@@ -62,22 +62,13 @@ class _Range:
 
 
 class RecordFeed(Feed):
-    """`read(key, offset, out)` is the transfer stage's way of fetching a range of an object.
+    """A version's records, fetched in ranges by `transport.read`, then checked and decoded."""
 
-    `transport` names that stage in errors. It is None if `read` is the plain read from the store.
-    """
-
-    def __init__(
-        self,
-        request: Request,
-        version: Version,
-        range_bytes: int,
-        read: Callable[[str, int, np.ndarray], None],
-        transport: str | None = None,
-    ) -> None:
+    def __init__(self, request: Request, version: Version, transport: "Transferer") -> None:
         if version.manifest.encoding == DIGESTS:
             raise no_weights(version.manifest.version, request.history.uri)
-        self._request, self._range_bytes, self._read_into, self._transport = request, range_bytes, read, transport
+        self._request, self._transport, self._range_bytes = request, transport, transport.range_bytes
+        self._name = type(transport).__name__
         self._reader = reader = RecordReader(request.context, version, request.history.uri)
         self.layout, self.whole, self.needs_base = version.layout, reader.whole, reader.needs_base
         self._source = source_of(version.entry)
@@ -115,12 +106,12 @@ class RecordFeed(Feed):
             request.context.workers.result(before)
         try:
             with request.metrics.timing("transfer", size):
-                self._read_into(span.key, span.start, out)
+                self._transport.read(span.key, span.start, out)
         except OSError as error:
-            if isinstance(error, RefitError) or not self._transport:  # a DeadlineError is an OSError too
+            if isinstance(error, RefitError):  # a DeadlineError is an OSError too
                 raise
             cause = f"{type(error).__name__}: {error}"
-            raise StoreError(f"transfer: {self._transport} could not read {span.key}: {cause}") from error
+            raise StoreError(f"transfer: {self._name} could not read {span.key}: {cause}") from error
         self._times.append(time.perf_counter())
         self._read_bytes.append(size)
         request.context.progress("transfer", min(sum(self._read_bytes), total), total)
@@ -134,15 +125,11 @@ class RecordFeed(Feed):
         with blaming(self._source):
             data = context.workers.result(read)[start : start + record.nbytes]
             start_ns = time.perf_counter_ns()
-            delta = self._reader.decode(record, data, base, self._origin(record.key))
+            # Damage may be the transport's, while the stored object is sound.
+            origin = f"{context.store.uri}/{record.key} as read by the transfer stage {self._name}"
+            delta = self._reader.decode(record, data, base, origin)
         self._request.metrics.add("decode", start_ns, delta.nbytes)
         return delta
-
-    def _origin(self, key: str) -> str:
-        """Damage in what another transport delivered may be that transport's, while the stored object is sound."""
-        if self._transport:
-            return f"{key} as read by the transfer stage {self._transport}"
-        return f"{self._request.context.store.uri}/{key}"
 
     def close(self) -> None:
         self._request.context.workers.drain(self._reads)
@@ -191,11 +178,14 @@ class Transferer(Stage):
 
     def feed(self, request: Request, version: Version) -> Feed:
         """The chunks of one version on a route."""
+        if isinstance(version, LocalVersion):
+            request.wire_bytes += version.wire_bytes
+            request.wire_seconds += version.wire_seconds
+            return version.feed
         if version.manifest.encoding == SEED:
             with blaming(source_of(version.entry)):
                 return request.read_seed(version)
-        plain = type(self).read is Transferer.read
-        return RecordFeed(request, version, self.range_bytes, self.read, None if plain else type(self).__name__)
+        return RecordFeed(request, version, self)
 
     def __call__(self, request: Request) -> Iterator[Route]:
         """Routes to `request.target`, best first. All ranks must yield equally many.
@@ -203,8 +193,12 @@ class Transferer(Stage):
         If one fails on any rank, its error is added to `request.failures` and the next is asked for. An error that is
         raised here ends the search; see `Route.planned`.
         """
-        if request.held and request.held.entry.number > request.target.entry.number:
-            yield Route.planned(self._way_back, request, request.held)
+        target, last = request.target, request.last_verified
+        if isinstance(target, LocalVersion):  # its history has rebuilt it on this host, so there is no other route
+            yield Route([Leg([self.feed(request, target)], request.wanted)])
+            return
+        if last and last.entry.number > target.entry.number:
+            yield Route.planned(self._way_back, request, last)
         avoid: set[str] = set()
         while True:
             yield Route.planned(self._cheapest_route, request, frozenset(avoid))
@@ -213,11 +207,11 @@ class Transferer(Stage):
                 return
             avoid.add(damaged)
 
-    def _way_back(self, request: Request, held: Version) -> Route:
+    def _way_back(self, request: Request, last: Version) -> Route:
         """Undo the deltas since the target, as for a rollback; or if that will not do, take the cheapest route."""
-        undrifted = request.live is not None and (request.live == held.digests)[request.wanted].all()
+        undrifted = request.live is not None and (request.live == last.digests)[request.wanted].all()
         with request.metrics.timing("index"):
-            deltas = deltas_to_undo(request.history, held, request.target) if undrifted else []
+            deltas = deltas_to_undo(request.history, last, request.target) if undrifted else []
         if not deltas or any(_needs_base(request, version) for version in deltas):
             return self._cheapest_route(request, ())
         request.wire_bytes += sum(version.entry.manifest.size for version in deltas[1:])
@@ -225,22 +219,23 @@ class Transferer(Stage):
 
     def _cheapest_route(self, request: Request, avoid: Collection[str]) -> Route:
         needs_base = partial(_needs_base, request)
-        router = Router(request.history, request.target, request.live, request.wanted, request.held, avoid, needs_base)
+        last = request.last_verified
+        router = Router(request.history, request.target, request.live, request.wanted, last, avoid, needs_base)
         with request.metrics.timing("index"):
             stretches = router.stretches()
         request.wire_bytes += router.wire_bytes
         return Route([Leg([self.feed(request, version) for version in s.versions], s.tensors) for s in stretches])
 
-    def history(self, own: History) -> History:
+    def history(self, indexed: History) -> History:
         """The history to follow, given the one that the index stage keeps."""
-        return own
+        return indexed
 
     def rewriting(self) -> AbstractContextManager[object]:
         """Surrounds every write to the live weights, and the pause with it: stop offering them to others here."""
         return nullcontext()
 
     def serving(self, entry: Entry, rank_memory: RankMemory) -> None:
-        """The live weights are proven to be `entry`, after an install or an undo. Must not raise."""
+        """The live weights are verified to be `entry`, after an install or an undo. Must not raise."""
 
 
 def _needs_base(request: Request, version: Version) -> bool:
@@ -251,8 +246,7 @@ def _needs_base(request: Request, version: Version) -> bool:
 class StoreTransfer(Transferer):
     """Fetches just the records that overlap this rank, at most `range_bytes` in a request.
 
-    `foreign` may put another tool's history in the place of ours. Its versions are rebuilt on this host as they are
-    looked up, so the only route to one is to read it from there.
+    `foreign` may put another tool's history in the place of ours, for as long as the store has no log of ours.
     """
 
     def __init__(
@@ -260,18 +254,5 @@ class StoreTransfer(Transferer):
     ) -> None:
         self.range_bytes, self.foreign = whole_number("transfer.range_bytes", range_bytes), foreign
 
-    def history(self, own: History) -> History:
-        return self.foreign(self.context, own) if self.foreign else own
-
-    def feed(self, request: Request, version: Version) -> Feed:
-        if not isinstance(version, LocalVersion):
-            return super().feed(request, version)
-        request.wire_bytes += version.wire_bytes
-        request.wire_seconds += version.wire_seconds
-        return version.feed
-
-    def __call__(self, request: Request) -> Iterator[Route]:
-        if isinstance(request.target, LocalVersion):
-            yield Route([Leg([self.feed(request, request.target)], request.wanted)])
-        else:
-            yield from super().__call__(request)
+    def history(self, indexed: History) -> History:
+        return self.foreign(self.context, indexed) if self.foreign else indexed

@@ -88,7 +88,7 @@ def _replacements():
     for name in (
         "refit:Publisher",
         "refit:Subscriber",
-        "refit.stages.backends.control.presence",
+        "refit.stages.backends.control.client",
     ):  # these are imported lazily
         pkgutil.resolve_name(name)
     for name in GRAPHS:

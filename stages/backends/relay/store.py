@@ -19,7 +19,7 @@ T = TypeVar("T")
 log = logging.getLogger("refit")
 
 _RETRY_S = 10.0  # after which a relay that failed is asked again
-_DOUBT_S = 30.0  # for which bytes that failed a check send this reader to the store itself
+_BYPASS_S = 30.0  # for which bytes that failed a check send this reader to the store itself
 
 
 def never_changes(key: str) -> bool:
@@ -52,7 +52,7 @@ class ReadThroughStore(SharedReads):
                 raise ConfigError(f"A relay needs a store that holds its own log, and {origin.uri} does not.")
             self._relay = client.RelayClient(address, origin.uri, patience_s, wait_s, **connection)
         self._stamp = ""
-        self._relay_after = self._doubted_until = 0.0
+        self._relay_after = self._bypass_until = 0.0
 
     def get(self, key: str, limit: int) -> bytes:
         def download() -> bytes:
@@ -92,10 +92,11 @@ class ReadThroughStore(SharedReads):
             self._relay.close()
         self.origin.close()
 
-    def doubt(self) -> None:
-        if time.monotonic() >= self._doubted_until:
+    def bypass(self) -> bool:
+        if time.monotonic() >= self._bypass_until:
             log.warning("Data from %s failed a check, so it is read with no cache or relay for a while.", self.uri)
-        self._doubted_until = time.monotonic() + _DOUBT_S
+        self._bypass_until = time.monotonic() + _BYPASS_S
+        return True
 
     def stamp(self, wait_s: float = 0) -> str | None:
         if relay := self._usable_relay():
@@ -109,7 +110,7 @@ class ReadThroughStore(SharedReads):
     def _cache_of(self, key: str) -> HostCache | None:
         if self.cache is None or not never_changes(check_key(key)):
             return None
-        if time.monotonic() < self._doubted_until:
+        if time.monotonic() < self._bypass_until:
             self.cache.drop(f"{self.uri}/{key}")  # a relay, or the store, may have given it wrong bytes
             return None
         return self.cache
@@ -129,7 +130,7 @@ class ReadThroughStore(SharedReads):
         return read(self.origin)
 
     def _usable_relay(self) -> "RelayClient | None":
-        return self._relay if time.monotonic() >= max(self._relay_after, self._doubted_until) else None
+        return self._relay if time.monotonic() >= max(self._relay_after, self._bypass_until) else None
 
     def _go_round(self, error: RefitError) -> None:
         if time.monotonic() >= self._relay_after:

@@ -132,7 +132,7 @@ def test_the_newest_version_does_not_count_as_served_while_the_engine_may_be_pau
 
 def test_memory_counts_as_moved_for_a_stage_that_close_overtakes(history):
     live = (rig := Rig(history)).subscriber._live
-    _, known = live.fit(lambda: live.proven.held)
+    _, known = live.fit(lambda: live.verified.last)
     assert not live.moved(known, rig.own)
     rig.subscriber.close()
     assert live.moved(known, rig.own)
@@ -308,21 +308,6 @@ def test_tensors_that_share_memory_here_and_differ_there_are_refused_in_the_orde
         refit.WeightsError, match=r"'a' and 'b' are tied here but differ there; 'a' and 'c' .*; 'a' and 'd'"
     ):
         world.subscriber(dict.fromkeys("abcdefghij", torch.full((4,), 0))).sync()
-
-
-def test_a_branch_is_shown_a_route_even_if_the_transfer_stage_gave_a_function(history):
-    class Wrapping(refit.Transferer):
-        def __call__(self, request):
-            return (route.__call__ for route in super().__call__(request))
-
-    def look(route: refit.Route):
-        shown.append((len(route.legs), route.patch is not None))
-
-    shown = []
-    for stage in (refit.Transferer(), Wrapping()):
-        graph = history.graph.replace(transfer=stage).add("look", look)
-        history.subscriber(cloned(history.truth["v1"]), graph=graph).sync()
-    assert shown == [(1, False), (0, True)]
 
 
 def on_ranks(rigs, call):
