@@ -5,8 +5,10 @@ Differences are never applied to live memory: on tied storage, or in a retry, th
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ import numpy as np
 from refit.pipeline.errors import ConfigError, one_of
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, STRIDE, TENSOR, TILE, Schema, Shard
-from refit.pipeline.memory.bits import UNSIGNED, address_of, place, scratch
+from refit.pipeline.memory.bits import UNSIGNED, address_of, combined, place, scratch
 from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.digest import digest_spans, flat_spans
@@ -22,6 +24,7 @@ from refit.pipeline.memory.fused.memory import TritonMemory, served_devices
 from refit.pipeline.memory.fused.trial import BACKENDS
 from refit.pipeline.memory.host import READ, WRITE, HostMemory, move
 from refit.pipeline.memory.memory import Memory, Resolved
+from refit.pipeline.runtime.jit import kernel
 from refit.pipeline.stage import Engine, Feed, Leg, Patch, Request, Stage
 from refit.stages.diff import differing
 from refit.stages.engines.module import as_engine
@@ -64,6 +67,41 @@ class Installer(Stage):
 _DENSE = 8  # past one changed element in so many, addresses take more room and time than the values of all
 
 
+def merged(deltas: Sequence[Delta]) -> Delta:
+    """One sparse delta that does what these do in turn. They have one op. Halving moves each change few times."""
+    if len(deltas) == 1:
+        return deltas[0]
+    earlier, later = merged(deltas[: len(deltas) // 2]), merged(deltas[len(deltas) // 2 :])
+    positions, values = _merge(earlier.positions, earlier.values, later.positions, later.values, int(later.op))
+    return Delta(later.size, values, positions, later.op)
+
+
+@kernel
+def _merge(
+    early_at: np.ndarray, early: np.ndarray, late_at: np.ndarray, late: np.ndarray, op: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Differences that cancel are dropped. Which list comes next cannot be predicted, so the loop has no branch."""
+    if len(early_at) != len(early) or len(late_at) != len(late):
+        raise IndexError("a delta needs one value for each position")
+    positions, values = np.empty(len(early) + len(late), np.uint32), np.empty(len(early) + len(late), early.dtype)
+    i = j = count = np.uint64(0)
+    kind, keeps_zeros = early.dtype.type, op == Op.SET.value
+    while i < np.uint64(len(early)) and j < np.uint64(len(late)):
+        in_early, in_late = np.uint64(early_at[i] <= late_at[j]), np.uint64(late_at[j] <= early_at[i])
+        after_both = np.uint64(combined(kind(early[i] * in_early), late[j], op))
+        value = kind(after_both * in_late + early[i] * (np.uint64(1) - in_late))
+        positions[count], values[count] = min(early_at[i], late_at[j]), value
+        count += np.uint64((value != 0) | keeps_zeros)
+        i, j = i + in_early, j + in_late
+    for at in range(i, np.uint64(len(early))):
+        positions[count], values[count] = early_at[at], early[at]
+        count += np.uint64(1)
+    for at in range(j, np.uint64(len(late))):
+        positions[count], values[count] = late_at[at], late[at]
+        count += np.uint64(1)
+    return positions[:count], values[:count]
+
+
 @dataclass(frozen=True, eq=False)
 class _Task:
     window: Window
@@ -72,6 +110,8 @@ class _Task:
 
 
 class Resolver:
+    """Collects the writes of one patch, leg by leg."""
+
     def __init__(self, request: Request) -> None:
         self._request, self._rank_memory, self._memory = request, request.rank_memory, request.rank_memory.memory
         self._resolved: list[Resolved] = []
@@ -87,21 +127,19 @@ class Resolver:
             self._make_shadow()
         needs_base = any(feed.needs_base for feed in leg.feeds)
         tasks = [self._tasks(feeds, leg.tensors | (needs_base and feeds is not runs[-1])) for feeds in runs]
-        for feeds, own in zip(runs, tasks, strict=True):
+        for feeds, run_tasks in zip(runs, tasks, strict=True):
             for feed in feeds:
-                feed.fetch([task.window for task in own])
-        for feeds, own in zip(runs, tasks, strict=True):
-
-            def work(task: _Task, feeds: Sequence[Feed] = feeds) -> Resolved | None:
-                return self._resolve(task, feeds, feeds is runs[0], feeds is runs[-1])
-
-            self._resolved += filter(None, self._request.context.workers.map(work, own))
+                feed.fetch([task.window for task in run_tasks])
+        for feeds, run_tasks in zip(runs, tasks, strict=True):
+            work = partial(self._resolve, feeds, feeds is runs[0], feeds is runs[-1])
+            self._resolved += filter(None, self._request.context.workers.map(work, run_tasks))
 
     def patch(self) -> Patch:
         request = self._request
         with request.metrics.timing("resolve"):
             writes, changes = self._memory.finish(self._resolved, request.spool, request.context.workers)
-        return Patch(writes, changes[self._rank_memory.written_as], sum(own.changed_bytes for own in self._resolved))
+        changed_bytes = sum(chunk.changed_bytes for chunk in self._resolved)
+        return Patch(writes, changes[self._rank_memory.written_as], changed_bytes)
 
     def _tasks(self, feeds: Sequence[Feed], tensors: np.ndarray) -> list[_Task]:
         routing = self._rank_memory.routing(feeds[0].layout)
@@ -122,48 +160,59 @@ class Resolver:
                     )
         return tasks
 
-    def _resolve(self, task: _Task, feeds: Sequence[Feed], first: bool, last: bool) -> Resolved | None:
+    def _resolve(self, feeds: Sequence[Feed], first: bool, last: bool, task: _Task) -> Resolved | None:
+        """One chunk through `feeds`, from the live weights if they are the `first`, and to a write if the `last`.
+
+        A few sparse deltas are merged, and the chunk is not read. Any others are applied to a copy of it.
+        """
         window = task.window
         feeds = [feed for feed in feeds if feed.changes(window)]
         if not feeds and first and last:
             return None
-        state: list[np.ndarray] = []  # the chunk's bits, once they are needed; zeros where this rank holds none
+        copy: np.ndarray | None = None
+        unapplied = deque[Delta]()
 
         def bits() -> np.ndarray:
-            if not state:
-                state.append(scratch(window.size, window.width, self._memory.pinned))
-                if not self._covers(task.known, window):
-                    state[0].fill(0)
-                if first:
-                    self._memory.read(task.known, state[0])
-                else:
-                    move(self._shadow_spans(task.known), state[0], READ)
-            return state[0]
+            """The chunk after the deltas so far."""
+            nonlocal copy
+            copy = self._read(task, first) if copy is None else copy
+            while unapplied:
+                unapplied.popleft().apply(copy)
+            return copy
 
+        sparse: list[Delta] = []
+        room = window.size // _DENSE if first and last else -1  # for more changes; below 0, merging is given up
         for feed in feeds:
             delta = feed.delta(window, bits)
-            if (
-                first
-                and last
-                and len(feeds) == 1
-                and delta.positions is not None
-                and len(delta.values) * _DENSE <= window.size
-            ):
-                return self._timed(self._sparse, task.spans, delta)
+            mergeable = delta.positions is not None and (not sparse or delta.op is sparse[0].op)
+            room = room - len(delta.values) if mergeable else -1
             if delta.op is Op.SET and delta.positions is None:
-                state[:] = [delta.values if delta.values.flags.writeable or feed is feeds[-1] else delta.values.copy()]
+                unapplied.clear()
+                copy = delta.values if delta.values.flags.writeable or feed is feeds[-1] else delta.values.copy()
+                continue
+            unapplied.append(delta)
+            if room >= 0:
+                sparse.append(delta)
             else:
-                delta.apply(bits())
-        if last:
-            return self._timed(self._absolute, task, bits())
-        move(self._shadow_spans(task.spans), np.require(bits(), requirements="W"), WRITE)
-        return None
-
-    def _timed(self, step: Callable[..., Resolved | None], *arguments: object) -> Resolved | None:
+                bits()
+        if not last:
+            move(self._shadow_spans(task.spans), np.require(bits(), requirements="W"), WRITE)
+            return None
         start_ns = time.perf_counter_ns()
-        resolved = step(*arguments)
+        resolved = self._sparse(task.spans, merged(sparse)) if room >= 0 else self._absolute(task, bits())
         self._request.metrics.add("resolve", start_ns, resolved.changed_bytes if resolved else 0)
         return resolved
+
+    def _read(self, task: _Task, live: bool) -> np.ndarray:
+        """A chunk's bits, from live memory or from the host copy; zeros where this rank holds none."""
+        bits = scratch(task.window.size, task.window.width, self._memory.pinned)
+        if not self._covers(task.known, task.window):
+            bits.fill(0)
+        if live:
+            self._memory.read(task.known, bits)
+        else:
+            move(self._shadow_spans(task.known), bits, READ)
+        return bits
 
     def _covers(self, spans: np.ndarray, window: Window) -> bool:
         """Whether the spans are the whole chunk, each element once."""
@@ -171,10 +220,12 @@ class Resolver:
 
     def _sparse(self, spans: np.ndarray, delta: Delta) -> Resolved | None:
         assert delta.positions is not None
+        if not len(delta.positions):
+            return None
         return self._memory.resolve(spans, delta.positions, delta.values, int(delta.op), self._request.spool)
 
     def _absolute(self, task: _Task, new: np.ndarray) -> Resolved | None:
-        """Write what differs from `new`, so that even after a whole download the pause follows the change."""
+        """Write what differs from `new`, so that even after a full download the pause follows the change."""
         spans, window, spool = task.spans, task.window, self._request.spool
         covers, area = self._covers(spans, window), _area(spans)
         old = scratch(window.size, window.width, self._memory.pinned)
@@ -185,7 +236,7 @@ class Resolver:
         most = -1 if self._rank_memory.repeated[spans[:, TILE]].any() else area // _DENSE
         count, positions, values = differing(new, old, most)
         if positions is not None:
-            return self._sparse(spans, Delta(window.size, values, positions)) if count else None
+            return self._sparse(spans, Delta(window.size, values, positions))
         source = flat_spans(spans, new, spans[:, STRIDE])
         digests = digest_spans(source, window.width)
         if covers:
