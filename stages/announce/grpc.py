@@ -87,8 +87,10 @@ class GrpcAnnounce(PollAnnounce):
 
     def close(self) -> None:
         with ExitStack() as stack:
-            for connection in filter(None, (self._watch, self._heartbeat)):
-                stack.callback(connection.close)
+            if self._watch:
+                stack.callback(self._watch.close)
+            if self._heartbeat:
+                stack.callback(self._heartbeat.close)
             if self._announcing:
                 stack.callback(self._announcing.stop)
 

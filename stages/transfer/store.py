@@ -126,7 +126,8 @@ class RecordFeed(Feed):
             data = context.workers.result(read)[start : start + record.nbytes]
             start_ns = time.perf_counter_ns()
             # Damage may be the transport's, while the stored object is sound.
-            origin = f"{context.store.uri}/{record.key} as read by the transfer stage {self._name}"
+            place = f"{context.store.uri}/" if self._transport.uses_store else ""
+            origin = f"{place}{record.key} as read by the transfer stage {self._name}"
             delta = self._reader.decode(record, data, base, origin)
         self._request.metrics.add("decode", start_ns, delta.nbytes)
         return delta
@@ -163,6 +164,7 @@ class Transferer(Stage):
 
     slot = "transfer"
     range_bytes = 8 << 20  # the most that one `read` is asked for, unless a single record is larger
+    uses_store = False  # whether `read` reads `context.store`, so that errors may name it
 
     def bind(self, context: Context) -> Self:
         return self.with_context(context)
@@ -248,6 +250,8 @@ class StoreTransfer(Transferer):
 
     `foreign` may put another tool's history in the place of ours, for as long as the store has no log of ours.
     """
+
+    uses_store = True
 
     def __init__(
         self, range_bytes: int = 8 << 20, foreign: Callable[[Context, History], History] | None = None
