@@ -7,13 +7,13 @@ from statistics import fmean
 from typing import Any
 
 import refit
-from refit.pipeline.errors import whole_number
+from refit.pipeline.errors import ConfigError, whole_number
 
 
 def calling_object(attribute: str) -> Any:
     """The nearest object with this attribute whose method is calling us, or None.
 
-    Frameworks give their plug-ins no reference to themselves, and this spares the user from passing one.
+    It is for frameworks that give their plug-ins no reference to themselves. Whoever needs the object raises on None.
     """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
@@ -44,7 +44,12 @@ class TrainerLog:
         self._values: defaultdict[str, list[float]] = defaultdict(list)
 
     def attach(self, trainer: Any) -> None:
-        if trainer is None or trainer is self._trainer:
+        if trainer is None:
+            raise ConfigError(
+                "Refit's trainer integration was not called by a transformers or TRL trainer, whose log takes its "
+                "metrics. In a loop of your own, use refit.publisher."
+            )
+        if trainer is self._trainer:
             return
         self._trainer, log = trainer, trainer.log
 
@@ -57,7 +62,7 @@ class TrainerLog:
         trainer.log = with_metrics
 
     def add(self, metrics: Mapping[str, float]) -> None:
-        for key, value in metrics.items() if self._trainer is not None else ():
+        for key, value in metrics.items():
             self._values[key].append(value)
 
 

@@ -4,10 +4,9 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
 
@@ -184,7 +183,7 @@ def with_refit(
 
     class WithRefit(base):
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
-            with nullcontext() if audit else _without_nccl():
+            with _full_weights_only(through_refit=not audit):
                 super().__init__(*arguments, **keywords)
             self._refit = TrlSync(self, overrides, audit, **options)
             if generation := getattr(self, "vllm_generation", None):
@@ -218,9 +217,24 @@ def with_refit(
     return WithRefit  # type: ignore[return-value]
 
 
-def _without_nccl() -> Any:
-    """TRL's constructor opens an NCCL group with the server, and has no setting against that."""
-    return mock.patch("trl.generation.vllm_client.VLLMClient.init_communicator", lambda *_, **__: None)
+@contextmanager
+def _full_weights_only(through_refit: bool) -> Iterator[None]:
+    """While a trainer is constructed, leave out those of TRL's steps that no setting turns off.
+
+    TRL would send a LoRA adapter alone to a server that can load one, while a version holds the merged weights. And
+    for its own sync, it demands a server that is unquantised and set up for NCCL. Older releases lack some steps.
+    """
+    from trl.generation import vllm_client, vllm_generation
+
+    steps: list[tuple[object, str]] = [(vllm_generation, "select_adapter_sync")]
+    if through_refit:
+        steps += [(vllm_client.VLLMClient, name) for name in ("_check_weight_transfer", "init_communicator")]
+    with ExitStack() as restore:
+        for owner, name in steps:
+            if hasattr(owner, name):
+                restore.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, lambda *_, **__: False)
+        yield
 
 
 class RefitWeightTransfer(Adapter):
@@ -239,7 +253,8 @@ class RefitWeightTransfer(Adapter):
     _staged: Any = None
 
     def init_weight_transfer(self) -> None:
-        self._log.attach(getattr(calling_object("_trainer"), "_trainer", None))  # TRL calls from a callback
+        callback = calling_object("_trainer")  # TRL calls from one of its callbacks
+        self._log.attach(callback and callback._trainer)
         self._opened()
 
     def pause(self) -> None:

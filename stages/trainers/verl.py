@@ -130,14 +130,18 @@ class RefitCheckpointEngine(CheckpointEngine):
         Vectors and routers stay exact: they are small, and some engines keep them in fp32.
         """
         keys = {override.partition("=")[0].lstrip("+") for override in self.overrides}
-        dtype = None if keys & {"capture.dtype", "capture.keep"} else _NARROW.get(self._dtype or "")
+        user_chose = bool(keys & {"capture.dtype", "capture.keep"})
         for name, tensor in pairs:
             is_master_weight = tensor.dtype == torch.float32 and tensor.ndim > 1 and name.endswith(("weight", "_proj"))
-            yield (
-                Shard(name, tensor, dtype=dtype)
-                if dtype and is_master_weight and not _ROUTERS[name]
-                else (name, tensor)
-            )
+            if user_chose or not is_master_weight or _ROUTERS[name]:
+                yield name, tensor
+            elif self._dtype is None:
+                raise ConfigError(
+                    f"{name!r} is in float32, and no rollout worker of verl has told the dtype that it serves. "
+                    "Add capture.dtype=bfloat16, or capture.dtype=null for no cast, to engine_kwargs.refit.overrides."
+                )
+            else:
+                yield Shard(name, tensor, dtype=_NARROW.get(self._dtype))
 
     def _version(self, step: int | None) -> str:
         return self._sync if step is None else f"step-{step}-{self._sync}"

@@ -16,7 +16,7 @@ from refit.stages.trainers.callback import RefitCallback
 from refit.stages.trainers.trl import with_refit
 from tests.peers.engines.rig import following
 from tests.peers.engines.servers import ENVIRONMENT, Vllm, free_port, until
-from tests.stages.trainers.guides import blocks, commands
+from tests.stages.trainers.guides import blocks, commands, serve_flags
 from tests.stages.trainers.models import Follower, save_tiny_llama
 
 AUDIT = "audit_of_a_sync_that_sends_nothing"  # it comes first, while the server holds the checkpoint
@@ -45,7 +45,8 @@ def server(checkpoint, tmp_path_factory):
     with Vllm(tmp_path_factory.mktemp("server")) as server:
         # This server has no tokenizer, and TRL 1.16's asynchronous trainer does not ask for ids in place of text.
         ids = ["--return-tokens-as-token-ids"] if Vllm.releases == "oldest" else []
-        yield server.start(checkpoint, "--logprobs-mode", "processed_logprobs", *ids)
+        # With --enable-lora, TRL left to itself would send a PEFT model's adapter alone.
+        yield server.start(checkpoint, *serve_flags("trl.md"), "--enable-lora", "--max-lora-rank", "8", *ids)
 
 
 @pytest.fixture(scope="module")

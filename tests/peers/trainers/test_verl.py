@@ -96,3 +96,9 @@ def test_other_actor_ranks_drain_their_collectives_and_publish_nothing(tmp_path)
 def test_a_missing_uri_is_named_when_the_worker_starts():
     with pytest.raises(ConfigError, match=r"engine_kwargs\.refit\.uri"):
         RefitCheckpointEngine(1 << 20)
+
+
+def test_master_weights_are_not_sent_uncast_when_the_rollouts_dtype_is_unknown(tmp_path):
+    engine = RefitCheckpointEngine(1 << 20, is_master=True, uri=str(tmp_path))
+    with pytest.raises(ConfigError, match=r"capture\.dtype=bfloat16"):
+        asyncio.run(engine.send_weights([("up.weight", torch.ones(2, 2))], 1))

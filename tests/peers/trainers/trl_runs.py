@@ -106,9 +106,13 @@ class Run:
 
     def audit_of_a_sync_that_sends_nothing(self):
         """TRL's own sync to a server needs NCCL. Here it is broken instead."""
-        client = "trl.generation.vllm_client.VLLMClient"
-        with mock.patch(f"{client}.init_communicator"), mock.patch(f"{client}.update_named_params"):
-            self.on_server(with_refit(trl.GRPOTrainer, self.uri, audit="warn"))
+        checks = dict.fromkeys(["init_communicator", "_check_weight_transfer"], mock.DEFAULT)
+        with (
+            mock.patch.multiple("trl.generation.vllm_client.VLLMClient", create=True, **checks),
+            mock.patch("trl.generation.vllm_generation.VLLMGeneration.sync_weights"),
+        ):
+            self.on_server(with_refit(trl.GRPOTrainer, self.uri, audit="warn"), peft_config=lora())
+        assert not getattr(self.trainer.vllm_generation, "lora_sync", False)
 
     def asynchronous(self, wrap, **options):
         """The trainer, with plain attention in place of TRL's CUDA kernel."""
@@ -155,11 +159,11 @@ class Run:
 
     def colocate_audit_of_a_sync_that_skips_a_tensor(self):
         kind = trl.generation.vllm_generation.VLLMGeneration
-        every = kind._iter_named_params
+        every, first = kind._iter_named_params, {}
 
         def all_but_one(generation):
-            skipped = "model.norm.weight" if self.moments else None
-            return (pair for pair in every(generation) if pair[0] != skipped)
+            for name, value in every(generation):
+                yield name, first.setdefault(name, value.clone()) if name == "model.norm.weight" else value
 
         with mock.patch.object(kind, "_iter_named_params", all_but_one):
             self.colocated(with_refit(trl.GRPOTrainer, self.uri, audit="raise"), learning_rate=0.1)
@@ -187,7 +191,8 @@ def shared_llm(model, **options):
 
 
 def tree_attention(module, query, key, value, attention_mask, *, scaling=None, **tree):
-    starts, key_starts = tree["tree_cu_seqlens_q"].tolist(), tree["tree_cu_seqlens_k"].tolist()
+    bounds = "tree_cu_chains" if "tree_cu_chains_k" in tree else "tree_cu_seqlens"  # the latter before TRL 1.21
+    starts, key_starts = tree[f"{bounds}_q"].tolist(), tree[f"{bounds}_k"].tolist()
     visible = torch.zeros(query.shape[2], key.shape[2], dtype=torch.bool)
     for begin, end, first, last in zip(starts, starts[1:], key_starts, key_starts[1:], strict=False):
         for row in range(begin, end):

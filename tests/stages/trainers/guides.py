@@ -15,3 +15,9 @@ def commands(page, name, model="", url=""):
     """The arguments after `refit NAME`, for each such line."""
     lines = (line.split() for block in blocks(page, "sh", model, url) for line in block.splitlines())
     return [words[2:] for words in lines if words[:2] == ["refit", name]]
+
+
+def serve_flags(page):
+    """What follows the model on the page's first `vllm serve` line."""
+    line = next(line for block in blocks(page, "sh", "MODEL") for line in block.splitlines() if "vllm serve" in line)
+    return line.partition("MODEL")[2].split()
