@@ -7,7 +7,6 @@ import json
 import os
 import pickle
 import re
-import unicodedata
 import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -26,8 +25,10 @@ from refit.pipeline.history.format import MAX_DOCUMENT_BYTES
 from refit.pipeline.history.keys import TEMPLATES
 from refit.pipeline.store import Store
 from refit.stages.backends.weights.documents import (
+    MAYBE_NEEDED,
     PATTERNS,
     first_bytes,
+    is_model_config,
     parse_json,
     read_documents,
     read_json,
@@ -137,17 +138,12 @@ def already_here(source: str, revision: str | None = None) -> Path | None:
 
 
 def _local(typed: str) -> Path | None:
-    spellings = [typed]
-    if typed.startswith("file://"):
-        rest = typed.removeprefix("file://")
-        rest = rest.removeprefix("localhost") if rest.startswith("localhost/") else rest
-        spellings = [rest, unquote(rest)]
-    for spelling in map(os.path.expanduser, spellings):
-        if spelling and os.path.exists(spelling):
-            path = Path(spelling).absolute()  # not resolved: in a hub cache only the links have the files' names
-            main = path / "refs" / "main"
-            return path / "snapshots" / main.read_text().strip() if os.path.isfile(main) else path
-    return None
+    spelled = os.path.expanduser(unquote(re.sub("^file://(localhost)?", "", typed)) if "://" in typed else typed)
+    if not os.path.exists(spelled):
+        return None
+    path = Path(spelled).absolute()  # not resolved: in a hub cache only the links have the files' names
+    main = path / "refs" / "main"
+    return path / "snapshots" / main.read_text().strip() if os.path.isfile(main) else path
 
 
 def _download(model: str, revision: str | None, weights: bool) -> Path:
@@ -163,7 +159,7 @@ def _download(model: str, revision: str | None, weights: bool) -> Path:
         return Path(snapshot_download(model, revision=revision, allow_patterns=[*patterns], ignore_patterns=[*skip]))
 
     try:
-        folder = fetch(*PATTERNS, "*.py", *(("*.safetensors", "*.safetensors.index.json") if weights else ()))
+        folder = fetch(*PATTERNS, *MAYBE_NEEDED, *(("*.safetensors", "*.safetensors.index.json") if weights else ()))
         if (folder / "chat_template.jinja").exists():
             fetch(f"{TEMPLATES}/*.jinja", skip=())
         if weights and not any(folder.glob("*.safetensors")):
@@ -186,6 +182,8 @@ def open_checkpoint(source: str | os.PathLike[str]) -> tuple[dict[str, torch.Ten
         files = read_documents(folder)
     except OSError as error:
         raise ConfigError(f"Cannot read the checkpoint {path}: {error.strerror}.") from None
+    if chosen[0].suffix in (".pt", ".pth") and not is_model_config(files.get("config.json", b"{}"), folder):
+        files.pop("config.json", None)  # `torch.save` writes no config, so this one belongs to something else
     tensors = _indexed(chosen[0]) if chosen[0].suffix == ".json" else _joined(chosen)
     if not tensors:
         raise IntegrityError(f"The checkpoint {path} holds no tensors.")
@@ -255,9 +253,7 @@ def _beside(index: Path, file: str) -> Path:
     relative = Path(file.replace("\\", "/"))
     if relative.is_absolute() or ".." in relative.parts or "\0" in file:
         raise IntegrityError(f"{index} names the shard {file!r}, which is outside the checkpoint's folder.")
-    # macOS and Linux spell the accents of one file name differently.
-    spellings = [index.parent / unicodedata.normalize(form, str(relative)) for form in ("NFC", "NFD")]
-    return next((path for path in spellings if os.path.lexists(path)), index.parent / relative)
+    return index.parent / relative
 
 
 def _joined(paths: list[Path]) -> dict[str, torch.Tensor]:

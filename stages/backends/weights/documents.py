@@ -1,52 +1,83 @@
 """The small files that travel with weights: config and tokenizer, and JSON as people save it."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from refit.pipeline.errors import ConfigError, IntegrityError
+from refit.pipeline.errors import ConfigError, IntegrityError, WeightsError
+from refit.pipeline.history.format import MAX_DOCUMENT_BYTES
 from refit.pipeline.history.keys import TEMPLATES
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-PATTERNS = (
+# By exact name, since a folder of weights often holds other configs and scripts too, with secrets in them.
+_CONFIGS = (
     "config.json",
-    "*_config.json",
-    "params.json",
-    "tokenizer*",
+    "tokenizer_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+)
+PATTERNS = (
+    *_CONFIGS,
+    "generation_config.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "hf_quant_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer.model.v[0-9]*",
     "special_tokens_map.json",
     "added_tokens.json",
     "tekken.json",
-    "vocab.*",
+    "vocab.json",
+    "vocab.txt",
     "merges.txt",
     "bpe.codes",
-    "chat_template.*",
-    "*.model",
-    "*.spm",
+    "chat_template.jinja",
+    "chat_template.json",
+    "spiece.model",
+    "spm.model",
+    "sentencepiece.model",
+    "sentencepiece.bpe.model",
+    "source.spm",
+    "target.spm",
     "*.tiktoken",
 )
+# Published only if something else shows them to be the model's; see `read_documents`.
+MAYBE_NEEDED = ("*.py", "*.model", "params.json")
+_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w*)\s+import\s+([\w, ]*)", re.MULTILINE)
 _LFS = b"version https://git-lfs"
 
 
 def read_documents(folder: Path) -> dict[str, bytes]:
-    """The config and tokenizer in `folder`, and the model's own code if its config refers to some."""
-    paths = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and not path.is_dir()]
-    files = {
-        path.name: _read(path)
-        for path in paths
-        if any(fnmatchcase(path.name, pattern) for pattern in PATTERNS)
-        and path.name != ADAPTER_CONFIG  # it would make from_pretrained look for adapters
-        and path.suffix not in (".safetensors", ".bin", ".pt")
-    }
+    """The config and tokenizer in `folder`, with the modules that their `auto_map` needs."""
+    names = [path.name for path in sorted(folder.iterdir()) if not path.name.startswith(".") and not path.is_dir()]
+    files = {name: _read(folder / name) for name in names if any(fnmatchcase(name, pattern) for pattern in PATTERNS)}
     files |= {f"{TEMPLATES}/{path.name}": _read(path) for path in sorted(folder.glob(f"{TEMPLATES}/[!.]*.jinja"))}
-    configs = [
-        parse_json(files[name], folder / name) for name in ("config.json", "tokenizer_config.json") if name in files
-    ]
-    if any("auto_map" in config for config in configs):
-        files |= {path.name: _read(path) for path in paths if path.suffix == ".py"}
+    if "params.json" in names and any(
+        name.startswith(("tekken.", "tokenizer.model", "consolidated")) for name in names
+    ):
+        files["params.json"] = _read(folder / "params.json")  # Mistral's and Llama's own config
+
+    configs = [parse_json(files[name], folder / name) for name in _CONFIGS if name in files]
+    pending = re.findall(r'"(?:[^"]*--)?(\w+)\.\w+"', json.dumps([config.get("auto_map") for config in configs]))
+    while pending:
+        if (name := f"{pending.pop()}.py") in names and name not in files:
+            files[name] = code = _read(folder / name)
+            for module, members in _RELATIVE_IMPORT.findall(code):
+                pending += re.findall(r"\w+", (module or members).decode())
+            # A tokenizer with its own code may also have its own name for its vocabulary.
+            files |= {name: _read(folder / name) for name in names if name.endswith(".model") and name.encode() in code}
     return files
+
+
+def is_model_config(data: bytes, where: object) -> bool:
+    """Whether a config.json describes a model, and is not some project's settings under the same name."""
+    return bool({"model_type", "architectures", "auto_map"} & parse_json(data, where).keys())
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -98,20 +129,15 @@ def first_bytes(path: Path, count: int = -1) -> bytes:
     return data
 
 
-class _Unparsed(json.JSONDecoder):
-    """Gives back the text that `json.loads` has decoded, so that a file keeps its formatting."""
-
-    def decode(self, text: str, *_: Any) -> str:  # type: ignore[override]
-        return text
-
-
 def _read(path: Path) -> bytes:
     """JSON comes back as UTF-8 with no byte-order mark, which is all that transformers reads."""
+    if path.is_file() and (size := path.stat().st_size) > MAX_DOCUMENT_BYTES:
+        raise WeightsError(f"{path} has {size:,} bytes; the limit for such a file is {MAX_DOCUMENT_BYTES:,}.")
     data = first_bytes(path)
     if path.suffix != ".json":
         return data
     try:
-        return json.loads(data, cls=_Unparsed).encode()
+        return data.decode(json.detect_encoding(data)).encode()
     except UnicodeError as error:
         raise IntegrityError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from None
 

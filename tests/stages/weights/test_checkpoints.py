@@ -1,6 +1,5 @@
 import json
 import sys
-import unicodedata
 from pathlib import Path
 
 import psutil
@@ -8,12 +7,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from refit.pipeline.errors import ConfigError, IntegrityError
+from refit.pipeline.errors import ConfigError, IntegrityError, WeightsError
 from refit.stages.capture import Capture
 from tests.stages.weights.samples import assemble, bits, drain
 
 TENSORS = {"é.weight": torch.arange(6.0).view(2, 3).bfloat16(), "b": torch.tensor(3), "c": torch.ones(5, dtype=bool)}
-FILES = {"config.json": '{\n  "name": "modèle"\n}\n'.encode(), "tokenizer.json": b"{}", "merges.txt": b"a b\n"}
+FILES = {"config.json": '{\n  "model_type": "modèle"\n}\n'.encode(), "tokenizer.json": b"{}", "merges.txt": b"a b\n"}
 INDEX, SECOND = "model.safetensors.index.json", "model-00002-of-00003.safetensors"
 
 
@@ -95,13 +94,40 @@ def test_json_as_editors_save_it_gives_the_same_result_and_loads_again(encoding,
         path.write_bytes(path.read_text("utf-8").replace("\n", line_end).replace("  ", "\t").encode(encoding))
     tensors, files = read(tmp_path)
     assert tensors == bits(TENSORS)
-    assert json.loads(files["config.json"].decode("utf-8")) == {"name": "modèle"}
+    assert json.loads(files["config.json"].decode("utf-8")) == {"model_type": "modèle"}
 
 
-def test_an_index_finds_a_shard_whose_accents_are_spelled_the_other_way(tmp_path):
-    save_file(TENSORS, tmp_path / unicodedata.normalize("NFD", "modèle.safetensors"))
-    (tmp_path / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(TENSORS, "modèle.safetensors")}))
-    assert read(tmp_path)[0] == bits(TENSORS)
+def test_only_the_models_own_files_are_published(tmp_path):
+    needed = {
+        "config.json": '{"auto_map": {"AutoModel": "modeling_x.X", "AutoConfig": "owner/other--elsewhere.C"}}',
+        "tokenizer_config.json": '{"auto_map": {"AutoTokenizer": ["tokenization_x.T", null]}}',
+        "modeling_x.py": "from .layers import Block\nfrom . import rotary, norms",
+        "layers.py": "from .modeling_x import X",
+        "rotary.py": "",
+        "norms.py": "",
+        "tokenization_x.py": 'VOCAB = {"vocab_file": "ice_text.model"}',
+        "ice_text.model": "",
+        "generation_config.json": "{}",
+    }
+    others = ["wandb_config.json", "params.json", "tokenizer_train.py", "train.py", "reward.model", "vocab.log"]
+    for name, text in (needed | dict.fromkeys(others, '{"key": "secret"}')).items():
+        (tmp_path / name).write_text(text)
+    save_file(TENSORS, tmp_path / "model.safetensors")
+    assert read(tmp_path)[1].keys() == needed.keys()
+
+
+@pytest.mark.parametrize(("config", "published"), [('{"password": "x"}', False), ('{"model_type": "llama"}', True)])
+def test_a_config_beside_a_torch_file_is_published_only_if_it_describes_a_model(config, published, tmp_path):
+    torch.save(TENSORS, tmp_path / "model.pt")
+    (tmp_path / "config.json").write_text(config)
+    assert ("config.json" in read(tmp_path / "model.pt")[1]) == published
+
+
+def test_a_file_past_the_limit_is_refused_by_its_size(tmp_path):
+    with (save(tmp_path) / "tokenizer.model").open("wb") as file:
+        file.truncate(1 << 40)  # sparse, and far more than could be read
+    with pytest.raises(WeightsError, match=r"tokenizer\.model has 1,099,511,627,776 bytes"):
+        read(tmp_path)
 
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
