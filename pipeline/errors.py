@@ -1,15 +1,28 @@
 """Every error that Refit raises, and the checks of settings. An error's class says what a caller can do about it.
 
-Each takes the name by which the user knows the value, and returns the value.
+Each check takes the name by which the user knows the value, and returns the value.
 """
 
 import math
+import re
 from collections.abc import Collection
 from typing import Any
 
+MASK = "***"
+_URL_USER = re.compile(r"""(?<=://)([^/\s"'@]*:[^\s"']*|[^/\s"']+)@""")  # a password may hold a slash
+_URL_SECRET = re.compile(r"""([?&][\w-]*(?:sig|signature|token|key|password|secret|credential)=)[^&\s"']+""", re.I)
+
+
+def hide_in_urls(text: str) -> str:
+    """The text without the user, password or signature of any URL in it."""
+    return _URL_SECRET.sub(rf"\1{MASK}", _URL_USER.sub(f"{MASK}@", text))
+
 
 class RefitError(Exception):
-    """The base of all our errors."""
+    """The base of all our errors. Messages often quote a URL, so its secrets are hidden here, once for all."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(hide_in_urls(arg) if isinstance(arg, str) else arg for arg in args))
 
     source: str | None = None  # the stored item that was lost or damaged, if known, so that a reader can go round it
 

@@ -34,8 +34,8 @@ from refit.pipeline.config.compose import (
     searching,
     without_hydra,
 )
-from refit.pipeline.config.secrets import MASK, hide_in_override, hide_secrets, is_secret, redact, secret_keys, walk
-from refit.pipeline.errors import ConfigError
+from refit.pipeline.config.secrets import hide_in_override, hide_secrets, is_secret, redact, secret_keys, walk
+from refit.pipeline.errors import MASK, ConfigError, hide_in_urls
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,8 @@ class Invocation:
             if self.package not in dict(walk(shown)):
                 raise ConfigError(f"config: there is no key {self.package}.")
             shown = OmegaConf.select(shown, str(self.package))
-        print(OmegaConf.to_yaml(shown, resolve=self.resolve).rstrip() if OmegaConf.is_config(shown) else shown)
+        text = OmegaConf.to_yaml(shown, resolve=self.resolve).rstrip() if OmegaConf.is_config(shown) else str(shown)
+        print(hide_in_urls(text))
 
     def _find_own_modules(self, config: DictConfig) -> None:
         """A `_target_` may name a module in the working directory or the config folder. Only then are they searched."""

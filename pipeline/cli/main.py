@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from refit.pipeline.cli.terminal import plain
-from refit.pipeline.errors import ConfigError, RefitError
+from refit.pipeline.errors import MASK, ConfigError, RefitError, hide_in_urls
 
 _HERE = Path(__file__).parent
 _CONF = _HERE.parents[1] / "conf"
@@ -127,10 +127,8 @@ def _dispatch(arguments: list[str], secrets: set[str]) -> None:
 
 
 def _run(flags: argparse.Namespace, secrets: set[str]) -> None:
-    from refit.pipeline.cli.jobs import (
-        Invocation,  # so that --help does not load Hydra
-        run_jobs,
-    )
+    # Imported here, so that --help does not load Hydra.
+    from refit.pipeline.cli.jobs import Invocation, run_jobs
     from refit.pipeline.config.secrets import secrets_in
 
     secrets.update(secrets_in(flags.overrides))
@@ -195,8 +193,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _safe(text: str, secrets: set[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, "***")
-    return "\n".join(map(plain, text.rstrip().split("\n")))
+        text = text.replace(secret, MASK)
+    return "\n".join(map(plain, hide_in_urls(text).rstrip().split("\n")))
 
 
 @contextmanager

@@ -6,8 +6,13 @@
 Generators keep their uri, and add relay.address=HOST:PORT. They read the store itself while the relay is down.
 """
 
+import fcntl
+import os
+import shutil
 import tempfile
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 
 from omegaconf import DictConfig
 
@@ -22,7 +27,7 @@ DEFAULT_ADDRESS = "127.0.0.1:8002"
 def run(config: DictConfig) -> None:
     allow_many_sockets()
     with ExitStack() as stack:
-        folder = config.cache_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-relay-"))
+        folder = config.cache_dir or stack.enter_context(_temporary_cache())
         store = instantiate(config.relay, _partial_=True)(
             open_store(config), cache_dir=folder, address=config.upstream, setting="upstream"
         )
@@ -40,3 +45,25 @@ def run(config: DictConfig) -> None:
         )
         stack.enter_context(relay)
         serve_until_stopped(f"Relaying {store.uri} on {relay.address}, with its cache in {folder}")
+
+
+@contextmanager
+def _temporary_cache() -> Iterator[str]:
+    """A relay locks its folder while it lives. So one that is not locked was left by a killed relay."""
+    for left in Path(tempfile.gettempdir()).glob("refit-relay-*"):
+        with suppress(OSError):
+            if any(left.glob("refit-cache-*")):  # made after the lock, so a relay that is just starting is left alone
+                with _locked(left):
+                    shutil.rmtree(left)
+    with tempfile.TemporaryDirectory(prefix="refit-relay-") as folder, _locked(folder):
+        yield folder
+
+
+@contextmanager
+def _locked(folder: str | Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)

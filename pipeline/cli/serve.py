@@ -48,7 +48,8 @@ def allow_many_sockets() -> None:
 def serve_until_stopped(greeting: str) -> None:
     """Print `greeting` once SIGTERM and Ctrl-C are being caught, and return when one comes."""
     stops: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT):
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    for number in (signal.SIGTERM, signal.SIGINT, *([] if under_nohup else [signal.SIGHUP])):
         signal.signal(number, lambda number, _: stops.append(number))
     print(greeting, flush=True)
     while not stops:

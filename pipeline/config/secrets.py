@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 
 from omegaconf import DictConfig, OmegaConf
 
-MASK = "***"
+from refit.pipeline.errors import MASK, hide_in_urls
+
 _SECRET_NAME = r"(?:token|api_key|password|secret\w*|(?:account|access|sas)_key)"
 _ASSIGNMENT = re.compile(rf"""(\b{_SECRET_NAME})=(?!null\b)('.*?'|".*?"|\S+)""")
 _REFERENCE = re.compile(rf"\$\{{(\w+\.)*{_SECRET_NAME}\}}")
-_USER_INFO = re.compile(r"(?<=://)[^/\s\"]+@")
 
 
 def is_secret(key: str) -> bool:
@@ -37,12 +37,7 @@ def hide_in_override(override: str) -> str:
     key, _, value = override.partition("=")
     if is_secret(key) and value not in ("", "null"):
         return f"{key}='{MASK}'"
-    return hide_user_info(_ASSIGNMENT.sub(rf"\1={MASK}", override))
-
-
-def hide_user_info(text: str) -> str:
-    """The text without the user and password of any URL in it."""
-    return _USER_INFO.sub(f"{MASK}@", text)
+    return hide_in_urls(_ASSIGNMENT.sub(rf"\1={MASK}", override))
 
 
 def secrets_in(overrides: Iterable[str]) -> set[str]:
@@ -53,7 +48,7 @@ def secrets_in(overrides: Iterable[str]) -> set[str]:
 def redact(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, MASK)
-    return text
+    return hide_in_urls(text)
 
 
 def walk(config: DictConfig) -> Iterator[tuple[str, object]]:

@@ -17,8 +17,8 @@ from omegaconf import DictConfig, OmegaConf
 from refit.pipeline.cli.bench.workload import Figures
 from refit.pipeline.cli.terminal import count, share, size, table
 from refit.pipeline.config.build import needs_uri
-from refit.pipeline.config.secrets import hide_in_override, hide_secrets, hide_user_info
-from refit.pipeline.errors import ConfigError, StoreError
+from refit.pipeline.config.secrets import hide_in_override, hide_secrets
+from refit.pipeline.errors import ConfigError, StoreError, hide_in_urls
 
 _BY_STAGE = ("sending", "receiving")
 
@@ -53,7 +53,7 @@ def described(config: DictConfig) -> str:
     hidden = hide_secrets(config)
     if "compare" in hidden:
         hidden.compare = [hide_in_override(str(item)) for item in hidden.compare]
-    return hide_user_info(json.dumps(OmegaConf.to_container(hidden), default=str))
+    return hide_in_urls(json.dumps(OmegaConf.to_container(hidden), default=str))
 
 
 def facts(config: DictConfig) -> Figures:

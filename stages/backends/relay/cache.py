@@ -4,6 +4,7 @@ A process that lacks some bytes claims them with a file, downloads them into it 
 rename. The holder touches its claims all the while, so one that was killed or frozen loses them after a few seconds.
 """
 
+import errno
 import fcntl
 import logging
 import os
@@ -102,7 +103,7 @@ class HostCache:
 
     def __init__(self, folder: str | os.PathLike[str], limit_bytes: int, patience_s: float) -> None:
         self.limit_bytes = whole_number("cache_bytes", limit_bytes, 1 << 16)
-        self._root, self._patience_s = Path(folder).expanduser().absolute() / _FOLDER, patience_s
+        self._root, self._patience_s = Path(folder).expanduser().absolute() / f"{_FOLDER}-{os.geteuid()}", patience_s
         try:
             os.close(self._open_ledger())
         except OSError as error:
@@ -233,7 +234,10 @@ class HostCache:
                     os.utime(path)
 
     def _open_ledger(self) -> int:
-        self._root.mkdir(parents=True, exist_ok=True)
+        """Each user has a folder that is closed to others, since the store that it copies may be private."""
+        self._root.mkdir(0o700, parents=True, exist_ok=True)
+        if self._root.lstat().st_uid != os.geteuid():
+            raise PermissionError(errno.EPERM, f"{self._root} belongs to another user")
         return os.open(self._root / "ledger", os.O_RDWR | os.O_CREAT, 0o666)
 
     @contextmanager

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
-from refit.pipeline.errors import ConfigError, IntegrityError
+from refit.pipeline.errors import ConfigError, IntegrityError, hide_in_urls
 from refit.pipeline.history.keys import ROOT
 from refit.pipeline.store import check_key
 
@@ -18,7 +18,7 @@ def split_uri(uri: str, scheme: str, credentials: str) -> tuple[str, str]:
     """
     found, _, rest = uri.partition("://")
     bucket, _, prefix = rest.partition("/")
-    if "@" in bucket or (":" in bucket and "@" in prefix):
+    if hide_in_urls(uri) != uri:
         raise ConfigError(f"A uri that starts with {scheme}:// must not hold credentials. {credentials}.")
     if found.lower() != scheme or not re.fullmatch(r"[A-Za-z0-9][\w.-]{1,254}", bucket, re.ASCII):
         raise ConfigError(
@@ -34,7 +34,7 @@ def split_uri(uri: str, scheme: str, credentials: str) -> tuple[str, str]:
 def check_endpoint(url: str | None, credentials: str) -> None:
     if url is None:
         return
-    if "@" in str(url):
+    if hide_in_urls(f"://{url}") != f"://{url}":
         raise ConfigError(f"store.endpoint_url must not hold credentials. {credentials}.")
     try:
         parts = urlsplit(str(url))

@@ -1,13 +1,16 @@
 """A store in Google Cloud Storage or Azure Blob Storage, through obstore."""
 
+import json
+import os
 import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,7 +25,7 @@ from refit.pipeline.errors import (
     seconds,
     whole_number,
 )
-from refit.pipeline.store import Buffer, Joined, Listed, check_key
+from refit.pipeline.store import Buffer, Joined, Listed, check_key, size_of
 from refit.stages.backends.stores.buckets import ATTEMPTS, CreateOnlyCheck, check_endpoint, split_uri
 
 T = TypeVar("T")
@@ -34,9 +37,13 @@ _CREDENTIALS = {
 # obstore tells these apart only in its messages.
 _NO_BUCKET = re.compile(r"<Code>(NoSuchBucket|ContainerNotFound)</Code>")
 _THROTTLED = re.compile(r"status code: (429|503)")
-_BAD_RANGE = re.compile(r"status code: 416|range", re.IGNORECASE)
+_BROKEN_OFF = re.compile(r"HTTP error: ")  # as against an answer from the server
+_BAD_RANGE = re.compile(r"status code: 416|Wanted range starting|Requested .*, got |Range started at")
 _QUERY = re.compile(r"\?\S+")  # of a URL in such a message, where it may hold a signature
 _DELETES = 16  # in flight
+_SILENCE_S = 60  # the longest wait for a server's next byte
+_BYTES_PER_SILENCE = 32 << 20  # a server says nothing while it receives, so a write gets one more such wait for each
+_LARGE_BYTES = 256 << 20  # larger writes go one at a time, since each is copied in memory and needs the whole link
 
 
 class CloudStore:
@@ -59,15 +66,19 @@ class CloudStore:
         self._attempts = None if attempts is None else whole_number("store.attempts", attempts)
         if find_spec("obstore") is None:
             raise ConfigError(f"{self._scheme}:// needs obstore: pip install 'rl-refit[cloud]'.")
-        self._check, self._client, self._lock = CreateOnlyCheck(self.uri), None, threading.Lock()
+        self._check, self._lock, self._large_write = CreateOnlyCheck(self.uri), threading.Lock(), threading.Lock()
+        self._clients: dict[float, Any] = {}  # by how long each bears silence
 
     def __repr__(self) -> str:
         return f"CloudStore({self.uri!r})"
 
     def put(self, key: str, parts: Sequence[Buffer]) -> None:
+        with self._large_write if size_of(*parts) > _LARGE_BYTES else nullcontext():
+            self._put(key, Joined(parts))
+
+    def _put(self, key: str, data: Joined) -> None:
         from obstore.exceptions import AlreadyExistsError, PreconditionError
 
-        data = Joined(parts)
         body = b"".join(data.views)
 
         def create(client: Any, path: str) -> bool:
@@ -77,8 +88,8 @@ class CloudStore:
                 return False
             return True
 
-        if self._call("write", key, create):
-            self._check.after_creating(key, lambda: self._call("write", key, create))
+        if self._call("write", key, create, len(body)):
+            self._check.after_creating(key, lambda: self._call("write", key, create, len(body)))
         elif not data.equals(self, key):  # equal bytes may be those of a try whose answer was lost
             raise ConflictError(f"{self.uri}/{key} already exists with other bytes; it was left as is.")
 
@@ -134,18 +145,26 @@ class CloudStore:
         return 0  # a put is one request, and leaves nothing behind
 
     def close(self) -> None:
-        self._client = None
+        self._clients = {}
 
-    def _call(self, verb: str, key: str, request: Callable[[Any, str], T]) -> T:
-        """obstore repeats a request a few times. One that is still being throttled is begun again here."""
-        path, deadline = self._prefix + check_key(key), time.monotonic() + self._timeout_s
+    def _call(self, verb: str, key: str, request: Callable[[Any, str], T], nbytes: int = 0) -> T:
+        """obstore repeats a request a few times, but never a write that broke off. `put` makes that safe, so we do.
+
+        A request that is still being throttled is begun again too.
+        """
+        path, deadline, attempt = self._prefix + check_key(key), time.monotonic() + self._timeout_s, 0
         while True:
+            attempt += 1
             try:
-                return self._explaining(verb, key, lambda: request(self._connect(), path))
+                return self._explaining(verb, key, lambda: request(self._connect(nbytes), path))
             except StoreError as error:
-                if self._attempts or not _THROTTLED.search(str(error)) or time.monotonic() + 1 >= deadline:
+                throttled = not self._attempts and _THROTTLED.search(str(error))
+                broken_off = verb == "write" and _BROKEN_OFF.search(str(error)) and "retries" not in str(error)
+                pause_s = 1 if throttled else 0.05 * 2 ** min(attempt, 6)
+                may_pass = throttled or (broken_off and attempt < (self._attempts or ATTEMPTS))
+                if not may_pass or time.monotonic() + pause_s >= deadline:
                     raise
-            time.sleep(1)
+            time.sleep(pause_s)
 
     def _explaining(self, verb: str, key: str, request: Callable[[], T]) -> T:
         from obstore.exceptions import BaseError, NotFoundError, PermissionDeniedError, UnauthenticatedError
@@ -164,12 +183,15 @@ class CloudStore:
                 cause = " ".join(text.split())[:1000]
             raise StoreError(f"Cannot {verb} {where}: {cause}") from None
 
-    def _connect(self) -> Any:
+    def _connect(self, nbytes: int = 0) -> Any:
+        """A client for a request that sends `nbytes`."""
+        silence_s = min(min(_SILENCE_S, self._timeout_s / 2) * (1 + nbytes // _BYTES_PER_SILENCE), self._timeout_s)
         with self._lock:
-            self._client = client = self._client or self._build()
-            return client
+            if silence_s not in self._clients:
+                self._clients[silence_s] = self._build(silence_s)
+            return self._clients[silence_s]
 
-    def _build(self) -> Any:
+    def _build(self, silence_s: float = _SILENCE_S) -> Any:
         from obstore.exceptions import BaseError
         from obstore.store import AzureStore, GCSStore
 
@@ -179,6 +201,7 @@ class CloudStore:
             "config": {endpoint_key: endpoint.rstrip("/")} if endpoint else {},
             "client_options": {
                 "timeout": timeout,
+                "read_timeout": timedelta(seconds=silence_s),
                 "connect_timeout": min(timeout, timedelta(seconds=10)),
                 "allow_http": bool(endpoint and endpoint.startswith("http://")),
             },
@@ -189,7 +212,26 @@ class CloudStore:
             },
         }
         try:
+            if self._scheme == "gs" and _needs_google_auth():
+                settings["credential_provider"] = _google_token
             return kind(self._bucket, **settings)
-        except (BaseError, ValueError) as error:
+        except (BaseError, ValueError, OSError) as error:
             cause = str(error).partition("\n")[0]
             raise ConfigError(f"{self.uri} cannot be opened ({cause}). {_CREDENTIALS[self._scheme]}.") from None
+
+
+def _needs_google_auth() -> bool:
+    """Whether the default credentials are of a kind that obstore cannot read, such as workload identity federation."""
+    usual = Path("~/.config/gcloud/application_default_credentials.json").expanduser()
+    path = Path(os.environ.get("GOOGLE_APPLICATION_CREDENTIALS", usual))
+    return path.is_file() and json.loads(path.read_bytes()).get("type") not in ("service_account", "authorized_user")
+
+
+def _google_token() -> Any:
+    """obstore calls this again shortly before the token expires."""
+    import google.auth
+    from google.auth.credentials import with_scopes_if_required
+    from obstore.auth.google import GoogleCredentialProvider
+
+    scopes = ["https://www.googleapis.com/auth/cloud-platform"]
+    return GoogleCredentialProvider(with_scopes_if_required(google.auth.default()[0], scopes))()

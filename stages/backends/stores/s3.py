@@ -31,6 +31,7 @@ T = TypeVar("T")
 _THROTTLED = {"SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded", "TooManyRequests", "429"}
 _TRANSIENT = {"RequestTimeout", "InternalError", "ConditionalRequestConflict", "OperationAborted", "IncompleteBody"}
 _FULL = {"QuotaExceeded", "XMinioStorageFull", "InsufficientStorage", "507"}
+_STALE_CREDENTIALS = {"ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "400"}  # HEAD's answers have no code
 CHECK_KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or store.profile"
 _CAUSES = {
     "NoSuchBucket": "the bucket does not exist. Create it, or check uri and store.endpoint_url",
@@ -81,12 +82,16 @@ class S3Client:
         from botocore.exceptions import BotoCoreError, ClientError
         from urllib3.exceptions import HTTPError
 
-        deadline, attempt = time.monotonic() + self.timeout_s, 0
+        deadline, attempt, reread = time.monotonic() + self.timeout_s, 0, False
         while True:
             attempt += 1
             try:
                 return request(self._connect())
             except (BotoCoreError, ClientError, HTTPError, OSError) as error:
+                if isinstance(error, ClientError) and _answer(error)[1] in _STALE_CREDENTIALS and not reread:
+                    reread = True
+                    self.close()  # a client reads its credentials only once, and they may have been renewed since
+                    continue
                 pause_s = min(0.05 * 2 ** min(attempt - 1, 7), 5) * random.uniform(0.5, 1)
                 most = self.attempts or (math.inf if _is_throttled(error) else ATTEMPTS)
                 if attempt >= most or time.monotonic() + pause_s >= deadline or not _may_pass(error):

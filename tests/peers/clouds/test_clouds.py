@@ -1,6 +1,9 @@
+import json
 import os
+import threading
 import uuid
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
@@ -111,3 +114,54 @@ def test_a_server_that_ignores_the_precondition_is_refused(google):
     google.rewrite = lambda headers: (headers.pop("x-goog-if-generation-match", None), translate(headers))
     with pytest.raises(ConfigError, match="ignores conditional writes"):
         CloudStore(f"gs://{BUCKET}/{uuid.uuid4().hex}", google.endpoint).put("_refit/a", [b"x"])
+
+
+def test_a_write_that_breaks_off_is_tried_again(google):
+    store = CloudStore(f"gs://{BUCKET}/{uuid.uuid4().hex}", google.endpoint)
+    google.spoil("PUT *", "reset", times=1)
+    store.put("data", [b"x"])
+    assert store.get("data", 1) == b"x"
+
+
+@pytest.mark.parametrize("method", ["GET", "PUT"])
+def test_a_silent_connection_leaves_time_for_another(google, method, monkeypatch):
+    monkeypatch.setattr("refit.stages.backends.stores.cloud._SILENCE_S", 1)
+    store = CloudStore(f"gs://{BUCKET}/{uuid.uuid4().hex}", google.endpoint, timeout_s=30)
+    google.spoil(f"{method} *", "hang", times=1)
+    store.put("data", [b"x"])
+    assert store.get("data", 1) == b"x" and google.count(f"{method} *") >= 2
+
+
+def test_a_failed_ranged_read_keeps_its_cause_whatever_the_key_is_called(google):
+    store = CloudStore(f"gs://{BUCKET}/orange", google.endpoint, attempts=1)
+    google.spoil("GET *", "500 InternalError")
+    with pytest.raises(StoreError, match="500"):
+        read(store, "data", 0, 1)
+
+
+def test_workload_identity_federation_gives_the_token(google, tmp_path, monkeypatch):
+    class Exchange(BaseHTTPRequestHandler):
+        def do_POST(self):
+            assert b"subject_token=from-the-pod" in self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"access_token": "exchanged", "expires_in": 3600}')
+
+    translate, sent = google.rewrite, []
+    google.rewrite = lambda headers: (sent.append(headers["authorization"]), translate(headers))
+    (tmp_path / "token").write_text("from-the-pod")
+    with HTTPServer(("127.0.0.1", 0), Exchange) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        account = {
+            "type": "external_account",
+            "audience": "testing",
+            "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+            "token_url": f"http://127.0.0.1:{server.server_port}/token",
+            "credential_source": {"file": str(tmp_path / "token")},
+        }
+        (tmp_path / "account.json").write_text(json.dumps(account))
+        monkeypatch.delenv("GOOGLE_SERVICE_ACCOUNT_KEY")
+        monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "account.json"))
+        monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "testing")
+        CloudStore(f"gs://{BUCKET}/{uuid.uuid4().hex}", google.endpoint, timeout_s=20).put("data", [b"x"])
+    assert sent == ["Bearer exchanged"]

@@ -1,5 +1,7 @@
 """An HTTP proxy in front of a test's own S3 server, which records requests and spoils chosen ones."""
 
+import socket
+import struct
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 @dataclass
 class Fault:
     pattern: str  # a glob on "METHOD /path?query"
-    how: str  # "503 SlowDown" and the like; "lose" the answer; "cut" its body; "hang"; or "page" a listing by 2
+    how: str  # "503 SlowDown" or the like; "lose" the answer; "cut" its body; "hang"; "reset"; or "page" a listing by 2
     times: int
 
 
@@ -55,6 +57,9 @@ class _Handler(BaseHTTPRequestHandler):
         how = self.server.fault_for(f"{self.command} {self.path}")
         if how == "hang":
             self.server.closed.wait(60)
+        elif how == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            socket.close(self.connection.detach())
         elif how[:1].isdigit():
             status, code = how.split()
             body = f"<Error><Code>{code}</Code><Message>spoiled</Message></Error>".encode()

@@ -105,7 +105,7 @@ def test_a_passing_failure_is_retried(store, proxy, answer):
         ("503 SlowDown", "throttling", 3),
         ("507 XMinioStorageFull", "store is full", 1),
         ("403 AccessDenied", "access is denied", 1),
-        ("400 ExpiredToken", "credentials have expired", 1),
+        ("400 ExpiredToken", "credentials have expired", 2),
         ("501 NotImplemented", "conditional writes", 1),
     ],
 )
@@ -195,3 +195,21 @@ def test_bad_settings_are_refused_by_the_constructor_and_show_no_secret(argument
     with pytest.raises(ConfigError, match=words) as caught:
         S3Store(**{"uri": "s3://bucket/run", **arguments})
     assert "hunter2" not in str(caught.value)
+
+
+def test_renewed_credentials_are_read_once_the_old_ones_have_expired(uri, proxy, tmp_path, monkeypatch):
+    def renew(key):
+        (tmp_path / "credentials").write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key=x\n")
+
+    renew("FIRST")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    signed = []
+    proxy.rewrite = lambda headers: signed.append(headers["authorization"])
+    with closing(S3Store(uri, endpoint_url=proxy.endpoint)) as store:
+        store.put("data", [b"x"])
+        renew("SECOND")
+        proxy.spoil("GET *", "400 ExpiredToken", times=1)
+        assert store.get("data", 1) == b"x"
+    assert "FIRST" in signed[0] and "SECOND" in signed[-1]
