@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 WEIGHTS = "model.safetensors"
 REPLACED = "replaced-by-refit"
-_OWN = ".refit"
+_STATE_FOLDER = ".refit"
 _OTHER_FORMS = (f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _FORMAT = 1
 
@@ -72,19 +72,19 @@ class FolderFiles:
 
     @property
     def spare(self) -> Path:
-        return self.home / _OWN / "spare"
+        return self.home / _STATE_FOLDER / "spare"
 
     @property
     def was_pulled(self) -> bool:
-        return (self.home / _OWN / "state.json").exists()
+        return (self.home / _STATE_FOLDER / "state.json").exists()
 
     def open(self) -> None:
         """Take the folder for this process. The lock ends with the process, however that ends."""
         if self._lock is not None:
             return
         self.home = self.path if self.path.exists() else self.path.with_name(f".{self.path.name[:200]}.refit-new")
-        (self.home / _OWN).mkdir(parents=True, exist_ok=True)
-        lock = (self.home / _OWN / "lock").open("ab")
+        (self.home / _STATE_FOLDER).mkdir(parents=True, exist_ok=True)
+        lock = (self.home / _STATE_FOLDER / "lock").open("ab")
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -94,7 +94,7 @@ class FolderFiles:
             ) from None
         self._lock = lock
         with suppress(FileNotFoundError, msgspec.MsgspecError):  # with no record, every file counts as the user's
-            self._state = msgspec.json.decode((self.home / _OWN / "state.json").read_bytes(), type=_State)
+            self._state = msgspec.json.decode((self.home / _STATE_FOLDER / "state.json").read_bytes(), type=_State)
         if (found := self._state.format) > _FORMAT:
             self.close()
             raise FormatError(
@@ -137,7 +137,7 @@ class FolderFiles:
 
     def _link_adapter(self) -> None:
         """PEFT and the engines look for an adapter's weights under another name."""
-        link, draft = self.home / ADAPTER_WEIGHTS, self.home / _OWN / "link"
+        link, draft = self.home / ADAPTER_WEIGHTS, self.home / _STATE_FOLDER / "link"
         if link.is_symlink() and link.readlink() == Path(WEIGHTS):
             return
         if os.path.lexists(link):
@@ -178,7 +178,7 @@ class FolderFiles:
             if self.home != self.path:
                 shutil.rmtree(self.home)
             elif not self.was_pulled:
-                shutil.rmtree(self.home / _OWN)
+                shutil.rmtree(self.home / _STATE_FOLDER)
         self._lock.close()
         self._lock = None
 
@@ -206,11 +206,11 @@ class FolderFiles:
         return "not a file" if os.path.lexists(path) else None
 
     def _record(self, hashes: dict[str, list[str]]) -> None:
-        self._write(self.home / _OWN / "state.json", msgspec.json.encode(_State(hashes=hashes)))
+        self._write(self.home / _STATE_FOLDER / "state.json", msgspec.json.encode(_State(hashes=hashes)))
         self._state = _State(hashes=hashes)
 
     def _write(self, path: Path, data: bytes) -> None:
-        draft = self.home / _OWN / "draft"
+        draft = self.home / _STATE_FOLDER / "draft"
         with draft.open("wb") as file:
             file.write(data)
             file.flush()
@@ -233,6 +233,7 @@ def _sync(folder: Path) -> None:
 
 _MARK = b'{"__metadata__":{"format":"pt","refit.version":'
 _VERSION_BYTES = 2048  # room for any name, so that tensors stay where they are from one version to the next
+_PADDING = b" " * 16  # the least of that room that a name leaves; safetensors itself pads with at most 7
 
 
 class FolderEngine(Engine):
@@ -349,7 +350,7 @@ class _Spare:
         return self.is_copy
 
     def header(self, version: str, aliases: Iterable[str]) -> bytes:
-        label = version if len(json.dumps(version)) < _VERSION_BYTES - 16 else ""
+        label = version if len(json.dumps(version)) < _VERSION_BYTES - len(_PADDING) else ""
         return encode_header(self._entries(aliases), {"format": "pt", "refit.version": label}, self._header_bytes)
 
     def finish(self, header: bytes, aliases: Iterable[str]) -> None:
@@ -387,13 +388,18 @@ def _aliases(schema: Schema, files: Mapping[str, bytes]) -> list[str]:
 
 
 def _is_ours(folder: FolderFiles) -> bool:
-    """Whether `model.safetensors` is one that we wrote, even if it has been cut off since."""
+    """Whether `model.safetensors` is one that we wrote, even if it has been damaged or cut off since.
+
+    A tool that saves the weights again may keep our metadata, but does not keep the room that we leave in the header.
+    """
     try:
-        with (folder.home / WEIGHTS).open("rb") as file:
-            start = file.read(8 + len(_MARK))[8:]
+        header = _header_of(folder.home / WEIGHTS)
     except FileNotFoundError:
         return False
-    return start == _MARK or (folder.was_pulled and _MARK.startswith(start))
+    start = header[8 : 8 + len(_MARK)]
+    if len(header) < max(header_size(header), 8):
+        return start == _MARK or (folder.was_pulled and _MARK.startswith(start))
+    return start == _MARK and header.endswith(_PADDING)
 
 
 def _header_of(path: Path) -> bytes:

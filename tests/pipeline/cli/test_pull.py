@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 import refit
 from refit.pipeline.cli.main import main
 from refit.pipeline.geometry.tensors import DTYPES
+from refit.stages.backends.weights.checkpoints import decode_header, encode_header
 from refit.stages.engines.folder import FolderEngine
 from tests.faults import Faults
 from tests.pipeline.cli.commands import CONFIG, GRAPHS, bits, fails, flip, held, ok, publish, save, tree, weights
@@ -107,6 +108,18 @@ def test_a_damaged_folder_is_repaired(uri, out, pull, damage):
     pull()
     assert held(out) == 1
     assert not (out / "replaced-by-refit").exists()
+
+
+def test_weights_that_the_user_saved_again_with_our_metadata_are_kept(uri, out, pull):
+    publish(uri, [1])
+    pull()
+    entries, metadata = decode_header(header := (out / "model.safetensors").read_bytes()[:4096])
+    edited = encode_header(entries, metadata) + bytes(max(entry.end for entry in entries.values()))
+    assert edited[8:60] == header[8:60]
+    (out / "model.safetensors").write_bytes(edited)
+    pull()
+    assert held(out) == 1
+    assert (out / "replaced-by-refit/model.safetensors.1").read_bytes() == edited
 
 
 def test_weights_that_a_reader_has_mapped_never_change(uri, out):
