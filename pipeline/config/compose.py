@@ -1,15 +1,7 @@
-"""From Hydra overrides to a configuration. Importing this loads neither torch nor any stage.
-
-That grammar rejects =, ~, accents and brackets in a value, and reads 1.10 as 1.1. So the values of keys that hold
-text (paths, URIs, names and versions) are quoted before Hydra sees them.
-
-Hydra's own reader takes only UTF-8, and behind a byte-order mark it silently misses the `# @package` line.
-
-A package names its folder of YAML files in the entry point group `refit.configs`. Those files then join ours, so a
-name such as `transfer=http` means the same in a script, on the command line and inside an inference server.
-"""
+"""From Hydra overrides to a configuration. Importing this loads neither torch nor any stage."""
 
 import io
+import json
 import logging
 import os
 import pickle
@@ -49,6 +41,8 @@ from refit.pipeline.config.secrets import is_secret, redact, secrets_in, walk
 from refit.pipeline.config.values import settle, similar_keys
 from refit.pipeline.errors import ConfigError, RefitError
 
+# Hydra's grammar rejects =, ~, accents and brackets in a value, and reads 1.10 as 1.1. So the values of keys that hold
+# text (paths, URIs, names and versions) are quoted before Hydra sees them.
 _TEXT_KEY = re.compile(
     r"(?!hydra[./])(.+\.)?(uri|seed|run|name|version|checkpoint|before|after|out|model|state|url|address|trace"
     r"|\w+_(dir|file|url|address|uri|version))|capture\.files"
@@ -143,6 +137,8 @@ _PACKAGE = re.compile(r"#\s*@package\s+(\S+)\s*(#.*)?")
 
 
 class UserConfigSource(FileConfigSource):
+    """Hydra's own reader takes only UTF-8, and behind a byte-order mark it silently misses the `# @package` line."""
+
     @staticmethod
     def scheme() -> str:
         return _SCHEME
@@ -181,8 +177,8 @@ def searching(overrides: Sequence[str], config_dir: str | None = None) -> list[s
         return rest
     Plugins.instance().register(UserConfigSource)
     places = [place.removeprefix("file://") for place in places]
-    quoted = (QuotedString(own if "://" in own else f"{_SCHEME}://{own}", Quote.single) for own in places)
-    return [f"hydra.searchpath=[{','.join(own.with_quotes() for own in quoted)}]", *rest]
+    quoted = (QuotedString(place if "://" in place else f"{_SCHEME}://{place}", Quote.single) for place in places)
+    return [f"hydra.searchpath=[{','.join(place.with_quotes() for place in quoted)}]", *rest]
 
 
 def main_config(name: str | None, config_dir: str | None) -> str:
@@ -202,12 +198,12 @@ def main_config(name: str | None, config_dir: str | None) -> str:
 
 def _read(path: Path) -> str:
     try:
-        data = path.read_bytes().removesuffix(b"\x1a")
-        text = yaml.reader.Reader(data).prefix(len(data)).strip("\ufeff\0")
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    except yaml.reader.ReaderError as error:
-        raise ConfigError(f"{path} is not UTF-8 text, at position {error.position}. Save it as UTF-8.") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text, at position {error.start}. Save it as UTF-8.") from None
     return "".join(f"{line.rstrip()}\n" for line in text.splitlines())  # PyYAML refuses a tab at the end of a line
 
 
@@ -227,7 +223,11 @@ OURS = "refit.conf"
 
 
 class InstalledConfigs(SearchPathPlugin):
-    """Puts the registered packages after ours on the search path, so that none can replace a built-in name."""
+    """Puts the registered packages after ours on the search path, so that none can replace a built-in name.
+
+    A package names its folder of YAML files in the entry point group `refit.configs`. A name such as `transfer=http`
+    then means the same in a script, on the command line and inside an inference server.
+    """
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         if any(place.path == f"pkg://{OURS}" for place in search_path.get_path()):  # and not a host program's own

@@ -20,7 +20,7 @@ from refit.pipeline.errors import ConfigError
 
 _CONF = Path(__file__).parents[2] / "conf"
 _SIZE_KEY = re.compile(r".*_bytes|size")
-_SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?b", re.IGNORECASE)
+_SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?)\s*(?:(?:([kmgt])(i?))?b)?", re.IGNORECASE)
 _OPTIONAL_PLACE = re.compile(r"trace|.*(_dir|_file|address)")
 
 

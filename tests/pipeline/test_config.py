@@ -182,3 +182,8 @@ def test_a_section_of_a_program_s_own_config_stands_for_its_overrides(tmp_path):
 def test_a_mistake_in_a_mapping_is_named(mapping, words):
     with pytest.raises(refit.ConfigError, match=words):
         compose([mapping])
+
+
+@pytest.mark.parametrize("typed", ["'4000000'", "'4e6'", "4e6", "4MB"])
+def test_a_size_may_be_a_number_in_quotes(typed):
+    assert compose([f"cache_bytes={typed}"]).cache_bytes == 4_000_000

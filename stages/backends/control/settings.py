@@ -1,6 +1,7 @@
 """What both ends of the control plane share: the services' names, and checks of addresses, tokens and certificates."""
 
 import ipaddress
+import json
 import re
 import ssl
 from dataclasses import dataclass
@@ -65,7 +66,7 @@ def authorization(token: object, token_file: File | None) -> str | None:
         raise ConfigError("Both control.token and control.token_file are set; give one.")
     if token_file is not None:
         raw = read_file(token_file, "control.token_file")
-        token = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        token = raw.decode(json.detect_encoding(raw), "replace")
     if token is None:
         return None
     text = str(token).strip()
