@@ -56,6 +56,27 @@ def dtype_name(dtype: torch.dtype, tensor: str) -> str:
         raise WeightsError(f"{tensor!r} is {dtype}, which checkpoints cannot hold. Cast or exclude it.") from None
 
 
+@dataclass(frozen=True, eq=False)
+class Scatter:
+    """A matrix that strides cannot describe: element (r, c) lies `rows[r] + cols[c]` elements after the lowest one.
+
+    Engines lay out their experts like this, for kernels that want rows interleaved or columns in blocks.
+    """
+
+    rows: np.ndarray  # int64, as is `cols`
+    cols: np.ndarray
+
+    @cached_property
+    def run(self) -> int:
+        """A power of two. The columns lie side by side in runs of so many, which are aligned for wide loads."""
+        for run in (1 << power for power in range(10, 0, -1)):
+            starts = self.cols[::run]
+            adjacent = np.array_equal(self.cols, (starts[:, None] + np.arange(run)).ravel())
+            if adjacent and not (np.concatenate([starts, self.rows]) % min(run, 16)).any():
+                return run
+        return 1
+
+
 class Shard(NamedTuple):
     """Says "`tensor` is this box of the checkpoint tensor `name`".
 
@@ -69,6 +90,7 @@ class Shard(NamedTuple):
     shape: tuple[int, ...] | None = None
     offset: tuple[int, ...] | None = None
     dtype: torch.dtype | None = None  # publishing only: cast to this, a chunk at a time
+    scatter: Scatter | None = None  # installing only: places the last two dimensions, whose strides are then 0
 
 
 @dataclass(frozen=True)
@@ -90,6 +112,9 @@ TENSOR, ROW, ROWS, COL, COLS = range(5)  # a tile: a rectangle of a tensor
 OFFSET, CHUNK = 5, 6  # a piece: a tile whose first element is at OFFSET in a chunk
 STRIDE, TILE = 7, 8  # a block: the part of a piece, whose rows are STRIDE apart, that lies in one local TILE
 ADDRESS, ROW_STEP, COL_STEP = 9, 10, 11  # a span: a block, and where it is in memory, in bytes
+# Spans have three more columns if any shard is scattered. Where RUN is not 0, it is `Scatter.run`, and the other
+# two are addresses of int64 arrays, which give the bytes to add for each row and each column of the tensor.
+ROW_OFFSETS, COL_OFFSETS, RUN = 12, 13, 14
 
 Dims: TypeAlias = tuple[int, ...]
 Rectangle: TypeAlias = tuple[int, int, int, int]  # row, rows, col, cols

@@ -22,11 +22,13 @@ from numba import carray
 from refit.pipeline.geometry.tensors import (
     ADDRESS,
     COL,
+    COL_OFFSETS,
     COL_STEP,
     COLS,
     INTEGERS,
     OFFSET,
     ROW,
+    ROW_OFFSETS,
     ROW_STEP,
     ROWS,
     STRIDE,
@@ -102,14 +104,22 @@ def combined(old: Any, value: Any, op: int) -> Any:
     return value if op == 0 else old + value if op == 1 else old ^ value
 
 
+@inlined
+def displacement(span: np.ndarray, row: int, col: int) -> int:
+    """For kernels: the bytes from a scattered span's address to the element at `row` and `col` of that span."""
+    down = carray(pointer(span[ROW_OFFSETS] + 8 * (span[ROW] + row)), 1, np.int64)[0]
+    across = carray(pointer(span[COL_OFFSETS] + 8 * (span[COL] + col)), 1, np.int64)[0]
+    return down + across + row * span[ROW_STEP]
+
+
 def place(blocks: np.ndarray, tiles: np.ndarray, places: np.ndarray) -> np.ndarray:
     """Add to each block where it is, given the address and steps of the tiles that the blocks lie in."""
     tile, where = tiles[blocks[:, TILE]], places[blocks[:, TILE]]
-    spans = np.empty((len(blocks), COL_STEP + 1), np.int64)
+    spans = np.empty((len(blocks), ADDRESS + places.shape[1]), np.int64)
     spans[:, : TILE + 1] = blocks[:, : TILE + 1]
     spans[:, ADDRESS] = where[:, 0] + (blocks[:, ROW] - tile[:, ROW]) * where[:, 1]
     spans[:, ADDRESS] += (blocks[:, COL] - tile[:, COL]) * where[:, 2]
-    spans[:, ROW_STEP], spans[:, COL_STEP] = where[:, 1], where[:, 2]
+    spans[:, ROW_STEP:] = where[:, 1:]
     return spans
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from types import EllipsisType
 
 import numpy as np
 import torch
@@ -12,18 +13,21 @@ from refit.pipeline.errors import ConflictError, InstallError
 from refit.pipeline.geometry.tensors import (
     ADDRESS,
     COL,
+    COL_OFFSETS,
     COL_STEP,
     COLS,
     OFFSET,
     ROW,
+    ROW_OFFSETS,
     ROW_STEP,
     ROWS,
+    RUN,
     STRIDE,
     TILE,
     Schema,
     Shard,
 )
-from refit.pipeline.memory.bits import cut, integers, scratch, to_torch
+from refit.pipeline.memory.bits import address_of, cut, integers, scratch, to_torch
 from refit.pipeline.memory.digest import collect, digest_matrix
 from refit.pipeline.memory.host import MOVED, NOT_TAKEN
 from refit.pipeline.memory.memory import Located, Memory, Write, locate
@@ -40,7 +44,7 @@ class DeviceMemory(Memory):
 
     def __init__(self, schema: Schema, shards: Sequence[Shard]) -> None:
         super().__init__(schema, shards)
-        self.flats = [_extent(tensor) for tensor in self.tensors]
+        self.flats = [_extent(shard) for shard in shards]
         self.lanes = {device: Lanes(device) for device in dict.fromkeys(tensor.device for tensor in self.tensors)}
         numbers = {device: number for number, device in enumerate(self.lanes)}
         self._device_of = np.array([numbers[tensor.device] for tensor in self.tensors], np.int64)[self.owners]
@@ -81,33 +85,42 @@ class DeviceMemory(Memory):
     def _digest(self, lane: Lane, spans: np.ndarray, nbytes: int) -> np.ndarray:
         parts, origins = self._cut(spans, nbytes)
         digests = np.zeros(len(spans), np.uint64)
-        np.add.at(digests, origins, collect([digest_matrix(view, p[ROW], p[COL]) for p, view in self._views(parts)]))
+        sums = [digest_matrix(view[index], part[ROW], part[COL]) for part, view, index in self._views(parts)]
+        np.add.at(digests, origins, collect(sums))
         return digests
 
     @_unguarded()
     def _read(self, lane: Lane, spans: np.ndarray, nbytes: int, out: np.ndarray) -> np.ndarray:
         flat = to_torch(out)
-        for span, view in self._views(self._cut(spans, nbytes)[0]):
-            _within(flat, span).copy_(view)
+        for span, view, index in self._views(self._cut(spans, nbytes)[0]):
+            _within(flat, span).copy_(view[index])
         return np.zeros(len(spans), np.uint64)
 
     @_unguarded()
     def _write(self, lane: Lane, spans: np.ndarray, nbytes: int, values: np.ndarray) -> np.ndarray:
         flat = to_torch(values)
-        for span, view in self._views(self._cut(spans, nbytes)[0]):
-            view.copy_(_within(flat, span))
+        for span, view, index in self._views(self._cut(spans, nbytes)[0]):
+            view[index] = _within(flat, span) if index is ... else _within(flat, span).to(view.device)
         return self._digest(lane, spans, nbytes)
 
     def _cut(self, spans: np.ndarray, nbytes: int) -> tuple[np.ndarray, np.ndarray]:
         return cut(spans, nbytes // (_BYTES_PER_LANE * np.maximum(self.widths[spans[:, TILE]] // 2, 1)))
 
-    def _views(self, spans: np.ndarray) -> Iterator[tuple[list[int], torch.Tensor]]:
+    def _views(self, spans: np.ndarray) -> Iterator[tuple[list[int], torch.Tensor, torch.Tensor | EllipsisType]]:
+        """Each span, with a view of live memory and the index that picks the span's matrix from that view."""
         for span in spans.tolist():
             flat = self.flats[self.owners[span[TILE]]]
             width = flat.itemsize
             start = flat.storage_offset() + (span[ADDRESS] - flat.data_ptr()) // width
             steps = (span[ROW_STEP] // width, span[COL_STEP] // width)
-            yield span, flat.as_strided((span[ROWS], span[COLS]), steps, start)
+            if len(span) > RUN and span[RUN]:
+                top, left = ((span[at] - address_of(self.offsets)) // 8 for at in (ROW_OFFSETS, COL_OFFSETS))
+                rows = self.offsets[top + span[ROW] :][: span[ROWS]] // width + np.arange(span[ROWS]) * steps[0]
+                cols = self.offsets[left + span[COL] :][: span[COLS]] // width
+                index = to_torch(rows).to(flat.device)[:, None] + to_torch(cols).to(flat.device)
+                yield span, flat[start - flat.storage_offset() :], index
+            else:
+                yield span, flat.as_strided((span[ROWS], span[COLS]), steps, start), ...
 
     def _indices(
         self, spans: np.ndarray, addresses: np.ndarray, bounds: np.ndarray
@@ -270,9 +283,11 @@ def _restore(everywhere: bool, flat: torch.Tensor, *columns: torch.Tensor) -> to
     return _exchange(flat, indices, flat.index_select(0, indices) if everywhere else new, old)
 
 
-def _extent(tensor: torch.Tensor) -> torch.Tensor:
-    """The memory from a tensor's first element to its last, as flat integers."""
+def _extent(shard: Shard) -> torch.Tensor:
+    """The memory from a shard's first element to its last, as flat integers."""
+    tensor, scatter = shard.tensor, shard.scatter
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    reach += int(scatter.rows.max() + scatter.cols.max()) if scatter else 0
     return integers(tensor).as_strided((reach + 1 if tensor.numel() else 0,), (1,))
 
 

@@ -19,8 +19,8 @@ from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from refit.pipeline.geometry.tensors import ADDRESS, COL, COL_STEP, COLS, OFFSET, ROW, ROW_STEP, ROWS, Schema
-from refit.pipeline.memory.bits import UNSIGNED, Bits, address_of
+from refit.pipeline.geometry.tensors import ADDRESS, COL, COL_STEP, COLS, OFFSET, ROW, ROW_STEP, ROWS, RUN, Schema
+from refit.pipeline.memory.bits import UNSIGNED, Bits, address_of, displacement
 from refit.pipeline.runtime.jit import inlined, kernel, pointer, prefetch_run, width_of
 
 BLOCK = 64  # lanes that `add_block` takes
@@ -151,7 +151,7 @@ def digest_spans(spans: np.ndarray, width: int) -> np.ndarray:
 def flat_spans(table: np.ndarray, bits: np.ndarray, strides: np.ndarray) -> np.ndarray:
     """Spans for pieces or blocks that lie in the flat array `bits`."""
     spans = np.empty((len(table), COL_STEP + 1), np.int64)
-    spans[:, : table.shape[1]] = table
+    spans[:, : table.shape[1]] = table[:, : COL_STEP + 1]
     spans[:, ADDRESS] = table[:, OFFSET] * bits.itemsize + address_of(bits)
     spans[:, ROW_STEP] = strides * bits.itemsize
     spans[:, COL_STEP] = bits.itemsize
@@ -185,6 +185,18 @@ def run_digest(sums: Any, added: int, address: int, row: int, lane: int, count: 
     return np.uint64(inner) * row_key(row, np.uint64(lane) // np.uint64(FOLD))
 
 
+@inlined
+def _gather(span: np.ndarray, row: int, col: int, lanes: int, count: int, out: np.ndarray) -> None:
+    """Copy `count` lanes of a scattered span, from the element at `row` and `col` on."""
+    done = 0
+    while done < count:
+        length = min((span[RUN] - ((span[COL] + col) & (span[RUN] - 1))) * lanes, count - done)
+        live = carray(pointer(span[ADDRESS] + displacement(span, row, col)), length, out.dtype)
+        for at in range(np.uint64(length)):
+            out[np.uint64(done) + at] = live[at]
+        done, col = done + length, col + length // lanes
+
+
 @kernel
 def _digest_spans(spans: np.ndarray, lanes: int, like: np.ndarray, digits: np.ndarray, out: np.ndarray) -> None:
     gathered, width = np.empty(LONGEST, like.dtype), width_of(like)
@@ -195,7 +207,10 @@ def _digest_spans(spans: np.ndarray, lanes: int, like: np.ndarray, digits: np.nd
             start, lane = span[ADDRESS] + row * span[ROW_STEP], first
             while lane < end:
                 count, address = run_length(lane, end - lane), start + (lane - first) * width
-                if not adjacent:
+                if len(span) > RUN and span[RUN]:
+                    _gather(span, row, (lane - first) // lanes, lanes, count, gathered)
+                    address = np.int64(gathered.ctypes.data)
+                elif not adjacent:
                     for at in range(0, count, lanes):
                         element = pointer(start + (lane - first + at) // lanes * span[COL_STEP])
                         for part in range(lanes):

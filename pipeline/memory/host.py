@@ -7,8 +7,8 @@ import numpy as np
 from numba import carray
 
 from refit.pipeline.errors import ConflictError, InstallError
-from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, STRIDE, TILE
-from refit.pipeline.memory.bits import own_pages
+from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, RUN, STRIDE, TILE
+from refit.pipeline.memory.bits import displacement, own_pages
 from refit.pipeline.memory.digest import digest_spans, flat_spans
 from refit.pipeline.memory.memory import Located, Memory, Write, locate
 from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, steady
@@ -44,7 +44,7 @@ class HostMemory(Memory):
             _exchange(np.empty(0, np.int64), empty, empty)
             move(np.empty((0, COL_STEP + 1), np.int64), empty, SWAP)
         if writes and not self._paged:
-            address, row_step, col_step = self.places.T
+            address, row_step, col_step = self.places[:, :3].T
             own_pages(address, address + (self.tiles[:, ROWS] - 1) * row_step + self.tiles[:, COLS] * col_step)
             self._paged = True
         # The largest go first, so that the threads finish together.
@@ -105,6 +105,7 @@ def move(spans: np.ndarray, flat: np.ndarray, how: int) -> None:
         rows, cols, step = span[ROWS], span[COLS], span[COL_STEP]
         if span[OFFSET] < 0 or span[OFFSET] + (rows - 1) * span[STRIDE] + cols > len(flat):
             raise IndexError("a span lies outside its chunk")
+        scattered = len(span) > RUN and span[RUN] > 0
         if step == flat.itemsize and span[STRIDE] == cols and span[ROW_STEP] == cols * step:
             rows, cols = 1, rows * cols
         for row in range(rows):
@@ -115,7 +116,8 @@ def move(spans: np.ndarray, flat: np.ndarray, how: int) -> None:
             live = carray(pointer(address), cols, flat.dtype)
             if step != flat.itemsize:
                 for col in range(cols):
-                    element = _element(address + col * step, flat)
+                    at = span[ADDRESS] + displacement(span, row, col) if scattered else address + col * step
+                    element = _element(at, flat)
                     before = element[0]
                     if how != READ:
                         element[0] = own[col]

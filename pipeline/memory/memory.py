@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import gcd
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -24,6 +25,7 @@ from refit.pipeline.geometry.tensors import (
     ROW,
     ROW_STEP,
     ROWS,
+    RUN,
     STRIDE,
     TENSOR,
     TILE,
@@ -33,7 +35,7 @@ from refit.pipeline.geometry.tensors import (
     listed,
     rectangles,
 )
-from refit.pipeline.memory.bits import combined, cut, place, runs
+from refit.pipeline.memory.bits import address_of, combined, cut, displacement, place, runs
 from refit.pipeline.memory.digest import FOLD, LANE_KEYS, mix, row_key
 from refit.pipeline.memory.streams import DEVICE_BYTES
 from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, steady, width_of
@@ -119,7 +121,15 @@ def _find(spans: np.ndarray, positions: np.ndarray, values: np.ndarray) -> tuple
         offset, stride, rows, cols = span[OFFSET], span[STRIDE], span[ROWS], span[COLS]
         address, row_step, col_step = span[ADDRESS], span[ROW_STEP], span[COL_STEP]
         low, high = np.uint64(ranges[number, 0]), np.uint64(max(ranges[number, 0], ranges[number, 1]))
-        if stride == cols and (rows == 1 or row_step == cols * col_step):  # the usual case, with no need to divide
+        if len(span) > RUN and span[RUN]:
+            for pick in range(low, high):
+                distance = np.uint32(positions[pick] - offset)
+                row, col = _row_and_col(distance, stride)
+                if col < cols and row < rows:
+                    addresses[count] = address + displacement(span, row, col)
+                    places[count], picked[count] = distance, values[pick]
+                    count += np.uint64(1)
+        elif stride == cols and (rows == 1 or row_step == cols * col_step):  # the usual case, with no need to divide
             for at in range(high - low):
                 distance = np.uint32(positions[low + at] - offset)
                 addresses[count + at] = address + np.int64(distance) * col_step
@@ -210,13 +220,14 @@ class Memory(ABC):
                 tensor.stride(),
                 tensor.itemsize,
             )
-            if 0 in strides and any(n > 1 and not stride for n, stride in zip(size, strides, strict=True)):
+            expanded = 0 in strides and any(n > 1 and not stride for n, stride in zip(size, strides, strict=True))
+            if expanded and not shard.scatter:
                 raise WeightsError(f"install: {shard.name!r} is an expanded view, whose elements share memory.")
-            address, step = tensor.data_ptr(), strides[-1] if size and size[-1] > 1 else 1
-            for own, distance, down in rectangles(
+            address, step = tensor.data_ptr(), strides[-1] if size and (size[-1] > 1 or shard.scatter) else 1
+            for rectangle, distance, down in rectangles(
                 schema.shapes[number], shard.offset or (0,) * len(size), size, strides
             ):
-                rows.append((number, *own, address + distance * width, down * width, step * width, owner))
+                rows.append((number, *rectangle, address + distance * width, down * width, step * width, owner))
         unique = {row[:-1]: row for row in rows}  # tied names are one tile
         table = np.array(list(unique.values()), np.int64).reshape(-1, 9)
         self.tiles = np.ascontiguousarray(table[:, :5])
@@ -224,6 +235,26 @@ class Memory(ABC):
         self.owners = table[:, 8]  # the shard of each tile
         self.widths = schema.widths[self.tiles[:, TENSOR]]
         self._slabs: list[np.ndarray] | None = None
+        self.offsets = np.empty(0, np.int64)  # of the rows and columns of scattered shards; spans point into it
+        if scattered := [tile for tile, owner in enumerate(self.owners.tolist()) if shards[owner].scatter]:
+            self._add_offsets(scattered)
+
+    def _add_offsets(self, scattered: Sequence[int]) -> None:
+        """Extend `places` by the columns of scattered spans. Tiles that are scattered alike share their offsets."""
+        starts: dict[object, int] = {}
+        parts, length, extra = [], 0, np.zeros((len(self.tiles), 3), np.int64)
+        for tile in scattered:
+            scatter, width = self.shards[self.owners[tile]].scatter, int(self.widths[tile])
+            assert scatter is not None
+            _, top, rows, left, cols = self.tiles[tile].tolist()
+            if (key := (scatter, width, rows)) not in starts:
+                starts[key], length = length, length + rows + cols
+                # A tile has more rows than its scatter if it joins matrices of one row each.
+                parts += [np.resize(scatter.rows, rows) * width, scatter.cols * width]
+            extra[tile] = starts[key] - top, starts[key] + rows - left, gcd(scatter.run, left)
+        self.offsets = np.concatenate(parts)
+        extra[scattered, :2] = address_of(self.offsets) + 8 * extra[scattered, :2]
+        self.places = np.column_stack([self.places, extra])
 
     def moved(self) -> bool:
         """Whether a shard's tensor now lies elsewhere, as after `.data = ...` or a resize of its storage."""

@@ -18,7 +18,8 @@ COLUMNS, TOP, LEFT = range(3, 6)  # the span's width in elements, and its first 
 COUNT, FIRST = 6, 7  # its elements (or changes), and the first of the programs that share them
 FLAT = 8  # the offset of its elements in a flat array (or of its changes' values)
 INDICES, WIDTH, OP = range(9, 12)  # for `patch`: the offset of its changes' indices, bytes in an element, and the `Op`
-ENTRY = 12
+SCATTER_ROWS, SCATTER_COLUMNS = 12, 13  # of a scattered span: the addresses of its rows' and columns' offsets; else 0
+ENTRY = 14
 
 BITS, FLOAT32, BFLOAT16, FLOAT16 = range(4)
 FLOATS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}

@@ -22,6 +22,7 @@ TAKE_BACK, ADD, XOR = map(tl.constexpr, (formats.TAKE_BACK, int(Op.ADD), int(Op.
 LIVE, DOWN, ACROSS, COLUMNS = map(tl.constexpr, (formats.LIVE, formats.DOWN, formats.ACROSS, formats.COLUMNS))
 TOP, LEFT, COUNT, FIRST = map(tl.constexpr, (formats.TOP, formats.LEFT, formats.COUNT, formats.FIRST))
 FLAT, INDICES, WIDTH, OP = map(tl.constexpr, (formats.FLAT, formats.INDICES, formats.WIDTH, formats.OP))
+SCATTER_ROWS, SCATTER_COLUMNS = map(tl.constexpr, (formats.SCATTER_ROWS, formats.SCATTER_COLUMNS))
 BITS, FLOAT32, BFLOAT16 = map(tl.constexpr, (formats.BITS, formats.FLOAT32, formats.BFLOAT16))
 
 
@@ -51,6 +52,17 @@ def _groups(addresses, SIZE: tl.constexpr, GROUP: tl.constexpr):
     if GROUP > 1:  # the hint must be put on an operation of this function: on a call's result, inlining loses it
         pointers = tl.multiple_of(pointers, [SIZE, 8 if SIZE == 1 else 16])
     return pointers
+
+
+@triton.jit
+def _addresses(entry, row, column, inside):
+    """Where elements of a span lie. The whole program takes the same branch."""
+    address = tl.load(entry + LIVE) + row * tl.load(entry + DOWN) + column * tl.load(entry + ACROSS)
+    rows = tl.load(entry + SCATTER_ROWS)
+    if rows != 0:
+        address += tl.load(_at(rows, tl.int64) + row, inside, 0)
+        address += tl.load(_at(tl.load(entry + SCATTER_COLUMNS), tl.int64) + column, inside, 0)
+    return address
 
 
 @triton.jit
@@ -156,11 +168,11 @@ def walk(
     entry = _at(table, tl.int64) + span * ENTRY
     block = tl.program_id(0) - tl.load(entry + FIRST).to(tl.int32)
     index = (block * BLOCK + tl.arange(0, BLOCK // GROUP) * GROUP).to(tl.uint32)
-    inside = tl.broadcast_to((index < tl.load(entry + COUNT).to(tl.uint32))[:, None], (BLOCK // GROUP, GROUP))
+    group_inside = index < tl.load(entry + COUNT).to(tl.uint32)
+    inside = tl.broadcast_to(group_inside[:, None], (BLOCK // GROUP, GROUP))
     columns = tl.load(entry + COLUMNS).to(tl.uint32)
     row, column = (index // columns).to(tl.int64), (index % columns).to(tl.int64)
-    address = tl.load(entry + LIVE) + row * tl.load(entry + DOWN) + column * tl.load(entry + ACROSS)
-    live = _groups(address, STORED, GROUP)
+    live = _groups(_addresses(entry, row, column, group_inside), STORED, GROUP)
     beside = _groups(flat.to(tl.int64) + tl.load(entry + FLAT) + index.to(tl.int64) * SIZE, SIZE, GROUP)
     if MODE == WRITE:
         tl.store(live, tl.load(beside, inside), inside)
@@ -190,7 +202,7 @@ def _patch(entry, total, faults, keys, flat, to_old, mode, SIZE: tl.constexpr):
     index = tl.load(_at(flat + tl.load(entry + INDICES), tl.uint32) + at, inside, 0)
     columns = tl.load(entry + COLUMNS).to(tl.uint32)
     row, column = (index // columns).to(tl.int64), (index % columns).to(tl.int64)
-    live = _elements(tl.load(entry + LIVE) + row * tl.load(entry + DOWN) + column * tl.load(entry + ACROSS), SIZE)
+    live = _elements(_addresses(entry, row, column, inside), SIZE)
     news = _elements(flat + tl.load(entry + FLAT), SIZE) + at
     olds = _elements(flat + tl.load(entry + FLAT) + to_old, SIZE) + at
     found, given = tl.load(live, inside, 0), tl.load(news, inside, 0)

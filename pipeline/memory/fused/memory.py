@@ -9,7 +9,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from refit.pipeline.geometry.tensors import TILE, Schema, Shard
+from refit.pipeline.geometry.tensors import COL_OFFSETS, ROW_OFFSETS, TILE, Schema, Shard
+from refit.pipeline.memory.bits import address_of
 from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.formats import form_of
@@ -66,6 +67,15 @@ class TritonMemory(DeviceMemory):
         self._forms = np.log2(self.widths).astype(np.int64)  # by tile; the first forms are the widths, with no cast
         self._reserved: WeakValueDictionary[Lane, Window] = WeakValueDictionary()
         self._tables: dict[Lane, tuple[int, list[Batch]]] = {}  # of the drift check, and the bytes that each may take
+        offsets = torch.from_numpy(self.offsets)
+        self._offsets = {device: offsets.to(device, copy=True) for device in devices if len(offsets)}
+
+    def _for_kernels(self, spans: np.ndarray, device: torch.device) -> np.ndarray:
+        """The same spans, with the scattered ones pointing to the device's copy of `offsets`."""
+        if self._offsets:
+            spans = spans.copy()
+            spans[:, [ROW_OFFSETS, COL_OFFSETS]] += self._offsets[device].data_ptr() - address_of(self.offsets)
+        return spans
 
     def measure(self, workers: ThreadPools) -> np.ndarray:
         spans, digests = self.whole_spans(), np.zeros(len(self.tiles), np.uint64)
@@ -77,7 +87,7 @@ class TritonMemory(DeviceMemory):
     def _measure(self, lane: Lane, spans: np.ndarray, nbytes: int) -> np.ndarray:
         room = self._room(lane, nbytes)
         if self._tables.get(lane, (0,))[0] != room:
-            self._tables[lane] = room, batches(spans, self._forms[spans[:, TILE]], room)
+            self._tables[lane] = room, self._batches(lane, spans, nbytes, False)
         return self._walk(lane, self._tables[lane][1], walks.digest, len(spans))
 
     def _digest(self, lane: Lane, spans: np.ndarray, nbytes: int) -> np.ndarray:
@@ -101,6 +111,7 @@ class TritonMemory(DeviceMemory):
         return min(len(window.mirror), nbytes) if window else nbytes
 
     def _batches(self, lane: Lane, spans: np.ndarray, nbytes: int, staged: bool) -> list[Batch]:
+        spans = self._for_kernels(spans, lane.device)
         return batches(spans, self._forms[spans[:, TILE]], self._room(lane, nbytes), staged)
 
     def _walk(
@@ -114,7 +125,7 @@ class TritonMemory(DeviceMemory):
         picked, left = {}, np.ones(len(spans), bool)
         for device, own in self.by_device(spans):
             if device in self._fused:
-                part, left = pick(spans[own], positions, values, op), left & ~own
+                part, left = pick(self._for_kernels(spans[own], device), positions, values, op), left & ~own
                 picked[device] = part._replace(indices=spool.adopt(part.indices), values=spool.adopt(part.values))
         rest = super().resolve(spans[left], positions, values, op, spool) if left.any() else Resolved(None, *_NONE, 0)
         changed_bytes = rest.changed_bytes + sum(part.values.nbytes for part in picked.values())

@@ -7,10 +7,34 @@ from types import ModuleType
 import numpy as np
 import torch
 
-from refit.pipeline.geometry.tensors import ADDRESS, COL, COL_STEP, COLS, OFFSET, ROW, ROW_STEP, ROWS
+from refit.pipeline.geometry.tensors import (
+    ADDRESS,
+    COL,
+    COL_OFFSETS,
+    COL_STEP,
+    COLS,
+    OFFSET,
+    ROW,
+    ROW_OFFSETS,
+    ROW_STEP,
+    ROWS,
+    RUN,
+)
 from refit.pipeline.memory.bits import cut, runs, starts
 from refit.pipeline.memory.digest import LANE_KEYS
-from refit.pipeline.memory.fused.formats import BLOCK, COUNT, ENTRY, FIRST, FLAT, FORMS, GROUP, LEFT, LIVE
+from refit.pipeline.memory.fused.formats import (
+    BLOCK,
+    COUNT,
+    ENTRY,
+    FIRST,
+    FLAT,
+    FORMS,
+    GROUP,
+    LEFT,
+    LIVE,
+    SCATTER_COLUMNS,
+    SCATTER_ROWS,
+)
 from refit.pipeline.memory.streams import PATIENCE_S, Lane
 from refit.pipeline.runtime.threads import Turns
 
@@ -86,6 +110,9 @@ def entries(spans: np.ndarray) -> np.ndarray:
     """A table with the columns that say where each span lies."""
     table = np.zeros((len(spans), ENTRY), np.int64)
     table[:, LIVE : LEFT + 1] = spans[:, [ADDRESS, ROW_STEP, COL_STEP, COLS, ROW, COL]]
+    if spans.shape[1] > RUN:
+        offsets = spans[:, [ROW_OFFSETS, COL_OFFSETS]] + 8 * spans[:, [ROW, COL]]
+        table[:, [SCATTER_ROWS, SCATTER_COLUMNS]] = offsets * (spans[:, [RUN]] > 0)
     return table
 
 
@@ -139,8 +166,11 @@ def aligned(spans: np.ndarray, forms: np.ndarray, flat: np.ndarray) -> np.ndarra
     """Flags the spans that can be read a group at a time: groups then start on the bounds that the kernel assumes."""
     stored = STORED[forms]
     bound = np.minimum(stored * GROUP, 16)
+    adjacent = spans[:, COL_STEP] == stored
+    if spans.shape[1] > RUN:
+        adjacent |= spans[:, RUN] >= GROUP
     return (
-        (spans[:, COL_STEP] == stored)
+        adjacent
         & (spans[:, COL] % GROUP == 0)
         & (spans[:, COLS] % GROUP == 0)
         & (spans[:, ADDRESS] % bound == 0)

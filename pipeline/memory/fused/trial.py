@@ -13,7 +13,7 @@ from refit.pipeline.memory.bits import address_of, integers, to_host, to_torch
 from refit.pipeline.memory.chunk import Op
 from refit.pipeline.memory.digest import FOLD, collect, digest_matrix
 from refit.pipeline.memory.fused import walks
-from refit.pipeline.memory.fused.formats import FORMS
+from refit.pipeline.memory.fused.formats import FORMS, GROUP
 from refit.pipeline.memory.fused.patches import Slab, pick
 from refit.pipeline.memory.fused.table import Window, batches, kernels
 from refit.pipeline.memory.streams import PATIENCE_S, Lane
@@ -89,7 +89,12 @@ def publishing(lane: Lane, form: int) -> None:
 
 def installing(lane: Lane, form: int) -> None:
     """Digest, read and write whole spans; then resolve, write and undo single elements."""
-    for view, span in _samples(lane.device, form):
+    (grouped, its_span), single = _samples(lane.device, form)
+    offsets = torch.cat([torch.arange(size) * step for size, step in zip(_SHAPE, its_span[0, ROW_STEP:], strict=True)])
+    offsets = offsets.to(lane.device)
+    rows, cols = offsets.data_ptr() - 8 * _CORNER[0], offsets.data_ptr() + 8 * (_SHAPE[0] - _CORNER[1])
+    scattered = np.array([[*its_span[0, :ROW_STEP], 0, 0, rows, cols, GROUP]])  # the same elements, found by offsets
+    for view, span in ((grouped, its_span), (grouped, scattered), single):
         old = _check_reads(lane, form, span, view)[::-1].copy()
         (batch,) = batches(span, np.array([form]), _ROOM, staged=True)
         _same("digests", walks.write(batch, Window(lane, batch.nbytes), old), before := _digest(view))

@@ -126,7 +126,7 @@ def _addresses(batch: Batch, flat: np.ndarray) -> np.ndarray:
 
 def _host_spans(batch: Batch, addresses: np.ndarray) -> np.ndarray:
     """Spans of bytes that tie flat arrays at `addresses` to the staged elements in a mirror."""
-    spans = batch.spans.copy()
+    spans = batch.spans[:, : COL_STEP + 1].copy()
     spans[:, ADDRESS], spans[:, ROW_STEP], spans[:, COL_STEP] = addresses, spans[:, STRIDE] * batch.widths, 1
     spans[:, COLS] *= batch.widths
     spans[:, OFFSET], spans[:, STRIDE] = batch.places, spans[:, COLS]

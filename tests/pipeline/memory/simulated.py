@@ -132,7 +132,12 @@ def _check_alignment(programs, table, owners, sums, keys, flat, constants):
     rows = table_rows(programs, table, owners)[1]
     second_row = rows[:, formats.LIVE] + rows[:, formats.DOWN] * (rows[:, formats.COUNT] > rows[:, formats.COLUMNS])
     assert keys % 16 == 0
-    assert (rows[:, formats.ACROSS] == stored).all()
+    scattered = rows[:, formats.SCATTER_ROWS] != 0
+    assert (rows[~scattered, formats.ACROSS] == stored).all()
+    for row in rows[scattered].tolist():
+        down = at_address(row[formats.SCATTER_ROWS], row[formats.COUNT] // row[formats.COLUMNS], 8)
+        across = at_address(row[formats.SCATTER_COLUMNS], row[formats.COLUMNS], 8).reshape(-1, group)
+        assert (np.diff(across) == stored).all() and not (np.append(down, across[:, 0]) % min(16, group * stored)).any()
     assert not (rows[:, [formats.COLUMNS, formats.LEFT, formats.COUNT]] % group).any()
     assert not (np.append(rows[:, formats.LIVE], second_row) % min(16, stored * group)).any()
     assert not ((flat + rows[:, formats.FLAT]) % min(16, size * group)).any()
