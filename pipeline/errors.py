@@ -24,7 +24,7 @@ class RefitError(Exception):
     def __init__(self, *args: object) -> None:
         super().__init__(*(hide_in_urls(arg) if isinstance(arg, str) else arg for arg in args))
 
-    source: str | None = None  # the stored item that was lost or damaged, if known, so that a reader can go round it
+    source: object = None  # the `route.Source` that was lost or damaged, if known, so that a reader can go round it
 
 
 class ConfigError(RefitError):

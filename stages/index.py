@@ -19,13 +19,13 @@ from refit.pipeline.history.format import (
     Receipt,
     Ref,
     check_manifest,
+    fingerprint,
     pack,
     pack_layout,
     ref,
 )
 from refit.pipeline.history.history import History
 from refit.pipeline.memory.chunk import Sums
-from refit.pipeline.memory.digest import fingerprint
 from refit.pipeline.stage import Stage
 from refit.pipeline.store import Store, check_key
 

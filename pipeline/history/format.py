@@ -25,6 +25,7 @@ from refit.pipeline.store import Buffer, Store, check_key, size_of
 
 FORMAT = 1  # of log entries and manifests
 DIGESTS = "digests"  # the encoding of a version that has digests and no weights, as graph=audit publishes
+FOREIGN = "//foreign/"  # begins the manifest key of an entry that describes another tool's version; no valid key does
 MAX_METADATA_BYTES = 4096
 
 
@@ -54,6 +55,16 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def __hash__(self) -> int:
         return hash((self.number, self.manifest))
+
+    @property
+    def foreign(self) -> bool:
+        """Whether another tool wrote this version. It is then in no log, and has no stored digests or fingerprint."""
+        return self.manifest.key.startswith(FOREIGN)
+
+
+def fingerprint(schema: Schema, digests: np.ndarray) -> str:
+    """One short value for all of a model's digests, which are in the order of their names."""
+    return xxhash.xxh3_64_hexdigest(digests.tobytes(), seed=len(schema))
 
 
 def no_weights(version: str, uri: str) -> ConfigError:

@@ -23,12 +23,12 @@ from refit.pipeline.history.format import (
     Ref,
     Version,
     check_manifest,
+    fingerprint,
     ref,
     unpack,
     unpack_layout,
 )
 from refit.pipeline.history.log import Log, Marked, Marks
-from refit.pipeline.memory.digest import fingerprint
 from refit.pipeline.runtime.threads import IO_THREADS, ThreadPools
 from refit.pipeline.store import Buffer, SharedReads, Store, check_key, checked_read
 
@@ -61,12 +61,27 @@ class LeaderReads(NamedTuple):
     manifest: tuple[Ref, bytes] | None
 
 
-class History:
-    """The versions under one uri, as a reader sees them. Everything that it gives has been checked."""
+class ForeignVersions(Protocol):
+    """What another tool has stored under a uri, described by entries that are marked `foreign`."""
 
-    def __init__(self, catalog: Store, workers: ThreadPools) -> None:
+    def newest(self) -> Entry | None: ...
+    def entries(self, above: int) -> Iterator[Entry]: ...
+    def find(self, version: str) -> Entry | None: ...
+    def version(self, entry: Entry) -> Version: ...
+    def files(self) -> dict[str, bytes]: ...
+
+
+class History:
+    """The versions under one uri, as a reader sees them. Everything that it gives has been checked.
+
+    Until a log of ours is seen there, the versions are those of `foreign`, if that is given.
+    """
+
+    def __init__(self, catalog: Store, workers: ThreadPools, foreign: ForeignVersions | None = None) -> None:
         self.catalog, self.workers, self.log = catalog, workers, Log(catalog, workers)
         self.uri, self.marks = catalog.uri, Marks(self.log)
+        self._foreign, self._has_log = foreign, False
+        self._relay = SharedReads.of(catalog)
         self._layouts: dict[str, Layout] = {}
         self._ahead: tuple[Ref, bytes] | None = None  # the newest entry's manifest, until it is asked for
         self._stamp: str | None = None  # what a relay said before the last poll of the store
@@ -74,7 +89,9 @@ class History:
         self._leader_resets = 0
 
     def newest(self) -> Entry | None:
-        return self.log.newest(self._fetch_manifest)
+        entry = self.log.newest(self._fetch_manifest)
+        self._has_log |= entry is not None
+        return self._foreign.newest() if self._foreign and not self._has_log else entry
 
     def heads(self, look: Callable[[], Entry | None] | None = None, max_age_s: float = 0) -> Heads:
         """The newest entry and any rollback, in the time of one look at the log. The arguments are `poll_heads`'s."""
@@ -88,7 +105,7 @@ class History:
 
     def poll_heads(self) -> Heads:
         """`heads` for a loop that waits: it costs less while nothing is new, and may be a moment late."""
-        stamp = self.catalog.stamp() if isinstance(self.catalog, SharedReads) else None
+        stamp = self._relay.stamp()
         head, now = self.log.head, time.monotonic()
         if head and stamp and stamp == self._stamp and now - self._polled_at < _TRUSTED_S:
             return Heads.of(head, self.marks.read(math.inf))
@@ -96,6 +113,14 @@ class History:
         heads = self.heads(look, 0 if stamp else IDLE_MARKS_S)
         self._stamp, self._polled_at = stamp, now
         return heads
+
+    def watch(self, wait: Callable[[int, float], None], timeout_s: float) -> Iterator[Heads]:
+        """The heads now, and again whenever they may have changed, until `timeout_s`. `wait` is an announcer's."""
+        deadline, heads = time.monotonic() + timeout_s, self.heads()
+        yield heads
+        while (left := deadline - time.monotonic()) > 0:
+            wait(heads.newest.number if heads.newest else -1, min(left, 1))
+            yield (heads := self.poll_heads())
 
     def _fetch_manifest(self, entry: Entry) -> None:
         with suppress(MissingError, IntegrityError):  # whoever needs it will find out
@@ -118,8 +143,11 @@ class History:
         newest = newest or self.newest()
         if newest is None or newest.number <= above:
             return
-        yield newest
-        yield from self.between(newest.number - 1, above)
+        if self._foreign and newest.foreign:
+            yield from self._foreign.entries(above)
+        else:
+            yield newest
+            yield from self.between(newest.number - 1, above)
 
     def between(self, top: int, above: int, named: str | None = None) -> Iterator[Entry]:
         """The sound entries from number `top` down to just over `above`, less those known not to be `named` so."""
@@ -142,6 +170,8 @@ class History:
     def find(self, version: str, newest: Entry | None = None, above: int = -1) -> Entry | None:
         """The latest entry of that name, among those numbered over `above`."""
         counter, newest = keys.counter_in(version), newest or self.newest()
+        if self._foreign and (newest.foreign if newest else not self._has_log):
+            return self._foreign.find(version)
         if newest is None or newest.number <= above:
             return None
         for entry in chain([newest], self.between(newest.number - 1, above, version)):
@@ -163,7 +193,9 @@ class History:
         return self.entry(floor) if counter is None and version in self.log.removed_names() else None
 
     def version(self, entry: Entry) -> Version:
-        return checked_read(self.catalog, lambda: self._version(entry))
+        if self._foreign and entry.foreign:
+            return self._foreign.version(entry)
+        return checked_read(self.catalog, partial(self._version, entry))
 
     def _version(self, entry: Entry) -> Version:
         where, manifest = f"{self.uri}/{entry.manifest.key}", self.manifest(entry)
@@ -209,6 +241,8 @@ class History:
 
     def files(self, version: Version) -> dict[str, bytes]:
         """Config and tokenizer files, by plain name."""
+        if self._foreign and version.entry.foreign:
+            return self._foreign.files()
         return {name: self.read(wanted) for name, wanted in version.manifest.files.items()}
 
     def snapshots(self) -> list[int]:

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from refit.pipeline.errors import FormatError, IntegrityError, MissingError, NoRouteError
 from refit.pipeline.history import keys
-from refit.pipeline.history.format import Entry, Version
+from refit.pipeline.history.format import Entry, Version, fingerprint
 from refit.pipeline.history.history import History
 from refit.pipeline.history.log import Probed
-from refit.pipeline.memory.digest import fingerprint
 from refit.pipeline.runtime.threads import IO_THREADS
 
-HOPS_IN_A_WHOLE = 64  # however small, a delta costs requests: so many count as much as a whole version
+HOPS_IN_A_WHOLE = 64  # even a tiny delta costs requests; reading this many takes as long as a full version
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,12 +25,20 @@ class Stretch:
     tensors: np.ndarray  # a flag for each
 
 
-def source_of(entry: Entry) -> str:
-    return f"{'whole' if entry.parent is None else 'delta'} {entry.number} {entry.manifest.key}"
+class Source(NamedTuple):
+    """A stored item that a route reads. If it is damaged, the error carries it, and the next route avoids it."""
+
+    kind: Literal["entry", "snapshot", "version"]  # a log entry, a snapshot's entry, or a manifest and its records
+    number: int
+    manifest_key: str = ""  # tells a version's delta from its snapshot
+
+
+def source_of(entry: Entry) -> Source:
+    return Source("version", entry.number, entry.manifest.key)
 
 
 @contextmanager
-def blaming(source: str) -> Iterator[None]:
+def blaming(source: Source) -> Iterator[None]:
     """Mark lasting damage with what was being read, so that another route can avoid it."""
     try:
         yield
@@ -39,24 +47,24 @@ def blaming(source: str) -> Iterator[None]:
         raise
 
 
-def deltas_to_undo(history: History, held: Version, target: Version) -> list[Version]:
-    """The deltas after `target` up to `held`, the latest first; none unless undoing them is cheaper than starting anew.
+def deltas_to_undo(history: History, last: Version, target: Version) -> list[Version]:
+    """The deltas after `target` up to `last`, the latest first; none unless undoing them is cheaper than starting anew.
 
-    Any other way back starts from a whole version, and that is seldom smaller than half the model.
+    Any other way back starts from a full version, and that is seldom smaller than half the model.
     """
-    hops, budget = held.entry.number - target.entry.number, target.entry.total_bytes / 2
-    if not 0 < hops <= HOPS_IN_A_WHOLE or not held.entry.fingerprint:  # another tool's versions have none
+    hops, budget = last.entry.number - target.entry.number, target.entry.total_bytes / 2
+    if not 0 < hops <= HOPS_IN_A_WHOLE or last.entry.foreign:
         return []
-    entries = list(history.between(held.entry.number, target.entry.number))
-    if len(entries) < hops or entries[0] != held.entry or any(entry.parent is None for entry in entries):
+    entries = list(history.between(last.entry.number, target.entry.number))
+    if len(entries) < hops or entries[0] != last.entry or any(entry.parent is None for entry in entries):
         return []
     if sum(entry.wire_bytes for entry in entries) > budget:
         return []
-    return [held, *history.workers.map_io(history.version, entries[1:])]
+    return [last, *history.workers.map_io(history.version, entries[1:])]
 
 
 class Router:
-    """`live` are the digests of the weights at hand, if any; `held` is what they were last proven to be."""
+    """`live` are the digests of the weights at hand, if any; `last` is what they were last verified to be."""
 
     def __init__(
         self,
@@ -64,11 +72,11 @@ class Router:
         target: Version,
         live: np.ndarray | None,
         wanted: np.ndarray,
-        held: Version | None = None,
-        avoid: Collection[str] = (),
+        last: Version | None = None,
+        avoid: Collection[object] = (),
         needs_base: Callable[[Version], bool] = lambda version: False,
     ) -> None:
-        self._history, self._target, self._live, self._held = history, target, live, held
+        self._history, self._target, self._live, self._last = history, target, live, last
         self._avoid, self._needs_base = avoid, needs_base
         self._wanted = wanted
         self._fingerprint = None if live is None else fingerprint(target.layout.schema, live)
@@ -83,20 +91,20 @@ class Router:
         return sum(version.entry.manifest.size for version in self._versions.values() if version is not self._target)
 
     def stretches(self) -> list[Stretch]:
-        """Walk back from the target until every wanted tensor is recognised, or a whole version is the better start."""
+        """Walk back from the target until every wanted tensor is recognised, or a full version is the better start."""
         if not self._wanted.any():
             return []
         number, deltas = self._target.entry.number, list[Version]()
         best: Stretch | None = None  # the most that deltas alone can do
-        whole: tuple[Entry, list[Version]] | None = None  # the latest, and the deltas after it
+        full: tuple[Entry, list[Version]] | None = None  # the latest, and the deltas after it
         while True:
             entry = self._entry(number)
             entry = None if entry is None or source_of(entry) in self._avoid else entry
             if entry and entry.parent is None:
-                whole = whole or (entry, list(deltas))
+                full = full or (entry, list(deltas))
                 break
             if not (entry and self._is_live(self._entry(number - 1))) and (snapshot := self._snapshot(number)):
-                whole = whole or (snapshot, list(deltas))
+                full = full or (snapshot, list(deltas))
                 if not self._replay_is_cheaper(snapshot):
                     break
             if entry is None:
@@ -109,15 +117,15 @@ class Router:
                 best = Stretch(list(deltas), matching)
                 if np.array_equal(matching, self._wanted):
                     return [best]
-            if whole and self._is_near(self._entry(number)):
+            if full and self._is_near(self._entry(number)):
                 break
-        if whole is None:
+        if full is None:
             raise (NoRouteError if self._avoid else MissingError)(
                 f"{self._target.entry.version} cannot be rebuilt from {self._history.uri}: entry {number} is damaged, "
                 "or was removed by clean-up, and there is no later snapshot."
             )
-        start = self._version(whole[0])
-        rest = Stretch([start, *whole[1]], self._wanted if best is None else self._wanted & ~best.tensors)
+        start = self._version(full[0])
+        rest = Stretch([start, *full[1]], self._wanted if best is None else self._wanted & ~best.tensors)
         return [rest] if best is None else [best, rest]
 
     def _bytes(self, tensors: np.ndarray) -> int:
@@ -132,8 +140,8 @@ class Router:
             return self._wanted
         if self._based:  # such a record cannot be decoded beside a tensor that has drifted
             return nothing
-        if self._held and self._held.entry == entry:
-            return self._wanted & (self._live == self._held.digests)
+        if self._last and self._last.entry == entry:
+            return self._wanted & (self._live == self._last.digests)
         if source_of(entry) in self._avoid:
             return nothing
         return self._wanted & (self._live == self._version(entry).digests)
@@ -143,7 +151,7 @@ class Router:
 
     def _is_near(self, entry: Entry | None) -> bool:
         """Whether the live weights are that version, or were and have drifted."""
-        return self._is_live(entry) or (self._held is not None and self._held.entry == entry)
+        return self._is_live(entry) or (self._last is not None and self._last.entry == entry)
 
     def _replay_is_cheaper(self, snapshot: Entry) -> bool:
         """Whether the live weights are a version from which deltas reach the snapshot's in fewer bytes than it has."""
@@ -160,22 +168,22 @@ class Router:
     def _entry(self, number: int) -> Entry | None:
         if number == self._target.entry.number:
             return self._target.entry
-        if number < self._history.log.floor:  # the version held may be the base of the oldest that is kept
-            return self._held.entry if self._held and self._held.entry.number == number else None
-        if number < 0 or f"entry {number}" in self._avoid:
+        if number < self._history.log.floor:  # the last verified version may be the base of the oldest that is kept
+            return self._last.entry if self._last and self._last.entry.number == number else None
+        if number < 0 or Source("entry", number) in self._avoid:
             return None
         if not self._history.log.has_read(number):
             self._history.log.read_ahead(self._window(number))
-        with blaming(f"entry {number}"):
+        with blaming(Source("entry", number)):
             return self._history.entry(number)
 
     def _window(self, top: int) -> range:
         """The entries from `top` down that are worth reading together, so that a long walk takes few round trips."""
-        held = self._held.entry.number if self._held and self._held.entry.number <= top else 0
-        return range(top, max(top - IO_THREADS + 1, self._history.log.floor, held) - 1, -1)
+        last = self._last.entry.number if self._last and self._last.entry.number <= top else 0
+        return range(top, max(top - IO_THREADS + 1, self._history.log.floor, last) - 1, -1)
 
     def _likely_walk(self, top: int) -> Iterator[Entry]:
-        """The entries from `top` down, as far as they have been read and the live weights or a whole one may lie."""
+        """The entries from `top` down, as far as they have been read and the live weights or a full one may lie."""
         for number in range(top, top - IO_THREADS, -1):
             entry = self._entry(number) if number == top or self._history.log.has_read(number) else None
             if entry is None or (number < top and self._is_near(entry)):
@@ -187,16 +195,16 @@ class Router:
     def _snapshot(self, number: int) -> Entry | None:
         if number not in self._probed:
             numbers = {number, *(entry.number for entry in self._likely_walk(number))} - self._probed
-            self._snapshots |= self._history.log.probe(keys.SNAPSHOTS, [own for own in numbers if own >= 0])
+            self._snapshots |= self._history.log.probe(keys.SNAPSHOTS, [each for each in numbers if each >= 0])
             self._probed |= numbers
-        if (entry := self._snapshots.get(number)) is None or f"snapshot {number}" in self._avoid:
+        if (entry := self._snapshots.get(number)) is None or Source("snapshot", number) in self._avoid:
             return None
         logged = self._entry(number)
-        with blaming(f"snapshot {number}"):
+        with blaming(Source("snapshot", number)):
             if isinstance(entry, IntegrityError):
                 raise entry
             if entry.parent is not None or (logged and entry.fingerprint != logged.fingerprint):
-                raise IntegrityError(f"Snapshot {number} of {self._history.uri} is no whole copy of that entry.")
+                raise IntegrityError(f"Snapshot {number} of {self._history.uri} is no full copy of that entry.")
         return None if source_of(entry) in self._avoid else entry
 
     def _version(self, entry: Entry) -> Version:
@@ -215,7 +223,8 @@ class Router:
             if isinstance(snapshot := self._snapshots.get(entry.number), Entry):
                 likely.append(snapshot)
                 break
-        return [own for own in likely if source_of(own) not in self._versions and source_of(own) not in self._avoid]
+        unread = [each for each in likely if source_of(each) not in self._versions]
+        return [each for each in unread if source_of(each) not in self._avoid]
 
     def _read_if_sound(self, entry: Entry) -> None:
         with suppress(MissingError, IntegrityError, FormatError):  # it matters only if the walk gets there

@@ -13,13 +13,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from llvmlite import ir
 from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from refit.pipeline.geometry.tensors import ADDRESS, COL, COL_STEP, COLS, OFFSET, ROW, ROW_STEP, ROWS, RUN, Schema
+from refit.pipeline.geometry.tensors import ADDRESS, COL, COL_STEP, COLS, OFFSET, ROW, ROW_STEP, ROWS, RUN
 from refit.pipeline.memory.bits import UNSIGNED, Bits, address_of, displacement
 from refit.pipeline.runtime.jit import inlined, kernel, pointer, prefetch_run, width_of
 
@@ -261,8 +260,3 @@ def collect(sums: list[torch.Tensor]) -> np.ndarray:
     if not sums:
         return np.empty(0, np.uint64)
     return torch.stack([own.to(sums[0].device) for own in sums]).cpu().numpy().view(np.uint64)
-
-
-def fingerprint(schema: Schema, digests: np.ndarray) -> str:
-    """One short value for all of a model's digests, which are in the order of their names."""
-    return xxhash.xxh3_64_hexdigest(digests.tobytes(), seed=len(schema))

@@ -55,7 +55,7 @@ class Auditor:
 def _earlier_matches(history: History, version: Version, digests: np.ndarray, differing: np.ndarray) -> dict[str, str]:
     """For each differing tensor that has one, the latest earlier version whose bits it holds."""
     schema, left, found = version.layout.schema, differing.copy(), dict[str, str]()
-    if not left.any() or not version.entry.fingerprint:  # another tool's history has no stored digests
+    if not left.any() or version.entry.foreign:
         return found
     for entry in itertools.islice(history.entries(version.entry), 1, 1 + _LOOK_BACK):
         try:

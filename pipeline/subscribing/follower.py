@@ -116,7 +116,7 @@ class Follower:
 
     def _in_history(self, entry: Entry) -> bool:
         try:
-            return not entry.fingerprint or self._history.log.read(keys.LOG, entry.number) == entry  # none if foreign
+            return entry.foreign or self._history.log.read(keys.LOG, entry.number) == entry
         except (MissingError, IntegrityError):
             return False
 

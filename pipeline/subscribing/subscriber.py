@@ -81,7 +81,7 @@ class Subscriber:
         seconds = self._context.deadline_s(timeout_s)
 
         def news() -> bool:
-            return any(heads.current and not self._live.serves(heads.current) for heads in self._polling(seconds))
+            return any(heads.current and not self._live.serves(heads.current) for heads in self._watch(seconds))
 
         if self._group.size == 1:  # one rank has no order of calls to keep
             return news()
@@ -223,7 +223,7 @@ class Subscriber:
         The held entry keeps its name even if that is published again, because servers and fleets pass it on by name.
         """
         search, newest = NameSearch(self._history, name, self._context.timeout_s), None
-        for newest, held in self._polling(self._context.timeout_s):
+        for newest, held in self._watch(self._context.timeout_s):
             if held and held.version == name:
                 return held
             if found := search.look(newest):
@@ -235,15 +235,11 @@ class Subscriber:
             + (f"the newest version there is {newest.version}." if newest else "nothing is there. Check the uri.")
         )
 
-    def _polling(self, seconds: float) -> Iterator[Heads]:
-        """The newest entry and any rollback: now, and again whenever there may be another."""
-        deadline, look = time.monotonic() + seconds, self._history.heads
-        while True:
-            yield (heads := look())
-            newest, look = heads.newest, self._history.poll_heads
-            if (left := deadline - time.monotonic()) <= 0 or self._session.closed:
+    def _watch(self, seconds: float) -> Iterator[Heads]:
+        for heads in self._history.watch(self._session.announcer.wait, seconds):
+            yield heads
+            if self._session.closed:
                 return
-            self._session.announcer.wait(newest.number if newest else -1, min(left, 1))
 
     # Around every call.
 

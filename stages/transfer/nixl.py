@@ -8,9 +8,8 @@ from functools import partial
 from typing import Self
 
 from refit.pipeline.errors import ConfigError, DeadlineError, MissingError, RefitError, StoreError
-from refit.pipeline.history.format import Entry, Version
+from refit.pipeline.history.format import Entry, Version, fingerprint
 from refit.pipeline.history.history import History
-from refit.pipeline.memory.digest import fingerprint
 from refit.pipeline.memory.memory import RankMemory
 from refit.pipeline.stage import Context, Feed, Leg, Patch, Request, Route
 from refit.stages.backends.nixl.discovery import PEER, TRAINER

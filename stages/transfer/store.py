@@ -19,7 +19,7 @@ from refit.pipeline.errors import (
 from refit.pipeline.feeds import LocalVersion, RecordReader, StoredRecord
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.history.format import DIGESTS, SEED, Entry, Version, no_weights
-from refit.pipeline.history.history import History
+from refit.pipeline.history.history import ForeignVersions, History
 from refit.pipeline.history.route import Router, blaming, deltas_to_undo, source_of
 from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.memory.memory import RankMemory
@@ -201,7 +201,7 @@ class Transferer(Stage):
             return
         if last and last.entry.number > target.entry.number:
             yield Route.planned(self._way_back, request, last)
-        avoid: set[str] = set()
+        avoid: set[object] = set()
         while True:
             yield Route.planned(self._cheapest_route, request, frozenset(avoid))
             damaged = request.failures[-1].source
@@ -219,7 +219,7 @@ class Transferer(Stage):
         request.wire_bytes += sum(version.entry.manifest.size for version in deltas[1:])
         return Route([Leg([UndoneFeed(self.feed(request, version)) for version in deltas], request.wanted)])
 
-    def _cheapest_route(self, request: Request, avoid: Collection[str]) -> Route:
+    def _cheapest_route(self, request: Request, avoid: Collection[object]) -> Route:
         needs_base = partial(_needs_base, request)
         last = request.last_verified
         router = Router(request.history, request.target, request.live, request.wanted, last, avoid, needs_base)
@@ -248,15 +248,16 @@ def _needs_base(request: Request, version: Version) -> bool:
 class StoreTransfer(Transferer):
     """Fetches just the records that overlap this rank, at most `range_bytes` in a request.
 
-    `foreign` may put another tool's history in the place of ours, for as long as the store has no log of ours.
+    `foreign` reads another tool's versions, for as long as the store has no log of ours.
     """
 
     uses_store = True
 
-    def __init__(
-        self, range_bytes: int = 8 << 20, foreign: Callable[[Context, History], History] | None = None
-    ) -> None:
+    def __init__(self, range_bytes: int = 8 << 20, foreign: Callable[[Context], ForeignVersions] | None = None) -> None:
         self.range_bytes, self.foreign = whole_number("transfer.range_bytes", range_bytes), foreign
 
     def history(self, indexed: History) -> History:
-        return self.foreign(self.context, indexed) if self.foreign else indexed
+        store = self.context.store
+        if self.foreign is None or store is not indexed.catalog:  # other tools keep everything in the store
+            return indexed
+        return History(store, indexed.workers, self.foreign(self.context))

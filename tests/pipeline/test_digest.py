@@ -4,6 +4,7 @@ import torch
 import xxhash
 
 from refit.pipeline.geometry.tensors import ADDRESS, COL, COL_STEP, COLS, ROW, ROW_STEP, ROWS, Schema
+from refit.pipeline.history.format import fingerprint
 from refit.pipeline.memory.bits import integers, to_torch
 from refit.pipeline.memory.chunk import Chunk
 from refit.pipeline.memory.digest import (
@@ -15,7 +16,6 @@ from refit.pipeline.memory.digest import (
     digest_pieces,
     digest_spans,
     digit_table,
-    fingerprint,
 )
 from tests.weights import noise, raw
 

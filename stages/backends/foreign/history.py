@@ -1,4 +1,4 @@
-"""A history that is ours if the store has our log, and otherwise whatever ModelExpress or slime wrote there."""
+"""The versions that ModelExpress or slime wrote in a store that has no log of ours."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -14,8 +14,7 @@ from refit.pipeline.feeds import LocalFeed, LocalVersion
 from refit.pipeline.geometry.layout import Claim, combine, lay_out
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tensors import Shard, box_of
-from refit.pipeline.history.format import MAX_DOCUMENT_BYTES, Entry, Manifest, Part, Ref, Version
-from refit.pipeline.history.history import History
+from refit.pipeline.history.format import FOREIGN, MAX_DOCUMENT_BYTES, Entry, Manifest, Part, Ref, Version
 from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.stage import Context
 from refit.stages.backends.foreign.listing import ForeignVersion, Listing, Stored
@@ -23,8 +22,6 @@ from refit.stages.backends.foreign.local_copy import LocalCopy
 from refit.stages.backends.weights.checkpoints import open_checkpoint
 from refit.stages.backends.weights.documents import PATTERNS
 from refit.stages.backends.weights.modules import HEAD
-
-FOREIGN = "//foreign/"  # begins the manifest key of a foreign entry; no valid key does
 
 
 class _MirrorFeed(LocalFeed):
@@ -35,46 +32,34 @@ class _MirrorFeed(LocalFeed):
         return replace(whole, values=whole.values.copy())
 
 
-class ForeignHistory(History):
-    """A foreign version's digests are taken from the mirror, once the writer's own checksums have passed there."""
+class ForeignHistory:
+    """A foreign version's digests are taken from the mirror, once the writer's checksums have passed there."""
 
-    def __init__(self, context: Context, own: History, seed_version: str | None = None) -> None:
-        super().__init__(own.catalog, own.workers)
-        self.log, self.marks, self._context = own.log, own.marks, context
-        self._ours = not context.store.can_commit or context.store is not context.catalog
+    def __init__(self, context: Context, seed_version: str | None = None) -> None:
+        self._context, self._uri = context, context.store.uri
         seed_id = None if seed_version is None else str(seed_version)
         self._listing = Listing(context.store, context.workers, self._look_up, seed_id)
         self._mirror = LocalCopy(self._listing, context.workers, self._seed_tensors, context.spill_dir)
         self._files: tuple[Stored | None, dict[str, bytes]] = None, {}
 
     def newest(self) -> Entry | None:
-        own = super().newest()
-        self._ours |= own is not None
-        if self._ours:
-            return own
         self._listing.refresh()
         return _entry(self._listing.newest())
 
-    def entries(self, newest: Entry | None = None, above: int = -1) -> Iterator[Entry]:
-        newest = newest or self.newest()
-        if self._ours:
-            return super().entries(newest, above)
+    def entries(self, above: int) -> Iterator[Entry]:
         listed = [each for each in reversed(self._listing.versions) if each.number > above]
         return filter(None, (_entry(each, self._listing.sizes[each.folder]) for each in listed))
 
-    def find(self, version: str, newest: Entry | None = None, above: int = -1) -> Entry | None:
-        newest = newest or self.newest()
-        return super().find(version, newest, above) if self._ours else _entry(self._listing.find(version))
+    def find(self, version: str) -> Entry | None:
+        return _entry(self._listing.find(version))
 
     def version(self, entry: Entry) -> Version:
-        if not _is_foreign(entry):
-            return super().version(entry)
         if self._context.group.rank:  # the leader has just listed
             self._listing.refresh()
         stored = self._listing.find(entry.version)
         if stored is None or _ref(stored) != entry.manifest:
             raise MissingError(
-                f"{entry.version} was removed from {self.uri}, or written anew, while it was being read."
+                f"{entry.version} was removed from {self._uri}, or written anew, while it was being read."
             )
         tensors = self._mirror.load(stored)
         ties = self._ties(tensors)
@@ -88,13 +73,13 @@ class ForeignHistory(History):
             encoding=stored.encoding or "raw",
             checksum=stored.checksum or "",
             layout=entry.manifest,
-            digests=feed.digests(self.workers).astype("<u8").tobytes(),
+            digests=feed.digests(self._context.workers).astype("<u8").tobytes(),
             parts=(Part(),),
         )
         return LocalVersion(entry, manifest, feed.layout, feed, self._mirror.wire_bytes, self._mirror.wire_seconds)
 
-    def files(self, version: Version) -> dict[str, bytes]:
-        return dict(self._files[1]) if _is_foreign(version.entry) else super().files(version)
+    def files(self) -> dict[str, bytes]:
+        return dict(self._files[1])
 
     @cached_property
     def _seed(self) -> tuple[dict[str, torch.Tensor], dict[str, bytes]]:
@@ -103,7 +88,7 @@ class ForeignHistory(History):
     def _seed_tensors(self) -> Mapping[str, torch.Tensor]:
         if not self._context.seed:
             raise MissingError(
-                f"The history in {self.uri} starts from a checkpoint that is not stored there. Give seed=DIR, the "
+                f"The history in {self._uri} starts from a checkpoint that is not stored there. Give seed=DIR, the "
                 "checkpoint that its trainer started from."
             )
         return self._seed[0]
@@ -120,7 +105,7 @@ class ForeignHistory(History):
         whole, store = self._mirror.whole, self._context.store
         if whole is not None and whole != self._files[0]:
             keys = (
-                {own.key.removeprefix(f"{whole.folder}/"): own.key for own in store.list(f"{whole.folder}/")}
+                {item.key.removeprefix(f"{whole.folder}/"): item.key for item in store.list(f"{whole.folder}/")}
                 if whole.folder
                 else {}
             )
@@ -141,10 +126,6 @@ class ForeignHistory(History):
             return None
         seed = record.payload_format == pb.WEIGHT_PAYLOAD_FORMAT_FULL_TENSOR
         return ForeignVersion(record.object_storage.uri, record.state != pb.WEIGHT_VERSION_STATE_STAGING, seed)
-
-
-def _is_foreign(entry: Entry) -> bool:
-    return entry.manifest.key.startswith(FOREIGN)
 
 
 def _ref(stored: Stored) -> Ref:
