@@ -93,7 +93,7 @@ class Capture(Stage):
             if asked is None and tensor.dtype in others and not (keep[name] or name in exact or name.endswith(_SCALES))
             else shard
             for shard in shards
-            for name, tensor, shape, offset, asked in (shard,)
+            for name, tensor, shape, offset, asked, _ in (shard,)
         ]
 
     def _files(self, brought: Mapping[str, bytes]) -> Mapping[str, bytes]:

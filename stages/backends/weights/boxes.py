@@ -109,7 +109,7 @@ def gathered(name: str, value: Any) -> torch.Tensor:
 
 def resolved(shard: Shard) -> list[Shard]:
     """A user's own `Shard`, whose tensor may be a parameter or a DTensor, as plain ones."""
-    name, tensor, shape, offset, dtype = shard
+    name, tensor, shape, offset, dtype, _ = shard
     if not is_dtensor(tensor):
         return [Shard(name, plain(name, tensor), shape, offset, dtype)]
     local = _local_boxes(name, tensor)

@@ -69,7 +69,7 @@ def named_shards(names: Sequence[Any], values: Sequence[Any], wanted: Wanted = N
         names, values = list(compress(names, chosen)), list(compress(values, chosen))
     if _all_plain(values) and EXTRA_STATE not in "".join(names):
         none = repeat(None)
-        return list(map(tuple.__new__, repeat(Shard), zip(names, values, none, none, none, strict=False)))
+        return list(map(tuple.__new__, repeat(Shard), zip(names, values, none, none, none, none, strict=False)))
     return list(chain.from_iterable(map(_entry_shards, names, values)))
 
 
