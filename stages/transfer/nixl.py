@@ -140,7 +140,7 @@ class NixlTransfer(Transferer):
         boxes = self._boxes_of(rank_memory)
         try:
             if boxes is not self._exposed:
-                self._offer.expose(*boxes.expose())
+                self._offer.expose(*boxes.expose(self._offer.loopback))
                 self._exposed = boxes
         except RefitError as error:
             log.warning("%s will not be a source for other generators: %s", self.context.name, error)

@@ -68,10 +68,13 @@ class NixlUpload(Uploader):
         exposure: Exposure
         if device.type == "cpu":
             memory = SharedMemory(max(nbytes, 1))
-            base, exposure = torch.from_numpy(memory.array), SharedExposure([memory, patch], self.context.timeout_s)
+            base, exposure = (
+                torch.from_numpy(memory.array),
+                SharedExposure([memory, patch], self.context.timeout_s, self._offer.loopback),
+            )
         else:
             base = torch.empty(max(nbytes, 1), dtype=torch.uint8, device=device)
-            exposure = LiveExposure([base, torch.from_numpy(patch.array)])
+            exposure = LiveExposure([base, torch.from_numpy(patch.array)], self._offer.loopback)
         self._offer.expose(exposure)
         self._patch, self._device = patch.array, base.device
         return base[:nbytes]

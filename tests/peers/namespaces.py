@@ -3,6 +3,7 @@
 import ctypes
 import os
 import subprocess
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,3 +58,9 @@ def join(first: str, second: str, device: str, addresses: tuple[str, str]) -> No
     for host, address in zip((first, second), addresses, strict=True):
         ip("-n", host, "address", "add", f"{address}/24", "dev", device)
         ip("-n", host, "link", "set", device, "up")
+    # The kernel marks a link as running up to a second later, and until then UCX finds the device unusable.
+    deadline = time.monotonic() + 30
+    for host in (first, second):
+        while b"state UP" not in subprocess.check_output(["ip", "-n", host, "link", "show", device], timeout=30):
+            assert time.monotonic() < deadline, f"{device} never came up"
+            time.sleep(0.02)

@@ -48,7 +48,7 @@ class _Side:
             self._exposure = LiveExposure([self._flat])
         else:
             self._targets = {name: {n: torch.zeros_like(t) for n, t in self._weights.items()} for name in _METHODS}
-            self._agent = start_agent(serving=False)
+            self._agent = start_agent(serving=False, loopback=True)
             self._agent.add_window(0, *region_of(self._flat))
         for name, own in _METHODS.items():
             opener = api.publisher if self._trains else partial(api.subscriber, self._targets[name])

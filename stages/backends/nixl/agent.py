@@ -34,9 +34,12 @@ def package() -> str:
 
 
 class Agent:
-    """A NIXL agent over UCX. Its name is never used twice, so no handle to an earlier life can reach it."""
+    """A NIXL agent over UCX. Its name is never used twice, so no handle to an earlier life can reach it.
 
-    def __init__(self, package: str, serving: bool) -> None:
+    Agents have no authentication. With `loopback`, this one cannot be reached from another host.
+    """
+
+    def __init__(self, package: str, serving: bool, loopback: bool) -> None:
         self.name = f"refit-{uuid.uuid4().hex}"
         # Where rdma-core is installed, UCX pulls in the system's libnl beside the copy in NIXL's wheel. Loaded that
         # way, the two share one list and the process crashes as it exits; loaded first, the system's keeps to itself.
@@ -54,7 +57,8 @@ class Agent:
             strict = api.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT
             config = api.nixl_agent_config(enable_prog_thread=serving, backends=[], sync_mode=strict)
             self._agent = api.nixl_agent(self.name, config).agent
-        tuning = ",".join(f"{key}={value}" for key, value in TCP_SEGMENTS.items() if f"UCX_{key}" not in os.environ)
+        settings = TCP_SEGMENTS | ({"NET_DEVICES": "lo"} if loopback else {})
+        tuning = ",".join(f"{key}={value}" for key, value in settings.items() if f"UCX_{key}" not in os.environ)
         self._agent.createBackend("UCX", {"engine_config": tuning})
         self._connected: set[str] = set()
         self._windows: dict[int, tuple[int, int]] = {}  # the address and device of each
@@ -143,8 +147,8 @@ class Agent:
 class Shared:
     """An agent over memory that the parent process shares with it. The parent calls its methods by name."""
 
-    def start(self, package: str, serving: bool) -> None:
-        self._agent, self._mapped = Agent(package, serving), list[np.ndarray]()
+    def start(self, package: str, serving: bool, loopback: bool) -> None:
+        self._agent, self._mapped = Agent(package, serving, loopback), list[np.ndarray]()
 
     def expose(self, memories: Sequence[tuple[int, int]]) -> tuple[str, bytes, list[tuple[int, int, int]]]:
         """Let others read these (descriptor, size). Gives the agent's name, its metadata and the regions."""

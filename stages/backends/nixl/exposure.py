@@ -53,10 +53,10 @@ def _cannot_start(cause: str) -> StoreError:
     return StoreError(f"NIXL could not start: {cause}. Check UCX_TLS and UCX_NET_DEVICES, and `ulimit -l` for RDMA.")
 
 
-def start_agent(serving: bool, regions: Sequence[Region] = ()) -> Agent:
+def start_agent(serving: bool, loopback: bool, regions: Sequence[Region] = ()) -> Agent:
     package = installed_package()
     try:
-        started = Agent(package, serving)
+        started = Agent(package, serving, loopback)
         started.register(regions)
     except Exception as error:  # NIXL's errors share no base
         raise _cannot_start(repr(error)) from None
@@ -74,11 +74,13 @@ def region_of(tensor: torch.Tensor) -> Region:
 class ChildAgent(Child):
     """An agent in a process of its own, since UCX over TCP aborts a process when the other end dies at a bad moment."""
 
-    def __init__(self, job: str, memories: Sequence[SharedMemory], serving: bool, timeout_s: float = 0) -> None:
+    def __init__(
+        self, job: str, memories: Sequence[SharedMemory], serving: bool, loopback: bool, timeout_s: float = 0
+    ) -> None:
         package = installed_package()
         super().__init__(f"The process that {job} over NIXL", agent.__file__, memories)
         try:
-            self.call("start", package, serving, timeout_s=max(timeout_s, _START_S))
+            self.call("start", package, serving, loopback, timeout_s=max(timeout_s, _START_S))
         except StoreError as error:
             self.kill()
             raise _cannot_start(str(error)) from None
@@ -94,12 +96,14 @@ class ChildAgent(Child):
 class SharedExposure:
     """Shared memory, served by a child process that is replaced if it dies."""
 
-    def __init__(self, memories: Sequence[SharedMemory], timeout_s: float) -> None:
-        self._memories, self._timeout_s = memories, timeout_s
+    def __init__(self, memories: Sequence[SharedMemory], timeout_s: float, loopback: bool = True) -> None:
+        self._memories, self._timeout_s, self._loopback = memories, timeout_s, loopback
         self._start()
 
     def _start(self) -> None:
-        self._child = ChildAgent("serves weights", self._memories, serving=True, timeout_s=self._timeout_s)
+        self._child = ChildAgent(
+            "serves weights", self._memories, serving=True, loopback=self._loopback, timeout_s=self._timeout_s
+        )
         memories = [(memory.descriptor, memory.size) for memory in self._memories]
         try:
             name, metadata, regions = self._child.call("expose", memories, timeout_s=max(self._timeout_s, _START_S))
@@ -123,12 +127,12 @@ class SharedExposure:
 class LiveExposure:
     """Tensors where they lie, on the host or a device, served by an agent in this process."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], loopback: bool = True) -> None:
         held = [tensor for tensor in tensors if tensor.numel()]
         # A late read of freed memory crashes its source, so the storages outlive the agent.
         self._storages = [tensor.untyped_storage() for tensor in held]
         regions = tuple(dict.fromkeys(region_of(tensor) for tensor in held))
-        self._agent: Agent | None = start_agent(serving=True, regions=regions)
+        self._agent: Agent | None = start_agent(serving=True, loopback=loopback, regions=regions)
         self.endpoint = Endpoint(self._agent.name, self._agent.metadata(), regions)
 
     def revive(self) -> bool:

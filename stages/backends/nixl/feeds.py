@@ -36,7 +36,7 @@ class Link:
         self.broken: set[str] = set()  # the structures of sources that failed a read
         self._plans: dict[str, dict[Hashable, Any]] = {}  # by the source's structure
         self._lock = threading.Lock()
-        self._reader = Reader(window_bytes)
+        self._reader = Reader(window_bytes, self._control.connection.address.is_loopback)
 
     def lease(self, sources: Sequence[Found]) -> Lease:
         """Also drops the connections and plans of sources that have gone."""

@@ -49,6 +49,7 @@ class Offer:
         self._drain_s = min(drain_s, context.timeout_s / 2)  # the other ranks wait for this one
         name = f"{context.name}/{kind}/{context.group.rank}"
         self._worker = control_of(context).worker(context.run, name, kind, heartbeat_s=heartbeat_s, background=True)
+        self.loopback = control_of(context).connection.address.is_loopback  # then so are all who read from it
         self._lock, self._closing = threading.RLock(), threading.Event()
         self._exposure: Exposure | None = None
         self._places = b""
@@ -139,10 +140,10 @@ class PeerBoxes:
         described = repr((schema.names, schema.dtypes, schema.shapes)).encode()
         self.layout = xxhash.xxh3_128_hexdigest(described + memory.tiles[self.order].tobytes())
 
-    def expose(self) -> tuple[LiveExposure, bytes]:
+    def expose(self, loopback: bool) -> tuple[LiveExposure, bytes]:
         """The live memory, and `Table.places` for it."""
         memory = self.rank_memory.memory
-        exposure = LiveExposure(memory.tensors)
+        exposure = LiveExposure(memory.tensors, loopback)
         numbers = {region: number for number, region in enumerate(exposure.endpoint.regions)}
         regions = [region_of(memory.tensors[owner]) for owner in memory.owners.tolist()]
         places = np.column_stack([np.array([numbers[region] for region in regions], np.int64), memory.places])

@@ -25,9 +25,9 @@ from refit.stages.backends.nixl.exposure import ChildAgent, Endpoint, region_of,
 class HostLane:
     """Reads into host memory are made by a child process, so that a dying source cannot abort the generator."""
 
-    def __init__(self) -> None:
+    def __init__(self, loopback: bool) -> None:
         self._memory, self._end = SharedMemory(0), 0  # the file grows, and each window is a part of it
-        self._child = ChildAgent("reads weights", [self._memory], serving=False)
+        self._child = ChildAgent("reads weights", [self._memory], serving=False, loopback=loopback)
 
     @property
     def alive(self) -> bool:
@@ -52,8 +52,8 @@ class DeviceLane:
 
     alive = True
 
-    def __init__(self, device: int) -> None:
-        self._device, self._agent = device, start_agent(serving=False)
+    def __init__(self, device: int, loopback: bool) -> None:
+        self._device, self._agent = device, start_agent(serving=False, loopback=loopback)
         self._windows: list[torch.Tensor] = []  # registered for the agent's whole life
 
     def add_window(self, size: int) -> tuple[int, torch.Tensor]:
@@ -153,9 +153,9 @@ class Reader:
     window with such a read is set aside until NIXL says that the read is over.
     """
 
-    def __init__(self, window_bytes: int) -> None:
-        self.window_bytes = window_bytes
-        self._lanes: dict[int, HostLane | DeviceLane] = {HOST: HostLane()}
+    def __init__(self, window_bytes: int, loopback: bool = True) -> None:
+        self.window_bytes, self._loopback = window_bytes, loopback
+        self._lanes: dict[int, HostLane | DeviceLane] = {HOST: HostLane(loopback)}
         self._lock = threading.Lock()
         self._free: list[_Window] = []
         self._abandoned: list[_Window] = []
@@ -202,7 +202,7 @@ class Reader:
         with self._lock:
             self._settle()
             if device not in self._lanes or not self._lanes[device].alive:
-                self._lanes[device] = HostLane() if device == HOST else DeviceLane(device)
+                self._lanes[device] = HostLane(self._loopback) if device == HOST else DeviceLane(device, self._loopback)
             lane = self._lanes[device]
             for window in self._free:
                 if window.lane is lane and window.tensor.numel() >= size:

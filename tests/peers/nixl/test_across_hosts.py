@@ -1,5 +1,6 @@
 """graph=nixl between two network namespaces. Weights have a cable of their own, which is cut in mid-read."""
 
+import subprocess
 import time
 from contextlib import closing
 
@@ -48,3 +49,15 @@ def test_a_cut_link_leaves_the_old_version_serving_and_the_trainer_up(monkeypatc
             trainer("close")
             newcomer = scene.remote(Generator, host=here)
             assert list(newcomer("sync")) == ["peer"] and newcomer("serves", "v5", 300)
+
+
+def test_with_the_control_plane_on_loopback_nothing_listens_on_another_interface(monkeypatch):
+    monkeypatch.delenv("UCX_NET_DEVICES")
+    with namespace() as here, namespace() as there:
+        join(here, there, "data", ("10.72.0.1", "10.72.0.2"))
+        with closing(Remote(Plane, "127.0.0.1:0", host=here)) as plane, Scene(plane("address"), "run") as scene:
+            trainer, generator = scene.remote(Trainer, host=here), scene.remote(Generator, host=here)
+            version = trainer("publish", 0)
+            assert list(generator("sync")) == ["trainer"] and generator("serves", version, 0)
+            listening = subprocess.check_output(["ss", "-N", here, "-ltnH"], text=True, timeout=30)
+    assert listening.count("127.0.0.1") > 1 and "10.72.0.1" not in listening
