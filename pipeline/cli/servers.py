@@ -1,18 +1,22 @@
 """From a command's configuration to the servers that it names, and to the overrides for their ranks."""
 
+import socket
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from refit.pipeline.config.compose import compose, instantiate, key_of
 from refit.pipeline.errors import ConfigError
-from refit.stages.engines.servers.http import Server
+from refit.stages.engines.servers.http import Server, root_url
 from refit.stages.engines.servers.updater import PATHS, for_ranks
 
+_LISTS = ("dns://", "file://")
 _READING = (
-    *("store", "cache_dir", "relay", "control.address", "run", "announce"),
+    *("store", "cache_dir", "relay", "control.address", "run"),
     *("transfer", "install", "encode", "device_bytes", "timeout_s"),
 )
 
@@ -22,18 +26,65 @@ def names_a_server() -> bool:
     return any(key_of(typed).startswith("engine") for typed in HydraConfig.get().overrides.task)
 
 
+class ServerList:
+    """The servers in `engine.url`: addresses, `dns://NAME:PORT` and `file://PATH`, as a list or between commas."""
+
+    def __init__(self, config: DictConfig) -> None:
+        given = config.engine.url
+        typed = [str(each) for each in given] if isinstance(given, ListConfig) else _split(str(given or ""))
+        self.typed = [each if each.startswith(_LISTS) else root_url(each) for each in typed or [""]]
+        if len(set(self.typed)) < len(self.typed):
+            raise ConfigError(f"engine.url names a server twice: {', '.join(self.typed)}.")
+        self.changes = any(each.startswith(_LISTS) for each in self.typed)
+        self._make = instantiate(config.engine, _partial_=True)
+        self.server_at("localhost")  # so that a wrong setting shows before any server is listed
+
+    def urls(self) -> list[str]:
+        """As they are now."""
+        return list(dict.fromkeys(url for each in self.typed for url in _expand(each)))
+
+    def server_at(self, url: str) -> Server:
+        return self._make(url=url)
+
+
 def servers_in(config: DictConfig) -> list[Server]:
-    """A server for each address in `engine.url`, which may be a list, or several with commas between them."""
-    urls = config.engine.url
-    if not isinstance(urls, ListConfig):
-        text = str(urls or "").strip()
-        text = text[1:-1] if text.startswith("[") and text.endswith("]") else text
-        urls = [url.strip("'\"") for url in text.replace(",", " ").split()]
-    make = instantiate(config.engine, _partial_=True)
-    servers = [make(url=url) for url in urls or [None]]
-    if len({server.url for server in servers}) < len(servers):
-        raise ConfigError(f"engine.url names a server twice: {', '.join(server.url for server in servers)}.")
-    return servers
+    servers = ServerList(config)
+    if not (urls := servers.urls()):
+        raise ConfigError(f"engine.url={','.join(servers.typed)} lists no server.")
+    return [servers.server_at(url) for url in urls]
+
+
+def _split(text: str) -> list[str]:
+    text = text.strip()
+    text = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    return [word.strip("'\"") for word in text.replace(",", " ").split()]
+
+
+def _expand(typed: str) -> list[str]:
+    try:
+        if typed.startswith("dns://"):
+            return _resolve(typed)
+        if typed.startswith("file://"):
+            lines = Path(typed.removeprefix("file://")).expanduser().read_text("utf-8-sig").splitlines()
+            return [root_url(word) for line in lines for word in _split(line.partition("#")[0])]
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"engine.url: cannot list the servers of {typed}: {error}.") from None
+    return [typed]
+
+
+def _resolve(typed: str) -> list[str]:
+    """A server may have an address of each family, so IPv6 is used only for a name with no IPv4 address."""
+    name = urlsplit(typed)
+    if not name.hostname or not name.port:
+        raise ValueError("it must be dns://NAME:PORT")
+    try:
+        found = socket.getaddrinfo(name.hostname, name.port, type=socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        if error.errno in (socket.EAI_NONAME, socket.EAI_NODATA):  # as for a headless Service with no pods
+            return []
+        raise
+    hosts = {address[0] for family, *_, address in found if family == socket.AF_INET}
+    return sorted(f"http://{host}:{name.port}" for host in hosts or {f"[{address[0]}]" for *_, address in found})
 
 
 def rank_overrides(config: DictConfig, uri: str) -> list[str]:

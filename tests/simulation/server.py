@@ -4,8 +4,7 @@ import numpy as np
 import torch
 
 import refit
-from refit.pipeline.cli.follow import _Wanted
-from refit.stages.engines.servers.following import ServerFollower
+from refit.stages.engines.servers.following import ServerFollower, Wanted
 from refit.stages.engines.servers.http import UnreachableError
 from refit.stages.engines.servers.updater import UNPROVEN, ServerUpdater
 from tests.simulation.actor import Actor
@@ -91,12 +90,13 @@ class Server(Actor):
         self.upsets += 1
 
     def _follow(self):
-        world, wanted = self.world, _Wanted(self.world.session("subscriber", self, shares_reads=True), None)
+        world, session = self.world, self.world.session("subscriber", self, shares_reads=True)
+        wanted = Wanted(session.history)
         self.follower = ServerFollower(ServerUpdater(Client(self), []), wanted, self.random.choice([0, 5, None]))
         self.follower.run(
             lambda report: world.step("server: follower installs", report.version),
-            wanted.wait,
-            lambda: world.step("server: follower tries and fails", self.follower._problem),
+            lambda timeout_s: session.announcer.wait(wanted.entry.number if wanted.entry else -1, timeout_s),
+            lambda: world.step("server: follower tries and fails", self.follower.problem),
         )
 
     @property

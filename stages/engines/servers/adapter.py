@@ -57,9 +57,20 @@ class AdapterUpdater(ServerUpdater):
                 pause.status = self.server.ask("status")
         finally:
             self._tidy(keep={before, self._loaded and self._loaded[1]})
-        sizes = (fetched.total_bytes, fetched.changed_bytes, fetched.wire_bytes) if fetched else (0, 0, 0)
-        times = pause.ended - start, pause.seconds, pause.seconds
-        return self._logged(Installed(version, *sizes, *times, 0, ("the adapter",), "servers load adapters from files"))
+        report = Installed(
+            version=version,
+            total_bytes=fetched.total_bytes if fetched else 0,
+            changed_bytes=fetched.changed_bytes if fetched else 0,
+            wire_bytes=fetched.wire_bytes if fetched else 0,
+            wire_seconds=fetched.wire_seconds if fetched else 0,
+            seconds=pause.ended - start,
+            pause_seconds=pause.seconds,
+            write_seconds=pause.seconds,
+            in_place=0,
+            reloaded=("the adapter",),
+            mirrored="servers load adapters from files",
+        )
+        return self._logged(report)
 
     def serving(self, timeout_s: float | None = None) -> Serving:
         installing, loaded = self._installing, self._loaded

@@ -1,16 +1,27 @@
-"""Keeps a server on the wanted version with no operator, and serves its state to probes and to Prometheus."""
+"""Which version servers should hold, and the loop that keeps one server on it with no operator."""
 
 import logging
+import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 
-from refit.pipeline.errors import ConfigError, DeadlineError, FormatError, RefitError, WeightsError
+from refit.pipeline.errors import (
+    ConfigError,
+    DeadlineError,
+    FormatError,
+    MissingError,
+    RefitError,
+    StoreError,
+    WeightsError,
+    whole_number,
+)
 from refit.pipeline.history.format import Entry
+from refit.pipeline.history.history import Heads, History
+from refit.pipeline.history.keys import version_name
 from refit.stages.engines.servers.http import UnreachableError
-from refit.stages.engines.servers.updater import Installed, ServerUpdater, StoppedError
+from refit.stages.engines.servers.updater import Installed, ServerUpdater, Serving, StoppedError
 
 log = logging.getLogger(__name__)
 
@@ -18,95 +29,189 @@ log = logging.getLogger(__name__)
 CHECK_S = 2.0  # between looks at a server that is current, which is how a restart or a sleep is noticed
 MOST_BACKOFF_S = 30.0
 PROBE_S = 5.0
+MOST_NAMES = 1024  # that requests have asked for, and whose numbers are remembered
+
+
+class Wanted:
+    """The entry that servers should hold: the one named, or else a rollback's, or the newest. Any thread may call it.
+
+    With `every`, only entries whose number is a multiple of it count, and the first entry until there is one.
+    """
+
+    def __init__(self, history: History, version: str | None = None, every: int | None = None) -> None:
+        if version is not None and every is not None:
+            raise ConfigError("follow: version= holds one version, and every= moves on. Give only one of them.")
+        self.named = None if version is None else version_name(version, history.uri)
+        self.every = None if every is None else whole_number("every", every)
+        self.history, self.heads = history, Heads(None, None)
+        self._entry: Entry | None = None
+        self._numbers: dict[str, int | None] = {}  # by name, as of `heads`
+        self._read_at = -math.inf  # when the last look that skipped no request began
+        self._lock = threading.Lock()
+
+    def __call__(self) -> Entry | None:
+        """Look at the store, in the cheap way that may be a moment late."""
+        with self._lock:
+            if self.history.poll_heads() != self.heads:
+                self._read()  # polling may see a new version before the rollback that preceded it
+            return self._entry
+
+    def number_of(self, version: str, since: float) -> int | None:
+        """The place in the log from which on an entry is `version` or later. None if it has yet to be published.
+
+        It comes from a look that began after the time `since`, because a trainer may just have used the name again.
+        """
+        with self._lock:
+            if self._read_at < since:
+                self._read()
+            if version not in self._numbers:
+                if len(self._numbers) >= MOST_NAMES:
+                    self._numbers.clear()
+                found = self.history.find(version, self.heads.newest) or self.history.outlived_by(version)
+                self._numbers[version] = found.number if found else None
+            return self._numbers[version]
+
+    @property
+    def entry(self) -> Entry | None:
+        """As of the last look."""
+        return self._entry
+
+    def _read(self) -> None:
+        began, heads = time.monotonic(), self.history.heads()
+        if self.heads.newest and not heads.newest:
+            raise StoreError(
+                f"The history in {self.history.uri} has vanished: it had {self.heads.newest.version}, and is now "
+                "empty. Is its folder still mounted?"
+            )
+        if heads != self.heads:
+            self._entry, self.heads, self._numbers = self._choose(heads), heads, {}
+        self._read_at = began
+
+    def _choose(self, heads: Heads) -> Entry | None:
+        if self.named:
+            found = self.history.find(self.named, heads.newest)
+            if not found and (oldest := self.history.outlived_by(self.named)):
+                raise ConfigError(
+                    f"{self.named} is no longer in {self.history.uri}: the oldest kept is {oldest.version}."
+                )
+            return found
+        if heads.current is None or self.every is None:
+            return heads.current
+        multiple = heads.current.number - heads.current.number % self.every
+        if self._entry and multiple <= self._entry.number < heads.current.number:
+            return self._entry
+        with suppress(MissingError):
+            return self.history.entry(max(multiple, self.history.log.floor))
+        return self.history.entry(1) if multiple == 0 else heads.current  # only a seed is numbered 0
 
 
 class ServerFollower:
-    """`wanted` gives the entry to serve, or None if there is none yet.
+    """`wanted` gives the entry to serve, or None if there is none yet. `lease` keeps clean-up away from an entry.
 
-    A server that holds a proven version stays ready while newer ones fail to arrive, for `max_stale_s` (None is for
+    A server that holds a verified version stays ready while newer ones fail to arrive, for `max_stale_s` (None is for
     ever). With 0 it stops being ready as soon as a version is known to have failed.
     """
 
     def __init__(
-        self, updater: ServerUpdater, wanted: Callable[[], Entry | None], max_stale_s: float | None = 0
+        self,
+        updater: ServerUpdater,
+        wanted: Callable[[], Entry | None],
+        max_stale_s: float | None = 0,
+        lease: Callable[[Entry], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        self.updater, self.wanted, self.max_stale_s = updater, wanted, max_stale_s
+        self.updater, self.wanted, self.max_stale_s, self._lease = updater, wanted, max_stale_s, lease
         self.url, self.stop = updater.server.url, updater.stop
-        self.reached: Entry | None = None
-        self.lag = 0  # how many versions lie between the one served and the one wanted
-        self._problem: str | None = None  # why the last attempt failed
+        self.reached: Entry | None = None  # the last entry that the server was brought to
+        self.served: Entry | None = None  # the same, while the server is known to hold it still
+        self.problem: str | None = None  # why the last attempt failed
+        self.answered_at: float | None = None
+        self.unreachable = True
+        self.went_back_to: list[int] = []  # the number of each earlier entry, noted before it is installed
+        self._heading_for: Entry | None = None
+        self._serving = Serving(None, "The engine has not answered yet.")  # as of the last step
         self._behind_since: float | None = None
-        self._met = self._caught_up = self._empty = False
+        self._empty = False
 
     @property
     def stale_s(self) -> float:
-        """For how long a newer version has been known, or the history has been unreadable."""
+        """For how long a newer version has been known, or the history or the server has not answered."""
         since = self._behind_since
         return 0.0 if since is None else time.monotonic() - since
+
+    def holds_at_least(self, number: int) -> bool:
+        """Whether the server holds that entry or a later one, and is not about to go back to an earlier one."""
+        served, heading_for = self.served, self._heading_for
+        return served is not None and min(served.number, (heading_for or served).number) >= number
 
     def run(
         self,
         installed: Callable[[Installed], None],
         wait: Callable[[float], None],
         failed: Callable[[], None] = lambda: None,
+        patient: bool = False,
     ) -> None:
-        """Follow until `stop` is set. `wait(timeout_s)` returns early when there may be a new version."""
+        """Follow until `stop` is set. `wait(timeout_s)` returns early when there may be a new version.
+
+        Unless it is `patient`, it gives up on a server that has never answered within the server's `timeout_s`.
+        """
         timeout_s = self.updater.server.timeout_s
-        deadline, failures, checked, seen = time.monotonic() + timeout_s, 0, -CHECK_S, None
-        while not self.stop.is_set():
-            try:
-                if failures or time.monotonic() - checked > CHECK_S or seen != (seen := self._read()):
-                    if report := self.step():
-                        installed(report)
-                    failures, checked = 0, time.monotonic()
-                wait(CHECK_S / 4)
-            except StoppedError:
-                break
-            except (ConfigError, WeightsError, FormatError):  # trying again cannot help
-                raise
-            except RefitError as error:
-                away = isinstance(error, UnreachableError)
-                if away and not self._met and time.monotonic() > deadline:
-                    raise DeadlineError(f"{error} Gave up after {timeout_s:g} s.") from None
-                failures += 1
-                failed()
-                if not away or failures % 30 == 1:
-                    log.warning("%s Trying again.", error if self.url in str(error) else f"{self.url}: {error}")
-                self._back_off(1 if away else min(MOST_BACKOFF_S, 2 ** min(failures - 1, 10)))
-        if failures and self._met:  # an answer may have been lost in the pause, and there will be no next step
-            self.updater.try_to_settle()
+        deadline, failures, checked_at, seen = time.monotonic() + timeout_s, 0, -math.inf, None
+        try:
+            while not self.stop.is_set():
+                try:
+                    if failures or time.monotonic() - checked_at > CHECK_S or seen != (seen := self._read()):
+                        report = self.step()
+                        failures, checked_at = 0, time.monotonic()
+                        if report:
+                            installed(report)
+                    wait(CHECK_S / 4)
+                except StoppedError:
+                    break
+                except (ConfigError, WeightsError, FormatError):  # trying again cannot help
+                    raise
+                except RefitError as error:
+                    away = isinstance(error, UnreachableError)
+                    if away and not patient and self.answered_at is None and time.monotonic() > deadline:
+                        raise DeadlineError(f"{error} Gave up after {timeout_s:g} s.") from None
+                    failures += 1
+                    failed()
+                    if not away or failures % 30 == 1:
+                        log.warning("%s Trying again.", error if self.url in str(error) else f"{self.url}: {error}")
+                    self._back_off(1 if away else min(MOST_BACKOFF_S, 2 ** min(failures - 1, 10)))
+            if failures and self.answered_at:  # an answer may have been lost in the pause, and there is no next step
+                self.updater.try_to_settle()
+        finally:
+            if self.answered_at:
+                self.updater.unfollow()
 
     def step(self) -> Installed | None:
         """Bring the server to the wanted version, if it is awake and not there."""
-        serving = self.updater.serving()
-        self._met = True
-        self._caught_up &= serving.version is not None
+        serving = self._look()
+        if serving.version is None:
+            self.updater.follow()
         if serving.version is None or serving.unready:
             self.updater.settle()
         entry = self._read()
         report, self._empty = None, entry is None
-        if entry and (entry != self.reached or serving.version != entry.version):
+        if entry and entry != self.served:
             self._behind_since = self._behind_since or time.monotonic()
-            self.lag = max(1, abs(entry.number - self.reached.number)) if self.reached else 1
             if serving.asleep:
                 return None
-            try:
-                report = self.updater.update(entry.version)
-            except RefitError as error:
-                self._problem = f"{entry.version} is not installed: {error}"
-                raise
-        self.reached, self._problem, self._behind_since, self.lag = entry, None, None, 0
-        self._caught_up = True
+            report = self._update(entry)
+        self.problem = self._behind_since = self._heading_for = None
         return report
 
-    def unready(self) -> str | None:
-        """Why the server should get no traffic, if so. A version that is merely on its way is no reason."""
-        problem = self._problem
+    def unready(self, ask: bool = True) -> str | None:
+        """Why the server should get no traffic, if so. A version that is merely on its way is no reason.
+
+        Without `ask`, it goes by the last step, which is at most a few seconds old.
+        """
+        problem = self.problem
         try:
-            serving = self.updater.serving(PROBE_S)
+            serving = self.updater.serving(PROBE_S) if ask else self._serving
         except RefitError as error:
             return str(error)
-        if serving.unready or serving.version is None or not self._caught_up:
+        if serving.unready or serving.version is None or self.served is None:
             lost = "has restarted or slept, and " if self.reached else ""
             reason = "Nothing has been published yet." if self._empty else f"The engine {lost}has not caught up yet."
             return serving.unready or problem or reason
@@ -114,7 +219,37 @@ class ServerFollower:
 
     def give_up(self, error: Exception) -> None:
         """Record that nothing follows this server any more, so that it is not ready."""
-        self._problem, self.max_stale_s = f"Refit has stopped following it: {error}", 0
+        self.problem, self.max_stale_s = f"Refit has stopped following it: {error}", 0
+
+    def _look(self) -> Serving:
+        try:
+            self._serving = self.updater.serving()
+            self.answered_at, self.unreachable = time.monotonic(), False
+        except UnreachableError as error:
+            self._serving, self.unreachable = Serving(None, str(error)), True
+            self._behind_since = self._behind_since or time.monotonic()
+            raise
+        finally:
+            if self.served and self._serving.version != self.served.version:
+                self.served = None
+        return self._serving
+
+    def _update(self, entry: Entry) -> Installed | None:
+        self._heading_for = entry
+        if self.reached and entry.number < self.reached.number:
+            self.went_back_to.append(entry.number)
+        try:
+            with self._lease(entry):
+                report = self.updater.update(entry.version)
+        except RefitError as error:
+            self.problem = f"{entry.version} is not installed: {error}"
+            with suppress(RefitError):  # it may have lost the old version too
+                self._look()
+            raise
+        self.reached = self.served = entry
+        if self._serving.version is None:  # what kept it from being ready may be over
+            self._look()
+        return report
 
     def _read(self) -> Entry | None:
         try:
@@ -122,7 +257,7 @@ class ServerFollower:
         except RefitError as error:
             self._behind_since = self._behind_since or time.monotonic()
             if self.max_stale_s != 0:
-                self._problem = f"The history cannot be read: {error}"
+                self.problem = f"The history cannot be read: {error}"
             raise
 
     def _back_off(self, seconds: float) -> None:
@@ -135,47 +270,3 @@ class ServerFollower:
                     return
         except RefitError:
             self.stop.wait(deadline - time.monotonic())
-
-
-Page = Callable[[], tuple[int, str]]  # gives a status and a text
-
-
-def probe(problem: Callable[[], str | None], otherwise: str) -> Page:
-    """A page that answers 503 with the problem, if there is one."""
-    return lambda: (503, f"{found}\n") if (found := problem()) else (200, f"{otherwise}\n")
-
-
-@contextmanager
-def serving_pages(address: str, pages: Mapping[str, Page]) -> Iterator[str]:
-    """Answer GET for each path in `pages` on HOST:PORT (a bare port is on loopback). Yields the root's URL."""
-
-    def missing() -> tuple[int, str]:
-        return 404, f"The pages are {', '.join(pages)}.\n"
-
-    class Handler(BaseHTTPRequestHandler):
-        timeout = 10
-
-        def do_GET(self) -> None:
-            status, text = pages.get(self.path.partition("?")[0], missing)()
-            body = text.encode()
-            self.send_response(status)
-            self.send_header("Content-Type", "text/plain; charset=utf-8")
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, *_: object) -> None:
-            """Probes come every few seconds."""
-
-    host, _, port = str(address).rpartition(":")
-    host = host or "127.0.0.1"
-    try:
-        server = ThreadingHTTPServer((host, int(port)), Handler)
-    except (OSError, ValueError, OverflowError) as error:
-        raise ConfigError(f"Cannot listen on ready_address={address}: {error}. Give a free HOST:PORT.") from None
-    with server:
-        threading.Thread(target=server.serve_forever, args=(0.1,), name="refit-probe", daemon=True).start()
-        try:
-            yield f"http://{host}:{server.server_port}"
-        finally:
-            server.shutdown()

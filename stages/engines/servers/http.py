@@ -10,9 +10,12 @@ from http.client import HTTPException
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
+import msgspec
+
 from refit.pipeline.errors import ConfigError, RefitError, StoreError, one_of, seconds
 from refit.stages.engines.servers.protocol import ACTION, PROTOCOL, TESTED, ServerStatus, tested
 
+IDENTITY_ASKS = 20  # a balancer that picks one of two servers at random passes them all once in a million times
 FLUSH_S = 5.0  # for SGLang's cache transfers that are still under way when it has paused
 
 
@@ -35,11 +38,12 @@ class Server(ABC):
     MODES: ClassVar[tuple[str, ...]]  # the first is the default
     SETUP: ClassVar[str]
     ADAPTER_SETUP: ClassVar[str] = ""
+    _instance: str | None = None  # of the server that last answered
 
     def __init__(
         self, url: str, mode: str | None = None, flush: bool = True, api_key: str | None = None, timeout_s: float = 600
     ) -> None:
-        self.url, self.flush = _root(url), flush
+        self.url, self.flush = root_url(url), flush
         self.mode = one_of(f"engine.mode (for {self.NAME})", mode or self.MODES[0], self.MODES)
         self.timeout_s = seconds("engine.timeout_s (by default timeout_s)", timeout_s)
         if not isinstance(flush, bool):
@@ -56,10 +60,22 @@ class Server(ABC):
 
     def ask(self, command: str, timeout_s: float | None = None, **arguments: Any) -> ServerStatus:
         """Give a command to Refit's plug-in in every rank. An error that one of them reports is raised."""
+        status = self._command(command, timeout_s, arguments)
+        if status.instance != self._instance:  # it is new to us, or has restarted, or is one of several
+            if any(self._command("status", timeout_s, {}).instance != status.instance for _ in range(IDENTITY_ASKS)):
+                raise ConfigError(
+                    f"Several servers answer at {self.url}, so it is a load balancer or a router. Refit must reach "
+                    "each server by itself: list their addresses in engine.url, or give dns://NAME:PORT for a name "
+                    "that resolves to them all, such as a headless Kubernetes Service."
+                )
+            self._instance = status.instance
+        return status
+
+    def _command(self, command: str, timeout_s: float | None, arguments: Mapping[str, Any]) -> ServerStatus:
         try:
             request = json.dumps({"protocol": PROTOCOL, "command": command, **arguments})
             status = ServerStatus(self._ask(request, timeout_s))
-            status.raise_for("error")
+            status.raise_first([rank.error for rank in status.ranks])
             return status
         except RefusedError as error:
             if error.status in (401, 403):
@@ -69,7 +85,7 @@ class Server(ABC):
             if error.status == 500 and "'refit'" not in str(error):
                 raise
             raise ConfigError(f"{error} {self.SETUP}") from None
-        except (LookupError, TypeError, ValueError):
+        except (LookupError, TypeError, ValueError, msgspec.ValidationError):
             raise ConfigError(f"{self.url} does not answer as {self.NAME} does. Check engine= and its url.") from None
 
     @abstractmethod
@@ -99,11 +115,11 @@ class Server(ABC):
     def examine(self, timeout_s: float = 10) -> str:
         """Describe a server that Refit can drive, or raise an error that says what to change. It only reads."""
         status = self.ask("status", timeout_s)
-        release, replicas = status.common("release"), len({answer["replica"] for answer in status.answers})
+        release, replicas = status.ranks[0].release, len(status.replicas)
         facts = [f"{self.NAME} {release} at {self.url}", f"weight version {self.current_label()!r}"]
         facts += [f"{replicas} replicas"] if replicas > 1 else []
-        facts += ["asleep"] if status.any("sleeping") else ["paused"] if self.is_paused(timeout_s) else []
-        if str(release).partition("+")[0] not in TESTED.get(self.NAME, ()):
+        facts += ["asleep"] if status.sleeping else ["paused"] if self.is_paused(timeout_s) else []
+        if release.partition("+")[0] not in TESTED.get(self.NAME, ()):
             facts.append("a release that Refit is not tested with, so it is tried out before the first pause")
         return ", ".join(facts)
 
@@ -202,7 +218,7 @@ class SglangServer(Server):
         return [json.loads(answer) for answer in message.split(" | ")]  # one from the leading rank of each replica
 
     def is_paused(self, timeout_s: float | None = None) -> bool:
-        return self.ask("status", timeout_s).any("paused")
+        return any(rank.paused for rank in self.ask("status", timeout_s).ranks)
 
     def current_label(self) -> str:
         return self._get("/model_info", "weight_version")
@@ -236,7 +252,7 @@ class SglangServer(Server):
         self._post("/load_lora_adapter", {"lora_name": name, "lora_path": folder})
 
 
-def _root(url: str) -> str:
+def root_url(url: str) -> str:
     """The server's root, from what people paste: host:port, a trailing slash, or an OpenAI base URL."""
     text = str(url or "").strip()
     text = (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")

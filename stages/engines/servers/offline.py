@@ -6,14 +6,14 @@ Its workers may be other processes, so the real subscribers live in them, and ar
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import compose
 from refit.pipeline.errors import ConfigError, ConflictError, MissingError, RefitError
 from refit.pipeline.history.keys import version_name
-from refit.pipeline.runtime.report import CheckReport, InstallReport
+from refit.pipeline.runtime.report import CheckReport
 from refit.stages.engines.servers.http import Server
 from refit.stages.engines.servers.updater import Installed, ServerUpdater
 
@@ -53,20 +53,12 @@ class _OfflineLlm(Server):
         """Nothing was paused."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class LlmReport(InstallReport):
-    """Its tables of metrics are empty, because the stages run in the workers."""
-
-    in_place: float  # the share of the weights' bytes that are patched where they lie
-    reloaded: tuple[str, ...]  # the other tensors, which go through vLLM's own loader
-
-
 @dataclass(frozen=True)
 class LlmUpdate:
     """A version that the workers have staged. Staging another, or sleep, makes it stale."""
 
     version: str
-    install: Callable[[], LlmReport]
+    install: Callable[[], Installed]
 
     def discard(self) -> None:
         """The workers free it at the next stage."""
@@ -89,7 +81,7 @@ class LlmSubscriber:
     def version(self) -> str | None:
         return self._updater.serving().version
 
-    def sync(self, version: str | None = None) -> LlmReport | None:
+    def sync(self, version: str | None = None) -> Installed | None:
         update = self.stage(version)
         return update.install() if update else None
 
@@ -98,11 +90,11 @@ class LlmSubscriber:
         if name is None or (install := self._updater.stage(name)) is None:
             return None
 
-        def once() -> LlmReport:
+        def once() -> Installed:
             if self._staged is not install:
                 raise ConflictError(f"install: this update to {name} was installed, or another staged. Stage again.")
             self._staged = None
-            return _report(install())
+            return install()
 
         self._staged = install
         return LlmUpdate(name, once)
@@ -139,7 +131,3 @@ class LlmSubscriber:
             return version_name(version, self._session.context.store.uri)
         current = self._session.history.heads().current
         return current.version if current else None
-
-
-def _report(done: Installed) -> LlmReport:
-    return LlmReport(**{each.name: getattr(done, each.name) for each in fields(LlmReport) if hasattr(done, each.name)})

@@ -6,60 +6,107 @@ the interface, never at the release's number.
 
 import inspect
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypedDict, TypeVar
+
+import msgspec
 
 from refit.pipeline import errors
 from refit.pipeline.errors import ConfigError, RefitError
+from refit.pipeline.runtime.report import CheckReport, InstallReport
 
-PROTOCOL = 2  # the version of the requests that the driver sends to the ranks
+PROTOCOL = 3  # the version of the requests that the driver sends to the ranks, and of their answers
 ACTION = "refit:"  # marks a request to SGLang's weight checker as ours
+T = TypeVar("T")
 
 
-def describe(error: BaseException) -> dict[str, str]:
+class Failure(msgspec.Struct, frozen=True):
     """An error as a rank sends it."""
-    kind = next((cls.__name__ for cls in type(error).__mro__ if getattr(errors, cls.__name__, None) is cls), None)
-    return {"kind": kind or "RefitError", "message": str(error) if kind else f"{type(error).__name__}: {error}"}
+
+    kind: str  # the name of a class in `refit.pipeline.errors`
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        ours = (kind.__name__ for kind in type(error).__mro__ if getattr(errors, kind.__name__, None) is kind)
+        kind = next(ours, None)
+        return cls(kind, str(error)) if kind else cls("RefitError", f"{type(error).__name__}: {error}")
+
+
+class Paths(TypedDict):
+    """How one rank's tensors are written."""
+
+    in_place_bytes: int
+    loader_bytes: int
+    loader_names: list[str]
+    notes: list[str]  # warnings for the user
+
+
+class RankStatus(msgspec.Struct, kw_only=True):
+    """One rank's answer to any request."""
+
+    instance: str = ""  # differs between ranks, and after a restart
+    release: str = ""  # of the engine
+    replica: int = 0
+    sleeping: bool = False  # the engine has given up some of its memory
+    paused: bool = False  # only SGLang tells its ranks
+
+    error: Failure | None = None  # of this request
+    installed: InstallReport | None = None  # if this request was an install
+    checked: CheckReport | None = None  # if it asked for a check that has ended
+
+    version: str | None = None  # what the weights are verified to be
+    claimed: bool = False  # some version was verified earlier, so the server may have a label
+    in_service: bool = True  # the weights may answer requests: they are neither half written nor lost
+    asleep: bool = False  # the weights are not in memory
+    followed: bool = False  # a follower has promised to restore weights that are lost
+    paused_by_refit: bool = False
+    paths: Paths | None = None
+    mirrored: str | None = None  # why some tensors go through the engine's loader
+
+    ticket: str | None = None  # names the driver that staged last
+    busy: bool = False  # with staging or a rehearsal
+    staged: bool = False
+    rehearsed: bool = False
+    job_error: Failure | None = None  # of staging or a rehearsal
+
+    def plain(self) -> dict[str, Any]:
+        """As data that any engine can pass on. A report's tables of metrics stay behind."""
+        return msgspec.to_builtins(self, enc_hook=lambda metrics: None)
+
+
+def failed(error: BaseException, replica: int = 0) -> dict[str, Any]:
+    """The answer of a rank that could not even be set up."""
+    return RankStatus(error=Failure.of(error), replica=replica).plain()
 
 
 class ServerStatus:
-    """The answers of all of a server's ranks to one request, in every data-parallel replica.
-
-    It claims nothing that is not true of them all. `ServerRank.answer` says what each field means.
-    """
+    """The answers of all of a server's ranks, in every data-parallel replica. It claims nothing that one denies."""
 
     def __init__(self, answers: Sequence[Mapping[str, Any]]) -> None:
-        self.answers = answers
+        self.ranks = ranks = msgspec.convert(answers, list[RankStatus], dec_hook=lambda metrics, _: metrics())
+        self.instance = min(ranks, key=lambda rank: rank.replica).instance
+        self.replicas = sorted({rank.replica for rank in ranks})
+        self.version = _agreed([rank.version for rank in ranks])
+        self.ticket = _agreed([rank.ticket for rank in ranks])
+        self.in_service = all(rank.in_service for rank in ranks)
+        self.sleeping = any(rank.sleeping for rank in ranks)
 
-    def any(self, field: str) -> bool:
-        return any(answer[field] for answer in self.answers)
-
-    def all(self, field: str) -> bool:
-        return all(answer[field] for answer in self.answers)
-
-    def common(self, field: str) -> Any:
-        """The value that every rank gave, or None if they differ."""
-        first = self.answers[0][field]
-        return first if all(answer[field] == first for answer in self.answers) else None
-
-    def given(self, field: str) -> list[Any]:
-        return [answer[field] for answer in self.answers if answer[field]]
-
-    def raise_for(self, field: str) -> None:
-        """Raise the first error that a rank reported in `field`, naming the replicas that had it."""
-        if not (failures := self.given(field)):
+    def raise_first(self, failures: Sequence[Failure | None]) -> None:
+        """Given a failure or None for each rank, raise the first, naming the replicas that had it."""
+        if (first := next(filter(None, failures), None)) is None:
             return
-        replicas = _replicas(answer for answer in self.answers if answer[field] == failures[0])
+        replicas = sorted({rank.replica for rank, found in zip(self.ranks, failures, strict=True) if found == first})
         where = f"{'Replicas' if len(replicas) > 1 else 'Replica'} {', '.join(map(str, replicas))}: "
-        kind = getattr(errors, failures[0]["kind"], RefitError)
+        kind = getattr(errors, first.kind, RefitError)
         if not (isinstance(kind, type) and issubclass(kind, RefitError)):
             kind = RefitError
-        raise kind((where if len(_replicas(self.answers)) > 1 else "") + failures[0]["message"])
+        raise kind((where if len(self.replicas) > 1 else "") + first.message)
 
 
-def _replicas(answers: Iterable[Mapping[str, Any]]) -> list[int]:
-    return sorted({answer.get("replica", 0) for answer in answers})
+def _agreed(values: Sequence[T]) -> T | None:
+    return values[0] if all(value == values[0] for value in values) else None
 
 
 TESTED = {"vLLM": ("0.33.0", "0.36.0"), "SGLang": ("0.5.23", "1.0.1")}

@@ -1,9 +1,9 @@
 """What runs in each rank of an inference server: a subscriber that stages on a thread and installs when told."""
 
 import logging
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ import refit
 from refit.pipeline.errors import ConfigError, ConflictError, RefitError, WeightsError
 from refit.pipeline.geometry.tensors import Schema, Shard, listed
 from refit.pipeline.runtime.group import Group
+from refit.pipeline.runtime.report import CheckReport, InstallReport
 from refit.pipeline.stage import Change, Engine
 from refit.stages.engines.loader.host import Host
 from refit.stages.engines.loader.mapping import ModelMapping
 from refit.stages.engines.loader.model import LiveReader, ServedModel
-from refit.stages.engines.servers.protocol import PROTOCOL, describe, importing, release
+from refit.stages.engines.servers.protocol import PROTOCOL, Failure, Paths, RankStatus, importing, release
 from refit.stages.engines.servers.updater import check_plain
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class ServedEngine(Engine):
         self.whole = True  # false from the first write of an install until it is finished or undone
         self.mirrored: str | None = None  # why some tensors go through a mirror and the loader, if any do
         self.untraced: str | None = None  # why all do, as whole tensors
-        self.paths: dict[str, Any] = {"in_place_bytes": 0, "loader_bytes": 0, "loader_names": [], "notes": []}
+        self.paths: Paths = {"in_place_bytes": 0, "loader_bytes": 0, "loader_names": [], "notes": []}
         mappings = [ModelMapping(host), *(ModelMapping(draft, host) for draft in host.drafts())]
         self._models = [ServedModel(mapping, self._note) for mapping in mappings]
         self._reader = LiveReader(mappings)
@@ -96,7 +97,7 @@ class ServedEngine(Engine):
     def _note(self, note: str) -> None:
         if note not in self.paths["notes"]:
             log.warning("%s", note)
-            self.paths = self.paths | {"notes": [*self.paths["notes"], note]}
+            self.paths["notes"] = [*self.paths["notes"], note]
 
     def _describe(self) -> None:
         plans = [model.plan for model in self._models]
@@ -151,9 +152,11 @@ class ServerRank:
     What a request does never depends on how far this rank's own thread has got, so ranks cannot part ways. Only an
     install, which comes in a pause, waits for other ranks on the serving thread: at any other time, one of them may
     be inside a forward pass that waits for this one.
+
+    `dummy` says that the engine started from random weights.
     """
 
-    def __init__(self, host: Host, device: torch.device, group: Group | None = None) -> None:
+    def __init__(self, host: Host, device: torch.device, group: Group | None = None, dummy: bool = False) -> None:
         self.engine = ServedEngine(host)
         self._host = host
         self._device, self._ranks = device, Group.of(group, "served", AGREE_S)
@@ -165,35 +168,53 @@ class ServerRank:
         self._job: Future[None] | None = None
         self._update: Any = None
         self._rehearsed: tuple[str | None] | None = None  # how the engine was written at the last rehearsal
-        self._asleep = self._slept = self._claimed = self._paused_by_refit = False
+        self._instance = uuid.uuid4().hex
+        self._asleep = self._claimed = self._followed = self._paused_by_refit = False
+        self._slept = False  # since the weights were last read
+        self._lost = dummy  # the weights may be garbage, and no version has been verified since
 
-    def answer(self, request: Mapping[str, Any]) -> dict[str, Any]:
-        """Carry out a command, and give this rank's state. An error is part of that: raising could end the server."""
+    def answer(self, request: Mapping[str, Any], **from_engine: Any) -> dict[str, Any]:
+        """Carry out a command, and give a `RankStatus` as plain data. `from_engine` has the fields that it knows.
+
+        An error is part of the answer, since raising it could end the server.
+        """
         report, failure = None, None
         try:
             report = self._carry_out(request)
         except Exception as error:
-            failure = describe(error)
+            failure = Failure.of(error)
         job, subscriber = self._job, self._installer.subscriber
         busy = job is not None and not job.done()
-        stopped = job.exception() if job and not busy else None
-        return {
-            "error": failure,  # of this command
-            "report": report,  # of this command, if it was an install or a check that has ended
-            "release": release(self._host.name),
-            "version": subscriber.version if subscriber and not self._slept else None,  # proven
-            "claimed": self._claimed,  # whether any version was ever proven, so that the server may have a label
-            "whole": self.engine.whole,  # false while an install has been neither finished nor undone
-            "asleep": self._asleep,  # the weights are not in memory
-            "paused_by_refit": self._paused_by_refit,
-            "mirrored": self.engine.mirrored,
-            "paths": self.engine.paths,
-            "rehearsed": self._rehearsed == (self.engine.mirrored,),
-            "ticket": self._ticket,  # names the driver that staged last
-            "busy": busy,  # with staging or a rehearsal
-            "staged": job is not None and not busy and not stopped and self._update is not None,
-            "job_error": describe(stopped) if stopped else None,
-        }
+        job_error = job.exception() if job and not busy else None
+        version = subscriber.version if subscriber and not self._slept else None
+        self._lost &= version is None
+        status = RankStatus(
+            instance=self._instance,
+            release=release(self._host.name),
+            error=failure,
+            installed=report if isinstance(report, InstallReport) else None,
+            checked=report if isinstance(report, CheckReport) else None,
+            version=version,
+            claimed=self._claimed,
+            in_service=self._in_service,
+            asleep=self._asleep,
+            followed=self._followed,
+            paused_by_refit=self._paused_by_refit,
+            paths=self.engine.paths,
+            mirrored=self.engine.mirrored,
+            ticket=self._ticket,
+            busy=busy,
+            staged=job is not None and not busy and not job_error and self._update is not None,
+            rehearsed=self._rehearsed == (self.engine.mirrored,),
+            job_error=Failure.of(job_error) if job_error else None,
+            **from_engine,
+        )
+        return status.plain()
+
+    @property
+    def _in_service(self) -> bool:
+        """Lost weights stop only a server that is followed. Whoever drives another may restore them by other means."""
+        return self.engine.whole and not (self._lost and self._followed)
 
     def gather(self, answer: dict[str, Any]) -> list[dict[str, Any]]:
         """Every rank's answer to an install, for an engine that passes on only one."""
@@ -209,7 +230,7 @@ class ServerRank:
         """Call before the engine gives up the memory of its weights. Returns once nothing of ours reads them."""
         self._ticket, self._job = None, None
         self._after_jobs(self._drop)
-        self._asleep = self._slept = True
+        self._asleep = self._slept = self._lost = True
 
     def wake(self) -> None:
         """The memory is back, but no version is claimed until staging has checked what it holds."""
@@ -219,7 +240,7 @@ class ServerRank:
         self._ticket, self._job = None, None
         self._after_jobs(self._close)
 
-    def _carry_out(self, request: Mapping[str, Any]) -> dict[str, Any] | None:
+    def _carry_out(self, request: Mapping[str, Any]) -> InstallReport | CheckReport | None:
         if request.get("protocol") != PROTOCOL:
             raise ConfigError(
                 f"The request is of protocol {request.get('protocol')}, and this server's Refit speaks "
@@ -232,6 +253,10 @@ class ServerRank:
                 self._rehearse(request["ticket"])
             case "mark":  # kept here so that a new driver can tell a dead one's pause from an operator's
                 self._paused_by_refit = request["paused_by_refit"]
+            case "follow":
+                self._followed = request["followed"]
+            case "waking":  # the engine stays paused if this rank is out of service, and the follower resumes it
+                self._paused_by_refit |= not self._in_service
             case "install":
                 return self._install(request["ticket"])
             case "check":
@@ -245,10 +270,10 @@ class ServerRank:
         self._check_awake()
         self._checks = {ticket: self._submit(lambda: self._checker.open(overrides).check(version))}
 
-    def _checked(self, ticket: str) -> dict[str, Any] | None:
+    def _checked(self, ticket: str) -> CheckReport | None:
         if (job := self._checks.get(ticket)) is None:
             raise ConflictError("The server has restarted, or has begun another check. Check again.")
-        return asdict(job.result()) if job.done() else None
+        return job.result() if job.done() else None
 
     def _start(self, ticket: str, overrides: Sequence[str], version: str | None) -> None:
         check_plain(overrides)
@@ -289,7 +314,10 @@ class ServerRank:
         self._slept = False
 
     def _fit(self, version: str | None) -> Any:
-        """A rank with no trace mirrors whole tensors, and the proof cannot count those beside another's boxes."""
+        """Stage, falling back to mirrors of entire tensors on every rank if one rank's loader cannot be traced.
+
+        That rank's entire tensors would overlap the other ranks' slices, and their digests could not be added up.
+        """
         try:
             return self._installer.subscriber.stage(version)
         except WeightsError:  # on every rank
@@ -332,7 +360,7 @@ class ServerRank:
 
         self._job = self._submit(compare)
 
-    def _install(self, ticket: str) -> dict[str, Any] | None:
+    def _install(self, ticket: str) -> InstallReport | None:
         self._await_job(ticket)
         self._job = None
         if self._update is None:
@@ -343,9 +371,7 @@ class ServerRank:
         finally:
             self._drop()
         self._claimed = True
-        names = ("version", "total_bytes", "changed_bytes", "wire_bytes", "seconds", "pause_seconds")
-        more = {"wire_seconds": report.wire_seconds, "repaired": report.repaired, "metadata": dict(report.metadata)}
-        return {name: getattr(report, name) for name in names} | more
+        return report
 
     def _drop(self) -> None:
         update, self._update = self._update, None

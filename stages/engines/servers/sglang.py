@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from refit.pipeline.errors import ConfigError
-from refit.stages.engines.servers.protocol import ACTION, describe, importing
+from refit.stages.engines.servers.protocol import ACTION, failed, importing
 
 _IN_RANKS = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _IN_FRONT = "sglang.srt.managers.tokenizer_control_mixin.TokenizerControlMixin"
@@ -50,7 +50,7 @@ def _answer(original: Callable[..., Any], manager: Any, request: Any) -> Any:
                 _answer_after_passing_on(manager, request)
                 return None
     except ConfigError as error:
-        return _output([{"error": describe(error)}])
+        return _output([failed(error)])
     return _carry_out(manager, request)
 
 
@@ -78,11 +78,11 @@ def _carry_out(manager: Any, request: Any) -> Any:
         with importing("SGLang"):
             released, replica = manager.offload_tags, get_parallel().dp_rank or 0
         rank.sleep() if "weights" in released else rank.wake()
-        reply = rank.answer(asked) | {"replica": replica, "paused": asked["paused"], "sleeping": bool(released)}
+        reply = rank.answer(asked, replica=replica, paused=asked["paused"], sleeping=bool(released))
         # Only the first stage is heard, and the others hold other tensors, whose paths belong in the report too.
         return _output(rank.gather(reply) if asked["command"] == "install" and get_parallel().pp_size > 1 else [reply])
     except Exception as error:  # one that escaped would end the scheduler
-        return _output([{"error": describe(error)}])
+        return _output([failed(error)])
 
 
 def _output(replies: list[dict[str, Any]]) -> Any:
@@ -110,5 +110,5 @@ def _rank_of(manager: Any) -> Any:
                 raise ConfigError("Refit cannot follow an SGLang server with expert load balancing.")
             drafts = manager.draft_worker.weight_update_runners() if manager.draft_worker else ()
             host = SglangHost(runner, [draft for _, draft in drafts])
-        _ranks[id(manager)] = ServerRank(host, host.device)
+        _ranks[id(manager)] = ServerRank(host, host.device, dummy=runner.server_args.load_format == "dummy")
     return _ranks[id(manager)]

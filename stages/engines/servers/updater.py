@@ -6,16 +6,16 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any
 
 from refit.pipeline.config.compose import Override, as_strings, compose, resolved
 from refit.pipeline.errors import ConfigError, ConflictError, RefitError
 from refit.pipeline.geometry.tensors import listed
-from refit.pipeline.runtime.report import CheckReport
+from refit.pipeline.runtime.report import CheckReport, InstallReport
 from refit.stages.engines.servers.http import Server, UnreachableError
 from refit.stages.engines.servers.protocol import ServerStatus
 
@@ -53,26 +53,22 @@ def check_plain(overrides: Sequence[str]) -> None:
             )
 
 
+LEAVE_S = 5.0
 UNPROVEN = "unproven"  # a server's label when its ranks are not all known to hold one version
 
 
-@dataclass(frozen=True)
-class Installed:
-    """What bringing a server to a version took. Bytes are those of one replica."""
+@dataclass(frozen=True, kw_only=True)
+class Installed(InstallReport):
+    """What bringing a server to a version took.
 
-    version: str
-    total_bytes: int
-    changed_bytes: int
-    wire_bytes: int
-    seconds: float  # from noticing the version until the server resumed
-    pause_seconds: float  # from asking the server to pause until it resumed, which is the pause that a client feels
-    write_seconds: float  # of that, what the slowest rank spent writing and proving
+    Bytes are those of one replica. `seconds` runs from noticing the version, and `pause_seconds` from asking the server
+    to pause, until it has resumed. The tables of metrics are empty, because the stages run in the server's ranks.
+    """
+
+    write_seconds: float  # of the pause, what the slowest rank spent writing and verifying
     in_place: float = 1.0  # the share of the weights' bytes that are patched where they lie
     reloaded: tuple[str, ...] = ()  # the other tensors, which go through the engine's own loader
     mirrored: str | None = None  # why they do
-    wire_seconds: float = 0.0  # that the slowest rank spent fetching
-    repaired: tuple[str, ...] = ()  # tensors that had drifted from the version held before
-    metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)  # what the trainer published with it
 
     def __str__(self) -> str:
         percent = int(self.in_place * 1000) / 10  # rounded down, so that 100 means all
@@ -88,7 +84,7 @@ class Installed:
 class Serving:
     """What a server holds at one moment."""
 
-    version: str | None = None  # proven in every rank, and put there or checked by this updater
+    version: str | None = None  # verified in every rank, and put there or checked by this updater
     unready: str | None = None  # why it should get no traffic, whatever its version
     asleep: bool = False
 
@@ -121,12 +117,12 @@ class ServerUpdater:
         self.server, self.overrides, self._turn = server, for_ranks(overrides), turn or nullcontext()
         self.stop = threading.Event()  # set it to give up an update that is still being staged
         self._ticket = uuid.uuid4().hex  # marks our updates in the ranks; a restarted server has lost it
-        self._label: str | None = None
+        self._label: str | None = None  # the last that we gave the server
         self._installing = False
         self._noted: set[str] = set()
 
     def update(self, version: str) -> Installed | None:
-        """Return once the server serves `version`, proven in every rank. Gives None if it held that already.
+        """Return once the server serves `version`, verified in every rank. Gives None if it held that already.
 
         If it raises, the server goes on serving what it had, unless the error says that it is out of service. A server
         that someone else has paused is updated, and left paused.
@@ -138,13 +134,13 @@ class ServerUpdater:
         """The part of `update` that needs no pause. Gives the function that does the rest, if there is any to do."""
         start = time.perf_counter()
         status = self._stage(version)
-        if not status.any("staged"):
+        if not any(rank.staged for rank in status.ranks):
             self._settle(status, relabel=True)
             return None
-        if not status.all("rehearsed"):
+        if not all(rank.rehearsed for rank in status.ranks):
             self.server.rehearse()
             self._await(self.server.ask("rehearse", ticket=self._ticket))
-        return partial(self._install, status.common("version"), start)
+        return partial(self._install, status.version, start)
 
     def _install(self, held: str | None, start: float) -> Installed:
         with self._pausing(back_to=held) as pause:
@@ -156,37 +152,54 @@ class ServerUpdater:
         overrides = [each for each in self.overrides if not each.startswith("announce")]  # it is no generator
         self.server.ask("check", ticket=self._ticket, overrides=overrides, version=version)
         start = time.monotonic()
-        while not (status := self.server.ask("checked", ticket=self._ticket)).all("report"):
+        while True:
+            ranks = self.server.ask("checked", ticket=self._ticket).ranks
+            reports = [rank.checked for rank in ranks if rank.checked]
+            if len(reports) == len(ranks):
+                break
             self._nap(start)
-        reports = status.given("report")
-        differing, unchecked = ({name for each in reports for name in each[key]} for key in ("differing", "unchecked"))
-        if status.common("report") is None:
-            wrong = sorted({answer["replica"] for answer in status.answers if not answer["report"]["matches"]})
+        if any(report != reports[0] for report in reports):
+            wrong = sorted({rank.replica for rank in ranks if rank.checked and not rank.checked.matches})
             log.warning("%s: the replicas disagree. Those that do not match are %s.", self.server.url, wrong)
         return CheckReport(
-            version=reports[0]["version"],
-            matches=all(each["matches"] for each in reports),
-            differing=tuple(sorted(differing)),
-            stale={name: older for each in reports for name, older in each["stale"].items()},
-            unchecked=tuple(sorted(unchecked)),
-            checked=min(each["checked"] for each in reports),
+            version=reports[0].version,
+            matches=all(report.matches for report in reports),
+            differing=tuple(sorted({name for report in reports for name in report.differing})),
+            stale={name: older for report in reports for name, older in report.stale.items()},
+            unchecked=tuple(sorted({name for report in reports for name in report.unchecked})),
+            checked=min(report.checked for report in reports),
         )
 
     def serving(self, timeout_s: float | None = None) -> Serving:
         """Ask the server what it holds. It changes nothing, and any thread may call it."""
         installing = self._installing
         status = self.server.ask("status", timeout_s)
-        version = status.common("version") if status.common("ticket") == self._ticket else None
-        if not status.all("whole"):
+        version = status.version if status.ticket == self._ticket else None
+        if status.sleeping:
+            return Serving(version, "The engine is asleep.", any(rank.asleep for rank in status.ranks))
+        if not status.in_service:
             return Serving(None, "The engine is out of service until an install succeeds.")
-        if status.any("sleeping"):
-            return Serving(version, "The engine is asleep.", status.any("asleep"))
         if not installing and self.server.is_paused(timeout_s) and not self._installing:
             return Serving(version, "The engine is paused.")
         return Serving(version)
 
+    def follow(self) -> None:
+        """Promise to restore weights that are lost, so that the server may hold its requests until then.
+
+        A server that has started from dummy weights, or has slept, is paused now.
+        """
+        status = self.server.ask("follow", followed=True)
+        if not status.in_service and not self.server.is_paused():
+            self.server.ask("mark", paused_by_refit=True)
+            self.server.pause()
+
+    def unfollow(self) -> None:
+        """Take that promise back."""
+        with suppress(RefitError):  # the server may have gone first
+            self.server.ask("follow", LEAVE_S, followed=False)
+
     def settle(self) -> None:
-        """End a pause that Refit began and could not end, and take back a label that is no longer proven."""
+        """End a pause that Refit began and could not end, and take back a label that is no longer verified."""
         self._settle(self.server.ask("status"))
 
     def try_to_settle(self, back_to: str | None = None) -> None:
@@ -196,7 +209,7 @@ class ServerUpdater:
         """
         try:
             status = self.server.ask("status")
-            if back_to and status.all("whole") and status.all("version") and not status.common("version"):
+            if back_to and status.in_service and all(rank.version for rank in status.ranks) and not status.version:
                 try:
                     self._await(
                         self.server.ask("stage", ticket=self._ticket, overrides=self.overrides, version=back_to)
@@ -222,18 +235,18 @@ class ServerUpdater:
         except RefitError:
             self.try_to_settle()  # staging may have found that the weights have drifted
             raise
-        if status.common("version") is None:
+        if status.version is None:
             self._settle(status)
         return status
 
     def _await(self, status: ServerStatus) -> ServerStatus:
         """Wait for the work in the ranks' background, which ends within their subscribers' own deadlines."""
         start = time.monotonic()
-        while status.any("busy"):
+        while any(rank.busy for rank in status.ranks):
             self._nap(start)
             status = self.server.ask("status")
-        status.raise_for("job_error")
-        if status.common("ticket") != self._ticket:
+        status.raise_first([rank.job_error for rank in status.ranks])
+        if status.ticket != self._ticket:
             raise ConflictError(f"{self.server.url} has restarted or slept meanwhile, or has another follower.")
         return status
 
@@ -264,15 +277,15 @@ class ServerUpdater:
     def _settle(self, status: ServerStatus, relabel: bool = False) -> float:
         """Label the server with what all its ranks hold, and resume it if Refit paused it. Gives the time of that.
 
-        A server with mixed weights stays paused, and so does one that was put to sleep in our pause.
+        A server that is out of service stays paused, and so does one that was put to sleep in our pause.
         """
-        version, ours = status.common("version"), status.any("paused_by_refit")
-        resume = ours and status.all("whole") and not status.any("sleeping")
+        version, ours = status.version, any(rank.paused_by_refit for rank in status.ranks)
+        resume = ours and status.in_service and not status.sleeping
         try:
             if version and (relabel or ours):
                 self.server.label(version)
                 self._label = version
-            elif not version and status.any("claimed") and self._label != UNPROVEN:
+            elif not version and any(rank.claimed for rank in status.ranks) and self._label != UNPROVEN:
                 self.server.label(UNPROVEN)
                 self._label = UNPROVEN
         finally:
@@ -288,20 +301,23 @@ class ServerUpdater:
         return report
 
     def _report(self, status: ServerStatus, seconds: float, pause_seconds: float) -> Installed:
-        slowest, paths = max(status.given("report"), key=lambda report: report["pause_seconds"]), status.given("paths")
+        reports = [rank.installed for rank in status.ranks if rank.installed]
+        paths = [rank.paths for rank in status.ranks if rank.paths]
         for note in sorted({note for rank in paths for note in rank["notes"]} - self._noted):
             log.warning("%s: %s", self.server.url, note)
             self._noted.add(note)
-        in_place, reloaded = (sum(rank[key] for rank in paths) for key in ("in_place_bytes", "loader_bytes"))
+        in_place, reloaded = sum(rank["in_place_bytes"] for rank in paths), sum(rank["loader_bytes"] for rank in paths)
+        slowest = max(reports, key=lambda report: report.pause_seconds)
+        measured: dict[str, Any] = {each.name: getattr(slowest, each.name) for each in fields(InstallReport)}
+        measured |= {
+            "seconds": seconds,
+            "pause_seconds": pause_seconds,
+            "repaired": tuple(sorted({name for report in reports for name in report.repaired})),
+        }
         return Installed(
-            **{key: slowest[key] for key in ("version", "total_bytes", "changed_bytes", "wire_bytes")},
-            seconds=seconds,
-            pause_seconds=pause_seconds,
-            write_seconds=slowest["pause_seconds"],
+            **measured,
+            write_seconds=slowest.pause_seconds,
             in_place=in_place / max(in_place + reloaded, 1),
             reloaded=tuple(sorted({name for rank in paths for name in rank["loader_names"]})),
-            mirrored=next(iter(status.given("mirrored")), None),
-            wire_seconds=slowest["wire_seconds"],
-            repaired=tuple(sorted({name for report in status.given("report") for name in report["repaired"]})),
-            metadata=slowest["metadata"],
+            mirrored=next((rank.mirrored for rank in status.ranks if rank.mirrored), None),
         )

@@ -1,25 +1,26 @@
 """vLLM's plug-in entry point. Every vLLM process runs it, so nothing heavy loads until a driver calls.
 
-It gives each worker the RPC `refit`, whatever its weight-transfer back end, and tells Refit when the worker sleeps.
+It gives each worker the RPC `refit`. The few methods that it wraps at start-up pass every other call on unchanged, and
+sleep, wake-up and shutdown are hooked only in an engine that Refit has been asked to work on.
 """
 
 import functools
 import json
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from refit.pipeline.errors import ConfigError
-from refit.stages.engines.servers.protocol import MISMATCHES, describe, importing, unsupported
+from refit.stages.engines.servers.protocol import MISMATCHES, PROTOCOL, failed, importing, unsupported
 
-_SLEEP_TAGS = frozenset({"weights", "kv_cache"})
-_workers: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_workers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # those that have our weight-transfer back end
 
 
 def register() -> None:
     try:
         from vllm.distributed.weight_transfer import WeightTransferEngineFactory, WeightTransferTrainerFactory
+        from vllm.v1.engine.core import EngineCore
         from vllm.v1.engine.core_client import AsyncMPClient
         from vllm.v1.worker.worker_base import WorkerBase
 
@@ -27,6 +28,7 @@ def register() -> None:
             WeightTransferEngineFactory.register_engine("refit", f"{__package__}.vllm_backend", "RefitBackend")
             WeightTransferTrainerFactory.register_engine("refit", f"{__package__}.vllm_trainer", "RefitTrainerEngine")
             _around(WorkerBase, "__init__", _init)
+            _around(EngineCore, "collective_rpc", _ask_workers)
             _around(AsyncMPClient, "collective_rpc_async", _ask_every_replica)
             WorkerBase.refit = _answer  # what --worker-extension-cls does, but that takes one class and may be in use
     except MISMATCHES as error:  # raising would stop servers that do not use Refit
@@ -40,18 +42,19 @@ def worker_with(vllm_config: Any) -> Any:
 
 def rank_of(worker: Any) -> Any:
     """Refit's side of a worker, made at the first call."""
-    if worker.refit_rank is None:
+    if "refit_rank" not in vars(worker):
         from refit.stages.engines.servers.rank import ServerRank
         from refit.stages.engines.servers.vllm_host import VllmHost
 
         with importing("vLLM"):
-            _check_parallelism(worker.vllm_config.parallel_config)
-            host = VllmHost(worker.get_model(), worker.vllm_config, worker)
-        # The group is all of torch.distributed: one replica of a dense model, and every replica of a MoE, whose
-        # experts are spread over them.
-        worker.refit_rank = ServerRank(host, worker.device)
-        if "weights" in worker.refit_sleeping:
-            worker.refit_rank.sleep()
+            config = worker.vllm_config
+            _check_parallelism(config.parallel_config)
+            host = VllmHost(worker.get_model(), config, worker)
+            # The group is all of torch.distributed: one replica of a dense model, and every replica of a MoE, whose
+            # experts are spread over them.
+            worker.refit_rank = ServerRank(host, worker.device, dummy=config.load_config.load_format == "dummy")
+            for name, hook in (("sleep", _sleep), ("wake_up", _wake_up), ("shutdown", _shutdown)):
+                _around(worker, name, functools.partial(hook, worker.refit_rank))
     return worker.refit_rank
 
 
@@ -65,66 +68,92 @@ def _check_parallelism(parallel: Any) -> None:
         )
 
 
-def _answer(worker: Any, request: str) -> dict[str, Any]:
-    try:
-        answer = rank_of(worker).answer(json.loads(request))
-    except Exception as error:
-        answer = {"error": describe(error)}
-    replica = worker.vllm_config.parallel_config.data_parallel_index
-    return answer | {"replica": replica, "sleeping": bool(worker.refit_sleeping)}
-
-
-def _around(owner: type, name: str, hook: Callable[..., Any]) -> None:
-    """Have `hook(original, self, ...)` called in place of a method, unless it already is."""
+def _around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    """Have `hook(original, ...)` called in place of a method, of a class or of one object."""
     original = getattr(owner, name)
-    if getattr(original, "refit_hook", None) is not hook:
 
-        @functools.wraps(original)
-        def method(self: Any, *arguments: Any, **options: Any) -> Any:
-            return hook(original, self, *arguments, **options)
+    @functools.wraps(original)
+    def method(*arguments: Any, **options: Any) -> Any:
+        return hook(original, *arguments, **options)
 
-        method.refit_hook = hook  # type: ignore[attr-defined]
-        setattr(owner, name, method)
+    setattr(owner, name, method)
+
+
+# In a worker.
+
+
+def _answer(worker: Any, request: str, sleeping: Sequence[str] = ()) -> dict[str, Any]:
+    """`sleeping` names the kinds of memory that the engine has given up."""
+    replica = worker.vllm_config.parallel_config.data_parallel_index
+    try:
+        rank = rank_of(worker)
+        if "weights" in sleeping:  # perhaps since before it was hooked
+            rank.sleep()
+        return rank.answer(json.loads(request), replica=replica, sleeping=bool(sleeping))
+    except Exception as error:
+        return failed(error, replica)
 
 
 def _init(original: Callable[..., None], worker: Any, *arguments: Any, **options: Any) -> None:
     original(worker, *arguments, **options)
-    worker.refit_rank, worker.refit_sleeping = None, frozenset()
-    _workers.add(worker)
-    for name, hook in (("sleep", _sleep), ("wake_up", _wake_up), ("shutdown", _shutdown)):
-        if hasattr(type(worker), name):
-            _around(type(worker), name, hook)  # type: ignore[arg-type]
+    if getattr(worker.vllm_config.weight_transfer_config, "backend", None) == "refit":
+        _workers.add(worker)
 
 
-def _sleep(original: Callable[..., Any], worker: Any, *arguments: Any, **options: Any) -> Any:
-    worker.refit_sleeping = _SLEEP_TAGS
-    if worker.refit_rank:
-        worker.refit_rank.sleep()
-    return original(worker, *arguments, **options)
+def _sleep(rank: Any, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    rank.sleep()
+    return original(*arguments, **options)
 
 
-def _wake_up(original: Callable[..., Any], worker: Any, tags: Any = None, *rest: Any, **options: Any) -> Any:
-    result = original(worker, tags, *rest, **options)
-    worker.refit_sleeping -= frozenset(tags or _SLEEP_TAGS)
-    if worker.refit_rank and "weights" not in worker.refit_sleeping:
-        worker.refit_rank.wake()
+def _wake_up(rank: Any, original: Callable[..., Any], tags: Any = None, *rest: Any, **options: Any) -> Any:
+    result = original(tags, *rest, **options)
+    if not tags or "weights" in tags:
+        rank.wake()
     return result
 
 
-def _shutdown(original: Callable[..., Any], worker: Any, *arguments: Any, **options: Any) -> None:
-    rank, worker.refit_rank = getattr(worker, "refit_rank", None), None
+def _shutdown(rank: Any, original: Callable[..., Any], *arguments: Any, **options: Any) -> None:
     try:
-        if rank:
-            rank.close()
+        rank.close()
     finally:
-        original(worker, *arguments, **options)
+        original(*arguments, **options)
+
+
+# In the engine's core, which holds the scheduler.
+
+
+def _ask_workers(original: Callable[..., Any], core: Any, method: Any, *rest: Any, **options: Any) -> Any:
+    if method != "refit":
+        return original(core, method, *rest, **options)
+    if "wake_up" not in vars(core):
+        _around(core, "wake_up", functools.partial(_wake_engine, core))
+    sleeping = sorted(core.model_executor.sleeping_tags)
+    return original(core, method, **_rpc_arguments(rest, options) | {"kwargs": {"sleeping": sleeping}})
+
+
+def _wake_engine(core: Any, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """vLLM resumes as soon as its memory is back. A followed server stays paused until its weights are verified."""
+    request = json.dumps({"protocol": PROTOCOL, "command": "waking"})
+    if all(answer["in_service"] for answer in core.collective_rpc("refit", args=(request,))):
+        return original(*arguments, **options)
+    core.resume_scheduler = lambda: None  # hides the class's method during this one call
+    try:
+        return original(*arguments, **options)
+    finally:
+        del core.resume_scheduler
+
+
+def _rpc_arguments(positional: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
+    defaults = {"timeout": None, "args": (), "kwargs": None}
+    return defaults | dict(zip(defaults, positional, strict=False)) | named
+
+
+# In the API server.
 
 
 async def _ask_every_replica(original: Callable[..., Any], client: Any, method: Any, *rest: Any, **options: Any) -> Any:
     """vLLM sends an RPC to every data-parallel replica, but gives back only the first one's answers."""
     if method != "refit":
         return await original(client, method, *rest, **options)
-    given = {"timeout": None, "args": (), "kwargs": None}
-    given |= dict(zip(given, rest, strict=False)) | options
-    replicas = await client.call_utility_all_async("collective_rpc", method, *given.values())
+    replicas = await client.call_utility_all_async("collective_rpc", method, *_rpc_arguments(rest, options).values())
     return [answer | {"every_replica": True} for answers in replicas for answer in answers]

@@ -49,7 +49,7 @@ def rig(replicated, tmp_path_factory):
 
 def test_every_replica_follows_three_versions_and_a_rollback_and_a_failure_in_one_changes_none(rig):
     server = rig.server
-    assert sorted(answer["replica"] for answer in server.driver().ask("status").answers) == [0, 1]
+    assert server.driver().ask("status").replicas == [0, 1]
     with rig.following() as probe:
         for step in (1, 2, 3, 1):
             version = rig.publish(step)

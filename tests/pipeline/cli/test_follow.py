@@ -5,7 +5,7 @@ import yaml
 
 import refit
 from refit.pipeline.cli.main import main
-from refit.pipeline.cli.servers import forwarded, servers_in
+from refit.pipeline.cli.servers import ServerList, forwarded, servers_in
 from refit.pipeline.config.compose import compose
 from refit.stages.engines.servers.updater import for_ranks
 from tests.weights import model
@@ -25,6 +25,24 @@ def test_the_server_gets_absolute_paths_and_none_of_the_followers_own_keys(tmp_p
 def test_several_servers_are_taken_as_people_list_them(typed):
     servers = servers_in(compose(["command=follow", f"engine.url={typed}"]))
     assert [server.url for server in servers] == ["http://a:1", "http://b:2"]
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_a_file_of_servers_is_read_anew_each_time(tmp_path, encoding, newline):
+    path = tmp_path / "my-servers.txt"
+    servers = ServerList(compose(["command=follow", f"engine.url=file://{path},c:3"]))
+    with pytest.raises(refit.ConfigError, match="my-servers"):
+        servers.urls()
+    path.write_text("a:1\n\n# b:2\n http://c:3/v1  # again\n", encoding, newline=newline)
+    assert servers.changes and servers.urls() == ["http://a:1", "http://c:3"]
+    path.write_text("")
+    assert servers.urls() == ["http://c:3"]
+
+
+def test_a_dns_name_stands_for_each_of_its_addresses():
+    assert ServerList(compose(["command=follow", "engine.url=dns://localhost:81"])).urls() == ["http://127.0.0.1:81"]
+    with pytest.raises(refit.ConfigError, match="dns://NAME:PORT"):
+        ServerList(compose(["command=follow", "engine.url=dns://localhost"])).urls()
 
 
 def test_a_server_that_is_not_there_is_named_with_no_traceback(tmp_path, closed_endpoint, capsys):

@@ -1,9 +1,8 @@
 """The follower and a worker in one process. tests/peers/engines has them in real servers."""
 
+import itertools
 import threading
 import time
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,7 +12,7 @@ import refit
 from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import compose
 from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, InstallError, StoreError, WeightsError
-from refit.stages.engines.servers.following import ServerFollower, probe, serving_pages
+from refit.stages.engines.servers.following import ServerFollower
 from refit.stages.engines.servers.http import RefusedError, SglangServer, UnreachableError, VllmServer
 from refit.stages.engines.servers.rank import ServerRank
 from refit.stages.engines.servers.updater import ServerUpdater
@@ -185,9 +184,42 @@ def test_a_sleeping_engine_is_left_alone_and_is_restored_before_it_is_ready(serv
     with pytest.raises(ConflictError, match="asleep"):
         follower.updater.check("v1")
     server.wake()
-    assert "not caught up" in follower.unready()
+    assert "out of service" in follower.unready()
     follower.step()
     assert server.serves(1, "v1") and follower.unready() is None
+
+
+@pytest.mark.parametrize("cause", ["sleep", "dummy weights"])
+def test_an_engine_without_its_weights_stays_paused_until_they_are_verified(server, follower, publish, cause):
+    publish(1), follower.step()
+    if cause == "sleep":
+        server.sleep(), follower.step(), server.wake()
+        assert server.paused
+    else:
+        server.restart(dummy=True)
+    server.host.faults = 1
+    with pytest.raises(refit.RefitError):
+        follower.step()
+    assert server.paused and "out of service" in follower.unready()
+    follower.step()
+    assert server.serves(1, "v1") and follower.unready() is None
+
+
+def test_an_engine_whose_follower_has_left_is_not_held_after_a_sleep(server, follower, publish):
+    publish(1)
+    follower.run(lambda report: follower.stop.set(), lambda *_: None)
+    server.sleep()
+    assert server.ask("waking").in_service
+
+
+def test_an_address_at_which_several_servers_answer_is_refused_before_any_pause(server, follower, publish, tmp_path):
+    publish(1), follower.step(), publish(2)
+    other = ToyServer(tmp_path / "model")
+    backends = itertools.cycle([other._ask, other._ask, other._ask, server._ask])
+    server._ask = lambda *request: next(backends)(*request)
+    with pytest.raises(ConfigError, match=r"load balancer.*dns://"):
+        follower.step()
+    assert server.serves(1, "v1") and (server.pauses, other.pauses) == (1, 0)
 
 
 def test_an_engine_put_to_sleep_in_the_pause_is_not_resumed_until_it_wakes(server, follower, publish):
@@ -313,13 +345,3 @@ def test_an_address_is_taken_as_people_paste_it(typed):
 def test_settings_that_cannot_work_are_refused_at_once(arguments, advice):
     with pytest.raises(ConfigError, match=advice):
         SglangServer(**{"url": "gpu1:30000"} | arguments)
-
-
-def test_the_probe_answers_503_with_the_reason_and_then_200():
-    reasons, opener = ["catching up", None], urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with serving_pages("0", {"/ready": probe(lambda: reasons.pop(0), "ready")}) as root:
-        url = f"{root}/ready"
-        with pytest.raises(urllib.error.HTTPError) as refused:
-            opener.open(url, timeout=30)
-        assert (refused.value.code, refused.value.read()) == (503, b"catching up\n")
-        assert opener.open(url, timeout=30).status == 200

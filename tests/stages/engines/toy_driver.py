@@ -12,15 +12,15 @@ from tests.stages.engines.toy_server import Host, weights
 class ToyServer(Server):
     NAME, MODES, SETUP = "toy", ("keep",), ""
 
-    def __init__(self, folder, replicas=1):
-        super().__init__("127.0.0.1:1")  # never contacted
+    def __init__(self, folder, replicas=1, url="127.0.0.1:1"):
+        super().__init__(url)  # never contacted
         self.folder, self.replicas, self.lose, self.ranks = folder, replicas, [], []
         self.restart()
 
-    def restart(self):
+    def restart(self, dummy=False):
         self.close()
-        self.hosts = [Host(self.folder, weights(0)) for _ in range(self.replicas)]
-        self.ranks = [ServerRank(host, torch.device("cpu")) for host in self.hosts]
+        self.hosts = [Host(self.folder, weights(0), dummy=dummy) for _ in range(self.replicas)]
+        self.ranks = [ServerRank(host, torch.device("cpu"), dummy=dummy) for host in self.hosts]
         self.host, self.paused, self.sleeping, self.version, self.pauses = self.hosts[0], False, False, "default", 0
 
     def close(self):
@@ -46,9 +46,7 @@ class ToyServer(Server):
 
     def _ask(self, request, timeout_s):
         request = json.loads(request)
-        answers = [
-            rank.answer(request) | {"replica": at, "sleeping": self.sleeping} for at, rank in enumerate(self.ranks)
-        ]
+        answers = [rank.answer(request, replica=at, sleeping=self.sleeping) for at, rank in enumerate(self.ranks)]
         self.answered(request["command"])
         return json.loads(json.dumps(answers))
 

@@ -1,0 +1,378 @@
+"""Follows a set of servers that may change, and tells routers, Prometheus and the control plane what each serves.
+
+`refit follow` runs one for the servers that it is given, and vLLM with `--load-format refit` runs one for itself.
+"""
+
+import json
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlsplit
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from refit.pipeline.config.build import build_graph, open_session
+from refit.pipeline.config.compose import instantiate, key_of
+from refit.pipeline.errors import ConfigError, RefitError, seconds, whole_number
+from refit.pipeline.history.format import Entry
+from refit.pipeline.history.keys import version_name
+from refit.pipeline.runtime.group import ALONE
+from refit.pipeline.runtime.prometheus import Exporter
+from refit.pipeline.stage import GeneratorState
+from refit.stages.engines.servers.adapter import AdapterUpdater
+from refit.stages.engines.servers.following import ServerFollower, Wanted
+from refit.stages.engines.servers.http import Server
+from refit.stages.engines.servers.updater import Installed, ServerUpdater
+
+log = logging.getLogger("refit")
+
+WATCH_S = 0.5  # the longest wait between looks at the history
+
+
+class Page(NamedTuple):
+    status: int
+    text: str
+    media_type: str = "text/plain; charset=utf-8"
+
+
+class _Member:
+    """One server of a fleet. To the control plane it is one generator, whose word its follower gives."""
+
+    follower: ServerFollower
+    thread: threading.Thread
+
+    def __init__(self, index: int, name: str, open_announcer: Callable[[], Any]) -> None:
+        self.index, self.name, self._open_announcer = index, name, open_announcer
+        self.news = threading.Event()  # wakes its thread
+        self.errors = 0
+        self.pause_seconds: float | None = None  # of the last install
+        self.failure: Exception | None = None  # that ended its thread
+        self._announcer: Any = None
+        self._acknowledged: GeneratorState | None = None
+
+    @property
+    def announcer(self) -> Any:
+        self._announcer = self._announcer or self._open_announcer()
+        return self._announcer
+
+    def acknowledge(self) -> None:
+        entry = self.follower.served
+        version, number, fingerprint = (entry.version, entry.number, entry.fingerprint) if entry else (None, None, None)
+        problem = self.follower.problem
+        state = GeneratorState(self.name, version, number, self.pause_seconds, problem, fingerprint=fingerprint)
+        if state != self._acknowledged:
+            self.announcer.acknowledge(state)
+            self._acknowledged = state
+
+    def withdraw(self) -> None:
+        """Stop counting as a generator, so that no trainer waits for this server."""
+        announcer, self._announcer, self._acknowledged = self._announcer, None, None
+        if announcer:
+            announcer.close()
+
+    def stop(self) -> None:
+        self.follower.stop.set()
+        self.news.set()
+
+
+class ServerFleet:
+    """A thread for each server, and one that watches the history. `config` is that of `refit follow`.
+
+    A server that has to be given up leaves the others going, and fails the liveness probe. With `changing`, servers
+    come and go, so none is given up for being down. `on_change` is called, on any thread, after each look and install.
+    """
+
+    def __init__(self, config: Any, changing: bool = False, on_change: Callable[[], None] = lambda: None) -> None:
+        if (config.adapter is None) != (config.adapter_dir is None):
+            raise ConfigError("follow: give both adapter=NAME and adapter_dir=DIR, a folder that the servers can read.")
+        self._config, self._changing, self._on_change = config, changing, on_change
+        self._turn = threading.Semaphore(whole_number("max_paused", config.max_paused))
+        self._max_stale_s = config.max_stale_s and seconds("max_stale_s", config.max_stale_s)
+        self._members: dict[str, _Member] = {}  # by URL; replaced, and never changed, so that any thread may read it
+        self._leaving: list[_Member] = []
+        self._indices = count()
+        self._unreadable: Exception | None = None  # why the last look at the history failed
+        self._seen: Entry | None = None
+        self.stopping = threading.Event()
+        self.on_install: Callable[[str, Installed], None] = lambda url, report: None
+        with ExitStack() as stack:
+            self._session = session = open_session(config, "subscriber", build_graph(config), ALONE, shares_reads=True)
+            stack.callback(session.close)
+            self.uri = session.context.store.uri
+            self.wanted = Wanted(session.stages["transfer"].history(session.history), config.version, config.every)
+            self._look()
+            if self._unreadable:  # a wrong bucket or wrong credentials end it at once
+                raise self._unreadable
+            self.exporter = Exporter(config.metrics_address)
+            stack.callback(self.exporter.close)
+            self.exporter.registry.register(self)
+            address = config.ready_address
+            self.pages_url = None if address is None else stack.enter_context(serving_pages(address, self.page))
+            self._resources = stack.pop_all()
+        self._watcher = threading.Thread(target=self._watch, name="refit-watch", daemon=True)
+        self._watcher.start()
+
+    @property
+    def followers(self) -> list[ServerFollower]:
+        return [member.follower for member in self._members.values()]
+
+    @property
+    def failures(self) -> list[Exception]:
+        return [member.failure for member in self._members.values() if member.failure]
+
+    def keep(self, urls: Sequence[str], server_at: Callable[[str], Server], overrides: Sequence[str]) -> None:
+        """Follow these servers from now on, and no others. `overrides` open the subscribers in their ranks."""
+        self._leaving = [member for member in self._leaving if member.thread.is_alive()]
+        for url, member in self._members.items():
+            if url not in urls:
+                log.info("No longer following %s, which has left the list.", url)
+                member.stop()
+                self._leaving.append(member)
+        members = {url: member for url, member in self._members.items() if url in urls}
+        busy = members.keys() | {member.follower.url for member in self._leaving}  # one follower for each at a time
+        joining = [self._member(server_at(url), overrides, len(urls) == 1) for url in urls if url not in busy]
+        self._members = members | {member.follower.url: member for member in joining}
+        for member in joining:
+            member.thread.start()
+
+    def stop(self) -> None:
+        """Each install that is under way is finished, and its server resumed. `close` waits for that."""
+        self.stopping.set()
+        for member in self._members.values():
+            member.stop()
+
+    def close(self) -> None:
+        self.stop()
+        for member in [*self._members.values(), *self._leaving]:
+            member.thread.join()  # every call to a server has a deadline
+        self._watcher.join(2 * WATCH_S)  # it only reads, so a store that hangs is not waited for
+        self._resources.close()
+
+    def number_of(self, version: str, since: float) -> int | None:
+        """As `Wanted.number_of`. The followers hear at once of a version that its look finds."""
+        try:
+            return self.wanted.number_of(version_name(version, self.uri), since)
+        finally:
+            self._spread()
+
+    def meets(self, follower: ServerFollower, number: int | None) -> bool:
+        """Whether a server holds the entry of that number or a later one, in the history as it now is."""
+        served, newest = follower.served, self.wanted.heads.newest
+        if number is None or served is None or newest is None or served.number > newest.number:
+            return False
+        return follower.holds_at_least(number)
+
+    def shortfall(self, follower: ServerFollower, version: str, number: int | None) -> str:
+        """Say why a server does not meet a demand for `version`."""
+        served, held = follower.served, self.wanted.heads.held
+        reasons = [f"The server holds {served.version if served else 'no version'}, and not {version} or a later one."]
+        if number is None:
+            reasons.append(f"{version} is not published.")
+        elif held and held.number < number:
+            reasons.append(f"A rollback holds it at {held.version}.")
+        return " ".join([*reasons, *filter(None, [follower.problem])])
+
+    # The threads.
+
+    def _watch(self) -> None:
+        while not self.stopping.is_set():
+            newest = self.wanted.heads.newest
+            with suppress(RefitError):
+                self._session.announcer.wait(newest.number if newest else -1, WATCH_S)
+            if not self.stopping.is_set() and not self._look():
+                self.stopping.wait(1)
+
+    def _look(self) -> bool:
+        try:
+            self.wanted()
+            self._unreadable = None
+        except Exception as error:  # each follower meets it, and decides whether to go on
+            self._unreadable = error
+        self._spread()
+        return self._unreadable is None
+
+    def _spread(self) -> None:
+        if self._seen != (entry := self.wanted.entry):
+            self._seen = entry
+            for member in self._members.values():
+                member.news.set()
+        self._on_change()
+
+    def _wanted_entry(self) -> Entry | None:
+        if error := self._unreadable:
+            raise error.with_traceback(None)
+        return self.wanted.entry
+
+    def _member(self, server: Server, overrides: Sequence[str], alone: bool) -> _Member:
+        config, name = self._config, self._generator_name(server.url, alone)
+        context = replace(self._session.context, name=name)
+        member = _Member(next(self._indices), name, lambda: instantiate(config.announce).bind(context))
+        # The ranks do not know when their server serves again, or that its follower has gone, so they tell nobody.
+        overrides = [each for each in overrides if key_of(each).partition(".")[0] not in ("announce", "name")]
+        overrides.append("announce=poll")
+        updater = (
+            ServerUpdater(server, overrides, self._turn)
+            if config.adapter is None
+            else AdapterUpdater(server, overrides, self._turn, name=str(config.adapter), folder=config.adapter_dir)
+        )
+        member.follower = ServerFollower(
+            updater, self._wanted_entry, self._max_stale_s, lambda entry: member.announcer.lease(entry)
+        )
+        member.thread = threading.Thread(target=self._follow, args=(member,), name="refit-follow", daemon=True)
+        return member
+
+    def _generator_name(self, url: str, alone: bool) -> str:
+        if (name := self._config.name) is not None:
+            return str(name) if alone and not self._changing else f"{name}/{url}"
+        is_local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")  # as every sidecar's is
+        return f"{socket.gethostname()}/{url}" if is_local else url
+
+    def _follow(self, member: _Member) -> None:
+        def installed(report: Installed) -> None:
+            member.pause_seconds = report.pause_seconds
+            self.exporter.report(report)
+            self.on_install(member.follower.url, report)
+
+        def wait(timeout_s: float) -> None:
+            self._tell(member)
+            member.news.wait(timeout_s)
+            member.news.clear()
+
+        def failed() -> None:
+            member.errors += 1
+            self.exporter.failed("install")
+            self._tell(member)
+
+        with ExitStack() as leaving:
+            leaving.callback(member.follower.updater.close)
+            leaving.callback(member.withdraw)
+            try:
+                member.follower.run(installed, wait, failed, patient=self._changing)
+            except Exception as error:
+                member.follower.give_up(error)
+                member.failure = error
+                if self._changing or len(self.failures) < len(self._members):
+                    log.error("No longer following %s: %s", member.follower.url, error)
+
+    def _tell(self, member: _Member) -> None:
+        """A server that is held at one version, or at every Nth, is no generator that a trainer should wait for."""
+        self._on_change()
+        self.exporter.lag(max(map(self._lag, self.followers), default=0))
+        control, answered_at = self._session.context.control, member.follower.answered_at
+        if answered_at is None or self.wanted.named or self.wanted.every:
+            return
+        if control and member.follower.unreachable and time.monotonic() - answered_at > control.ttl_s:
+            member.withdraw()
+        else:
+            member.acknowledge()
+
+    def _lag(self, follower: ServerFollower) -> int:
+        wanted, reached = self.wanted.entry, follower.reached
+        if wanted is None or wanted == follower.served:
+            return 0
+        return max(1, abs(wanted.number - reached.number)) if reached else 1
+
+    # What routers and Prometheus see.
+
+    def page(self, path: str, query: str = "") -> Page:
+        minimum = dict(parse_qsl(query)).get("min_version")
+        try:
+            number = None if minimum is None else self.number_of(minimum, time.monotonic())
+        except RefitError as error:
+            return Page(400 if isinstance(error, ConfigError) else 503, f"{error}\n")
+
+        def unready(member: _Member, ask: bool = True) -> str | None:
+            reason = member.follower.unready(ask)
+            if reason or minimum is None or self.meets(member.follower, number):
+                return reason
+            return self.shortfall(member.follower, minimum, number)
+
+        members = self._members
+        if path == "/servers":
+            rows = [self._row(member, unready(member, ask=False)) for member in members.values()]
+            return Page(200, json.dumps({"servers": rows}) + "\n", "application/json")
+        if path == "/live":
+            return _probe(next(map(str, self.failures), None), "live")
+        if path == "/ready":
+            reasons = {url: reason for url, member in members.items() if (reason := unready(member))}
+            lines = [f"{url} {reason}" if len(members) > 1 else reason for url, reason in reasons.items()]
+            return _probe("\n".join(lines) if members else "There are no servers.", "ready")
+        for member in members.values():
+            if path == f"/ready/{member.index}":
+                return _probe(unready(member), "ready")
+        return Page(404, "The pages are /ready, /live, /servers, and /ready/N for each index in /servers.\n")
+
+    def _row(self, member: _Member, unready: str | None) -> dict[str, Any]:
+        entry = member.follower.served
+        return {
+            "index": member.index,
+            "url": member.follower.url,
+            "version": entry and entry.version,
+            "number": entry and entry.number,
+            "metadata": entry.metadata if entry else {},
+            "state": "down" if member.follower.unreachable else "unready" if unready else "ready",
+            "reason": unready,
+        }
+
+    def collect(self) -> Iterator[Metric]:
+        """Prometheus's protocol for metrics that are worked out when they are asked for."""
+        gauge, counter = partial(GaugeMetricFamily, labels=["server"]), partial(CounterMetricFamily, labels=["server"])
+        ready = gauge("refit_server_ready", "Whether it should get traffic.")
+        lag = gauge("refit_server_lag_versions", "Versions behind the one to serve.")
+        stale = gauge("refit_server_stale_seconds", "For how long it has been behind, or out of reach.")
+        pause = gauge("refit_server_pause_seconds", "The pause of its last install.")
+        errors = counter("refit_server_errors", "Attempts that failed.")
+        for url, member in self._members.items():
+            ready.add_metric([url], member.follower.unready(ask=False) is None)
+            lag.add_metric([url], self._lag(member.follower))
+            stale.add_metric([url], member.follower.stale_s)
+            errors.add_metric([url], member.errors)
+            if member.pause_seconds is not None:
+                pause.add_metric([url], member.pause_seconds)
+        yield from (ready, lag, stale, pause, errors)
+
+
+def _probe(problem: str | None, otherwise: str) -> Page:
+    return Page(503, f"{problem}\n") if problem else Page(200, f"{otherwise}\n")
+
+
+@contextmanager
+def serving_pages(address: str, page: Callable[[str, str], Page]) -> Iterator[str]:
+    """Answer GET with `page(path, query)` on HOST:PORT (a bare port is on loopback). Yields the root's URL."""
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            path, _, query = self.path.partition("?")
+            status, text, media_type = page(path, query)
+            body = text.encode()
+            self.send_response(status)
+            self.send_header("Content-Type", media_type)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_: object) -> None:
+            """Probes come every few seconds."""
+
+    host, _, port = str(address).rpartition(":")
+    host = host or "127.0.0.1"
+    try:
+        server = ThreadingHTTPServer((host, int(port)), Handler)
+    except (OSError, ValueError, OverflowError) as error:
+        raise ConfigError(f"Cannot listen on ready_address={address}: {error}. Give a free HOST:PORT.") from None
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.1,), name="refit-probe", daemon=True).start()
+        try:
+            yield f"http://{host}:{server.server_port}"
+        finally:
+            server.shutdown()

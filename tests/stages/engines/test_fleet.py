@@ -1,0 +1,150 @@
+"""A follower of several toy servers that come and go, as routers, Prometheus and a trainer see it."""
+
+import json
+import time
+import urllib.error
+import urllib.request
+from contextlib import ExitStack, closing
+
+import pytest
+
+import refit
+from refit.pipeline.config.compose import compose
+from refit.stages.backends.control.server import Server as ControlPlane
+from refit.stages.engines.servers import following
+from refit.stages.engines.servers.fleet import ServerFleet
+from refit.stages.engines.servers.http import UnreachableError
+from tests.stages.engines.toy_driver import ToyServer
+from tests.stages.engines.toy_server import weights
+
+A, B = "http://a:1", "http://b:1"  # never contacted
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return found
+
+
+class Rig:
+    def __init__(self, folder, stack):
+        self.folder, self.stack, self.servers = folder, stack, {}
+        self.shared = [f"uri={folder / 'mount' / 'run'}"]
+
+    def add_control_plane(self):
+        control = self.stack.enter_context(ControlPlane("127.0.0.1:0"))
+        self.shared += ["announce=grpc", f"control.address={control.address}", "control.ttl_s=1"]
+
+    def publisher(self):
+        return self.stack.enter_context(refit.publisher(*self.shared))
+
+    def follow(self, urls, *overrides):
+        fleet = ServerFleet(compose(["command=follow", *self.shared, *overrides]), changing=True)
+        self.keep(self.stack.enter_context(closing(fleet)), urls)
+        return fleet
+
+    def keep(self, fleet, urls):
+        for url in urls:
+            if url not in self.servers:
+                self.servers[url] = ToyServer(self.folder / "model", url=url)
+                self.stack.push(lambda *_, url=url: fleet.close() or self.servers[url].close())
+        fleet.keep(urls, self.servers.get, self.shared)
+
+    def kill(self, url):
+        def silence(*_):
+            raise UnreachableError(f"{url} did not answer.")
+
+        self.servers[url]._ask = silence
+
+
+@pytest.fixture
+def rig(tmp_path, monkeypatch):
+    monkeypatch.setattr(following, "CHECK_S", 0.1)
+    with ExitStack() as stack:
+        yield Rig(tmp_path, stack)
+
+
+def listed(fleet, query=""):
+    rows = json.loads(fleet.page("/servers", query).text)["servers"]
+    return {row["url"]: (row["index"], row["version"], row["state"]) for row in rows}
+
+
+def metric(fleet, name, url):
+    return fleet.exporter.registry.get_sample_value(f"refit_server_{name}", {"server": url})
+
+
+def test_servers_join_and_leave_and_each_keeps_its_index(rig):
+    rig.publisher().publish(weights(1), metadata={"reward": 0.5})
+    fleet = rig.follow([], "ready_address=0")
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with pytest.raises(urllib.error.HTTPError) as refused:
+        opener.open(f"{fleet.pages_url}/ready", timeout=30)
+    assert (refused.value.code, refused.value.read()) == (503, b"There are no servers.\n")
+    rig.keep(fleet, [A]), rig.keep(fleet, [B, A])
+    until(lambda: listed(fleet) == {A: (0, "v1", "ready"), B: (1, "v1", "ready")})
+    rig.keep(fleet, [B])
+    assert [fleet.page(path).status for path in ("/ready/0", "/ready/1", "/ready", "/live")] == [404, 200, 200, 200]
+    with opener.open(f"{fleet.pages_url}/servers", timeout=30) as page:
+        (row,) = json.load(page)["servers"]
+    assert (row["url"], row["number"], row["metadata"]) == (B, 1, {"reward": 0.5})
+
+
+def test_a_server_is_ready_for_a_version_only_while_it_holds_that_or_a_later_one(rig):
+    publisher = rig.publisher()
+    publisher.publish(weights(1)), publisher.publish(weights(2))
+    fleet = rig.follow([A])
+    until(lambda: fleet.page("/ready/0", "min_version=v2").status == 200)
+    assert fleet.page("/ready/0", "min_version=v1").status == 200
+    assert "v3 is not published" in fleet.page("/ready/0", "min_version=v3").text
+    assert listed(fleet, "min_version=v3") == {A: (0, "v2", "unready")}
+    assert fleet.page("/ready/0", "min_version=.hidden").status == 400
+    refit.rollback(*rig.shared, version="v1")
+    until(lambda: rig.servers[A].serves(1, "v1") and listed(fleet)[A][1] == "v1")
+    assert "A rollback holds it at v1" in fleet.page("/ready", "min_version=v2").text
+
+
+def test_a_trainer_waits_for_each_server_but_not_for_one_that_has_left_or_died_or_teaches(rig):
+    rig.add_control_plane()
+    publisher, dying, teacher = rig.publisher(), "http://c:1", "http://teacher:1"
+    publisher.publish(weights(1))
+    fleet, held = rig.follow([A, B, dying], "name=rollout"), rig.follow([teacher], "version=v1")
+    names = [f"rollout/{url}" for url in (A, B, dying)]
+    assert sorted(publisher.wait(quorum=3, timeout_s=60)) == names
+    until(lambda: held.page("/ready").status == 200)
+    publisher.publish(weights(2))
+    assert sorted(publisher.wait(timeout_s=60)) == names
+    assert all(rig.servers[url].serves(2, "v2") for url in (A, B, dying))
+
+    rig.keep(fleet, [A, dying]), rig.kill(dying)
+    until(lambda: listed(fleet)[dying][2] == "down")
+    publisher.publish(weights(3))
+    assert publisher.wait(timeout_s=60) == names[:1]
+    assert rig.servers[B].serves(2, "v2") and rig.servers[teacher].serves(1, "v1")
+    assert [metric(fleet, "lag_versions", url) for url in (A, dying)] == [0, 1]
+    assert [metric(fleet, "ready", url) for url in (A, dying)] == [1, 0]
+    assert metric(fleet, "errors_total", dying) > 0 and metric(fleet, "stale_seconds", dying) > 0
+
+
+def test_a_teacher_takes_the_first_version_and_then_every_nth(rig):
+    publisher, seen = rig.publisher(), []
+    fleet = rig.follow([A], "every=3")
+    fleet.on_install = lambda url, report: seen.append(report.version)
+    for step, expected in enumerate([1, 1, 3, 3, 3, 6, 6], 1):
+        fleet.number_of(publisher.publish(weights(step)).version, time.monotonic())
+        assert fleet.wanted.entry.number == expected
+        until(lambda: seen[-1:] == [f"v{expected}"])  # noqa: B023
+    assert seen == ["v1", "v3", "v6"] and rig.servers[A].serves(6, "v6")
+
+
+def test_a_history_that_vanishes_is_an_error_until_it_is_back(rig):
+    rig.publisher().publish(weights(1))
+    fleet, mount = rig.follow([A], "max_stale_s=0.01"), rig.folder / "mount"
+    until(lambda: fleet.page("/ready").status == 200)
+    mount.rename(rig.folder / "away"), mount.mkdir()
+    until(lambda: "has vanished" in fleet.page("/ready").text)
+    assert metric(fleet, "errors_total", A) > 0 and fleet.page("/live").status == 200
+    mount.rmdir(), (rig.folder / "away").rename(mount)
+    until(lambda: fleet.page("/ready").status == 200)
+    assert rig.servers[A].pauses == 1
