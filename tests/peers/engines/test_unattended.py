@@ -125,7 +125,7 @@ def test_training_outlives_a_restart_a_lost_delta_a_nan_and_a_rollback_and_no_ro
 
             def published(report):
                 story.published(report)
-                if report.version == "step-0":  # a server counts as a generator from its first version on
+                if report.version == "step-0":  # a server counts as a generator once it has answered its follower
                     until(lambda: probe() == 200, "readiness")
 
             callback = RefitCallback(story.uri, *shared, version="step-{step}", wait=True, on_published=published)
