@@ -2,7 +2,15 @@
 
 from refit.stages.capture.adapter import AdapterCapture
 from refit.stages.capture.default import Capture
-from refit.stages.capture.fp8 import Fp8Capture
-from refit.stages.capture.megatron import MegatronCapture, MegatronFp8Capture
+from refit.stages.capture.megatron import MegatronCapture, MegatronFp8Capture, MegatronQuantizedCapture
+from refit.stages.capture.quantized import Fp8Capture, QuantizedCapture
 
-__all__ = ["AdapterCapture", "Capture", "Fp8Capture", "MegatronCapture", "MegatronFp8Capture"]
+__all__ = [
+    "AdapterCapture",
+    "Capture",
+    "Fp8Capture",
+    "MegatronCapture",
+    "MegatronFp8Capture",
+    "MegatronQuantizedCapture",
+    "QuantizedCapture",
+]

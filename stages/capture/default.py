@@ -21,7 +21,8 @@ _FLOATS = {
     torch.float32: ("float32", "fp32", "f32", "float"),
     torch.float64: ("float64", "fp64", "f64", "double"),
 }
-_SCALES = ("weight_scale", "_scale_inv", "input_scale")  # of quantised weights, which a cast would spoil
+# A cast would spoil the scales of quantised weights, and the bias that chooses among experts.
+_EXACT = ("weight_scale", "_scale_inv", "input_scale", "_global_scale", "e_score_correction_bias", "expert_bias")
 
 
 class Capture(Stage):
@@ -90,7 +91,7 @@ class Capture(Stage):
         others = _FLOATS.keys() - {dtype}
         return [
             Shard(name, tensor, shape, offset, dtype)
-            if asked is None and tensor.dtype in others and not (keep[name] or name in exact or name.endswith(_SCALES))
+            if asked is None and tensor.dtype in others and not (keep[name] or name in exact or name.endswith(_EXACT))
             else shard
             for shard in shards
             for name, tensor, shape, offset, asked, _ in (shard,)

@@ -12,7 +12,7 @@ from refit.stages.backends.weights.documents import parse_json
 from refit.stages.backends.weights.megatron import megatron_shards
 from refit.stages.backends.weights.sources import Wanted, Weights
 from refit.stages.capture.default import Capture
-from refit.stages.capture.fp8 import Fp8Capture
+from refit.stages.capture.quantized import Fp8Capture, QuantizedCapture
 
 _MIXTRAL = {".mlp.": ".block_sparse_moe.", ".gate_proj.": ".w1.", ".down_proj.": ".w2.", ".up_proj.": ".w3."}
 
@@ -55,6 +55,14 @@ class MegatronCapture(Capture):
 
 class MegatronFp8Capture(Fp8Capture, MegatronCapture):
     """Maps a Megatron-Core model to checkpoint names, then quantises it. It takes the settings of both captures."""
+
+    def __init__(self, *, vocab_size: int | None = None, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.vocab_size = _vocab_size(vocab_size)
+
+
+class MegatronQuantizedCapture(QuantizedCapture, MegatronCapture):
+    """The same, for the formats of `QuantizedCapture`."""
 
     def __init__(self, *, vocab_size: int | None = None, **settings: Any) -> None:
         super().__init__(**settings)

@@ -1,94 +1,283 @@
-"""Block-wise FP8 of one box of a matrix. Blocks are counted from the whole matrix's corner, whoever holds what."""
+"""Block-wise FP8, as in DeepSeek-V3's checkpoints: the format in torch, and fused kernels that give the same bits."""
 
-from collections.abc import Iterable, Iterator
+import importlib
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import numba
 import numpy as np
 import torch
 
-from refit.pipeline.geometry.tensors import Shard
+from refit.pipeline.geometry.tensors import Dims, Shard
+from refit.pipeline.memory.fused import trial
+from refit.pipeline.memory.fused.formats import FORMS, form_of
+from refit.pipeline.memory.streams import Lane, synchronize
+from refit.pipeline.runtime.jit import inlined, kernel, pointer, width_of
+from refit.pipeline.runtime.threads import ThreadPools
+from refit.stages.backends.weights.blocks import Blocks, Format, Range, Recipe
 
 FP8 = torch.float8_e4m3fn
-_LARGEST = torch.finfo(FP8).max
-_SMALLEST_POWER = 2.0**-22  # the engines take a block's largest magnitude to be at least 1e-4
-_BAND_ELEMENTS = 1 << 20  # bounds the float32 copies
+SCALES = ("power_of_two", "float")
+LARGEST = 448.0
+SMALLEST_POWER = 2.0**-22  # the engines take a block's largest magnitude to be at least 1e-4
+SMALLEST_FLOAT = 2.0**-126
+# Up to 464 = 1.8125 * 2**8 rounds to 448. Added to a float32's bits, this raises the exponent of a larger mantissa.
+CARRY = 0x17FFFF
+
+# The kernels' table has a row for each row of blocks. Addresses and the step from row to row are in bytes.
+SOURCE, STEP, ROWS, COLUMNS, VALUES, SCALED = range(6)
+_KINDS = {(torch.bfloat16,) * 2, (torch.float32,) * 2, (torch.float32, torch.bfloat16)}  # as stored, and as cast
+_BUCKET_BYTES = 128 << 20
 
 
-def float_scales(maxima: torch.Tensor) -> torch.Tensor:
+@dataclass(frozen=True)
+class BlockFp8(Format):
+    """`X.weight` in float8_e4m3fn, with a float32 `X.weight_scale_inv` for each block."""
+
+    size: tuple[int, int]
+    scales: str
+
+    suffixes = ("", "_scale_inv")
+    word = (1, 1)
+    tensor_wide = hides_nonfinite = False
+
+    def block(self, shape: Dims) -> tuple[int, int]:
+        return self.size
+
+    def __call__(self, band: torch.Tensor, ranges: Range, bound: float | None, shape: Dims) -> dict[str, torch.Tensor]:
+        maxima = torch.maximum(ranges[0].abs(), ranges[1].abs()).float()
+        scales = _float_scales(maxima) if self.scales == "float" else _power_of_two_scales(maxima)
+        blocks = band.float().view(len(scales), self.size[0], -1, self.size[1]) / scales[:, None, :, None]
+        return {"": blocks.clamp_(-LARGEST, LARGEST).to(FP8).view(band.shape), "_scale_inv": scales}
+
+
+def _float_scales(maxima: torch.Tensor) -> torch.Tensor:
     """Scales that take each block's largest magnitude to the largest FP8 value."""
     # A tensor as the divisor, because CUDA multiplies by a scalar's reciprocal, which rounds otherwise.
-    scales = (maxima / torch.full_like(maxima, _LARGEST)).clamp_(min=torch.finfo(torch.float32).tiny)
+    scales = (maxima / torch.full_like(maxima, LARGEST)).clamp_(min=SMALLEST_FLOAT)
     return scales.masked_fill_(maxima == 0, 1.0)
 
 
-def power_of_two_scales(maxima: torch.Tensor) -> torch.Tensor:
+def _power_of_two_scales(maxima: torch.Tensor) -> torch.Tensor:
     """For each block, the smallest power of two at which its largest magnitude still rounds to an FP8 value.
 
     Engines requantise to the smallest power of two that holds the rounded block, which is then this one again.
     """
-    # Up to 464 = 1.8125 * 2**8 rounds to 448. The addition carries into the exponent for any larger mantissa.
-    exponents = (maxima.view(torch.int32) + 0x17FFFF >> 23) - 8
-    scales = (exponents.clamp_(min=1) << 23).view(torch.float32).clamp_(min=_SMALLEST_POWER)
+    exponents = (maxima.view(torch.int32) + CARRY >> 23) - 8
+    scales = (exponents.clamp_(min=1) << 23).view(torch.float32).clamp_(min=SMALLEST_POWER)
     return torch.where(maxima.isfinite(), scales, maxima)
 
 
-class Blocks:
-    """The blocks that a shard touches."""
+def scales_in(config: Mapping[str, Any]) -> str:
+    """The kind of scales that a `quantization_config` declares."""
+    return "power_of_two" if config.get("scale_fmt") == "ue8m0" else "float"
 
-    def __init__(self, shard: Shard, block: tuple[int, int]) -> None:
-        self.shard = shard
-        self.block = block
-        self.shape = shard.shape or tuple(shard.tensor.shape)
-        self.start = shard.offset or (0, 0)
-        self.stop = tuple(start + size for start, size in zip(self.start, shard.tensor.shape, strict=True))
-        self.first = tuple(start // size for start, size in zip(self.start, block, strict=True))
 
-    @property
-    def whole(self) -> bool:
-        """Whether no other shard has a part of these blocks."""
-        edges = zip(self.start, self.stop, self.shape, self.block, strict=True)
-        return all(start % size == 0 and (stop % size == 0 or stop == total) for start, stop, total, size in edges)
+class Fp8Recipe(Recipe):
+    """One format for all matrices. Packed experts stay packed, and get their scales packed likewise."""
 
-    def maxima(self) -> torch.Tensor:
-        """The largest magnitude that this shard has in each block."""
-        return torch.cat([band.abs_().amax(dim=(1, 3)) for _, _, band in self._bands()])
+    needs = "Packed experts need square blocks, and engines do not take those of gpt-oss or Llama 4 in block FP8."
+    keeps_experts_packed = True
 
-    def combined(self, parts: Iterable[tuple[tuple[int, ...], np.ndarray]]) -> torch.Tensor:
-        """The maxima of these blocks, from the (first block, maxima) of all the shards that share any."""
-        grid = np.zeros(self._count(self.shape), np.float32)
-        for (row, column), maxima in parts:
-            part = grid[row : row + maxima.shape[0], column : column + maxima.shape[1]]
-            np.maximum(part, maxima, out=part)
-        rows, columns = self._count(self.stop)
-        return torch.from_numpy(grid[self.first[0] : rows, self.first[1] : columns]).to(self.shard.tensor.device)
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._config, self._format = config, BlockFp8(tuple(config["weight_block_size"]), scales_in(config))
+        self._key = "ignored_layers" if config.get("ignored_layers") else "modules_to_not_convert"
+        self._ignored = list(config.get(self._key) or ())
 
-    def quantised(self, scales: torch.Tensor) -> list[Shard]:
-        """The shard in FP8, and the scales of the blocks whose first element it holds: so each scale is sent once."""
-        name, tensor = self.shard[:2]
-        out = torch.empty(tensor.shape, dtype=FP8, device=tensor.device)
-        done = 0
-        for rows, inside, band in self._bands():
-            band.div_(scales[done : done + len(band), None, :, None]).clamp_(-_LARGEST, _LARGEST)
-            out[rows] = band.flatten(2).flatten(0, 1)[inside]
-            done += len(band)
-        grid, own = self._count(self.shape), self._count(self.start)
-        scales = scales[own[0] - self.first[0] :, own[1] - self.first[1] :]
-        weight = Shard(name, out, self.shard.shape, self.shard.offset)
-        return [weight, Shard(f"{name}_scale_inv", scales, grid, own)] if scales.numel() else [weight]
+    @classmethod
+    def of(cls, block: Sequence[int], scales: str) -> "Fp8Recipe":
+        method = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+        return cls(method | {"weight_block_size": list(block)} | ({} if scales == "float" else {"scale_fmt": "ue8m0"}))
 
-    def _count(self, corner: tuple[int, ...]) -> tuple[int, ...]:
-        """How many blocks start before `corner`, down and across."""
-        return tuple(-(-position // size) for position, size in zip(corner, self.block, strict=True))
+    def ignores(self, module: str) -> bool:
+        return any(f".{ignored}." in f".{module}." for ignored in self._ignored)
 
-    def _bands(self) -> Iterator[tuple[slice, tuple[slice, slice], torch.Tensor]]:
-        """Some rows of the shard, where they lie in their band, and the band: whole blocks, in float32, zero-padded."""
-        (height, width), tensor = self.block, self.shard.tensor
-        across = -(-self.stop[1] // width) - self.first[1]
-        step = height * max(1, _BAND_ELEMENTS // (height * across * width))
-        left = self.start[1] % width
-        for top in range(self.first[0] * height, self.stop[0], step):
-            low, high = max(top, self.start[0]), min(top + step, self.stop[0])
-            band = tensor.new_zeros((-(-(high - top) // height) * height, across * width), dtype=torch.float32)
-            rows = slice(low - self.start[0], high - self.start[0])
-            inside = slice(low - top, high - top), slice(left, left + tensor.shape[1])
-            band[inside] = tensor[rows].to(self.shard.dtype or tensor.dtype)
-            yield rows, inside, band.view(-1, height, across, width)
+    def format_of(self, name: str, shape: Dims) -> Format | None:
+        height, width = self._format.size  # packed experts may be stored transposed
+        fits = name.endswith(".weight") or (height == width and ".feed_forward.experts." not in name)
+        return self._format if fits else None
+
+    def described(self, modules: Sequence[str], experts: Sequence[str]) -> dict[str, Any]:
+        return {**self._config, self._key: self._ignored + self.unlisted([*modules, *experts])}
+
+
+class Fp8Kernels:
+    """Quantises many matrices in one pass each. `host_bytes` and `device_bytes` bound the results that are held."""
+
+    def __init__(self, backend: str, workers: ThreadPools, host_bytes: int, device_bytes: int) -> None:
+        self._backend, self._workers = backend, workers
+        self._host_bytes, self._device_bytes = host_bytes, device_bytes
+        self._kept: torch.Tensor | None = None
+
+    def holds(self, matrices: Sequence[Blocks]) -> bool:
+        """Whether the results for all of these, in any format, may be held at once."""
+        room = self._host_bytes if all(matrix.tensor.is_cpu for matrix in matrices) else self._device_bytes
+        return sum(matrix.tensor.numel() for matrix in matrices) <= room
+
+    def release(self) -> None:
+        self._kept = None
+
+    def quantised(self, matrices: Sequence[Blocks], reuse: bool) -> Generator[list[Shard], None, list[Blocks]]:
+        """Buckets for the matrices that a kernel takes; returns the others.
+
+        With `reuse`, results on the host overwrite those of the last such call, as new pages cost more than the pass.
+        """
+        kinds: dict[tuple[Any, ...], list[Blocks]] = {}
+        for matrix in matrices:
+            tensor = matrix.tensor
+            plain = matrix.whole and tensor.stride(1) == 1
+            kinds.setdefault((plain, matrix.format, tensor.device, tensor.dtype, matrix.dtype), []).append(matrix)
+        rest = []
+        for (plain, format, device, *dtypes), alike in kinds.items():
+            run = self._kernel(format, device, *dtypes) if plain else None
+            if run is None:
+                rest += alike
+                continue
+            for bucket in [alike] if self.holds(matrices) else _buckets(alike, min(_BUCKET_BYTES, self._device_bytes)):
+                yield _fused(bucket, format, run, partial(self._allocate, device, reuse and device.type == "cpu"))
+            reuse = False
+        return rest
+
+    def _kernel(self, format: Format, device: torch.device, stored: torch.dtype, cast: torch.dtype) -> Any:
+        if not isinstance(format, BlockFp8) or (stored, cast) not in _KINDS:
+            return None
+        if trial.wants_triton("capture.backend", self._backend, device):
+            square = format.size[0] == format.size[1] == 128
+            return _on_device if square and trial.trusted(_trial, device, form_of(stored, cast)) else None
+        return partial(_on_host, self._workers) if device.type == "cpu" and self._backend != "torch" else None
+
+    @torch.inference_mode(False)
+    def _allocate(self, device: torch.device, reuse: bool, nbytes: int) -> torch.Tensor:
+        if not reuse:
+            return torch.empty(nbytes, dtype=torch.uint8, device=device)
+        if self._kept is None or len(self._kept) != nbytes:
+            self._kept = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        return self._kept
+
+
+def _buckets(matrices: Sequence[Blocks], most_bytes: int) -> Iterator[list[Blocks]]:
+    bucket, nbytes = list[Blocks](), 0
+    for matrix in matrices:
+        if bucket and nbytes + matrix.tensor.numel() > most_bytes:
+            yield bucket
+            bucket, nbytes = [], 0
+        bucket.append(matrix)
+        nbytes += matrix.tensor.numel()
+    yield bucket
+
+
+def _fused(matrices: Sequence[Blocks], format: BlockFp8, run: Any, allocate: Any) -> list[Shard]:
+    """One buffer takes all the scales, and then all the values."""
+    tensors, (height, width) = [matrix.tensor for matrix in matrices], format.size
+    facts = [(tensor.data_ptr(), tensor.stride(0) * tensor.itemsize, *tensor.shape) for tensor in tensors]
+    source, step, rows, columns = np.array(facts, np.int64).T
+    down, across = -(-rows // height), -(-columns // width)
+    counts, sizes = down * across, rows * columns
+    buffer = allocate(int(4 * counts.sum() + sizes.sum()))
+    scales, values = buffer.tensor_split([int(4 * counts.sum())])
+    first_scale, first_value = np.cumsum(counts) - counts, np.cumsum(sizes) - sizes
+    of = np.repeat(np.arange(len(tensors)), down)  # the matrix of each row of blocks
+    band = np.arange(len(of)) - (np.cumsum(down) - down)[of]
+    table = np.empty((len(of), SCALED + 1), np.int64)
+    table[:, SOURCE], table[:, STEP] = source[of] + band * height * step[of], step[of]
+    table[:, ROWS], table[:, COLUMNS] = np.minimum(rows[of] - band * height, height), columns[of]
+    table[:, VALUES] = values.data_ptr() + first_value[of] + band * height * columns[of]
+    table[:, SCALED] = scales.data_ptr() + 4 * (first_scale[of] + band * across[of])
+    run(table, format, tensors[0], matrices[0].dtype)
+    scales, values = scales.view(torch.float32).split(counts.tolist()), values.view(FP8).split(sizes.tolist())
+    return [
+        shard
+        for matrix, quantised, scaled, bands in zip(matrices, values, scales, down.tolist(), strict=True)
+        for shard in matrix.shards_of(quantised.view(matrix.tensor.shape), scaled.view(bands, -1))
+    ]
+
+
+def _on_device(table: np.ndarray, format: BlockFp8, sample: torch.Tensor, cast: torch.dtype) -> None:
+    synchronize({sample.device})  # the trainer may have used any of its streams
+    module = importlib.import_module("refit.stages.backends.weights.fp8_triton")
+    module.launch(table, sample.device, sample.itemsize, cast != sample.dtype, format.scales == "float")
+
+
+def _trial(lane: Lane, form: int) -> None:
+    """The device's kernel against torch on the host, over every size of block that rounds in its own way."""
+    stored, cast = FORMS[form]
+    if not stored.is_floating_point:
+        stored = cast = torch.bfloat16 if stored.itemsize == 2 else torch.float32
+    random = np.random.default_rng(form)  # torch's own generator is the trainer's
+    weight = torch.from_numpy(random.normal(size=(130, 272)) * 2.0 ** random.integers(-20, 1, (130, 272))).to(stored)
+    weight[:, :128] *= 2.0**-20
+    for format in (BlockFp8((128, 128), scales) for scales in SCALES):
+        allocate = partial(torch.empty, dtype=torch.uint8, device=lane.device)
+        found = _fused([Blocks(Shard("", weight.to(lane.device), dtype=cast), format)], format, _on_device, allocate)
+        for one, other in zip(found, Blocks(Shard("", weight, dtype=cast), format).quantised((), None), strict=True):
+            if not torch.equal(one.tensor.cpu().view(torch.uint8), other.tensor.view(torch.uint8)):
+                raise ArithmeticError("its FP8 values are not torch's")
+
+
+def _on_host(
+    workers: ThreadPools, table: np.ndarray, format: BlockFp8, sample: torch.Tensor, cast: torch.dtype
+) -> None:
+    element = np.empty(0, np.uint16 if sample.itemsize == 2 else np.uint32)
+    settings = element, format.size[1], cast != sample.dtype, format.scales == "float"
+    workers.map(lambda part: _quantise(part, *settings), np.array_split(table, -(-len(table) // 32)))
+
+
+@inlined
+def _wide(bits: Any, element: np.ndarray, narrowed: bool) -> Any:
+    """An element's bits as a float32's, rounded to bfloat16 if `narrowed`."""
+    if width_of(element) == 2:
+        return np.uint32(np.uint32(bits) << 16)
+    wide = np.uint32(bits)
+    if narrowed and np.uint32(wide & 0x7FFFFFFF) <= np.uint32(0x7F800000):
+        return np.uint32((wide + 0x7FFF + (wide >> 16 & 1)) & 0xFFFF0000)
+    return wide
+
+
+@inlined
+def _scale(peak: Any, as_float: bool) -> Any:
+    """The scale of a block, from the bits of its largest magnitude."""
+    largest = np.uint32(peak).view(np.float32)
+    if peak >= 0x7F800000:
+        return largest
+    if as_float:
+        return max(largest / np.float32(LARGEST), np.float32(SMALLEST_FLOAT)) if peak else np.float32(1)
+    power = np.uint32(max((peak + CARRY >> 23) - 8, 1) << 23).view(np.float32)
+    return max(power, np.float32(SMALLEST_POWER))
+
+
+@inlined
+def _fp8(value: Any) -> Any:
+    """Clamp to 448, and round to the nearest even."""
+    bits = np.float32(value).view(np.uint32)
+    size = np.uint32(bits & 0x7FFFFFFF)
+    # Adding 2**20 times its power of two leaves a value's 3 bits of mantissa at the end; under 2**-6 it is subnormal.
+    clamped = min(size, np.uint32(0x43E00000))
+    power = max(np.uint32(clamped & 0x7F800000), np.uint32(0x3C800000))
+    total = np.uint32(clamped).view(np.float32) + np.uint32(power + 0x0A000000).view(np.float32)
+    code = np.uint32(np.float32(total).view(np.uint32) + np.uint32(power >> 20) - (121 << 3))
+    code = np.uint32(0x7F) if size > np.uint32(0x7F800000) else code
+    return np.uint8(code | np.uint32(bits >> 24) & 0x80)
+
+
+@kernel
+def _quantise(table: np.ndarray, element: np.ndarray, width: int, narrowed: bool, as_float: bool) -> None:
+    """Each row of blocks is read twice, the second time from the cache."""
+    for source, step, rows, columns, values, scaled in table:
+        peaks, divisors = np.zeros(columns, element.dtype), np.empty(columns, np.float32)
+        magnitude = element.dtype.type((1 << 8 * width_of(element) - 1) - 1)
+        for row in range(rows):
+            line = numba.carray(pointer(source + row * step), columns, element.dtype)
+            for column in range(len(line)):
+                peaks[column] = max(peaks[column], element.dtype.type(line[column] & magnitude))
+        scales = numba.carray(pointer(scaled), -(-columns // width), np.float32)
+        for block in range(len(scales)):
+            here = slice(block * width, (block + 1) * width)
+            divisors[here] = scales[block] = _scale(np.int64(_wide(peaks[here].max(), element, narrowed)), as_float)
+        for row in range(rows):
+            line = numba.carray(pointer(source + row * step), columns, element.dtype)
+            out = numba.carray(pointer(values + row * columns), columns, np.uint8)
+            for column in range(len(line)):
+                weight = np.uint32(_wide(line[column], element, narrowed)).view(np.float32)
+                out[column] = _fp8(weight / divisors[column])

@@ -87,6 +87,53 @@ def test_shards_that_cut_through_blocks_give_the_same_bits_even_from_a_reused_bu
     assert bits(assemble(drain(capture(shards())))) == bits(by_blocks(NAME, weight, (4, 8)))
 
 
+@pytest.mark.parametrize("backend", ["numba", "triton"])
+@pytest.mark.parametrize("scales", ["power_of_two", "float"])
+@pytest.mark.parametrize(("stored", "dtype"), [(torch.bfloat16, None), (torch.float32, None), (torch.float32, "bf16")])
+def test_the_fused_kernels_give_torchs_bits(stored, dtype, scales, backend, caplog):
+    device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
+    every = torch.arange(0x7F80, dtype=torch.int16).view(torch.bfloat16)  # each finite magnitude, in many blocks
+    weights = {
+        "every_proj.weight": torch.cat([every, -every]).view(255, 256),
+        "rounded_proj.weight": every[every <= 448].view(1, -1)[:, -2560:].reshape(20, 128),
+        "strided_proj.weight": matrix(140, 300)[:, 7:200],
+        "zero_proj.weight": torch.zeros(3, 5),
+    }
+    weights = {name: weight.to(device, stored) for name, weight in weights.items()}
+    fused, plain = (Fp8Capture(dtype, scales=scales, backend=way)(weights) for way in (backend, "torch"))
+    assert len({shard.tensor.untyped_storage().data_ptr() for shard in fused.buckets[0]}) == 1  # from one pass
+    assert bits(assemble(drain(fused))) == bits(assemble(drain(plain))) and not caplog.text
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_stays_visible(value, tmp_path):
+    weight = matrix(8, 16)
+    with refit.publisher(f"uri={tmp_path}", "capture=fp8", "capture.nonfinite=refuse") as publisher:
+        publisher.publish({NAME: weight})
+        weight[5, 5] = value
+        with pytest.raises(WeightsError, match="up_proj"):
+            publisher.publish({NAME: weight})
+
+
+def test_a_model_beyond_the_memory_limit_goes_in_buckets_with_the_same_bits(tmp_path):
+    weights = {f"{number}.{NAME}": matrix(256, 1024) + number for number in range(6)}
+    for limit in (1 << 30, 1 << 20):
+        with refit.publisher(
+            f"uri={tmp_path}", "capture=fp8", f"memory_bytes={limit}", "device_bytes=1048576"
+        ) as publisher:
+            report = publisher.publish(weights)
+    assert (report.base, report.changed_bytes) == ("v1", 0)
+
+
+def test_packed_experts_stay_packed_with_a_scale_for_each_block_of_each():
+    name, weight = "mlp.experts.gate_up_proj", matrix(3, 8, 16)
+    each = [by_blocks(name, expert, (4, 4)) for expert in weight]
+    shards = [Shard(name, weight[:, :5], (3, 8, 16)), Shard(name, weight[:, 5:], (3, 8, 16), (0, 5, 0))]
+    for weights in ({name: weight}, shards):
+        result = assemble(drain(Fp8Capture(block=(4, 4), scales="float")(weights)))
+        assert bits(result) == bits({key: torch.stack([expert[key] for expert in each]) for key in each[0]})
+
+
 def test_only_linear_weights_are_quantised_and_the_config_lists_the_rest():
     result = Fp8Capture(keep="*.0.self_attn.o_proj.*", block=(4, 4))(tiny("qwen3_moe", tie_word_embeddings=True))
     tensors = assemble(drain(result))

@@ -1,0 +1,192 @@
+import json
+
+import pytest
+import torch
+from compressed_tensors.compressors import compress_module
+from compressed_tensors.quantization import initialize_module_for_quantization, preset_name_to_scheme
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from safetensors.torch import save_file
+
+import refit
+from refit.pipeline.errors import ConfigError, WeightsError
+from refit.pipeline.geometry.tensors import Shard
+from refit.stages.backends.weights.boxes import flat_boxes
+from refit.stages.capture import Capture, Fp8Capture, QuantizedCapture
+from tests.stages.weights.samples import METHODS, adapted, assemble, bits, drain, tiny
+
+SCHEMES = ["W4A16", "NVFP4A16", "MXFP4A16", "MXFP8A16", "FP8_DYNAMIC"]
+NAME = "mlp.down_proj.weight"
+WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "num_hidden_layers": 1}
+
+
+def by_the_library(name, weight, preset, among=None):
+    """A linear layer through the library's life cycle. `among` holds all the weights that share its global scale."""
+    layer, scheme = torch.nn.Linear(*weight.shape[::-1], False, dtype=weight.dtype), preset_name_to_scheme(preset, [])
+    layer.weight.data = weight.clone()
+    initialize_module_for_quantization(layer, scheme)
+    groups, shared = weight.unflatten(1, (-1, scheme.weights.group_size or weight.shape[1])), None
+    if hasattr(layer, "weight_global_scale"):
+        layer.weight_global_scale.data = shared = generate_gparam(*(weight if among is None else among).aminmax())
+    scale, zero = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights, shared)
+    layer.weight_scale.data.copy_(scale), layer.weight_zero_point.data.copy_(zero)
+    compress_module(layer)
+    return {name.removesuffix("weight") + key: tensor for key, tensor in layer.state_dict().items()}
+
+
+def matrix(*shape, dtype=torch.bfloat16):
+    return (torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 0.02).to(dtype)
+
+
+def captured(weights, **settings):
+    return assemble(drain(QuantizedCapture(**settings)(weights)))
+
+
+def described(result):
+    drain(result)
+    return json.loads(result.files["config.json"])["quantization_config"]
+
+
+def folder_with(folder, config, tensors=None):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    if tensors:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("scheme", [*SCHEMES, "W4A16_ASYM", "W8A8", "W3A16"])
+def test_the_bits_are_the_librarys_however_the_matrix_is_cut(scheme):
+    weight = matrix(40, 256, dtype=torch.float32)
+    assert bits(captured({NAME: weight}, scheme=scheme)) == bits(by_the_library(NAME, weight, scheme))
+
+    def cut_as_a_flat_parameter():  # through groups and packed words, and from a buffer that is used again
+        for start, stop in ((0, 1029), (1029, 1031), (1031, 6003), (6003, 10240)):
+            for offset, box in flat_boxes(buffer := weight.view(-1)[start:stop].clone(), start, (40, 256)):
+                yield Shard(NAME, box, (40, 256), offset)
+            buffer.zero_()
+
+    expected = bits(by_the_library(NAME, weight.bfloat16(), scheme))
+    assert bits(captured(cut_as_a_flat_parameter(), scheme=scheme, dtype="bfloat16")) == expected
+
+
+def test_matrices_that_an_engine_joins_share_their_global_scale():
+    weights = {f"mlp.{part}_proj.weight": matrix(8, 32) * size for part, size in (("gate", 1), ("up", 3))}
+    expected = {}
+    for name, weight in weights.items():
+        expected |= by_the_library(name, weight, "NVFP4A16", torch.cat(list(weights.values())))
+    assert bits(captured(iter(weights.items()), scheme="NVFP4A16")) == bits(expected)
+
+
+def test_a_global_scale_is_held_while_it_fits_even_across_a_restart(tmp_path):
+    weight = matrix(64, 256)
+
+    def changed_after(outlier):
+        weight[0, 0] = outlier
+        with refit.publisher(f"uri={tmp_path}", "capture=quantized", "capture.scheme=NVFP4A16") as publisher:
+            return publisher.publish({NAME: weight}).changed_bytes
+
+    changed_after(0.5)
+    assert changed_after(0.3) <= 9  # one group and its scale
+    assert changed_after(0.6) <= 9 + 4 + weight.numel() // 16  # the scales halve, and no other value changes
+    assert changed_after(0.9) <= 9
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_packed_experts_become_one_matrix_for_each_projection(transposed, tmp_path):
+    packed = {"mlp.experts.gate_up_proj": matrix(2, 192, 64), "mlp.experts.down_proj": matrix(2, 64, 96)}
+    expected = {}
+    for number in range(2):
+        parts = *packed["mlp.experts.gate_up_proj"][number].chunk(2), packed["mlp.experts.down_proj"][number]
+        for part, weight in zip(("gate", "up", "down"), parts, strict=True):
+            expected |= by_the_library(f"mlp.experts.{number}.{part}_proj.weight", weight, "MXFP4A16")
+    stored = {name: tensor.mT.contiguous() if transposed else tensor for name, tensor in packed.items()}
+    shards = [
+        Shard(name, tensor[:, start:stop], tuple(tensor.shape), (0, start, 0))
+        for name, tensor in stored.items()
+        for start, stop in ((0, 50), (50, None))
+    ]
+    files = folder_with(tmp_path, {"text_config": {"hidden_size": 64}})
+    assert bits(captured(shards, scheme="MXFP4A16", files=files)) == bits(expected)
+    with pytest.raises(WeightsError, match=r"capture\.files"):
+        captured(shards, scheme="MXFP4A16")
+
+
+def test_what_stays_unquantised_is_listed_in_the_config(tmp_path, caplog):
+    weights = {
+        NAME: matrix(8, 128),
+        "mlp.up_proj.weight": matrix(8, 192),
+        "attn.indexer.weights_proj.weight": matrix(8, 128),
+        "0.mlp.experts.down_proj": matrix(2, 128, 128),
+        "1.block_sparse_moe.input_linear.weight": matrix(2, 128, 128),
+    }
+    files = folder_with(tmp_path, {"model_type": "gpt_oss", "hidden_size": 128})
+    plain = {"attn.indexer.weights_proj", "0.mlp.experts", "1.block_sparse_moe.experts"}
+    assert plain <= set(described(Fp8Capture(files=files)(weights))["modules_to_not_convert"])
+    ignored = set(described(QuantizedCapture(scheme="W4A16", files=files)(weights))["ignore"])
+    assert plain | {"mlp.up_proj"} <= ignored and "mlp.down_proj" not in ignored
+    assert "unquantised: 0.mlp.experts.down_proj; mlp.up_proj.weight" in caplog.text
+    assert "mlp.up_proj.weight_packed" in captured(weights, scheme="W4A16", group_size=64, files=files)
+
+
+def test_merged_adapters_are_quantised():
+    model = adapted(*METHODS["lora"], dtype=torch.bfloat16, **WIDE)
+    merged = assemble(drain(Capture()(model)))
+    assert bits(captured(model, scheme="NVFP4A16")) == bits(captured(merged, scheme="NVFP4A16"))
+
+
+def test_like_follows_a_checkpoints_formats_choices_and_calibration(tmp_path):
+    model = tiny(dtype=torch.bfloat16, **WIDE)
+    groups = {"all": preset_name_to_scheme("NVFP4", ["Linear"]), "down": preset_name_to_scheme("W4A16", ["re:.*down_"])}
+    groups["down"].format = "pack-quantized"
+    config = {
+        "quant_method": "compressed-tensors",
+        "format": "nvfp4-pack-quantized",
+        "ignore": ["lm_head", "re:.*attn"],
+    }
+    config["config_groups"] = {name: scheme.model_dump(mode="json") for name, scheme in groups.items()}
+    expected, mlp = model.state_dict(), "model.layers.0.mlp."
+    joined = torch.cat([expected[f"{mlp}{part}_proj.weight"] for part in ("gate", "up")])
+    for part, scheme in (("gate", "NVFP4A16"), ("up", "NVFP4A16"), ("down", "W4A16")):
+        expected |= by_the_library(name := f"{mlp}{part}_proj.weight", expected.pop(name), scheme, joined)
+    with pytest.raises(ConfigError, match="needs calibration"):
+        captured(model, like=folder_with(tmp_path, {"quantization_config": config}))
+    expected |= {f"{mlp}{part}_proj.input_global_scale": torch.tensor([3.14159]) for part in ("gate", "up")}
+    like = folder_with(tmp_path, {"quantization_config": config}, expected)
+    for weights in (model, like):
+        assert bits(captured(weights, like=like, dtype="bfloat16")) == bits(expected)
+        assert described(QuantizedCapture(like=like)(weights)) == config
+    with pytest.raises(WeightsError, match="quantised already"):
+        captured(like, scheme="MXFP4A16")
+
+
+def test_like_follows_block_fp8_too(tmp_path):
+    result = Fp8Capture(keep="*.o_proj.*", block=(64, 64), scales="float")(model := tiny(**WIDE))
+    expected = assemble(drain(result))
+    like = folder_with(tmp_path, json.loads(result.files["config.json"]), expected)
+    assert bits(captured(model, like=like)) == bits(expected)
+    assert described(QuantizedCapture(like=like)(model)) == described(result)
+
+
+def test_a_nan_that_the_format_would_hide_is_refused():
+    weight = matrix(8, 32)
+    weight[3, 3] = torch.nan
+    with pytest.raises(WeightsError, match=f"NaN.*{NAME}"):
+        captured({NAME: weight}, scheme="MXFP4A16", nonfinite="refuse")
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({}, "either capture.scheme"),
+        ({"scheme": "W4"}, "it can be .*W4A16"),
+        ({"scheme": "NVFP4"}, "need calibration.*capture.like"),
+        ({"scheme": "LUTB"}, "codebook"),
+        ({"scheme": "MXFP4A16", "group_size": 64}, "integer schemes"),
+        ({"like": {"quantization_config": {"quant_method": "gptq"}}}, "quantised with 'gptq'"),
+        ({"like": {}}, "no config.json with a quantization_config"),
+    ],
+)
+def test_what_cannot_be_made_is_refused_with_the_reason(settings, cause, tmp_path):
+    with pytest.raises(ConfigError, match=cause):
+        like = {"like": folder_with(tmp_path, settings["like"])} if "like" in settings else {}
+        captured({NAME: matrix(8, 128)}, **settings | like)
