@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -76,6 +77,13 @@ def test_the_kernels_compile_with_wide_loads(tmp_path, target):
     assert [own["wide_loads"] > 0 for own in made["walks"]] == [group > 1 for _, _, group in variants]
 
 
+def test_the_compiled_kernels_pass_on_an_emulator_of_their_ptx(tmp_path):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("emulated.py")]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stdout[-6000:]
+
+
 @pytest.mark.parametrize("base", ["host", "device"])
 def test_a_step_of_smollm2_or_of_20000_tensors_takes_200_calls_and_10_waits(interpreted, tmp_path, base):
     few, many = (full_size_costs(shapes, base, tmp_path / name) for name, shapes in LAYOUTS.items())
@@ -91,7 +99,7 @@ def test_an_interrupt_at_any_line_of_a_device_write_is_undone(
     interpreted, untried, monkeypatch, tmp_path, backend, undo
 ):
     SimulatedDevice(monkeypatch, in_numpy)
-    writing = tuple(f"pipeline/memory/{name}.py" for name in ("device", "streams", "fused/patches", "fused/window"))
+    writing = tuple(f"pipeline/memory/{name}.py" for name in ("device", "streams", "fused/patches", "fused/table"))
     with Sweep(tmp_path, undo, overrides=[f"install.backend={backend}"]) as sweep:
         lines = sweep.attempt()
         pause = next(at for at, line in enumerate(lines) if line.startswith("pipeline/subscribing/transaction"))

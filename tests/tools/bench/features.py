@@ -161,7 +161,7 @@ class Trainer:
         sigma, states = model.steps(case.density)
         if case.feature == "merged LoRA":
             self._module, states = _with_adapter(self._module, sigma)
-        self._states = itertools.cycle([*states, states[1]])
+        self._states = itertools.cycle(states[number] for number in (1, 2, 1, 0))  # two steps never cancel out
         self._tensors = dict(self._module.named_parameters())
         if case.interface == "command":
             model.module.config.save_pretrained(self._checkpoint)
