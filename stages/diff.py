@@ -1,5 +1,6 @@
 """The diff stage: how a chunk differs from its base. Bits are compared, never floats, so NaN and -0.0 are exact."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,31 +12,62 @@ from numba.extending import intrinsic
 from refit.pipeline.errors import one_of
 from refit.pipeline.geometry.tensors import ADDRESS, COL, COL_STEP, COLS, ROW, ROWS
 from refit.pipeline.memory.bits import UNSIGNED, Bits, round_to_bfloat16, to_host
-from refit.pipeline.memory.chunk import Changes, Chunk, Delta, Op, Scanned, Scattered, Whole, XorDelta, master_nan
+from refit.pipeline.memory.chunk import SPARSE, Changes, Chunk, Content, Delta, Op, Scanned, Whole, XorDelta
+from refit.pipeline.memory.chunker import Chunker, Filled, Scanner, Scattered, by_piece, master_nan
 from refit.pipeline.memory.digest import (
     BLOCK,
     FOLD,
     KEY_DIGITS,
     add_block,
+    digest_spans,
     flat_spans,
     lane_type,
     no_sums,
     run_digest,
     run_length,
 )
-from refit.pipeline.memory.fused.trial import BACKENDS
+from refit.pipeline.memory.fused.scanner import TritonScanner
+from refit.pipeline.memory.fused.trial import BACKENDS, wants_triton
 from refit.pipeline.runtime.jit import inlined, kernel, ones, pointer, prefetch_run, width_of
-from refit.pipeline.stage import Stage
+from refit.pipeline.runtime.spool import Spool
+from refit.pipeline.stage import Context, Stage
 
 
-class BatchedDiffer(Stage):
-    """A diff stage that lets one pass on a GPU digest all of a step's chunks, and compare them with the base.
+class ScanningDiff(Stage):
+    """A diff stage that reads the weights only once, in a pass that casts, digests and compares them.
 
-    It is still called for each chunk. The chunk then carries what the pass found, and fetches its bits only if asked.
+    The stage is then called for each chunk. The chunk carries what the pass found, for the checksum stage too.
     """
 
     slot = "diff"
     backend = "auto"  # the `diff.backend` setting
+
+    def scanner(self, chunker: Chunker, home: torch.device, context: Context) -> Scanner:
+        """The pass over weights that are on the device `home`."""
+        on_host = HostScanner(chunker)
+        if wants_triton("diff.backend", self.backend, home):
+            return TritonScanner(on_host, home, context.device_bytes, context.workers)
+        return on_host
+
+
+class HostScanner(Scanner):
+    """The pass in numba, a chunk at a time. Chunks that torch has filled on a device are left to torch."""
+
+    def scan(self, chunk: int, filled: Filled, base: Sequence[Bits] | None, spool: Spool) -> Content:
+        if isinstance(filled, Scanned | torch.Tensor):
+            return filled
+        pieces, size, width = self.chunker.grid.pieces_of(chunk), filled.size, filled.itemsize
+        if base is None and isinstance(filled, Scattered) and filled.is_cast.any():
+            filled = filled.joined()
+        source: np.ndarray | Callable[[], np.ndarray]
+        if isinstance(filled, Scattered):
+            spans, source = filled.spans, filled.joined
+        else:
+            spans, source = flat_spans(pieces, filled, pieces[:, COLS]), filled
+        if base is None:
+            return Scanned(size, width, by_piece(digest_spans(spans, width), spans, pieces), source)
+        count, changes, digests = _compare(spans, width, base[chunk], size // SPARSE, KEY_DIGITS)
+        return Scanned(size, width, by_piece(digests, spans, pieces), source, None, base[chunk], changes, count)
 
 
 Differences = tuple[int, np.ndarray | None, np.ndarray]
@@ -54,37 +86,35 @@ def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> Differences:
         if len(at) > most:
             return len(at), None, to_host(_values(new, old, op))
         return len(at), to_host(at.int()), to_host(_values(new[at], old[at], op))
-    count, changes, _ = _on_host(new, np.array([[0, 0, 1, 0, len(new), 0, 0]], np.int64), old, most, _NO_DIGITS)
+    if not new.flags.c_contiguous:
+        raise ValueError("cannot compare bits that are not flat")
+    span = flat_spans(np.array([[0, 0, 1, 0, len(new), 0, 0]], np.int64), new, np.array([len(new)]))
+    count, changes, _ = _compare(span, new.itemsize, old, most, _NO_DIGITS)
     return _listed(changes, op) if changes else (count, None, _values(new, old, op))
 
 
-def differing_chunk(chunk: Chunk, old: Bits, most: int, op: Op) -> Differences:
-    """The same for a chunk. On the host the one pass also takes the chunk's digests, so that it is read only once."""
-    if isinstance(content := chunk.content, Scanned):  # a kernel on the device has made that pass
-        if (found := content.changes) and content.base is old and len(found.positions) <= most:
-            return _listed(found, op)
-        return differing(content.on_host(), to_host(old), most, op)
-    if isinstance(content, torch.Tensor):
+def _differing_chunk(chunk: Chunk, old: Bits, op: Op) -> Differences:
+    """The same for a chunk. It is read again only if the pass compared it with another base, or there was no pass."""
+    content, most = chunk.content, chunk.size // SPARSE
+    if not isinstance(content, Scanned):
         return differing(content, old, most, op)
-    count, changes, digests = _on_host(content, chunk.pieces, old, most, KEY_DIGITS)
-    chunk.remember_scan(digests, changes)
-    return _listed(changes, op) if changes else (count, None, _values(chunk.bits, old, op))
+    if content.base is old and content.changes:
+        return _listed(content.changes, op)
+    if content.base is old and content.changed is not None:
+        return content.changed, None, _values(content.on_host(), to_host(old), op)
+    return differing(content.on_host(), to_host(old), most, op)
 
 
-def _on_host(
-    new: np.ndarray | Scattered, pieces: np.ndarray, old: Bits, most: int, digits: np.ndarray
+def _compare(
+    spans: np.ndarray, width: int, old: Bits, most: int, digits: np.ndarray
 ) -> tuple[int, Changes | None, np.ndarray]:
-    """How many elements differ; those elements, unless there are over `most`; and the digest of each piece."""
+    """How many elements differ; those elements, unless there are over `most`; and the digest of each span."""
     assert isinstance(old, np.ndarray)
-    flat = old.flags.c_contiguous and (isinstance(new, Scattered) or new.flags.c_contiguous)
-    if not flat or (len(new), new.itemsize, new.nbytes) != (len(old), old.itemsize, old.nbytes):
-        raise ValueError(f"cannot compare {len(new)} elements with {len(old)}: both must be flat and alike")
-    spans = new.spans if isinstance(new, Scattered) else flat_spans(pieces, new, pieces[:, COLS])
-    if spans[:, ROWS] @ spans[:, COLS] != len(old):
-        raise ValueError(f"the pieces of a chunk do not add up to its {len(old)} elements")
-    count, found, digests = _scan(spans, old, most, lane_type(old.itemsize), digits, master_nan())
-    changes = Changes(*found) if count <= most else None
-    return count, changes, new.by_piece(digests, pieces) if isinstance(new, Scattered) else digests
+    size = spans[:, ROWS] @ spans[:, COLS]
+    if not old.flags.c_contiguous or (size, size * width) != (len(old), old.nbytes):
+        raise ValueError(f"cannot compare {size} elements with {len(old)}: both must be flat and alike")
+    count, found, digests = _scan(spans, old, most, lane_type(width), digits, master_nan())
+    return count, Changes(*found) if count <= most else None, digests
 
 
 def _listed(changes: Changes, op: Op) -> Differences:
@@ -224,7 +254,7 @@ def _list(masks: np.ndarray, starts: np.ndarray, positions: np.ndarray) -> None:
 _SAMPLE = 512
 
 
-class _FromBase(BatchedDiffer):
+class _FromBase(ScanningDiff):
     def __init__(self, base: str = "host", backend: str = "auto") -> None:
         """With `base="device"` the base is kept, and compared, where the weights are."""
         self.base = one_of("diff.base", base, ("host", "device"))
@@ -241,7 +271,7 @@ class SparseDiff(_FromBase):
 
     def __call__(self, chunk: Chunk, base: Chunk) -> Delta:
         size = chunk.size
-        count, positions, values = differing_chunk(chunk, base.bits, size // 8, Op.ADD)
+        count, positions, values = _differing_chunk(chunk, base.bits, Op.ADD)
         if positions is None and _unrelated(chunk, base.bits):
             return Delta(size, chunk.host_bits, None, Op.SET, count)
         return Delta(size, values, positions, Op.ADD, count)
@@ -254,11 +284,11 @@ class XorDiff(_FromBase):
 
     def __call__(self, chunk: Chunk, base: Chunk) -> XorDelta:
         size = chunk.size
-        count, positions, values = differing_chunk(chunk, base.bits, size // 8, Op.XOR)
+        count, positions, values = _differing_chunk(chunk, base.bits, Op.XOR)
         return XorDelta(size, values, positions, Op.XOR, count)
 
 
-class WholeDiff(BatchedDiffer):
+class WholeDiff(ScanningDiff):
     """No difference is taken and no base is kept: every version is whole."""
 
     lossless = True
@@ -277,7 +307,7 @@ def _unrelated(chunk: Chunk, old: Bits) -> bool:
     return bool(((to_host(new[::step]) ^ to_host(old[::step])) >> (8 * new.itemsize - 1)).mean() > 0.35)
 
 
-class NoDiff(BatchedDiffer):
+class NoDiff(ScanningDiff):
     """Reads nothing, and keeps no base. As in a whole version, every element counts as changed."""
 
     def __call__(self, chunk: Chunk) -> Delta:

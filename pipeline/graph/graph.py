@@ -227,9 +227,6 @@ class Graph:
         try:
             sorter = graphlib.TopologicalSorter({n: [self.giver(source) for _, source in wires[n]] for n in wires})
             order = [name for name in sorter.static_order() if name in wires]
-            # The diff goes first: its two reads from memory overlap, and the digest then finds the chunk in the cache.
-            if all(source in _GIVEN for _, source in wires["diff"]):
-                order.sort(key=lambda name: name != "diff")
         except graphlib.CycleError as error:
             raise GraphError(f"graph: there is a cycle, {' -> '.join(error.args[1])}.") from None
         self.nodes: dict[str, Node] = {}  # the publishing nodes after capture, sources first

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -21,8 +21,8 @@ from refit.pipeline.graph.graph import SLOTS, Graph, Node, Scope
 from refit.pipeline.history.format import Draft
 from refit.pipeline.history.history import History
 from refit.pipeline.memory.bits import Bits, address_of
-from refit.pipeline.memory.chunk import Chunk, Delta, Record, Whole
-from refit.pipeline.memory.chunker import Job
+from refit.pipeline.memory.chunk import Chunk, Content, Delta, Record, Scanned, Whole
+from refit.pipeline.memory.chunker import Filled, Job
 from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.report import Metrics, Report
 from refit.pipeline.runtime.spool import Spool
@@ -59,33 +59,39 @@ class Run:
         jobs: Iterator[Job],
         context: Context,
         workers: ThreadPools,
-        base: Callable[[int], Bits] | None,
+        base: Sequence[Bits] | None,
         then: Callable[[int, Values], None],
         eager: bool,
         defer: bool = False,
+        scan: Callable[[int, Filled], Content] | None = None,
     ) -> None:
         """Run the chunk nodes (diff, checksum and encode), and `then` on each chunk's outputs.
 
+        `scan` is the diff stage's pass over what a job gives. Without one, the jobs must give plain bits.
         With `eager` the jobs cost nothing until they run. Otherwise each holds a filled chunk, so the caller's thread
         makes only a few ahead of the workers. With `defer`, sparse deltas are encoded only in `run_rank_nodes`, so that
         this call ends, and the trainer is free, as soon as the weights have been read.
         """
         self._workers = workers if defer and self._late else None
         grid, lock, done = self.draft.grid, threading.Lock(), 0
-        total = int((grid.sizes * grid.widths).sum())
+        sizes = (grid.sizes * grid.widths).tolist()
+        total = sum(sizes)
 
         def work(job: Job) -> None:
             nonlocal done
             start_ns = time.perf_counter_ns()
-            number, chunk = job[0], Chunk(job[1](), grid.pieces_of(job[0]), self.draft.layout.schema)
-            self.metrics.add("capture", start_ns, chunk.nbytes)
-            then(number, self._chunk(number, chunk, base and Chunk(base(number), chunk.pieces, chunk.schema)))
+            number, content = job[0], cast(Content, job[1]())
+            self.metrics.add("capture", start_ns, sizes[number])
+            if scan:
+                start_ns, content = time.perf_counter_ns(), scan(number, content)
+                self.metrics.add("diff", start_ns)
+            chunk = Chunk(content, grid.pieces_of(number), self.draft.layout.schema)
+            then(number, self._chunk(number, chunk, Chunk(base[number], chunk.pieces, chunk.schema) if base else None))
             with lock:
-                done += chunk.nbytes
+                done += sizes[number]
                 context.progress("stage", done, total)
 
         if eager:
-            sizes = (grid.sizes * grid.widths).tolist()
             workers.map(work, sorted(jobs, key=lambda job: -sizes[job[0]]))  # so that the threads finish together
             return
         ahead = max(min(2 * workers.count, context.memory_bytes // (2 * context.chunk_bytes)), 1)
@@ -168,7 +174,8 @@ class Run:
         if isinstance(data, bytes):
             return self.spool.hold(data)
         array = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
-        borrowed = (chunk.content for chunk in (values.get("capture"), values.get("base")) if chunk)
+        contents = (chunk.content for chunk in (values.get("capture"), values.get("base")) if chunk)
+        borrowed = (content.source if isinstance(content, Scanned) else content for content in contents)
         shared = any(
             np.may_share_memory(array, bits) if isinstance(bits, np.ndarray) else isinstance(bits, torch.Tensor)
             for bits in borrowed

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, OFFSET, ROWS, TENSOR, Schema, Shard, box_of, matrix
-from refit.pipeline.memory.bits import Bits, combined, integers, nan_bits, round_to_bfloat16, scratch, to_host, to_torch
-from refit.pipeline.memory.digest import digest_pieces, digest_spans
-from refit.pipeline.memory.host import READ, move
+from refit.pipeline.geometry.tensors import COLS, ROWS, TENSOR, Schema, Shard, box_of, matrix
+from refit.pipeline.memory.bits import Bits, combined, integers, to_host, to_torch
+from refit.pipeline.memory.digest import digest_pieces
 from refit.pipeline.runtime.jit import AHEAD, kernel, prefetch, steady, width_of
 from refit.pipeline.store import Buffer, size_of
+
+SPARSE = 8  # a chunk's changes are listed if at most one element in so many has changed
 
 
 class Changes(NamedTuple):
@@ -27,85 +27,31 @@ class Changes(NamedTuple):
 
 @dataclass(eq=False)
 class Scanned:
-    """The built-in stages need only `digests` and `changes`. The bits are fetched when some stage asks for them."""
+    """What the diff stage's pass found in a chunk. The built-in stages need no more, unless much has changed."""
 
     size: int
     itemsize: int
-    digests: np.ndarray  # of each piece of the captured bits
-    fetch: Callable[[], np.ndarray]
-    device: torch.device | None  # where the base is, and so where stages expect the bits; None for numpy arrays
+    digests: np.ndarray  # of each piece of the captured bits; never of a base and a delta, which would be circular
+    source: np.ndarray | Callable[[], np.ndarray]  # the captured bits, or how to make a copy if a stage asks for them
+    device: torch.device | None = None  # where the base is, and so where stages expect the bits; None for numpy arrays
     base: Bits | None = None  # what the chunk was compared with
     changes: Changes | None = None  # None with no base, or if too much changed
-    _bits: np.ndarray | None = None
-
-    def __len__(self) -> int:
-        return self.size
+    changed: int | None = None  # how many elements differ, if they were counted
+    _copy: np.ndarray | None = None
 
     @property
     def nbytes(self) -> int:
         return self.size * self.itemsize
 
     def on_host(self) -> np.ndarray:
-        if self._bits is None:
-            self._bits = self.fetch()
-        return self._bits
-
-    def joined(self) -> Bits:
-        return self.on_host() if self.device is None else to_torch(self.on_host()).to(self.device)
-
-
-class Scattered:
-    """A chunk's bits where the trainer has them. The scan follows the spans, so joining and casting cost no copy.
-
-    Each span is one run of host memory, and one run of the chunk. They are in the chunk's order. A span whose
-    elements are further apart than `itemsize` holds float32 masters, which are published as bfloat16.
-    """
-
-    def __init__(self, spans: np.ndarray, size: int, itemsize: int) -> None:
-        self.spans, self.itemsize, self.nbytes = spans, itemsize, size * itemsize
-        self._joined: np.ndarray | None = None
-
-    def __len__(self) -> int:
-        return self.nbytes // self.itemsize
-
-    def by_piece(self, digests: np.ndarray, pieces: np.ndarray) -> np.ndarray:
-        """From a digest for each span, one for each of the chunk's pieces."""
-        if len(pieces) == len(digests):
-            return digests
-        return np.add.reduceat(digests, np.searchsorted(self.spans[:, OFFSET], pieces[:, OFFSET]))
-
-    def joined(self) -> np.ndarray:
-        if self._joined is None:
-            bits, cast = scratch(len(self), self.itemsize), self.spans[:, COL_STEP] != self.itemsize
-            move(self.spans[~cast], bits, READ)
-            if cast.any():
-                _cast_spans(self.spans[cast], bits, master_nan())
-            self._joined = bits
-        return self._joined
-
-    def digests(self, pieces: np.ndarray) -> np.ndarray:
-        if (self.spans[:, COL_STEP] != self.itemsize).any():
-            return digest_pieces(pieces, self.joined())
-        return self.by_piece(digest_spans(self.spans, self.itemsize), pieces)
+        if isinstance(self.source, np.ndarray):
+            return self.source
+        if self._copy is None:
+            self._copy = self.source()
+        return self._copy
 
 
-master_nan = partial(nan_bits, torch.float32, torch.bfloat16, "cpu")
-
-
-@kernel
-def _cast_spans(spans: np.ndarray, bits: np.ndarray, nan: int) -> None:
-    for span in spans:
-        count = span[ROWS] * span[COLS]
-        if span[OFFSET] < 0 or span[OFFSET] + count > len(bits):
-            raise IndexError("a span lies outside its chunk")
-        round_to_bfloat16(span[ADDRESS], np.int64(bits.ctypes.data) + 2 * span[OFFSET], count, nan)
-
-
-Content: TypeAlias = Bits | Scattered | Scanned  # the forms that a chunk's bits come in
-
-
-def joined(content: Content) -> Bits:
-    return content.joined() if isinstance(content, Scattered | Scanned) else content
+Content: TypeAlias = Bits | Scanned
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,8 +61,6 @@ class Chunk:
     content: Content
     pieces: np.ndarray = field(repr=False)
     schema: Schema = field(repr=False)
-    _digests: np.ndarray | None = field(default=None, init=False, repr=False)
-    _changes: Changes | None = field(default=None, init=False, repr=False)
 
     @classmethod
     def of(cls, tensor: torch.Tensor, name: str = "tensor") -> "Chunk":
@@ -130,7 +74,9 @@ class Chunk:
     @property
     def bits(self) -> Bits:
         """Flat unsigned numpy integers of the elements' width; a torch tensor with diff.base=device."""
-        return joined(self.content)
+        if not isinstance(content := self.content, Scanned):
+            return content
+        return content.on_host() if content.device is None else to_torch(content.on_host()).to(content.device)
 
     @property
     def host_bits(self) -> np.ndarray:
@@ -139,7 +85,7 @@ class Chunk:
 
     @property
     def size(self) -> int:
-        return len(self.content)
+        return self.content.size if isinstance(self.content, Scanned) else len(self.content)
 
     @property
     def nbytes(self) -> int:
@@ -156,22 +102,12 @@ class Chunk:
         return self.pieces[:, ROWS] * self.pieces[:, COLS]
 
     def digests(self) -> np.ndarray:
-        """The digest of each piece. The bits are read for it, unless the diff stage took it in its own pass."""
-        if self._digests is not None:
-            return self._digests
-        if isinstance(self.content, Scanned):
-            return self.content.digests
-        if isinstance(self.content, Scattered):
-            return self.content.digests(self.pieces)
-        return digest_pieces(self.pieces, self.content)
+        """The digest of each piece. The bits are read for it, unless the diff stage's pass has taken it."""
+        return self.content.digests if isinstance(self.content, Scanned) else digest_pieces(self.pieces, self.content)
 
     def changes(self) -> Changes | None:
-        """The elements that differ from the base, if the diff's pass has listed them."""
-        return self.content.changes if isinstance(self.content, Scanned) else self._changes
-
-    def remember_scan(self, digests: np.ndarray, changes: Changes | None) -> None:
-        """The digests must be of these very bits, and never of a base and a delta: the proof would be circular."""
-        vars(self).update(_digests=digests, _changes=changes)
+        """The elements that differ from the base, if the diff stage's pass has listed them."""
+        return self.content.changes if isinstance(self.content, Scanned) else None
 
 
 class Op(IntEnum):
@@ -208,7 +144,10 @@ class Delta:
             values = to_torch(self.values).to(bits.device)
             at = None if self.positions is None else to_torch(self.positions).to(bits.device).long()
             touched = bits if at is None else bits[at]
-            {Op.SET: touched.copy_, Op.ADD: touched.add_, Op.XOR: touched.bitwise_xor_}[self.op](values)
+            if self.op is Op.SET:
+                touched.copy_(values)
+            else:
+                (touched.add_ if self.op is Op.ADD else touched.bitwise_xor_)(values)
             if at is not None:
                 bits[at] = touched
         elif self.positions is not None:

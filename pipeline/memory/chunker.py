@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from math import prod
 from operator import attrgetter, eq, itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -35,13 +35,63 @@ from refit.pipeline.geometry.tensors import (
     check_memory,
     listed,
 )
-from refit.pipeline.memory.bits import Bits, at_address, integers, place, scratch, to_torch
-from refit.pipeline.memory.chunk import Content, Scattered, joined
+from refit.pipeline.memory.bits import Bits, at_address, integers, nan_bits, place, round_to_bfloat16, scratch, to_torch
+from refit.pipeline.memory.chunk import Content, Delta, Scanned
 from refit.pipeline.memory.host import READ, move
 from refit.pipeline.memory.streams import finish_current, synchronize
+from refit.pipeline.runtime.jit import kernel
 from refit.pipeline.runtime.spool import Spool
 
-Job = tuple[int, Callable[[], Content]]  # a chunk's number, and how a worker gets its bits
+
+class Scattered:
+    """A chunk's bits where the trainer has them. The scan follows the spans, so joining and casting cost no copy.
+
+    Each span is one run of host memory, and one run of the chunk. They are in the chunk's order. A span whose
+    elements are further apart than `itemsize` holds float32 masters, which are published as bfloat16.
+    """
+
+    def __init__(self, spans: np.ndarray, size: int, itemsize: int) -> None:
+        self.spans, self.size, self.itemsize = spans, size, itemsize
+
+    @property
+    def is_cast(self) -> np.ndarray:
+        """A flag for each span."""
+        return self.spans[:, COL_STEP] != self.itemsize
+
+    def joined(self) -> np.ndarray:
+        """A new array of the bits."""
+        bits, cast = scratch(self.size, self.itemsize), self.is_cast
+        move(self.spans[~cast], bits, READ)
+        if cast.any():
+            _cast_spans(self.spans[cast], bits, master_nan())
+        return bits
+
+
+def joined(filled: Bits | Scattered) -> Bits:
+    return filled.joined() if isinstance(filled, Scattered) else filled
+
+
+def by_piece(digests: np.ndarray, spans: np.ndarray, pieces: np.ndarray) -> np.ndarray:
+    """From a digest for each of a chunk's spans, one for each of its pieces."""
+    if len(pieces) == len(digests):
+        return digests
+    return np.add.reduceat(digests, np.searchsorted(spans[:, OFFSET], pieces[:, OFFSET]))
+
+
+master_nan = partial(nan_bits, torch.float32, torch.bfloat16, "cpu")
+
+
+@kernel
+def _cast_spans(spans: np.ndarray, bits: np.ndarray, nan: int) -> None:
+    for span in spans:
+        count = span[ROWS] * span[COLS]
+        if span[OFFSET] < 0 or span[OFFSET] + count > len(bits):
+            raise IndexError("a span lies outside its chunk")
+        round_to_bfloat16(span[ADDRESS], np.int64(bits.ctypes.data) + 2 * span[OFFSET], count, nan)
+
+
+Filled: TypeAlias = Content | Scattered
+Job = tuple[int, Callable[[], Filled]]  # a chunk's number, and how a worker gets its bits
 
 
 class Sources(NamedTuple):
@@ -137,7 +187,7 @@ class Chunker:
     """Fills the chunks of `grid` from shards with these `boxes`. With a `device`, chunks are tensors there."""
 
     def __init__(self, schema: Schema, grid: Grid, boxes: Sequence[Box], device: torch.device | None = None) -> None:
-        self.boxes, self._grid, self._device = boxes, grid, device
+        self.boxes, self.grid, self.device = boxes, grid, device
         self._tiles, self._box_of, self._first_row = tiles_of(boxes, schema.index)
         self._blocks = Finder(self._tiles, len(schema)).blocks(grid)
         self._blocks = self._blocks[np.lexsort((self._blocks[:, OFFSET], self._blocks[:, CHUNK]))]
@@ -154,7 +204,7 @@ class Chunker:
     def jobs(self, captured: Captured) -> Iterator[Job]:
         if in_place(captured):
             read = self.sources(flattened(captured)).read
-            return ((chunk, partial(read, chunk)) for chunk in range(len(self._grid)))
+            return ((chunk, partial(read, chunk)) for chunk in range(len(self.grid)))
         return self._streamed(captured.buckets)
 
     def reader(self, shards: Sequence[Shard]) -> Callable[[int], Bits]:
@@ -177,7 +227,7 @@ class Chunker:
 
         def read(chunk: int) -> Bits | Scattered:
             parts = spans[self._bounds[chunk] : self._bounds[chunk + 1]]
-            size, width = int(self._grid.sizes[chunk]), int(self._grid.widths[chunk])
+            size, width = int(self.grid.sizes[chunk]), int(self.grid.widths[chunk])
             if indirect[chunk]:
                 return self._through_torch(parts, ordered, size, width, pinned)
             if strided[chunk]:
@@ -197,8 +247,8 @@ class Chunker:
         places = np.column_stack([addresses[self._box_of] + self._first_row * steps[:, 0], steps])
         spans = place(self._blocks, self._tiles, places)
         masters, chunks = self._masters[boxes], spans[:, CHUNK]
-        widths = np.where(masters, torch.float32.itemsize, self._grid.widths[chunks])  # as the trainer holds them
-        indirect, strided = np.zeros((2, len(self._grid)), bool)
+        widths = np.where(masters, torch.float32.itemsize, self.grid.widths[chunks])  # as the trainer holds them
+        indirect, strided = np.zeros((2, len(self.grid)), bool)
         gaps = (spans[:, ROW_STEP] != spans[:, COLS] * widths) | (spans[:, STRIDE] != spans[:, COLS])
         strided[chunks[(spans[:, COL_STEP] != widths) | (gaps & (spans[:, ROWS] > 1))]] = True
         indirect[chunks[~self._direct[boxes] | (masters & strided[chunks])]] = True
@@ -227,21 +277,21 @@ class Chunker:
         casts = [(shard.tensor.dtype, shard.dtype or shard.tensor.dtype) for shard in ordered]
         self._masters = np.array([cast == (torch.float32, torch.bfloat16) for cast in casts], bool)
         plain = np.array([stored == published for stored, published in casts], bool)
-        on_host = np.array([shard.tensor.is_cpu for shard in ordered], bool) & (self._device is None)
+        on_host = np.array([shard.tensor.is_cpu for shard in ordered], bool) & (self.device is None)
         self._direct = on_host & (plain | self._masters) & (self._steps[:, 1] >= 0)
         self._traits = list(map(list, _traits(shards)))
 
     def _buffer(self, size: int, width: int, pinned: bool) -> Bits:
         return (
-            torch.empty(size, dtype=INTEGERS[width], device=self._device)
-            if self._device
+            torch.empty(size, dtype=INTEGERS[width], device=self.device)
+            if self.device
             else scratch(size, width, pinned)
         )
 
     def _through_torch(self, blocks: np.ndarray, shards: Sequence[Shard], size: int, width: int, pinned: bool) -> Bits:
-        if self._device and len(blocks) == 1:
+        if self.device and len(blocks) == 1:
             block = blocks[0].tolist()
-            return self._view(block, shards[self._box_of[block[TILE]]]).to(self._device).contiguous().view(-1)
+            return self._view(block, shards[self._box_of[block[TILE]]]).to(self.device).contiguous().view(-1)
         bits = self._buffer(size, width, pinned)
         for block in blocks.tolist():
             self._copy(block, shards[self._box_of[block[TILE]]], bits)
@@ -277,12 +327,39 @@ class Chunker:
                 for block in self._blocks[by_box[bounds[number] : bounds[number + 1]]].tolist():
                     chunk = block[CHUNK]
                     if chunk not in filling:
-                        size, width = int(self._grid.sizes[chunk]), int(self._grid.widths[chunk])
+                        size, width = int(self.grid.sizes[chunk]), int(self.grid.widths[chunk])
                         filling[chunk] = self._buffer(size, width, shard.tensor.is_cuda)
                     self._copy(block, shard, filling[chunk])
                     missing[chunk] -= 1
                     if not missing[chunk]:
-                        if self._device:
-                            finish_current(self._device)
+                        if self.device:
+                            finish_current(self.device)
                         yield chunk, [filling.pop(chunk)].pop
         expected.close()
+
+
+class Scanner:
+    """How a step's weights become the chunks that stages get: `jobs` for the step, then `scan` for each chunk.
+
+    This one only fills them. A built-in diff stage brings one that digests and compares them in a single pass.
+    `base` has the bits of each chunk in the last version, and is None if this version is a full one.
+    """
+
+    batched = False  # whether `jobs` itself makes the pass, and it has ended on the device when the last chunk is done
+
+    def __init__(self, chunker: Chunker) -> None:
+        self.chunker = chunker
+
+    def jobs(self, captured: Captured, base: Sequence[Bits] | None, spool: Spool) -> Iterator[Job]:
+        return self.chunker.jobs(captured)
+
+    def scan(self, chunk: int, filled: Filled, base: Sequence[Bits] | None, spool: Spool) -> Content:
+        """Called on a worker thread, with what the chunk's job gave."""
+        return filled if isinstance(filled, Scanned) else joined(filled)
+
+    def pin(self, base: torch.Tensor) -> None:
+        """Called once with the buffer of a base that is on the host."""
+
+    def advance(self, base: Sequence[Bits], deltas: Sequence[tuple[int, Delta]]) -> Sequence[tuple[int, Delta]]:
+        """Apply whichever deltas it can apply together to a base that is on a device. Gives those that are left."""
+        return deltas

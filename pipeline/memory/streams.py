@@ -4,13 +4,14 @@ Every call here names its device. A thread that has not chosen one would otherwi
 """
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from typing import TypeVar
 
 import torch
 
 from refit.pipeline.errors import RefitError
+from refit.pipeline.geometry.tensors import Shard
 from refit.pipeline.runtime.threads import Turns
 
 T = TypeVar("T")
@@ -27,6 +28,21 @@ def synchronize(devices: Iterable[torch.device]) -> None:
             torch.cuda.synchronize(device)
         elif device.type != "cpu":
             torch.accelerator.synchronize(device)
+
+
+def gpus_in_use() -> list[torch.device]:
+    """Those that this process has a context on. Waiting for any other would open one there."""
+    has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]  # torch has no public way to ask
+    return [torch.device("cuda", number) for number in range(torch.cuda.device_count()) if has_context(number)]
+
+
+def offloaded(buckets: Iterable[list[Shard]]) -> Iterator[list[Shard]]:
+    """Each bucket, once its tensors have arrived. A copy to pinned memory with `non_blocking` returns before that."""
+    gpus = gpus_in_use()
+    for bucket in buckets:
+        if any(shard.tensor.is_cpu and shard.tensor.is_pinned() for shard in bucket):
+            synchronize(gpus)
+        yield bucket
 
 
 def finish_current(device: torch.device | None) -> None:

@@ -29,10 +29,8 @@ from refit.pipeline.geometry.tensors import (
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history.format import DIGESTS, check_limits
 from refit.pipeline.memory.bits import Bits, to_host, to_torch
-from refit.pipeline.memory.chunk import Content, Delta, Op, Scanned, joined
-from refit.pipeline.memory.chunker import Chunker, Job, flattened
-from refit.pipeline.memory.fused.scanner import Scanner
-from refit.pipeline.memory.fused.trial import wants_triton
+from refit.pipeline.memory.chunk import Content, Delta, Op, Scanned
+from refit.pipeline.memory.chunker import Chunker, Job, Scanner, flattened
 from refit.pipeline.memory.streams import finish_current
 from refit.pipeline.publishing.checks import NonFiniteCheck, ReplicaCheck, replicated_names
 from refit.pipeline.publishing.gather import Gather
@@ -44,16 +42,18 @@ from refit.pipeline.stage import slot_of
 class Base:
     """Each chunk's bits, in one buffer. On a device, every method waits for its own work, so any stream may follow."""
 
-    def __init__(self, grid: Grid, buffer: torch.Tensor, on_host: bool, scanner: Scanner | None = None) -> None:
+    def __init__(self, grid: Grid, buffer: torch.Tensor, on_host: bool, scanner: Scanner) -> None:
         self.grid, self._device = grid, None if on_host else buffer.device
-        self._scanner = None if on_host else scanner
+        self._scanner = scanner
+        if on_host:
+            scanner.pin(buffer)
         places = zip(grid.offsets.tolist(), grid.sizes.tolist(), grid.widths.tolist(), strict=False)
         self._tensors = [buffer[start : start + size * width].view(INTEGERS[width]) for start, size, width in places]
         self.chunks: list[Bits] = [to_host(bits) if on_host else bits for bits in self._tensors]
         self.frozen: Frozen | None = None
 
     def write(self, chunk: int, content: Content) -> None:
-        place, bits = self.chunks[chunk], content.on_host() if isinstance(content, Scanned) else joined(content)
+        place, bits = self.chunks[chunk], content.on_host() if isinstance(content, Scanned) else content
         if isinstance(place, np.ndarray):
             np.copyto(place, to_host(bits))
         else:
@@ -71,7 +71,7 @@ class Base:
         with frozen.lock if frozen else threading.Lock():
             if frozen:
                 workers.map(lambda item: frozen.before(*item), deltas)
-            workers.map(apply, self._scanner.advance(self.chunks, deltas) if self._scanner else deltas)
+            workers.map(apply, self._scanner.advance(self.chunks, deltas) if self._device else deltas)
 
     def tiles(self) -> list[tuple[int, int, int, torch.Tensor]]:
         """Each piece as (tensor, row, column, a 2-D integer view of it)."""
@@ -116,7 +116,7 @@ class ChunkPlan:
     schema: Schema
     grid: Grid
     chunker: Chunker
-    scanner: Scanner | None  # with the Triton back end
+    scanner: Scanner
     gather: Gather | None  # if tensors must travel to be whole
     device: torch.device | None  # of chunks and of the base; None for numpy arrays on the host
     files_rank: int  # whose config and tokenizer are published
@@ -157,11 +157,10 @@ class ChunkPlan:
         if group.size > 1 and whole_tensors:
             gather = Gather(layout, held, boxes, group, min(_GATHER_BYTES, context.memory_bytes // 4))
             gather = gather if gather.needed else None
-        backend = diff.backend if slot_of(diff) == "diff" else None  # None: chunks are filled one by one
+        backend = diff.backend if slot_of(diff) == "diff" else None  # None for a plain callable, which has no scanner
         home, device = _devices(shards, backend, getattr(diff, "base", None) == "device", digests_only)
-        chunker, scanner = Chunker(schema, grid, gather.boxes if gather else boxes, device), None
-        if backend and wants_triton("diff.backend", backend, home):
-            scanner = Scanner(chunker, grid, home, device, context.device_bytes, context.workers)
+        chunker = Chunker(schema, grid, gather.boxes if gather else boxes, device)
+        scanner = diff.scanner(chunker, home, context) if backend else Scanner(chunker)
         nonfinite = NonFiniteCheck(schema)
         return cls(layout, schema, grid, chunker, scanner, gather, device, files_rank, replicated, nonfinite)
 
@@ -169,7 +168,7 @@ class ChunkPlan:
         """Begin to read the weights, given the base's chunks for a delta. With a gather, all ranks must call it."""
         if self.gather:
             captured = Captured(self.gather(self.gather.reader(flattened(captured))))
-        return self.scanner.jobs(captured, base, spool) if self.scanner else self.chunker.jobs(captured)
+        return self.scanner.jobs(captured, base, spool)
 
 
 def _devices(

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import msgspec
 import numpy as np
+import torch
 
 from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, RefitError
 from refit.pipeline.geometry.tensors import Captured
@@ -21,7 +23,7 @@ from refit.pipeline.history.format import DIGESTS, Draft, checked_metadata
 from refit.pipeline.history.retention import Retention
 from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.memory.chunker import flattened, in_place, settled
-from refit.pipeline.memory.streams import synchronize
+from refit.pipeline.memory.streams import gpus_in_use, synchronize
 from refit.pipeline.publishing.chain import Chain, Snapshots, Tip
 from refit.pipeline.publishing.checks import Finding, ReplicaCheck, RoundTrip, known_lossless
 from refit.pipeline.publishing.maintenance import Maintenance
@@ -71,6 +73,8 @@ class Step:
         """
         chain, digests_only = self._chain, self._session.encoder.name == DIGESTS
         with self._metrics.timing("capture"):
+            if torch.cuda.is_initialized():  # even weights on the host may still be on their way there
+                synchronize(gpus_in_use())
             if chain.tip_is_current and not chain.plan.gather:
                 self._awaited = True
                 captured = self._session.capture(weights)
@@ -86,7 +90,7 @@ class Step:
         self.draft = draft = chain.draft(name, {} if metadata is None else checked_metadata(metadata))
         self._run = run = Run(self._nodes, draft, self._context.spool(), self._metrics)
         olds = base.chunks if base and draft.base is not None else None
-        with self._metrics.timing("diff" if plan.scanner else "capture"):
+        with self._metrics.timing("diff" if plan.scanner.batched else "capture"):
             jobs = plan.jobs(captured, olds, run.spool)
         into_base = draft.base is None and chain.release_base()
         policy, nonfinite = "allow" if digests_only else captured.nonfinite, list[Finding]()
@@ -99,10 +103,10 @@ class Step:
             elif base and len(values["diff"].values):
                 self._deltas.append((chunk, run.keep(chunk, values)))
 
-        read_base = None if olds is None else olds.__getitem__
+        scan = partial(plan.scanner.scan, base=olds, spool=run.spool)
         eager = in_place(captured) and not plan.gather
-        run.chunks(jobs, self._context, self._context.workers, read_base, keep, eager, defer)
-        if plan.device and not plan.scanner:  # a stage may have left reads of the trainer's weights queued
+        run.chunks(jobs, self._context, self._context.workers, olds, keep, eager, defer, scan)
+        if plan.device and not plan.scanner.batched:  # a stage may have left reads of the trainer's weights queued
             synchronize({plan.device})
 
         if nonfinite or draft.base is None:

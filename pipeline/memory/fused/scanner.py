@@ -1,15 +1,14 @@
 """The Triton back end on a trainer: one pass over the weights casts, digests, compares and compacts all chunks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 
 import numpy as np
 import torch
 
-from refit.pipeline.geometry.layout import Grid
 from refit.pipeline.geometry.tensors import (
     ADDRESS,
     CHUNK,
@@ -24,8 +23,8 @@ from refit.pipeline.geometry.tensors import (
     Shard,
 )
 from refit.pipeline.memory.bits import Bits, address_of, scratch, to_host
-from refit.pipeline.memory.chunk import Changes, Content, Delta, Scanned, Scattered
-from refit.pipeline.memory.chunker import Chunker, Job, Sources, flattened, in_place
+from refit.pipeline.memory.chunk import Changes, Content, Delta, Scanned
+from refit.pipeline.memory.chunker import Filled, Job, Scanner, Sources, by_piece, flattened, in_place
 from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.formats import form_of
 from refit.pipeline.memory.fused.patches import Picked, pick, slabs
@@ -45,52 +44,40 @@ class _Plan:
     parts: list[Batch] = field(default_factory=list)
 
 
-class Scanner:
-    """Reads the chunks of `grid` whose tensors are on `device`. `base_device` is None for a base of numpy arrays."""
+class TritonScanner(Scanner):
+    """Reads the chunks whose tensors are on `device`. Those that torch has to fill on the host are left to `rest`."""
 
-    def __init__(
-        self,
-        chunker: Chunker,
-        grid: Grid,
-        device: torch.device,
-        base_device: torch.device | None,
-        device_bytes: int,
-        workers: ThreadPools,
-    ) -> None:
-        self._chunker, self._grid, self._device, self._base_device = chunker, grid, device, base_device
+    batched = True
+
+    def __init__(self, rest: Scanner, device: torch.device, device_bytes: int, workers: ThreadPools) -> None:
+        super().__init__(rest.chunker)
+        self._rest, self._grid, self._device, self._base_device = rest, rest.chunker.grid, device, rest.chunker.device
         self._device_bytes, self._workers, self._lanes = device_bytes, workers, Lanes(device)
         self._known: tuple[np.ndarray, _Plan] | None = None  # the chunker's spans, which it replaces if memory moves
 
     def jobs(self, captured: Captured, base: Sequence[Bits] | None, spool: Spool) -> Iterator[Job]:
         """Weights that are in place are scanned in this call. With no `base` the pass only takes their digests."""
         if not in_place(captured):
-            return self._after_torch(self._chunker.jobs(captured), base, spool)
+            return self.chunker.jobs(captured)
         shards, lanes = flattened(captured), self._lanes.all[:2]
-        sources = self._chunker.sources(shards)
+        sources = self.chunker.sources(shards)
         scan = partial(self._scan, self._plan(sources, shards), base, spool, lanes)
         found = within_memory(scan, self._device_bytes // len(lanes), self._device)
         others = [(chunk, partial(sources.read, chunk)) for chunk in range(len(self._grid)) if chunk not in found]
         # A job gives its chunk away, so that bits which a stage has fetched do not stay until the step ends.
-        return chain([(chunk, partial(found.pop, chunk)) for chunk in found], self._after_torch(others, base, spool))
+        return chain([(chunk, partial(found.pop, chunk)) for chunk in found], others)
 
-    def _after_torch(self, jobs: Iterable[Job], base: Sequence[Bits] | None, spool: Spool) -> Iterator[Job]:
-        """For chunks that torch has to fill. Those that it fills on the device are then scanned one by one."""
-
-        def scan(chunk: int, fill: Callable[[], Content]) -> Content:
-            bits = fill()
-            if not isinstance(bits, torch.Tensor) or not self._trusted(form := form_of(bits.dtype, bits.dtype)):
-                return bits
-            pieces = self._grid.pieces_of(chunk)
-            spans = np.zeros((len(pieces), COL_STEP + 1), np.int64)
-            spans[:, : CHUNK + 1], spans[:, STRIDE], spans[:, COL_STEP] = pieces, pieces[:, COLS], bits.itemsize
-            spans[:, ADDRESS] = bits.data_ptr() + pieces[:, OFFSET] * bits.itemsize
-            spans[:, ROW_STEP] = pieces[:, COLS] * bits.itemsize
-            work = partial(self._scan, _Plan(spans, np.full(len(spans), form)), base, spool, [self._lanes.next()])
-            scanned = within_memory(work, self._device_bytes // (2 * LANES), self._device)[chunk]
-            scanned.fetch = lambda: to_host(bits.to("cpu", copy=True))  # `bits` may be a view of the weights
-            return scanned
-
-        return ((chunk, partial(scan, chunk, fill)) for chunk, fill in jobs)
+    def scan(self, chunk: int, filled: Filled, base: Sequence[Bits] | None, spool: Spool) -> Content:
+        """Chunks that torch has filled on the device are scanned there, one by one."""
+        if not isinstance(filled, torch.Tensor) or not self._trusted(form := form_of(filled.dtype, filled.dtype)):
+            return self._rest.scan(chunk, filled, base, spool)
+        pieces, width = self._grid.pieces_of(chunk), filled.itemsize
+        spans = np.zeros((len(pieces), COL_STEP + 1), np.int64)
+        spans[:, : CHUNK + 1], spans[:, STRIDE], spans[:, COL_STEP] = pieces, pieces[:, COLS], width
+        spans[:, ADDRESS], spans[:, ROW_STEP] = filled.data_ptr() + pieces[:, OFFSET] * width, pieces[:, COLS] * width
+        work = partial(self._scan, _Plan(spans, np.full(len(spans), form)), base, spool, [self._lanes.next()])
+        scanned = within_memory(work, self._device_bytes // (2 * LANES), self._device)[chunk]
+        return replace(scanned, source=lambda: to_host(filled.to("cpu", copy=True)))  # it may be a view of the weights
 
     def advance(self, base: Sequence[Bits], deltas: Sequence[tuple[int, Delta]]) -> list[tuple[int, Delta]]:
         """Apply the sparse deltas to a base on the device, all together. Gives the deltas that are left."""
@@ -182,7 +169,7 @@ class Scanner:
         self, chunk: int, plan: _Plan, own: slice, sums: np.ndarray, base: Bits | None, parts: list[Changes | None]
     ) -> Scanned:
         size, width, spans = int(self._grid.sizes[chunk]), int(self._grid.widths[chunk]), plan.spans[own]
-        digests = Scattered(spans, size, width).by_piece(sums, self._grid.pieces_of(chunk))
+        digests = by_piece(sums, spans, self._grid.pieces_of(chunk))
         whole = [part for part in parts if part]
         if base is None or len(whole) < len(parts) or sum(len(part.new) for part in whole) > size // SPARSE:
             fetch = partial(self._read, spans, plan.forms[own], size, width)

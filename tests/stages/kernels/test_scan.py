@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import torch
 import refit
 from refit.pipeline.memory.bits import to_torch
 from refit.pipeline.memory.chunk import Chunk, Op
-from refit.stages.diff import differing, differing_chunk
+from refit.stages.diff import HostScanner, differing
 
 
 @pytest.mark.parametrize("width", [1, 2, 4, 8])
@@ -38,15 +39,15 @@ def test_the_scan_of_a_chunk_takes_the_digests_of_its_new_bits(width):
     starts = np.cumsum([0] + [rows * cols for _, rows, _, cols in boxes])
     pieces = np.array([[0, *box, start, 0] for box, start in zip(boxes, starts, strict=False)])
     new = random.integers(256, size=starts[-1] * width, dtype=np.uint8).view(f"u{width}")
-    changed = random.random(len(new)) < 0.05
     expected = Chunk(to_torch(new), pieces, None).digests().tolist()
-    for most in (len(new), 10):
-        chunk = Chunk(new.copy(), pieces, None)
-        count, positions, _ = differing_chunk(chunk, new ^ changed.astype(new.dtype), most, Op.ADD)
-        assert count == changed.sum()
-        assert positions is None if most < count else positions.tolist() == np.flatnonzero(changed).tolist()
-        chunk.content.fill(0)  # so a second read would show
-        assert chunk.digests().tolist() == expected
+    scanner = HostScanner(SimpleNamespace(grid=SimpleNamespace(pieces_of=lambda _: pieces)))
+    for share in (0.05, 0.5):
+        changed = random.random(len(new)) < share
+        scanned = scanner.scan(0, bits := new.copy(), [new ^ changed.astype(new.dtype)], None)
+        assert scanned.changed == changed.sum()
+        assert scanned.changes is None if share > 0.1 else np.array_equal(scanned.changes[0], np.flatnonzero(changed))
+        bits.fill(0)  # so a second read would show
+        assert Chunk(scanned, pieces, None).digests().tolist() == expected
 
 
 @pytest.mark.parametrize("chunk_bytes", [8192, 1 << 20])
