@@ -16,6 +16,7 @@ from torch import nn
 
 from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.geometry.tensors import Shard
+from refit.pipeline.memory.streams import offloaded
 from refit.stages.backends.weights import pretrained
 from refit.stages.backends.weights.adapters import merged
 from refit.stages.backends.weights.boxes import Partition, boxes, resolved, shards_of
@@ -52,7 +53,8 @@ def read(weights: object, wanted: Wanted = None) -> Weights:
     if isinstance(weights, torch.Tensor | Shard | bytes) or not isinstance(weights, Iterable):
         raise WeightsError(f"Cannot publish a {type(weights).__name__}. Give {_ACCEPTED}.")
     if not isinstance(weights, list | tuple | ItemsView):
-        return Weights(later=_from_iterator(weights, wanted))
+        buckets = _from_iterator(weights, wanted)
+        return Weights(later=offloaded(buckets) if torch.cuda.is_initialized() else buckets)
     items = [item for entry in weights for item in _items(entry)]
     if not any(isinstance(item, Shard) for item in items):
         return Weights(named_shards([item[0] for item in items], [item[1] for item in items], wanted))
