@@ -77,6 +77,7 @@ class Follower:
             raise ConfigError("This follower is closed.")
         self._session.check_open()
         self._release()  # an interrupt may have ended the last call before it could
+        self._visits.agree("follow", self._notice_move, self._recheck_if_moved, patience=2)
         deadline, report, bounded = time.monotonic() + self._timeout_s, None, self._max_lag is not None
         newest, held = self._visits.leader("follow", self._history.heads, patience=2) if bounded else (None, None)
 
@@ -113,6 +114,22 @@ class Follower:
         self.close()
 
     # The host's thread.
+
+    def _notice_move(self) -> bool:
+        return not self._staging and self._turns.take(self._live.notice_move)  # staging looks for itself
+
+    def _recheck_if_moved(self, moved: list[bool]) -> None:
+        """On the leader: have the background thread read weights that any rank found in new memory."""
+        if not any(moved):
+            return
+        if not moved[0]:
+            self._turns.take(self._live.mark_lost)
+        if self._max_lag is not None:  # their lag is not known until then
+            with self._lock:
+                self._state.wait_for(
+                    lambda: not self._live.verified.maybe_lost or self.ready or self._error or self.closed,
+                    self._timeout_s,
+                )
 
     def _in_history(self, entry: Entry) -> bool:
         try:

@@ -49,7 +49,7 @@ class Subscriber:
     def version(self) -> str | None:
         """What the weights are verified to be.
 
-        None at first, while they are being written, once they are found to have drifted, and out of service.
+        None at first, while they are being written, once they have drifted or may be lost, and out of service.
         """
         entry = self._live.entry
         return entry.version if entry else None
@@ -87,6 +87,15 @@ class Subscriber:
             return news()
         return self._turns.take(self._group.leader, "stage", news, 1 + seconds / self._context.timeout_s)
 
+    def mark_weights_lost(self) -> None:
+        """Say, on every rank, that the engine gives up the memory of its weights, as in sleep.
+
+        No version is claimed until the next `sync` or `stage` has read them. Their loss then gives no warning.
+        """
+        self._session.check_open()
+        self._turns.take(self._live.mark_lost)
+        self._acknowledge()
+
     def follow(self, max_lag: int | None = None) -> Follower:
         """Stage new versions in the background, for the host to install when it chooses."""
         self._session.check_open()
@@ -123,6 +132,9 @@ class Subscriber:
         with self._reporting_failure():
             name = None if version is None else keys.version_name(version, self._context.store.uri)
             entry = self._on_leader(self._pick, name)
+            if entry is None and self._group.agree("stage", self._live.notice_move, any):
+                self._live.mark_lost()
+                entry = self._on_leader(self._pick, name)
             deadline = time.monotonic() + self._context.timeout_s
             while entry:
                 floor = self._history.log.floor
@@ -146,9 +158,16 @@ class Subscriber:
             return version
 
         with self._session.announcer.lease(entry) if self._group.rank == 0 else nullcontext():
-            target, memory = live.fit(read_target, self._installer.partial)
-            found = live.examine(memory, entry, metrics, reread=self._installer.check_base or entry == live.entry)
+            try:
+                target, memory = live.fit(read_target, self._installer.partial)
+            except RefitError:
+                live.notice_move()  # weights that cannot be read now must not go on claiming their version
+                raise
+            claimed = live.entry
+            found = live.examine(memory, entry, metrics, reread=self._installer.check_base or entry == claimed)
             if found.up_to_date:
+                if claimed is None:  # weights that were marked as lost are intact
+                    self._acknowledge()
                 return None
             prepared = self._builder.prepare(memory, found.tiles, found.digests, target, live.verified.last, metrics)
         with ExitStack() as failing:

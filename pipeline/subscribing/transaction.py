@@ -8,6 +8,7 @@ import logging
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -38,6 +39,7 @@ class Verified:
     tiles: np.ndarray | None = None  # the digests of this rank's tiles, while they are known
     serial: int = 0  # rises whenever they may have changed, which makes earlier updates stale
     in_service: bool = True  # false from just before a pause until the engine is known to have resumed
+    maybe_lost: bool = False  # their memory was freed or replaced: `entry` is not claimed until they are read
 
 
 class _RankShards(NamedTuple):
@@ -74,15 +76,31 @@ class LiveWeights:
 
     @property
     def entry(self) -> Entry | None:
-        return self.verified.entry
+        verified = self.verified
+        return None if verified.maybe_lost else verified.entry
 
     def serves(self, entry: Entry | None) -> bool:
         """Whether there is nothing to do to serve `entry`."""
         verified = self.verified
-        return verified.in_service and verified.entry == entry
+        return verified.in_service and not verified.maybe_lost and verified.entry == entry
 
     def record(self, **changes: Any) -> None:
         self.verified = replace(self.verified, **changes)
+
+    def mark_lost(self) -> None:
+        self.record(maybe_lost=True, tiles=None, serial=self.verified.serial + 1)
+
+    def notice_move(self) -> bool:
+        """On this rank alone: if the engine's tensors now lie in other memory, mark them as lost, and say so."""
+        memory = self._found[1] if self._found and self.entry else None
+        if memory is None:
+            return False
+        moved = True  # also if the engine cannot give its shards, which staging will report
+        with suppress(RefitError):
+            moved = self.moved(memory, self.engine.shards(memory.schema))
+        if moved:
+            self.mark_lost()
+        return moved
 
     def fit(self, read: Callable[[], Version], partial: bool = False) -> tuple[Version, RankMemory]:
         """Read a version, and make sure that the engine's memory, as it now lies, can take it.
@@ -158,7 +176,8 @@ class LiveWeights:
             if tiles is None:
                 with metrics.timing("check"):
                     tiles = memory.memory.measure(self._session.context.workers)
-            return memory.share(tiles), list(self.engine.drifted_outside_shards()), self.serves(wanted)
+            serving = self.verified.in_service and self.verified.entry == wanted
+            return memory.share(tiles), list(self.engine.drifted_outside_shards()), serving
 
         def combine(ranks: list[tuple[np.ndarray, list[str], bool]]) -> tuple[np.ndarray, list[str], bool]:
             shares, names, serving = zip(*ranks, strict=True)  # after an interrupt, only some ranks may be serving
@@ -166,6 +185,7 @@ class LiveWeights:
 
         digests, outside_shards, all_serve = self._group.agree("stage", local, combine)
         drifted = self.notice_drift(memory, digests, outside_shards)
+        self.record(maybe_lost=False)
         assert tiles is not None
         return Examined(tiles, digests, drifted, self.verified.serial, all_serve and not drifted)
 
@@ -176,8 +196,9 @@ class LiveWeights:
         drifted = tuple(dict.fromkeys([*measured, *others]))
         if drifted and verified.entry:
             self.record(entry=None, tiles=None, serial=verified.serial + 1)
-            names = listed(map(repr, drifted))
-            log.warning("The weights have drifted from %s in %s.", verified.entry.version, names)
+            if not verified.maybe_lost:  # a loss that was expected is no reason to warn
+                names = listed(map(repr, drifted))
+                log.warning("The weights have drifted from %s in %s.", verified.entry.version, names)
         return drifted
 
     def close(self) -> None:

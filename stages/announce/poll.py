@@ -1,11 +1,14 @@
 """The announce stage's base class, and its default, in which generators look at the log."""
 
+import math
+import os
 import time
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Self
 
 from refit.pipeline.errors import ConfigError, seconds
+from refit.pipeline.history import keys
 from refit.pipeline.history.format import Draft, Entry
 from refit.pipeline.stage import Context, GeneratorState, Reserved, Stage
 from refit.pipeline.store import SharedReads
@@ -65,16 +68,21 @@ class Announcer(Stage):
 
 
 _PATIENCE = 1 / 5  # of the time for which nothing has been new: the most that backing off adds to a wait
+_GLANCE_S, _GLANCE_SHARE = 0.01, 0.01  # between checks of a folder; and the most of the time that they may take
 
 
 class PollAnnounce(Announcer):
     """Needs no server. A waiting generator looks at the log every `interval_s`.
 
     While nothing is new it looks less often, down to every `max_interval_s`. Behind a relay, the relay wakes it.
+    In a folder, it wakes as soon as the next entry's file can be seen.
     """
 
     _relay = SharedReads()
     _unchanged: tuple[int, float] | None = None  # the newest entry's number, and since when it has been waited on
+    _folder: str | None = None  # of the history, if that is in one
+    _woken_after: int | None = None  # the newest entry's number, when the file of the next was last seen
+    _stat_s = math.inf  # the least time that a check for a file has taken
     max_interval_s = 1.0
 
     def __init__(self, interval_s: float = 0.1, max_interval_s: float = 1.0) -> None:
@@ -84,6 +92,7 @@ class PollAnnounce(Announcer):
     def bind(self, context: Context) -> Self:
         bound = self.with_context(context)
         bound._relay = SharedReads.of(context.catalog)
+        bound._folder = context.catalog.uri if os.path.isabs(context.catalog.uri) else None
         return bound
 
     def wait(self, after: int, timeout_s: float) -> None:
@@ -92,4 +101,19 @@ class PollAnnounce(Announcer):
         if self._unchanged is None or self._unchanged[0] != after:
             self._unchanged = after, time.monotonic()
         backed_off_s = min((time.monotonic() - self._unchanged[1]) * _PATIENCE, self.max_interval_s)
-        time.sleep(max(0.0, min(max(self.interval_s, backed_off_s), timeout_s)))
+        pause_s = max(0.0, min(max(self.interval_s, backed_off_s), timeout_s))
+        if self._folder and after != self._woken_after:  # a file that proved to be no entry must not wake it again
+            if self._appears(os.path.join(self._folder, keys.numbered(keys.LOG, max(after + 1, 1))), pause_s):
+                self._woken_after = after
+        else:
+            time.sleep(pause_s)
+
+    def _appears(self, path: str, timeout_s: float) -> bool:
+        """Only a hint. NFS answers from its cache, at no cost to the server, so there the next look finds the entry."""
+        deadline = time.monotonic() + timeout_s
+        while (start := time.monotonic()) < deadline:
+            if os.path.exists(path):
+                return True
+            self._stat_s = min(self._stat_s, time.monotonic() - start)
+            time.sleep(min(max(_GLANCE_S, self._stat_s / _GLANCE_SHARE), deadline - start))
+        return False

@@ -1,8 +1,10 @@
 """How many requests a generator makes one after another, and how many at all."""
 
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -13,7 +15,7 @@ from refit.pipeline.history import keys
 from refit.pipeline.history.history import History
 from refit.pipeline.history.log import last_number
 from refit.pipeline.runtime.threads import ThreadPools
-from refit.stages.announce import PollAnnounce
+from refit.stages.announce import PollAnnounce, poll
 from refit.stages.backends.stores.directory import DirectoryStore
 from tests.faults import Faults, FaultyStore
 from tests.round_trips import round_trips
@@ -149,3 +151,29 @@ def test_polling_backs_off_and_starts_afresh_after_news(monkeypatch):
             announce.wait(1, 5)
         announce.wait(2, 5)
     assert naps[0] == naps[-1] == 0.1 and naps[-2] == 1.0 and len(naps) < 80
+
+
+@pytest.mark.parametrize(("seen", "stat_s", "late_s", "most_checks"), [(True, 0, 0.011, 900), (False, 0.002, 1.01, 70)])
+def test_an_idle_generator_wakes_at_once_in_a_folder_and_at_its_next_look_where_files_show_late(
+    tmp_path, monkeypatch, seen, stat_s, late_s, most_checks
+):
+    """The second case is a network filesystem that hides new files from `stat`, and is slow to answer."""
+    weights, uri, clock, checks, exists = {"w": torch.zeros(8)}, f"uri={tmp_path}", [0.0], [], os.path.exists
+    with refit.publisher(uri) as publisher, refit.subscriber({"w": torch.ones(8)}, uri) as subscriber:
+        publisher.publish(weights)
+        subscriber.sync()
+
+        def sleep(seconds):
+            if clock[0] < 8.3 <= clock[0] + seconds:
+                publisher.publish(weights)
+            clock[0] += seconds
+
+        def check(path):
+            checks.append(path)
+            sleep(stat_s)
+            return seen and exists(path)
+
+        monkeypatch.setattr(poll, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: clock[0]))
+        monkeypatch.setattr(poll, "os", SimpleNamespace(path=SimpleNamespace(join=os.path.join, exists=check)))
+        assert subscriber.wait(30) and subscriber.sync().version == "v2"
+    assert 8.3 <= clock[0] <= 8.3 + late_s and len(checks) <= most_checks

@@ -1,10 +1,12 @@
 import resource
 import threading
 
+import numpy as np
 import pytest
 import torch
 
 import refit
+from refit.stages.install import merged
 from tests.weights import assert_same_bits, blank, cloned, model, step
 
 
@@ -241,3 +243,60 @@ def test_a_follower_refuses_another_process_than_its_threads(uri, monkeypatch):
         with pytest.raises(refit.ConfigError, match="fork"):
             follower.install()
         monkeypatch.undo()  # a forked process closes nothing, so the follower's thread would stay
+
+
+@pytest.mark.parametrize("through", ["sync", "follower"])
+@pytest.mark.parametrize("kept", [True, False])
+def test_weights_in_new_memory_are_read_again_though_no_version_is_new(uri, sender, caplog, through, kept):
+    sender.publish(trainer := torch.nn.Linear(8, 8))
+    with refit.subscriber(module := torch.nn.Linear(8, 8), uri, "timeout_s=2") as receiver:
+        refresh = receiver.sync if through == "sync" else receiver.follow(max_lag=0).install
+        refresh()
+        module.weight.data = module.weight.data.clone() if kept else torch.full_like(module.weight, 7)
+        report = refresh()
+        assert report is None if kept else report.repaired == ("weight",)
+        assert receiver.version == "v1" and not caplog.messages
+    assert_same_bits(module.state_dict(), trainer.state_dict())
+
+
+@pytest.mark.parametrize("news", [True, False])
+def test_weights_in_new_memory_that_cannot_be_restored_claim_no_version(uri, sender, news):
+    sender.publish(torch.nn.Linear(8, 8))
+    with refit.subscriber(module := torch.nn.Linear(8, 8), uri) as receiver:
+        receiver.sync()
+        module.to("meta")
+        if news:
+            sender.publish(torch.nn.Linear(8, 8))
+        with pytest.raises(refit.WeightsError, match="meta"):
+            receiver.sync()
+        assert receiver.version is None
+
+
+def test_weights_that_are_marked_as_lost_are_restored_with_no_warning_of_drift(uri, sender, caplog):
+    sender.publish(weights := model())
+    with refit.subscriber(target := blank(weights), uri, "install.check_base=false") as receiver:
+        receiver.sync()
+        receiver.mark_weights_lost()
+        assert receiver.version is None and receiver.sync() is None and receiver.version == "v1"
+        receiver.mark_weights_lost()
+        for name, zeros in blank(weights).items():
+            target[name].copy_(zeros)
+        sender.publish(weights := step(weights))
+        assert receiver.sync().repaired and not caplog.messages
+    assert_same_bits(target, weights)
+
+
+@pytest.mark.parametrize("op", refit.Op)
+def test_merged_deltas_do_what_they_do_in_turn_and_drop_differences_that_cancel(op):
+    random = np.random.default_rng(0)
+    for count in range(2, 40):
+        places = [
+            np.flatnonzero(random.random(64) < random.random() ** 2).astype(np.uint32) for _ in range(count // 6 + 2)
+        ]
+        deltas = [refit.Delta(64, random.choice(np.uint16([1, 2, 65535]), len(at)), at, op) for at in places]
+        in_turn, at_once = np.arange(64, dtype=np.uint16), np.arange(64, dtype=np.uint16)
+        for delta in deltas:
+            delta.apply(in_turn)
+        (one := merged(deltas)).apply(at_once)
+        assert np.array_equal(in_turn, at_once) and (np.diff(one.positions.astype(int)) > 0).all()
+        assert op is refit.Op.SET or len(one.positions) == (in_turn != np.arange(64)).sum()

@@ -3,7 +3,6 @@
 import zlib
 from collections import Counter
 from contextlib import ExitStack
-from copy import copy
 from functools import cache
 
 import refit
@@ -22,16 +21,9 @@ TIMEOUT_S, TTL_S = 10, 15
 CONTROL, RELAYS = "control:1", ("relay:1", "relay:2")  # names on the simulated network
 
 
-class OwnPoll(PollAnnounce):
-    """Sessions share their graph, but must not share the time since they last saw news."""
-
-    def bind(self, context):
-        return copy(super().bind(context))
-
-
 @cache
 def _graph(name, grpc):
-    announce = GrpcAnnounce(interval_s=1) if grpc else OwnPoll(interval_s=0.3)
+    announce = GrpcAnnounce(interval_s=1) if grpc else PollAnnounce(interval_s=0.3)
     return refit.Graph(**{**graph_named(name).stages, "announce": announce})
 
 

@@ -60,6 +60,19 @@ def test_a_step_costs_the_same_few_calls_however_many_tensors_hold_its_bytes(
     assert sum(waits for _, _, waits in found[0]) <= 10
 
 
+def test_catching_up_and_going_back_read_no_chunk_back(interpreted, untried, monkeypatch, tmp_path):
+    device, versions = SimulatedDevice(monkeypatch, in_numpy), [weights_of(4, 256, 512)]
+    with both(tmp_path, versions[0], *TRITON) as (sender, receiver, target):
+        for seed in range(5):
+            versions.append(step(cloned(versions[-1]), 0.01, seed))
+            sender.publish(versions[-1])
+        for number in (3, 6, 4):
+            with device.counting() as costs:
+                receiver.sync(f"v{number}")
+            assert 0 < costs.fetched_bytes < 0.002 * sum(tensor.nbytes for tensor in target.values())
+            assert_same_bits(target, versions[number - 1])
+
+
 def test_a_generator_waits_for_the_whole_device_only_in_the_pause(device, untried, tmp_path):
     with both(tmp_path, weights := weights_of(1, 8, 512), *TRITON) as (sender, receiver, _):
         sender.publish(step(weights))
