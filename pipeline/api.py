@@ -1,18 +1,19 @@
-"""The functions that `import refit` offers. Positional strings are Hydra overrides."""
+"""The functions that `import refit` offers. Positional arguments are Hydra overrides, as strings or mappings."""
 
 from typing import Any, cast
 
 from refit.pipeline.config import operations
 from refit.pipeline.config.build import build_graph, open_publisher, open_store, open_subscriber
-from refit.pipeline.config.compose import compose, instantiate
+from refit.pipeline.config.compose import Override, as_strings, compose, instantiate
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.graph.graph import Graph
 from refit.pipeline.history.format import Entry
 from refit.pipeline.publishing.publisher import Publisher
+from refit.pipeline.reading.reader import HistoryReader
 from refit.pipeline.subscribing.subscriber import Subscriber
 
 
-def publisher(*overrides: str, graph: Graph | None = None, group: Any = None) -> Publisher:
+def publisher(*overrides: Override, graph: Graph | None = None, group: Any = None) -> Publisher:
     """Open the trainer's side, for example `refit.publisher("uri=s3://bucket/run1")`.
 
     `graph` replaces the configured stages. `group` is the ranks that publish together: by default all of
@@ -21,7 +22,7 @@ def publisher(*overrides: str, graph: Graph | None = None, group: Any = None) ->
     return open_publisher(compose(overrides), graph=graph, group=group)
 
 
-def subscriber(target: Any, *overrides: str, graph: Graph | None = None, group: Any = None) -> Subscriber:
+def subscriber(target: Any, *overrides: Override, graph: Graph | None = None, group: Any = None) -> Subscriber:
     """Open a generator's side on a module, a mapping of tensors, a list of `Shard` or an `Engine`, written in place.
 
     `graph` and `group` are as for `publisher`; the group is the ranks of one engine. `target` may also be vLLM's
@@ -36,22 +37,27 @@ def subscriber(target: Any, *overrides: str, graph: Graph | None = None, group: 
             )
         from refit.stages.engines.servers.offline import LlmSubscriber
 
-        return cast(Subscriber, LlmSubscriber(target, overrides))  # it has the same methods
+        return cast(Subscriber, LlmSubscriber(target, as_strings(overrides)))  # it has the same methods
     return open_subscriber(target, compose(overrides), graph=graph, group=group)
 
 
-def graph(*overrides: str) -> Graph:
+def history(*overrides: Override) -> HistoryReader:
+    """Open a history to look at it: tables of versions and of changes, single versions, bisection and a report."""
+    return operations.open_reader(compose(overrides))
+
+
+def graph(*overrides: Override) -> Graph:
     """The graph that the overrides describe, to look at, or to change and pass as `graph=`."""
     return build_graph(compose(overrides))
 
 
-def tensors(*overrides: str) -> Any:
+def tensors(*overrides: Override) -> Any:
     """Single tensors by key, in the store that `uri` names: put, get, remove, save and load."""
     config = compose(overrides)
     return instantiate(config.tensors, _partial_=True)(open_store(config))
 
 
-def rollback(*overrides: str, version: str | None = None, release: bool = False) -> Entry | None:
+def rollback(*overrides: Override, version: str | None = None, release: bool = False) -> Entry | None:
     """Hold all who follow the newest version at `version`, while the trainer may go on; or with `release` let them go.
 
     Gives the entry that is, or was, held. Call it from one process.
@@ -59,6 +65,6 @@ def rollback(*overrides: str, version: str | None = None, release: bool = False)
     return operations.rollback(compose(overrides), version, release)
 
 
-def pin(*overrides: str, version: str, remove: bool = False) -> Entry:
+def pin(*overrides: Override, version: str, remove: bool = False) -> Entry:
     """Keep `version`, and so all later ones, from clean-up; or with `remove` stop keeping it."""
     return operations.pin(compose(overrides), version, remove)

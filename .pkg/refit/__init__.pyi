@@ -1,6 +1,7 @@
 # The public names. Type checkers read this file, and so does `__init__.py`, to import each name on first use.
 
 from refit.pipeline.api import graph as graph
+from refit.pipeline.api import history as history
 from refit.pipeline.api import pin as pin
 from refit.pipeline.api import publisher as publisher
 from refit.pipeline.api import rollback as rollback

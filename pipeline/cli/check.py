@@ -13,10 +13,10 @@ from dataclasses import asdict
 
 from omegaconf import DictConfig
 
-from refit.pipeline.cli.histories import chosen, followed
 from refit.pipeline.cli.servers import names_a_server, rank_overrides, servers_in
 from refit.pipeline.cli.terminal import count, plain
-from refit.pipeline.config.build import open_history, open_subscriber
+from refit.pipeline.config.build import open_subscriber
+from refit.pipeline.config.operations import open_reader
 from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.report import CheckReport
@@ -30,8 +30,8 @@ def run(config: DictConfig) -> None:
         raise ConfigError(
             "check: give either checkpoint=DIR (or a file, or a hub id), or engine=vllm|sglang engine.url=URL."
         )
-    with open_history(config) as session:
-        version, uri = chosen(followed(session), config).version, session.context.store.uri
+    with open_reader(config) as reader:
+        version, uri = reader.find(config.version).version, reader.session.context.store.uri
     reports = _of_servers(config, uri, version) if names_server else {"": _of_checkpoint(config, version)}
     for url, report in reports.items():
         if config.json:

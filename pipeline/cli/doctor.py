@@ -19,11 +19,11 @@ import numpy as np
 import psutil
 from omegaconf import DictConfig
 
-from refit.pipeline.cli.histories import followed
 from refit.pipeline.cli.servers import names_a_server, servers_in
 from refit.pipeline.cli.terminal import count, plain, size
-from refit.pipeline.config.build import needs_uri, open_history, open_store
+from refit.pipeline.config.build import needs_uri, open_store
 from refit.pipeline.config.compose import instantiate
+from refit.pipeline.config.operations import open_reader
 from refit.pipeline.errors import ConflictError, RefitError, StoreError
 from refit.pipeline.runtime.jit import cache_folder
 from refit.pipeline.store import Store
@@ -98,8 +98,8 @@ class _Checks:
         return f"{control.address} answers, and accepts these credentials."
 
     def _history(self) -> str:
-        with open_history(self._config) as session:
-            history = followed(session)
+        with open_reader(self._config) as reader:
+            history = reader.history
             if (newest := history.newest()) is None:
                 return "No version has been published yet."
             history.version(newest)

@@ -1,12 +1,34 @@
-"""`rollback` and `pin` on a configured history, for the commands and for Python alike."""
+"""Reading, holding and pinning a configured history, for the commands and for Python alike."""
+
+import copy
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
-from refit.pipeline.config.build import open_history
-from refit.pipeline.config.compose import instantiate
+from refit.pipeline.config.build import open_history, open_subscriber
+from refit.pipeline.config.compose import compose, instantiate
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.history.format import Entry
 from refit.pipeline.publishing import rollback as marking
+from refit.pipeline.reading.reader import HistoryReader
+from refit.pipeline.runtime.group import ALONE
+
+if TYPE_CHECKING:
+    from refit.pipeline.subscribing.subscriber import Subscriber
+
+
+def open_reader(config: DictConfig) -> HistoryReader:
+    """Its subscribers only look at versions, so they announce nothing and serve no metrics."""
+
+    def subscribe(target: Any) -> "Subscriber":
+        quiet = copy.deepcopy(config)
+        quiet.announce, quiet.metrics_address = compose([]).announce, None
+        return open_subscriber(target, quiet, group=ALONE)
+
+    with ExitStack() as resources:
+        session = resources.enter_context(open_history(config))
+        return HistoryReader(session, subscribe, resources.pop_all())
 
 
 def rollback(config: DictConfig, version: str | None, release: bool) -> Entry | None:

@@ -5,6 +5,7 @@
     refit bench "compare=['graph=xor_delta','graph=full']"     several configurations, step by step in one run
     refit bench --multirun density=0.002,0.01,0.25,1 workers=1,2
     refit bench workload=pair before=ckpt/step-100 after=ckpt/step-101
+    refit bench workload=history history_uri=runs/a link_mbps=100 "compare=['encode=compact']"
     refit bench suite=ranks                             or planning, watchers, nixl
 
 Times are medians, shown beside an in-memory copy of the model on the same threads. With a uri, the benchmark works in

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -11,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self
 
+import numpy as np
 import torch
 from omegaconf import DictConfig
 from safetensors.torch import load_file, save_file
@@ -28,6 +30,8 @@ from refit.pipeline.runtime.group import Group
 from refit.pipeline.runtime.report import Report
 from refit.pipeline.runtime.threads import ThreadPools
 from refit.pipeline.stage import Context
+from refit.pipeline.store import Buffer, size_of
+from refit.stages.backends.stores.directory import DirectoryStore
 
 # Moves version number `n`, from 0 up. The caller times it, and then calls its result for more figures.
 Move = Callable[[int], Callable[[], Figures]]
@@ -79,6 +83,33 @@ class Refit:
 
         with open_subscriber(held.described(), self.config, group=group) as subscriber:
             yield receive
+
+
+class SlowFolder(DirectoryStore):
+    """A folder behind a link that one rank's requests share. Sending and receiving each have the full rate."""
+
+    def __init__(self, uri: str, fsync: bool, link_mbps: float) -> None:
+        super().__init__(uri, fsync)
+        self._bytes_per_s, self._lock = link_mbps * 1e6 / 8, threading.Lock()
+        self._free_at = {"up": 0.0, "down": 0.0}
+
+    def put(self, key: str, parts: Sequence[Buffer]) -> None:
+        self._cross("up", size_of(*parts))
+        super().put(key, parts)
+
+    def get(self, key: str, limit: int) -> bytes:
+        self._cross("down", len(data := super().get(key, limit)))
+        return data
+
+    def read_into(self, key: str, offset: int, out: np.ndarray) -> None:
+        super().read_into(key, offset, out)
+        self._cross("down", out.nbytes)
+
+    def _cross(self, direction: str, nbytes: int) -> None:
+        with self._lock:
+            now = time.monotonic()
+            arrival = self._free_at[direction] = max(self._free_at[direction], now) + nbytes / self._bytes_per_s
+        time.sleep(arrival - now)
 
 
 @dataclass(frozen=True)

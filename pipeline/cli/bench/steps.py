@@ -15,14 +15,15 @@ from typing import Any, Self
 
 import torch
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from refit.pipeline.cli.bench import results
-from refit.pipeline.cli.bench.contender import Contender, Generator, PlainTorch, Refit, Trainer
+from refit.pipeline.cli.bench.contender import Contender, Generator, PlainTorch, Refit, SlowFolder, Trainer
 from refit.pipeline.cli.bench.workload import Figures, Hashes, Workload
 from refit.pipeline.cli.main import own_keys
 from refit.pipeline.config.build import build_graph, needs_uri, open_store
 from refit.pipeline.config.compose import compose, instantiate
+from refit.pipeline.config.operations import open_reader
 from refit.pipeline.config.secrets import hide_in_override
 from refit.pipeline.errors import ConfigError, IntegrityError
 from refit.pipeline.geometry.tensors import listed
@@ -119,6 +120,7 @@ def _row(sent: Figures, received: Figures) -> Figures:
     return row | sent | received
 
 
+_STEPS = 7
 _PRIMER = Workload(size=8e6, tensors=4)  # loads the kernels and clients, whose memory no model's size explains
 
 
@@ -148,6 +150,8 @@ def scratch(name: str, config: DictConfig) -> Iterator[Refit]:
             stack.callback(_remove, store)
         elif needs_uri(config):
             config.uri = stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-bench-"))
+        if config.get("link_mbps") is not None:
+            _slow_down(config)
         logged = needs_uri(config) and not str(config.uri).startswith("mooncake://")
         if config.control.address is None and (not logged or isinstance(announce, GrpcAnnounce)):
             from refit.stages.backends.control.server import Server
@@ -158,6 +162,16 @@ def scratch(name: str, config: DictConfig) -> Iterator[Refit]:
         yield Refit(name, config)
 
 
+def _slow_down(config: DictConfig) -> None:
+    if type(config.link_mbps) not in (int, float) or not 0 < config.link_mbps < math.inf:
+        raise ConfigError(f"bench: link_mbps is {config.link_mbps!r}; it must be a number above 0, such as 100.")
+    if not needs_uri(config) or "://" in config.uri.removeprefix("file://"):
+        raise ConfigError("bench: link_mbps slows a folder down. Give no bucket as uri, and a graph that uses a store.")
+    with open_dict(config):
+        config.store.schemes.file._target_ = f"{SlowFolder.__module__}.{SlowFolder.__name__}"
+        config.store.schemes.file.link_mbps = config.link_mbps
+
+
 def _remove(store: Store) -> None:
     store.delete([listed.key for listed in store.list("")])
     if isinstance(store, DirectoryStore):
@@ -166,8 +180,10 @@ def _remove(store: Store) -> None:
 
 
 def _measure(config: DictConfig, configs: dict[str, DictConfig], trainers: int, tensor_parallel: int) -> list[Figures]:
-    workload = Workload(**{field.name: config[field.name] for field in fields(Workload)})
+    keys = [field.name for field in fields(Workload) if field.name in config]
+    workload = Workload(**{key: config[key] for key in keys}, recorded=_recorded(config))
     _check(config, trainers, tensor_parallel)
+    steps = _step_count(config, workload)
     threads = default_count() if config.workers is None else config.workers
     with ExitStack() as stack:
         contenders = [stack.enter_context(scratch(name, own)) for name, own in configs.items()]
@@ -180,13 +196,34 @@ def _measure(config: DictConfig, configs: dict[str, DictConfig], trainers: int, 
         if len(contenders) == 1:
             with scratch("primer", config) as primer:
                 runner.run(_PRIMER, [primer], 1, threads, warmup=0)
-        rows = runner.run(workload, [*contenders, *rivals], config.steps, threads, config.warmup)
+        rows = runner.run(workload, [*contenders, *rivals], steps, threads, config.warmup)
     facts = {name: results.facts(own) for name, own in configs.items()}
     return [row | facts.get(row["contender"], {}) for row in rows]
 
 
+def _recorded(config: DictConfig) -> DictConfig | None:
+    """How to read the history that is replayed. The graph under test says nothing of that."""
+    if config.history_uri is None:
+        return None
+    recorded = copy.deepcopy(config)
+    recorded.uri, recorded.transfer = config.history_uri.replace("${", "\\${"), compose([]).transfer
+    anchor_paths(recorded)
+    return recorded
+
+
+def _step_count(config: DictConfig, workload: Workload) -> int:
+    if workload.recorded is None:
+        return config.steps or _STEPS
+    with open_reader(workload.recorded) as reader:
+        versions = len(reader.entries())
+    if versions < (needed := 1 + config.warmup + (config.steps or 1)):
+        raise ConfigError(f"bench: steps and warmup need {needed:,} versions, and the history has {versions:,}.")
+    return config.steps or versions - 1 - config.warmup
+
+
 def _check(config: DictConfig, trainers: int, tensor_parallel: int) -> None:
-    for key, value in (("steps", config.steps), ("trainers", trainers), ("tensor_parallel", tensor_parallel)):
+    steps = _STEPS if config.steps is None else config.steps
+    for key, value in (("steps", steps), ("trainers", trainers), ("tensor_parallel", tensor_parallel)):
         check_count(f"bench: {key}", value)
     for key, value in (("warmup", config.warmup), ("workers", 0 if config.workers is None else config.workers)):
         if type(value) is not int or value < 0:

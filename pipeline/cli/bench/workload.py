@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from omegaconf import DictConfig
 
 from refit.pipeline.cli import workloads
+from refit.pipeline.config.operations import open_reader
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.geometry.tensors import Shard
 from refit.pipeline.memory.bits import integers
@@ -117,10 +119,13 @@ class Workload:
     learning_rate: float = 1e-6
     before: str | None = None
     after: str | None = None
+    recorded: DictConfig | None = None  # for `history`: the job's configuration, with `history_uri` as its uri
 
     def __post_init__(self) -> None:
-        if self.workload not in ("stepped", "optimizer", "pair"):
-            raise ConfigError(f"bench: workload is {self.workload!r}; it must be stepped, optimizer or pair.")
+        if self.workload not in ("stepped", "optimizer", "pair", "history"):
+            raise ConfigError(f"bench: workload is {self.workload!r}; it must be stepped, optimizer, pair or history.")
+        if (self.recorded is None) == (self.workload == "history"):
+            raise ConfigError("bench: workload=history and history_uri=URI go together.")
         if self.workload == "optimizer" and self.model is None:
             raise ConfigError("bench: workload=optimizer needs model=, a hub id or the folder of a language model.")
         if {self.before is None, self.after is None} != {self.workload != "pair"}:
@@ -134,14 +139,10 @@ class Workload:
     def steps(self, held: Held) -> Iterator[None]:
         """Fills `held`, and then changes it in place, once for each item."""
         if self.workload != "stepped":
-            pair = self.workload == "pair"
-            for whole in (
-                workloads.alternating(str(self.before), str(self.after))
-                if pair
-                else workloads.optimized(str(self.model), self.learning_rate)
-            ):
-                held.load(whole.items())
+            for weights in self._real_steps():
+                held.load(weights.items())
                 yield
+            return
         held.load(
             workloads.checkpoint(self.model).items()
             if self.model
@@ -153,6 +154,15 @@ class Workload:
         while True:
             yield
             workloads.step(own, sigma, random, every=self.sigma is None and self.density == 1)
+
+    def _real_steps(self) -> Iterator[workloads.Weights]:
+        if self.recorded is not None:
+            with open_reader(self.recorded) as reader:
+                yield from reader.replay()
+        elif self.workload == "pair":
+            yield from workloads.alternating(str(self.before), str(self.after))
+        else:
+            yield from workloads.optimized(str(self.model), self.learning_rate)
 
 
 Figures = dict[str, Any]

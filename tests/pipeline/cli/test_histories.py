@@ -52,6 +52,7 @@ def test_inspect_accounts_for_every_stored_byte(uri):
     assert rows[1]["changed_bytes"] == 100 * 2 + 4 + 8
     stored = sum(len(data) for key, data in tree(uri).items() if key.startswith("_refit/data/"))
     assert sum(row["wire_bytes"] + (row["snapshot_bytes"] or 0) for row in rows) == stored
+    assert sum(row["stored_bytes"] for row in rows) == sum(map(len, tree(uri).values()))
     lines = ok("inspect", f"uri={uri}", "top=2").splitlines()
     assert [line.split()[0] for line in lines] == ["version", "v4", "v5", "5"]
 
@@ -60,7 +61,7 @@ def test_inspect_accounts_for_every_stored_byte(uri):
 def test_inspect_shows_where_a_version_changes_and_what_that_costs(uri, graph):
     rows = as_json("inspect", f"uri={uri}", "version=v2")
     counted = {"large": 200, "small": 4, "step": 8}
-    expected = {"frozen": 0, "empty": 0} | (dict.fromkeys(counted) if graph == "full" else counted)
+    expected = {"frozen": 0, "empty": 0} | counted
     assert {row["name"]: row["changed_bytes"] for row in rows} == expected
     assert rows[0]["name"] == "large"
     if graph == "sparse_delta":

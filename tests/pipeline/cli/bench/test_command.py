@@ -1,5 +1,6 @@
 import json
 from importlib.resources import files
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from refit.pipeline.cli.bench import results
 from refit.pipeline.config.build import build_graph
 from refit.pipeline.config.compose import compose
-from tests.pipeline.cli.commands import fails, ok, tree
+from tests.pipeline.cli.commands import fails, ok, publish, tree
 
 RECIPES = sorted(own.name.removesuffix(".yaml") for own in (files("refit.conf") / "experiment").iterdir())
 
@@ -31,6 +32,19 @@ def test_a_sweep_saves_one_table_with_its_configs_and_leaves_the_store_as_it_was
     assert out.count("each checked bit for bit") == 2
     assert tree(tmp_path / "store") == {"theirs": b"kept"}
     assert [path.name for path in (tmp_path / "store").iterdir()] == ["theirs"]
+
+
+def test_a_recorded_run_is_replayed_through_other_graphs_no_faster_than_the_link():
+    publish("run", range(1, 6))
+    before = tree(Path("run"))
+    ok("bench", "workload=history", "history_uri=run", "link_mbps=20", "compare=['graph=full']")
+    rows = pq.read_table("results/steps").to_pylist()
+    assert [(row["step"], row["changed_bytes"]) for row in rows] == [(step, 212) for step in (2, 2, 3, 3, 4, 4)]
+    for row in rows[1::2]:
+        assert row["publish_seconds"] >= 8 * row["total_bytes"] / 20e6
+        assert row["receive_seconds"] >= 8 * row["read_bytes"] / 20e6 > 0.05
+    assert tree(Path("run")) == before
+    assert "the history has 5" in fails("bench", "workload=history", "history_uri=run", "steps=4")
 
 
 def test_a_password_in_a_url_is_not_saved():
@@ -60,6 +74,9 @@ def test_planning_reads_only_what_a_rank_needs():
         ("device=gpu", "cpu, cuda or cuda:N"),
         ("workload=optimizer", "needs model="),
         ("before=a", "go together"),
+        ("workload=history", "go together"),
+        ("link_mbps=0", "above 0"),
+        ("link_mbps=100 graph=nixl", "a graph that uses a store"),
         ("compare=full", "a list of overrides"),
         ("compare=['density=1']", "--multirun"),
         ("compare=['graph=ful']", "graph/ful"),

@@ -1,0 +1,1 @@
+"""Reading a history as a researcher does: tables, single versions, bisection, and a page about the run."""

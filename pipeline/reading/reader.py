@@ -1,0 +1,243 @@
+"""What `refit.history` gives. Listing the versions loads neither torch nor pyarrow, so both are imported late."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+
+import msgspec
+
+from refit.pipeline.errors import ConfigError, MissingError
+from refit.pipeline.history import keys
+from refit.pipeline.history.format import Entry
+from refit.pipeline.history.history import History
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import torch
+
+    from refit.pipeline.graph.runner import Session
+    from refit.pipeline.reading.changes import ChangeCounter
+    from refit.pipeline.reading.page import Page
+    from refit.pipeline.subscribing.subscriber import Subscriber
+
+T = TypeVar("T")
+Which: TypeAlias = str | Mapping[str, Any] | Entry  # a name, or some metadata, as in {"step": 40} or "step=40"
+MAX_METADATA_COLUMNS = 256
+
+
+class HistoryReader:
+    """Made by `refit.history`. It writes nothing to the store, and no control plane takes it for a generator."""
+
+    def __init__(self, session: "Session", subscribe: Callable[[Any], "Subscriber"], resources: ExitStack) -> None:
+        self.session, self._subscribe, self._resources = session, subscribe, resources
+        self.history: History = session.transferer.history(session.history)  # which may be another tool's
+
+    def versions(self) -> "pa.Table":
+        """A row for each version, oldest first. Only the log is read."""
+        import pyarrow as pa
+
+        rows = self.rows()
+        types = {"version": pa.string(), "parent": pa.string(), "snapshot_bytes": pa.int64()}
+        columns = {
+            name: pa.array([row[name] for row in rows], types.get(name)) for name in rows[0].keys() - {"metadata"}
+        }
+        columns["metadata"] = _as_struct([row["metadata"] for row in rows])
+        return pa.table(columns).select(list(rows[0]))
+
+    def tensors(self, version: Which | None = None) -> "pa.Table":
+        """A row for each tensor of `version`, or of every version. `changed` counts the elements that differ."""
+        import numpy as np
+        import pyarrow as pa
+
+        entries = self.entries() if version is None else [self.find(version)]
+        tables, schema = [], None
+        with closing(self.counter()) as counter:
+            for entry in tracked(entries, "Counting changes"):
+                changes = counter.count(entry)
+                if changes.schema is not schema:  # the tables of one model share these columns
+                    schema = changes.schema
+                    names, dtypes = pa.array(schema.names, pa.string()), pa.array(schema.dtypes, pa.string())
+                    shapes, elements = pa.array(schema.shapes, pa.list_(pa.int64())), schema.nbytes // schema.widths
+                unknown, changed = np.isnan(changes.changed), np.nan_to_num(changes.changed).astype(np.int64)
+                columns = {
+                    "number": np.full(len(schema), entry.number),
+                    "version": pa.repeat(entry.version, len(schema)),
+                    "tensor": names,
+                    "dtype": dtypes,
+                    "shape": shapes,
+                    "elements": elements,
+                    "changed": pa.array(changed, mask=unknown),
+                    "total_bytes": schema.nbytes,
+                    "changed_bytes": pa.array(changed * schema.widths, mask=unknown),
+                    "stored_bytes": changes.stored_bytes,
+                }
+                tables.append(pa.table(columns))
+        return pa.concat_tables(tables)
+
+    def find(self, version: Which | None = None) -> Entry:
+        """The entry of the latest version with that name or that metadata; by default the newest. It never waits."""
+        history = self.history
+        self.session.check_open()
+        if (newest := history.newest()) is None:
+            raise MissingError(f"Nothing is published in {history.uri}. Check the uri.")
+        if version is None:
+            return newest
+        if isinstance(version, Entry):
+            return version
+        found = None if isinstance(version, Mapping) else history.find(keys.version_name(version, history.uri), newest)
+        if found is None and (wanted := _as_metadata(version)):
+            found = next((entry for entry in self.entries()[::-1] if wanted.items() <= entry.metadata.items()), None)
+        if found is None:
+            raise MissingError(
+                f"{history.uri} has no version {version!r}; its newest is {newest.version}. See `refit inspect`."
+            )
+        return found
+
+    def load(self, version: Which | None = None) -> dict[str, "torch.Tensor"]:
+        """The verified tensors of `version`, by default the newest, in new host memory. Tied names share one."""
+        from refit.pipeline.reading.changes import Scratch
+
+        entry, scratch = self.find(version), Scratch(self.session.context.spool())
+        with self._subscribe(scratch) as subscriber:
+            subscriber.sync(entry.version)
+        ties = scratch.schema.ties if scratch.schema else {}
+        return scratch.tensors | {alias: scratch.tensors[name] for alias, name in ties.items()}
+
+    def bisect(
+        self, target: Any, is_bad: Callable[[], object], good: Which | None = None, bad: Which | None = None
+    ) -> str | None:
+        """The name of the first version at which `is_bad()` is true, or None if not even the newest is bad.
+
+        Each version that is tried is written into `target`, which is anything that `refit.subscriber` takes, and which
+        is left at the answer. `good` and `bad` narrow the search, and are tried only if the answer rests on them.
+        """
+        if not callable(is_bad):
+            raise ConfigError(f"bisect: is_bad must be a function of no arguments; found {is_bad!r:.60}.")
+        first, last = None if good is None else self.find(good), self.find(bad)
+        if first and first.number >= last.number:
+            raise ConfigError(f"bisect: the good version, {first.version}, must come before {last.version}.")
+        entries = [entry for entry in self.entries() if (first.number if first else 0) <= entry.number <= last.number]
+        with self._subscribe(target) as subscriber:
+            if subscriber.check(last.version).matches:  # as after training; it can then go back by deltas
+                subscriber.sync(last.version)
+            low, high = 0, len(entries)  # all before `low` are good, and all from `high` on are bad
+            for _ in tracked(range(len(entries).bit_length()), "Bisecting"):
+                if low < high:
+                    subscriber.sync(entries[middle := (low + high) // 2].version)
+                    low, high = (low, middle) if is_bad() else (middle + 1, high)
+            if first and high == 0:
+                raise ConfigError(f"bisect: is_bad() is true at {first.version}, which was given as good.")
+            if high == len(entries):
+                if bad is not None:
+                    raise ConfigError(f"bisect: is_bad() is false at {last.version}, which was given as bad.")
+                return None
+            subscriber.sync(entries[high].version)
+        return entries[high].version
+
+    def report(self, columns: int = 200) -> "Page":
+        """A page about the run. Its heat maps read `columns` versions at most."""
+        from refit.pipeline.reading.page import draw
+
+        entries = self.entries()
+        with closing(self.counter()) as counter:
+            return draw(self.history.uri, entries, self.rows(entries), counter, columns, tracked)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    # What the methods above share with the commands.
+
+    def entries(self) -> list[Entry]:
+        """Those that can be read, oldest first."""
+        newest = self.find()
+        total = newest.number - self.history.log.floor
+        return list(tracked(self.history.entries(newest), "Reading the log", total // 1000 and total))[::-1]
+
+    def rows(self, entries: Sequence[Entry] | None = None) -> list[dict[str, Any]]:
+        """`versions()` as plain dicts."""
+        entries, history = entries or self.entries(), self.history
+        found = history.log.probe(keys.SNAPSHOTS, history.snapshots()).values()
+        snapshots = {snapshot.number: snapshot for snapshot in found if isinstance(snapshot, Entry)}
+        marked = history.marks.read()
+        pins = set(marked.pins)
+        fields = ("number", "version", "parent", "time_s", "fingerprint", "total_bytes", "changed_bytes", "wire_bytes")
+        rows = []
+        for entry in entries:
+            snapshot = snapshots.get(entry.number)
+            row = {name: getattr(entry, name) for name in fields} | {
+                "snapshot_bytes": snapshot.wire_bytes if snapshot else None,
+                "stored_bytes": _stored_bytes(entry) + (_stored_bytes(snapshot) if snapshot else 0),
+                "held": entry == marked.hold,
+                "pinned": entry in pins,
+                "metadata": entry.metadata,
+            }
+            rows.append(row)
+        return rows
+
+    def replay(self) -> Iterator[dict[str, "torch.Tensor"]]:
+        """Every version in order, each written over the one before. Tied tensors appear once."""
+        from refit.pipeline.reading.changes import Scratch
+
+        with self._subscribe(scratch := Scratch(self.session.context.spool())) as subscriber:
+            for entry in self.entries():
+                subscriber.sync(entry.version)
+                yield scratch.tensors
+
+    def counter(self) -> "ChangeCounter":
+        from refit.pipeline.reading.changes import ChangeCounter
+
+        return ChangeCounter(self.session.context, self.history, self._subscribe)
+
+
+def _as_metadata(version: str | Mapping[str, Any]) -> dict[str, Any]:
+    """A mapping as it is, and "key=value" as `refit inspect` prints it. Empty for any other name."""
+    if isinstance(version, Mapping):
+        return dict(version)
+    key, equals, value = version.partition("=")
+    try:
+        return {key: json.loads(value)}
+    except ValueError:
+        return {key: value} if equals else {}
+
+
+def _stored_bytes(entry: Entry) -> int:
+    """With the entry itself, which another tool's versions do not have."""
+    return entry.wire_bytes + (len(msgspec.json.encode(entry)) if entry.fingerprint else 0)
+
+
+def _as_struct(metadata: Sequence[Mapping[str, Any]]) -> "pa.Array":
+    """A field for each of the commonest keys. One whose values have no common type holds them as JSON text."""
+    import pyarrow as pa
+
+    fields = {}
+    for key, _ in Counter(key for notes in metadata for key in notes).most_common(MAX_METADATA_COLUMNS):
+        values = [notes.get(key) for notes in metadata]
+        try:
+            fields[key] = pa.array(values)
+        except (pa.ArrowException, OverflowError):
+            fields[key] = pa.array([None if value is None else _json(value) for value in values], pa.string())
+    return pa.StructArray.from_arrays(list(fields.values()), list(fields)) if fields else pa.nulls(len(metadata))
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def tracked(items: Iterable[T], activity: str, total: int | None = None) -> Iterable[T]:
+    """The same items, with a progress bar on a terminal, or in a notebook that has widgets. A total of 0 has none."""
+    if total == 0 or not (sys.stderr.isatty() or ("ipykernel" in sys.modules and find_spec("ipywidgets"))):
+        return items
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(items, activity, total, console=Console(stderr=True), transient=True)
