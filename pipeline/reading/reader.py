@@ -212,7 +212,7 @@ def _as_metadata(version: str | Mapping[str, Any]) -> dict[str, Any]:
 
 def _stored_bytes(entry: Entry) -> int:
     """With the entry itself, which another tool's versions do not have."""
-    return entry.wire_bytes + (len(msgspec.json.encode(entry)) if entry.fingerprint else 0)
+    return entry.wire_bytes + (0 if entry.foreign else len(msgspec.json.encode(entry)))
 
 
 def _as_struct(metadata: Sequence[Mapping[str, Any]]) -> "pa.Array":
