@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+import refit
 from refit.pipeline.cli.bench.workload import Workload
-from tests.pipeline.cli.commands import ok
+from tests.pipeline.cli.commands import ok, weights
 from tests.servers import BUCKET, s3_client
 from tests.tools.bench import features, figures
 from tests.tools.bench.parts import PARTS, Bench
@@ -94,14 +95,21 @@ def test_every_figure_has_a_place_in_the_docs_and_every_place_a_figure():
 
 def test_the_guide_to_experiments_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for language, code in re.findall(r"(?s)```(\w+)\n(.*?)```", (ROOT / "docs/guides/experiments.md").read_text()):
-        if language == "sh":
+    with refit.publisher("uri=runs/run1") as publisher:
+        for step in range(10, 60, 10):
+            publisher.publish(weights(step), metadata={"step": step})
+    names = {"model": weights(0), "accuracy": lambda model: float(model["step"] < 30)}
+    guide = (ROOT / "docs/guides/experiments.md").read_text().replace("s3://bucket/", "runs/")
+    for language, code in re.findall(r"(?s)```(\w+)\n(.*?)```", guide):
+        if code.startswith("refit report"):
+            assert "Wrote run1.html" in ok(*shlex.split(code)[1:])
+        elif language == "sh":
             assert "checked bit for bit" in ok(*shlex.split(code)[1:], "size=1e6", "tensors=4", "steps=1")
         elif language == "yaml":
             Path("my_conf/experiment").mkdir(parents=True)
             Path("my_conf/experiment/mine.yaml").write_text(code)
         else:
             exec(code, names)
+    assert (names["culprit"], names["weights"]["step"]) == ("v3", 40)
     most, less, none = names["curve"].sort_by("wire_bytes_mean")["relative_error_max"].to_pylist()
     assert most > less > none == 0
