@@ -1,15 +1,17 @@
 """The checksum stage. Each variant digests the captured bits, never the diff's output; they differ in what they add."""
 
 import zlib
+from typing import TYPE_CHECKING
 
 import xxhash
 
 from refit.pipeline.geometry.tensors import TENSOR
 from refit.pipeline.history.format import Draft
-from refit.pipeline.memory.bits import to_host
-from refit.pipeline.memory.chunk import Adler32Sums, Chunk, Sums
 from refit.pipeline.stage import Stage
 from refit.pipeline.store import Buffer
+
+if TYPE_CHECKING:  # `refit gc` checks records, and does not import torch for that
+    from refit.pipeline.memory.chunk import Chunk, Sums
 
 
 class Checksummer(Stage):
@@ -24,7 +26,9 @@ class Checksummer(Stage):
     slot = "checksum"
     name: str  # stored in manifests
 
-    def __call__(self, chunk: Chunk) -> Sums:
+    def __call__(self, chunk: "Chunk") -> "Sums":
+        from refit.pipeline.memory.chunk import Sums
+
         return Sums(chunk.pieces[:, TENSOR], chunk.digests())
 
     def seal(self, data: Buffer) -> int:
@@ -52,7 +56,10 @@ class Adler32Checksum(DigestChecksum):
 
     name = "adler32"
 
-    def __call__(self, chunk: Chunk, draft: Draft | None = None) -> Sums:
+    def __call__(self, chunk: "Chunk", draft: Draft | None = None) -> "Sums":
+        from refit.pipeline.memory.bits import to_host
+        from refit.pipeline.memory.chunk import Adler32Sums
+
         sums = super().__call__(chunk)
         if draft and draft.layout.packed:  # no format with packed chunks has a place for it
             return sums

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import xxhash
@@ -33,7 +33,6 @@ from refit.pipeline.geometry.tensors import (
     matrix,
     rectangles,
 )
-from refit.pipeline.runtime.jit import kernel
 
 MAX_BANDS = 64
 _USUAL_BANDS = 8  # engines seldom split a tensor over more ranks than one host has devices
@@ -159,14 +158,20 @@ def cut(tiles: np.ndarray, widths: np.ndarray, chunk_bytes: int, pack: bool, ban
     rows, cols = tiles[:, ROWS], tiles[:, COLS]
     count = np.where(cols > room, rows * -(-cols // room), -(-rows // np.maximum(room // cols, 1))).sum()
     pieces = np.empty((count, CHUNK + 1), np.int64)
-    chunks = _cut(tiles, lanes, bands.count if bands else 0, widths, chunk_bytes, pack, pieces)
+    chunks = _compiled_cut()(tiles, lanes, bands.count if bands else 0, widths, chunk_bytes, pack, pieces)
     pieces = pieces[np.argsort(pieces[:, CHUNK], kind="stable")]
     bounds = np.searchsorted(pieces[:, CHUNK], np.arange(chunks + 1))
     last = pieces[bounds[1:] - 1]
     return Grid(pieces, bounds, last[:, OFFSET] + last[:, ROWS] * last[:, COLS], widths[last[:, TENSOR]])
 
 
-@kernel
+@cache
+def _compiled_cut() -> Callable[..., int]:
+    from refit.pipeline.runtime.jit import kernel  # here, so that reading a history does not import numba
+
+    return kernel(_cut)
+
+
 def _cut(
     tiles: np.ndarray,
     lanes: np.ndarray,

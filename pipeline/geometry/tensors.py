@@ -8,50 +8,76 @@ not grow with the number of tensors. Each kind of table has the columns of the o
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
-import torch
 
 from refit.pipeline.errors import WeightsError
 
-_TORCH_NAMES = {
-    "BOOL": "bool",
-    "U8": "uint8",
-    "I8": "int8",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    "F4": "float4_e2m1fn_x2",  # shapes are torch's: one element is a byte that holds two values
-    "U16": "uint16",
-    "I16": "int16",
-    "F16": "float16",
-    "BF16": "bfloat16",
-    "U32": "uint32",
-    "I32": "int32",
-    "F32": "float32",
-    "U64": "uint64",
-    "I64": "int64",
-    "F64": "float64",
-    "C64": "complex64",
+_TYPES = {  # by safetensors' name: torch's name, and the bytes in one element
+    "BOOL": ("bool", 1),
+    "U8": ("uint8", 1),
+    "I8": ("int8", 1),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 1),
+    "F8_E8M0": ("float8_e8m0fnu", 1),
+    "F4": ("float4_e2m1fn_x2", 1),  # shapes are torch's: one element is a byte that holds two values
+    "U16": ("uint16", 2),
+    "I16": ("int16", 2),
+    "F16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "U32": ("uint32", 4),
+    "I32": ("int32", 4),
+    "F32": ("float32", 4),
+    "U64": ("uint64", 8),
+    "I64": ("int64", 8),
+    "F64": ("float64", 8),
+    "C64": ("complex64", 8),
 }
-DTYPES: dict[str, torch.dtype] = {
-    name: getattr(torch, own) for name, own in _TORCH_NAMES.items() if hasattr(torch, own)
-}
-NAMES: dict[torch.dtype, str] = {dtype: name for name, dtype in DTYPES.items()}
-
-# Bits move as integers of the element's width, so that NaN payloads and -0.0 survive.
-INTEGERS: dict[int, torch.dtype] = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+WIDTHS = {name: width for name, (_, width) in _TYPES.items()}
+_RECENT = ("F8_E8M0", "F4")  # the oldest torch that we support lacks these
 
 
-def dtype_name(dtype: torch.dtype, tensor: str) -> str:
+@cache
+def _torch_tables() -> dict[str, dict[Any, Any]]:
+    """Made on first use, so that a command which only reads a history does not import torch."""
+    import torch
+
+    dtypes = {name: getattr(torch, spelled) for name, (spelled, _) in _TYPES.items() if hasattr(torch, spelled)}
+    return {
+        "DTYPES": dtypes,
+        "NAMES": {dtype: name for name, dtype in dtypes.items()},
+        "INTEGERS": {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64},
+    }
+
+
+if TYPE_CHECKING:
+    import torch
+
+    DTYPES: dict[str, torch.dtype]
+    NAMES: dict[torch.dtype, str]
+    INTEGERS: dict[int, torch.dtype]  # bits move as integers of the element's width, so NaN payloads and -0.0 survive
+else:
+
+    def __getattr__(name):
+        if name not in ("DTYPES", "NAMES", "INTEGERS"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _torch_tables()[name]
+
+
+def is_known(dtype: str) -> bool:
+    """Whether this release and this torch have the dtype of that safetensors name."""
+    return dtype in (_torch_tables()["DTYPES"] if dtype in _RECENT else WIDTHS)
+
+
+def dtype_name(dtype: "torch.dtype", tensor: str) -> str:
     """The safetensors name of `dtype`; `tensor` is named in the error if it has none."""
     try:
-        return NAMES[dtype]
+        return _torch_tables()["NAMES"][dtype]
     except KeyError:
         raise WeightsError(f"{tensor!r} is {dtype}, which checkpoints cannot hold. Cast or exclude it.") from None
 
@@ -86,10 +112,10 @@ class Shard(NamedTuple):
     """
 
     name: str
-    tensor: torch.Tensor
+    tensor: "torch.Tensor"
     shape: tuple[int, ...] | None = None
     offset: tuple[int, ...] | None = None
-    dtype: torch.dtype | None = None  # publishing only: cast to this, a chunk at a time
+    dtype: "torch.dtype | None" = None  # publishing only: cast to this, a chunk at a time
     scatter: Scatter | None = None  # installing only: places the last two dimensions, whose strides are then 0
 
 
@@ -205,7 +231,7 @@ class Schema:
     @cached_property
     def widths(self) -> np.ndarray:
         """Bytes in one element of each tensor."""
-        return np.array([DTYPES[dtype].itemsize for dtype in self.dtypes], np.int64)
+        return np.array([WIDTHS[dtype] for dtype in self.dtypes], np.int64)
 
     @cached_property
     def nbytes(self) -> np.ndarray:

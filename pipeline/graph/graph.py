@@ -13,6 +13,7 @@ from typing import Any
 from refit.pipeline.errors import GraphError
 from refit.pipeline.geometry.tensors import Captured
 from refit.pipeline.history.format import Draft, Entry, Receipt
+from refit.pipeline.memory import chunk
 from refit.pipeline.memory.chunk import Chunk, Delta, Record, Sums, Whole
 from refit.pipeline.runtime.report import InstallReport, escaped
 from refit.pipeline.stage import Leg, Patch, Request, Route, slot_of
@@ -57,11 +58,13 @@ def type_names(kinds: Sequence[type]) -> str:
 
 def _hints(stage: Any) -> dict[str, Any]:
     function = stage if inspect.isroutine(stage) else type(stage).__call__
+    # A stage may import its ports' types only for type checking, so that importing it does not import torch.
+    names = vars(chunk) | getattr(inspect.unwrap(function), "__globals__", {})
     hints: dict[str, Any] = {}
     for name, hint in getattr(function, "__annotations__", {}).items():
         holder = types.SimpleNamespace(__annotations__={name: hint})
         try:
-            hints |= typing.get_type_hints(holder, getattr(inspect.unwrap(function), "__globals__", {}))
+            hints |= typing.get_type_hints(holder, names)
         except (NameError, AttributeError):  # a name that only a type checker can see: the port takes anything
             continue
     return hints

@@ -15,7 +15,6 @@ from refit.pipeline.geometry.tensors import Shard
 from refit.pipeline.runtime.threads import Turns
 
 T = TypeVar("T")
-DEVICE_BYTES, LEAST_DEVICE_BYTES = 256 << 20, 32 << 10  # the default and the smallest `device_bytes`
 LANES = 4
 PATIENCE_S = 1800  # for another thread that is using a stream, or compiling kernels
 _LEAST_BUDGET = 4096

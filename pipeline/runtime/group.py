@@ -12,11 +12,12 @@ from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
-
-import torch.distributed as dist
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from refit.pipeline.errors import ConfigError, DeadlineError, RefitError, StoreError
+
+if TYPE_CHECKING:  # `ALONE` needs no torch
+    import torch.distributed as dist
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -43,6 +44,8 @@ class Group:
         """A new channel on what the user passed as `group=`."""
         if isinstance(group, Group):
             return group._open(name, timeout_s)
+        import torch.distributed as dist
+
         if group is None:
             if not (dist.is_available() and dist.is_initialized()):
                 return ALONE.channel(name, timeout_s)
@@ -80,9 +83,11 @@ class Group:
         """The same ranks with an order of calls of their own, as each thread needs."""
         if self.size == 1:
             return Group(None, 0, 1)
+        from torch.distributed import PrefixStore
+
         self._channels[name] += 1
         prefix = f"refit/{name}/{self._channels[name]}"
-        channel = Group(self.store and dist.PrefixStore(prefix, self.store), self.rank, self.size)
+        channel = Group(self.store and PrefixStore(prefix, self.store), self.rank, self.size)
         channel.timeout_s = self.timeout_s if timeout_s is None else timeout_s
         return channel
 
@@ -232,8 +237,10 @@ class Group:
 
     def bulk(self) -> Any:
         """A gloo group of our own, for tensors. Every rank calls this together."""
+        from torch.distributed import ProcessGroupGloo
+
         store = self.channel(f"bulk{self._round}").store  # a rank that missed an earlier call still meets the others
-        return dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=self.timeout_s))  # type: ignore[arg-type]
+        return ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=self.timeout_s))  # type: ignore[arg-type]
 
 
 class _Parts(list[str]):

@@ -11,6 +11,7 @@ import numpy as np
 from refit.pipeline.errors import StoreError
 from refit.pipeline.store import Buffer
 
+DEVICE_BYTES, LEAST_DEVICE_BYTES = 256 << 20, 32 << 10  # the default and the least room on a device, `device_bytes`
 _FIRST_SLAB, _LARGEST_SLAB, _ALIGN = 1 << 20, 4 << 30, 64
 
 

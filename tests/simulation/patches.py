@@ -14,6 +14,8 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import torch.distributed
+
 from refit.pipeline.runtime import group
 from refit.pipeline.runtime import threads as real_threads
 from refit.pipeline.runtime.threads import Threads
@@ -95,11 +97,8 @@ def _replacements():
         graph_named(name)
     yield from _real_clocks_and_threads()
     yield real_threads, "Threads", lambda count, name: Threads(0, name)  # the chunks of one call are worked on in turn
-    yield (
-        group,
-        "dist",
-        SimpleNamespace(PrefixStore=network.RankStore, ProcessGroupGloo=network.Gloo, is_available=bool),
-    )
+    yield torch.distributed, "PrefixStore", network.RankStore
+    yield torch.distributed, "ProcessGroupGloo", network.Gloo
     yield group.Group, "_await", network.await_ranks
     yield connection.Connection, "_open", lambda own: network.Channel(own)
     yield heartbeat, "atexit", SimpleNamespace(register=id, unregister=id)
