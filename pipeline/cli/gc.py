@@ -7,10 +7,12 @@ The newest `retention.keep` versions stay, with all that they are rebuilt from. 
 are `retention.grace_s` old (a day). Without `retention.keep` nothing is deleted. Only Refit's own objects are touched.
 """
 
+from contextlib import closing
+
 from omegaconf import DictConfig
 
 from refit.pipeline.cli.terminal import count, plain, size
-from refit.pipeline.config.build import open_history
+from refit.pipeline.config.build import OpenLog
 from refit.pipeline.config.compose import instantiate
 from refit.pipeline.errors import MissingError
 from refit.pipeline.history.retention import Retention
@@ -19,18 +21,17 @@ from refit.pipeline.history.retention import Retention
 def run(config: DictConfig) -> None:
     retention = Retention(**config.retention)
     dry_run = config.dry_run or retention.keep is None
-    with open_history(config) as session:
-        history = session.history
-        store = session.context.store
-        checksums = session.context.checksums if instantiate(config.upload).uses_store else None
-        cleaned = retention.clean(history, store, session.announcer.leased(), dry_run, checksums=checksums)
+    with OpenLog(config) as opened, closing(instantiate(config.announce).bind(opened.context)) as announcer:
+        history, store = opened.history, opened.context.store
+        checksums = opened.context.checksums if opened.upload.uses_store else None
+        cleaned = retention.clean(history, store, announcer.leased(), dry_run, checksums=checksums)
         newest = history.newest()
         if newest is None and not cleaned.objects and not cleaned.debris:
             raise MissingError(
                 f"Nothing is published in {history.uri} by Refit, and gc leaves all else. Check the uri."
             )
         if not dry_run:
-            session.announcer.release(cleaned.floor)
+            announcer.release(cleaned.floor)
         print(
             f"{'Would remove' if dry_run else 'Removed'} {count(cleaned.versions, 'version')}: "
             f"{count(cleaned.objects, 'object')} ({cleaned.debris:,} of them orphaned), {size(cleaned.nbytes)}."

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
@@ -13,9 +13,10 @@ from refit.pipeline.errors import ConfigError
 if TYPE_CHECKING:
     from refit.pipeline.graph.graph import Graph
     from refit.pipeline.graph.runner import Session
+    from refit.pipeline.history.history import History
     from refit.pipeline.publishing.publisher import Publisher
     from refit.pipeline.runtime.prometheus import Exporter
-    from refit.pipeline.stage import Progress
+    from refit.pipeline.stage import Context, Progress
     from refit.pipeline.store import Store
     from refit.pipeline.subscribing.subscriber import Subscriber
 
@@ -65,30 +66,43 @@ def open_session(
 
     Only with `shares_reads` are a cache and a relay used: whoever writes, checks or cleans must see the store itself.
     """
-    from refit.pipeline.config.settings import open_context
     from refit.pipeline.graph.runner import Session
     from refit.pipeline.runtime.report import Timeline
 
-    settings = {key: resolved(config, key) for key in _SETTINGS} | {"open_store": partial(open_store, config)}
     known = [*map(instantiate, config.decoders.values()), *map(instantiate, config.checksums.values())]
     with ExitStack() as resources:
-        control = store = None
-        if resolved(config, "control.address") is not None:
-            control = instantiate(config.control)
-            resources.callback(control.close)
-        if resolved(config, "uri") is not None or needs_uri(config, graph):
-            store = open_store(config)
-            if shares_reads and any(resolved(config, key) is not None for key in ("relay.address", "relay.cache_dir")):
-                store = instantiate(config.relay, _partial_=True)(store)  # neither has connected, if this fails
-            resources.callback(store.close)
-        context = open_context(
-            role, settings, store, control, [*known, *graph.stages.values()], group, progress, resources
-        )
+        stages = [*known, *graph.stages.values()]
+        context = _open_context(config, role, stages, graph["upload"], group, resources, progress, shares_reads)
         session = Session(graph, context, resources)
         if (path := resolved(config, "trace")) is not None:
             session.trace = Timeline(str(path), f"{role} {context.name}, rank {context.group.rank}").add
         session.take_over(resources.pop_all())
         return session
+
+
+def _open_context(
+    config: DictConfig,
+    role: str,
+    stages: list[Any],
+    upload: Any,
+    group: Any,
+    resources: ExitStack,
+    progress: "Progress | None" = None,
+    shares_reads: bool = False,
+) -> "Context":
+    from refit.pipeline.config.settings import open_context
+
+    settings = {key: resolved(config, key) for key in _SETTINGS} | {"open_store": partial(open_store, config)}
+    control = store = None
+    if resolved(config, "control.address") is not None:
+        control = instantiate(config.control)
+        resources.callback(control.close)
+    if resolved(config, "uri") is not None or upload.uses_store:
+        store = open_store(config)
+        if shares_reads and any(resolved(config, key) is not None for key in ("relay.address", "relay.cache_dir")):
+            store = instantiate(config.relay, _partial_=True)(store)  # neither has connected, if this fails
+        resources.callback(store.close)
+    return open_context(role, settings, store, control, stages, group, progress, resources)
 
 
 _SETTINGS = (
@@ -170,3 +184,32 @@ def open_history(config: DictConfig) -> Iterator["Session"]:
         yield session
     finally:
         session.close()
+
+
+class OpenLog(ExitStack):
+    """A history for the commands that touch no tensor. Only its index, upload and checksum stages are built.
+
+    Unlike `open_history`, it imports neither torch nor numba until `session` is asked for.
+    """
+
+    def __init__(self, config: DictConfig) -> None:
+        from refit.pipeline.history.history import History
+        from refit.pipeline.runtime.group import ALONE
+
+        super().__init__()
+        self._config, self.upload, self.closed = config, instantiate(config.upload), False
+        self.callback(setattr, self, "closed", True)
+        stages = [*map(instantiate, [*config.checksums.values(), config.checksum, config.index])]
+        with ExitStack() as failing:
+            self.context = _open_context(config, "subscriber", stages, self.upload, ALONE, failing)
+            self.history = History(self.context.catalog, self.context.workers)
+            self.push(failing.pop_all())
+
+    @cached_property
+    def session(self) -> "Session":
+        return self.enter_context(open_history(self._config))
+
+    @cached_property
+    def followed(self) -> "History":
+        """The history that a subscriber would follow, which is another tool's if there is no log of ours."""
+        return self.history if self.history.newest() else self.session.transferer.history(self.session.history)

@@ -1,12 +1,11 @@
 """Reading, holding and pinning a configured history, for the commands and for Python alike."""
 
 import copy
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
-from refit.pipeline.config.build import open_history, open_subscriber
+from refit.pipeline.config.build import OpenLog, open_subscriber
 from refit.pipeline.config.compose import compose, instantiate
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.history.format import Entry
@@ -26,9 +25,7 @@ def open_reader(config: DictConfig) -> HistoryReader:
         quiet.announce, quiet.metrics_address = compose([]).announce, None
         return open_subscriber(target, quiet, group=ALONE)
 
-    with ExitStack() as resources:
-        session = resources.enter_context(open_history(config))
-        return HistoryReader(session, subscribe, resources.pop_all())
+    return HistoryReader(OpenLog(config), subscribe)
 
 
 def rollback(config: DictConfig, version: str | None, release: bool) -> Entry | None:
@@ -36,12 +33,12 @@ def rollback(config: DictConfig, version: str | None, release: bool) -> Entry | 
         raise ConfigError("rollback: give either version=NAME, to hold followers there, or release=true.")
     if version is not None and config.uri is None and instantiate(config.upload).serves_base:
         raise ConfigError("rollback: with no uri only the trainer's newest version exists. Give both sides a uri.")
-    with open_history(config) as session:
-        return marking.release(session.history) if version is None else marking.hold(session.history, version)
+    with OpenLog(config) as opened:
+        return marking.release(opened.history) if version is None else marking.hold(opened.history, version)
 
 
 def pin(config: DictConfig, version: str | None, remove: bool) -> Entry:
     if version is None or not isinstance(remove, bool):
         raise ConfigError("pin: give version=NAME, and remove=true to take its pin away.")
-    with open_history(config) as session:
-        return (marking.unpin if remove else marking.pin)(session.history, version)
+    with OpenLog(config) as opened:
+        return (marking.unpin if remove else marking.pin)(opened.history, version)

@@ -12,8 +12,8 @@ from typing import Any
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.geometry.layout import BandSettings
 from refit.pipeline.history.format import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
-from refit.pipeline.runtime.spool import LEAST_DEVICE_BYTES
 from refit.pipeline.runtime.group import Group
+from refit.pipeline.runtime.spool import LEAST_DEVICE_BYTES
 from refit.pipeline.runtime.threads import ThreadPools, default_count
 from refit.pipeline.stage import Context, Progress, slot_of
 from refit.pipeline.store import Store

@@ -37,9 +37,8 @@ from refit.pipeline.geometry.tensors import (
 )
 from refit.pipeline.memory.bits import address_of, combined, cut, displacement, place, runs
 from refit.pipeline.memory.digest import FOLD, LANE_KEYS, mix, row_key
-from refit.pipeline.runtime.spool import DEVICE_BYTES
 from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, steady, width_of
-from refit.pipeline.runtime.spool import Spool
+from refit.pipeline.runtime.spool import DEVICE_BYTES, Spool
 from refit.pipeline.runtime.threads import ThreadPools
 
 

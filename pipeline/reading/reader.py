@@ -4,9 +4,9 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, TypeVar
 
 import msgspec
 
@@ -29,12 +29,34 @@ Which: TypeAlias = str | Mapping[str, Any] | Entry  # a name, or some metadata, 
 MAX_METADATA_COLUMNS = 256
 
 
+class Opened(Protocol):
+    """What the reader needs of a `build.OpenLog`."""
+
+    closed: bool
+
+    @property
+    def followed(self) -> History: ...
+    @property
+    def session(self) -> "Session": ...
+    def close(self) -> None: ...
+
+
 class HistoryReader:
     """Made by `refit.history`. It writes nothing to the store, and no control plane takes it for a generator."""
 
-    def __init__(self, session: "Session", subscribe: Callable[[Any], "Subscriber"], resources: ExitStack) -> None:
-        self.session, self._subscribe, self._resources = session, subscribe, resources
-        self.history: History = session.transferer.history(session.history)  # which may be another tool's
+    def __init__(self, opened: Opened, subscribe: Callable[[Any], "Subscriber"]) -> None:
+        self._opened, self._subscribe = opened, subscribe
+
+    @property
+    def history(self) -> History:
+        """Which may be another tool's."""
+        if self._opened.closed:
+            raise ConfigError("This history is closed.")
+        return self._opened.followed
+
+    @property
+    def session(self) -> "Session":
+        return self._opened.session
 
     def versions(self) -> "pa.Table":
         """A row for each version, oldest first. Only the log is read."""
@@ -81,7 +103,6 @@ class HistoryReader:
     def find(self, version: Which | None = None) -> Entry:
         """The entry of the latest version with that name or that metadata; by default the newest. It never waits."""
         history = self.history
-        self.session.check_open()
         if (newest := history.newest()) is None:
             raise MissingError(f"Nothing is published in {history.uri}. Check the uri.")
         if version is None:
@@ -147,7 +168,7 @@ class HistoryReader:
             return draw(self.history.uri, entries, self.rows(entries), counter, columns, tracked)
 
     def close(self) -> None:
-        self._resources.close()
+        self._opened.close()
 
     def __enter__(self) -> Self:
         return self

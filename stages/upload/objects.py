@@ -7,17 +7,15 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Self
 
-import torch
-
 from refit.pipeline.errors import whole_number
 from refit.pipeline.history.format import Draft, Entry, Part, Receipt
-from refit.pipeline.memory.bits import uninherited
-from refit.pipeline.memory.chunk import Record
-from refit.pipeline.stage import Stage
+from refit.pipeline.stage import Context, Stage
 from refit.pipeline.store import Buffer, size_of
 
-if TYPE_CHECKING:
-    from refit.pipeline.stage import Context
+if TYPE_CHECKING:  # `refit gc` asks for `uses_store`, and does not import torch for that
+    import torch
+
+    from refit.pipeline.memory.chunk import Record
 
 
 _THREADED_BYTES = 16 << 20  # to checksum less than this, threads cost more than they save
@@ -43,13 +41,13 @@ class Uploader(Stage):
     snapshots = "beside"  # the `snapshot.mode` that suits this format
     serves_base = False  # whether readers read the publisher's base, which is then kept under any diff
 
-    def bind(self, context: "Context") -> Self:
+    def bind(self, context: Context) -> Self:
         return self.with_context(context)
 
     def check(self, draft: Draft) -> None:
         """Refuse a version that this format cannot hold, by raising."""
 
-    def receipt(self, records: Sequence[Record], draft: Draft, keys: str | Sequence[str]) -> Receipt:
+    def receipt(self, records: Sequence["Record"], draft: Draft, keys: str | Sequence[str]) -> Receipt:
         """The receipt for records that were stored one after another, with nothing between them.
 
         `keys` is the one object that holds them all, or the object of each record.
@@ -65,15 +63,19 @@ class Uploader(Stage):
             table.append((number, end - record.nbytes, record.nbytes, seal))
         return Receipt(Part.of(list(numbers), table), sum(ends.values()))
 
-    def _seals(self, records: Sequence[Record], draft: Draft) -> list[int]:
+    def _seals(self, records: Sequence["Record"], draft: Draft) -> list[int]:
         """The checksum of each record; 0 for an empty one."""
         data = [record.data for record in records if record.nbytes]
         threaded = size_of(*data) >= _THREADED_BYTES
         checksums = iter(self.context.workers.map(draft.seal, data) if threaded else map(draft.seal, data))
         return [next(checksums) if record.nbytes else 0 for record in records]
 
-    def allocate(self, nbytes: int, device: torch.device) -> torch.Tensor:
+    def allocate(self, nbytes: int, device: "torch.device") -> "torch.Tensor":
         """The flat uint8 memory of this rank's base. Called once, at the first step."""
+        import torch
+
+        from refit.pipeline.memory.bits import uninherited
+
         return uninherited(nbytes) if device.type == "cpu" else torch.empty(nbytes, dtype=torch.uint8, device=device)
 
     def rewriting(self, entry: Entry | None) -> AbstractContextManager[object]:
@@ -106,7 +108,7 @@ class ObjectsUpload(StoreUpload):
     def __init__(self, object_bytes: int = 64 << 20) -> None:
         self.object_bytes = whole_number("upload.object_bytes", object_bytes)
 
-    def __call__(self, records: list[Record], draft: Draft) -> Receipt:
+    def __call__(self, records: list["Record"], draft: Draft) -> Receipt:
         objects: dict[str, list[Buffer]] = {}
         keys, filled, key = [], 0, ""
         for record in records:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 import zstandard
@@ -13,10 +14,11 @@ from refit.pipeline.errors import ConflictError, MissingError, WeightsError, who
 from refit.pipeline.geometry.tensors import TENSOR
 from refit.pipeline.history.format import FORMAT, Draft, Part, Receipt
 from refit.pipeline.history.keys import INDEX
-from refit.pipeline.memory.chunk import Adler32Sums, Sums, TensorBytes
 from refit.pipeline.store import Buffer, size_of
-from refit.stages.backends.weights.checkpoints import METADATA, HeaderEntry, encode_header
 from refit.stages.upload.objects import StoreUpload
+
+if TYPE_CHECKING:  # as in objects.py, importing this stage does not import torch
+    from refit.pipeline.memory.chunk import Sums, TensorBytes
 
 _ADLER = 65521
 
@@ -55,6 +57,8 @@ class SafetensorsUpload(StoreUpload):
         self.shard_bytes = whole_number("upload.shard_bytes", shard_bytes)
 
     def check(self, draft: Draft) -> None:
+        from refit.stages.backends.weights.checkpoints import METADATA
+
         if METADATA in draft.layout.schema.index:
             raise WeightsError("publish: a safetensors file cannot hold a tensor named '__metadata__'.")
         store = self.context.store
@@ -67,7 +71,9 @@ class SafetensorsUpload(StoreUpload):
             "Nothing was overwritten; choose another name."
         )
 
-    def __call__(self, records: list[TensorBytes], sums: list[Sums], draft: Draft) -> Receipt:
+    def __call__(self, records: list["TensorBytes"], sums: list["Sums"], draft: Draft) -> Receipt:
+        from refit.stages.backends.weights.checkpoints import HeaderEntry, encode_header
+
         schema, chunks = draft.layout.schema, defaultdict[int, list[int]](list)
         for chunk, tensor in enumerate(draft.grid.pieces[:, TENSOR].tolist()):
             chunks[tensor].append(chunk)
@@ -100,7 +106,7 @@ class SafetensorsUpload(StoreUpload):
         return _FilesReceipt(Part.of(list(objects), table), self._put(draft, objects), weight_map, metadata)
 
     def _files(
-        self, draft: Draft, chunks: dict[int, list[int]], records: Sequence[TensorBytes]
+        self, draft: Draft, chunks: dict[int, list[int]], records: Sequence["TensorBytes"]
     ) -> dict[str, list[int]]:
         """This rank's files and their tensors. The attempt is in each name, so that debris never blocks."""
         placement, schema = draft.layout.placement, draft.layout.schema
@@ -137,8 +143,10 @@ def _no_change(nbytes: int) -> bytes:
     return zstandard.compress(bytes(nbytes), 1)
 
 
-def _adler32(chunks: Sequence[tuple[Sums, int]]) -> str:
+def _adler32(chunks: Sequence[tuple["Sums", int]]) -> str:
     """The checksum of a tensor, from its chunks' and their lengths."""
+    from refit.pipeline.memory.chunk import Adler32Sums
+
     low, high = 1, 0
     for sums, length in chunks:
         assert isinstance(sums, Adler32Sums)
