@@ -9,7 +9,7 @@ Only what changed since the newest version is stored. The config and tokenizer a
 from omegaconf import DictConfig
 
 from refit.pipeline.cli.terminal import plain, progress_bars, share, size
-from refit.pipeline.config.build import open_publisher
+from refit.pipeline.config.build import OpenLog, open_publisher
 from refit.pipeline.errors import ConfigError
 
 
@@ -26,3 +26,8 @@ def run(config: DictConfig) -> None:
     )
     sent = f"sent {size(report.wire_bytes)} of {size(report.total_bytes)}"
     print(plain(f"Published {report.version}: {kind}, {sent} in {report.seconds:.2f} s"))
+    with OpenLog(config) as log:
+        entry = log.history.find(report.version)
+        files = sorted(log.history.manifest(entry).files) if entry else []
+    if files:
+        print(plain(f"With these files: {', '.join(files)}"))

@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # `ALONE` needs no torch
 
 T = TypeVar("T")
 U = TypeVar("U")
+MAX_RANKS = 1 << 16
 _VALUE_BYTES = 4 << 20  # a TCPStore drops the connection of a client that sends over 8 MiB
 
 
@@ -30,6 +31,8 @@ class Group:
     def __init__(self, store: "dist.Store | None", rank: int, size: int) -> None:
         if not 0 <= rank < size or (store is None and size > 1):
             raise ConfigError(f"A group needs a store and 0 <= rank < size; found rank {rank} of {size}.")
+        if size > MAX_RANKS:
+            raise ConfigError(f"This group has {size:,} ranks; the limit is {MAX_RANKS:,}.")
         self.store, self.rank, self.size = store, rank, size
         self.timeout_s = 300.0
         self._channels: Counter[str] = Counter()

@@ -120,3 +120,8 @@ def test_ranks_get_back_in_step_after_one_published_by_itself(tmp_path):
         publish(0, 0.2)
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(publish, range(2), [30, 30])) == ["v1", "v1"]
+
+
+def test_a_group_past_the_limit_is_refused_before_any_wait():
+    with pytest.raises(refit.ConfigError, match="65,537 ranks; the limit is 65,536"):
+        refit.Group(HashStore(), 0, 65_537)

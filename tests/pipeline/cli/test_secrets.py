@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from safetensors.torch import save_file
 
 import refit
 from tests.pipeline.cli.commands import ok, publish, run, weights
@@ -63,3 +64,11 @@ def test_a_relay_removes_the_cache_of_one_that_was_killed_and_no_other(tmp_path)
     finally:
         for relay in relays:
             relay.kill()
+
+
+def test_publish_says_which_files_it_took(tmp_path):
+    save_file(weights(0), tmp_path / "model.safetensors")
+    for name in ("config.json", "wandb_config.json", "tokenizer.json"):
+        (tmp_path / name).write_text("{}")
+    said = ok("publish", f"uri={tmp_path}/run", f"checkpoint={tmp_path}")
+    assert said.splitlines()[-1] == "With these files: config.json, tokenizer.json"
