@@ -80,6 +80,9 @@ def commit(
         + sum(map(len, (*objects.values(), *copies.values()))),
         time_s=draft.time_s,
         metadata=dict(draft.metadata),
+        run=draft.run,
+        repeated=draft.repeated,
+        out_of_order=draft.out_of_order,
     )
     tasks: list[Callable[[], object]] = [partial(draft.put, history.catalog, k, [data]) for k, data in objects.items()]
     if draft.previous is not None:

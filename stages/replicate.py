@@ -11,7 +11,7 @@ from refit.pipeline.errors import ConfigError, ConflictError, MissingError, Refi
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import Entry
 from refit.pipeline.history.history import History
-from refit.pipeline.history.log import Marks
+from refit.pipeline.history.log import Marked, Pin
 from refit.pipeline.stage import Context, Stage
 from refit.pipeline.store import Store, check_key
 
@@ -22,6 +22,7 @@ class Replicate(Stage):
     """After each commit, the leader copies to `uri` every version that is not there yet. Subscribers can read either.
 
     A failure is logged and never fails the publish: the next version catches up. Clean the copy with `refit gc`.
+    The copy gets the source's hold and pins, and keeps those that were set on it.
     """
 
     _source: History
@@ -62,8 +63,31 @@ class Replicate(Stage):
             self._send(keys.LOG, entry)
         if floor and (there is None or there.number < floor - 1):  # it lacks what clean-up has since removed
             self._copy.log.raise_floor(floor)
-        if (marked := Marks(self._source.log).read()).time_s:  # followers of the copy obey a rollback too
-            Marks(self._copy.log).change(lambda there: replace(there, hold=marked.hold, pins=marked.pins))
+        self._copy_hold()
+        self._copy_pins()
+
+    def _copy_hold(self) -> None:
+        """Followers of the copy obey a rollback too. A hold that was set on the copy itself lasts until its release."""
+        source = self._source.marks.read()
+
+        def edit(there: Marked) -> Marked:
+            if not (there.copied if there.hold else source.hold):
+                return there
+            return replace(there, hold=source.hold, held_after=source.held_after, copied=True)
+
+        if source.time_s:
+            self._copy.marks.change(edit)
+
+    def _copy_pins(self) -> None:
+        """Pins that were set on the copy itself stay."""
+        marks, floor = self._copy.marks, self._copy.log.floor
+        wanted = {Pin(pin.entry, pin.only, copied=True) for pin in self._source.marks.pins()}
+        there = {pin for pin in marks.pins() if pin.copied}
+        for pin in wanted - there:
+            if pin.entry.number >= floor:
+                marks.pin(*pin)
+        if there - wanted:
+            marks.remove(there - wanted)
 
     def _send(self, folder: str, entry: Entry) -> None:
         """In the order of a commit: the entry comes after all that it refers to."""

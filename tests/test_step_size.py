@@ -15,7 +15,7 @@ from pathlib import Path
 
 import refit
 
-LIMITS = {"files": 48, "functions": 368, "depth": 37}
+LIMITS = {"files": 47, "functions": 346, "depth": 26}
 ROOT = f"{Path(refit.__file__).parent}/"
 
 

@@ -64,7 +64,7 @@ def _report(config: DictConfig) -> dict[str, Any]:
                 history = session.stages["transfer"].history(session.history)
                 entry, held = history.heads()
                 newest, number = (entry.version, entry.number) if entry else (newest, number)
-                pins = [pinned.version for pinned in history.marks.read().pins]
+                pins = list(dict.fromkeys(pin.entry.version for pin in history.marks.pins()))
             except StoreError as error:
                 if config.control.address is None:
                     raise

@@ -23,7 +23,8 @@ from refit.pipeline.history import keys
 from refit.pipeline.history.keys import is_file_name, is_name
 from refit.pipeline.store import Buffer, Store, check_key, size_of
 
-FORMAT = 1  # of log entries and manifests
+FORMAT = 1  # of manifests, and of the records beside the log
+ENTRY_FORMAT = 2  # an entry in format 1 names no run
 DIGESTS = "digests"  # the encoding of a version that has digests and no weights, as graph=audit publishes
 FOREIGN = "//foreign/"  # begins the manifest key of an entry that describes another tool's version; no valid key does
 MAX_METADATA_BYTES = 4096
@@ -37,10 +38,19 @@ class Ref(msgspec.Struct, frozen=True):
     hash: str  # xxh3-128, in hex
 
 
+class TrainerRun(msgspec.Struct, frozen=True, kw_only=True):
+    """One start of a trainer: the entries that its publisher adds to the log, until another publisher adds one."""
+
+    first: int  # the number of its first entry
+    first_version: str
+    trainer: str  # the publisher's `name`
+    time_s: float  # of its first version, since the epoch
+
+
 class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One version. A delta's base is the entry numbered one lower."""
 
-    format: int = msgspec.field(default_factory=lambda: FORMAT)  # a factory, so that it is never omitted
+    format: int = msgspec.field(default_factory=lambda: ENTRY_FORMAT)  # a factory, so that it is never omitted
     number: int  # the place in the log: 0 for a seed, then 1, 2, ...; newest means highest
     version: str
     parent: str | None  # the base's name; None for a whole version
@@ -52,9 +62,26 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     wire_bytes: int
     time_s: float  # since the epoch
     metadata: dict[str, Any] = {}  # the trainer's own notes; not stored if empty
+    run: TrainerRun | None = None  # None in format 1
+    repeated: bool = False  # whether an earlier version may have had this name
+    out_of_order: bool = False  # whether the name is new, and lower than an earlier one of its run and series
 
     def __hash__(self) -> int:
         return hash((self.number, self.manifest))
+
+    @property
+    def unique_name(self) -> str:
+        """A spelling that means this entry whatever is published later, such as `step-11@25`."""
+        return f"{self.version}@{self.number}"
+
+    @property
+    def label(self) -> str:
+        """What engines call these weights. No other version of the history has the same label."""
+        return self.unique_name if self.repeated else self.version
+
+    def supersedes(self, version: str) -> bool:
+        """Whether earlier versions of that name no longer count, because the trainer went back to this lower one."""
+        return self.run is not None and not self.out_of_order and keys.comes_after(version, self.version)
 
     @property
     def foreign(self) -> bool:
@@ -203,11 +230,14 @@ class _Format(msgspec.Struct):
     format: Annotated[int, msgspec.Meta(ge=1)]
 
 
+_NEWEST_FORMATS: dict[type, int] = {Entry: ENTRY_FORMAT, _StoredLayout: LAYOUT_FORMAT}
+
+
 def parse(data: bytes, kind: type[T], where: str) -> T:
     """Typed JSON. The format is looked at first, since a newer one may differ in any other way."""
     try:
         found = msgspec.json.decode(data, type=_Format).format
-        if found > (newest := LAYOUT_FORMAT if kind is _StoredLayout else FORMAT):
+        if found > (newest := _NEWEST_FORMATS.get(kind, FORMAT)):
             raise FormatError(f"{where} is in format {found}, and this release reads up to {newest}. Upgrade rl-refit.")
         return msgspec.json.decode(data, type=kind)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
@@ -249,7 +279,9 @@ def check_entry(entry: Entry, where: str) -> Entry:
     counts = (entry.counter, entry.manifest.size, entry.total_bytes, entry.changed_bytes, entry.wire_bytes)
     if not all(0 <= count < 1 << 62 for count in counts) or not 0 <= entry.time_s < 1e11:
         raise IntegrityError(f"{where} is damaged: one of its numbers is out of range.")
-    for name in (entry.version, entry.parent):
+    if entry.run and not (0 <= entry.run.first <= entry.number and 0 <= entry.run.time_s < 1e11):
+        raise IntegrityError(f"{where} is damaged: its run cannot have begun where it says.")
+    for name in (entry.version, entry.parent, entry.run.first_version if entry.run else None):
         if name is not None and not is_name(name):
             raise IntegrityError(f"{where} is damaged: {name[:200]!r} cannot name a version.")
     _check_keys([entry.manifest.key], where, IntegrityError)
@@ -387,6 +419,9 @@ class Draft:
     reserved_folder: str | None = None
     # These are known only on the leader, once every rank has uploaded.
     changed_bytes: int = 0
+    run: TrainerRun | None = field(default=None, repr=False)  # this and the next two are as in `Entry`
+    repeated: bool = field(default=False, repr=False)
+    out_of_order: bool = field(default=False, repr=False)
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # config and tokenizer
     stored: Mapping[str, Ref] = field(default_factory=dict, repr=False)  # the layout and files already stored, by hash
     shared: dict[str, Ref] = field(default_factory=dict, repr=False)  # those that this version uses; set by the commit

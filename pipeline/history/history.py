@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from refit.pipeline.errors import IntegrityError, MissingError
+from refit.pipeline.errors import ConflictError, IntegrityError, MissingError
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import (
@@ -21,6 +21,7 @@ from refit.pipeline.history.format import (
     Entry,
     Manifest,
     Ref,
+    TrainerRun,
     Version,
     check_manifest,
     fingerprint,
@@ -34,6 +35,7 @@ from refit.pipeline.store import Buffer, SharedReads, Store, check_key, checked_
 
 _LAYOUTS = 4  # that stay parsed
 IDLE_MARKS_S = 2  # a loop that waits asks this often whether there is a rollback
+_LAST_LOOK_S = 5  # a staged version is installed even if the store does not say by then whether there is a rollback
 _TRUSTED_S = 60  # for so long, a relay's word that nothing is new stands in for a look at the log
 
 
@@ -50,6 +52,12 @@ class Heads(NamedTuple):
     def current(self) -> Entry | None:
         """The entry that followers are to serve."""
         return self.held or self.newest
+
+
+class RunSummary(NamedTuple):
+    run: TrainerRun | None  # None for all the entries of release 0.1
+    last: Entry
+    finished: bool  # whether its publisher was closed normally
 
 
 class LeaderReads(NamedTuple):
@@ -114,6 +122,21 @@ class History:
         self._stamp, self._polled_at = stamp, now
         return heads
 
+    def held_elsewhere(self, staged: Entry) -> Entry | None:
+        """The last look before a pause: the entry at which a rollback now holds followers, if that is not `staged`."""
+        self.workers.start_io(self.marks.read).wait(min(_LAST_LOOK_S, self.workers.timeout_s))
+        held = self.marks.known.hold
+        return held if held and held != staged and held.number <= (self.log.head or staged).number else None
+
+    def refuse_outdated_hold(self, caller: str, newest: Entry) -> None:
+        """For whoever promises weights near `newest`: a hold that an earlier run left behind does not excuse that."""
+        if (marked := self.marks.known).hold and marked.predates(newest):
+            raise ConflictError(
+                f"{caller}: a rollback holds generators at {marked.hold.version}, and was set before the run that "
+                f"published {newest.version} began. End the hold with `refit rollback uri={self.uri} release=true`; "
+                "or run `refit rollback` with version= again, to keep it."
+            )
+
     def watch(self, wait: Callable[[int, float], None], timeout_s: float) -> Iterator[Heads]:
         """The heads now, and again whenever they may have changed, until `timeout_s`. `wait` is an announcer's."""
         deadline, heads = time.monotonic() + timeout_s, self.heads()
@@ -150,12 +173,12 @@ class History:
             yield from self.between(newest.number - 1, above)
 
     def between(self, top: int, above: int, named: str | None = None) -> Iterator[Entry]:
-        """The sound entries from number `top` down to just over `above`, less those known not to be `named` so."""
+        """The sound entries from `top` down to just over `above`, less those that a search for `named` can skip."""
         rest: Sequence[int] = range(top, max(above, self.log.floor - 1), -1)
         batch = 1
         while rest:
             numbers, rest, batch = rest[:batch], rest[batch:], min(batch * 8, IO_THREADS)
-            numbers = [number for number in numbers if named is None or self.log.may_be_named(number, named)]
+            numbers = [number for number in numbers if named is None or self.log.may_decide(number, named)]
             found = list(filter(None, self.workers.map_io(self._entry_if_sound, numbers, IO_THREADS)))
             yield from found
             if numbers and not found and rest and isinstance(rest, range):  # a gap may be of any width
@@ -168,29 +191,71 @@ class History:
             return None
 
     def find(self, version: str, newest: Entry | None = None, above: int = -1) -> Entry | None:
-        """The latest entry of that name, among those numbered over `above`."""
-        counter, newest = keys.counter_in(version), newest or self.newest()
+        """The entry that `name@number` spells; or the latest of that name over `above`, unless it is superseded."""
+        (name, number), newest = keys.name_and_number(version), newest or self.newest()
         if self._foreign and (newest.foreign if newest else not self._has_log):
-            return self._foreign.find(version)
-        if newest is None or newest.number <= above:
+            return self._foreign.find(name)
+        if newest is None:
             return None
-        for entry in chain([newest], self.between(newest.number - 1, above, version)):
-            if entry.version == version:
+        if number is not None and number <= newest.number:
+            exact = self._milestone(number) if number < self.log.floor else self._entry_if_sound(number)
+            if exact and exact.version == name:
+                return exact
+        if decisive := self._decisive(version, newest, above):
+            return decisive if decisive.version == version else None
+        return self._milestone_named(version, newest) if above < 0 < self.log.floor else None
+
+    def _decisive(self, version: str, newest: Entry, above: int = -1) -> Entry | None:
+        """The latest kept entry that has that name, or shows that no earlier one of that name counts."""
+        counter = keys.counter_in(version)
+        for entry in chain([newest], self.between(newest.number - 1, above, version)) if newest.number > above else ():
+            if entry.version == version or entry.supersedes(version):
                 return entry
             if counter is not None and entry.counter < counter:  # no earlier entry can have that name
-                break
+                return entry
         return None
+
+    def _milestone(self, number: int) -> Entry | None:
+        return next((pin.entry for pin in self.marks.pins() if pin.only and pin.entry.number == number), None)
+
+    def _milestone_named(self, version: str, newest: Entry) -> Entry | None:
+        """Clean-up may have removed the entries that superseded it, but the newest run still says where it began."""
+        run, named = newest.run, [pin.entry for pin in self.marks.pins() if pin.only and pin.entry.version == version]
+        if named and run and run.first > named[-1].number:
+            return None if version == run.first_version or keys.comes_after(version, run.first_version) else named[-1]
+        return named[-1] if named else None
+
+    def superseded_note(self, version: str) -> str:
+        """For an error about a name that was not found: how to ask for an earlier version of that name, if any."""
+        kept = chain(self.entries(), (pin.entry for pin in reversed(self.marks.pins())))
+        if earlier := next((entry for entry in kept if entry.version == version), None):
+            return (
+                f"A trainer has since gone back to before the earlier {version}; ask for that as {earlier.unique_name}."
+            )
+        return ""
+
+    def outlived_by(self, version: str) -> Entry | None:
+        """For a name that was not found: the oldest kept entry, if clean-up removed that name and none is to come."""
+        floor, counter, number = self.log.floor, keys.counter_in(version), keys.name_and_number(version)[1]
+        if not floor or (number is not None and number >= floor):
+            return None
+        if number is None:
+            removed = version in self.log.removed_names() if counter is None else counter < self.entry(floor).counter
+            if not removed or self._decisive(version, self.log.head or self.entry(floor)):
+                return None
+        return self.entry(floor)
+
+    def runs(self) -> list[RunSummary]:
+        """The runs that have an entry at or above the floor, oldest first."""
+        ended, last, found = self.log.numbers(keys.ENDED), self.newest(), []
+        while last:
+            found.append(RunSummary(last.run, last, last.number in ended))
+            last = next(self.between(last.run.first - 1, -1), None) if last.run else None
+        return found[::-1]
 
     def manifest(self, entry: Entry) -> Manifest:
         where = f"{self.uri}/{entry.manifest.key}"
         return check_manifest(unpack(self.read(entry.manifest), Manifest, where), where, IntegrityError)
-
-    def outlived_by(self, version: str) -> Entry | None:
-        """For a name that was not found: the oldest kept entry, if the name is an earlier one that clean-up removed."""
-        floor, counter = self.log.floor, keys.counter_in(version)
-        if floor and counter is not None and counter < (oldest := self.entry(floor)).counter:
-            return oldest
-        return self.entry(floor) if counter is None and version in self.log.removed_names() else None
 
     def version(self, entry: Entry) -> Version:
         if self._foreign and entry.foreign:
@@ -259,34 +324,16 @@ class History:
             store.put(check_key(key), [at_hand[key] if at_hand else self.read(source)])
 
 
-_RECENT = 8  # entries that are always searched at once
-_EXPECTED_S = 5.0
-
-
 class NameSearch:
-    """One wait, of up to `timeout_s`. Each entry is searched once.
+    """One wait for a name. Each entry is searched once."""
 
-    A name that continues the newest one's numbering is probably about to be published. Only a trainer that was
-    restarted from an earlier step can have used it before, so old entries are left until it has failed to appear.
-    """
-
-    def __init__(self, history: History, name: str, timeout_s: float) -> None:
+    def __init__(self, history: History, name: str) -> None:
         self._history, self._name = history, name
-        self._expected_until = time.monotonic() + min(_EXPECTED_S, timeout_s / 2)
         self._searched = -1  # the highest entry searched
-        self._skipped_old = False
 
     def look(self, newest: Entry | None) -> Entry | None:
-        if newest is None or newest.number < self._searched:  # the history has been begun again
-            self._searched = -1
-        if newest is None:  # another tool's versions may be known by name only, to its server
-            return self._history.find(self._name)
-        above, expected = self._searched, time.monotonic() < self._expected_until
-        if self._skipped_old and not expected:
-            above, self._skipped_old = -1, False
-        elif above < 0 and expected and keys.comes_after(self._name, newest.version):
-            above, self._skipped_old = newest.number - _RECENT, True
-        self._searched = newest.number
+        above = self._searched if newest and newest.number >= self._searched else -1  # the history may begin again
+        self._searched = newest.number if newest else -1
         return self._history.find(self._name, newest, above)
 
 

@@ -3,28 +3,32 @@
 Clean-up raises the floor before it deletes the entries below. So an entry counts only if, after it was written or
 read, the floor is still not above it: a stale publisher may be able to create an old number, but nobody believes it.
 
-Stores cannot overwrite, so each change creates the next numbered record, which holds the whole state. Of two changes
-at once one wins that number, and the other is made again on top of it.
+Beside the log are an operator's marks: the rollback hold, and the pins. Each pin is an object. Stores cannot overwrite,
+so each change of the hold creates the next numbered record. Of two changes at once one wins that number, and the other
+is made again on top of it.
 """
 
 import contextlib
 import logging
 import math
 import operator
+import re
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from refit.pipeline.errors import ConflictError, FormatError, IntegrityError, MissingError, StoreError
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import FORMAT, Entry, check_entry, parse
 from refit.pipeline.runtime.threads import IO_THREADS, ThreadPools
-from refit.pipeline.store import Store, checked_read
+from refit.pipeline.store import Listed, Store, checked_read
 
 _OUTWARD = (1, 2, 3, 4, 8, *(4**power for power in range(2, 11)))
 _PARTS = 48  # into which a round cuts the stretch where the end must lie
@@ -51,7 +55,7 @@ _CACHED = 256
 _TRIES = 8  # at finding the newest entry while clean-up moves the floor
 _PAGE = 1000  # the keys that one request lists; of a longer log, no more are listed
 _RECHECK_S = 15  # how often a log that seems to stand still is searched for entries beyond a lost one
-_REMOVED_NAMES = 1024  # that a floor's mark keeps
+REMOVED_NAMES = 1024  # that a floor's mark keeps
 
 Probed = dict[int, Entry | IntegrityError]  # the entries that exist, or what is wrong with them
 
@@ -65,13 +69,14 @@ class Log:
     """Reads and appends entries, and remembers those that it has read. Requests run in parallel on `pools`."""
 
     def __init__(self, store: Store, pools: ThreadPools | None = None) -> None:
-        self.store, self._pools = store, pools or ThreadPools(0, 1)
+        self.store, self.pools = store, pools or ThreadPools(0, 1)
         self.floor = 0
         self.head: Entry | None = None  # the newest entry at the last look; None if only a new search can tell
         self.resets = 0  # how often all that was read has been forgotten
         self._moved_at = 0.0  # when the head last moved, or was last searched for
         self._cache: OrderedDict[int, Entry] = OrderedDict()
-        self._names: dict[int, str] = {}  # of every entry read, so that a search by name reads none twice
+        # Of every entry read, so that a search by name reads none twice: its name, and whether it supersedes others.
+        self._names: dict[int, tuple[str, bool]] = {}
         self._removed: tuple[tuple[int, int], tuple[str, ...]] = (0, 0), ()  # by floor and resets
         self._asking = threading.RLock()  # held across calls to the store
         self._lock = threading.Lock()  # of the cache and the floor, and never held that long
@@ -94,7 +99,7 @@ class Log:
                     return head
                 tasks: list[Callable[[], object]] = [self.refresh_floor]
                 tasks += [partial(meanwhile, head)] if meanwhile and head and head != known else []
-                self._pools.map_io(operator.call, tasks)
+                self.pools.map_io(operator.call, tasks)
                 if floor <= self.floor <= (head.number if head else 0):  # a floor never sinks
                     self.head = head
                     if due or head != known:
@@ -145,7 +150,7 @@ class Log:
             except IntegrityError as error:
                 return error
 
-        outcomes = self._pools.map_io(attempt, numbers, IO_THREADS)
+        outcomes = self.pools.map_io(attempt, numbers, IO_THREADS)
         return {number: outcome for number, outcome in zip(numbers, outcomes, strict=True) if outcome}
 
     def read_ahead(self, numbers: Sequence[int]) -> None:
@@ -157,8 +162,10 @@ class Log:
     def has_read(self, number: int) -> bool:
         return number in self._cache
 
-    def may_be_named(self, number: int, version: str) -> bool:
-        return self._names.get(number, version) == version
+    def may_decide(self, number: int, version: str) -> bool:
+        """False if that entry is known neither to have this name nor to supersede it."""
+        name, in_order = self._names.get(number, (version, False))
+        return name == version or (in_order and keys.comes_after(version, name))
 
     def numbers(self, folder: str) -> list[int]:
         found = (keys.number_in(folder, listed.key) for listed in self.store.list(folder))
@@ -184,8 +191,8 @@ class Log:
             known = self._cache.get(number)
         return known or self._read(number)
 
-    def read(self, folder: str, number: int) -> Entry:
-        key = keys.numbered(folder, number)
+    def read(self, folder: str, number: int, suffix: str = "") -> Entry:
+        key = keys.numbered(folder, number, suffix)
         where = f"{self.store.uri}/{key}"
 
         def read() -> Entry:
@@ -201,7 +208,8 @@ class Log:
 
     def _remember(self, entry: Entry) -> Entry:
         with self._lock:
-            self._cache[entry.number], self._names[entry.number] = entry, entry.version
+            self._cache[entry.number] = entry
+            self._names[entry.number] = entry.version, entry.run is not None and not entry.out_of_order
             self._cache.move_to_end(entry.number)
             while len(self._cache) > _CACHED:
                 self._cache.popitem(last=False)
@@ -249,11 +257,11 @@ class Log:
 
     def raise_floor(self, number: int) -> None:
         """Its mark keeps the names that go, so that nobody waits for one. A `vN` is known by its counter."""
-        going = self.probe(keys.LOG, range(max(self.floor, number - _REMOVED_NAMES), number)).values()
+        going = self.probe(keys.LOG, range(max(self.floor, number - REMOVED_NAMES), number)).values()
         names = [
             entry.version for entry in going if isinstance(entry, Entry) and keys.counter_in(entry.version) is None
         ]
-        mark = _FloorMark(format=FORMAT, removed=(*self.removed_names(), *names)[-_REMOVED_NAMES:])
+        mark = _FloorMark(format=FORMAT, removed=(*self.removed_names(), *names)[-REMOVED_NAMES:])
         with contextlib.suppress(ConflictError):  # another clean-up has made the same floor, with other names
             self.store.put(keys.numbered(keys.FLOORS, number), [msgspec.json.encode(mark)])
         self.refresh_floor()
@@ -265,12 +273,13 @@ class Log:
             key, names = keys.numbered(keys.FLOORS, place[0]), ()
             with contextlib.suppress(MissingError, IntegrityError):
                 if place[0]:
-                    names = parse(self.store.get(key, 512 * _REMOVED_NAMES), _FloorMark, key).removed
+                    names = parse(self.store.get(key, 512 * REMOVED_NAMES), _FloorMark, key).removed
             self._removed = place, names
         return names
 
 
-MARKS, CLEANING = f"{keys.ROOT}marks/", f"{keys.ROOT}cleaning/"
+MARKS, PINS, CLEANING = (f"{keys.ROOT}{folder}/" for folder in ("marks", "pins", "cleaning"))
+_PIN_KEY = re.compile(rf"{PINS}(\d{{12}})(-only|)(-copied|)\.json")
 MARKS_FORMAT = 1
 MAX_BYTES = 4 << 20
 _RELIST_S = 10  # trying the next number cannot show that the history was replaced
@@ -280,13 +289,24 @@ _MARK_TRIES = 16
 class Marked(msgspec.Struct, frozen=True, kw_only=True):
     format: int = MARKS_FORMAT
     hold: Entry | None = None  # whoever follows the newest version serves this one instead
-    pins: tuple[Entry, ...] = ()
+    pins: tuple[Entry, ...] = ()  # those that release 0.1 made
     time_s: float = 0  # of the change, since the epoch
+    held_after: int = -1  # the newest entry's number when the hold was set
+    copied: bool = False  # whether the hold came from the store that this one is a copy of
+
+    def predates(self, newest: Entry) -> bool:
+        """Whether there is a hold that was set before the run that published `newest` began."""
+        return bool(self.hold and newest.run and max(self.hold.number, self.held_after) < newest.run.first)
+
+
+class Pin(NamedTuple):
+    entry: Entry
+    only: bool = False  # whether it keeps just this version, and not also those after it
+    copied: bool = False  # whether it came from the store that this one is a copy of
 
     @property
-    def kept(self) -> list[int]:
-        """The numbers of the entries that clean-up must leave readable."""
-        return [entry.number for entry in (self.hold, *self.pins) if entry]
+    def key(self) -> str:
+        return keys.numbered(PINS, self.entry.number, "-only" * self.only + "-copied" * self.copied)
 
 
 class Marks:
@@ -298,6 +318,7 @@ class Marks:
         self._number, self._listed_at = 0, 0.0  # of that record, and when the folder was last listed
         self._asked_at = -math.inf
         self._resets = 0  # the log's, at that listing
+        self._pins: dict[Listed, Pin] = {}  # as last listed, so that each is read once
 
     def read(self, max_age_s: float = 0) -> Marked:
         """The state, as it was at most `max_age_s` ago. While it does not change, asking costs one request."""
@@ -321,15 +342,48 @@ class Marks:
             top, after = max(numbers, default=0), edit(before)
             if after == before and number == top:
                 return before
-            after = msgspec.structs.replace(after, time_s=time.time())
-            if len(data := msgspec.json.encode(after)) > MAX_BYTES:
-                raise ConflictError(f"{self._store.uri} has {len(before.pins):,} pins, and no room for more.")
+            after = replace(after, time_s=time.time())
             try:
-                self._store.put(keys.numbered(MARKS, top + 1), [data])
+                self._store.put(keys.numbered(MARKS, top + 1), [msgspec.json.encode(after)])
             except ConflictError:
                 continue
             return after
-        raise ConflictError(f"Others keep changing the hold and the pins of {self._store.uri}. Try again.")
+        raise ConflictError(f"Others keep changing the hold of {self._store.uri}. Try again.")
+
+    def pins(self) -> list[Pin]:
+        """Oldest first. While they do not change, asking costs one listing and one request."""
+        with self._lock:
+            listing = [listed for listed in self._store.list(PINS) if _PIN_KEY.fullmatch(listed.key)]
+            new = [listed for listed in listing if listed not in self._pins]
+            known = self._pins | dict(zip(new, self._log.pools.map_io(self._read_pin, new, IO_THREADS), strict=True))
+            self._pins = {listed: pin for listed in listing if (pin := known[listed])}
+            return sorted([*map(Pin, self.read().pins), *self._pins.values()], key=lambda pin: pin.key)
+
+    def _read_pin(self, listed: Listed) -> Pin | None:
+        found = _PIN_KEY.fullmatch(listed.key)
+        assert found is not None
+        try:
+            entry = self._log.read(PINS, int(found[1]), found[2] + found[3])
+        except MissingError:  # it was removed meanwhile
+            return None
+        except IntegrityError as error:
+            raise IntegrityError(f"{error} Delete that object, and run `refit pin` again.") from None
+        return Pin(entry, bool(found[2]), bool(found[3]))
+
+    def pin(self, entry: Entry, only: bool = False, copied: bool = False) -> Pin:
+        pin = Pin(entry, only, copied)
+        self._store.put(pin.key, [msgspec.json.encode(entry)])
+        return pin
+
+    def remove(self, pins: Collection[Pin]) -> None:
+        self._store.delete([pin.key for pin in pins])
+        if any(Pin(entry) in pins for entry in self.read().pins):
+            self.change(lambda old: replace(old, pins=tuple(entry for entry in old.pins if Pin(entry) not in pins)))
+
+    def kept(self) -> list[int]:
+        """The numbers of the entries that the floor must not pass: the held one, and pins that are not `only`."""
+        pinned, hold = [pin.entry.number for pin in self.pins() if not pin.only], self.known.hold
+        return [hold.number, *pinned] if hold else pinned
 
     def raise_floor(self, floor: int) -> None:
         """Raise the log's floor for clean-up, unless an entry that it would remove has just been marked.
@@ -338,7 +392,7 @@ class Marks:
         least one of the two sees the other, and gives way.
         """
         self._store.put(keys.numbered(CLEANING, floor), [msgspec.json.encode({"format": MARKS_FORMAT})])
-        marked = any(self._log.floor <= number < floor for number in self.read().kept)
+        marked = any(self._log.floor <= number < floor for number in self.kept())
         if not marked:
             self._log.raise_floor(floor)
         self._store.delete([keys.numbered(CLEANING, floor)])
@@ -354,7 +408,7 @@ class Marks:
             try:
                 return number, self._record(number)
             except (MissingError, IntegrityError) as error:
-                logging.getLogger("refit").warning("Going on from the hold and the pins as they were before: %s", error)
+                logging.getLogger("refit").warning("Going on from the hold as it was before: %s", error)
         return 0, Marked()
 
     def _exists(self, number: int) -> bool:

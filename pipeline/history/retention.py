@@ -84,7 +84,7 @@ class Retention:
         listings = [(place, list(place.list(""))) for place in stores]
         newest, damaged, marks = history.newest(), set[int](), Marks(history.log)
         before = floor = history.log.floor
-        for start, whole in self.starts(history, newest, [*leased, *marks.read().kept]) if newest else ():
+        for start, whole in self.starts(history, newest, [*leased, *marks.kept()]) if newest else ():
             if whole or _is_sound(history, store, start, checksums):
                 floor = start
                 break

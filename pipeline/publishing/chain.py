@@ -39,13 +39,14 @@ from refit.pipeline.history.format import (
     Ref,
     Version,
 )
-from refit.pipeline.history.history import History
+from refit.pipeline.history.history import History, LeaderReads
 from refit.pipeline.history.route import HOPS_IN_A_WHOLE
 from refit.pipeline.memory.chunk import Delta, Sums
 from refit.pipeline.memory.digest import digest_pieces
 from refit.pipeline.memory.memory import RankMemory
 from refit.pipeline.patching import PatchBuilder, SeedRest, add_up, seed_shards
 from refit.pipeline.publishing.base import Base, ChunkPlan
+from refit.pipeline.publishing.runs import RunRecorder
 from refit.pipeline.runtime.report import Metrics
 from refit.pipeline.store import Store
 
@@ -230,6 +231,7 @@ class Chain:
         self._unfinished: Manifest | None = None  # on the leader: its publisher may have died before its copies
         self._newest_draft: Draft | None = None  # the tip's, if this publisher made it
         self._token = 0
+        self.runs = RunRecorder(self._history, self._context.name, self._upload.uses_store)
 
     def close(self) -> None:
         self.tip, self.base, self.seed_rest, self.tip_is_current = Tip(), None, None, False
@@ -250,16 +252,18 @@ class Chain:
     def catch_up(self, shards: Sequence[Shard]) -> None:
         """Continue from whatever is newest in the log. Every rank calls this together, with the step's weights."""
 
-        def decide(valid: list[bool]) -> tuple[Tip, int, bool]:
+        def decide(valid: list[bool]) -> tuple[Tip, LeaderReads, int, bool]:
             tip, self._unfinished = read_tip(self._history, self._snapshots.every)
             if self._session.encoder.name == DIGESTS and tip.entry:
                 self._refuse_if_weights(tip.entry)
             if self._upload.whole_tensors and self._upload.uses_store:
                 tip = past_taken_names(tip, self._context.store)
-            return tip, secrets.randbits(63), all(valid)
+            return tip, self._history.briefing(), secrets.randbits(63), all(valid)
 
         group = self._context.group
-        tip, self._token, self._base_valid = group.agree("publish", lambda: self._base_valid, decide)
+        tip, reads, self._token, self._base_valid = group.agree("publish", lambda: self._base_valid, decide)
+        if group.rank:
+            self._history.accept(reads)
         if self.base:
             self.base.frozen = None  # left by a snapshot that was interrupted before it began
         if tip.entry is None or tip.unreadable:
@@ -345,11 +349,12 @@ class Chain:
         self._base_valid = False
         return True
 
-    def before_commit(self, draft: Draft, suspect: bool) -> Mapping[str, Ref]:
-        """On the leader: write what must come before `draft`. Gives the stored layout and files that it can share.
+    def before_commit(self, draft: Draft, suspect: bool) -> Draft:
+        """On the leader: write what must come before `draft`. Gives it its run, and the layout and files to share.
 
-        They are read back first if they are `suspect`.
+        Those are read back first if they are `suspect`.
         """
+        draft = self.runs.recorded(draft, self.tip.entry, self.tip.counter, seeding=self._seed is not None)
         if self._unfinished:
             with contextlib.suppress(MissingError, IntegrityError, ConflictError):
                 self._history.complete(self._unfinished, self._context.store)
@@ -358,13 +363,13 @@ class Chain:
         if self._seed is None:
             if suspect or draft.number % _RECHECK == 0:
                 self.tip = replace(self.tip, shared=intact(self._history, self.tip.shared))
-            return self.tip.shared
+            return replace(draft, stored=self.tip.shared)
         self._seed_draft = seed = self._seed_draft or replace(
             _full_copy(draft, 0), version="v0", counter=0, encoding=SEED, changed_bytes=0, metadata={}
         )
         receipts, sums = [Receipt(Part(), 0)] * self._context.group.size, Sums(np.arange(len(self._seed)), self._seed)
         self._session.announcer(commit_without_branches(self._index, seed, receipts, sums))
-        return seed.shared
+        return replace(draft, stored=seed.shared)
 
     def advance(self, draft: Draft, tip: Tip, deltas: list[tuple[int, Delta]]) -> None:
         """`draft` is committed as `tip`: apply its deltas to the base. Calling again after an exception is harmless."""

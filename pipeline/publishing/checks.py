@@ -84,8 +84,9 @@ class NonFiniteCheck:
             names = listed(repr(self._schema.names[tensor]) for tensor in sorted(new))
             found = f"{new.total():,} elements of {names} have become NaN or infinite in {version}"
             if policy == "refuse":
-                raise WeightsError(f"publish: {found}. No version was made (capture.nonfinite=refuse).")
-            log.warning("%s. To keep such a step from generators, set capture.nonfinite=refuse.", found)
+                advice = "To publish such weights anyway, set capture.nonfinite=warn."
+                raise WeightsError(f"publish: {found}. No version was made. {advice}")
+            log.warning("%s (capture.nonfinite=warn).", found)
         if full:
             self._known = counts
 

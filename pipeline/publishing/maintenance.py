@@ -18,7 +18,6 @@ from refit.pipeline.graph.runner import Run, Session, Values
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import DIGESTS, Draft, Manifest, Receipt, Ref
 from refit.pipeline.history.history import History, read_back
-from refit.pipeline.history.log import Marks
 from refit.pipeline.history.retention import Retention
 from refit.pipeline.history.route import HOPS_IN_A_WHOLE
 from refit.pipeline.memory.chunk import Sums
@@ -218,17 +217,20 @@ class Maintenance:
             draft.delete_objects()
 
     def tidy(self, tip: Tip) -> None:
-        """On the leader, after each commit and any call of `snapshot`: look for lost objects, and clean up."""
+        """On the leader, after each commit and any call of `snapshot`: look for a hold and lost objects; clean up."""
         self._tip = tip
         if not (self._tidying and self._tidying.waiting):
-            if self._looks:
-                self._tidying = self._thread.start(self._logged, None, self._look)
+            self._tidying = self._thread.start(self._logged, None, self._look)
             if self._retention.keep is not None:
                 self._tidying = self._thread.start(self._logged, "cleanup", self._clean)
 
     def _look(self) -> None:
         tip = self._tip
-        if self.idle and not self._failures:  # otherwise a snapshot is coming anyway, and the tip counts on it
+        assert tip.entry is not None
+        if (held := self._history.marks.read().hold) and held != tip.entry:
+            log.warning("A rollback holds generators at %s, so %s is not installed.", held.version, tip.entry.version)
+        # With a snapshot under way or due there is no need to look, and the tip counts on that snapshot.
+        if self._looks and self.idle and not self._failures:
             self.losses.look(tip)
 
     def _clean(self) -> None:
@@ -241,7 +243,7 @@ class Maintenance:
                 self._searched = retention.oldest(newest, floor)
                 return
             leased = announcer.leased()
-            if next(retention.starts(history, newest, [*leased, *Marks(history.log).read().kept]), None) is None:
+            if next(retention.starts(history, newest, [*leased, *history.marks.kept()]), None) is None:
                 return
             checksums = context.checksums if self._in_store else None
             cleaned = retention.clean(history, context.store, leased, checksums=checksums)

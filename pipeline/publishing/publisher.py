@@ -190,7 +190,7 @@ class Step:
             self._replicas.compare([rank.replicas for rank in ranks if rank.replicas is not None])
         changed_bytes, files = sum(rank.changed_bytes for rank in ranks), ranks[chain.plan.files_rank].files
         draft = replace(self.draft, changed_bytes=changed_bytes, files=files)
-        self.draft = draft = replace(draft, stored=chain.before_commit(draft, maintenance.losses.breaks(chain.tip)))
+        self.draft = draft = chain.before_commit(draft, maintenance.losses.breaks(chain.tip))
         entry = self._run.run_leader_nodes(draft, [rank.values for rank in ranks])["index"]
         return maintenance.schedule_snapshot(chain.tip.after(entry, draft.shared), all(rank.idle for rank in ranks))
 
@@ -221,6 +221,21 @@ class StagedVersion:
             self._publisher._drop(None)
 
 
+class _Outcome(Future[PublishReport]):
+    """The future of `publish_async`. It notes whether anyone has looked at it."""
+
+    collected = False
+
+    def result(self, timeout: float | None = None) -> PublishReport:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.collected = True
+        return error
+
+
 class Publisher:
     """Made by `refit.publisher`. Call it from one thread at a time."""
 
@@ -243,6 +258,7 @@ class Publisher:
         self._step: Step | None = None  # the one under way
         self._staged: StagedVersion | None = None  # the caller's handle on it, if it came from `stage`
         self._async: Latch | None = None  # set when the future of `publish_async` is done
+        self._failed: _Outcome | None = None  # such a future with an error, until the next call
         self._judged_density = False
 
     @property
@@ -288,8 +304,11 @@ class Publisher:
     def publish_async(
         self, weights: Any, version: str | None = None, *, metadata: Metadata = None
     ) -> Future[PublishReport]:
-        """Returns once the trainer may change its weights. The next step first waits for this one to end."""
-        future, claim = Future[PublishReport](), threading.Lock()  # whoever takes `claim` must end the step
+        """Returns once the trainer may change its weights. The next step first waits for this one to end.
+
+        An error that nobody takes from the future is raised by the next step, `wait` or `close`.
+        """
+        future, claim = _Outcome(), threading.Lock()  # whoever takes `claim` must end the step
 
         def finish() -> None:
             try:
@@ -298,6 +317,7 @@ class Publisher:
             except BaseException as error:
                 self._drop(error)
                 log.warning("%s was not published: %s", step.draft.version, error)
+                self._failed = future
                 future.set_exception(error)
 
         ended = Latch()
@@ -321,7 +341,9 @@ class Publisher:
             self._await_async()
         if self._staged:
             raise ConflictError(f"stage: {self._staged.version} is still staged. Publish or discard it first.")
-        name = None if version is None else keys.version_name(version, self._context.store.uri)
+        name = None if version is None else keys.new_version_name(version, self._context.store.uri)
+        if not self._chain.tip_is_current:
+            self._raise_uncollected("stage")
         self._step = Step(self._session, self._nodes, self._chain, self._maintenance)
         return self._step, name
 
@@ -372,6 +394,8 @@ class Publisher:
         """
         self._session.check_open()
         self._await_async()
+        if not self._chain.tip_is_current:
+            self._raise_uncollected("wait")
         chain, start, seconds = self._chain, time.monotonic(), self._context.deadline_s(timeout_s)
         name = None if version is None else keys.version_name(version, self._context.store.uri)
         copy = chain.snapshot_draft()
@@ -398,7 +422,10 @@ class Publisher:
         return generator_lags(self._session, self._chain.tip.entry)
 
     def close(self) -> None:
-        """Finish what runs in the background, drop a staged version, and free the base."""
+        """Finish what runs in the background, drop a staged version, free the base, and record the run's end."""
+        self._close(normally=True)
+
+    def _close(self, normally: bool) -> None:
         if not self._session.closed:
             with ExitStack() as stack:
                 stack.callback(vars(self).update, _step=None, _staged=None)
@@ -408,12 +435,26 @@ class Publisher:
                 stack.callback(self._session.close)
                 stack.callback(self._maintenance.close)
                 self._await_async()
+                if normally and self._context.group.rank == 0:
+                    if self._failed and not self._failed.collected:
+                        self._failed.result()
+                    if self._chain.tip_is_current and self._chain.tip.entry:
+                        self._chain.runs.finish(self._chain.tip.entry)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self.close()
+    def __exit__(self, error_type: type | None, *details: object) -> None:
+        self._close(normally=error_type is None)
+
+    def _raise_uncollected(self, what: str) -> None:
+        """After a step has failed, on all ranks together: raise the error of `publish_async`, unless any rank has."""
+        failed, self._failed = self._failed, None
+        collected = self._context.group.gather(what, failed.collected if failed else None)
+        if False in collected and True not in collected:
+            if failed:
+                failed.result()
+            raise RefitError(f"{what}: the version before was not published; rank {collected.index(False)} says why.")
 
     def _await_async(self) -> None:
         if self._async and not self._async.wait(self._context.timeout_s):

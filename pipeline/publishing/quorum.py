@@ -4,14 +4,13 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, MissingError, StoreError
 from refit.pipeline.geometry.tensors import listed
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history.format import Entry
-from refit.pipeline.history.log import Marks
 from refit.pipeline.stage import GeneratorState
 
 log = logging.getLogger("refit")
@@ -56,11 +55,11 @@ def await_generators(
         raise ConfigError(f"wait: quorum is {quorum!r}; it must be a number of generators from 1 up, or None for all.")
     entry = session.history.find(version, newest) if version is not None else newest or session.history.newest()
     if entry is None:
-        raise MissingError(
-            f"wait: {version or 'nothing'} has {'not ' if version else ''}been published to {session.history.uri}."
-        )
+        found = f"{version} has not" if version else "nothing has"
+        note = session.history.superseded_note(version) if version else ""
+        raise MissingError(f"wait: {found} been published to {session.history.uri}. {note}".rstrip())
     held: Entry | None = None
-    marks, looked_at = Marks(session.history.log), -math.inf
+    marks, looked_at = session.history.marks, -math.inf
 
     def serves(state: GeneratorState) -> bool:
         """An earlier history under the same name had these numbers too, so the weights must be this log's."""
@@ -77,28 +76,29 @@ def await_generators(
     while True:
         try:
             states = session.announcer.standings()
-            there = [state.generator for state in states if serves(state)]
         except StoreError as error:  # the control plane may be restarting
             found = str(error)
         else:
-            silent = [state.generator for state in states if not state.alive and state.generator not in there]
-            if len(there) >= (quorum or max(len(states) - len(silent), 1)):
+            there, behind, silent = _sorted(states, serves, quorum)
+            if len(there) >= quorum if quorum else there and not behind:
                 if silent and not quorum:
-                    log.warning("Did not wait for generators that have stopped answering: %s.", listed(silent))
+                    names = listed(state.generator for state in silent)
+                    log.warning("Did not wait for generators that have stopped answering: %s.", names)
                 if held and held.number < entry.number:
                     log.warning("Generators are held at %s by a rollback, and not at %s.", held.version, entry.version)
-                return there
+                return [state.generator for state in there]
             if time.monotonic() - looked_at >= _LOOK_S:
                 with contextlib.suppress(StoreError):
                     held = marks.read().hold
-                if any(state.error and state.generator not in there for state in states) and can_repair():
+                if held:
+                    session.history.refuse_outdated_hold("wait", entry)
+                if any(state.error for state in (*behind, *silent)) and can_repair():
                     return None
                 looked_at = time.monotonic()
                 continue
-            behind = listed((_described(state, entry) for state in states if state.generator not in there), most=32)
-            found = f"{len(there)} of {len(states)} known generators got there" + (
-                f", but not {behind}" if behind else ""
-            )
+            found = f"{len(there)} of {len(states)} known generators got there"
+            if behind or silent:
+                found += f", but not {listed((_described(state, entry) for state in (*behind, *silent)), most=32)}"
             if not states:
                 found += f". Each needs announce=grpc, and the same uri or run={session.context.run}"
         if (waited := time.monotonic() - start) >= timeout_s:
@@ -107,8 +107,25 @@ def await_generators(
         time.sleep(min(max(waited / 10, 0.002), 0.25))
 
 
+def _sorted(
+    states: Sequence[GeneratorState], serves: Callable[[GeneratorState], bool], quorum: int | None
+) -> tuple[list[GeneratorState], list[GeneratorState], list[GeneratorState]]:
+    """Those that count as there, the other live ones, and those that do not answer.
+
+    Only live generators count. But with no `quorum` and none left to wait for, a job's last install is enough.
+    """
+    there, behind, silent = list[GeneratorState](), list[GeneratorState](), list[GeneratorState]()
+    all_gone = not quorum and not any(state.alive for state in states)
+    for state in states:
+        if (state.alive or all_gone) and serves(state):
+            there.append(state)
+        else:
+            (behind if state.alive else silent).append(state)
+    return there, behind, silent
+
+
 def _described(state: GeneratorState, entry: Entry) -> str:
     held = state.version or "no version"
-    other = " of another history" * (state.number is not None and state.number >= entry.number)
+    other = " of another history" * (state.alive and state.number is not None and state.number >= entry.number)
     notes = [f"at {held}{other}", "" if state.alive else "not answering", state.error]
     return f"{state.generator} ({', '.join(filter(None, notes))})"

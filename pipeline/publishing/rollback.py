@@ -8,10 +8,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from refit.pipeline.errors import IntegrityError, MissingError
+from refit.pipeline.geometry.tensors import listed
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import DIGESTS, Entry, no_weights
 from refit.pipeline.history.history import History
-from refit.pipeline.history.log import Marked, Marks
+from refit.pipeline.history.log import Marked, Pin
 from refit.pipeline.history.route import Router
 
 log = logging.getLogger("refit")
@@ -23,17 +24,16 @@ def hold(history: History, version: str) -> Entry:
     target = history.version(entry)
     if target.manifest.encoding == DIGESTS:
         raise no_weights(entry.version, history.uri)
-    Router(
-        history, target, None, np.ones(len(target.layout.schema), bool)
-    ).stretches()  # a new generator must get there
-    before = None
+    every_tensor = np.ones(len(target.layout.schema), bool)
+    Router(history, target, None, every_tensor).stretches()  # raises unless a new generator can get there
+    before, newest = Marked(), _newest(history)
 
     def edit(marked: Marked) -> Marked:
         nonlocal before
-        before = marked.hold
-        return replace(marked, hold=entry)
+        before = marked
+        return replace(marked, hold=entry, held_after=newest.number, copied=False)
 
-    _keep(history, entry, edit, lambda marked: replace(marked, hold=before))
+    _keep(history, entry, lambda: history.marks.change(edit), lambda: history.marks.change(lambda _: before))
     log.info("Followers of %s are held at %s", history.uri, entry.version)
     return entry
 
@@ -49,29 +49,26 @@ def release(history: History) -> Entry | None:
         held = marked.hold
         return replace(marked, hold=None)
 
-    Marks(history.log).change(edit)
+    history.marks.change(edit)
     log.info("Followers of %s go to the newest version", history.uri)
     return held
 
 
-def pin(history: History, version: str) -> Entry:
-    entry = _find(history, version)
-
-    def without(marked: Marked) -> Marked:
-        return replace(marked, pins=tuple(pinned for pinned in marked.pins if pinned != entry))
-
-    _keep(history, entry, lambda marked: replace(marked, pins=tuple(dict.fromkeys([*marked.pins, entry]))), without)
+def pin(history: History, version: str, only: bool = False) -> Entry:
+    """Keep `version` from clean-up; and all later ones too, unless `only`."""
+    entry, marks = _find(history, version), history.marks
+    _keep(history, entry, lambda: marks.pin(entry, only), lambda: marks.remove([Pin(entry, only)]))
     return entry
 
 
 def unpin(history: History, version: str) -> Entry:
     """The version need not be readable any more. If several of that name are pinned, all go."""
-    name, pins = keys.version_name(version, history.uri), Marks(history.log).read().pins
-    if not (found := [pinned for pinned in pins if pinned.version == name]):
-        others = f"the pinned versions are {', '.join(pinned.version for pinned in pins)}" if pins else "nothing is"
+    name, pins = keys.version_name(version, history.uri), history.marks.pins()
+    if not (found := [pin for pin in pins if name in (pin.entry.version, pin.entry.unique_name)]):
+        others = f"the pinned versions are {listed(pin.entry.label for pin in pins)}" if pins else "nothing is"
         raise MissingError(f"pin: {name} is not pinned in {history.uri}; {others}.")
-    Marks(history.log).change(lambda marked: replace(marked, pins=tuple(p for p in marked.pins if p.version != name)))
-    return found[-1]
+    history.marks.remove(found)
+    return found[-1].entry
 
 
 def _newest(history: History) -> Entry:
@@ -84,15 +81,16 @@ def _find(history: History, version: str) -> Entry:
     name, newest = keys.version_name(version, history.uri), _newest(history)
     if entry := history.find(name, newest):
         return entry
-    raise MissingError(f"{history.uri} has no version {name!r}; its newest is {newest.version}. See `refit inspect`.")
+    advice = history.superseded_note(name) or "See `refit inspect`."
+    raise MissingError(f"{history.uri} has no version {name!r}; its newest is {newest.version}. {advice}")
 
 
-def _keep(history: History, entry: Entry, edit: Callable[[Marked], Marked], undo: Callable[[Marked], Marked]) -> None:
+def _keep(history: History, entry: Entry, mark: Callable[[], object], undo: Callable[[], object]) -> None:
     """Mark `entry`, unless a clean-up that is under way has already decided to remove it."""
-    marks = Marks(history.log)
+    marks = history.marks
     if not marks.doomed(entry.number):
-        marks.change(edit)
+        mark()
         if not marks.doomed(entry.number):
             return
-        marks.change(undo)
+        undo()
     raise MissingError(f"{entry.version} is being removed from {history.uri} by clean-up. Choose a later version.")

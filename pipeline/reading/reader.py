@@ -190,7 +190,7 @@ class HistoryReader:
         found = history.log.probe(keys.SNAPSHOTS, history.snapshots()).values()
         snapshots = {snapshot.number: snapshot for snapshot in found if isinstance(snapshot, Entry)}
         marked = history.marks.read()
-        pins = set(marked.pins)
+        pins = {pin.entry for pin in history.marks.pins()}
         fields = ("number", "version", "parent", "time_s", "fingerprint", "total_bytes", "changed_bytes", "wire_bytes")
         rows = []
         for entry in entries:

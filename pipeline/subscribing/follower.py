@@ -82,7 +82,8 @@ class Follower:
         newest, held = self._visits.leader("follow", self._history.heads, patience=2) if bounded else (None, None)
 
         def behind() -> bool:
-            if held and (still := self._history.heads().held):  # a rollback allows no lag
+            if newest and held and (still := self._history.heads().held):  # a rollback allows no lag
+                self._history.refuse_outdated_hold("follow", newest)
                 return not self._live.serves(still)
             return newest is not None and not self._within_lag(newest, installed=report is not None)
 

@@ -26,6 +26,10 @@ log = logging.getLogger("refit")
 T = TypeVar("T")
 
 
+class _RolledBack(ConflictError):
+    """A rollback came after the update was staged."""
+
+
 class Subscriber:
     """Made by `refit.subscriber`. `stage` and `install` may be called from different threads; they take turns.
 
@@ -125,8 +129,10 @@ class Subscriber:
     # One step. Each of these runs in the caller's turn.
 
     def _sync(self, version: str | None) -> InstallReport | None:
-        update = self._stage(version)
-        return update.install() if update else None
+        while update := self._stage(version):
+            with suppress(_RolledBack):  # the next try stages the held version
+                return update.install()
+        return None
 
     def _stage(self, version: str | None) -> Update | None:
         with self._reporting_failure():
@@ -139,14 +145,14 @@ class Subscriber:
             while entry:
                 floor = self._history.log.floor
                 try:
-                    return self._prepare(entry)
+                    return self._prepare(entry, follows=name is None)
                 except MissingError:  # clean-up, or a newer version, may have taken away what was being read
                     entry, moved = self._on_leader(self._pick_again, name, entry, floor, deadline)
                     if not moved:
                         raise
             return None
 
-    def _prepare(self, entry: Entry) -> Update | None:
+    def _prepare(self, entry: Entry, follows: bool) -> Update | None:
         """While the engine serves: see what the weights are, fetch what they lack, and verify the patch."""
         start, metrics, live = time.perf_counter(), Metrics(), self._live
 
@@ -176,10 +182,19 @@ class Subscriber:
                 self._group.each("stage", partial(self._session.run_branches, Scope.STAGE, prepared.outputs, metrics))
             failing.pop_all()
         transaction = Transaction(prepared, found, time.perf_counter() - start, live, self._session)
-        return Update(transaction, partial(self._turns.take, self._install))
+        return Update(transaction, partial(self._turns.take, partial(self._install, follows=follows)))
 
-    def _install(self, transaction: Transaction) -> InstallReport:
-        """Pause, write and resume; then tell the control plane, the metrics, the log and the branches."""
+    def _install(self, transaction: Transaction, follows: bool) -> InstallReport:
+        """Pause, write and resume; then tell the control plane, the metrics, the log and the branches.
+
+        `follows` is whether the version was picked as the newest, and so must give way to a rollback.
+        """
+        staged = transaction.prepared.request.target.entry
+        if follows and (held := self._on_leader(self._history.held_elsewhere, staged)):
+            raise _RolledBack(
+                f"install: a rollback now holds generators at {held.version}, so {staged.version} was not installed. "
+                "Stage again."
+            )
         with self._reporting_failure():
             report = self._installs.take(transaction.run)
             self._acknowledge(report.pause_seconds)
@@ -226,7 +241,11 @@ class Subscriber:
 
     def _pick(self, name: str | None) -> Entry | None:
         """The entry to stage, or None if there is nothing new."""
-        entry = self._wanted = self._history.heads().current if name is None else self._await_name(name)
+        if name is None:
+            newest, held = self._history.heads()
+            if held and held != self._wanted:
+                log.warning("A rollback holds this generator at %s, until it is released.", held.version)
+        entry = self._wanted = (held or newest) if name is None else self._await_name(name)
         if self._exporter:
             self._export_lag(self._exporter)
         return None if name is None and self._live.serves(entry) else entry
@@ -241,9 +260,9 @@ class Subscriber:
 
         The held entry keeps its name even if that is published again, because servers and fleets pass it on by name.
         """
-        search, newest = NameSearch(self._history, name, self._context.timeout_s), None
+        search, newest = NameSearch(self._history, name), None
         for newest, held in self._watch(self._context.timeout_s):
-            if held and held.version == name:
+            if held and name in (held.version, held.unique_name):
                 return held
             if found := search.look(newest):
                 return found
@@ -252,6 +271,7 @@ class Subscriber:
         raise DeadlineError(
             f"{name!r} was not published to {self._history.uri} within {self._context.timeout_s:g} s (timeout_s); "
             + (f"the newest version there is {newest.version}." if newest else "nothing is there. Check the uri.")
+            + f" {self._history.superseded_note(name)}".rstrip()
         )
 
     def _watch(self, seconds: float) -> Iterator[Heads]:

@@ -52,7 +52,7 @@ def generator(tmp_path, faults):
 
 
 def test_catching_up_takes_few_round_trips_however_far_behind(tmp_path, trainer, faults, generator):
-    for behind, most in ((70, 15), (1, 3), (45, 15)):
+    for behind, most in ((70, 15), (1, 4), (45, 15)):
         trainer.step(behind)
         assert round_trips(faults, generator.sync, 1 / most) <= most
         assert generator.version == f"step-{trainer.steps}"
@@ -74,7 +74,7 @@ def test_the_other_ranks_of_an_engine_add_no_round_trip(tmp_path, trainer, fault
         trainer.step()
         list(pool.map(refit.Subscriber.sync, ranks))
         trainer.step()
-        assert round_trips(faults, lambda: list(pool.map(refit.Subscriber.sync, ranks))) == 3
+        assert round_trips(faults, lambda: list(pool.map(refit.Subscriber.sync, ranks))) == 4
     assert torch.equal(held, trainer.weights["w"])
 
 

@@ -1,6 +1,9 @@
 import pytest
 
 import refit
+from refit.pipeline.history.history import History
+from refit.pipeline.runtime.threads import ThreadPools
+from refit.stages.backends.stores.directory import DirectoryStore
 from tests.faults import Faults
 from tests.weights import GRAPHS, assert_same_bits, blank, model, step
 
@@ -44,3 +47,26 @@ def test_a_store_with_another_history_is_left_alone(tmp_path, caplog):
     assert_holds(tmp_path / "second", model(1))
     with pytest.raises(refit.ConfigError, match="another directory"):
         replicating(tmp_path, tmp_path)
+
+
+def test_a_copy_follows_the_sources_marks_and_keeps_its_own(tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    marks = History(DirectoryStore(second), ThreadPools(0, 60)).marks
+
+    def marked_after_a_step():
+        sender.publish(step(weights))
+        return (hold := marks.read().hold) and hold.version, [pin.entry.version for pin in marks.pins()]
+
+    with replicating(first, second) as sender:
+        for _ in range(3):
+            sender.publish(weights := model())
+        refit.pin(f"uri={first}", version="v1"), refit.rollback(f"uri={first}", version="v1")
+        assert marked_after_a_step() == ("v1", ["v1"])
+        refit.pin(f"uri={first}", version="v1", remove=True), refit.rollback(f"uri={first}", release=True)
+        assert marked_after_a_step() == (None, [])
+
+        refit.pin(f"uri={second}", version="v2"), refit.rollback(f"uri={second}", version="v2")
+        refit.pin(f"uri={first}", version="v2"), refit.rollback(f"uri={first}", version="v3")
+        assert marked_after_a_step() == ("v2", ["v2", "v2"])
+        refit.pin(f"uri={first}", version="v2", remove=True), refit.rollback(f"uri={first}", release=True)
+        assert marked_after_a_step() == ("v2", ["v2"])

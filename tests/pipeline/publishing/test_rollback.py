@@ -7,7 +7,6 @@ from unittest.mock import Mock
 import pytest
 
 import refit
-from refit.pipeline.history.log import Marks
 from refit.pipeline.publishing import rollback
 from refit.stages.engines.servers import offline
 from tests.pipeline.cli import commands
@@ -142,17 +141,43 @@ def test_of_a_pin_and_a_clean_up_that_race_one_gives_way(world):
     world.assert_rebuilds("v1")
     rollback.unpin(history(world), "v1")
 
-    world.faults.on("put", "_refit/marks/*", lambda _: world.clean(1))
+    world.faults.on("put", "_refit/pins/*", lambda _: world.clean(1))
     with pytest.raises(refit.MissingError, match="being removed"):
         rollback.pin(history(world), "v1")
-    assert Marks(history(world).log).read().pins == ()
+    assert history(world).marks.pins() == []
 
 
-def test_two_operators_at_once_both_have_their_way(world):
+def test_of_two_rollbacks_at_once_the_one_that_ends_last_stands(world):
     world.advance(world.publisher(), 2)
-    world.faults.on("put", "_refit/marks/*", lambda _: rollback.pin(history(world), "v2"))
+    world.faults.on("put", "_refit/marks/*", lambda _: rollback.hold(history(world), "v2"))
     rollback.hold(history(world), "v1")
-    assert Marks(history(world).log).read().kept == [1, 2]
+    assert history(world).marks.kept() == [1] and world.numbers("marks") == [1, 2]
+
+
+def test_each_pin_costs_the_same_however_many_there_are(world):
+    publisher, costs = world.publisher(), []
+    for _ in range(20):
+        version, before = world.advance(publisher).version, world.stored_bytes
+        rollback.pin(history(world), version)
+        costs.append(world.stored_bytes - before)
+    assert 0 < max(costs) < 1.2 * min(costs) and history(world).marks.kept() == [*range(1, 21)]
+
+
+def test_a_rollback_stops_an_update_that_was_already_being_fetched_unless_it_was_named(world):
+    world.advance(world.publisher(), 2)
+    subscriber, live = world.generator("v1")
+    update = subscriber.stage()
+    rollback.hold(history(world), "v1")
+    with pytest.raises(refit.ConflictError, match="now holds generators at v1, so v2 was not installed"):
+        update.install()
+    world.assert_holds(subscriber, live, "v1")
+    assert subscriber.stage("v2").install().version == "v2"
+
+    rollback.release(history(world))
+    subscriber, live = world.generator()
+    world.faults.on("read_into", "*.bin", lambda _: rollback.hold(history(world), "v1"))
+    subscriber.sync()
+    world.assert_holds(subscriber, live, "v1")
 
 
 @pytest.mark.parametrize("then", ["hold", "release"])
@@ -218,4 +243,4 @@ def test_the_guide_runs(tmp_path, monkeypatch):
     page = Path(__file__).parents[3] / "docs/guides/rollback.md"
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[1], {})
-    assert len(list(tmp_path.glob("runs/rollback/_refit/marks/*"))) == 4
+    assert len(list(tmp_path.glob("runs/rollback/_refit/marks/*"))) == 2

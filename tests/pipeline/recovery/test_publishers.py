@@ -37,6 +37,7 @@ def test_a_publisher_that_dies_at_any_store_call_loses_nothing_and_blocks_nobody
             faults, rule = crashing_at(call, after)
             with suppress(Crash):
                 world.publisher(keep=1, every=2, faults=faults).publish(world.step(0.3))
+            faults.heal()
             world.truth["v3"], committed = cloned(world.weights), 3 in world.numbers("log")
             subscriber.sync()
             world.assert_holds(subscriber, live, "v3" if committed else "v2")
@@ -123,7 +124,7 @@ def test_publishers_that_race_make_one_history_of_just_the_versions_that_they_re
             step(weights, seed=n)
             start.wait(60)
             with suppress(refit.ConflictError):
-                world.truth[publisher.publish(weights, f"{who}-{n}").version] = cloned(weights)
+                world.truth[publisher.publish(weights, f"{'ab'[who]}-{n}").version] = cloned(weights)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(train, range(2)))

@@ -105,7 +105,7 @@ TARGETS = [
             ("A step with bands, over one without", "growth", 1.05),
             ("16 generators, a cache: deltas out of the store", "cache", 1.25),
             ("16 generators, a relay: deltas out of the store", "relay", 1.25),
-            ("Round trips, one version behind", "behind_1", 3),
+            ("Round trips, one version behind", "behind_1", 4),
             ("Round trips, 45 behind", "behind_45", 15),
         )
     ),

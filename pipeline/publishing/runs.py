@@ -1,0 +1,91 @@
+"""A publisher's run in its history: where it begins, how its names stand to earlier ones, and how it ends."""
+
+import logging
+import time
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+
+import msgspec
+
+from refit.pipeline.errors import IntegrityError, MissingError, RefitError
+from refit.pipeline.history import keys
+from refit.pipeline.history.format import Draft, Entry, TrainerRun
+from refit.pipeline.history.history import History
+from refit.pipeline.history.log import REMOVED_NAMES
+
+log = logging.getLogger("refit")
+
+
+class RunRecorder:
+    """Runs on the leader. A new run begins whenever the entry before is not this publisher's."""
+
+    def __init__(self, history: History, trainer: str, stores_weights: bool) -> None:
+        self._history, self._trainer, self._stores_weights = history, trainer, stores_weights
+        self._run: TrainerRun | None = None
+        self._highest: dict[tuple[str, ...], str] = {}  # by series, this run's last name that was in order
+        self._names: set[str] | None = None  # that the history has used; read when a name is first given
+        self._names_complete = False
+        self._oldest_counter = 0  # clean-up does not list the names `vN` that it removes
+        self._taken_over: Entry | None = None
+
+    def recorded(self, draft: Draft, tip: Entry | None, counter: int, seeding: bool) -> Draft:
+        """`draft`, which follows `tip`, with its run. No name over `v{counter}` is in use. A retry gets the same."""
+        if tip and tip.run and tip.run == self._run:
+            if self._names is not None:
+                self._names.add(tip.version)
+            if not tip.out_of_order:
+                self._highest[keys.series_and_place(tip.version)[0]] = tip.version
+        else:
+            if tip and tip != self._taken_over:
+                self._take_over(tip)
+            first = 0 if seeding else draft.number
+            self._run = TrainerRun(first=first, first_version=draft.version, trainer=self._trainer, time_s=draft.time_s)
+            self._highest, self._names = {}, None
+        if (keys.counter_in(draft.version) or 0) > counter:
+            return replace(draft, run=self._run)
+        repeated = self._was_used(draft.version, tip, self._run)
+        highest = self._highest.get(keys.series_and_place(draft.version)[0], draft.version)
+        out_of_order = not repeated and keys.comes_after(highest, draft.version)
+        return replace(draft, run=self._run, repeated=repeated, out_of_order=out_of_order)
+
+    def _was_used(self, name: str, tip: Entry | None, run: TrainerRun) -> bool:
+        """True also if clean-up has removed too many names to tell."""
+        if self._names is None:
+            history = self._history
+            kept = list(history.entries(tip)) if tip else []
+            floor, removed = history.log.refresh_floor(), history.log.removed_names()
+            self._names = {*removed, *(entry.version for entry in kept)}
+            self._names_complete = len(removed) < REMOVED_NAMES or run.first <= 1
+            self._oldest_counter = kept[-1].counter if floor and kept else 0
+        if (counter := keys.counter_in(name)) is not None:
+            return name in self._names or counter < self._oldest_counter
+        return name in self._names or not self._names_complete
+
+    def _take_over(self, last: Entry) -> None:
+        """Say whose history this was, and keep that run's result from this one's clean-up."""
+        history, finished = self._history, False
+        with suppress(MissingError, IntegrityError):
+            finished = history.log.read(keys.ENDED, last.number) == last
+        whose = f"the run of {last.run.trainer!r}" if last.run else "an earlier run"
+        ago = timedelta(seconds=round(max(time.time() - last.time_s, 0)))
+        found = f"Taking over {history.uri} from {whose}, which published {last.version} {ago} ago"
+        if not finished:
+            log.warning("%s and has not ended normally. If it is still running, give this job another uri.", found)
+        elif last.run and last.number > max(last.run.first, 1) and self._stores_weights:
+            history.marks.pin(last, only=True)
+            log.info("%s and ended. That version is pinned, until `refit pin remove=true` names it.", found)
+        else:  # a run of one version, as `refit publish` makes, is no experiment
+            log.info("%s and ended.", found)
+        self._taken_over = last
+
+    def finish(self, last: Entry) -> None:
+        """Record that the run has ended normally with `last`, if that is its entry and is still in the log."""
+        history = self._history
+        try:
+            if last.run and last.run == self._run and history.log.read(keys.LOG, last.number) == last:
+                history.catalog.put(keys.numbered(keys.ENDED, last.number), [msgspec.json.encode(last)])
+        except MissingError:  # the history was deleted, or another run has cleaned up
+            pass
+        except RefitError as error:
+            log.warning("The end of this run was not recorded, so a later run may clean up %s: %s", last.version, error)
