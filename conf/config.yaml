@@ -54,7 +54,7 @@ retention:
 
 snapshot:
   mode: null              # beside, inline or never; by default what suits the upload stage
-  every: 64               # the longest chain that a late joiner replays
+  every: null             # the most deltas between snapshots; by default one follows whenever the deltas are as large
   repair: true            # look for lost objects in the background, and make a snapshot at once if there are any
 
 branches: {}              # more nodes: NAME: {_target_: ...}

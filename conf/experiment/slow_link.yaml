@@ -1,6 +1,4 @@
 # @package _global_
-# For a publisher behind a slow link: the fewest bytes for each step, and few snapshots.
+# For a publisher behind a slow link: the fewest bytes for each step.
 defaults:
   - override /encode: compact
-snapshot:
-  every: 256

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import math
 import secrets
 import time
 from collections.abc import Mapping, Sequence
@@ -40,7 +41,6 @@ from refit.pipeline.history.format import (
     Version,
 )
 from refit.pipeline.history.history import History, LeaderReads
-from refit.pipeline.history.route import HOPS_IN_A_WHOLE
 from refit.pipeline.memory.chunk import Delta, Sums
 from refit.pipeline.memory.digest import digest_pieces
 from refit.pipeline.memory.memory import RankMemory
@@ -60,7 +60,7 @@ class Tip:
     entry: Entry | None = None
     hops: int = 0  # the number of deltas since the last full version or snapshot
     replay_bytes: int = 0  # the size of those deltas
-    full_bytes: int = 0  # the size of that full version; 0 for a seed
+    full_bytes: int = 0  # the size of that full version or snapshot; 0 for a seed
     shared: Mapping[str, Ref] = field(default_factory=dict)  # the entry's layout and files, by hash
     unreadable: int = 0  # how many later entries cannot be read; if any, the next version must be full
     skipped: int = 0  # how many of the next automatic names are taken by versions whose entries are lost
@@ -85,7 +85,7 @@ class Tip:
         return replace(self, hops=0, replay_bytes=0, broken=False)
 
 
-def read_tip(history: History, most_hops: int) -> tuple[Tip, Manifest | None]:
+def read_tip(history: History, most_hops: float) -> tuple[Tip, Manifest | None]:
     """The tip, and its manifest if that can be read. Deltas are not counted beyond `most_hops`."""
     history.log.forget()
     try:
@@ -101,7 +101,11 @@ def read_tip(history: History, most_hops: int) -> tuple[Tip, Manifest | None]:
         shared = intact(history, {ref.hash: ref for ref in (manifest.layout, *manifest.files.values())})
     snapshots, hops, replay_bytes, full_bytes = history.snapshots(), 0, 0, 0
     for entry in history.entries(newest):
-        if entry.parent is None or entry.number in snapshots or hops > most_hops:
+        if entry.number in snapshots:
+            with contextlib.suppress(MissingError, IntegrityError):
+                full_bytes = history.snapshot(entry.number).wire_bytes
+            break
+        if entry.parent is None or hops > most_hops:
             full_bytes = entry.wire_bytes if entry.parent is None and entry.number else 0
             break
         hops, replay_bytes = hops + 1, replay_bytes + entry.wire_bytes
@@ -133,29 +137,37 @@ def _last_readable(history: History) -> Tip:
 
 
 _TRIVIAL_BYTES, _TRIVIAL_HOPS = 1 << 20, 16  # no replay this small and this short is worth a snapshot
+_INLINE_EVERY = 64  # ModelExpress, whose format has its full versions inline, replays no longer chain
 
 
 @dataclass(frozen=True)
 class Snapshots:
+    """One is written when the deltas since the last are as large, so snapshots at most double the bytes written."""
+
     mode: str = "beside"  # "beside" the deltas, in the background; "inline", as versions of the chain; or "never"
-    every: int = HOPS_IN_A_WHOLE  # the longest chain, counting its full version
+    every: int | None = None  # also bounds the chain by its length
     repair: bool = True  # whether to look for lost objects, and make a full copy at once if there are any
 
     def __post_init__(self) -> None:
         one_of("snapshot.mode", self.mode, ("beside", "inline", "never"))
-        whole_number("snapshot.every", self.every)
+        if self.every is not None:
+            whole_number("snapshot.every", self.every)
         if not isinstance(self.repair, bool):
             raise ConfigError(f"snapshot.repair is {self.repair!r}; it must be true or false.")
+
+    @property
+    def most_hops(self) -> float:
+        return self.every or (math.inf if self.mode == "beside" else _INLINE_EVERY)
 
     def due(self, tip: Tip) -> bool:
         """In the mode "inline", whether the version after `tip` is to be full; in "beside", whether to copy `tip`."""
         if self.mode == "inline":
-            return tip.broken or tip.hops + 1 >= self.every
+            return tip.broken or tip.hops + 1 >= self.most_hops
         if tip.entry is None or not tip.hops:
             return False
         full_bytes = tip.full_bytes or tip.entry.total_bytes
         trivial = tip.replay_bytes <= _TRIVIAL_BYTES and tip.hops < _TRIVIAL_HOPS
-        return tip.broken or tip.hops >= self.every or (tip.replay_bytes > full_bytes and not trivial)
+        return tip.broken or tip.hops >= self.most_hops or (tip.replay_bytes > full_bytes and not trivial)
 
 
 def fill_from_seed(session: Session, plan: ChunkPlan, base: Base | None) -> np.ndarray:
@@ -253,7 +265,7 @@ class Chain:
         """Continue from whatever is newest in the log. Every rank calls this together, with the step's weights."""
 
         def decide(valid: list[bool]) -> tuple[Tip, LeaderReads, int, bool]:
-            tip, self._unfinished = read_tip(self._history, self._snapshots.every)
+            tip, self._unfinished = read_tip(self._history, self._snapshots.most_hops)
             if self._session.encoder.name == DIGESTS and tip.entry:
                 self._refuse_if_weights(tip.entry)
             if self._upload.whole_tensors and self._upload.uses_store:

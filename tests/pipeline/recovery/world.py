@@ -48,7 +48,7 @@ class World:
         context = open_context(role, SETTINGS | settings, store, None, stages, group or refit.ALONE, None, resources)
         return Session(graph, context, resources)
 
-    def publisher(self, keep=None, every=64, mode=None, graph=None, **settings):
+    def publisher(self, keep=None, every=None, mode=None, graph=None, **settings):
         session = self.session("publisher", graph, **settings)
         snapshots = Snapshots(mode or session.stages["upload"].snapshots, every)
         return self._open.enter_context(refit.Publisher(graph or self.graph, session, Retention(keep), snapshots))
