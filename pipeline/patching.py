@@ -253,7 +253,7 @@ class PatchBuilder:
 
     def _routes(self, request: Request) -> Iterator[Route]:
         """The transfer stage's routes. A cache or relay may hold a bad copy, so damage starts them anew without it."""
-        group, reads = self._context.group, SharedReads.of(self._context.store)
+        group, store = self._context.group, self._context.store
         routes: Iterator[Route] | None = None
         bypassed = False
         while True:
@@ -269,7 +269,7 @@ class PatchBuilder:
                 return
             yield route
             damaged = isinstance(request.failures[-1], IntegrityError)
-            if damaged and not bypassed and group.agree("stage", reads.bypass, any):
+            if damaged and not bypassed and group.agree("stage", SharedReads.of(store).bypass, any):
                 routes, bypassed = None, True
 
     def _follow(self, route: Route, request: Request, tiles: np.ndarray) -> Prepared:

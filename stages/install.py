@@ -117,7 +117,16 @@ class Resolver:
         self._resolved: list[Resolved] = []
         self._shadow: tuple[np.ndarray, np.ndarray] | None = None  # a host copy of all tiles, and their places in it
 
-    def add(self, leg: Leg) -> None:
+    def patch(self, legs: Sequence[Leg]) -> Patch:
+        request = self._request
+        for leg in legs:
+            self._add(leg)
+        with request.metrics.timing("resolve"):
+            writes, changes = self._memory.finish(self._resolved, request.spool, request.context.workers)
+        changed_bytes = sum(chunk.changed_bytes for chunk in self._resolved)
+        return Patch(writes, changes[self._rank_memory.written_as], changed_bytes)
+
+    def _add(self, leg: Leg) -> None:
         """Fetch, decode and resolve a chain of versions, chunk by chunk.
 
         If the layout changes within a chain, the intermediate weights go in a host copy.
@@ -133,13 +142,6 @@ class Resolver:
         for feeds, run_tasks in zip(runs, tasks, strict=True):
             work = partial(self._resolve, feeds, feeds is runs[0], feeds is runs[-1])
             self._resolved += filter(None, self._request.context.workers.map(work, run_tasks))
-
-    def patch(self) -> Patch:
-        request = self._request
-        with request.metrics.timing("resolve"):
-            writes, changes = self._memory.finish(self._resolved, request.spool, request.context.workers)
-        changed_bytes = sum(chunk.changed_bytes for chunk in self._resolved)
-        return Patch(writes, changes[self._rank_memory.written_as], changed_bytes)
 
     def _tasks(self, feeds: Sequence[Feed], tensors: np.ndarray) -> list[_Task]:
         routing = self._rank_memory.routing(feeds[0].layout)
@@ -296,7 +298,4 @@ class InPlaceInstall(Installer):
         return TritonMemory(schema, shards, devices) if devices else DeviceMemory(schema, shards)
 
     def __call__(self, legs: Sequence[Leg], request: Request) -> Patch:
-        resolver = Resolver(request)
-        for leg in legs:
-            resolver.add(leg)
-        return resolver.patch()
+        return Resolver(request).patch(legs)

@@ -23,6 +23,7 @@ from refit.pipeline.config.build import open_subscriber
 from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, MissingError, StoreError
 from refit.pipeline.history import keys
 from refit.pipeline.runtime.report import InstallReport
+from refit.pipeline.runtime.threads import backoff_s
 from refit.pipeline.subscribing.subscriber import Subscriber
 from refit.stages.backends.stores.directory import local_path
 from refit.stages.engines.folder import FolderEngine
@@ -68,19 +69,19 @@ def _destination(config: DictConfig) -> Path:
 def _follow(subscriber: Subscriber, out: Path, timeout_s: float) -> None:
     """Quiet times have no end. A store that fails, or a damaged version, has `timeout_s` to come right."""
     subscriber.wait(0)  # a wrong bucket or wrong credentials end it at once
-    failing_since, pause_s, said = None, 0.1, ""
+    failing_since, failures, said = None, 0, ""
     while True:
         try:
             if subscriber.wait(1.0) and (report := subscriber.sync()):
                 _say(report, out)
-            failing_since, pause_s, said = None, 0.1, ""
+            failing_since, failures, said = None, 0, ""
         except (StoreError, IntegrityError, DeadlineError) as error:
-            failing_since = failing_since or time.monotonic()
+            failing_since, failures = failing_since or time.monotonic(), failures + 1
             if time.monotonic() - failing_since >= timeout_s:
                 raise
             if str(error) != said:
                 log.warning("%s Trying again for up to %g s (timeout_s).", said := str(error), timeout_s)
-            time.sleep(pause_s := min(2 * pause_s, _LONGEST_PAUSE_S, timeout_s))
+            time.sleep(backoff_s(failures, 0.2, min(_LONGEST_PAUSE_S, timeout_s)))
 
 
 def _say(report: InstallReport, out: Path) -> None:

@@ -1,6 +1,6 @@
 """Which stored versions take some weights to a target, at the least cost. Each tensor is known by its digest."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -14,7 +14,9 @@ from refit.pipeline.history.history import History
 from refit.pipeline.history.log import Probed
 from refit.pipeline.runtime.threads import IO_THREADS
 
-HOPS_IN_A_WHOLE = 64  # even a tiny delta costs requests; reading this many takes as long as a full version
+HOPS_IN_A_WHOLE = 64  # this many tiny deltas are always worth replaying, in place of a full version
+MOST_HOPS = 1024  # and more than this many never are
+_REQUEST_BYTES = 256 << 10  # between the two, a delta's requests count as so many bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +55,7 @@ def deltas_to_undo(history: History, last: Version, target: Version) -> list[Ver
     Any other way back starts from a full version, and that is seldom smaller than half the model.
     """
     hops, budget = last.entry.number - target.entry.number, target.entry.total_bytes / 2
-    if not 0 < hops <= HOPS_IN_A_WHOLE or last.entry.foreign:
+    if not 0 < hops <= MOST_HOPS or last.entry.foreign:
         return []
     entries = list(history.between(last.entry.number, target.entry.number))
     if len(entries) < hops or entries[0] != last.entry or any(entry.parent is None for entry in entries):
@@ -64,7 +66,10 @@ def deltas_to_undo(history: History, last: Version, target: Version) -> list[Ver
 
 
 class Router:
-    """`live` are the digests of the weights at hand, if any; `last` is what they were last verified to be."""
+    """`live` are the digests of the weights at hand, if any; `last` is what they were last verified to be.
+
+    `need_base` names the encodings that are decoded from the old values.
+    """
 
     def __init__(
         self,
@@ -74,21 +79,17 @@ class Router:
         wanted: np.ndarray,
         last: Version | None = None,
         avoid: Collection[object] = (),
-        needs_base: Callable[[Version], bool] = lambda version: False,
+        need_base: Collection[str] = (),
     ) -> None:
         self._history, self._target, self._live, self._last = history, target, live, last
-        self._avoid, self._needs_base = avoid, needs_base
+        self._avoid, self._need_base = avoid, need_base
         self._wanted = wanted
         self._fingerprint = None if live is None else fingerprint(target.layout.schema, live)
         self._snapshots: Probed = {}
         self._probed: set[int] = set()  # the numbers that were looked for among the snapshots
         self._versions = {source_of(target.entry): target}  # those read so far
         self._based = False  # whether any delta so far is decoded from the old values
-
-    @property
-    def wire_bytes(self) -> int:
-        """The size of the manifests that were read, the target's aside."""
-        return sum(version.entry.manifest.size for version in self._versions.values() if version is not self._target)
+        self.manifest_sizes: list[int] = []  # of those that were read, the target's aside
 
     def stretches(self) -> list[Stretch]:
         """Walk back from the target until every wanted tensor is recognised, or a full version is the better start."""
@@ -110,7 +111,7 @@ class Router:
             if entry is None:
                 break
             deltas.insert(0, self._version(entry))
-            self._based |= self._needs_base(deltas[0])
+            self._based |= deltas[0].manifest.encoding in self._need_base
             number -= 1
             matching = self._matching(number)
             if matching.any() and (best is None or self._bytes(matching) > self._bytes(best.tensors)):
@@ -156,8 +157,9 @@ class Router:
     def _replay_is_cheaper(self, snapshot: Entry) -> bool:
         """Whether the live weights are a version from which deltas reach the snapshot's in fewer bytes than it has."""
         cost, number = 0.0, snapshot.number
+        least_cost = max(min(_REQUEST_BYTES, snapshot.wire_bytes / HOPS_IN_A_WHOLE), snapshot.wire_bytes / MOST_HOPS)
         while self._live is not None and (entry := self._entry(number)) and entry.parent is not None:
-            cost += max(entry.wire_bytes, snapshot.wire_bytes / HOPS_IN_A_WHOLE)
+            cost += max(entry.wire_bytes, least_cost)
             number -= 1
             if cost > snapshot.wire_bytes or source_of(entry) in self._avoid:
                 break
@@ -237,3 +239,4 @@ class Router:
             if schema is not expected and (found := schema.differences(expected)):
                 raise IntegrityError(f"{entry.version} in {self._history.uri} is of another model: {found[0]}.")
         self._versions[source_of(entry)] = version
+        self.manifest_sizes.append(entry.manifest.size)

@@ -1,9 +1,12 @@
-"""Prometheus metrics of one publisher or generator, served by its own process at `metrics_address`."""
+"""Prometheus metrics of one publisher or generator, and the HTTP server for these and all our other pages."""
 
-from urllib.parse import urlsplit
-from wsgiref.simple_server import WSGIServer
+import socket
+import threading
+from socketserver import ThreadingMixIn
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
+from wsgiref.types import WSGIApplication
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, make_wsgi_app
 
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.runtime.report import InstallReport, PublishReport, Report
@@ -30,7 +33,7 @@ class Exporter:
         self._errors = counter("errors", "Failures.")
         self._last = Gauge("refit_last_success_seconds", "Unix time of the last one.", ["activity"], registry=registry)
         self._lag = Gauge("refit_lag_versions", "Versions behind the one to serve.", ["activity"], registry=registry)
-        self._server = None if address is None else _listen(address, registry)
+        self._server = None if address is None else PageServer("metrics_address", address, make_wsgi_app(registry))
 
     def report(self, report: Report, pause_seconds: float | None = None) -> None:
         """Count a publish or an install. `pause_seconds` replaces the report's, where a client feels a longer pause."""
@@ -57,15 +60,33 @@ class Exporter:
     def close(self) -> None:
         server, self._server = self._server, None
         if server:
-            server.shutdown()
-            server.server_close()
+            server.close()
 
 
-def _listen(address: str, registry: CollectorRegistry) -> WSGIServer:
-    try:
-        parts = urlsplit(f"//{address}")
-        if not parts.hostname or not parts.port:
-            raise ValueError("it must be HOST:PORT, such as 127.0.0.1:9400")
-        return start_http_server(parts.port, parts.hostname, registry)[0]
-    except (ValueError, OSError) as error:
-        raise ConfigError(f"metrics_address: cannot listen on {address}: {error}.") from None
+class _Quiet(WSGIRequestHandler):
+    timeout = 10
+
+    def log_message(self, *_: object) -> None:
+        """Scrapes and probes come every few seconds."""
+
+
+class PageServer(ThreadingMixIn, WSGIServer):
+    """Serves a WSGI application until `close`. `address` is HOST:PORT, or a port on loopback; `key` is its setting."""
+
+    daemon_threads = True
+
+    def __init__(self, key: str, address: object, application: WSGIApplication) -> None:
+        host, _, port = str(address).rpartition(":")
+        host = host or "127.0.0.1"
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            super().__init__((host.strip("[]"), int(port)), _Quiet)
+        except (OSError, ValueError, OverflowError) as error:
+            raise ConfigError(f"Cannot listen on {key}={address}: {error}. Give a free HOST:PORT.") from None
+        self.address = f"{host}:{self.server_port}"
+        self.set_app(application)
+        threading.Thread(target=self.serve_forever, args=(0.1,), name="refit-pages", daemon=True).start()
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()

@@ -86,6 +86,11 @@ class Task(Latch, Generic[U]):
             del self
 
 
+def backoff_s(failures: int, first_s: float, most_s: float) -> float:
+    """The pause after so many failures in a row, which doubles with each."""
+    return min(first_s * 2 ** min(failures - 1, 32), most_s)
+
+
 def late(timeout_s: float) -> DeadlineError:
     return DeadlineError(f"A worker thread did not finish its task in {timeout_s:g} s (timeout_s).")
 

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -133,7 +132,8 @@ class RecordFeed(Feed):
         return delta
 
     def close(self) -> None:
-        self._request.context.workers.drain(self._reads)
+        if unfinished := [read for read in self._reads if not read.done]:
+            self._request.context.workers.drain(unfinished)
         self._request.wire_bytes += sum(self._read_bytes)
         self._request.wire_seconds = max(
             self._request.wire_seconds, max(self._times, default=0) - min(self._times, default=0)
@@ -199,33 +199,33 @@ class Transferer(Stage):
         if isinstance(target, LocalVersion):  # its history has rebuilt it on this host, so there is no other route
             yield Route([Leg([self.feed(request, target)], request.wanted)])
             return
+        need_base = {name for name, decoder in request.context.decoders.items() if decoder.needs_base}
         if last and last.entry.number > target.entry.number:
-            yield Route.planned(self._way_back, request, last)
+            yield Route.planned(self._way_back, request, need_base, last)
         avoid: set[object] = set()
         while True:
-            yield Route.planned(self._cheapest_route, request, frozenset(avoid))
+            yield Route.planned(self._cheapest_route, request, need_base, frozenset(avoid))
             damaged = request.failures[-1].source
             if damaged is None or damaged in avoid:
                 return
             avoid.add(damaged)
 
-    def _way_back(self, request: Request, last: Version) -> Route:
+    def _way_back(self, request: Request, need_base: Collection[str], last: Version) -> Route:
         """Undo the deltas since the target, as for a rollback; or if that will not do, take the cheapest route."""
         undrifted = request.live is not None and (request.live == last.digests)[request.wanted].all()
         with request.metrics.timing("index"):
             deltas = deltas_to_undo(request.history, last, request.target) if undrifted else []
-        if not deltas or any(_needs_base(request, version) for version in deltas):
-            return self._cheapest_route(request, ())
+        if not deltas or any(version.manifest.encoding in need_base for version in deltas):
+            return self._cheapest_route(request, need_base, ())
         request.wire_bytes += sum(version.entry.manifest.size for version in deltas[1:])
         return Route([Leg([UndoneFeed(self.feed(request, version)) for version in deltas], request.wanted)])
 
-    def _cheapest_route(self, request: Request, avoid: Collection[object]) -> Route:
-        needs_base = partial(_needs_base, request)
+    def _cheapest_route(self, request: Request, need_base: Collection[str], avoid: Collection[object]) -> Route:
         last = request.last_verified
-        router = Router(request.history, request.target, request.live, request.wanted, last, avoid, needs_base)
+        router = Router(request.history, request.target, request.live, request.wanted, last, avoid, need_base)
         with request.metrics.timing("index"):
             stretches = router.stretches()
-        request.wire_bytes += router.wire_bytes
+        request.wire_bytes += sum(router.manifest_sizes)
         return Route([Leg([self.feed(request, version) for version in s.versions], s.tensors) for s in stretches])
 
     def history(self, indexed: History) -> History:
@@ -238,11 +238,6 @@ class Transferer(Stage):
 
     def serving(self, entry: Entry, rank_memory: RankMemory) -> None:
         """The live weights are verified to be `entry`, after an install or an undo. Must not raise."""
-
-
-def _needs_base(request: Request, version: Version) -> bool:
-    decoder = request.context.decoders.get(version.manifest.encoding)
-    return bool(decoder and decoder.needs_base)
 
 
 class StoreTransfer(Transferer):

@@ -9,13 +9,14 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http import HTTPStatus
 from itertools import count
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
+from wsgiref.types import StartResponse, WSGIEnvironment
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
@@ -25,7 +26,7 @@ from refit.pipeline.errors import ConfigError, RefitError, seconds, whole_number
 from refit.pipeline.history.format import Entry
 from refit.pipeline.history.keys import version_name
 from refit.pipeline.runtime.group import ALONE
-from refit.pipeline.runtime.prometheus import Exporter
+from refit.pipeline.runtime.prometheus import Exporter, PageServer
 from refit.pipeline.stage import GeneratorState
 from refit.stages.engines.servers.adapter import AdapterUpdater
 from refit.stages.engines.servers.following import ServerFollower, Wanted
@@ -348,31 +349,10 @@ def _probe(problem: str | None, otherwise: str) -> Page:
 def serving_pages(address: str, page: Callable[[str, str], Page]) -> Iterator[str]:
     """Answer GET with `page(path, query)` on HOST:PORT (a bare port is on loopback). Yields the root's URL."""
 
-    class Handler(BaseHTTPRequestHandler):
-        timeout = 10
+    def application(environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
+        status, text, media_type = page(environ["PATH_INFO"], environ["QUERY_STRING"])
+        start_response(f"{status} {HTTPStatus(status).phrase}", [("Content-Type", media_type)])
+        return [text.encode()]
 
-        def do_GET(self) -> None:
-            path, _, query = self.path.partition("?")
-            status, text, media_type = page(path, query)
-            body = text.encode()
-            self.send_response(status)
-            self.send_header("Content-Type", media_type)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, *_: object) -> None:
-            """Probes come every few seconds."""
-
-    host, _, port = str(address).rpartition(":")
-    host = host or "127.0.0.1"
-    try:
-        server = ThreadingHTTPServer((host, int(port)), Handler)
-    except (OSError, ValueError, OverflowError) as error:
-        raise ConfigError(f"Cannot listen on ready_address={address}: {error}. Give a free HOST:PORT.") from None
-    with server:
-        threading.Thread(target=server.serve_forever, args=(0.1,), name="refit-probe", daemon=True).start()
-        try:
-            yield f"http://{host}:{server.server_port}"
-        finally:
-            server.shutdown()
+    with closing(PageServer("ready_address", address, application)) as server:
+        yield f"http://{server.address}"

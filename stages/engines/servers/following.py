@@ -20,6 +20,7 @@ from refit.pipeline.errors import (
 from refit.pipeline.history.format import Entry
 from refit.pipeline.history.history import Heads, History
 from refit.pipeline.history.keys import version_name
+from refit.pipeline.runtime.threads import backoff_s
 from refit.stages.engines.servers.http import UnreachableError
 from refit.stages.engines.servers.updater import Installed, ServerUpdater, Serving, StoppedError
 
@@ -177,7 +178,7 @@ class ServerFollower:
                     failed()
                     if not away or failures % 30 == 1:
                         log.warning("%s Trying again.", error if self.url in str(error) else f"{self.url}: {error}")
-                    self._back_off(1 if away else min(MOST_BACKOFF_S, 2 ** min(failures - 1, 10)))
+                    self._back_off(1 if away else backoff_s(failures, 1, MOST_BACKOFF_S))
             if failures and self.answered_at:  # an answer may have been lost in the pause, and there is no next step
                 self.updater.try_to_settle()
         finally:

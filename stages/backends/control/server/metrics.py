@@ -1,22 +1,16 @@
-"""Prometheus metrics, and the HTTP endpoint that serves them."""
+"""Prometheus metrics, and the page that shows them."""
 
-import socket
-import threading
 from collections import Counter as Tally
 from collections.abc import Callable, Iterable
-from socketserver import ThreadingMixIn
-from typing import Any
-from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, make_wsgi_app
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from refit.pipeline.errors import ConfigError
 from refit.protos import control_pb2 as pb
 from refit.stages.backends.control.server.database import Database
 from refit.stages.backends.control.server.handlers import get_status
-from refit.stages.backends.control.settings import Address
 
 
 class ServerMetrics(Collector):
@@ -24,12 +18,14 @@ class ServerMetrics(Collector):
 
     def __init__(self, measure: Callable[[], Iterable[GaugeMetricFamily]]) -> None:
         self._measure = measure
-        self.registry = own = CollectorRegistry()
-        self.calls = Counter("refit_calls", "Finished calls.", ["method", "code"], registry=own)
-        self.seconds = Histogram("refit_call_seconds", "Time to answer a unary call.", ["method"], registry=own)
-        self.unauthenticated = Counter("refit_unauthenticated_calls", "Calls without the right token.", registry=own)
-        self.watchers = Gauge("refit_watchers", "Open watch streams.", registry=own)
-        own.register(self)
+        self.registry = registry = CollectorRegistry()
+        self.calls = Counter("refit_calls", "Finished calls.", ["method", "code"], registry=registry)
+        self.seconds = Histogram("refit_call_seconds", "Time to answer a unary call.", ["method"], registry=registry)
+        self.unauthenticated = Counter(
+            "refit_unauthenticated_calls", "Calls without the right token.", registry=registry
+        )
+        self.watchers = Gauge("refit_watchers", "Open watch streams.", registry=registry)
+        registry.register(self)
 
     def collect(self) -> Iterable[GaugeMetricFamily]:
         return self._measure()
@@ -63,35 +59,14 @@ def gauges(db: Database) -> list[GaugeMetricFamily]:
     return [newest, leases, states, lag, pause, failing]
 
 
-class _Quiet(WSGIRequestHandler):
-    timeout = 10
+def guarded_page(metrics: ServerMetrics, admits: Callable[[str], bool]) -> WSGIApplication:
+    """Shows `metrics` to requests whose Authorization header `admits` accepts."""
+    expose = make_wsgi_app(metrics.registry)
 
-    def log_message(self, *_: Any) -> None: ...
+    def application(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if admits(environ.get("HTTP_AUTHORIZATION", "")):
+            return expose(environ, start_response)
+        start_response("401 Unauthorized", [("WWW-Authenticate", "Bearer")])
+        return [b""]
 
-
-class MetricsEndpoint(ThreadingMixIn, WSGIServer):
-    """Serves `metrics` to requests whose Authorization header `admits` accepts."""
-
-    daemon_threads = True
-
-    def __init__(self, address: Address, metrics: ServerMetrics, admits: Callable[[str], bool]) -> None:
-        self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        try:
-            super().__init__((address.host.strip("[]"), address.port), _Quiet)
-        except OSError as error:
-            raise ConfigError(f"metrics_address: cannot listen on {address}: {error.strerror}.") from None
-        self.address = str(Address(address.host, self.server_address[1]))
-        expose = make_wsgi_app(metrics.registry)
-
-        def application(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
-            if admits(environ.get("HTTP_AUTHORIZATION", "")):
-                return expose(environ, start_response)
-            start_response("401 Unauthorized", [("WWW-Authenticate", "Bearer")])
-            return [b""]
-
-        self.set_app(application)
-        threading.Thread(target=self.serve_forever, args=(0.1,), name="refit-metrics", daemon=True).start()
-
-    def close(self) -> None:
-        self.shutdown()
-        self.server_close()
+    return application

@@ -6,10 +6,11 @@ from functools import partial
 from typing import Self
 
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.runtime.prometheus import PageServer
 from refit.stages.backends.control.server.database import Database
 from refit.stages.backends.control.server.dispatch import Dispatch
 from refit.stages.backends.control.server.listener import Listener, authorized, event_loop
-from refit.stages.backends.control.server.metrics import MetricsEndpoint
+from refit.stages.backends.control.server.metrics import guarded_page
 from refit.stages.backends.control.settings import CONTROL, MODELEXPRESS, Address, File, period
 
 
@@ -49,7 +50,8 @@ class Server:
             stack.callback(asyncio.run_coroutine_threadsafe(dispatch.keep_tidy(), event_loop()).cancel)
             self.metrics_address = None
             if scrape:
-                endpoint = MetricsEndpoint(scrape, dispatch.metrics, partial(authorized, listener.authorization))
+                page = guarded_page(dispatch.metrics, partial(authorized, listener.authorization))
+                endpoint = PageServer("metrics_address", scrape, page)
                 stack.callback(endpoint.close)
                 self.metrics_address = endpoint.address
             self._stack = stack.pop_all()
