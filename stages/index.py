@@ -25,11 +25,11 @@ from refit.pipeline.history.format import (
     ref,
 )
 from refit.pipeline.history.history import History
-from refit.pipeline.memory.chunk import Sums
 from refit.pipeline.stage import Stage
 from refit.pipeline.store import Store, check_key
 
 if TYPE_CHECKING:
+    from refit.pipeline.memory.chunk import Sums
     from refit.pipeline.stage import Context
 
 
@@ -138,9 +138,10 @@ class Indexer(Stage):
     def bind(self, context: "Context") -> Self:
         return self.with_context(context)
 
-    def __call__(self, receipts: list[Receipt], sums: Sums | None, draft: Draft) -> Entry:
+    def __call__(self, receipts: list[Receipt], sums: "Sums | None", draft: Draft) -> Entry:
         """Write the manifest, and then the entry. `ConflictError` if the history has moved on meanwhile."""
-        digests = (sums or Sums.merge([])).by_tensor(len(draft.layout.schema))
+        count = len(draft.layout.schema)
+        digests = sums.by_tensor(count) if sums else np.zeros(count, np.uint64)
         copies = {} if draft.snapshot else receipts[0].copies(receipts, digests, draft)
         entry, manifest = commit(self._history, draft, receipts, digests, copies)
         if copies:

@@ -15,7 +15,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from refit.pipeline.cli.terminal import plain, table
-from refit.pipeline.config.build import open_history
+from refit.pipeline.config.build import OpenLog
 from refit.pipeline.config.compose import instantiate
 from refit.pipeline.errors import ConfigError, StoreError
 from refit.stages.backends.control import Control, Status
@@ -52,16 +52,16 @@ def run(config: DictConfig) -> None:
 
 def _report(config: DictConfig) -> dict[str, Any]:
     with ExitStack() as stack:
-        session = None if config.uri is None else stack.enter_context(open_history(config))
-        run = session.context.run if session else "default" if config.run is None else str(config.run)
+        opened = None if config.uri is None else stack.enter_context(OpenLog(config))
+        run = opened.context.run if opened else "default" if config.run is None else str(config.run)
         status = Status(None, None, ())
         if config.control.address is not None:
             control: Control = stack.enter_context(instantiate(config.control))
             status = control.status(run)
         newest, number, held, pins = status.newest, status.number, None, list[str]()
-        if session:  # the store is the truth, and an announcement can be lost
+        if opened:  # the store is the truth, and an announcement can be lost
             try:
-                history = session.stages["transfer"].history(session.history)
+                history = opened.followed
                 entry, held = history.heads()
                 newest, number = (entry.version, entry.number) if entry else (newest, number)
                 pins = list(dict.fromkeys(pin.entry.version for pin in history.marks.pins()))

@@ -18,7 +18,7 @@ import zstandard
 from refit.pipeline.errors import ConfigError, FormatError, IntegrityError, MissingError, RefitError, WeightsError
 from refit.pipeline.geometry.layout import MAX_BANDS, Bands, Grid, Layout, Split
 from refit.pipeline.geometry.placement import Placement
-from refit.pipeline.geometry.tensors import DTYPES, Schema, matrix
+from refit.pipeline.geometry.tensors import WIDTHS, Schema, is_known, matrix
 from refit.pipeline.history import keys
 from refit.pipeline.history.keys import is_file_name, is_name
 from refit.pipeline.store import Buffer, Store, check_key, size_of
@@ -349,7 +349,7 @@ def unpack_layout(data: bytes, where: str) -> Layout:
     lists = (stored.dtypes, stored.shapes, stored.table_of, *((bands.splits, bands.groups) if bands else ()))
     if any(len(values) != len(names) for values in lists):
         raise IntegrityError(f"{where} is damaged: its lists differ in length.")
-    if unknown := set(stored.dtypes) - DTYPES.keys():
+    if unknown := [dtype for dtype in set(stored.dtypes) if not is_known(dtype)]:
         raise FormatError(f"{where} has the dtype {min(unknown)!r}, which this release and this torch do not know.")
     if list(names) != sorted(set(names)) or not set(stored.ties.values()) <= set(names):
         raise IntegrityError(f"{where} is damaged: its names are repeated, out of order or tied to nothing.")
@@ -383,7 +383,7 @@ def check_limits(layout: Layout, where: str, error: type[RefitError]) -> None:
     """Both sides apply the same limits, so nothing is published that could not be read."""
     schema, placement = layout.schema, layout.placement
     sizes = zip(schema.shapes, schema.dtypes, strict=True)
-    nbytes = [(prod(n or 1 for n in shape) * DTYPES[dtype].itemsize, 0 not in shape) for shape, dtype in sizes]
+    nbytes = [(prod(n or 1 for n in shape) * WIDTHS[dtype], 0 not in shape) for shape, dtype in sizes]
     tiles = np.array([len(table) for table in placement.tables], np.int64)[placement.table_of]
     if layout.bands:
         tiles = np.where(layout.bands.splits < Split.REPLICATED, tiles * layout.bands.count, tiles)

@@ -17,7 +17,7 @@ from refit.pipeline.history import keys
 from refit.pipeline.history.format import Entry
 from refit.pipeline.history.history import IDLE_MARKS_S, Heads
 from refit.pipeline.runtime.report import InstallReport
-from refit.pipeline.runtime.threads import Turns
+from refit.pipeline.runtime.threads import Turns, backoff_s
 from refit.pipeline.subscribing.transaction import LiveWeights, Update
 
 log = logging.getLogger("refit")
@@ -200,7 +200,7 @@ class Follower:
     # The background thread.
 
     def _run(self) -> None:
-        retry_s = _FIRST_RETRY_S
+        failures = 0
         try:
             while True:
                 try:
@@ -209,12 +209,12 @@ class Follower:
                         return
                     if order is _Order.STAGE:
                         self._stage()
-                    retry_s = _FIRST_RETRY_S
+                    failures = 0
                 except Exception as error:
                     if self._closing:
                         return
-                    self._failed(error, retry_s)
-                    retry_s = min(2 * retry_s, _LAST_RETRY_S)
+                    failures += 1
+                    self._failed(error, failures)
         finally:
             with self._lock:
                 self._stopped, self._staging, self._update = True, False, None
@@ -257,10 +257,11 @@ class Follower:
             self._staging, self._update, self._error = False, update, None
             self._state.notify_all()
 
-    def _failed(self, error: Exception, retry_s: float) -> None:
-        if retry_s == _FIRST_RETRY_S:
+    def _failed(self, error: Exception, failures: int) -> None:
+        retry_s = backoff_s(failures, _FIRST_RETRY_S, min(_LAST_RETRY_S, self._timeout_s / 4))
+        if failures == 1:
             log.warning("Following %s failed, and is being retried: %s", self._history.uri, error)
         with self._lock:
             self._staging, self._error, self._hurry = False, error, False
             self._state.notify_all()
-            self._state.wait_for(lambda: self._closing or self._hurry, min(retry_s, self._timeout_s / 4))
+            self._state.wait_for(lambda: self._closing or self._hurry, retry_s)
