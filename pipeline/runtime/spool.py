@@ -21,7 +21,7 @@ class Spool:
     def __init__(self, budget_bytes: int, folder: str | None = None) -> None:
         self._left, self._folder = budget_bytes, folder
         self._slab = np.empty(0, np.uint8)  # the unused end of the newest file
-        # What `allocate` has given out. No WeakValueDictionary: Python drops a Ctrl-C that lands in its callbacks.
+        # The arrays that are counted. No WeakValueDictionary: Python drops a Ctrl-C that lands in its callbacks.
         self._roots: dict[int, ref[np.ndarray]] = {}
         self._lock = threading.Lock()
         self.spilled_bytes = 0
@@ -49,8 +49,12 @@ class Spool:
         """Like `keep`, for an array that nobody else uses: it is copied only if it must go to disk."""
         if not (array.flags.writeable and array.flags.aligned):
             return self.keep(array)
-        root = self._roots.get(id(array.base))
-        return array if (root and root() is array.base) or self._fits(array.nbytes) else self._on_disk(array)
+        if any((root := self._roots.get(id(known))) and root() is known for known in (array, array.base)):
+            return array  # it is counted already
+        if not self._fits(array.nbytes):
+            return self._on_disk(array)
+        self._roots[id(array)] = ref(array)
+        return array
 
     def hold(self, data: bytes) -> np.ndarray:
         """Like `adopt`, for bytes that will only be read."""

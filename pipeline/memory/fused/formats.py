@@ -7,7 +7,7 @@ import torch
 BLOCK = 4096  # elements that one program walks
 GROUP = 8  # elements that are loaded together, where a span's addresses allow it
 CHANGES = 1024  # changes that one program patches
-WARPS = 8  # of each program
+WARPS = 8  # of each program, except that `gather` takes one, and so needs no barrier
 
 DIGEST, READ, WRITE, COMPARE = range(4)  # the modes of `walk`
 RESOLVE, EXCHANGE, VERIFY, TAKE_BACK, RESTORE = range(5)  # the modes of `patch`
@@ -18,6 +18,7 @@ COLUMNS, TOP, LEFT = range(3, 6)  # the span's width in elements, and its first 
 COUNT, FIRST = 6, 7  # its elements (or changes), and the first of the programs that share them
 FLAT = 8  # the offset of its elements in a flat array (or of its changes' values)
 INDICES, WIDTH, OP = range(9, 12)  # for `patch`: the offset of its changes' indices, bytes in an element, and the `Op`
+POSITION, MARK = 9, 10  # for a comparison: its offset in its chunk, and how many blocks the spans before it have
 SCATTER_ROWS, SCATTER_COLUMNS = 12, 13  # of a scattered span: the addresses of its rows' and columns' offsets; else 0
 ENTRY = 14
 

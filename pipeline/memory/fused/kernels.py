@@ -1,4 +1,5 @@
-"""The two Triton kernels. `walk` visits every element of some spans, and `patch` visits a list of single elements.
+"""The Triton kernels. `walk` visits every element of some spans, `gather` lists those that it found to have changed,
+and `patch` visits a list of single elements.
 
 Each program finds its span in `owners`, and the span's row in `table`. All pointers arrive as plain addresses, and no
 argument's value is specialised on, so a kernel that has run once is never compiled again inside a pause.
@@ -23,6 +24,7 @@ LIVE, DOWN, ACROSS, COLUMNS = map(tl.constexpr, (formats.LIVE, formats.DOWN, for
 TOP, LEFT, COUNT, FIRST = map(tl.constexpr, (formats.TOP, formats.LEFT, formats.COUNT, formats.FIRST))
 FLAT, INDICES, WIDTH, OP = map(tl.constexpr, (formats.FLAT, formats.INDICES, formats.WIDTH, formats.OP))
 SCATTER_ROWS, SCATTER_COLUMNS = map(tl.constexpr, (formats.SCATTER_ROWS, formats.SCATTER_COLUMNS))
+POSITION, MARK = map(tl.constexpr, (formats.POSITION, formats.MARK))
 BITS, FLOAT32, BFLOAT16 = map(tl.constexpr, (formats.BITS, formats.FLOAT32, formats.BFLOAT16))
 
 
@@ -111,46 +113,29 @@ def _cast(bits, nan, SOURCE: tl.constexpr, TARGET: tl.constexpr):
 
 
 @triton.jit
-def _compact(new, old, marks, cursor, records, room, LANES: tl.constexpr, GROUP: tl.constexpr):
-    """Append a record for each element that differs: its index in the block, its new lanes, and its old lanes.
-
-    Blocks reserve room in whatever order they run, so each leaves a mark: where its records start (-1 if there was no
-    room), and how many elements differ.
-    """
-    differs = (new != old).to(tl.int32)
-    in_group = tl.sum(differs, 1)
-    count = tl.sum(in_group, 0)
-    mark = _at(marks, tl.int32) + 2 * tl.program_id(0)
-    tl.store(mark + 1, count)
-    if count > 0:
-        length = (count * (1 + 2 * LANES)).to(tl.int64)
-        start = tl.atomic_add(_at(cursor, tl.int64), length, sem="relaxed")
-        fits = start + length <= room
-        tl.store(mark, tl.where(fits, start, -1).to(tl.int32))
-        if fits:
-            rank = (tl.cumsum(in_group, 0) - in_group)[:, None]
-            if GROUP > 1:
-                rank += tl.cumsum(differs, 1) - differs
-            record = _at(records, tl.uint16) + start + rank * (1 + 2 * LANES)
-            index = tl.arange(0, BLOCK // GROUP)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-            tl.store(record, index.to(tl.uint16), new != old)
-            for lane in tl.static_range(LANES):
-                tl.store(record + 1 + lane, (new >> (16 * lane)).to(tl.uint16), new != old)
-                tl.store(record + 1 + LANES + lane, (old >> (16 * lane)).to(tl.uint16), new != old)
+def _record_words(SIZE: tl.constexpr):
+    """A change's record is 32-bit words: its position, then its old bits and its new bits, in one word if they fit."""
+    return 1 + (SIZE + 1) // 2
 
 
-@triton.jit(do_not_specialize=["table", "owners", "sums", "keys", "flat", "marks", "cursor", "records", "room", "nan"])
+@triton.jit
+def _mark(differs, mask, length, SIZE: tl.constexpr):
+    """Store a bit for each element of a block, and the words that the records of those that differ will take."""
+    flags = tl.reshape(differs.to(tl.int32), (BLOCK // 8, 8))
+    tl.store(mask + tl.arange(0, BLOCK // 8), tl.sum(flags << tl.arange(0, 8)[None, :], 1).to(tl.uint8))
+    tl.store(length, tl.sum(tl.sum(flags, 1), 0).to(tl.int64) * _record_words(SIZE))
+
+
+@triton.jit(do_not_specialize=["table", "owners", "flat", "masks", "ends", "nan", "sums", "keys"])
 def walk(
     table: tl.int64,
     owners: tl.int64,
+    flat: tl.int64,
+    masks: tl.int64,
+    ends: tl.int64,
+    nan: tl.int64,
     sums: tl.int64,
     keys: tl.int64,
-    flat: tl.int64,
-    marks: tl.int64,
-    cursor: tl.int64,
-    records: tl.int64,
-    room: tl.int64,
-    nan: tl.int64,
     MODE: tl.constexpr,
     STORED: tl.constexpr,
     SIZE: tl.constexpr,
@@ -160,8 +145,9 @@ def walk(
 ):
     """WRITE copies `flat` to the spans. Every other mode reads and casts them, and adds their digests to `sums`.
 
-    READ also copies them to `flat`, and COMPARE lists where they differ from it. An element has STORED bytes in the
-    span, and SIZE bytes once cast. A group of elements lies in one row and in one fold of the digest.
+    READ also copies them to `flat`. COMPARE marks in `masks` where they differ from it, and leaves in `ends` the
+    length of each block's records. An element has STORED bytes in the span, and SIZE bytes once cast. A group of
+    elements lies in one row and in one fold of the digest.
     """
     LANES: tl.constexpr = (SIZE + 1) // 2
     span = tl.load(_at(owners, tl.int32) + tl.program_id(0))
@@ -183,15 +169,77 @@ def walk(
         if SOURCE != BITS:
             bits = _cast(bits, nan, SOURCE, TARGET)
         lane = (tl.load(entry + LEFT) + column) * LANES
-        own_keys = _groups(keys.to(tl.int64) + (lane & (FOLD - 1)) * 4, 4, GROUP)
+        lane_keys = _groups(keys.to(tl.int64) + (lane & (FOLD - 1)) * 4, 4, GROUP)
         if LANES > 1:
-            own_keys += tl.arange(0, GROUP)[None, :] * (LANES - 1)
-        terms = tl.sum(_keyed(bits, own_keys, LANES), 1) * _row_key(tl.load(entry + TOP) + row, lane)
+            lane_keys += tl.arange(0, GROUP)[None, :] * (LANES - 1)
+        terms = tl.sum(_keyed(bits, lane_keys, LANES), 1) * _row_key(tl.load(entry + TOP) + row, lane)
         tl.atomic_add(_at(sums, tl.int64) + span, tl.sum(terms, 0).to(tl.int64), sem="relaxed")
         if MODE == READ:
             tl.store(beside, bits, inside)
         if MODE == COMPARE:
-            _compact(bits, old, marks, cursor, records, room, LANES, GROUP)
+            mark = tl.load(entry + MARK) + block
+            _mark(bits != old, _at(masks, tl.uint8) + mark * (BLOCK // 8), _at(ends, tl.int64) + mark, SIZE)
+
+
+@triton.jit
+def _ones(word):
+    """How many bits of each uint32 are set."""
+    word -= (word >> 1) & 0x55555555
+    word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
+    return ((((word + (word >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["table", "owners", "flat", "masks", "ends", "nan", "records", "room"])
+def gather(
+    table: tl.int64,
+    owners: tl.int64,
+    flat: tl.int64,
+    masks: tl.int64,
+    ends: tl.int64,
+    nan: tl.int64,
+    records: tl.int64,
+    room: tl.int64,
+    STORED: tl.constexpr,
+    SIZE: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+):
+    """Write a record for each element that `walk` has marked, in order, as far as `room` words hold whole blocks.
+
+    By now `ends` has been summed up, so it says where each block's records end. The entry before the first is zero.
+    """
+    span = tl.load(_at(owners, tl.int32) + tl.program_id(0))
+    entry = _at(table, tl.int64) + span * ENTRY
+    block = tl.program_id(0) - tl.load(entry + FIRST).to(tl.int32)
+    mark = tl.load(entry + MARK) + block
+    start, end = tl.load(_at(ends, tl.int64) + mark - 1), tl.load(_at(ends, tl.int64) + mark)
+    if (start < end) & (end <= room):
+        words = tl.arange(0, BLOCK // 32)
+        left = tl.load(_at(masks, tl.uint32) + mark * (BLOCK // 32) + words)
+        counts = _ones(left)
+        record = _at(records, tl.uint32) + start + (tl.cumsum(counts, 0) - counts) * _record_words(SIZE)
+        columns, position = tl.load(entry + COLUMNS).to(tl.uint32), tl.load(entry + POSITION).to(tl.uint32)
+        while tl.max(counts, 0) > 0:  # each turn takes the lowest bit that is left in each word
+            wanted, rest = counts > 0, left & (left - 1)
+            index = (block * BLOCK + words * 32 + _ones((left ^ rest) - 1)).to(tl.uint32)
+            row, column = (index // columns).to(tl.int64), (index % columns).to(tl.int64)
+            new = tl.load(_elements(_addresses(entry, row, column, wanted), STORED), wanted, 0)
+            old = tl.load(_elements(flat.to(tl.int64) + tl.load(entry + FLAT), SIZE) + index.to(tl.int64), wanted, 0)
+            if SOURCE != BITS:
+                new = _cast(new, nan, SOURCE, TARGET)
+            tl.store(record, position + index, wanted)
+            if SIZE <= 2:
+                tl.store(record + 1, old.to(tl.uint32) | (new.to(tl.uint32) << 16), wanted)
+            else:
+                for word in tl.static_range(SIZE // 4):
+                    tl.store(record + 1 + word, (old >> (32 * word)).to(tl.uint32), wanted)
+                    tl.store(record + 1 + SIZE // 4 + word, (new >> (32 * word)).to(tl.uint32), wanted)
+            left, counts, record = rest, counts - 1, record + _record_words(SIZE)
+
+
+@triton.jit
+def _combined(old, given, op):
+    return tl.where(op == ADD, old + given, tl.where(op == XOR, old ^ given, given))
 
 
 @triton.jit
@@ -203,29 +251,26 @@ def _patch(entry, total, faults, keys, flat, to_old, mode, SIZE: tl.constexpr):
     columns = tl.load(entry + COLUMNS).to(tl.uint32)
     row, column = (index // columns).to(tl.int64), (index % columns).to(tl.int64)
     live = _elements(_addresses(entry, row, column, inside), SIZE)
-    news = _elements(flat + tl.load(entry + FLAT), SIZE) + at
+    values = _elements(flat + tl.load(entry + FLAT), SIZE) + at
     olds = _elements(flat + tl.load(entry + FLAT) + to_old, SIZE) + at
-    found, given = tl.load(live, inside, 0), tl.load(news, inside, 0)
+    found, given, op = tl.load(live, inside, 0), tl.load(values, inside, 0), tl.load(entry + OP)
     if mode == RESOLVE:
-        op = tl.load(entry + OP)
-        new = tl.where(op == ADD, found + given, tl.where(op == XOR, found ^ given, given))
         lane = (tl.load(entry + LEFT) + column) * LANES
-        own_keys = _at(keys, tl.uint32) + (lane & (FOLD - 1))
-        terms = _keyed(new, own_keys, LANES) - _keyed(found, own_keys, LANES)
+        lane_keys = _at(keys, tl.uint32) + (lane & (FOLD - 1))
+        terms = _keyed(_combined(found, given, op), lane_keys, LANES) - _keyed(found, lane_keys, LANES)
         tl.atomic_add(total, tl.sum(terms * _row_key(tl.load(entry + TOP) + row, lane), 0).to(tl.int64), sem="relaxed")
-        tl.debug_barrier()  # another thread may hold the same element, and must have read it before it is replaced
-        tl.store(news, new, inside)
         tl.store(olds, found, inside)
-    elif mode == VERIFY:
-        _count(faults + 1, found != given)
     else:
         old = tl.load(olds, inside, 0)
-        tl.debug_barrier()
+        new = _combined(old, given, op)
+        tl.debug_barrier()  # another thread may hold the same element, and must have read it before it is replaced
         if mode == EXCHANGE:
-            tl.store(live, given, inside & (found == old))
+            tl.store(live, new, inside & (found == old))
             _count(faults, found != old)
+        elif mode == VERIFY:
+            _count(faults + 1, found != new)
         else:
-            tl.store(live, old, inside & ((found == given) | (mode != TAKE_BACK)))
+            tl.store(live, old, inside & ((found == new) | (mode != TAKE_BACK)))
 
 
 @triton.jit
@@ -246,9 +291,10 @@ def patch(
     to_old: tl.int64,
     mode: tl.int32,
 ):
-    """Each change has an index in its span, a new value and, `to_old` bytes further on, an old value.
+    """Each change has an index in its span, a delta's value and, `to_old` bytes further on, an old value.
 
-    RESOLVE reads the old values, makes the new ones absolute, and adds to `sums` what they will change in the digests.
+    RESOLVE reads the old values, and adds to `sums` what the changes will add to the digests. Every other mode takes
+    the new value from the delta's and that old one, and never from what memory then holds.
     EXCHANGE writes the new values where it finds the old ones, and counts the other elements in `faults[0]`.
     VERIFY counts the elements that do not hold their new values in `faults[1]`.
     TAKE_BACK writes the old values where it finds the new ones, and RESTORE writes them everywhere.

@@ -21,6 +21,7 @@ from refit.pipeline.memory.streams import LANES, Lane, within_memory
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.runtime.threads import ThreadPools
 
+_LEAST_WINDOW_BYTES = 1 << 20
 _NONE = np.empty(0, np.int64), np.empty(0, np.uint64)  # no tiles, and no changes to their digests
 
 
@@ -157,12 +158,14 @@ class TritonMemory(DeviceMemory):
         self, device: torch.device, parts: list[Picked], dense: bool, spool: Spool, workers: ThreadPools, budget: int
     ) -> tuple[list[Window], list[tuple[Slab, np.ndarray]]]:
         """Gives the windows that the pause will stream through, and each slab with its changes to the digests."""
-        lanes, window_bytes = self.lanes[device].all, budget // (2 * LANES)
-        found, windows = slabs(parts, window_bytes), []
+        lanes, slab_bytes = self.lanes[device].all, budget // (2 * LANES)
+        found, windows = slabs(parts, slab_bytes), []
         ends = np.cumsum([slab.nbytes for slab in found])
-        resident = int(np.searchsorted(ends, budget - window_bytes, "right"))  # a drift check may need one window
-        if dense or resident < len(found):
-            resident = int(np.searchsorted(ends, budget // 2, "right"))
+        resident = int(np.searchsorted(ends, budget - slab_bytes, "right"))  # the rest is for a drift check's window
+        if dense or resident < len(found):  # the lanes' windows share that rest, unless it is very small
+            window_bytes = max(slab_bytes // LANES, min(slab_bytes, _LEAST_WINDOW_BYTES))
+            resident = int(np.searchsorted(ends, budget - LANES * window_bytes, "right"))
+            found[resident:] = slabs([part for slab in found[resident:] for part in slab.parts], window_bytes)
             windows = [lane.run(Window, lane, window_bytes) for lane in lanes]
 
         def stage(number: int) -> np.ndarray:

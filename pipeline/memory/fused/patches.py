@@ -12,7 +12,7 @@ from refit.pipeline.memory.fused import formats
 from refit.pipeline.memory.fused.formats import CHANGES, COUNT, ENTRY, FIRST, FLAT, INDICES, OP, WARPS, WIDTH
 from refit.pipeline.memory.fused.table import Window, entries, rounded
 from refit.pipeline.memory.host import MOVED, NOT_TAKEN
-from refit.pipeline.runtime.jit import kernel
+from refit.pipeline.runtime.jit import inlined, kernel
 from refit.pipeline.runtime.spool import Spool
 
 _FAULTS = 16  # bytes at the start of a slab, for its two counters
@@ -44,8 +44,8 @@ class Picked(NamedTuple):
         middle, ends = len(self.values) // 2, np.cumsum(self.counts)
         for start, stop in ((0, middle), (middle, len(self.values))):
             counts = np.minimum(ends, stop) - np.maximum(ends - self.counts, start)
-            own = counts > 0
-            half = Picked(self.spans[own], counts[own], self.indices[start:stop], self.values[start:stop], self.op)
+            used = counts > 0
+            half = Picked(self.spans[used], counts[used], self.indices[start:stop], self.values[start:stop], self.op)
             yield from half.within(room)
 
 
@@ -59,23 +59,23 @@ def pick(spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int) 
 
 class Slab:
     """Changes that one launch serves. In a window they lie as: two counters of faults, the digests' changes, the
-    table, the span of each program, the indices, the new values, and the old values, which are the undo log.
+    table, the span of each program, the indices, the deltas' values, and the old values, which are the undo log.
 
     Nothing here toggles. Writing twice, or undoing a write that was interrupted or never launched, does no harm.
     """
 
     def __init__(self, parts: Sequence[Picked]) -> None:
-        self._parts = list(parts)
+        self.parts = list(parts)
         spans, counts = np.concatenate([p.spans for p in parts]), np.concatenate([p.counts for p in parts])
         self.tiles, programs = spans[:, TILE].copy(), -(-counts // CHANGES)
         self._programs = int(programs.sum())
         self._table = _FAULTS + 8 * len(spans)
         self._owners = self._table + 8 * ENTRY * len(spans)
         self._indices = self._owners + 4 * self._programs
-        self._new = rounded(self._indices + 4 * int(counts.sum()))
+        self._values = rounded(self._indices + 4 * int(counts.sum()))
         sizes = np.array([rounded(part.values.nbytes) for part in parts])
-        self._places, self._old = (self._new + starts(sizes)).tolist(), self._new + int(sizes.sum())
-        self.nbytes = 2 * self._old - self._new
+        self._places, self._old = (self._values + starts(sizes)).tolist(), self._values + int(sizes.sum())
+        self.nbytes = 2 * self._old - self._values
         table, lengths = entries(spans), [len(part.spans) for part in parts]
         table[:, COUNT], table[:, FIRST] = counts, starts(programs)
         table[:, INDICES] = self._indices + 4 * starts(counts)
@@ -86,25 +86,27 @@ class Slab:
         owners = np.repeat(np.arange(len(spans), dtype=np.int32), programs)
         self._header = [np.zeros(self._table, np.uint8), table.reshape(-1).view(np.uint8), owners.view(np.uint8)]
         self._window: Window | None = None
-        self._image: np.ndarray | None = None  # of the window, if the slab does not have one to itself
+        self._olds: np.ndarray | None = None  # the old values, if the slab does not have a window to itself
         self._undo_mode: int | None = None
 
     def stage(self, window: Window, spool: Spool | None) -> np.ndarray:
         """Resolve the changes against what memory holds now, and give what they add to the digests of `tiles`.
 
-        With no `spool` the slab keeps the window. Otherwise it waits in the spool, and crosses again in the pause.
+        With no `spool` the slab keeps the window. Otherwise its old values join its parts in the spool, and it
+        crosses again in the pause.
         """
         self._resolve(window)
         window.fetch(_FAULTS, self._table)
         if spool:
-            window.fetch(self._new, self.nbytes)
+            window.fetch(self._old, self.nbytes)
         window.lane.wait()
         changes = window.mirror[_FAULTS : self._table].view(np.uint64).copy()
         if spool:
-            self._image = spool.keep(window.mirror[: self.nbytes])
+            self._olds = spool.keep(window.mirror[self._old : self.nbytes])
         else:
             window.mirror_first(_FAULTS)
-        self._window, self._parts, self._header = window, [], []
+            self.parts, self._header = [], []
+        self._window = window
         return changes
 
     def apply_at_once(self, window: Window) -> None:
@@ -132,19 +134,24 @@ class Slab:
         window.lane.wait()
         self._undo_mode = None
 
-    def _resolve(self, window: Window) -> None:
-        head = [*self._header, *(part.indices.view(np.uint8) for part in self._parts)]
+    def _fill(self, window: Window) -> None:
+        """Put all but the old values into the mirror."""
+        head = [*self._header, *(part.indices.view(np.uint8) for part in self.parts)]
         np.concatenate(head, out=window.mirror[: sum(map(len, head))])
-        for place, part in zip(self._places, self._parts, strict=True):
+        for place, part in zip(self._places, self.parts, strict=True):
             window.mirror[place : place + part.values.nbytes] = part.values.view(np.uint8)
+
+    def _resolve(self, window: Window) -> None:
+        self._fill(window)
         window.send(0, self._old)
         self._launch(window, formats.RESOLVE)
 
     def _bring(self, window: Window) -> None:
-        if self._image is not None:
-            window.mirror[: self.nbytes] = self._image
+        if self._olds is not None:
+            self._fill(window)
+            window.mirror[self._old : self.nbytes] = self._olds
         window.mirror[:_FAULTS] = 0
-        window.send(0, _FAULTS if self._image is None else self.nbytes)
+        window.send(0, _FAULTS if self._olds is None else self.nbytes)
 
     def _write(self, window: Window) -> None:
         self._launch(window, formats.EXCHANGE)
@@ -159,14 +166,23 @@ class Slab:
 
     def _launch(self, window: Window, mode: int) -> None:
         at = window.address
-        places = (at + self._table, at + self._owners, at + _FAULTS, at, window.keys, at, self._old - self._new)
+        places = (at + self._table, at + self._owners, at + _FAULTS, at, window.keys, at, self._old - self._values)
         window.launch("patch", self._programs, *places, mode, num_warps=WARPS)
 
 
 def slabs(parts: Sequence[Picked], window_bytes: int) -> list[Slab]:
     room = min(window_bytes, 1 << 30) - 2 * _FAULTS
     small = [piece for part in parts if len(part.values) for piece in part.within(room)]
-    return [Slab(small[own]) for own in runs(np.array([part.cost for part in small]), room)]
+    return [Slab(small[run]) for run in runs(np.array([part.cost for part in small]), room)]
+
+
+@inlined
+def _ascend(positions: np.ndarray, start: int, stop: int) -> bool:
+    """Whether there are some, each is above the one before, and all lie in that range."""
+    later, fallen = positions[1:], False
+    for at in range(np.uint64(len(later))):
+        fallen |= later[at] <= positions[at]
+    return len(positions) > 0 and not fallen and start <= positions[0] and positions[-1] < stop
 
 
 @kernel
@@ -179,8 +195,13 @@ def _pick(spans: np.ndarray, positions: np.ndarray, values: np.ndarray) -> tuple
     total = 0
     for number, span in enumerate(spans):
         offset, stride, cols, size = span[OFFSET], span[STRIDE], span[COLS], span[ROWS] * span[COLS]
-        before, last = total, -1
-        for at in range(lows[number], highs[number]):
+        before, last, low, high = total, -1, lows[number], highs[number]
+        if stride == cols and _ascend(positions[low:high], offset, offset + size):  # the usual case, fit for vectors
+            for at in range(np.uint64(high - low)):
+                indices[np.uint64(total) + at] = positions[np.uint64(low) + at] - offset
+                picked[np.uint64(total) + at] = values[np.uint64(low) + at]
+            low, total = high, total + high - low
+        for at in range(low, high):
             index = np.int64(positions[at]) - offset
             if stride != cols:
                 row = index // stride

@@ -1,7 +1,11 @@
 """The Triton back end on a trainer: one pass over the weights casts, digests, compares and compacts all chunks."""
 
+import logging
+import os
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -23,15 +27,19 @@ from refit.pipeline.geometry.tensors import (
     Shard,
 )
 from refit.pipeline.memory.bits import Bits, address_of, scratch, to_host
-from refit.pipeline.memory.chunk import Changes, Content, Delta, Scanned
+from refit.pipeline.memory.chunk import SPARSE, Changes, Content, Delta, Scanned
 from refit.pipeline.memory.chunker import Filled, Job, Scanner, Sources, by_piece, flattened, in_place
 from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.formats import form_of
 from refit.pipeline.memory.fused.patches import Picked, pick, slabs
-from refit.pipeline.memory.fused.table import PUBLISHED, SPARSE, Batch, Window, batches
+from refit.pipeline.memory.fused.table import PUBLISHED, Batch, Window, batches
 from refit.pipeline.memory.streams import LANES, Lane, Lanes, within_memory
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.runtime.threads import ThreadPools
+
+log = logging.getLogger("refit")
+
+_PORTABLE = 1  # cudaHostRegisterPortable
 
 
 @dataclass(eq=False)
@@ -79,9 +87,23 @@ class TritonScanner(Scanner):
         scanned = within_memory(work, self._device_bytes // (2 * LANES), self._device)[chunk]
         return replace(scanned, source=lambda: to_host(filled.to("cpu", copy=True)))  # it may be a view of the weights
 
+    def pin(self, base: torch.Tensor) -> None:
+        """So that the GPU reads the base itself. If that is refused, its driver copies the base on the way."""
+        if self._device.type != "cuda" or not base.nbytes or base.is_pinned():
+            return
+        with torch.cuda.device(self._device):
+            if not (error := int(torch.cuda.cudart().cudaHostRegister(base.data_ptr(), base.nbytes, _PORTABLE))):
+                weakref.finalize(self, _unpin, base, self._device, os.getpid()).atexit = False
+                return
+            with suppress(
+                RuntimeError
+            ):  # the next launch reports that error and clears it, and must not be the trainer's
+                torch.zeros(1, device=self._device).add_(1)
+        log.warning("The base could not be pinned in host memory (CUDA error %d), so each step is slower.", error)
+
     def advance(self, base: Sequence[Bits], deltas: Sequence[tuple[int, Delta]]) -> list[tuple[int, Delta]]:
         """Apply the sparse deltas to a base on the device, all together. Gives the deltas that are left."""
-        forms = {form_of(own, own) for own in {INTEGERS[delta.values.itemsize] for _, delta in deltas}}
+        forms = {form_of(kind, kind) for kind in {INTEGERS[delta.values.itemsize] for _, delta in deltas}}
         if not all(trial.trusted(trial.installing, self._device, form) for form in forms):
             return list(deltas)
 
@@ -113,8 +135,8 @@ class TritonScanner(Scanner):
             forms = np.array([self._form_of(shard) for shard in shards], np.int64)[owners]
             forms[np.isin(forms, [form for form in np.unique(forms).tolist() if not self._trusted(form)])] = -1
             interleaved = (spans[:, STRIDE] != spans[:, COLS]) & (spans[:, ROWS] > 1)
-            own = ~np.isin(spans[:, CHUNK], spans[(forms < 0) | (spans[:, COL_STEP] < 0) | interleaved, CHUNK])
-            self._known = spans, _Plan(spans[own], forms[own])
+            followed = ~np.isin(spans[:, CHUNK], spans[(forms < 0) | (spans[:, COL_STEP] < 0) | interleaved, CHUNK])
+            self._known = spans, _Plan(spans[followed], forms[followed])
         return self._known[1]
 
     def _form_of(self, shard: Shard) -> int:
@@ -132,8 +154,7 @@ class TritonScanner(Scanner):
             olds = np.repeat(firsts, np.diff(bounds)) + plan.spans[:, OFFSET] * PUBLISHED[plan.forms]
         staged = olds is not None and self._base_device is None
         if plan.key != (key := (window_bytes, None if olds is None else olds.tobytes())):
-            made = batches(plan.spans, plan.forms, window_bytes, staged, olds is not None, None if staged else olds)
-            plan.key, plan.parts = key, made
+            plan.key, plan.parts = key, batches(plan.spans, plan.forms, window_bytes, staged, olds)
         digests: list[np.ndarray] = [np.empty(0, np.uint64)] * len(plan.parts)
         listed: list[list[tuple[int, Changes | None]]] = [[] for _ in plan.parts]
 
@@ -142,14 +163,10 @@ class TritonScanner(Scanner):
             if olds is None:
                 digests[number] = walks.digest(batch, window)
                 return
-            moved = (batch.spans[:, OFFSET] - plan.spans[batch.origins, OFFSET]) * batch.widths
-            compared = walks.compare(batch, window, olds[batch.origins] + moved if staged else None, self._workers)
-            own, edges = _chunks_in(batch.spans)
+            compared, (visited, edges) = walks.compare(batch, window), _chunks_in(batch.spans)
             found = self._workers.map(compared.changes, list(map(slice, edges, edges[1:])))
-            digests[number], listed[number] = (
-                compared.digests,
-                [(chunk, part and Changes(*map(spool.adopt, part))) for chunk, part in zip(own, found, strict=True)],
-            )
+            kept = (part and Changes(*map(spool.adopt, part)) for part in found)
+            digests[number], listed[number] = compared.digests, list(zip(visited, kept, strict=True))
 
         def drive(first: int) -> None:
             window = Window(lanes[first], max(batch.nbytes for batch in plan.parts[first :: len(lanes)]))
@@ -158,21 +175,21 @@ class TritonScanner(Scanner):
 
         self._workers.map(lambda first: lanes[first].run(drive, first), range(min(len(lanes), len(plan.parts))))
         sums, changes = walks.added(plan.parts, digests, len(plan.spans)), defaultdict(list)
-        for chunk, part in (item for own in listed for item in own):
+        for chunk, part in chain.from_iterable(listed):
             changes[chunk].append(part)
         return {
-            chunk: self._scanned(chunk, plan, own, sums[own], None if base is None else base[chunk], changes[chunk])
-            for chunk, own in zip(chunks, map(slice, bounds, bounds[1:]), strict=True)
+            chunk: self._scanned(chunk, plan, run, sums[run], None if base is None else base[chunk], changes[chunk])
+            for chunk, run in zip(chunks, map(slice, bounds, bounds[1:]), strict=True)
         }
 
     def _scanned(
-        self, chunk: int, plan: _Plan, own: slice, sums: np.ndarray, base: Bits | None, parts: list[Changes | None]
+        self, chunk: int, plan: _Plan, run: slice, sums: np.ndarray, base: Bits | None, parts: list[Changes | None]
     ) -> Scanned:
-        size, width, spans = int(self._grid.sizes[chunk]), int(self._grid.widths[chunk]), plan.spans[own]
+        size, width, spans = int(self._grid.sizes[chunk]), int(self._grid.widths[chunk]), plan.spans[run]
         digests = by_piece(sums, spans, self._grid.pieces_of(chunk))
         whole = [part for part in parts if part]
         if base is None or len(whole) < len(parts) or sum(len(part.new) for part in whole) > size // SPARSE:
-            fetch = partial(self._read, spans, plan.forms[own], size, width)
+            fetch = partial(self._read, spans, plan.forms[run], size, width)
             return Scanned(size, width, digests, fetch, self._base_device)
         changes = whole[0] if len(whole) == 1 else Changes(*map(np.concatenate, zip(*whole, strict=True)))
         return Scanned(size, width, digests, partial(_rebuilt, base, changes), self._base_device, base, changes)
@@ -188,6 +205,12 @@ class TritonScanner(Scanner):
 
         lane.run_within(read, self._device_bytes // (2 * LANES))
         return out
+
+
+def _unpin(base: torch.Tensor, device: torch.device, pid: int) -> None:
+    if pid == os.getpid():  # a forked child may not call CUDA
+        with torch.cuda.device(device):
+            torch.cuda.cudart().cudaHostUnregister(base.data_ptr())
 
 
 def _chunks_in(spans: np.ndarray) -> tuple[list[int], list[int]]:

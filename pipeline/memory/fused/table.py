@@ -3,6 +3,7 @@
 import importlib
 from functools import cache, partial
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,8 @@ from refit.pipeline.geometry.tensors import (
     ROWS,
     RUN,
 )
-from refit.pipeline.memory.bits import cut, runs, starts
+from refit.pipeline.memory.bits import UNSIGNED, at_address, cut, runs, starts
+from refit.pipeline.memory.chunk import SPARSE
 from refit.pipeline.memory.digest import LANE_KEYS
 from refit.pipeline.memory.fused.formats import (
     BLOCK,
@@ -32,6 +34,8 @@ from refit.pipeline.memory.fused.formats import (
     GROUP,
     LEFT,
     LIVE,
+    MARK,
+    POSITION,
     SCATTER_COLUMNS,
     SCATTER_ROWS,
 )
@@ -51,7 +55,7 @@ def kernels() -> ModuleType:
 class Window:
     """Make and use it inside `lane.run`. Only that lane touches it, which is what torch's allocator assumes.
 
-    `send`, `launch` and `fetch` only queue work. Until `lane.wait()`, the mirror must be neither read nor written.
+    Its other methods only queue work. Until `lane.wait()`, the mirror must be neither read nor written.
     """
 
     def __init__(self, lane: Lane, nbytes: int) -> None:
@@ -72,6 +76,14 @@ class Window:
     def fetch(self, start: int, stop: int) -> None:
         self._mirror[start:stop].copy_(self._memory[start:stop], non_blocking=True)
 
+    def send_from(self, address: int, start: int, stop: int) -> None:
+        """Like `send`, from other host memory than the mirror. If that is pinned, no CPU touches the bytes."""
+        self._memory[start:stop].copy_(torch.from_numpy(at_address(address, stop - start, 1)), non_blocking=True)
+
+    def accumulate(self, start: int, stop: int) -> None:
+        """Replace some int64 by their running sums."""
+        self._memory[start:stop].view(torch.int64).cumsum_(0)
+
     def launch(self, name: str, programs: int, *arguments: int, **constants: int) -> None:
         _LAUNCHING.take(partial(_launch, name, programs, arguments, constants))
 
@@ -86,7 +98,7 @@ def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
 
 
-def rounded(nbytes: int) -> int:
+def rounded(nbytes: Any) -> Any:
     """Each part of a window starts on 16 bytes, the widest load."""
     return -(-nbytes // 16) * 16
 
@@ -97,12 +109,16 @@ def _keys(device: torch.device) -> torch.Tensor:
     return torch.from_numpy(LANE_KEYS.view(np.int32)).to(device, copy=True)  # a blocking copy, so any lane may read it
 
 
-SPARSE = 8  # a comparison has room for the records of one element in so many
-
 STORED = np.array([form.stored.itemsize for form in FORMS])  # bytes in an element, by form
 PUBLISHED = np.array([form.published.itemsize for form in FORMS])
-_RECORD = 2 + 2 * np.maximum(PUBLISHED, 2)  # bytes in the record of a change
-_PER_BLOCK, _PER_SPAN, _PER_BATCH = 12, 8 * ENTRY + 48, 96  # bytes of tables, results and padding
+# By width, a change as `gather` writes it.
+RECORDS = {
+    width: np.dtype([("position", "u4"), ("old", UNSIGNED[max(width, 2)]), ("new", UNSIGNED[max(width, 2)])])
+    for width in UNSIGNED
+}
+_RECORD = np.array([RECORDS[width].itemsize for width in PUBLISHED.tolist()])  # its bytes, by form
+_PER_BLOCK, _PER_SPAN, _PER_BATCH = 4, 8 * ENTRY + 48, 96  # bytes of tables, results and padding
+_MASK, _GAP = BLOCK // 8, 64  # bytes of a block's mask; and the most that may lie between two spans of one copy
 _LARGEST = 1 << 30  # of a span in elements and of a window in bytes, so that kernels can count in 32 bits
 
 
@@ -119,47 +135,66 @@ def entries(spans: np.ndarray) -> np.ndarray:
 class Batch:
     """Spans that go through one window. Each is a part of the span `origins[n]` among those that were given.
 
-    The window holds, in order: the spans' flat elements (if `staged`), the table, the span of each block, the
-    digests and the records' cursor, which are sent as zeros; then, for a comparison, each block's mark and the records.
-    With `flat`, which gives each span's address in a flat array on the device, no elements are staged.
+    The window holds, in order: the spans' flat elements (if `staged`), the table, the span of each block, and the
+    digests and one more number, which are sent as zeros. A comparison adds where each block's records end, the
+    records, and each block's mask. It has room for the records of one element in `SPARSE`.
+
+    For a comparison, `flat` gives the address of each span's elements in the base: on the host if `staged`.
     """
 
     def __init__(
-        self,
-        spans: np.ndarray,
-        origins: np.ndarray,
-        forms: np.ndarray,
-        staged: bool,
-        compared: bool,
-        flat: np.ndarray | None,
+        self, spans: np.ndarray, origins: np.ndarray, forms: np.ndarray, staged: bool, flat: np.ndarray | None
     ) -> None:
         self.spans, self.origins, self.staged, self.widths = spans, origins, staged, PUBLISHED[forms]
-        sizes, table = spans[:, ROWS] * spans[:, COLS], entries(spans)
-        padded = -(-sizes * self.widths // 16) * 16 * staged
-        self.places = starts(padded)  # of the staged elements
-        table[:, COUNT], table[:, FLAT] = sizes, self.places if flat is None else flat
-        self.blocks, self.first_blocks = -(-sizes // BLOCK), np.empty(len(spans), np.int64)
+        sizes, table, compared = spans[:, ROWS] * spans[:, COLS], entries(spans), flat is not None
+        self.copies: list[list[int]] = []  # the arguments of each `send_from` that stages the base
+        if flat is None:
+            padded = rounded(sizes * self.widths) * staged
+            self.places, self.table = starts(padded), int(padded.sum())  # `places` are those of the staged elements
+        elif staged:
+            self.places, self.copies = _copies(flat, sizes * self.widths)
+            self.table = rounded(self.copies[-1][-1])
+        else:
+            self.places, self.table = flat, 0
+        blocks = -(-sizes // BLOCK)
+        self.marks = np.concatenate([[0], np.cumsum(blocks)])  # the blocks before each span, and in all
+        table[:, [COUNT, FLAT, POSITION, MARK]] = np.column_stack(
+            [sizes, self.places, spans[:, OFFSET], self.marks[:-1]]
+        )
         self.launches: list[tuple[int, int, int, int]] = []  # form, elements in a group, first block, blocks
-        variants, owners, first = 2 * forms + aligned(spans, forms, table[:, FLAT]), [], 0
+        variants, owners, total = 2 * forms + aligned(spans, forms, self.places), [], 0
         for variant in np.unique(variants).tolist():
-            own = np.flatnonzero(variants == variant)
-            table[own, FIRST] = starts(self.blocks[own])
-            self.first_blocks[own] = first + table[own, FIRST]
-            owners.append(np.repeat(own.astype(np.int32), self.blocks[own]))
-            self.launches.append((variant // 2, GROUP if variant % 2 else 1, first, len(owners[-1])))
-            first += len(owners[-1])
-        self.table = int(padded.sum())
+            alike = np.flatnonzero(variants == variant)
+            table[alike, FIRST] = starts(blocks[alike])
+            owners.append(np.repeat(alike.astype(np.int32), blocks[alike]))
+            self.launches.append((variant // 2, GROUP if variant % 2 else 1, total, len(owners[-1])))
+            total += len(owners[-1])
         self.owners = self.table + table.nbytes
-        self.sums = self.owners + rounded(4 * first)
-        self.cursor = self.sums + 8 * len(spans)
-        self.marks = self.cursor + 8
-        self.records = self.marks + 8 * first * compared
-        self.nbytes = self.records + rounded(int(sizes @ _RECORD[forms]) // SPARSE) * compared
-        self.header = np.zeros(self.marks - self.table, np.uint8)
+        self.sums = self.owners + rounded(4 * total)
+        self.ends = self.sums + 8 * len(spans) + 8
+        self.records = self.ends + 8 * total * compared
+        self.masks = rounded(self.records + int(sizes @ _RECORD[forms]) // SPARSE * compared)
+        self.nbytes = self.masks + _MASK * total * compared
+        self.header = np.zeros(self.ends - self.table, np.uint8)
         self.header[: table.nbytes] = table.reshape(-1).view(np.uint8)
-        self.header[table.nbytes :][: 4 * first] = np.concatenate(owners).view(np.uint8)
+        self.header[table.nbytes :][: 4 * total] = np.concatenate(owners).view(np.uint8)
         # How much of the records to fetch before their number is known. Each comparison leaves its guess for the next.
-        self.expected_bytes = rounded((self.nbytes - self.records) // 8)
+        self.expected_bytes = rounded((self.masks - self.records) // 8)
+
+
+def _copies(addresses: np.ndarray, nbytes: np.ndarray) -> tuple[np.ndarray, list[list[int]]]:
+    """Places in a window for ranges of host memory, and the copies that fill them.
+
+    Ranges that follow one another, as a base's chunks do, share a copy. Each keeps its alignment.
+    """
+    stops = addresses + nbytes
+    gaps = addresses[1:] - stops[:-1]
+    begins = np.concatenate([[True], (gaps < 0) | (gaps >= _GAP)])
+    sources = addresses[begins]
+    lengths = stops[np.roll(begins, -1)] - sources
+    targets = starts(rounded(sources % 16 + lengths)) + sources % 16
+    places = addresses + (targets - sources)[np.cumsum(begins) - 1]
+    return places, np.column_stack([sources, targets, targets + lengths]).tolist()
 
 
 def aligned(spans: np.ndarray, forms: np.ndarray, flat: np.ndarray) -> np.ndarray:
@@ -180,23 +215,20 @@ def aligned(spans: np.ndarray, forms: np.ndarray, flat: np.ndarray) -> np.ndarra
 
 
 def batches(
-    spans: np.ndarray,
-    forms: np.ndarray,
-    window_bytes: int,
-    staged: bool = False,
-    compared: bool = False,
-    flat: np.ndarray | None = None,
+    spans: np.ndarray, forms: np.ndarray, window_bytes: int, staged: bool = False, flat: np.ndarray | None = None
 ) -> list[Batch]:
     """The spans in their order, cut where needed, in batches that each fit a window of `window_bytes`."""
-    room = min(window_bytes, _LARGEST) - _PER_BATCH
-    rates = PUBLISHED[forms] * staged + _RECORD[forms] / SPARSE * compared + _PER_BLOCK / BLOCK  # bytes an element
-    most = np.clip((room - _PER_SPAN) / 4 / rates, GROUP, _LARGEST).astype(np.int64) // GROUP * GROUP
+    room, compared = min(window_bytes, _LARGEST) - _PER_BATCH, flat is not None
+    per_block = _PER_BLOCK + (8 + _MASK) * compared
+    per_span = _PER_SPAN + (per_block + _GAP) * compared  # its last block may be nearly empty
+    rates = PUBLISHED[forms] * staged + _RECORD[forms] / SPARSE * compared + per_block / BLOCK  # bytes an element
+    most = np.clip((room - per_span) / 4 / rates, GROUP, _LARGEST).astype(np.int64) // GROUP * GROUP
     parts, origins = cut(spans, most)
     forms = forms[origins]
     if flat is not None:
         flat = flat[origins] + (parts[:, OFFSET] - spans[origins, OFFSET]) * PUBLISHED[forms]
-    costs = np.ceil(parts[:, ROWS] * parts[:, COLS] * rates[origins]) + _PER_SPAN
+    costs = np.ceil(parts[:, ROWS] * parts[:, COLS] * rates[origins]) + per_span
     return [
-        Batch(parts[own], origins[own], forms[own], staged, compared, None if flat is None else flat[own])
-        for own in runs(costs, room)
+        Batch(parts[run], origins[run], forms[run], staged, None if flat is None else flat[run])
+        for run in runs(costs, room)
     ]

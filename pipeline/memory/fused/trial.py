@@ -17,7 +17,7 @@ from refit.pipeline.memory.fused.formats import FORMS, GROUP
 from refit.pipeline.memory.fused.patches import Slab, pick
 from refit.pipeline.memory.fused.table import Window, batches, kernels
 from refit.pipeline.memory.streams import PATIENCE_S, Lane
-from refit.pipeline.runtime.threads import ThreadPools, Turns
+from refit.pipeline.runtime.threads import Turns
 
 log = logging.getLogger("refit")
 
@@ -79,8 +79,8 @@ def publishing(lane: Lane, form: int) -> None:
         positions = np.arange(0, len(new), 19, dtype=np.uint32)
         old = new.copy()
         old[positions] ^= 1 << (8 * old.itemsize - 1)
-        (batch,) = batches(span, np.array([form]), _ROOM, staged=True, compared=True)
-        compared = walks.compare(batch, Window(lane, batch.nbytes), np.array([address_of(old)]), ThreadPools(0, 1))
+        (batch,) = batches(span, np.array([form]), _ROOM, staged=True, flat=np.array([address_of(old)]))
+        compared = walks.compare(batch, Window(lane, batch.nbytes))
         _same("digests", compared.digests, _digest(expected))
         changes = compared.changes(slice(0, 1)) or (None,) * 3
         for found, right in zip(changes, (positions, old[positions], new[positions]), strict=True):

@@ -22,19 +22,21 @@ TARGETS = {
 }
 
 
-def compiled(kernel, target, fixed):
+def compiled(kernel, target, fixed, warps=formats.WARPS):
     signature = {own.name: "constexpr" if own.is_constexpr else own.annotation for own in kernel.params}
-    options = {"num_warps": formats.WARPS, "enable_fp_fusion": False}
+    options = {"num_warps": warps, "enable_fp_fusion": False}
     made = triton.compile(ASTSource(kernel, signature, fixed), target=target, options=options)
     text = made.asm.get("ptx") or made.asm["amdgcn"]
     return {
         "bytes": len(made.asm.get("cubin") or made.asm["hsaco"]),
         "wide_loads": len(re.findall(r"ld\.global\.(?:v4\.b32|v2\.b64)|global_load_dwordx4", text)),
+        "barriers": len(re.findall(r"bar\.sync|s_barrier", text)),
         "shared_bytes": made.metadata.shared,
     }
 
 
 if __name__ == "__main__":
     target, variants = TARGETS[sys.argv[1]], json.loads(sys.argv[2])
-    walks = [compiled(kernels.walk, target, constants(*variant)) for variant in variants]
-    print(json.dumps({"patch": compiled(kernels.patch, target, {}), "walks": walks}))
+    fixed = [constants(form) | {"MODE": mode, "GROUP": group} for mode, form, group in variants]
+    others = {"patch": compiled(kernels.patch, target, {}), "gather": compiled(kernels.gather, target, constants(4), 1)}
+    print(json.dumps(others | {"walks": [compiled(kernels.walk, target, variant) for variant in fixed]}))

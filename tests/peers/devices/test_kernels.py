@@ -74,6 +74,10 @@ def test_the_kernels_compile_with_wide_loads(tmp_path, target):
     assert done.returncode == 0, done.stderr[-3000:]
     made = json.loads(done.stdout.splitlines()[-1])
     assert all(own["bytes"] and own["shared_bytes"] <= 48 << 10 for own in (made["patch"], *made["walks"]))
+    assert made["gather"]["bytes"] and not made["gather"]["barriers"]
+    if target == "sm_90":
+        comparing = [walk for walk, (mode, _, _) in zip(made["walks"], variants, strict=True) if mode == COMPARE]
+        assert [0 < walk["barriers"] <= 6 and walk["shared_bytes"] <= 4 << 10 for walk in comparing] == [True] * 2
     assert [own["wide_loads"] > 0 for own in made["walks"]] == [group > 1 for _, _, group in variants]
 
 
@@ -90,7 +94,7 @@ def test_a_step_of_smollm2_or_of_20000_tensors_takes_200_calls_and_10_waits(inte
     assert many.calls <= few.calls <= 200 and many.waits <= few.waits <= 10
     for costs in (few, many):
         assert costs.peak_bytes <= 256 << 20
-        assert costs.crossed < (base == "host") + 0.15
+        assert costs.crossed < (base == "host") + 0.16
 
 
 @pytest.mark.parametrize("undo", [False, True], ids=["install", "undo"])

@@ -16,6 +16,7 @@ from refit.pipeline.memory.bits import at_address
 from refit.pipeline.memory.digest import FOLD, LANE_KEYS, digest_spans, mix
 from refit.pipeline.memory.fused import formats as f
 from refit.pipeline.memory.fused import trial
+from refit.pipeline.memory.fused.table import RECORDS
 from tests.pipeline.memory.simulated import SimulatedDevice, table_rows
 from tests.weights import assert_same_bits, cloned
 
@@ -72,10 +73,10 @@ def step_costs(device, weights, folder, *overrides, publishing=()):
 def in_numpy(name, programs, table, owners, *arguments, **constants):
     """Does a launch's work a span at a time, for contiguous 16-bit elements. It reports no faults."""
     for span, row in zip(*table_rows(programs, table, owners), strict=True):
-        (_walk if name == "walk" else _patch)(int(span), row.tolist(), *arguments, **constants)
+        {"walk": _walk, "gather": _gather, "patch": _patch}[name](int(span), row.tolist(), *arguments, **constants)
 
 
-def _walk(span, row, sums, keys, flat, marks, cursor, records, room, nan, MODE, **_):
+def _walk(span, row, flat, masks, ends, nan, sums, keys, MODE, **_):
     count, columns = row[f.COUNT], row[f.COLUMNS]
     live, beside = at_address(row[f.LIVE], count, 2), at_address(flat + row[f.FLAT] or row[f.LIVE], count, 2)
     if MODE == f.WRITE:
@@ -86,23 +87,27 @@ def _walk(span, row, sums, keys, flat, marks, cursor, records, room, nan, MODE, 
     if MODE == f.READ:
         beside[:] = live
     elif MODE == f.COMPARE:
-        at, used = np.flatnonzero(live != beside), at_address(cursor, 1, 8)
-        counts = np.bincount(at // f.BLOCK, minlength=-(-count // f.BLOCK))
-        own = np.column_stack([int(used[0]) + 3 * (np.cumsum(counts) - counts), counts])
-        assert used[0] + 3 * len(at) <= room
-        at_address(marks + 8 * row[f.FIRST], own.size, 4)[:] = own.ravel()
-        found = np.column_stack([at % f.BLOCK, live[at], beside[at]])
-        at_address(records + 2 * int(used[0]), found.size, 2)[:] = found.ravel()
-        used += found.size
+        blocks = -(-count // f.BLOCK)
+        counts = np.bincount(np.flatnonzero(live != beside) // f.BLOCK, minlength=blocks)
+        at_address(ends + 8 * row[f.MARK], blocks, 8)[:] = 2 * counts
+
+
+def _gather(span, row, flat, masks, ends, nan, records, room, **_):
+    live, beside = (at_address(address, row[f.COUNT], 2) for address in (row[f.LIVE], flat + row[f.FLAT]))
+    at, start = np.flatnonzero(live != beside), int(at_address(ends + 8 * row[f.MARK] - 8, 1, 8)[0])
+    assert start + 2 * len(at) <= room
+    found = at_address(records + 4 * start, len(at), 8).view(RECORDS[2])
+    found["position"], found["old"], found["new"] = row[f.POSITION] + at, beside[at], live[at]
 
 
 def _patch(span, row, sums, faults, keys, flat, to_old, mode, **_):
     at = at_address(flat + row[f.INDICES], row[f.COUNT], 4).astype(np.int64)
     live = at_address(row[f.LIVE], int(at[-1]) + 1, 2)
-    new, old = (at_address(flat + row[f.FLAT] + shift, len(at), 2) for shift in (0, to_old))
+    given, old = (at_address(flat + row[f.FLAT] + shift, len(at), 2) for shift in (0, to_old))
     if mode == f.RESOLVE:
         old[:] = live[at]
-        new += old * (row[f.OP] == refit.Op.ADD)
+    new = given + old * (row[f.OP] == refit.Op.ADD)
+    if mode == f.RESOLVE:
         rows, lanes = (own.astype(np.uint64) for own in np.divmod(at, row[f.COLUMNS]))
         rows, lanes = rows + np.uint64(row[f.TOP]), lanes + np.uint64(row[f.LEFT])
         terms = (new.astype(np.uint64) - old) * LANE_KEYS[lanes % FOLD] * (mix(mix(rows) + lanes // FOLD) | 1)

@@ -41,7 +41,7 @@ class SimulatedDevice:
     def __init__(self, monkeypatch, run=None):
         self.costs, self.held_bytes, self.free_bytes = Costs(), 0, float("inf")
         self._queues, self._lock = defaultdict(list), threading.RLock()
-        self._real = {name: getattr(Window, name) for name in ("send", "fetch", "launch")}
+        self._real = {name: getattr(Window, name) for name in ("send", "send_from", "fetch", "accumulate", "launch")}
         self._allocate_really, self._run = window.allocate, run
         for name in self._real:
             monkeypatch.setattr(Window, name, lambda own, *a, name=name, **k: self._queue(name, own, a, k))
@@ -83,12 +83,12 @@ class SimulatedDevice:
     def _queue(self, name, own, arguments, constants):
         assert own.lane._turns._holder == threading.get_ident(), "work was queued outside its lane"
         with self._lock:
-            if name == "launch":
+            if name in ("launch", "accumulate"):
                 self.costs.launches += 1
             else:
-                start, stop = arguments
+                start, stop = arguments[-2:]
                 assert 0 <= start < stop <= len(own.mirror)
-                self.costs.sent_bytes += (stop - start) * (name == "send")
+                self.costs.sent_bytes += (stop - start) * (name != "fetch")
                 self.costs.fetched_bytes += (stop - start) * (name == "fetch")
             self._queues[own.lane].append((name, own, arguments, constants))
 
@@ -110,7 +110,7 @@ class SimulatedDevice:
                 self._real[name](own, *arguments)
                 continue
             if constants.get("GROUP", 1) > 1:
-                _check_alignment(*arguments[1:7], constants)
+                _check_alignment(*arguments[1:], constants)
             with _disable_current_modes():
                 self._run(*arguments, **constants) if self._run else self._real[name](own, *arguments, **constants)
 
@@ -126,7 +126,7 @@ def table_rows(programs, table, owners):
     return spans, rows[spans]
 
 
-def _check_alignment(programs, table, owners, sums, keys, flat, constants):
+def _check_alignment(programs, table, owners, flat, masks, ends, nan, sums, keys, constants):
     """A GPU faults on a wide load from an address that is not as aligned as the kernel has claimed."""
     group, stored, size = constants["GROUP"], constants["STORED"], constants["SIZE"]
     rows = table_rows(programs, table, owners)[1]

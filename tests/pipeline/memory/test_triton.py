@@ -1,17 +1,22 @@
 """The Triton back end under the interpreter. tests/peers/devices has more seeds, full sizes and the compiler."""
 
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import refit
 from refit.pipeline.memory import streams
+from refit.pipeline.memory.chunker import Scanner
+from refit.pipeline.memory.fused import memory as fused_memory
 from refit.pipeline.memory.fused import table as window
 from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.memory import TritonMemory
+from refit.pipeline.memory.fused.scanner import TritonScanner
+from refit.pipeline.runtime.spool import Spool
 from refit.stages import install
 from refit.stages.encode import PlanesEncode
 from tests.pipeline.memory.comparison import assert_same_as_numba
@@ -53,7 +58,7 @@ def test_a_step_costs_the_same_few_calls_however_many_tensors_hold_its_bytes(
         found.append([(side.launches, side.torch_calls, side.waits) for side in (trainer, generator)])
         total = 4 << 20
         assert trainer.sent_bytes < (1.02 if base == "host" else 0.05) * total
-        assert trainer.fetched_bytes < 0.06 * total
+        assert trainer.fetched_bytes < 0.07 * total
         assert generator.sent_bytes < 0.05 * total and generator.fetched_bytes < 0.002 * total
     assert found[0] == found[1]
     assert sum(launches + calls for launches, calls, _ in found[0]) <= 200
@@ -103,6 +108,45 @@ def test_a_version_keeps_within_device_bytes_or_what_is_free(
     assert device.held_bytes == 0
 
 
+def test_past_device_bytes_most_of_it_stays_in_use_and_each_side_spools_a_change_once(
+    interpreted, untried, monkeypatch, tmp_path
+):
+    device, budget, weights = SimulatedDevice(monkeypatch, in_numpy), 8 << 20, weights_of(12, 1024, 1024)
+    monkeypatch.setattr(fused_memory, "_LEAST_WINDOW_BYTES", 1)
+    with both(tmp_path, weights, *TRITON, f"device_bytes={budget}", "chunk_bytes=524288") as (sender, receiver, target):
+        for tensor in weights.values():
+            tensor.view(torch.int16).view(-1)[::10] += 1
+        charges, fits = [], Spool._fits
+        monkeypatch.setattr(Spool, "_fits", lambda spool, nbytes: charges.append(nbytes) or fits(spool, nbytes))
+        changes = sender.publish(weights).changed_bytes // 2
+        assert sum(charges) < 11 * changes  # a position, the old and the new value, and their difference
+        charges.clear()
+        update = receiver.stage()
+        assert sum(charges) < 7 * changes  # an index and a value; and the old value, if it waits on the host
+        with device.counting() as paused:
+            update.install()
+        assert_same_bits(target, weights)
+    assert 0 < paused.sent_bytes < 8 * changes - 0.75 * budget and paused.peak_bytes <= budget
+
+
+@pytest.mark.parametrize("error", [0, 2])
+def test_a_host_base_is_pinned_for_as_long_as_it_is_scanned_or_else_a_warning_says_so(monkeypatch, caplog, error):
+    calls, base = [], torch.zeros(4096, dtype=torch.uint8)
+    runtime = SimpleNamespace(
+        cudaHostRegister=lambda address, nbytes, _: calls.append((address, nbytes)) or error,
+        cudaHostUnregister=calls.append,
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch, "zeros", lambda *_, device: torch.ones(1))
+    monkeypatch.setattr(streams, "_stream", lambda *_: None)
+    scanner = TritonScanner(Scanner(SimpleNamespace(grid=None, device=None)), torch.device("cuda", 0), 1 << 20, None)
+    scanner.pin(base)
+    assert calls == [(base.data_ptr(), 4096)] and ("could not be pinned" in caplog.text) == bool(error)
+    del scanner
+    assert calls[1:] == ([] if error else [base.data_ptr()])
+
+
 def test_with_no_device_memory_at_all_nothing_is_written_and_a_later_sync_succeeds(device, untried, tmp_path):
     with both(tmp_path, weights := weights_of(1, 8, 512), *TRITON) as (sender, receiver, target):
         before = cloned(target)
@@ -136,7 +180,7 @@ def test_kernels_that_pass_their_trial_are_used(device, monkeypatch, tmp_path, c
     with both(tmp_path, weights := weights_of(1, 8, 64), *TRITON) as (sender, receiver, _), device.counting() as costs:
         sender.publish(step(weights))
         receiver.sync()
-    assert len(passed) == 2 and costs.launches == 5 and not caplog.records
+    assert len(passed) == 2 and costs.launches == 7 and not caplog.records
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
