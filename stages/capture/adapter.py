@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from refit.pipeline.errors import ConfigError, WeightsError
-from refit.stages.backends.weights.checkpoints import locate, open_checkpoint
+from refit.stages.backends.weights.checkpoints import already_here, locate, open_checkpoint
 from refit.stages.backends.weights.documents import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -18,6 +18,7 @@ from refit.stages.backends.weights.modules import (
     Walk,
     bare_name,
 )
+from refit.stages.backends.weights.pretrained import is_pretrained
 from refit.stages.backends.weights.sources import Wanted, Weights, named_shards
 from refit.stages.capture.default import Capture
 
@@ -70,13 +71,23 @@ def _saved_tensors(walk: Walk, adapter: str) -> dict[str, Any]:
     stand_ins = {name: torch.empty(value.shape, device="meta") for name, value in held.items()}
     names = {id(stand_in): name for name, stand_in in stand_ins.items()}
     try:
-        saved = get_peft_model_state_dict(walk.root, stand_ins, adapter, save_embedding_layers=False)
+        saved = get_peft_model_state_dict(walk.root, stand_ins, adapter, save_embedding_layers=_was_resized(walk.root))
         return {_PREFIX + bare_name(name): held[names[id(value)]] for name, value in saved.items()}
     except (KeyError, RuntimeError, NotImplementedError) as error:
         raise WeightsError(
             f"PEFT computes what it saves of the adapter {adapter!r}, so it cannot be read in place. Save it with "
             "save_pretrained, and publish that folder."
         ) from error
+
+
+def _was_resized(model: Any) -> bool:
+    """Whether the vocabulary is not that of the checkpoint which the model came from, if that is on this machine."""
+    if not is_pretrained(model):
+        return False
+    folder = already_here(str(model.config.name_or_path), getattr(model.config, "_commit_hash", None))
+    saved = read_json(folder / "config.json") if folder and (folder / "config.json").exists() else {}
+    size = saved.get("text_config", saved).get("vocab_size")
+    return size is not None and size != model.config.get_text_config().vocab_size
 
 
 def _of_folder(source: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any]]:

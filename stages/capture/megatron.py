@@ -3,18 +3,17 @@
 import os
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from refit.pipeline.errors import whole_number
+from refit.pipeline.stage import Context
 from refit.stages.backends.weights.documents import parse_json
-from refit.stages.backends.weights.megatron import megatron_shards
+from refit.stages.backends.weights.megatron import finish_gathers, megatron_shards
 from refit.stages.backends.weights.sources import Wanted, Weights
 from refit.stages.capture.default import Capture
 from refit.stages.capture.quantized import Fp8Capture, QuantizedCapture
-
-_MIXTRAL = {".mlp.": ".block_sparse_moe.", ".gate_proj.": ".w1.", ".down_proj.": ".w2.", ".up_proj.": ".w3."}
 
 
 class MegatronCapture(Capture):
@@ -37,15 +36,18 @@ class MegatronCapture(Capture):
         super().__init__(dtype, keep, include, exclude, files, nonfinite)
         self.vocab_size = _vocab_size(vocab_size)
 
+    def bind(self, context: Context) -> Self:
+        return self.with_context(context)
+
     def _read(self, weights: object, wanted: Wanted) -> Weights:
         chunks: Any = weights if isinstance(weights, list | tuple) else [weights]
         if not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
             return super()._read(weights, wanted)
-        vocab_size = self.vocab_size or self._checkpoint.get("vocab_size")
-        shards = [shard for chunk in chunks for shard in megatron_shards(chunk, vocab_size, self.exclude.__getitem__)]
-        if self._checkpoint.get("model_type") == "mixtral":
-            for usual, mixtral in _MIXTRAL.items():
-                shards = [shard._replace(name=shard.name.replace(usual, mixtral)) for shard in shards]
+        config, context, shards = self._checkpoint, vars(self).get("context"), []
+        vocab_size = self.vocab_size or config.get("text_config", config).get("vocab_size")
+        for chunk in chunks:
+            finish_gathers(chunk, context and context.group.size)
+            shards += megatron_shards(chunk, config.get("model_type"), vocab_size, self.exclude.__getitem__)
         return Weights([shard for shard in shards if wanted(shard.name)] if wanted else shards)
 
     @cached_property

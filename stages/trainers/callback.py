@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from refit.pipeline.errors import ConfigError, whole_number
+from refit.stages.backends.weights.sources import use_tokenizer
 from refit.stages.trainers.adapter import Adapter, calling_object
 
 try:
@@ -45,8 +46,9 @@ class RefitCallback(Adapter, TrainerCallback):
             )
         self._step: int | None = None  # the last one published
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **given: Any) -> None:
         self.close()  # a run that raised never reached its end
+        use_tokenizer(model, given.get("processing_class"))
         trainer = calling_object("callback_handler")
         self._log.attach(trainer)
         if state.is_world_process_zero and not hasattr(trainer, "_refit"):

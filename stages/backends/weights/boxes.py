@@ -206,11 +206,15 @@ def sharded_parameters(module: Any) -> Iterator[tuple[object, str, object]]:
     """(owner, attribute, DTensor) for `fully_shard`. After a forward pass the owner may show a gathered copy."""
     state = module._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    for parameter in (parameter for group in groups if group is not None for parameter in group.fsdp_params):
-        info = parameter._module_info
-        yield info.module, info.param_name, parameter.sharded_param
-        for owner, attribute in zip(info.shared_modules, info.shared_param_names, strict=True):
-            yield owner, attribute, parameter.sharded_param
+    for group in filter(None, groups):
+        # At its first forward pass, FSDP adopts whatever parameters the modules have been given since it was applied.
+        adopts = group.is_sharded and not group._reset_sharded_params
+        for parameter in group.fsdp_params:
+            info = parameter._module_info
+            value = getattr(info.module, info.param_name) if adopts else parameter.sharded_param
+            yield info.module, info.param_name, value
+            for owner, attribute in zip(info.shared_modules, info.shared_param_names, strict=True):
+                yield owner, attribute, value
 
 
 def flat_parameters(wrapper: Any) -> Iterator[tuple[object, str, object]]:

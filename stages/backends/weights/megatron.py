@@ -19,6 +19,8 @@ _WHOLE = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
     "pre_mlp_layernorm.": "post_attention_layernorm.",
     "mlp.linear_fc1.layer_norm_": "post_attention_layernorm.",
+    "post_self_attn_layernorm.": "post_self_attn_layernorm.",
+    "post_mlp_layernorm.": "post_mlp_layernorm.",
     "self_attention.q_layernorm.": "self_attn.q_norm.",
     "self_attention.k_layernorm.": "self_attn.k_norm.",
     "mlp.router.expert_bias": "mlp.gate.e_score_correction_bias",
@@ -39,7 +41,14 @@ _LATENT_PROJECTIONS: dict[str, tuple[str, Callable[[Any], int]]] = {  # the chec
     "linear_kv_down_proj": ("kv_a_proj_with_mqa", lambda c: c.kv_lora_rank + c.qk_pos_emb_head_dim),
     "linear_kv_up_proj": ("kv_b_proj", lambda c: c.num_attention_heads * (c.qk_head_dim + c.v_head_dim)),
 }
-_UNMAPPED = ("attention_output_gate", "layernorm_zero_centered_gamma", "rotary_interleaved")
+# By model_type: the architectures that rotate neighbouring pairs and join gate and up, and those whose norms add 1.
+_GLM = ("glm", "glm4")
+_ZERO_CENTRED = ("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
+_RENAMED = {
+    "mixtral": {".mlp.": ".block_sparse_moe.", ".gate_proj.": ".w1.", ".down_proj.": ".w2.", ".up_proj.": ".w3."},
+    "qwen3_5": {"model.": "model.language_model."},
+    "qwen3_5_moe": {"model.": "model.language_model."},
+}
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
 _MLP = re.compile(
     r"mlp\.(?P<kind>experts\.|shared_experts\.)?(local_experts\.(?P<listed>\d+)\.)?"
@@ -47,8 +56,13 @@ _MLP = re.compile(
 )
 
 
-def megatron_shards(chunk: torch.nn.Module, vocab_size: int | None, skip: Callable[[str], bool]) -> list[Shard]:
-    """This rank's shards of one pipeline chunk. `skip` is asked about each Megatron name that cannot be mapped."""
+def megatron_shards(
+    chunk: torch.nn.Module, kind: str | None, vocab_size: int | None, skip: Callable[[str], bool]
+) -> list[Shard]:
+    """This rank's shards of one pipeline chunk, for the `model_type` `kind`.
+
+    `skip` is asked about each Megatron name that cannot be mapped.
+    """
     walk = Walk(chunk)
     model: Any = walk.root
     if not all(hasattr(model, part) for part in ("decoder", "pg_collection", "share_embeddings_and_output_weights")):
@@ -58,10 +72,7 @@ def megatron_shards(chunk: torch.nn.Module, vocab_size: int | None, skip: Callab
             f"capture=megatron cannot merge PEFT adapters, and {next(iter(walk.adapted)).rstrip('.')!r} has some. "
             "Merge them before publishing, or publish refit.Shard views."
         )
-    if unmapped := [setting for setting in _UNMAPPED if getattr(model.config, setting, False)]:
-        raise WeightsError(
-            f"capture=megatron has no mapping for a model with {unmapped[0]}. Publish refit.Shard views."
-        )
+    _check_architecture(model.config, kind)
     shards: list[Shard] = []
     for name, value in walk.tensors.items():
         try:
@@ -79,7 +90,56 @@ def megatron_shards(chunk: torch.nn.Module, vocab_size: int | None, skip: Callab
     if model.share_embeddings_and_output_weights:  # the last pipeline stage only has a copy of the first one's
         shards = [shard for shard in shards if shard.name != HEAD]
         shards += [shard._replace(name=HEAD) for shard in shards if shard.name == EMBEDDING]
-    return shards
+    return [_as_loaded(shard, kind, model.config) for shard in shards]
+
+
+def _check_architecture(config: Any, kind: str | None) -> None:
+    """Settings that change what the same tensors mean must agree with the architecture that loads them."""
+    if config.layernorm_zero_centered_gamma and kind not in _ZERO_CENTRED:
+        setting, kinds = "layernorm_zero_centered_gamma=True", ", ".join(_ZERO_CENTRED)
+    elif config.rotary_interleaved != (kind in _GLM):
+        setting, kinds = f"rotary_interleaved={config.rotary_interleaved}", ", ".join(_GLM)
+    else:
+        return
+    raise WeightsError(
+        f"This Megatron model has {setting}, which does not fit the model_type {kind} in capture.files. That setting "
+        f"is true for {kinds}. Give the model's own config, or publish refit.Shard views."
+    )
+
+
+def _as_loaded(shard: Shard, kind: str | None, config: Any) -> Shard:
+    """From Llama's names and conventions to those of `kind`."""
+    name = shard.name
+    if kind in _ZERO_CENTRED and name.endswith("norm.weight") and not config.layernorm_zero_centered_gamma:
+        shard = shard._replace(tensor=shard.tensor - 1)
+    if kind in _GLM and (part := re.search(r"\.(gate|up)_proj\.", name)) and shard.shape and shard.offset:
+        (rows, *rest), (first, *others) = shard.shape, shard.offset
+        shard = shard._replace(shape=(2 * rows, *rest), offset=(first + rows * (part[1] == "up"), *others))
+        name = name.replace(part[0], ".gate_up_proj.")
+    for usual, other in _RENAMED.get(kind or "", {}).items():
+        name = name.replace(usual, other)
+    return shard._replace(name=name)
+
+
+def finish_gathers(chunk: Any, ranks: int | None) -> None:
+    """With overlap_param_gather, each rank has only its own part of a step's result until the next forward pass.
+
+    The gather is a collective, so it can be made here only if the publisher's `ranks` are all that there are.
+    """
+    settings = getattr(chunk, "ddp_config", None)
+    if not (hasattr(chunk, "bucket_groups") and settings and settings.overlap_param_gather):
+        return
+    for group in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups):
+        dispatched = group.param_gather_dispatched
+        if group.param_gather_handle is None and (dispatched or group.intra_distributed_optimizer_instance_size == 1):
+            continue
+        if not dispatched and ranks not in (None, torch.distributed.get_world_size()):
+            raise WeightsError(
+                "With overlap_param_gather, Megatron gathers a step's weights only in the next forward pass. Call "
+                "model.start_param_sync(force_sync=True) on every rank before only some of them publish."
+            )
+        group.start_param_sync(force_sync=True)
+        group.param_gather_dispatched = dispatched  # if an optimizer step is still to come, Megatron must gather again
 
 
 def _mapped(model: Any, name: str, tensor: torch.Tensor, vocab_size: int) -> list[Shard] | None:
@@ -116,18 +176,26 @@ def _mapped(model: Any, name: str, tensor: torch.Tensor, vocab_size: int) -> lis
 
 
 def _qkv(prefix: str, leaf: str, tensor: torch.Tensor, config: Any, tp: Any) -> list[Shard]:
-    """Rows go by query group: its query heads, its key head, its value head. Ranks cut that sequence evenly."""
+    """Rows go by query group: its query heads, any gates of theirs, its key head, its value head.
+
+    Ranks cut that sequence evenly. In a checkpoint, each query head is followed by its gate.
+    """
     groups, head = config.num_query_groups, config.kv_channels
-    sizes = {"q": config.num_attention_heads // groups * head, "k": head, "v": head}
+    heads, gated = config.num_attention_heads // groups, getattr(config, "attention_output_gate", False)
+    sizes = {"q": heads * head * (1 + gated), "k": head, "v": head}
     if len(tensor) * tp.size() != groups * sum(sizes.values()):
         raise WeightsError(
             f"{prefix}*.{leaf} has {len(tensor) * tp.size()} fused rows in all, but the model's config gives "
             f"{groups * sum(sizes.values())}."
         )
+    pieces = {part: [(0, size)] for part, size in sizes.items()}  # first row and count, within a group
+    if gated:
+        pieces["q"] = [((2 * number + is_gate) * head, head) for is_gate in (0, 1) for number in range(heads)]
     runs = [
-        (f"{prefix}{part}_proj.{leaf}", groups * size, group * size, size)
+        (f"{prefix}{part}_proj.{leaf}", groups * size, group * size + first, count)
         for group in range(groups)
         for part, size in sizes.items()
+        for first, count in pieces[part]
     ]
     return list(_rows(tensor, tp.rank() * len(tensor), runs))
 

@@ -70,6 +70,13 @@ def saved_links(model: Any, tensors: Mapping[str, Any]) -> dict[str, list[Conver
             whole = Mosaic.of(tile.source, tuple(tensors[tile.source].shape))
             same = mosaic.shape == whole.shape and mosaic.tiles == whole.tiles
             links[tile.source].append(Conversion(name) if same else Conversion(name, tuple(mosaic.shape), tile))
+    if lost := [
+        name for name, found in links.items() if not found and name not in left_out and all(tensors[name].shape)
+    ]:
+        raise WeightsError(
+            f"transformers saves nothing of {listed(map(repr, lost), 3)}, so the version would lack them. "
+            "Pass model.state_dict(), or upgrade transformers."
+        )
     _saved[model] = structure, links
     return links
 
@@ -143,12 +150,14 @@ def config_files(model: Any, dtype: str, untied: bool, dequantised: bool) -> dic
 
 
 def _as_dense(model: Any) -> Any:
-    """The model without the conversion that read a checkpoint of bitsandbytes, whose weights we dequantise."""
+    """The model without the conversions that read a quantised checkpoint, since its weights are published dense."""
     if not (conversions := getattr(model, "_weight_conversions", None)):
         return model
     twin = object.__new__(type(model))
-    dense = [c for c in conversions if not any(type(op).__name__[:3] == "Bnb" for op in getattr(c, "operations", ()))]
-    vars(twin).update(vars(model), _weight_conversions=dense)
+    steps = [" ".join(type(step).__name__ for step in getattr(each, "operations", ())) for each in conversions]
+    dense = [each for each, names in zip(conversions, steps, strict=True) if "Bnb" not in names]
+    # One that dequantises may also rearrange. With None, transformers takes the architecture's usual conversions.
+    vars(twin).update(vars(model), _weight_conversions=None if "Dequantize" in "".join(steps) else dense)
     return twin
 
 

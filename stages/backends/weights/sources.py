@@ -8,6 +8,8 @@ from fnmatch import translate
 from functools import partial
 from itertools import chain, compress, repeat
 from operator import attrgetter
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -16,6 +18,7 @@ from torch import nn
 
 from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.geometry.tensors import Shard
+from refit.pipeline.history.keys import TEMPLATES
 from refit.pipeline.memory.streams import offloaded
 from refit.stages.backends.weights import pretrained
 from refit.stages.backends.weights.adapters import merged
@@ -27,6 +30,8 @@ from refit.stages.backends.weights.modules import EXTRA_STATE, Quantised, Walk, 
 Wanted: TypeAlias = Callable[[str], bool] | None  # which checkpoint names to read; None for all
 
 _ACCEPTED = "a module, a mapping of tensors, an iterable of (name, tensor) or of lists of those, or a checkpoint's path"
+# A saved tokenizer may hold these elsewhere, and a checkpoint's older file would then be read instead.
+_SUPERSEDED = ("chat_template", TEMPLATES, "special_tokens_map", "added_tokens")
 _tokenizers: WeakKeyDictionary[nn.Module, dict[str, bytes]] = WeakKeyDictionary()
 
 
@@ -186,11 +191,23 @@ def _same(name: str, first: object, second: object) -> bool:
 
 
 def _tokenizer(model: Any) -> dict[str, bytes]:
-    """The files beside the checkpoint that the model was loaded from, read once."""
+    """The files beside the checkpoint that the model was loaded from, read once, unless `use_tokenizer` gave others."""
     if model not in _tokenizers:
         folder = already_here(str(model.config.name_or_path), getattr(model.config, "_commit_hash", None))
         _tokenizers[model] = read_documents(folder) if folder else {}
     return _tokenizers[model]
+
+
+def use_tokenizer(module: nn.Module, tokenizer: Any) -> None:
+    """Publish this model with a trainer's tokenizer or processor, which may have changed since it was loaded."""
+    model = Walk(module).root
+    if not (pretrained.is_pretrained(model) and hasattr(tokenizer, "save_pretrained")):
+        return
+    with TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        saved = read_documents(Path(folder))
+    others = {name: data for name, data in _tokenizer(model).items() if not name.startswith(_SUPERSEDED)}
+    _tokenizers[model] = others | saved
 
 
 class Patterns(dict[str, bool]):

@@ -1,11 +1,13 @@
 """The real Megatron-Core on gloo. Its own forward pass is the reference: a round trip would hide a wrong mapping."""
 
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig, multi_latent_attention
@@ -14,7 +16,7 @@ from megatron.core.transformer.moe import moe_utils
 from safetensors.torch import load_file
 
 import refit
-from refit.stages.capture import Fp8Capture, MegatronCapture
+from refit.stages.capture import Fp8Capture, MegatronCapture, QuantizedCapture
 from refit.stages.engines.folder import FolderEngine
 from tests.stages.weights.ranks import on_ranks
 from tests.stages.weights.samples import TOKENS, assemble, bits, drain, logits, tiny
@@ -146,6 +148,13 @@ CASES = {
     ),
     "latent attention": (2, LATENT | {"tp": 2, "q_lora_rank": 12}, "deepseek_v3", DEEPSEEK | {"q_lora_rank": 12}),
     "latent keys only": (2, LATENT | {"tp": 2, "q_lora_rank": None}, "deepseek_v3", DEEPSEEK | {"q_lora_rank": None}),
+    "interleaved rotary": (2, {"tp": 2, "add_qkv_bias": True, "rotary_interleaved": True}, "glm", {}),
+    "gated attention": (
+        2,
+        {"tp": 2, "attention_output_gate": True, "qk_layernorm": True},
+        "qwen3_next",
+        {"layer_types": ["full_attention"] * 2, "mlp_only_layers": [0, 1]},
+    ),
     "sliced experts": (2, MOE | {"tp": 2}, "mixtral", {"rope_theta": 10000.0, "rms_norm_eps": 1e-6}),
     "shared expert": (
         2,
@@ -169,19 +178,25 @@ def test_a_transformers_generator_computes_what_megatron_does(case, tmp_path):
     assert set(names) == set(load_file(tmp_path / "files" / "model.safetensors"))
 
 
-def publish_in_fp8_too(folder):
+QUANTISED = {
+    "fp8": ["capture=megatron_fp8", "capture.block=[16,8]"],
+    "int4": ["capture=megatron_quantized", "capture.scheme=W4A16", "capture.group_size=8"],
+}
+
+
+def publish_quantised_too(folder):
     models = build(tp=2, pp=2, **MOE)
     train(models)
-    for name, settings in (("dense", ["capture=megatron"]), ("fp8", ["capture=megatron_fp8", "capture.block=[16,8]"])):
+    for name, settings in (("dense", ["capture=megatron"]), *QUANTISED.items()):
         with refit.publisher(f"uri={folder / name}", f"capture.files={folder / 'files'}", *settings) as publisher:
             publisher.publish(models)
 
 
-def test_fp8_from_megatrons_shards_is_fp8_of_the_whole_checkpoint(tmp_path):
-    """Tensor parallelism cuts the 24 rows of an expert at 12, inside a block."""
+def test_megatrons_shards_are_quantised_as_the_whole_checkpoint_is(tmp_path):
+    """Tensor parallelism cuts the 24 rows of an expert at 12, inside a block, a group and a packed word."""
     tiny("mixtral").save_pretrained(tmp_path / "files")
-    on_ranks(4, publish_in_fp8_too, tmp_path)
-    for name in ("dense", "fp8"):
+    on_ranks(4, publish_quantised_too, tmp_path)
+    for name in ("dense", *QUANTISED):
         with refit.subscriber(FolderEngine(tmp_path / f"pulled-{name}"), f"uri={tmp_path / name}") as subscriber:
             subscriber.sync()
     expected = Fp8Capture(block=(16, 8))(tmp_path / "pulled-dense")
@@ -189,6 +204,45 @@ def test_fp8_from_megatrons_shards_is_fp8_of_the_whole_checkpoint(tmp_path):
     assert bits(quantised) == bits(assemble(drain(expected)))
     assert quantised["model.layers.1.block_sparse_moe.experts.3.w1.weight"].dtype == torch.float8_e4m3fn
     assert (tmp_path / "pulled-fp8" / "config.json").read_bytes() == expected.files["config.json"]
+    expected = QuantizedCapture(scheme="W4A16", group_size=8)(tmp_path / "pulled-dense")
+    assert bits(load_file(tmp_path / "pulled-int4" / "model.safetensors")) == bits(assemble(drain(expected)))
+
+
+def publish_before_the_gather(uri):
+    torch.cuda.Stream = torch.cuda.current_stream = torch.cuda.synchronize = mock.MagicMock()
+    (model,) = build()
+    overlapping = {"use_distributed_optimizer": True, "overlap_grad_reduce": True, "overlap_param_gather": True}
+    wrapped = DistributedDataParallel(model.config, DistributedDataParallelConfig(**overlapping), model)
+    expected = {name: 2 * tensor for name, tensor in assemble(drain(MegatronCapture()(model))).items()}
+    for bucket in (bucket for buffer in wrapped.buffers for bucket in buffer.buckets):
+        bucket.param_data.chunk(2)[dist.get_rank()].mul_(2)  # as the distributed optimizer leaves a step
+    alone = refit.publisher(f"{uri}-alone", "capture=megatron", group=refit.ALONE)
+    with alone, pytest.raises(refit.WeightsError, match="start_param_sync"):
+        alone.publish(wrapped)
+    with refit.publisher(uri, "capture=megatron") as publisher:
+        publisher.publish(wrapped)
+    assert not any(group.param_gather_dispatched for group in wrapped.bucket_groups)
+    return expected
+
+
+def test_a_gather_that_megatron_has_deferred_is_made_first(tmp_path):
+    expected, _ = on_ranks(2, publish_before_the_gather, uri := f"uri={tmp_path / 'run'}")
+    served = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
+    with refit.subscriber(served, uri) as subscriber:
+        subscriber.sync()
+    assert bits(served) == bits(expected)
+
+
+def router_biases():
+    routing = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+    (model,) = build(**MOE, **routing)
+    bias = model.decoder.layers[0].mlp.router.expert_bias.copy_(4 + 0.001 * torch.arange(4))
+    return assemble(drain(MegatronCapture("bfloat16")(model)))["model.layers.0.mlp.gate.e_score_correction_bias"], bias
+
+
+def test_a_cast_leaves_the_routers_bias_exact():
+    ((published, trained),) = on_ranks(1, router_biases)
+    assert bits({"bias": published}) == bits({"bias": trained})
 
 
 def export_rows(tp):

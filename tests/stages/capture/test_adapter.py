@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import refit
 from refit.pipeline.errors import ConfigError, WeightsError
@@ -46,3 +47,15 @@ def test_what_is_no_adapter_or_needs_another_base_is_refused(tmp_path):
         AdapterCapture()(tmp_path)
     with pytest.raises(WeightsError, match="'pissa' has changed the base"):
         AdapterCapture()(adapted("llama", peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="pissa")))
+
+
+def test_embeddings_that_were_grown_go_with_the_adapter_as_peft_saves_them(tmp_path):
+    tiny().save_pretrained(tmp_path / "base")
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(41, mean_resizing=False)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    with pytest.warns(UserWarning, match="resized"):
+        model.save_pretrained(tmp_path / "saved")
+    saved = load_file(tmp_path / "saved" / "adapter_model.safetensors")
+    assert len(saved["base_model.model.lm_head.weight"]) == 41
+    assert bits(assemble(drain(AdapterCapture()(model)))) == bits(saved)

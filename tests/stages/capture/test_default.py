@@ -126,7 +126,7 @@ def test_a_repeated_name_is_passed_on():
 @pytest.mark.parametrize("dtype", ["bfloat16", "bf16", "torch.bfloat16", torch.bfloat16])
 def test_a_cast_spares_named_exceptions_integers_fp8_and_its_scales(dtype):
     exact = {"router.bias": torch.tensor([1 + 2**-20]), "steps": B, "q.weight": A.to(torch.float8_e4m3fn)}
-    exact["q.weight_scale_inv"] = torch.tensor([0.1])
+    exact |= {name: torch.tensor([0.1]) for name in ("q.weight_scale_inv", "gate.e_score_correction_bias")}
     assert bits(captured({"w": A} | exact, dtype=dtype, keep=["*.bias"])) == bits({"w": A.bfloat16()} | exact)
 
 

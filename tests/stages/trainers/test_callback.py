@@ -1,10 +1,11 @@
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
 import refit
 from refit.pipeline.errors import ConfigError, DeadlineError
 from refit.stages.backends.control.server import Server
+from refit.stages.engines.folder import FolderEngine
 from refit.stages.trainers.callback import RefitCallback
 from tests.stages.trainers.models import Follower, save_tiny_llama
 
@@ -98,3 +99,16 @@ def test_feeding_trls_server_without_waiting_for_it_is_called_off_policy(checkpo
 def test_bad_options_are_refused_before_training(options, named):
     with pytest.raises(ConfigError, match=named):
         RefitCallback("uri=unused", **options)
+
+
+def test_the_tokenizer_is_published_as_the_trainer_has_changed_it(tmp_path):
+    base, uri = save_tiny_llama(tmp_path / "base", chat_template="OLD"), f"uri={tmp_path / 'run'}"
+    training = trainer(base, tmp_path, RefitCallback(uri), max_steps=1)
+    training.callback_handler.processing_class = tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.chat_template = "NEW"
+    training.train()
+    with refit.subscriber(FolderEngine(tmp_path / "pulled"), uri) as subscriber:
+        subscriber.sync()
+    pulled = AutoTokenizer.from_pretrained(tmp_path / "pulled")
+    assert (pulled.encode("<think>"), pulled.chat_template) == ([16], "NEW")

@@ -22,6 +22,9 @@ _KINDS = {
     "qwen2_moe": _DENSE
     | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": True},
     "deepseek_v3": {"intermediate_size": 24, "num_key_value_heads": 4},
+    "glm": _DENSE | {"rms_norm_eps": 1e-6, "partial_rotary_factor": 1.0},
+    "qwen3_next": _DENSE | {"partial_rotary_factor": 1.0},
+    "gpt_oss": _DENSE | {"hidden_size": 32, "intermediate_size": 32, "num_local_experts": 4},
     "gpt2": {"n_positions": 16},
     "gpt_neox": {"intermediate_size": 24},
 }

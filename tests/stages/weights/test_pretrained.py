@@ -3,14 +3,16 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
+from transformers.quantizers import HfQuantizer
 
 import refit
 from refit.pipeline.errors import WeightsError
-from refit.stages.capture import Capture
+from refit.stages.capture import Capture, Fp8Capture
 from refit.stages.engines.module import as_engine
 from tests.stages.weights.samples import assemble, bits, drain, logits, tiny, write
 
+QUANTISED = "quantization_config"
 KINDS = ["llama", "gpt2", "gpt_neox", "mixtral", "qwen3_moe"]
 
 
@@ -76,3 +78,46 @@ def test_a_cast_leaves_what_from_pretrained_keeps_in_float32(tmp_path):
     with refit.subscriber(generator, *settings) as subscriber:
         assert subscriber.sync().changed_bytes == 0
     assert bits(generator) == expected
+
+
+def from_mxfp4(folder):
+    """gpt-oss, from a checkpoint whose experts are laid out as released."""
+    tensors = saved(tiny("gpt_oss", dtype=torch.bfloat16), folder)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 120, dtype=torch.uint8)
+    return tensors, {"quant_method": "mxfp4"}, Mxfp4Config(dequantize=True)
+
+
+def from_fp8(folder):
+    result = Fp8Capture(block=(4, 4))(model := tiny("qwen3_moe", dtype=torch.bfloat16))
+    model.save_pretrained(folder)
+    config = json.loads(result.files["config.json"])["quantization_config"]
+    return assemble(drain(result)), config, FineGrainedFP8Config(dequantize=True, weight_block_size=(4, 4))
+
+
+@pytest.mark.parametrize("released", [from_mxfp4, from_fp8])
+def test_a_model_that_was_dequantised_at_loading_is_published_dense(released, tmp_path, monkeypatch):
+    # Some releases of transformers leave the conversions that dequantised on the model.
+    monkeypatch.setattr(HfQuantizer, "remove_quantization_config", lambda _, model: vars(model.config).pop(QUANTISED))
+    tensors, config, settings = released(tmp_path)
+    dense = set(load_file(tmp_path / "model.safetensors"))
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, tmp_path / "model.safetensors")
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {QUANTISED: config}))
+    trainer = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=settings, dtype=torch.bfloat16)
+    published = assemble(drain(result := Capture()(trainer)))
+    assert set(published) == dense and QUANTISED not in json.loads(result.files["config.json"])
+    generator = tiny(trainer.config.model_type, seed=1, dtype=torch.bfloat16)
+    write(as_engine(generator), published)
+    assert bits(generator) == bits(trainer)
+
+
+def test_a_parameter_that_transformers_would_not_save_is_an_error(monkeypatch):
+    def forgetful(model, tensors):
+        return {name: tensor for name, tensor in tensors.items() if name != "model.norm.weight"}
+
+    monkeypatch.setattr("transformers.core_model_loading.revert_weight_conversion", forgetful)
+    with pytest.raises(WeightsError, match=r"saves nothing of 'model\.norm\.weight'"):
+        Capture()(tiny())

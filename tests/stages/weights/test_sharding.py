@@ -1,6 +1,7 @@
 """Sharded trainers to sharded generators, on gloo processes."""
 
 import time
+from itertools import product
 
 import pytest
 import torch
@@ -8,16 +9,20 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 from torch.distributed.tensor import Shard as Cut
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
 
 import refit
 from refit.pipeline.geometry.tensors import Shard
 from refit.pipeline.stage import Engine
-from refit.stages.capture import Fp8Capture
+from refit.stages.capture import Capture, Fp8Capture, QuantizedCapture
 from tests.faults import Faults
+from tests.stages.capture.test_quantized import SCHEMES, by_the_library
 from tests.stages.weights.ranks import Job, on_ranks, store_bytes
 from tests.stages.weights.samples import GRAPHS, TOKENS, assemble, bits, drain, logits, step, tiny, where
 from tests.stages.weights.test_boxes import shard_model
 
+JOINED = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
 WIDE = {"hidden_size": 64, "intermediate_size": 256, "head_dim": 16}
 
 
@@ -302,3 +307,52 @@ def test_fp8_blocks_that_lie_on_several_ranks_get_the_unsharded_scales(tmp_path)
     trained, *_ = on_ranks(3, publish_fp8, tmp_path)
     expected = assemble(drain(Fp8Capture(block=(8, 8))(trained)))
     assert read(tmp_path, expected) == ("v2", bits(expected))
+
+
+def publish_before_the_first_forward(folder):
+    loaded = AutoModelForCausalLM.from_pretrained(folder / "base", distributed_config=DistributedConfig(fsdp_size=2))
+    resumed = shard_model(tiny(seed=1))
+    for name, new in tiny().named_parameters():  # as a loader does that gives each module new parameters
+        path, _, leaf = name.rpartition(".")
+        old = resumed.get_parameter(name)
+        new = distribute_tensor(new.detach(), old.device_mesh, old.placements)
+        setattr(resumed.get_submodule(path), leaf, torch.nn.Parameter(new))
+    for name, model in (("loaded", loaded), ("resumed", resumed)):
+        with refit.publisher(f"uri={folder / name}") as publisher:
+            publisher.publish(model)
+        torch.testing.assert_close(logits(model), logits(tiny()))
+
+
+def test_fsdp2_publishes_what_it_will_compute_with_before_its_first_forward_pass(tmp_path):
+    tiny().save_pretrained(tmp_path / "base")
+    on_ranks(2, publish_before_the_first_forward, tmp_path)
+    for name in ("loaded", "resumed"):
+        assert read(tmp_path / name, tiny().state_dict()) == ("v1", bits(tiny()))
+
+
+def quantisable(kind):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32, "moe_intermediate_size": 128}
+    return tiny(kind, **sizes, num_hidden_layers=1, num_experts=4)
+
+
+def publish_quantised(folder):
+    for kind in ("qwen3", "qwen3_moe"):
+        model = shard_model(quantisable(kind))
+        for scheme in SCHEMES:
+            settings = "capture=quantized", f"capture.scheme={scheme}", "capture.dtype=bfloat16"
+            with refit.publisher(f"uri={folder / kind / scheme}", *settings) as publisher:
+                publisher.publish(model)
+
+
+def test_each_format_has_the_librarys_bits_from_fsdp2_and_from_one_rank(tmp_path):
+    on_ranks(3, publish_quantised, tmp_path)
+    for kind, scheme in product(("qwen3", "qwen3_moe"), SCHEMES):
+        dense = assemble(drain(Capture("bfloat16")(model := quantisable(kind))))
+        expected = {name: tensor for name, tensor in dense.items() if not name.endswith("_proj.weight")}
+        for name in dense.keys() - expected.keys():
+            joined = [
+                dense[name.replace(one, other)] for group in JOINED for one in group for other in group if one in name
+            ]
+            expected |= by_the_library(name, dense[name], scheme, torch.cat(joined) if joined else None)
+        assert read(tmp_path / kind / scheme, expected) == ("v1", bits(expected))
+        assert bits(assemble(drain(QuantizedCapture("bfloat16", scheme=scheme)(model)))) == bits(expected)
