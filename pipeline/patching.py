@@ -6,8 +6,8 @@ Subscribers use it, and so does a publisher that rebuilds its base. The seed is 
 import json
 import logging
 import os
-from collections import ChainMap
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import ChainMap, Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -32,6 +32,8 @@ from refit.pipeline.store import SharedReads
 
 log = logging.getLogger("refit")
 
+_NESTING = ("model", "language_model", "text_model", "vision_model")  # parts of names that releases add, drop or move
+
 
 def seed_shards(capture: Callable[[object], Captured], context: Context, schema: Schema) -> list[Shard]:
     """The seed's tensors as a model with `schema` would have loaded them: renamed, cast, and without the spare ones.
@@ -39,7 +41,7 @@ def seed_shards(capture: Callable[[object], Captured], context: Context, schema:
     Trainer and generator both read it this way, and the first version's digests show whether they read the same.
     """
     captured = settled(capture(context.seed), context.spool())
-    shards = _with_prefix_of(schema.index, flattened(captured))
+    shards = _spelled_as(schema.index, flattened(captured))
     present = {shard.name for shard in shards}
     # A tie is recorded under one name or the other, and a checkpoint may store both.
     other = {alias: name for alias, name in schema.ties.items() if name not in present}
@@ -88,7 +90,7 @@ class SeedRest:
             return cls()
         given = set(chain.from_iterable(filter(None, ranks)))
         seed = group.each("seed", lambda: settled(capture(context.seed), context.spool()))
-        rest = [shard for shard in _with_prefix_of(given, flattened(seed)) if shard.name not in given]
+        rest = [shard for shard in _spelled_as(given, flattened(seed)) if shard.name not in given]
         if not (left_out := sorted({shard.name for shard in rest})):
             return cls()
         if group.rank == 0:
@@ -107,17 +109,30 @@ class SeedRest:
         return replace(captured, buckets=chain(captured.buckets, ([shard] for shard in self.shards)), ties=ties)
 
 
-def _with_prefix_of(names: Collection[str], shards: Sequence[Shard]) -> list[Shard]:
-    """A model with a head names its body's tensors with one more leading part than a checkpoint of the body does."""
+def _spelled_as(names: Collection[str], shards: Sequence[Shard]) -> list[Shard]:
+    """A checkpoint's shards under the model's `names`, where those differ only in how its parts are nested.
+
+    A model with a head has one more leading part than a checkpoint of its body. A vision-language model has moved its
+    language model and its tower since older checkpoints were written.
+    """
     present = {shard.name for shard in shards}
     missing = {name for name in names if name not in present}
     longer = {name.partition(".")[2]: name for name in sorted(missing)}
+    theirs, ours = _by_unnested_name(name for name in present if name not in names), _by_unnested_name(missing)
+    moved = {theirs[key]: ours[key] for key in theirs.keys() & ours.keys()}
 
     def spelled(name: str) -> str:
         shorter = name.partition(".")[2]
-        return name if name in names else longer.get(name, shorter if shorter in missing else name)
+        return name if name in names else longer.get(name, shorter if shorter in missing else moved.get(name, name))
 
     return [shard._replace(name=spelled(shard.name)) for shard in shards]
+
+
+def _by_unnested_name(names: Iterable[str]) -> dict[str, str]:
+    """Leaves out names that would be confused."""
+    keys = {name: ".".join(part for part in name.split(".") if part not in _NESTING) for name in names}
+    counts = Counter(keys.values())
+    return {key: name for name, key in keys.items() if counts[key] == 1}
 
 
 def _parted_ties(shards: Sequence[Shard], schema: Schema, files: Mapping[str, bytes]) -> list[Shard]:

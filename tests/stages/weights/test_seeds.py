@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, LlavaConfig, LlavaForConditionalGeneration
 
 import refit
 from tests.stages.weights.ranks import on_ranks
@@ -87,3 +87,19 @@ def test_where_only_trainable_tensors_are_sent_the_rest_is_the_seeds(tmp_path, c
     else:
         trained = on_ranks(ranks, publish_trainable, settings, form, 1)[0]
     assert bits(synced(tiny(seed=1, dtype=torch.bfloat16, tie_word_embeddings=True), *settings)) == trained
+
+
+@pytest.mark.parametrize("frozen", ["nothing", "vision_tower"])
+def test_a_seed_may_have_older_names_than_the_parameters_that_are_streamed(frozen, tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text, vision = {"model_type": "llama", "vocab_size": 64}, {"model_type": "clip_vision_model", "image_size": 28}
+    config = LlavaConfig(text_config=text | sizes, vision_config=vision | sizes, image_token_id=63)
+    LlavaForConditionalGeneration(config).save_pretrained(base := tmp_path / "base")
+    trainer, generator = (LlavaForConditionalGeneration.from_pretrained(base) for _ in range(2))
+    assert not load_file(base / "model.safetensors").keys() & trainer.state_dict().keys()
+    trainer.lm_head.weight.data[0] += 1
+    settings = f"uri={tmp_path / 'run'}", f"seed={base}"
+    with refit.publisher(*settings) as publisher:
+        report = publisher.publish(pair for pair in trainer.named_parameters() if frozen not in pair[0])
+    assert (report.base, report.changed_bytes) == ("v0", 16 * 4)
+    assert bits(synced(generator, *settings)) == bits(trainer)
