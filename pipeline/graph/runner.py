@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ from refit.pipeline.runtime.threads import Task, ThreadPools
 from refit.pipeline.stage import AnnounceSlot, Context, Decoder, InstallSlot, NamedChecksum, TransferSlot, UploadSlot
 from refit.pipeline.store import Buffer
 
-T = TypeVar("T")
+_RESULTS = {"diff": Delta, "encode": Record}  # what these nodes must return
 Values = dict[str, Any]  # outputs, by node
 
 
@@ -39,7 +39,6 @@ class Run:
 
     def __init__(self, nodes: Mapping[str, Node], draft: Draft, spool: Spool, metrics: Metrics) -> None:
         self.draft, self.spool, self.metrics = draft, spool, metrics
-        self._nodes = nodes
         self._in = {scope: [node for node in nodes.values() if node.scope == scope] for scope in Scope}
         wanted = {source for node in nodes.values() if node.scope > Scope.CHUNK for _, source in node.inputs}
         self._kept: dict[str, list[Any]] = {
@@ -47,6 +46,8 @@ class Run:
         }
         self._changed = np.zeros(len(draft.grid), np.int64)
         self._late = _needing_only_deltas(self._in[Scope.CHUNK])
+        late_names = {node.name for node in self._late}
+        self._early = [node for node in self._in[Scope.CHUNK] if node.name not in late_names]
         self._waiting: dict[int, Delta] = {}  # by chunk, the deltas that have yet to go through the late nodes
         self._workers: ThreadPools | None = None  # set if deltas are to wait
 
@@ -116,31 +117,30 @@ class Run:
 
     def _chunk(self, number: int, chunk: Chunk, base: Chunk | None) -> Values:
         values: Values = {"capture": chunk, "base": base, "draft": self.draft}
-        for node in self._in[Scope.CHUNK]:
-            if node.name not in self._late:
-                self._visit(node, values)
-        delta = _checked(values, "diff", Delta)
+        self._visit(self._early, values)
+        delta: Delta = values["diff"]
         self._changed[number] = delta.changed_bytes
         if self._workers and delta.positions is not None:
             self._waiting[number] = self.keep(number, values)
         else:
-            self._visit_late(values)
+            self._visit(self._late, values)
         self._store(number, values)
         return values
 
-    def _visit(self, node: Node, values: Values) -> None:
-        if node.name == "diff" and values["base"] is None and node.reads("base"):
-            values["diff"] = Whole.of(values["capture"])
-        elif any(values[source] is None and not port.nullable for port, source in node.inputs):
-            values[node.name] = None  # a branch that needs a base, or one fed by it, sits out a full version
-        else:
-            values[node.name] = self._call(node, {port.name: values[source] for port, source in node.inputs})
-        if node.name == "encode":
-            _checked(values, "encode", Record)
-
-    def _visit_late(self, values: Values) -> None:
-        for name in self._late:
-            self._visit(self._nodes[name], values)
+    def _visit(self, nodes: Sequence[Node], values: Values) -> None:
+        for node in nodes:
+            if node.name == "diff" and values["base"] is None and node.reads("base"):
+                values["diff"] = Whole.of(values["capture"])
+            elif any(values[source] is None and not port.nullable for port, source in node.inputs):
+                values[node.name] = None  # a branch that needs a base, or one fed by it, sits out a full version
+            else:
+                values[node.name] = self._call(node, {port.name: values[source] for port, source in node.inputs})
+            kind = _RESULTS.get(node.name, object)
+            if not isinstance(values[node.name], kind):
+                found = type(values[node.name]).__name__
+                raise GraphError(
+                    f"graph: diff and encode must return a Delta and a Record; {node.name} returned {found}."
+                )
 
     def _store(self, number: int, values: Values) -> None:
         """Keep what later scopes need of these outputs."""
@@ -152,8 +152,8 @@ class Run:
 
     def _encode_deferred(self, number: int) -> None:
         values: Values = {"diff": self._waiting[number], "draft": self.draft}
-        self._visit_late(values)
-        self._store(number, {name: values[name] for name in self._late})
+        self._visit(self._late, values)
+        self._store(number, {node.name: values[node.name] for node in self._late})
         del self._waiting[number]
 
     def keep(self, number: int, values: Values) -> Delta:
@@ -218,22 +218,14 @@ class Run:
         return values
 
 
-def _needing_only_deltas(nodes: Sequence[Node]) -> list[str]:
+def _needing_only_deltas(nodes: Sequence[Node]) -> list[Node]:
     """Encode and the nodes after it, in order; or none, if any of them also reads the weights or the base."""
     late: list[Node] = []
     for node in nodes:
         if node.name == "encode" or any(node.reads(earlier.name) for earlier in late):
             late.append(node)
     names = [node.name for node in late]
-    return names if all(source in (*names, "diff", "draft") for node in late for _, source in node.inputs) else []
-
-
-def _checked(values: Values, name: str, kind: type[T]) -> T:
-    if not isinstance(value := values[name], kind):
-        raise GraphError(
-            f"graph: diff and encode must return a Delta and a Record; {name} returned {type(value).__name__}."
-        )
-    return value
+    return late if all(source in (*names, "diff", "draft") for node in late for _, source in node.inputs) else []
 
 
 def _same_bytes(data: Buffer, values: np.ndarray) -> bool:

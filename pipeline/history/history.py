@@ -1,18 +1,19 @@
-"""Reading a history: entries, the manifests and layouts behind them, and snapshots."""
+"""Reading a history: entries, the manifests, layouts and records behind them, and snapshots."""
 
 import math
 import operator
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, chain
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from refit.pipeline.errors import ConflictError, IntegrityError, MissingError
+from refit.pipeline.errors import ConflictError, FormatError, IntegrityError, MissingError
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import (
@@ -33,6 +34,10 @@ from refit.pipeline.history.log import Log, Marked, Marks
 from refit.pipeline.runtime.threads import IO_THREADS, ThreadPools
 from refit.pipeline.store import Buffer, SharedReads, Store, check_key, checked_read
 
+if TYPE_CHECKING:
+    from refit.pipeline.memory.chunk import Delta
+
+_REQUEST_BYTES = 16 << 20  # the most that reading back asks for at once
 _LAYOUTS = 4  # that stay parsed
 IDLE_MARKS_S = 2  # a loop that waits asks this often whether there is a rollback
 _LAST_LOOK_S = 5  # a staged version is installed even if the store does not say by then whether there is a rollback
@@ -88,7 +93,7 @@ class History:
     def __init__(self, catalog: Store, workers: ThreadPools, foreign: ForeignVersions | None = None) -> None:
         self.catalog, self.workers, self.log = catalog, workers, Log(catalog, workers)
         self.uri, self.marks = catalog.uri, Marks(self.log)
-        self._foreign, self._has_log = foreign, False
+        self._foreign = foreign
         self._relay = SharedReads.of(catalog)
         self._layouts: dict[str, Layout] = {}
         self._ahead: tuple[Ref, bytes] | None = None  # the newest entry's manifest, until it is asked for
@@ -98,8 +103,8 @@ class History:
 
     def newest(self) -> Entry | None:
         entry = self.log.newest(self._fetch_manifest)
-        self._has_log |= entry is not None
-        return self._foreign.newest() if self._foreign and not self._has_log else entry
+        foreign = self._foreign = None if entry else self._foreign
+        return foreign.newest() if foreign else entry
 
     def heads(self, look: Callable[[], Entry | None] | None = None, max_age_s: float = 0) -> Heads:
         """The newest entry and any rollback, in the time of one look at the log. The arguments are `poll_heads`'s."""
@@ -193,7 +198,7 @@ class History:
     def find(self, version: str, newest: Entry | None = None, above: int = -1) -> Entry | None:
         """The entry that `name@number` spells; or the latest of that name over `above`, unless it is superseded."""
         (name, number), newest = keys.name_and_number(version), newest or self.newest()
-        if self._foreign and (newest.foreign if newest else not self._has_log):
+        if self._foreign and (newest is None or newest.foreign):
             return self._foreign.find(name)
         if newest is None:
             return None
@@ -337,14 +342,115 @@ class NameSearch:
         return self._history.find(self._name, newest, above)
 
 
-_Record = tuple[str, int, int, int]  # its object, offset, size and checksum
-_REQUEST_BYTES = 16 << 20
+# A version's records.
+
+
+class StoredRecord(NamedTuple):
+    """Where one chunk's record lies, with its checksum, and the chunk's elements and their width in bytes."""
+
+    key: str
+    offset: int
+    nbytes: int
+    seal: int
+    size: int
+    width: int
 
 
 class RecordChecksum(Protocol):
-    """The part of a checksum stage that reading back needs."""
+    """The part of a checksum stage that reading needs."""
+
+    name: str
 
     def seal(self, data: Buffer) -> int: ...
+
+
+class Codecs(Protocol):
+    """The encode and checksum stages of a `Context`, by the names that manifests call them."""
+
+    @property
+    def decoders(self) -> Mapping[str, Any]: ...
+    @property
+    def checksums(self) -> Mapping[str, RecordChecksum]: ...
+
+
+class RecordReader:
+    """Raises `FormatError` if `context` lacks the version's encode or checksum stage. `origin` is for messages."""
+
+    def __init__(self, context: Codecs, version: Version, origin: str) -> None:
+        manifest = version.manifest
+        for kind, name, known in (
+            ("checksum", manifest.checksum, context.checksums),
+            ("encode", manifest.encoding, context.decoders),
+        ):
+            if name not in known:
+                raise FormatError(
+                    f"{manifest.version} in {origin} was written by the {kind} stage {name!r}, which this "
+                    f"subscriber does not have. Give it the publisher's {kind} stage, or upgrade rl-refit."
+                )
+        self._decoder, self._checksum = context.decoders[manifest.encoding], context.checksums[manifest.checksum]
+        self._version, self._origin, self._tables = version, origin, dict[int, np.ndarray]()
+        self.whole, self.needs_base = manifest.base is None, self._decoder.needs_base
+
+    def table(self, rank: int) -> np.ndarray:
+        """As `Part.records` gives it, for one of the trainer's ranks."""
+        if rank not in self._tables:
+            try:
+                self._tables[rank] = self._version.manifest.parts[rank].records()
+            except IntegrityError as error:
+                raise self._damaged(str(error)) from None
+        return self._tables[rank]
+
+    def find(self, rank: int, chunk: int, size: int, width: int) -> StoredRecord | None:
+        """The record of a chunk of `size` elements; None if the chunk does not change."""
+        table = self.table(rank)
+        number, offset, nbytes, seal = table[chunk].item() if chunk < len(table) else (0, 0, 0, 0)
+        if (self.whole and not nbytes) or 0 < len(table) <= chunk:
+            raise self._damaged(f"it has no record for chunk {chunk} of rank {rank}")
+        if nbytes > 16 * size * width + 65536:
+            raise self._damaged(f"it gives {nbytes:,} bytes for a chunk of {size * width:,}")
+        if not nbytes:
+            return None
+        return StoredRecord(self._version.manifest.parts[rank].objects[number], offset, nbytes, seal, size, width)
+
+    def decode(self, record: StoredRecord, data: np.ndarray, base: Callable[[], np.ndarray], where: str) -> "Delta":
+        """`where` names the place that `data` was read from."""
+        try:
+            if self._checksum.seal(data) != record.seal:
+                raise IntegrityError(f"its {self._checksum.name} does not match")
+            delta = self._decoder.decode(data, record.size, record.width, None if self.whole else base)
+            if self.whole and (delta.op.name != "SET" or delta.positions is not None):
+                raise IntegrityError("it is a delta, in a full version")
+        except IntegrityError as error:
+            raise IntegrityError(f"{where}, of {self._version.entry.version}, has a damaged record: {error}.") from None
+        return delta
+
+    def _damaged(self, cause: str) -> IntegrityError:
+        return IntegrityError(f"{self._origin}/{self._version.entry.manifest.key} is damaged: {cause}.")
+
+
+@dataclass(eq=False)
+class ByteRange:
+    """What one request reads: the records that have the positions `members` in some list."""
+
+    key: str
+    start: int
+    stop: int
+    members: list[int] = field(default_factory=list)
+
+
+def byte_ranges(records: Iterable[tuple[str, int, int]], gap: int, most: int) -> list[ByteRange]:
+    """Join records, given as object, offset and size, across gaps of up to `gap` bytes into ranges of up to `most`.
+
+    Records that overlap never share a range, as each one's buffer is taken over by whoever decodes it.
+    """
+    ranges: list[ByteRange] = []
+    for position, (key, offset, size) in enumerate(records):
+        last = ranges[-1] if ranges else None
+        if not last or last.key != key or not 0 <= offset - last.stop <= gap or offset + size - last.start > most:
+            ranges.append(last := ByteRange(key, offset, offset))
+        last.stop = offset + size
+        last.members.append(position)
+    return ranges
 
 
 def read_back(
@@ -367,21 +473,9 @@ def read_back(
     if most_bytes and (checksum := checksums.get(manifest.checksum)):
         sample = records[:: 1 + sum(record[2] for record in records) // most_bytes]
         fitting = bisect_right(list(accumulate(record[2] for record in sample)), 1.5 * most_bytes)
-        for run in _adjacent(sample[:fitting]):
-            key, start, end = run[0][0], run[0][1], run[-1][1] + run[-1][2]
-            store.read_into(key, start, data := np.empty(min(end - start, 2 * MAX_CHUNK_BYTES), np.uint8))
-            if any(checksum.seal(data[offset - start :][:size]) != seal for _, offset, size, seal in run):
-                raise IntegrityError(f"{store.uri}/{key} has a damaged record.")
-
-
-def _adjacent(records: Sequence[_Record]) -> list[list[_Record]]:
-    """Records that follow one another in an object, in runs that one request each can read."""
-    runs: list[list[_Record]] = []
-    follows = None
-    for record in records:
-        key, offset, size, _ = record
-        if (key, offset) != follows or offset + size - runs[-1][0][1] > _REQUEST_BYTES:
-            runs.append([])
-        runs[-1].append(record)
-        follows = key, offset + size
-    return runs
+        for span in byte_ranges((record[:3] for record in sample[:fitting]), 0, _REQUEST_BYTES):
+            data = np.empty(min(span.stop - span.start, 2 * MAX_CHUNK_BYTES), np.uint8)
+            store.read_into(span.key, span.start, data)
+            for _, offset, size, seal in map(sample.__getitem__, span.members):
+                if checksum.seal(data[offset - span.start :][:size]) != seal:
+                    raise IntegrityError(f"{store.uri}/{span.key} has a damaged record.")

@@ -8,6 +8,7 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -155,7 +156,7 @@ class Snapshots:
         if not isinstance(self.repair, bool):
             raise ConfigError(f"snapshot.repair is {self.repair!r}; it must be true or false.")
 
-    @property
+    @cached_property
     def most_hops(self) -> float:
         return self.every or (math.inf if self.mode == "beside" else _INLINE_EVERY)
 

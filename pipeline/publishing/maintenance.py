@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from refit.pipeline.errors import IntegrityError, MissingError, RefitError
+from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, RefitError
 from refit.pipeline.graph.graph import Node
 from refit.pipeline.graph.runner import Run, Session, Values
 from refit.pipeline.history import keys
@@ -47,6 +47,7 @@ class LossFinder:
         self._snapshot: int | None = None  # the entry of the last snapshot, which may replace a full version
         self._older = 0  # goes down the chain, one entry at each look, and then begins again
         self._complaints: set[int] = set()  # the entries that have been read back for a generator that still fails
+        self._hears_generators = True  # until the announce stage says that it does not
 
     def breaks(self, tip: Tip) -> bool:
         """Whether a late joiner would need something that is lost."""
@@ -64,12 +65,13 @@ class LossFinder:
         self._older = self._older - 1 if tip.start < self._older <= newest else newest - 3
         sample = min(max(tip.entry.wire_bytes // _SAMPLE_SHARE, _TRIFLE_BYTES), _SAMPLE_BYTES)
         budgets = {self._older: 0, newest - 2: 0, newest - 1: sample, newest: 0}  # bytes to read back from each
-        budgets |= dict.fromkeys(self._complained_of(tip), _COMPLAINT_BYTES)
+        if self._hears_generators:
+            budgets |= dict.fromkeys(self._complained_of(tip), _COMPLAINT_BYTES)
         for number in sorted((number for number in budgets if number >= tip.start), reverse=True):
             try:
                 self._check(number, tip, budgets[number])
             except (MissingError, IntegrityError) as error:
-                log.warning("Generators cannot get past entry %d until there is a whole copy: %s", number, error)
+                log.warning("Generators cannot get past entry %d until there is a full copy: %s", number, error)
                 self._lost = number
                 return
 
@@ -77,10 +79,14 @@ class LossFinder:
         """The entries that lie ahead of generators which report an error. Only a control plane knows of any."""
         assert tip.entry is not None
         newest, numbers = tip.entry.number, set[int]()
-        with contextlib.suppress(RefitError):
+        try:
             for state in self._session.announcer.standings():
                 if state.error and state.alive:
                     numbers.update(range(max(tip.start, 0 if state.number is None else state.number + 1), newest + 1))
+        except ConfigError:
+            self._hears_generators = False
+        except RefitError:  # the control plane is away
+            pass
         fresh, self._complaints = numbers - self._complaints, numbers
         return fresh
 

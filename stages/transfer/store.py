@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -15,10 +15,10 @@ from refit.pipeline.errors import (
     StoreError,
     whole_number,
 )
-from refit.pipeline.feeds import LocalVersion, RecordReader, StoredRecord
+from refit.pipeline.feeds import LocalVersion
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.history.format import DIGESTS, SEED, Entry, Version, no_weights
-from refit.pipeline.history.history import ForeignVersions, History
+from refit.pipeline.history.history import ByteRange, ForeignVersions, History, RecordReader, StoredRecord, byte_ranges
 from refit.pipeline.history.route import Router, blaming, deltas_to_undo, source_of
 from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.memory.memory import RankMemory
@@ -52,14 +52,6 @@ _MANY_RANGES, _GAP_BYTES = 64, 1 << 20  # with so many requests for one object, 
 _TURNS, _LEAST_TURN_BYTES = 4, 256 << 10
 
 
-@dataclass(eq=False)
-class _Range:
-    key: str
-    start: int
-    stop: int
-    records: list[tuple[StoredRecord, Window]] = field(default_factory=list)
-
-
 class RecordFeed(Feed):
     """A version's records, fetched in ranges by `transport.read`, then checked and decoded."""
 
@@ -90,16 +82,17 @@ class RecordFeed(Feed):
         most = min(self._range_bytes, max(total // _TURNS, _LEAST_TURN_BYTES)) if in_turn else self._range_bytes
         for records in by_object.values():
             records.sort()
-            ranges = _join(records, 0, most)
-            for span in _join(records, _GAP_BYTES, most) if len(ranges) > _MANY_RANGES else ranges:
+            places = [record[:3] for record, _ in records]
+            ranges = byte_ranges(places, 0, most)
+            for span in byte_ranges(places, _GAP_BYTES, most) if len(ranges) > _MANY_RANGES else ranges:
                 before = self._reads[-1] if in_turn and self._reads else None
                 # Allocated here: malloc would keep a freed buffer for each of the many threads that read.
                 out = self._request.spool.allocate(span.stop - span.start)
                 self._reads.append(read := self._request.context.workers.start_io(self._read, span, out, total, before))
-                for record, window in span.records:
+                for record, window in map(records.__getitem__, span.members):
                     self._records[window] = record, read, record.offset - span.start
 
-    def _read(self, span: _Range, out: np.ndarray, total: int, before: Task[np.ndarray] | None) -> np.ndarray:
+    def _read(self, span: ByteRange, out: np.ndarray, total: int, before: Task[np.ndarray] | None) -> np.ndarray:
         request, size = self._request, len(out)
         if before:
             request.context.workers.result(before)
@@ -140,18 +133,6 @@ class RecordFeed(Feed):
         )
         self._records.clear()
         self._reads.clear()
-
-
-def _join(records: Sequence[tuple[StoredRecord, Window]], gap: int, most: int) -> list[_Range]:
-    """Records that overlap never share a buffer, as each is taken over by whoever decodes it."""
-    ranges: list[_Range] = []
-    for record, window in records:
-        key, offset, size = record[:3]
-        if not ranges or not 0 <= offset - ranges[-1].stop <= gap or offset + size - ranges[-1].start > most:
-            ranges.append(_Range(key, offset, offset))
-        ranges[-1].stop = offset + size
-        ranges[-1].records.append((record, window))
-    return ranges
 
 
 class Transferer(Stage):
