@@ -178,9 +178,9 @@ class Engine(ABC):
         """
         return self
 
-    def transformed_among(self, differing: Collection[str]) -> Collection[str]:
-        """Of the tensors that `check` found to differ, those that the engine may have repacked. They are unchecked."""
-        return ()
+    def model_config(self) -> Mapping[str, Any]:
+        """The config.json that the engine computes with, if it has one. A version that changes it is then refused."""
+        return {}
 
     def pause(self) -> None:  # noqa: B027
         """Stop reading the weights."""

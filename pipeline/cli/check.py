@@ -5,7 +5,7 @@
     refit check uri=s3://bucket/run1 engine=vllm engine.url=http://127.0.0.1:8000
 
 Only the version's digests are fetched. It names each tensor that differs, with the earlier version that the tensor
-holds if there is one, and then exits 1.
+holds if there is one, and then exits 1. It also exits 1 if it could not compare most of the model.
 """
 
 import json
@@ -44,7 +44,7 @@ def run(config: DictConfig) -> None:
             tensors = count(len(report.differing), "tensor")
             raise WeightsError(f"check: the weights{where} are not {version}, in {tensors}.")
         if not report.matches:
-            raise WeightsError(f"check: no tensor of {version} could be checked{where}.")
+            raise WeightsError(f"check: most of the model could not be compared with {version}{where}.")
 
 
 def _of_checkpoint(config: DictConfig, version: str) -> CheckReport:

@@ -142,7 +142,7 @@ class CheckReport:
     """How live weights compare with a version. It is the same on all ranks."""
 
     version: str
-    matches: bool  # no checked tensor differs, and at least one was checked
+    matches: bool  # no checked tensor differs, and those checked are more than half of the model's bytes
     differing: tuple[str, ...]
     stale: dict[str, str]  # for a differing tensor that holds an earlier version's bits, that version
     unchecked: tuple[str, ...]  # transformed or left out by the engine, or not in the version

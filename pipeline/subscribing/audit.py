@@ -1,7 +1,9 @@
 """Comparing live weights with a version's digests, whoever put the weights there."""
 
 import itertools
+from collections import ChainMap
 from collections.abc import Callable
+from math import prod
 
 import numpy as np
 
@@ -33,23 +35,28 @@ class Auditor:
         version, memory = self._reading.fit(read, partial=True)
         _, digests = self._builder.measure(memory, Metrics())
         self._reading.notice_drift(memory, digests)
-        unequal = memory.names(digests != version.digests)
+        schema, checked = memory.schema, ~memory.ignored
+        differing = checked & (digests != version.digests)
 
-        def report(transformed: list[list[str]]) -> CheckReport:
-            names = memory.schema.names
-            skipped = {*itertools.compress(names, memory.ignored), *itertools.chain(*transformed)}
-            checked = np.array([name not in skipped for name in names], bool)
-            differing = checked & (digests != version.digests)
+        def extra_bytes() -> dict[str, int]:
+            """The full sizes of the tensors that this rank holds and the version lacks."""
+            extra = set() if self._session.installer.partial else set(memory.extra)
+            shards = [shard for shard in reader.shards(schema) if shard.name in extra] if extra else []
+            return {shard.name: prod(shard.shape or shard.tensor.shape) * shard.tensor.itemsize for shard in shards}
+
+        def report(ranks: list[dict[str, int]]) -> CheckReport:
+            model_bytes = schema.total_bytes + sum(ChainMap(*ranks).values())
+            read_most = 2 * int(schema.nbytes[checked].sum()) > model_bytes
             return CheckReport(
                 version=version.entry.version,
-                matches=bool(checked.any() and not differing.any()),
+                matches=read_most and not differing.any(),
                 differing=memory.names(differing),
                 stale=_earlier_matches(history, version, digests, differing),
-                unchecked=(*itertools.compress(names, ~checked), *memory.extra),
+                unchecked=(*itertools.compress(schema.names, memory.ignored), *memory.extra),
                 checked=int(checked.sum()),
             )
 
-        return group.agree("check", lambda: list(reader.transformed_among(unequal)), report)
+        return group.agree("check", extra_bytes, report)
 
 
 def _earlier_matches(history: History, version: Version, digests: np.ndarray, differing: np.ndarray) -> dict[str, str]:

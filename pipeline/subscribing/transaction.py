@@ -26,6 +26,7 @@ from refit.pipeline.memory.memory import Memory, RankMemory, fitting, misfit, un
 from refit.pipeline.patching import Prepared, add_up, verify
 from refit.pipeline.runtime.report import InstallReport, Metrics
 from refit.pipeline.stage import Change, Engine
+from refit.pipeline.subscribing.settings import check_settings
 
 log = logging.getLogger("refit")
 
@@ -115,7 +116,9 @@ class LiveWeights:
         def look() -> bool:
             """Whether this rank's shards must be checked again."""
             nonlocal version, schema, shards
-            version = read()
+            version, last = read(), self.verified.last
+            if last is None or last.manifest.files != version.manifest.files:
+                check_settings(self.engine, self.history, last, version)
             schema = known.schema if known and known.schema == version.layout.schema else version.layout.schema
             shards = self.engine.shards(schema)
             if known is None or schema is not known.schema or self.moved(known, shards):

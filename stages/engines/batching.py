@@ -1,7 +1,7 @@
 """A transformers generator that runs continuous batching."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -32,6 +32,9 @@ class ContinuousBatching(Engine):
 
     def ignores(self, name: str) -> bool:
         return self._weights.ignores(name)
+
+    def model_config(self) -> Mapping[str, Any]:
+        return self._weights.model_config()
 
     def pause(self) -> None:
         if self._held is None and self.manager.is_running():  # an engine that is out of service is still held

@@ -14,7 +14,7 @@ from refit.stages.backends.weights.modules import Walk
 from refit.stages.backends.weights.mosaic import Mosaic
 from refit.stages.backends.weights.pretrained import linked, links_into
 from refit.stages.backends.weights.sources import Patterns
-from refit.stages.engines.module import MemoryWatch, Watched, check_writable
+from refit.stages.engines.module import MemoryWatch, Watched, check_writable, config_of
 
 Layout: TypeAlias = Callable[[Mapping[str, Any]], Mapping[str, Any] | Iterable[tuple[str, Any]]]
 
@@ -46,6 +46,9 @@ class MappedEngine(Watched):
 
     def ignores(self, name: str) -> bool:
         return self.ignore[name]
+
+    def model_config(self) -> Mapping[str, Any]:
+        return config_of(self.target) if isinstance(self.target, nn.Module) else {}
 
     def refresh(self, change: Change) -> None:
         for module in self._sharded:  # FSDP keeps a gathered copy after a forward pass

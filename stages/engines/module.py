@@ -108,6 +108,9 @@ class ModuleEngine(Watched):
     def ignores(self, name: str) -> bool:
         return name in self._ignored
 
+    def model_config(self) -> Mapping[str, Any]:
+        return config_of(self.module)
+
     def refresh(self, change: Change) -> None:
         for module in self._sharded:  # FSDP keeps a gathered copy after a forward pass
             module.reshard()
@@ -126,6 +129,12 @@ class ModuleEngine(Watched):
             found = _under_published_names(walk.tensors, schema)
         behind = chain(self.module.parameters(), self.module.buffers()) if walk.custom else ()  # of a hook's views
         return found, MemoryWatch(walk.holders, chain(walk.tensors.values(), behind))
+
+
+def config_of(model: nn.Module) -> Mapping[str, Any]:
+    """The transformers config that a model keeps, perhaps inside wrappers. The models of vLLM and SGLang do so too."""
+    configs = (vars(module).get("config") for module in model.modules())
+    return next((config.to_dict() for config in configs if hasattr(config, "to_diff_dict")), {})  # type: ignore[union-attr]
 
 
 def check_writable(module: nn.Module, walk: Walk) -> None:

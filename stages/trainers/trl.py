@@ -120,7 +120,7 @@ class TrlSync(Adapter):
             )
             message = (
                 f"After TRL's sync at step {self._step}, vLLM is not shown to hold the trainer's weights, {version}: "
-                f"{listed(faults) or 'no tensor could be compared'}."
+                f"{listed(faults) or 'most of the model could not be compared'}."
             )
             if self._audit == "raise":
                 raise IntegrityError(message)

@@ -50,14 +50,11 @@ def test_a_check_that_finds_drift_withdraws_the_version_and_the_next_sync_repair
 
 
 class Live(refit.Engine):
-    def __init__(self, shards, repacked=()):
-        self._shards, self._repacked = shards, repacked
+    def __init__(self, shards):
+        self._shards = shards
 
     def shards(self, schema):
         return self._shards
-
-    def transformed_among(self, differing):
-        return [name for name in differing if name in self._repacked]
 
 
 class Behind(Live):
@@ -71,16 +68,24 @@ class Behind(Live):
         return self._reader
 
 
-def test_what_an_engine_has_transformed_or_holds_in_part_is_unchecked_and_never_matching(tmp_path):
+def test_what_an_engine_holds_in_part_is_unchecked_and_a_match_needs_most_of_the_model(tmp_path):
     weights = publish(tmp_path, steps=1)["v1"]
-    mirror = [refit.Shard(name, tensor) for name, tensor in weights.items()]
-    half = refit.Shard("embed", weights["embed"][:150], (300, 64), (0, 0))
-    repacked = refit.Shard("left", weights["left"].T.contiguous())
-    for shards, matches in (([half, repacked, refit.Shard("norm", weights["norm"])], True), ([half, repacked], False)):
-        with refit.subscriber(Behind(mirror, Live(shards, {"left"})), f"uri={tmp_path}") as subscriber:
+    every = [refit.Shard(name, tensor) for name, tensor in weights.items()]
+    half = refit.Shard("norm", weights["norm"][:8], tuple(weights["norm"].shape), (0,))
+    most = [half, *(shard for shard in every if shard.name != "norm")]
+    little = [refit.Shard("norm", weights["norm"])]
+    for shards, matches, unchecked in ((most, True, {"norm"}), (little, False, weights.keys() - {"norm"})):
+        with refit.subscriber(Behind(every, Live(shards)), f"uri={tmp_path}") as subscriber:
             report = subscriber.check()
-        assert (report.matches, report.differing, report.checked) == (matches, (), matches)
-        assert set(report.unchecked) == weights.keys() - ({"norm"} if matches else set())
+        assert (report.matches, report.differing, set(report.unchecked)) == (matches, (), unchecked)
+
+
+def test_a_version_with_little_of_the_model_matches_only_if_it_is_meant_to_be_partial(tmp_path):
+    uri, folder = f"uri={tmp_path / 'run'}", commands.save(tmp_path / "saved", 0)
+    commands.ok("publish", uri, f"checkpoint={folder}", "capture.exclude=[large]")
+    ran = commands.run("check", uri, f"checkpoint={folder}")
+    assert ran.status == 1 and "unchecked: large\n" in ran.out and "most of the model could not be compared" in ran.err
+    commands.ok("check", uri, f"checkpoint={folder}", "install.partial=true")
 
 
 def test_a_check_refuses_another_model_and_an_empty_history(tmp_path):

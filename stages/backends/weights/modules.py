@@ -73,12 +73,20 @@ _WRAPPERS = {
 }
 _SEGMENTS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
 _SEGMENT = re.compile(rf"(?<![^.])(?:{'|'.join(map(re.escape, _SEGMENTS))})")
+_TOWER_WORDS = "vision|visual|image|video|audio|speech|projector|connector|resampler|aligner"
+_TOWER = re.compile(rf"([a-z_]\w*\.)*?(\w*({_TOWER_WORDS})\w*|vit|vpm|mlp1|mtp)(\.|$)")  # before any layer's number
 EXTRA_STATE = "_extra_state"  # pickled objects in a state dict, never weights
 
 
 def bare_name(name: str) -> str:
     """A state dict's key without what compiling, activation checkpointing and FSDP put into it."""
     return _SEGMENT.sub("", name)
+
+
+def tower_of(name: str) -> str | None:
+    """The vision or audio tower, projector or draft head that a tensor is in. None if it is in the language model."""
+    found = _TOWER.match(name)
+    return found and found[0]
 
 
 def bare_names(names: Sequence[str]) -> Sequence[str]:

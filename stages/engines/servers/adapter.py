@@ -1,10 +1,13 @@
 """Keeps a LoRA adapter of a running server on a version, under one name, through the server's own adapter routes."""
 
+import json
+import math
 import os
+import re
 import shutil
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,16 +16,26 @@ from urllib.parse import quote
 
 import refit
 from refit.pipeline.errors import ConfigError, InstallError, RefitError
-from refit.stages.backends.weights.documents import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from refit.pipeline.geometry.tensors import listed
+from refit.stages.backends.weights.checkpoints import open_checkpoint
+from refit.stages.backends.weights.documents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+from refit.stages.backends.weights.modules import tower_of
 from refit.stages.engines.folder import FolderEngine, disk_errors
 from refit.stages.engines.servers.http import RefusedError, Server
 from refit.stages.engines.servers.updater import Installed, ServerUpdater, Serving
+
+# PEFT's options that make an adapter more than the product of two matrices.
+_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config", "kasa_config"),
+    *("lora_bias", "trainable_token_indices", "layer_replication"),
+)
+_APPLIED = re.compile(r"\.((lora_[AB]|base_layer)\.weight|lora_embedding_[AB]|(score|classifier)\.(weight|bias))$")
 
 
 class AdapterUpdater(ServerUpdater):
     """Servers load adapters only from disk, so this process fetches each version into `folder`, which they must see.
 
-    The digests prove those files. What the server then does with them is not checked.
+    The digests verify those files. What the server then does with them is not checked.
     """
 
     def __init__(
@@ -43,15 +56,15 @@ class AdapterUpdater(ServerUpdater):
 
     def update(self, version: str) -> Installed | None:
         start, before = time.perf_counter(), self.server.adapter_folder(self.name)
-        update, fetched = self._subscriber.stage(version), None
-        version = update.version if update else self._subscriber.version or version
-        if update is None and self._loaded == (version, before):
+        fetched = self._subscriber.sync(version)
+        version = self._subscriber.version or version
+        if fetched is None and self._loaded == (version, before):
             return None
+        self.server.check_flush(self.server.ask("status"))
         try:
+            folder = self._freeze(version)
             with self._pausing() as pause:
-                # In the pause, because a trainer that waits for its generators goes on once this is done.
-                fetched = update.install() if update else None
-                self._load(folder := self._freeze(version), before)
+                self._load(folder, before)
                 self._loaded = version, folder
                 self.server.label(version)
                 pause.status = self.server.ask("status")
@@ -86,11 +99,31 @@ class AdapterUpdater(ServerUpdater):
         newest, folder = self._folder / "newest", self._folder / "loaded" / uuid.uuid4().hex
         if not (newest / ADAPTER_CONFIG).exists():
             raise ConfigError(f"{version} is not an adapter: it has no {ADAPTER_CONFIG}. Publish with capture=adapter.")
+        config = self._for_server(read_json(newest / ADAPTER_CONFIG))
+        if ignored := self._ignored(config, open_checkpoint(newest / ADAPTER_WEIGHTS)[0]):
+            raise ConfigError(
+                f"{self.server.NAME} would ignore a part of the adapter {version}, so it was not loaded: "
+                f"{listed(ignored, 3)}. Publish merged weights, with the default capture."
+            )
         with disk_errors(folder):
             folder.mkdir(parents=True)
-            for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
-                os.link((newest / name).resolve(), folder / name)  # files there are replaced, and never rewritten
+            (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
+            os.link((newest / ADAPTER_WEIGHTS).resolve(), folder / ADAPTER_WEIGHTS)  # it is replaced, never rewritten
         return str(folder)
+
+    def _for_server(self, config: dict[str, Any]) -> dict[str, Any]:
+        """rsLoRA only changes the scale from alpha / r to alpha / sqrt(r), which another alpha does too."""
+        if config.get("use_rslora") and "use_rslora" in self.server.IGNORED_ADAPTER_OPTIONS:
+            return config | {"use_rslora": False, "lora_alpha": config["lora_alpha"] * math.sqrt(config["r"])}
+        return config
+
+    def _ignored(self, config: Mapping[str, Any], tensors: Collection[str]) -> list[str]:
+        """The options, or else the tensors, that the server would not compute with."""
+        if options := [option for option in (*_VARIANTS, *self.server.IGNORED_ADAPTER_OPTIONS) if config.get(option)]:
+            return options
+        if any(map(tower_of, tensors)) and not self.server.applies_tower_adapters():
+            return [repr(name) for name in tensors if tower_of(name)]
+        return [repr(name) for name in tensors if not _APPLIED.search(name)]
 
     def _load(self, folder: str, before: str | None) -> None:
         try:

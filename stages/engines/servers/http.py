@@ -38,6 +38,8 @@ class Server(ABC):
     MODES: ClassVar[tuple[str, ...]]  # the first is the default
     SETUP: ClassVar[str]
     ADAPTER_SETUP: ClassVar[str] = ""
+    IGNORED_ADAPTER_OPTIONS: ClassVar[tuple[str, ...]] = ()  # of PEFT's, beside those that no server honours
+    WITHOUT_FLUSH: ClassVar[str] = " Or give engine.flush=false, and send the version as each request's cache_salt."
     _instance: str | None = None  # of the server that last answered
 
     def __init__(
@@ -115,6 +117,7 @@ class Server(ABC):
     def examine(self, timeout_s: float = 10) -> str:
         """Describe a server that Refit can drive, or raise an error that says what to change. It only reads."""
         status = self.ask("status", timeout_s)
+        self.check_flush(status)
         release, replicas = status.ranks[0].release, len(status.replicas)
         facts = [f"{self.NAME} {release} at {self.url}", f"weight version {self.current_label()!r}"]
         facts += [f"{replicas} replicas"] if replicas > 1 else []
@@ -122,6 +125,14 @@ class Server(ABC):
         if release.partition("+")[0] not in TESTED.get(self.NAME, ()):
             facts.append("a release that Refit is not tested with, so it is tried out before the first pause")
         return ", ".join(facts)
+
+    def check_flush(self, status: ServerStatus) -> None:
+        """Refuse a server that would go on using what older weights computed, although it is flushed."""
+        if self.flush and (cache := next(filter(None, (rank.unflushed_cache for rank in status.ranks)), None)):
+            raise ConfigError(
+                f"{self.url} runs with {cache}, which would bring back KV cache or embeddings that older weights "
+                f"computed. Nothing was written. Start it without that.{self.WITHOUT_FLUSH}"
+            )
 
     def rehearse(self) -> None:
         """Make the calls that end a pause, in a way that changes nothing. A pause that fails is ended by them."""
@@ -136,6 +147,10 @@ class Server(ABC):
 
     def check_adapter_mode(self) -> None:  # noqa: B027
         """Refuse a `mode` in which this server cannot replace an adapter."""
+
+    def applies_tower_adapters(self) -> bool:
+        """Whether it applies an adapter to a vision or audio tower, and not only to the language model."""
+        return False
 
     def load_adapter(self, name: str, folder: str) -> None:
         """Load a LoRA adapter in a pause, in place of any with that name."""
@@ -203,6 +218,10 @@ class VllmServer(Server):
     def resume(self) -> None:
         self._post("/resume", {})
 
+    def applies_tower_adapters(self) -> bool:
+        lora = self._get("/server_info?config_format=json", "vllm_config")["lora_config"]
+        return bool(lora and lora.get("enable_tower_connector_lora"))
+
     def load_adapter(self, name: str, folder: str) -> None:
         self._post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": folder, "load_inplace": True})
 
@@ -212,6 +231,7 @@ class SglangServer(Server):
     MODES = ("retract", "in_place", "abort")
     SETUP = f"Install rl-refit beside SGLang (tested: {tested(NAME)}) and restart it; SGLANG_PLUGINS must allow refit."
     ADAPTER_SETUP = "It needs --enable-lora, with a --max-lora-rank and --lora-target-modules that cover the adapter."
+    IGNORED_ADAPTER_OPTIONS = ("rank_pattern", "alpha_pattern", "modules_to_save", "use_rslora")
 
     def _ask(self, request: str, timeout_s: float | None) -> list[dict[str, Any]]:
         message = json.loads(self._post("/weights_checker", {"action": ACTION + request}, timeout_s))["message"]
@@ -221,7 +241,7 @@ class SglangServer(Server):
         return any(rank.paused for rank in self.ask("status", timeout_s).ranks)
 
     def current_label(self) -> str:
-        return self._get("/model_info", "weight_version")
+        return self.ask("status").ranks[0].label  # with several tokenizer workers, /model_info may be out of date
 
     def pause(self) -> None:
         self._post("/pause_generation", {"mode": self.mode})

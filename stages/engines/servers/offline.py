@@ -23,6 +23,7 @@ class _OfflineLlm(Server):
 
     NAME = "vLLM"
     SETUP = "VLLM_PLUGINS must allow refit."
+    WITHOUT_FLUSH = ""
 
     def __init__(self, llm: Any) -> None:
         self.url, self._llm, self._engine = "The LLM", llm, llm.llm_engine
@@ -42,7 +43,7 @@ class _OfflineLlm(Server):
         return self._engine.get_weight_version()
 
     def pause(self) -> None:
-        if not self._llm.reset_prefix_cache(reset_running_requests=True):
+        if not self._llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
             raise RefitError("The LLM could not empty its prefix cache. Nothing was written.")
         self._engine.reset_encoder_cache()
 

@@ -51,6 +51,8 @@ class RankStatus(msgspec.Struct, kw_only=True):
     replica: int = 0
     sleeping: bool = False  # the engine has given up some of its memory
     paused: bool = False  # only SGLang tells its ranks
+    label: str = ""  # the engine's weight version, likewise
+    unflushed_cache: str | None = None  # a source of KV or of image embeddings that the engine's flush does not empty
 
     error: Failure | None = None  # of this request
     installed: InstallReport | None = None  # if this request was an install

@@ -18,6 +18,7 @@ from refit.pipeline.stage import Change, Engine
 from refit.stages.engines.loader.host import Host
 from refit.stages.engines.loader.mapping import ModelMapping
 from refit.stages.engines.loader.model import LiveReader, ServedModel
+from refit.stages.engines.module import config_of
 from refit.stages.engines.servers.protocol import PROTOCOL, Failure, Paths, RankStatus, importing, release
 from refit.stages.engines.servers.updater import check_plain
 
@@ -62,6 +63,9 @@ class ServedEngine(Engine):
         if known := name in self._models[0].mapping.saved_kinds():
             self._skipped.add(name)
         return known
+
+    def model_config(self) -> Mapping[str, Any]:
+        return config_of(self.host.model)
 
     def drifted_outside_shards(self) -> Sequence[str]:
         return [name for model in self._models for name in model.drifted()]

@@ -14,6 +14,10 @@ from refit.stages.engines.servers.protocol import ACTION, failed, importing
 
 _IN_RANKS = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _IN_FRONT = "sglang.srt.managers.tokenizer_control_mixin.TokenizerControlMixin"
+_UNFLUSHED = (  # options with a cache that /flush_cache leaves, and that other servers may share
+    *("enable_lmcache", "enable_flexkv", "enable_unified_cache_external_linker", "radix_cache_backend"),
+    *("enable_mm_global_cache", "enable_prefix_mm_cache", "language_only"),
+)
 _ranks: dict[int, Any] = {}  # by the id of the manager
 
 
@@ -71,18 +75,28 @@ def _answer_after_passing_on(manager: Any, request: Any) -> None:
 
 
 def _carry_out(manager: Any, request: Any) -> Any:
-    from sglang.srt.runtime_context import get_parallel
+    from sglang.srt.runtime_context import get_parallel, get_serving
 
     try:
         asked, rank = json.loads(request.action.removeprefix(ACTION)), _rank_of(manager)
         with importing("SGLang"):
             released, replica = manager.offload_tags, get_parallel().dp_rank or 0
+            facts = {"label": get_serving().weight_version, "unflushed_cache": _unflushed_cache(manager)}
         rank.sleep() if "weights" in released else rank.wake()
-        reply = rank.answer(asked, replica=replica, paused=asked["paused"], sleeping=bool(released))
+        reply = rank.answer(asked, replica=replica, paused=asked["paused"], sleeping=bool(released), **facts)
         # Only the first stage is heard, and the others hold other tensors, whose paths belong in the report too.
         return _output(rank.gather(reply) if asked["command"] == "install" and get_parallel().pp_size > 1 else [reply])
     except Exception as error:  # one that escaped would end the scheduler
         return _output([failed(error)])
+
+
+def _unflushed_cache(manager: Any) -> str | None:
+    arguments = manager.tp_worker.model_runner.server_args
+    if manager.scheduler.enable_hicache_storage:  # which can also be attached while it serves
+        return "a storage tier (--hicache-storage-backend)"
+    if arguments.disaggregation_mode != "null":  # prefill and decode servers install at different times
+        return f"--disaggregation-mode {arguments.disaggregation_mode}"
+    return next((f"--{name.replace('_', '-')}" for name in _UNFLUSHED if getattr(arguments, name, None)), None)
 
 
 def _output(replies: list[dict[str, Any]]) -> Any:
@@ -106,8 +120,11 @@ def _rank_of(manager: Any) -> Any:
 
         with importing("SGLang"):
             runner = manager.tp_worker.model_runner
-            if runner.server_args.enable_eplb:
-                raise ConfigError("Refit cannot follow an SGLang server with expert load balancing.")
+            if runner.server_args.enable_eplb or runner.server_args.elastic_ep_backend:
+                raise ConfigError(
+                    "Refit cannot follow an SGLang server that moves its experts, with expert load balancing "
+                    "(--enable-eplb) or elastic expert parallelism (--elastic-ep-backend)."
+                )
             drafts = manager.draft_worker.weight_update_runners() if manager.draft_worker else ()
             host = SglangHost(runner, [draft for _, draft in drafts])
         _ranks[id(manager)] = ServerRank(host, host.device, dummy=runner.server_args.load_format == "dummy")

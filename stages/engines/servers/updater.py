@@ -188,6 +188,7 @@ class ServerUpdater:
 
         A server that has started from dummy weights, or has slept, is paused now.
         """
+        self.server.check_flush(self.server.ask("status"))
         status = self.server.ask("follow", followed=True)
         if not status.in_service and not self.server.is_paused():
             self.server.ask("mark", paused_by_refit=True)
@@ -227,9 +228,9 @@ class ServerUpdater:
 
     def _stage(self, version: str) -> ServerStatus:
         try:
-            status = self._await(
-                self.server.ask("stage", ticket=self._ticket, overrides=self.overrides, version=version)
-            )
+            status = self.server.ask("stage", ticket=self._ticket, overrides=self.overrides, version=version)
+            self.server.check_flush(status)
+            status = self._await(status)
         except (UnreachableError, StoppedError):
             raise
         except RefitError:

@@ -110,6 +110,26 @@ def add_stage_checksums():
     Manager.check_weights = check_weights
 
 
+def add_host_cache():
+    """The copies between a GPU's KV cache and the host's tier, which has no pinned memory here."""
+    from sglang.srt.mem_cache.pool_host import base, mha
+
+    def transfer_kv_direct(src_layers, dst_layers, src_indices, dst_indices, page_size):
+        for source, target in zip(src_layers, dst_layers, strict=True):
+            target[dst_indices] = source[src_indices].view(target.dtype)
+
+    class Event(torch.cpu.Event):
+        def __init__(self, **_): ...
+
+        def elapsed_time(self, other):
+            return 1.0
+
+    add_adapters()
+    torch.cpu.Event, torch.cpu.Stream.synchronize = Event, lambda self: None
+    mha.transfer_kv_direct, base.HICACHE_HOST_MEMORY_RESERVE_BYTES = transfer_kv_direct, 0
+    mha.ALLOC_MEMORY_FUNCS["cpu"] = lambda dims, dtype, **_: torch.zeros(dims, dtype=dtype)
+
+
 def add_fault():
     from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod as Method
 
@@ -125,6 +145,8 @@ if "--disable-chunked-prefix-cache" in sys.argv:  # which only models with MLA h
     add_latent_attention()
 if "--enable-lora" in sys.argv:
     add_adapters()
+if "--enable-hierarchical-cache" in sys.argv:
+    add_host_cache()
 if "--pp-size" in sys.argv:
     add_stage_checksums()
 config = json.loads(Path(sys.argv[sys.argv.index("--model-path") + 1], "config.json").read_text())

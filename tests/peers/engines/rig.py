@@ -2,12 +2,16 @@
 
 import contextlib
 import itertools
+import random
+import shutil
 import signal
 import subprocess
 import sys
 import urllib.error
 from dataclasses import dataclass
 from pathlib import Path
+
+from safetensors.torch import load_file, save_file
 
 import refit
 from refit.stages.engines.servers.updater import ServerUpdater
@@ -71,6 +75,24 @@ class Rig:
         checksums, logprobs = self.server.state()
         assert checksums == self.expected[step][0]
         assert logprobs == self.expected[step][1]
+
+    def assert_check_finds_random_stale_sets(self):
+        """The engine's own reload brings a version, but for some tensors: one, all, whole kinds, and random sets."""
+        uri, mixed = f"uri={self.folder / 'stale'}", shutil.copytree(self.steps[2], self.folder / "mixed")
+        with refit.publisher(uri, "graph=audit") as publisher:
+            publisher.publish(self.steps[1]), publisher.publish(self.steps[2])
+        new, published, unpublished = (load_file(self.steps[step] / "model.safetensors") for step in (2, 1, 3))
+        names = sorted(name for name in new if not any(new[name].equal(old[name]) for old in (published, unpublished)))
+        draw, checker = random.Random(0), ServerUpdater(self.server.driver(), [uri])
+        sets = [draw.sample(names, size) for size in (1, 1, 2, len(names), *draw.sample(range(3, len(names)), 6))]
+        sets += [[name for name in names if kind in name] for kind in ("embed", "_proj", "norm", "down_proj")]
+        for stale in (*sets, []):
+            old = draw.choice([published, unpublished])
+            save_file(new | {name: old[name] for name in stale}, mixed / "model.safetensors")
+            self.server.reload(mixed)
+            report = checker.check("v2")
+            assert (report.matches, set(report.differing), report.unchecked) == (not stale, set(stale), ())
+            assert report.stale == (dict.fromkeys(stale, "v1") if old is published else {})
 
     def following(self, *overrides):
         return following(self.folder, *self.overrides, *naming(self.server), *overrides)

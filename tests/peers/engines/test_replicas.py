@@ -98,3 +98,7 @@ def test_a_stage_from_another_package_and_the_readers_settings_reach_every_repli
     rig.serves(3, version)
     assert len(list(rig.folder.glob("read-by-*"))) == 2
     assert sum(path.stat().st_size for path in (rig.folder / "cache").rglob("*") if path.is_file()) > 10_000
+
+
+def test_check_never_matches_with_a_random_set_of_stale_tensors_and_a_tied_head(rig):
+    rig.assert_check_finds_random_stale_sets()

@@ -345,3 +345,15 @@ def test_an_address_is_taken_as_people_paste_it(typed):
 def test_settings_that_cannot_work_are_refused_at_once(arguments, advice):
     with pytest.raises(ConfigError, match=advice):
         SglangServer(**{"url": "gpu1:30000"} | arguments)
+
+
+def test_a_server_with_a_cache_that_no_flush_empties_is_refused_before_any_pause(server, uri, publish):
+    server.facts, updater = {"unflushed_cache": "a disk tier"}, ServerUpdater(server, [uri])
+    publish(1)
+    for call in (server.examine, updater.follow, lambda: updater.update("v1")):
+        with pytest.raises(ConfigError, match=r"runs with a disk tier.*engine\.flush=false"):
+            call()
+    assert server.pauses == 0 and not updater.check("v1").matches
+    server.flush = False
+    updater.update("v1")
+    assert server.serves(1, "v1")

@@ -11,6 +11,7 @@ from tests.stages.engines.toy_server import Host, weights
 
 class ToyServer(Server):
     NAME, MODES, SETUP = "toy", ("keep",), ""
+    facts = None  # more fields of its ranks' answers
 
     def __init__(self, folder, replicas=1, url="127.0.0.1:1"):
         super().__init__(url)  # never contacted
@@ -46,7 +47,8 @@ class ToyServer(Server):
 
     def _ask(self, request, timeout_s):
         request = json.loads(request)
-        answers = [rank.answer(request, replica=at, sleeping=self.sleeping) for at, rank in enumerate(self.ranks)]
+        facts = {"sleeping": self.sleeping} | (self.facts or {})
+        answers = [rank.answer(request, replica=at, **facts) for at, rank in enumerate(self.ranks)]
         self.answered(request["command"])
         return json.loads(json.dumps(answers))
 
