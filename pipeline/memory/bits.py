@@ -34,7 +34,7 @@ from refit.pipeline.geometry.tensors import (
     STRIDE,
     TILE,
 )
-from refit.pipeline.runtime.jit import inlined, pointer
+from refit.pipeline.runtime.jit import inlined, pointer, to_bfloat16
 
 Bits: TypeAlias = np.ndarray | torch.Tensor  # flat and contiguous
 
@@ -92,9 +92,7 @@ def round_to_bfloat16(source: int, target: int, count: int, nan: int) -> None:
     """For kernels: cast `count` float32 at one address to bfloat16 at another, to the nearest even as torch does."""
     wide, narrow = carray(pointer(source), count, np.uint32), carray(pointer(target), count, np.uint16)
     for at in range(np.uint64(count)):
-        bits = wide[at]
-        rounded = np.uint32(bits + np.uint32(0x7FFF) + ((bits >> np.uint32(16)) & np.uint32(1))) >> np.uint32(16)
-        narrow[at] = np.uint16(nan) if np.uint32(bits & 0x7FFFFFFF) > np.uint32(0x7F800000) else np.uint16(rounded)
+        narrow[at] = to_bfloat16(wide[at], nan)
 
 
 @inlined

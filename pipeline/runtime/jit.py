@@ -112,6 +112,14 @@ def prefetch_run(address: int, nbytes: int) -> None:
         prefetch(address + line + 8192)
 
 
+@inlined
+def to_bfloat16(bits: Any, nan: int) -> Any:
+    """The bits of a float32, rounded to the nearest even bfloat16's as torch does. A NaN gives the bits `nan`."""
+    wide = np.uint32(bits)
+    rounded = np.uint32(wide + np.uint32(0x7FFF) + ((wide >> np.uint32(16)) & np.uint32(1))) >> np.uint32(16)
+    return np.uint16(nan) if np.uint32(wide & 0x7FFFFFFF) > np.uint32(0x7F800000) else np.uint16(rounded)
+
+
 @intrinsic
 def width_of(_: Any, array: Any) -> Any:
     """`array.itemsize` as a constant, so that loops and branches on it fold away."""

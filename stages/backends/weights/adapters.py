@@ -1,17 +1,21 @@
-"""PEFT adapters: the merged weights that a layer stands for, or the adapter's own tensors and config.
+"""The merged weights that a layer with PEFT adapters stands for. The model is not touched.
 
-PEFT's own `merge` runs on a stand-in, so the model is not touched.
+Plain LoRA on a linear layer is added here, with PEFT's arithmetic. For all else, PEFT's `merge` runs on a stand-in.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from refit.pipeline.errors import WeightsError
+from refit.pipeline.runtime.jit import kernel, to_bfloat16
 from refit.stages.backends.weights.boxes import Boxes, box_in, boxes, gathered, padded
 from refit.stages.backends.weights.modules import QUANTISED_LAYERS, Quantised, Walk, is_unmerged, undecorated
+
+_NAN = 0x7FC0
 
 
 def merged(walk: Walk, prefix: str, dtype: torch.dtype) -> dict[str, object]:
@@ -20,6 +24,8 @@ def merged(walk: Walk, prefix: str, dtype: torch.dtype) -> dict[str, object]:
     A quantised base is dequantised to `dtype` first. If the layer is sharded, all ranks must call this together.
     """
     layer = walk.adapted[prefix]
+    if found := _plain_lora(walk, layer, prefix):
+        return found
     base = Walk(layer, walk).tensors
     weight = base.get("weight", base.get("qweight"))
     if isinstance(weight, torch.Tensor) and not (weight.is_floating_point() and weight.element_size() > 1):
@@ -41,6 +47,55 @@ def merged(walk: Walk, prefix: str, dtype: torch.dtype) -> dict[str, object]:
             raise WeightsError(f"PEFT cannot merge the adapters of {prefix.rstrip('.')!r}: {error}") from error
     whole = Walk(stand_in).tensors
     return {prefix + name: _own_part(prefix + name, whole[name].detach(), value) for name, value in base.items()}
+
+
+def _plain_lora(walk: Walk, layer: Any, prefix: str) -> dict[str, object] | None:
+    """`merged` in one pass over the base, if the layer is PEFT's linear LoRA with one adapter and no variation."""
+    from peft.tuners.lora import Linear
+
+    parts, kind = layer._modules, type(layer)
+    as_usual = kind.merge is Linear.merge and getattr(kind, "get_delta_weight", None) is Linear.get_delta_weight
+    if not as_usual or type(parts["base_layer"]) is not nn.Linear:
+        return None
+    active = [name for name in layer.active_adapters if name in parts["lora_A"]]
+    if len(active) != 1 or layer.lora_variant or layer.lora_bias[active[0]] or layer.fan_in_fan_out:
+        return None
+    base = {key: value for key, value in walk.parameters(parts["base_layer"]).items() if value is not None}
+    if not (base["weight"].dtype.is_floating_point and base["weight"].dtype.itemsize > 1):
+        return None
+    name, scaling = f"{prefix}weight", layer.scaling[active[0]]
+    down, up = (
+        gathered(name, walk.parameters(undecorated(parts[factor][active[0]]))["weight"])
+        for factor in ("lora_A", "lora_B")
+    )
+    widened = up.is_cpu and up.itemsize == 2  # PEFT then multiplies in float32, and rounds the scaled product
+    with torch.autocast(up.device.type, enabled=False):
+        product = up.float() @ down.float() if widened else up @ down
+    weight = boxes(name, base["weight"])
+    held = [(at, _added(box, box_in(product, at, box), scaling, up.dtype)) for at, box in weight.held]
+    return {prefix + key: value for key, value in base.items()} | {name: Boxes(weight.shape, held)}
+
+
+def _added(base: torch.Tensor, product: torch.Tensor, scaling: float, dtype: torch.dtype) -> torch.Tensor:
+    """A new `base + (product * scaling).to(dtype)`, in the dtype of `base`. It may overwrite `product`."""
+    usual = base.dtype == torch.bfloat16 and dtype in (torch.float32, torch.bfloat16)
+    if usual and all(tensor.is_cpu and tensor.is_contiguous() for tensor in (base, product)):
+        bits = base.view(torch.uint16).numpy()
+        total = np.empty_like(bits)
+        _add(bits.ravel(), product.numpy().ravel(), np.float32(scaling), dtype == torch.bfloat16, total.ravel())
+        return torch.from_numpy(total).view(torch.bfloat16)
+    return torch.add(base.to(product.device), product.mul_(scaling).to(dtype)).to(base.dtype)
+
+
+@kernel
+def _add(base: np.ndarray, product: np.ndarray, scaling: np.float32, narrowed: bool, total: np.ndarray) -> None:
+    """`base` and `total` hold the bits of bfloat16."""
+    for index in range(len(base)):
+        change = np.float32(product[index] * scaling)
+        if narrowed:
+            change = np.uint32(to_bfloat16(np.float32(change).view(np.uint32), _NAN) << 16).view(np.float32)
+        value = np.float32(np.uint32(base[index] << 16).view(np.float32) + change)
+        total[index] = to_bfloat16(np.float32(value).view(np.uint32), _NAN)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from refit.pipeline.geometry.tensors import Dims, Shard
 from refit.pipeline.memory.fused import trial
 from refit.pipeline.memory.fused.formats import FORMS, form_of
 from refit.pipeline.memory.streams import Lane, synchronize
-from refit.pipeline.runtime.jit import inlined, kernel, pointer, width_of
+from refit.pipeline.runtime.jit import inlined, kernel, pointer, to_bfloat16, width_of
 from refit.pipeline.runtime.threads import ThreadPools
 from refit.stages.backends.weights.blocks import Blocks, Format, Range, Recipe
 
@@ -229,10 +229,7 @@ def _wide(bits: Any, element: np.ndarray, narrowed: bool) -> Any:
     """An element's bits as a float32's, rounded to bfloat16 if `narrowed`."""
     if width_of(element) == 2:
         return np.uint32(np.uint32(bits) << 16)
-    wide = np.uint32(bits)
-    if narrowed and np.uint32(wide & 0x7FFFFFFF) <= np.uint32(0x7F800000):
-        return np.uint32((wide + 0x7FFF + (wide >> 16 & 1)) & 0xFFFF0000)
-    return wide
+    return np.uint32(to_bfloat16(bits, 0x7FC0) << 16) if narrowed else np.uint32(bits)
 
 
 @inlined

@@ -34,6 +34,16 @@ def test_adapters_are_merged_as_peft_merges_them_and_the_base_is_untouched(metho
     assert published != bits(assemble(drain(Capture()(tiny(METHODS[method][0], dtype=dtype)))))
 
 
+@pytest.mark.parametrize("adapter", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("base", [torch.float32, torch.bfloat16, torch.float16])
+def test_plain_lora_has_pefts_bits_in_any_dtypes_without_a_stand_in(base, adapter, monkeypatch):
+    model = adapted("qwen2", peft.LoraConfig(r=16, lora_alpha=7, target_modules="all-linear"), base)
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+        parameter.data = (parameter * torch.randn_like(parameter)).to(adapter)
+    monkeypatch.delattr("refit.stages.backends.weights.adapters._StandIns")
+    assert bits(assemble(drain(Capture()(model)))) == bits(model.merge_and_unload())
+
+
 def test_the_merged_weight_is_w_plus_s_b_a():
     model = adapted(*METHODS["lora"])
     layer = model.base_model.model.model.layers[1].mlp.up_proj
