@@ -50,6 +50,7 @@ layout:                   # how a publisher arranges records, so that a tensor-p
 
 retention:
   keep: null              # how many of the newest versions stay reachable; null deletes nothing
+  keep_every: null        # every Nth version also stays, as a milestone
   grace_s: 86400          # how old orphaned objects must be before clean-up removes them
 
 snapshot:

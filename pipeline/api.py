@@ -65,6 +65,6 @@ def rollback(*overrides: Override, version: str | None = None, release: bool = F
     return operations.rollback(compose(overrides), version, release)
 
 
-def pin(*overrides: Override, version: str, remove: bool = False) -> Entry:
-    """Keep `version`, and so all later ones, from clean-up; or with `remove` stop keeping it."""
-    return operations.pin(compose(overrides), version, remove)
+def pin(*overrides: Override, version: str, remove: bool = False, only: bool = False) -> Entry:
+    """Keep `version` from clean-up, and all later ones unless `only`; or with `remove` stop keeping it."""
+    return operations.pin(compose(overrides), version, remove, only)

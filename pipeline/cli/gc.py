@@ -3,8 +3,9 @@
     refit gc uri=s3://bucket/run1 retention.keep=10 dry_run=true   say what would be deleted
     refit gc uri=s3://bucket/run1 retention.keep=10
 
-The newest `retention.keep` versions stay, with all that they are rebuilt from. Orphaned objects are deleted once they
-are `retention.grace_s` old (a day). Without `retention.keep` nothing is deleted. Only Refit's own objects are touched.
+The newest `retention.keep` versions stay, and so do milestones, which `retention.keep_every=N` adds. All that they are
+rebuilt from stays too. Orphaned objects are deleted once they are `retention.grace_s` old (a day). Without
+`retention.keep` nothing is deleted. Only Refit's own objects are touched.
 """
 
 from contextlib import closing
@@ -39,7 +40,8 @@ def run(config: DictConfig) -> None:
         kept = [entry for entry in history.entries(newest) if entry.number >= cleaned.floor]
     if kept:
         oldest, newest_name = plain(kept[-1].version), plain(kept[0].version)
-        print(f"Keeping {count(len(kept), 'version')}, from {oldest} to {newest_name}.")
+        older = f", and {count(cleaned.milestones, 'older milestone')}" if cleaned.milestones else ""
+        print(f"Keeping {count(len(kept), 'version')}, from {oldest} to {newest_name}{older}.")
         if retention.keep is not None and len(kept) > retention.keep:
             print(f"That is more than {retention.keep}: {oldest} is pinned, held, being read, or the base of others.")
     if retention.keep is None:

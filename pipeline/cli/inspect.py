@@ -59,7 +59,7 @@ def _by_version(reader: HistoryReader, config: DictConfig) -> None:
 
 def _cells(row: _Row) -> list[str]:
     return [
-        row["version"],
+        f"{row['version']}@{row['number']}" if row["superseded"] else row["version"],
         _kind(row),
         f"{datetime.fromtimestamp(row['time_s'], UTC):%Y-%m-%d %H:%M:%S}" if row["time_s"] else "-",
         "-" if row["parent"] is None else share(row["changed_bytes"], row["total_bytes"]),
@@ -70,7 +70,7 @@ def _cells(row: _Row) -> list[str]:
 
 
 def _notes(row: _Row) -> str:
-    marks = [mark for mark in ("held", "pinned") if row[mark]]
+    marks = [mark for mark in ("held", "pinned", "milestone", "superseded") if row[mark]]
     metadata = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in row["metadata"].items()]
     return " ".join([*marks, *metadata])
 

@@ -37,8 +37,8 @@ def rollback(config: DictConfig, version: str | None, release: bool) -> Entry | 
         return marking.release(opened.history) if version is None else marking.hold(opened.history, version)
 
 
-def pin(config: DictConfig, version: str | None, remove: bool) -> Entry:
-    if version is None or not isinstance(remove, bool):
-        raise ConfigError("pin: give version=NAME, and remove=true to take its pin away.")
+def pin(config: DictConfig, version: str | None, remove: bool, only: bool) -> Entry:
+    if version is None or not isinstance(remove, bool) or not isinstance(only, bool):
+        raise ConfigError("pin: give version=NAME; only=true to keep just that one, or remove=true to unpin it.")
     with OpenLog(config) as opened:
-        return (marking.unpin if remove else marking.pin)(opened.history, version)
+        return marking.unpin(opened.history, version) if remove else marking.pin(opened.history, version, only)

@@ -183,10 +183,10 @@ class Log:
                 del self._cache[number]
             return self.floor
 
-    def entry(self, number: int) -> Entry:
-        """An entry between the floor and the newest."""
+    def entry(self, number: int, below_floor: bool = False) -> Entry:
+        """An entry between the floor and the newest. One `below_floor` may be believed only on a milestone's way."""
         with self._lock:
-            if number < self.floor:
+            if number < self.floor and not below_floor:
                 raise MissingError(f"Entry {number} of {self.store.uri} was removed by clean-up.")
             known = self._cache.get(number)
         return known or self._read(number)

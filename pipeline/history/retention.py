@@ -1,16 +1,20 @@
-"""Clean-up deletes only our own objects, and in an order that leaves a readable history at every moment."""
+"""Clean-up deletes only our own objects, and in an order that leaves a readable history at every moment.
+
+Below the floor only milestones stay: versions that are pinned alone, each with the entries that it is rebuilt from.
+"""
 
 import contextlib
 import logging
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from refit.pipeline.errors import ConfigError, IntegrityError, MissingError
 from refit.pipeline.history import keys
-from refit.pipeline.history.format import Entry
+from refit.pipeline.history.format import Entry, Manifest
 from refit.pipeline.history.history import History, RecordChecksum, read_back
-from refit.pipeline.history.log import CLEANING, Marks
+from refit.pipeline.history.log import CLEANING, Probed
 from refit.pipeline.store import Listed, Store
 
 log = logging.getLogger("refit")
@@ -28,16 +32,19 @@ class Cleaned:
     objects: int = 0  # debris included
     debris: int = 0
     nbytes: int = 0
+    milestones: int = 0  # that stay below the floor
 
 
 @dataclass(frozen=True)
 class Retention:
     keep: int | None = None  # how many of the newest versions stay reachable; None keeps everything
     grace_s: float = 86400  # how old an object that no version uses must be before it counts as debris
+    keep_every: int | None = None  # each version whose number is a multiple of this becomes a milestone
 
     def __post_init__(self) -> None:
-        if self.keep is not None and (type(self.keep) is not int or self.keep < 1):
-            raise ConfigError(f"retention.keep is {self.keep!r}; it must be a whole number from 1 up, or null.")
+        for key, value in (("keep", self.keep), ("keep_every", self.keep_every)):
+            if value is not None and (type(value) is not int or value < 1):
+                raise ConfigError(f"retention.{key} is {value!r}; it must be a whole number from 1 up, or null.")
         if type(self.grace_s) not in (int, float) or not self.grace_s >= 0:
             raise ConfigError(f"retention.grace_s is {self.grace_s!r}; it must be 0 or more seconds.")
 
@@ -65,6 +72,19 @@ class Retention:
                 yield entry.number, True
         yield from ((number, False) for number in reversed(snapshots))
 
+    def mark_milestones(self, history: History, newest: Entry, above: int = 0, dry_run: bool = False) -> list[int]:
+        """Pin the versions that `keep_every` asks for, so that any later clean-up leaves them. Gives their numbers."""
+        if self.keep_every is None:
+            return []
+        lowest = max(above + 1, history.log.floor)
+        due = list(range(-(-lowest // self.keep_every) * self.keep_every, newest.number + 1, self.keep_every))
+        if due and not dry_run:
+            pinned = {pin.entry.number for pin in history.marks.pins() if pin.only and not pin.copied}
+            for entry in history.log.probe(keys.LOG, [number for number in due if number not in pinned]).values():
+                if isinstance(entry, Entry):
+                    history.marks.pin(entry, only=True)
+        return due
+
     def clean(
         self,
         history: History,
@@ -82,26 +102,40 @@ class Retention:
         stores = [history.catalog] if store is history.catalog else [history.catalog, store]
         # Listed before the log is read: an object of a version that commits meanwhile is in use or in its grace.
         listings = [(place, list(place.list(""))) for place in stores]
-        newest, damaged, marks = history.newest(), set[int](), Marks(history.log)
-        before = floor = history.log.floor
-        for start, whole in self.starts(history, newest, [*leased, *marks.kept()]) if newest else ():
-            if whole or _is_sound(history, store, start, checksums):
-                floor = start
-                break
-            damaged.add(start)
+        newest, damaged, marks = history.newest(), set[int](), history.marks
+
+        def is_sound(snapshot: int) -> bool:
+            if snapshot not in damaged and not _is_sound(history, store, snapshot, checksums):
+                damaged.add(snapshot)
+            return snapshot not in damaged
+
+        before = history.log.floor
+        starts = self.starts(history, newest, [*leased, *marks.kept()]) if newest else ()
+        floor = next((start for start, full in starts if full or is_sound(start)), before)
         snapshots, numbers = history.snapshots(), history.log.numbers(keys.LOG)
         kept = history.workers.map_io(history.entry, [number for number in numbers if number >= floor])
         used = set(_used(history, [*kept, *(history.snapshot(n) for n in set(snapshots) - damaged if n >= floor)]))
-        old = [number for number in numbers if number < floor]
-        removed = list(filter(None, history.workers.map_io(lambda number: _read(history, number), old)))
-        copies = {key for entry in removed for key in _copies(history, store, entry, used)}
+        due = self.mark_milestones(history, newest, dry_run=dry_run) if newest else []
         if floor > before and not dry_run:
             marks.raise_floor(floor)
+
+        # Only now are the marks read for milestones: from here on, nobody can make one below the floor.
+        below = history.log.probe(keys.LOG, [number for number in numbers if number < floor])
+        milestones = sorted({number for number in (*due, *_marked(history)) if number in below})
+        stay = {number for chain in _chains(milestones, below, snapshots, is_sound) for number in chain}
+        used |= _used_below(history, stay, below, set(snapshots) - damaged)
+        old = [number for number in below if number not in stay]
+        removed = [entry for number in old if isinstance(entry := below[number], Entry)]
+        copies = {key for entry in removed for key in _copies(history, store, entry, used)}
+
+        def goes(number: int) -> bool:
+            return number < floor and number not in stay
 
         stale_floors = history.log.numbers(keys.FLOORS)[:-2]  # a listing that races with this still sees one
         records = {keys.numbered(keys.FLOORS, number) for number in stale_floors}
         records |= {keys.numbered(keys.LOG, number) for number in old}
-        records |= {keys.numbered(keys.SNAPSHOTS, n) for n in snapshots if n < floor or n in damaged}
+        records |= {keys.numbered(keys.SNAPSHOTS, n) for n in snapshots if goes(n) or n in damaged}
+        records |= {keys.numbered(keys.ENDED, n) for n in history.log.numbers(keys.ENDED) if n < floor}
         records |= {keys.numbered(CLEANING, n) for n in history.log.numbers(CLEANING) if n <= floor}  # after a crash
         read = {entry.number for entry in kept}
         folders = {entry.version for entry in removed} | {key.partition("/")[0] for key in used | copies}
@@ -113,7 +147,7 @@ class Retention:
                 # The objects of an entry that is lost are no debris: it may be put back.
                 unused = number is not None and (number in read or number > max(numbers[-1:], default=-1))
                 dead = unused and time.time() - listed.modified_s >= self.grace_s
-                if dead or listed.key in copies or listed.key in records or (number is not None and number < floor):
+                if dead or listed.key in copies or listed.key in records or (number is not None and goes(number)):
                     # Copies go first, as only their manifests know them; entries last, as they lead to the manifests.
                     doomed.append((0 if listed.key in copies else 2 if listed.key in records else 1, place, listed.key))
                     objects, debris, nbytes = objects + 1, debris + dead, nbytes + listed.size
@@ -122,7 +156,57 @@ class Retention:
                 if batch := [key for when, where, key in doomed if when == turn and where is place]:
                     place.delete(batch)
         swept = sum(place.sweep(self.grace_s, dry_run) for place in stores)
-        return Cleaned(floor, len(old), objects + swept, debris + swept, nbytes)
+        return Cleaned(floor, len(old), objects + swept, debris + swept, nbytes, len(milestones))
+
+
+def milestones_below_floor(history: History) -> dict[int, list[int]]:
+    """The number of each, oldest first, with those of the entries that stay for it and for no earlier one."""
+    floor = history.log.floor
+    if not (marked := [number for number in _marked(history) if number < floor]):
+        return {}
+    below = history.log.probe(keys.LOG, [number for number in history.log.numbers(keys.LOG) if number < floor])
+    milestones = [number for number in marked if number in below]
+    return dict(zip(milestones, _chains(milestones, below, history.snapshots(), lambda _: True), strict=True))
+
+
+def _marked(history: History) -> list[int]:
+    """Whatever is pinned or held below the floor is a milestone."""
+    pinned = {pin.entry.number for pin in history.marks.pins()}
+    hold = history.marks.known.hold
+    return sorted(pinned | {hold.number} if hold else pinned)
+
+
+def _chains(
+    milestones: Sequence[int], below: Probed, snapshots: Collection[int], is_sound: Callable[[int], bool]
+) -> Iterator[list[int]]:
+    """For each milestone, the entries up to it from a full version, a snapshot, or the milestone before."""
+    numbers, snapshots, start = sorted(below), set(snapshots), 0
+    for milestone in milestones:
+        stop = bisect_right(numbers, milestone)
+        first = stop - 1
+        while first > start:
+            number, entry = numbers[first], below[numbers[first]]
+            if isinstance(entry, Entry) and entry.parent is None:
+                break
+            # A snapshot is read back once, before the entries that it stands for are deleted.
+            if number in snapshots and (number - 1 not in below or is_sound(number)):
+                break
+            first -= 1
+        yield numbers[first:stop]
+        start = stop
+
+
+def _used_below(history: History, stay: Collection[int], below: Probed, snapshots: set[int]) -> set[str]:
+    """Every key that milestones need. A damaged one must not stop all clean-up; its objects stay by their number."""
+
+    def used_by(entry: Entry | IntegrityError) -> list[str]:
+        with contextlib.suppress(MissingError, IntegrityError):
+            return _keys_of(entry, history.manifest(entry)) if isinstance(entry, Entry) else []
+        return []
+
+    entries = [below[number] for number in stay]
+    entries += history.log.probe(keys.SNAPSHOTS, sorted(snapshots.intersection(stay))).values()
+    return {key for found in history.workers.map_io(used_by, entries) for key in found}
 
 
 def _ours(listing: Sequence[Listed], folders: Collection[str]) -> Iterator[Listed]:
@@ -137,9 +221,12 @@ def _used(history: History, entries: Sequence[Entry]) -> Iterator[str]:
     for start in range(0, len(entries), 16):
         batch = entries[start : start + 16]
         for entry, manifest in zip(batch, history.workers.map_io(history.manifest, batch), strict=True):
-            yield from (entry.manifest.key, manifest.layout.key, *manifest.copies)
-            yield from (ref.key for ref in (*manifest.files.values(), *manifest.copies.values()))
-            yield from (key for part in manifest.parts for key in part.objects)
+            yield from _keys_of(entry, manifest)
+
+
+def _keys_of(entry: Entry, manifest: Manifest) -> list[str]:
+    refs = (entry.manifest, manifest.layout, *manifest.files.values(), *manifest.copies.values())
+    return [*(ref.key for ref in refs), *manifest.copies, *(key for part in manifest.parts for key in part.objects)]
 
 
 def _read(history: History, number: int) -> Entry | None:

@@ -13,6 +13,7 @@ from refit.pipeline.history import keys
 from refit.pipeline.history.format import DIGESTS, Entry, no_weights
 from refit.pipeline.history.history import History
 from refit.pipeline.history.log import Marked, Pin
+from refit.pipeline.history.retention import milestones_below_floor
 from refit.pipeline.history.route import Router
 
 log = logging.getLogger("refit")
@@ -57,7 +58,14 @@ def release(history: History) -> Entry | None:
 def pin(history: History, version: str, only: bool = False) -> Entry:
     """Keep `version` from clean-up; and all later ones too, unless `only`."""
     entry, marks = _find(history, version), history.marks
-    _keep(history, entry, lambda: marks.pin(entry, only), lambda: marks.remove([Pin(entry, only)]))
+    if only:
+        # It is never taken back, since `retention.keep_every` may have made the same pin, in time.
+        _keep(history, entry, lambda: marks.pin(entry, only), lambda: None)
+        marks.remove([Pin(entry)])
+    elif entry.number < history.log.floor:
+        raise MissingError(f"pin: {entry.version} is a milestone already, and versions after it have been deleted.")
+    else:
+        _keep(history, entry, lambda: marks.pin(entry), lambda: marks.remove([Pin(entry)]))
     return entry
 
 
@@ -88,6 +96,9 @@ def _find(history: History, version: str) -> Entry:
 def _keep(history: History, entry: Entry, mark: Callable[[], object], undo: Callable[[], object]) -> None:
     """Mark `entry`, unless a clean-up that is under way has already decided to remove it."""
     marks = history.marks
+    if entry.number < history.log.floor and entry.number in milestones_below_floor(history):
+        mark()
+        return
     if not marks.doomed(entry.number):
         mark()
         if not marks.doomed(entry.number):

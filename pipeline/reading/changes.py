@@ -142,10 +142,10 @@ class ChangeCounter:
             self._scratch = Scratch(self._context.spool(), only)
         self._subscriber = self._subscriber or self._subscribe(self._scratch)
         try:
-            self._subscriber.sync(before.entry.version)
+            self._subscriber.sync(before.entry.unique_name)
             spool = self._context.spool()
             old = [spool.keep(self._scratch.bytes[name]) for name in names]
-            self._subscriber.sync(after.entry.version)
+            self._subscriber.sync(after.entry.unique_name)
         except (MissingError, FormatError) as error:
             if not self._warned:
                 log.warning("Some changes cannot be counted, the first in %s: %s", after.entry.version, error)

@@ -1,11 +1,13 @@
 """What `refit.history` gives. Listing the versions loads neither torch nor pyarrow, so both are imported late."""
 
 import json
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from importlib.util import find_spec
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, TypeVar
 
 import msgspec
@@ -14,6 +16,8 @@ from refit.pipeline.errors import ConfigError, MissingError
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import Entry
 from refit.pipeline.history.history import History
+from refit.pipeline.history.log import PINS
+from refit.pipeline.history.retention import milestones_below_floor
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -27,6 +31,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Which: TypeAlias = str | Mapping[str, Any] | Entry  # a name, or some metadata, as in {"step": 40} or "step=40"
 MAX_METADATA_COLUMNS = 256
+_LONG_LOG = 1000  # entries, from which reading them shows a progress bar
+_NUMBER = re.compile("[0-9]+")
 
 
 class Opened(Protocol):
@@ -63,7 +69,8 @@ class HistoryReader:
         import pyarrow as pa
 
         rows = self.rows()
-        types = {"version": pa.string(), "parent": pa.string(), "snapshot_bytes": pa.int64()}
+        types = {"version": pa.string(), "parent": pa.string(), "trainer": pa.string()}
+        types |= {"snapshot_bytes": pa.int64(), "run": pa.int64()}
         columns = {
             name: pa.array([row[name] for row in rows], types.get(name)) for name in rows[0].keys() - {"metadata"}
         }
@@ -113,9 +120,8 @@ class HistoryReader:
         if found is None and (wanted := _as_metadata(version)):
             found = next((entry for entry in self.entries()[::-1] if wanted.items() <= entry.metadata.items()), None)
         if found is None:
-            raise MissingError(
-                f"{history.uri} has no version {version!r}; its newest is {newest.version}. See `refit inspect`."
-            )
+            advice = (isinstance(version, str) and history.superseded_note(version)) or "See `refit inspect`."
+            raise MissingError(f"{history.uri} has no version {version!r}; its newest is {newest.version}. {advice}")
         return found
 
     def load(self, version: Which | None = None) -> dict[str, "torch.Tensor"]:
@@ -124,7 +130,7 @@ class HistoryReader:
 
         entry, scratch = self.find(version), Scratch(self.session.context.spool())
         with self._subscribe(scratch) as subscriber:
-            subscriber.sync(entry.version)
+            subscriber.sync(entry.unique_name)
         ties = scratch.schema.ties if scratch.schema else {}
         return scratch.tensors | {alias: scratch.tensors[name] for alias, name in ties.items()}
 
@@ -142,13 +148,15 @@ class HistoryReader:
         if first and first.number >= last.number:
             raise ConfigError(f"bisect: the good version, {first.version}, must come before {last.version}.")
         entries = [entry for entry in self.entries() if (first.number if first else 0) <= entry.number <= last.number]
+        abandoned = _superseded(entries) - {first and first.number}
+        entries = [entry for entry in entries if entry.number not in abandoned]
         with self._subscribe(target) as subscriber:
-            if subscriber.check(last.version).matches:  # as after training; it can then go back by deltas
-                subscriber.sync(last.version)
+            if subscriber.check(last.unique_name).matches:  # as after training; it can then go back by deltas
+                subscriber.sync(last.unique_name)
             low, high = 0, len(entries)  # all before `low` are good, and all from `high` on are bad
             for _ in tracked(range(len(entries).bit_length()), "Bisecting"):
                 if low < high:
-                    subscriber.sync(entries[middle := (low + high) // 2].version)
+                    subscriber.sync(entries[middle := (low + high) // 2].unique_name)
                     low, high = (low, middle) if is_bad() else (middle + 1, high)
             if first and high == 0:
                 raise ConfigError(f"bisect: is_bad() is true at {first.version}, which was given as good.")
@@ -156,8 +164,8 @@ class HistoryReader:
                 if bad is not None:
                     raise ConfigError(f"bisect: is_bad() is false at {last.version}, which was given as bad.")
                 return None
-            subscriber.sync(entries[high].version)
-        return entries[high].version
+            subscriber.sync(entries[high].unique_name)
+        return self.name(entries[high])
 
     def report(self, columns: int = 200) -> "Page":
         """A page about the run. Its heat maps read `columns` versions at most."""
@@ -179,31 +187,46 @@ class HistoryReader:
     # What the methods above share with the commands.
 
     def entries(self) -> list[Entry]:
-        """Those that can be read, oldest first."""
-        newest = self.find()
-        total = newest.number - self.history.log.floor
-        return list(tracked(self.history.entries(newest), "Reading the log", total // 1000 and total))[::-1]
+        """Those that can be read, oldest first: milestones, and then the log from its floor on."""
+        newest, history = self.find(), self.history
+        total = newest.number - history.log.floor
+        logged = list(tracked(history.entries(newest), "Reading the log", total if total > _LONG_LOG else 0))
+        milestones = history.log.probe(keys.LOG, list(milestones_below_floor(history))).values()
+        return [*(entry for entry in milestones if isinstance(entry, Entry)), *reversed(logged)]
 
     def rows(self, entries: Sequence[Entry] | None = None) -> list[dict[str, Any]]:
         """`versions()` as plain dicts."""
         entries, history = entries or self.entries(), self.history
-        found = history.log.probe(keys.SNAPSHOTS, history.snapshots()).values()
-        snapshots = {snapshot.number: snapshot for snapshot in found if isinstance(snapshot, Entry)}
-        marked = history.marks.read()
-        pins = {pin.entry for pin in history.marks.pins()}
+        chains = milestones_below_floor(history)
+        snapshots = history.log.probe(keys.SNAPSHOTS, history.snapshots())
+        hold, pins = history.marks.read().hold, {(pin.entry, pin.only) for pin in history.marks.pins()}
+        records = Counter[int]()  # the bytes of pins, and of the marks of runs that ended
+        for listed in chain(history.catalog.list(PINS), history.catalog.list(keys.ENDED)):
+            if found := _NUMBER.search(listed.key):
+                records[int(found[0])] += listed.size
+        superseded, rows = _superseded(entries), []
         fields = ("number", "version", "parent", "time_s", "fingerprint", "total_bytes", "changed_bytes", "wire_bytes")
-        rows = []
         for entry in entries:
-            snapshot = snapshots.get(entry.number)
+            numbers = chains.get(entry.number, [entry.number])  # a milestone is charged for what it is rebuilt from
+            bases = [base for base in history.log.probe(keys.LOG, numbers[:-1]).values() if isinstance(base, Entry)]
+            copies = [copy for number in numbers if isinstance(copy := snapshots.get(number), Entry)]
             row = {name: getattr(entry, name) for name in fields} | {
-                "snapshot_bytes": snapshot.wire_bytes if snapshot else None,
-                "stored_bytes": _stored_bytes(entry) + (_stored_bytes(snapshot) if snapshot else 0),
-                "held": entry == marked.hold,
-                "pinned": entry in pins,
+                "snapshot_bytes": sum(copy.wire_bytes for copy in copies) or None,
+                "stored_bytes": sum(map(_stored_bytes, [entry, *bases, *copies])) + records[entry.number],
+                "run": entry.run and entry.run.first,
+                "trainer": entry.run and entry.run.trainer,
+                "superseded": entry.number in superseded,
+                "held": entry == hold,
+                "pinned": (entry, False) in pins,
+                "milestone": (entry, True) in pins,
                 "metadata": entry.metadata,
             }
             rows.append(row)
         return rows
+
+    def name(self, entry: Entry) -> str:
+        """The shortest spelling that means this entry."""
+        return entry.version if self.history.find(entry.version) == entry else entry.unique_name
 
     def replay(self) -> Iterator[dict[str, "torch.Tensor"]]:
         """Every version in order, each written over the one before. Tied tensors appear once."""
@@ -211,7 +234,7 @@ class HistoryReader:
 
         with self._subscribe(scratch := Scratch(self.session.context.spool())) as subscriber:
             for entry in self.entries():
-                subscriber.sync(entry.version)
+                subscriber.sync(entry.unique_name)
                 yield scratch.tensors
 
     def counter(self) -> "ChangeCounter":
@@ -229,6 +252,22 @@ def _as_metadata(version: str | Mapping[str, Any]) -> dict[str, Any]:
         return {key: json.loads(value)}
     except ValueError:
         return {key: value} if equals else {}
+
+
+def _superseded(entries: Sequence[Entry]) -> set[int]:
+    """The numbers of the steps that a later run did again, or passed over, since it resumed from before them."""
+    lowest: dict[str, str] = {}  # for each series of names, such as step-N, the lowest with which a later run began
+    found, later = set(), None
+    for entry in reversed(entries):
+        if later and later != entry.run:
+            series = _NUMBER.sub("0", later.first_version)
+            if series not in lowest or keys.comes_after(lowest[series], later.first_version):
+                lowest[series] = later.first_version
+        began = lowest.get(_NUMBER.sub("0", entry.version))
+        if began and _NUMBER.search(began) and not keys.comes_after(began, entry.version):
+            found.add(entry.number)
+        later = entry.run
+    return found
 
 
 def _stored_bytes(entry: Entry) -> int:

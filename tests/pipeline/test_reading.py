@@ -145,3 +145,20 @@ def test_a_report_that_fails_leaves_the_old_page(tmp_path):
     assert "Nothing is published" in fails("report", f"uri={tmp_path / 'absent'}", f"out={out}")
     assert "a local file" in fails("report", f"uri={tmp_path}", f"out={tmp_path}")
     assert out.read_text() == "old"
+
+
+def test_the_steps_that_a_resumed_run_did_again_are_marked_and_left_out_of_a_bisection(tmp_path):
+    for run, steps in enumerate([range(8, 14), range(10, 13)]):
+        with refit.publisher(f"uri={tmp_path}", f"name=trainer-{run}") as publisher:
+            for number in steps:
+                publisher.publish({"at": torch.tensor([run, number])}, f"step-{number}", metadata={"step": number})
+    live = {"at": torch.zeros(2, dtype=torch.int64)}
+    with refit.history(f"uri={tmp_path}") as history:
+        rows = history.versions().to_pylist()
+        assert [(row["trainer"], row["superseded"]) for row in rows] == (
+            [("trainer-0", False)] * 2 + [("trainer-0", True)] * 4 + [("trainer-1", False)] * 3
+        )
+        assert history.load({"step": 11})["at"].tolist() == [1, 11]
+        assert history.bisect(live, lambda: live["at"][1] >= 11) == "step-11" and live["at"].tolist() == [1, 11]
+        assert history.bisect(live, lambda: live["at"][1] >= 11, bad="step-13@6") == "step-11@4"
+        assert history.load("step-11@4")["at"].tolist() == [0, 11]

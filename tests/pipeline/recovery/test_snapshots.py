@@ -1,6 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch.distributed import HashStore
@@ -19,6 +20,36 @@ def test_a_snapshot_is_written_once_replay_would_cost_more_and_not_before(world)
     for _ in range(2):
         publisher.publish({"w": torch.randn(1 << 19).bfloat16()})
     assert world.numbers("snapshots") == [11]
+
+
+@pytest.mark.parametrize("density", [0.001, 0.01])
+def test_snapshots_at_most_double_what_is_written_and_every_total_counts_them(tmp_path, density):
+    def on_disk():
+        return sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+
+    weights, random = {"w": (torch.randn(400_000) / 50).bfloat16()}, np.random.default_rng(0)
+    bits, reports = weights["w"].view(torch.int16).numpy(), []
+    with refit.publisher({"uri": tmp_path, "workers": 0, "store.fsync": False}) as publisher:
+        first, first_on_disk = publisher.publish(weights), on_disk()
+        for _ in range(499):
+            bits[random.integers(len(bits), size=int(density * len(bits)))] += 1
+            reports.append(publisher.publish(weights))
+    deltas, snapshots = (sum(getattr(report, key) for report in reports) for key in ("wire_bytes", "snapshot_bytes"))
+    assert 1.5 * deltas < on_disk() - first_on_disk <= 2.1 * deltas
+    assert first.wire_bytes + deltas + snapshots == pytest.approx(on_disk(), rel=0.001)
+    with refit.history({"uri": tmp_path}) as history:
+        assert sum(history.versions()["stored_bytes"].to_pylist()) == pytest.approx(on_disk(), rel=0.001)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_snapshots_go_by_the_size_of_the_last_one_though_the_first_version_was_tiny(world, restarts):
+    world.weights = {"w": torch.zeros(1 << 15).bfloat16()}
+    world.advance(publisher := world.publisher(chunk_bytes=1 << 20), share=0)
+    world.weights["w"].normal_()
+    world.advance(publisher, 16, share=0)
+    assert world.numbers("snapshots") == [17]
+    world.advance(world.publisher(chunk_bytes=1 << 20) if restarts else publisher, 20, share=0)
+    assert world.numbers("snapshots") == [17]
 
 
 def test_a_late_joiner_starts_from_the_latest_snapshot(world):
