@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 from omegaconf import DictConfig
@@ -21,8 +22,10 @@ from refit.pipeline.cli.terminal import count, plain, progress_bars
 from refit.pipeline.config.operations import open_reader
 from refit.pipeline.errors import IntegrityError, MissingError, WeightsError
 from refit.pipeline.graph.runner import Session
+from refit.pipeline.history import keys
 from refit.pipeline.history.format import Entry, Version
 from refit.pipeline.history.history import History
+from refit.pipeline.history.retention import milestones_below_floor
 from refit.pipeline.patching import PatchBuilder, resolve, verify
 from refit.pipeline.reading.changes import Scratch
 from refit.pipeline.runtime.report import Metrics
@@ -45,7 +48,7 @@ def run(config: DictConfig) -> None:
     with open_reader(config) as reader, progress_bars() as progress:
         history = reader.history
         last, replay = reader.find(config.version), Replay(reader.session, history)
-        if not last.fingerprint:
+        if last.foreign:
             return _check_foreign(history, last, only=config.version is not None)
         steps = list(_steps(history, last, only=config.version is not None))
         for done, step in enumerate(steps):
@@ -60,7 +63,8 @@ def run(config: DictConfig) -> None:
                     verdict, unproven = "not proven, as its base could not be rebuilt", unproven + 1
             except (MissingError, IntegrityError, WeightsError) as error:
                 replay.lose()
-                if history.log.refresh_floor() > step.number:
+                below_floor = history.log.refresh_floor() > step.number
+                if below_floor and not any(step.number in chain for chain in milestones_below_floor(history).values()):
                     continue  # clean-up removed it meanwhile
                 verdict = f"FAILED: {error}"
                 faults.append(str(error))
@@ -85,14 +89,17 @@ def _check_foreign(history: History, last: Entry, only: bool) -> None:
 
 def _steps(history: History, last: Entry, only: bool) -> Iterator[_Step]:
     """Entries and snapshots, in an order in which each can be applied to the one before."""
+    snapshots, read = set(history.snapshots()), partial(history.log.entry, below_floor=True)
+    numbers = [number for chain in milestones_below_floor(history).values() for number in chain]
     known = {entry.number: entry for entry in history.entries(last)}
-    snapshots = {number for number in history.snapshots() if number <= last.number}
+    known |= {n: entry for n, entry in history.log.probe(keys.LOG, numbers).items() if isinstance(entry, Entry)}
     seeded = 0 in known or (1 in known and known[1].parent is not None)
-    first = history.log.floor or (0 if seeded else 1)
-    if only:
-        first = max([first, *snapshots, *(number for number, entry in known.items() if entry.parent is None)])
-    for number in range(first, last.number + 1):
-        yield _Step(number, history.entry, by_snapshot=number == first and number in snapshots)
+    numbers += range(history.log.floor or (0 if seeded else 1), last.number + 1)
+    numbers = [number for number in numbers if number <= last.number]
+    if only and (starts := [n for n in numbers if n in snapshots or (n in known and known[n].parent is None)]):
+        numbers = numbers[numbers.index(starts[-1]) :]
+    for before, number in pairwise([-2, *numbers]):
+        yield _Step(number, read, by_snapshot=before != number - 1 and number in snapshots)
         if number in snapshots:
             yield _Step(number, history.snapshot, " (snapshot)")
 

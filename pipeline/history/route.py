@@ -84,6 +84,7 @@ class Router:
         self._history, self._target, self._live, self._last = history, target, live, last
         self._avoid, self._need_base = avoid, need_base
         self._wanted = wanted
+        self._to_milestone = target.entry.number < history.log.floor
         self._fingerprint = None if live is None else fingerprint(target.layout.schema, live)
         self._snapshots: Probed = {}
         self._probed: set[int] = set()  # the numbers that were looked for among the snapshots
@@ -170,6 +171,8 @@ class Router:
     def _entry(self, number: int) -> Entry | None:
         if number == self._target.entry.number:
             return self._target.entry
+        if self._to_milestone and number >= 0:
+            return self._below_floor(number)
         if number < self._history.log.floor:  # the last verified version may be the base of the oldest that is kept
             return self._last.entry if self._last and self._last.entry.number == number else None
         if number < 0 or Source("entry", number) in self._avoid:
@@ -178,6 +181,14 @@ class Router:
             self._history.log.read_ahead(self._window(number))
         with blaming(Source("entry", number)):
             return self._history.entry(number)
+
+    def _below_floor(self, number: int) -> Entry | None:
+        """Clean-up leaves the entries that a milestone is rebuilt from. The milestone's own digests vouch for them."""
+        if not self._history.log.has_read(number):
+            self._history.log.read_ahead(range(number, max(number - IO_THREADS, -1), -1))
+        with suppress(MissingError, IntegrityError):
+            return self._history.log.entry(number, below_floor=True)
+        return None
 
     def _window(self, top: int) -> range:
         """The entries from `top` down that are worth reading together, so that a long walk takes few round trips."""

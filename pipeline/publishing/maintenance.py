@@ -10,16 +10,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
+import msgspec
 import numpy as np
 
 from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, RefitError
 from refit.pipeline.graph.graph import Node
 from refit.pipeline.graph.runner import Run, Session, Values
 from refit.pipeline.history import keys
-from refit.pipeline.history.format import DIGESTS, Draft, Manifest, Receipt, Ref
+from refit.pipeline.history.format import DIGESTS, Draft, Entry, Manifest, Receipt, Ref
 from refit.pipeline.history.history import History, read_back
 from refit.pipeline.history.retention import Retention
-from refit.pipeline.history.route import HOPS_IN_A_WHOLE
 from refit.pipeline.memory.chunk import Sums
 from refit.pipeline.memory.digest import digest_pieces
 from refit.pipeline.publishing.base import Base, Frozen
@@ -109,6 +109,7 @@ class LossFinder:
 
 
 _SNAPSHOT_MEMORY_BYTES = 32 << 20  # nobody waits for a snapshot, so it goes through the disk
+_LONGEST_RETRY = 64  # the most versions between two tries at a snapshot
 _IN_FLIGHT_S = 3600  # clean-up runs beside the next version's upload, whose objects must not look orphaned
 
 
@@ -147,6 +148,9 @@ class Maintenance:
         self._tip = Tip()
         self._searched = 0  # the oldest kept entry when clean-up last found nothing to start from
         self._failures = self._retry_at = 0  # snapshots that failed in a row, and the entry at which to try again
+        self._last_snapshot_bytes = 0  # until the tip has been told
+        self._marked = 0  # the entry up to which milestones have been pinned
+        self.written: list[int] = []  # the sizes of the snapshots that no report has counted yet
 
     @property
     def idle(self) -> bool:
@@ -155,7 +159,8 @@ class Maintenance:
 
     def schedule_snapshot(self, tip: Tip, all_idle: bool) -> tuple[Tip, bool]:
         """On the leader, for a version just committed: the tip that all ranks adopt, and whether to snapshot it."""
-        tip = replace(tip, broken=self.losses.breaks(tip))
+        full_bytes, self._last_snapshot_bytes = self._last_snapshot_bytes or tip.full_bytes, 0
+        tip = replace(tip, broken=self.losses.breaks(tip), full_bytes=full_bytes)
         assert tip.entry is not None
         if self._failures:  # each try may cost a model's worth of uploads, so they are made ever more rarely
             due = tip.hops > 0 and tip.entry.number >= self._retry_at
@@ -197,16 +202,18 @@ class Maintenance:
 
         def commit(ranks: list[tuple[Receipt, Sums]]) -> int:
             receipts, shares = zip(*ranks, strict=True)
-            return commit_without_branches(self._index, draft, list(receipts), Sums.merge(shares)).wire_bytes
+            entry = commit_without_branches(self._index, draft, list(receipts), Sums.merge(shares))
+            return entry.wire_bytes + len(msgspec.json.encode(entry))
 
         try:
             wire_bytes = self._group.agree("snapshot", upload, commit, patience=2)
         except Exception as error:
-            self._retry_at = draft.number + min(2**self._failures, HOPS_IN_A_WHOLE)
+            self._retry_at = draft.number + min(2**self._failures, _LONGEST_RETRY)
             self._failures += 1
             self._remove(draft)
             raise RefitError(f"The snapshot of {draft.version} failed, and will be tried again: {error}") from error
-        self._failures = 0
+        self._failures, self._last_snapshot_bytes = 0, wire_bytes
+        self.written.append(wire_bytes)
         self.losses.forget(draft.number)
         seconds = time.perf_counter() - start
         if self._exporter:
@@ -224,11 +231,21 @@ class Maintenance:
 
     def tidy(self, tip: Tip) -> None:
         """On the leader, after each commit and any call of `snapshot`: look for a hold and lost objects; clean up."""
-        self._tip = tip
+        self._tip, every = tip, self._retention.keep_every
+        if every and tip.entry and tip.entry.number // every > self._marked // every:
+            self._thread.start(self._logged, "cleanup", partial(self._mark_milestones, tip.entry))
         if not (self._tidying and self._tidying.waiting):
             self._tidying = self._thread.start(self._logged, None, self._look)
             if self._retention.keep is not None:
                 self._tidying = self._thread.start(self._logged, "cleanup", self._clean)
+
+    def _mark_milestones(self, newest: Entry) -> None:
+        try:
+            self._history.log.refresh_floor()
+            self._retention.mark_milestones(self._history, newest, self._marked)
+        except RefitError as error:
+            raise RefitError(f"Pinning a milestone failed, and will be tried again: {error}") from error
+        self._marked = newest.number
 
     def _look(self) -> None:
         tip = self._tip
@@ -280,7 +297,7 @@ class Maintenance:
         self.finish()
         self._history.log.forget()
         self.losses.forget()
-        self._searched = self._retry_at = 0
+        self._searched = self._retry_at = self._marked = self._last_snapshot_bytes = 0
 
     def close(self) -> None:
         if not self.finish():

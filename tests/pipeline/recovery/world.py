@@ -48,10 +48,11 @@ class World:
         context = open_context(role, SETTINGS | settings, store, None, stages, group or refit.ALONE, None, resources)
         return Session(graph, context, resources)
 
-    def publisher(self, keep=None, every=None, mode=None, graph=None, **settings):
+    def publisher(self, keep=None, every=None, mode=None, graph=None, keep_every=None, **settings):
         session = self.session("publisher", graph, **settings)
         snapshots = Snapshots(mode or session.stages["upload"].snapshots, every)
-        return self._open.enter_context(refit.Publisher(graph or self.graph, session, Retention(keep), snapshots))
+        retention = Retention(keep, keep_every=keep_every)
+        return self._open.enter_context(refit.Publisher(graph or self.graph, session, retention, snapshots))
 
     def subscriber(self, target, **settings):
         return self._open.enter_context(refit.Subscriber(target, self.session("subscriber", **settings)))
