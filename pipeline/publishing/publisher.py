@@ -165,6 +165,7 @@ class Step:
             total_bytes=tip.entry.total_bytes,
             changed_bytes=tip.entry.changed_bytes,
             wire_bytes=tip.entry.wire_bytes + len(msgspec.json.encode(tip.entry)),
+            snapshot_bytes=maintenance.written.pop(0) if maintenance.written else 0,
             seconds=self._seconds,
             stage_seconds=self._stage_seconds,
             metadata=tip.entry.metadata,

@@ -128,6 +128,7 @@ class Report:
 class PublishReport(Report):
     base: str | None  # None for a whole version
     stage_seconds: float  # how long the trainer was blocked
+    snapshot_bytes: int = 0  # of a snapshot that was finished since the report before; not in `wire_bytes`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,6 +26,7 @@ def metrics_of(report: Any) -> dict[str, float]:
     """What is logged of a published version."""
     return {
         "refit/wire_bytes": report.wire_bytes,
+        "refit/snapshot_bytes": report.snapshot_bytes,
         "refit/changed_bytes": report.changed_bytes,
         "refit/changed_share": report.changed_bytes / max(report.total_bytes, 1),
         "refit/seconds": report.seconds,
