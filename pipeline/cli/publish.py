@@ -16,6 +16,8 @@ from refit.pipeline.errors import ConfigError
 def run(config: DictConfig) -> None:
     if not config.checkpoint:
         raise ConfigError("publish: give checkpoint=DIR, a file of weights, or a hub id.")
+    if config.store.get("segment_bytes", 0) is None:  # what Mooncake kept in this process's memory would end with it
+        config.store.segment_bytes = 0
     version = None if config.version is None else str(config.version)
     with progress_bars() as progress, open_publisher(config, progress=progress) as publisher:
         report = publisher.publish(str(config.checkpoint), version)

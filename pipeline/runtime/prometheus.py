@@ -3,6 +3,7 @@
 import socket
 import threading
 from socketserver import ThreadingMixIn
+from ssl import SSLContext
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import WSGIApplication
 
@@ -75,7 +76,7 @@ class PageServer(ThreadingMixIn, WSGIServer):
 
     daemon_threads = True
 
-    def __init__(self, key: str, address: object, application: WSGIApplication) -> None:
+    def __init__(self, key: str, address: object, application: WSGIApplication, tls: SSLContext | None = None) -> None:
         host, _, port = str(address).rpartition(":")
         host = host or "127.0.0.1"
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -83,6 +84,8 @@ class PageServer(ThreadingMixIn, WSGIServer):
             super().__init__((host.strip("[]"), int(port)), _Quiet)
         except (OSError, ValueError, OverflowError) as error:
             raise ConfigError(f"Cannot listen on {key}={address}: {error}. Give a free HOST:PORT.") from None
+        if tls:  # each handshake is left to its request's thread
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.address = f"{host}:{self.server_port}"
         self.set_app(application)
         threading.Thread(target=self.serve_forever, args=(0.1,), name="refit-pages", daemon=True).start()

@@ -36,6 +36,11 @@ def read_adapter(weights: object, wanted: Wanted) -> Weights:
         raise WeightsError(
             f"capture=adapter takes a PEFT model or a saved adapter's folder, but got a {type(weights).__name__}."
         )
+    if str(initial := config.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
+        raise WeightsError(
+            f"init_lora_weights={initial!r} has changed the base weights, so this adapter does not fit the base "
+            "that generators hold. Publish merged weights, with the default capture."
+        )
     files = {ADAPTER_CONFIG: (json.dumps(config, indent=2, sort_keys=True, default=sorted) + "\n").encode()}
     return Weights(named_shards(list(tensors), list(tensors.values()), wanted), files=files, aliases=None)
 
@@ -50,11 +55,6 @@ def _of_model(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
             f"{active or 'none'}."
         )
     config = model.peft_config[active[0]].to_dict() | {"inference_mode": True}
-    if str(initial := config.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
-        raise WeightsError(
-            f"init_lora_weights={initial!r} has changed the base weights, so this adapter does not fit the base "
-            "that generators hold. Publish merged weights, with the default capture."
-        )
     return _saved_tensors(walk, active[0]), config
 
 

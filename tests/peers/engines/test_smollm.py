@@ -1,43 +1,59 @@
-"""A real model, from a trainer into each engine. It runs with --matrix, because it needs four cold starts."""
+"""A real model, from a trainer into each engine. It runs with --matrix, because it needs five cold starts."""
+
+import re
 
 import pytest
 import torch
 import transformers
 
-import refit
 from refit.stages.backends.weights.checkpoints import locate
-from refit.stages.engines.servers import ServerUpdater
-from tests.peers.engines.servers import PROMPT, SERVERS
+from tests.peers.engines.rig import following, naming
+from tests.peers.engines.servers import PROMPT, ROOT, SERVERS, Vllm, until
+from tests.peers.trainers.outcomes import held_the_trainers_weights, run
+from tests.stages.trainers.guides import serve_flags
 
 pytestmark = pytest.mark.timeout(1800)
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    """Two AdamW steps on fp32 master weights. Gives the seed, the overrides, and a bf16 checkpoint of the last step."""
-    folder, seed = tmp_path_factory.mktemp("smollm"), locate("HuggingFaceTB/SmolLM2-135M-Instruct")
-    model = transformers.AutoModelForCausalLM.from_pretrained(seed, dtype=torch.float32)
-    optimizer, tokens = torch.optim.AdamW(model.parameters(), lr=1e-6), torch.tensor([PROMPT[:8]])
-    overrides = [f"uri={folder / 'run'}", f"seed={seed}"]
-    with refit.publisher(*overrides, "capture.dtype=bfloat16") as publisher:
-        for _ in range(2):
-            model(tokens, labels=tokens).loss.backward()
-            optimizer.step(), optimizer.zero_grad()
-            publisher.publish(model)
-    model.bfloat16().save_pretrained(folder / "last")
-    return seed, overrides, folder / "last"
+def smollm():
+    return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def all_in_place(server):
+    return all(
+        rank.paths["in_place_bytes"] and not rank.paths["loader_bytes"] for rank in server.driver().ask("status").ranks
+    )
 
 
 @pytest.mark.parametrize("engine", SERVERS)
-def test_two_steps_go_in_place_and_equal_a_cold_load(engine, trained, tmp_path):
-    seed, overrides, last = trained
+def test_the_readmes_loop_goes_in_place_and_equals_a_cold_start(engine, smollm, tmp_path):
+    loop = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    model = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
+
+    def train_step(model, tokens):
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step(), optimizer.zero_grad()
+
     with SERVERS[engine](tmp_path) as server:
-        before = server.start(seed).state()
-        updater = ServerUpdater(server.driver(), overrides)
-        for version in ("v1", "v2"):
-            print(report := updater.update(version))
-            assert report.in_place == 1 and 0 < report.wire_bytes < report.total_bytes / 20
+        before = server.start(smollm).state()
+        with following(tmp_path, f"uri={tmp_path / 'run1'}", *naming(server)):
+            names = {"model": model, "train_step": train_step, "batches": [torch.tensor([PROMPT[:8]])] * 2}
+            exec(loop.replace("/shared", str(tmp_path)), names)
+            until(lambda: server.version() == "v2", "the last version")
+        assert all_in_place(server)
         after = server.state()
         server.kill()
-        assert server.start(last).state() == after
+        model.bfloat16().save_pretrained(tmp_path / "last")
+        assert server.start(tmp_path / "last").state() == after
     assert before[0] != after[0] and before[1] != after[1]
+
+
+def test_the_guides_grpo_trainer_samples_on_policy_from_vllm_in_place(smollm, tmp_path):
+    with Vllm(tmp_path) as server:
+        server.start(smollm, *serve_flags("trl.md"))
+        result = run(tmp_path, smollm, server.url, ["guide"])["guide"]
+        assert result.error is None and all_in_place(server), result.error
+        assert held_the_trainers_weights(server, result) == [True] * 3
+    assert [log["refit/lag"] for log in result.logs] == [0] * 3

@@ -6,6 +6,7 @@ import pytest
 
 import refit
 from tests.peers.mooncake.cluster import Cluster
+from tests.pipeline.cli import commands
 from tests.stages.nixl.actors import TOTAL, Generator, Plane, Remote, Trainer
 
 
@@ -39,3 +40,12 @@ def test_deltas_travel_old_ones_are_cleaned_up_and_a_lost_holder_leaves_the_old_
 def test_without_a_control_plane_it_says_what_to_add(cluster):
     with pytest.raises(refit.ConfigError, match=r"control\.address"):
         refit.publisher(f"uri={cluster.uri()}")
+
+
+def test_the_publish_command_does_not_keep_a_version_in_its_own_memory(host, tmp_path):
+    with Cluster() as cluster, closing(Remote(Plane, "127.0.0.1:0", host=host)) as plane:
+        overrides = [f"uri={cluster.uri()}", f"control.address={plane('address')}", "timeout_s=4"]
+        overrides += [f"store.admin_port={cluster.admin_port}", f"checkpoint={commands.save(tmp_path, 0)}"]
+        assert "Add holders" in commands.fails("publish", *overrides)
+        cluster.holder(64 << 20)
+        assert "Published v1" in commands.ok("publish", *overrides, "timeout_s=60")

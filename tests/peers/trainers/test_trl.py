@@ -1,10 +1,5 @@
 """TRL's real trainers and the real vLLM, on a tiny Llama. vLLM's own loader and checksums say what it should hold."""
 
-import json
-import os
-import subprocess
-from types import SimpleNamespace
-
 import pytest
 from datasets import Dataset
 from peft import LoraConfig
@@ -15,7 +10,8 @@ import refit
 from refit.stages.trainers.callback import RefitCallback
 from refit.stages.trainers.trl import with_refit
 from tests.peers.engines.rig import following
-from tests.peers.engines.servers import ENVIRONMENT, Vllm, free_port, until
+from tests.peers.engines.servers import Vllm, until
+from tests.peers.trainers.outcomes import held_the_trainers_weights, run
 from tests.stages.trainers.guides import blocks, commands, serve_flags
 from tests.stages.trainers.models import Follower, save_tiny_llama
 
@@ -29,15 +25,6 @@ METRICS = {f"refit/{name}" for name in ("wire_bytes", "changed_bytes", "changed_
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     return save_tiny_llama(tmp_path_factory.mktemp("llama"), hidden_size=64, chat_template=qwen3_chat_template)
-
-
-def run(folder, checkpoint, url, cases):
-    """The trainer's process, and what it noted of each case."""
-    environment = os.environ | ENVIRONMENT | Vllm(folder).command(checkpoint, ())[1] | {"MASTER_PORT": str(free_port())}
-    command = [Vllm.python(), "-m", "tests.peers.trainers.trl_runs", checkpoint, url, *cases]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=280)
-    assert done.returncode == 0, done.stderr[-6000:]
-    return {case: SimpleNamespace(**json.loads((folder / f"{case}.json").read_text())) for case in cases}
 
 
 @pytest.fixture(scope="module")
@@ -57,16 +44,6 @@ def served(checkpoint, server, tmp_path_factory):
 @pytest.fixture(scope="module")
 def colocated(checkpoint, tmp_path_factory):
     return run(tmp_path_factory.mktemp("colocated"), checkpoint, "", [*COLOCATED, SKIPPING, "offline_guide"])
-
-
-def held_the_trainers_weights(server, result):
-    assert result.error is None, result.error
-    expected = []
-    for moment in result.moments:
-        server.reload(moment["weights"])
-        expected.append(server.checksums())
-    assert len({json.dumps(checksums) for checksums in expected}) == 3  # each step changed the weights
-    return [moment["checksums"] == checksums for moment, checksums in zip(result.moments, expected, strict=True)]
 
 
 @pytest.mark.parametrize("case", SYNCHRONOUS)

@@ -45,8 +45,11 @@ def test_what_is_no_adapter_or_needs_another_base_is_refused(tmp_path):
         AdapterCapture()({})
     with pytest.raises(ConfigError, match=r"needs a folder with adapter_config\.json"):
         AdapterCapture()(tmp_path)
-    with pytest.raises(WeightsError, match="'pissa' has changed the base"):
-        AdapterCapture()(adapted("llama", peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="pissa")))
+    pissa = adapted("llama", peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="pissa"))
+    pissa.save_pretrained(tmp_path)
+    for source in (pissa, tmp_path):
+        with pytest.raises(WeightsError, match="'pissa' has changed the base"):
+            AdapterCapture()(source)
 
 
 def test_embeddings_that_were_grown_go_with_the_adapter_as_peft_saves_them(tmp_path):

@@ -3,9 +3,12 @@
 import datetime
 import ipaddress
 import logging
+import ssl
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPSConnection
 
 import grpc
 import pytest
@@ -177,6 +180,15 @@ def test_tls_serves_only_clients_that_trust_its_certificate(tmp_path):
         for settings in ({}, {"tls": True}, {"ca_file": other}):
             with Control(server.address, token=TOKEN, **settings) as control, pytest.raises(StoreError, match="TLS"):
                 control.status("run")
+
+
+def test_with_tls_the_metrics_are_scraped_through_it_too(tmp_path):
+    cert, key = certificate(tmp_path, "ours")
+    with Server(cert_file=cert, key_file=key, token=TOKEN, metrics_address="127.0.0.1:0") as server:
+        trusting = ssl.create_default_context(cafile=cert)
+        with closing(HTTPSConnection(server.metrics_address, context=trusting, timeout=30)) as connection:
+            connection.request("GET", "/metrics", headers={"Authorization": f"Bearer {TOKEN}"})
+            assert b"refit_watchers" in connection.getresponse().read()
 
 
 def test_wrong_certificate_files_are_named(tmp_path):

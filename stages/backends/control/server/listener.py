@@ -132,7 +132,7 @@ class Listener:
         self._address, self._risk, self._allow_anonymous = Address.parse(address, key), risk, allow_anonymous
         self.authorization = authorization(token, token_file)
         self.check_exposure(self._address)
-        self._credentials = _credentials(cert_file, key_file)
+        self._credentials, self.tls = _credentials(cert_file, key_file)
 
     def check_exposure(self, address: Address) -> None:
         if not address.is_loopback and self.authorization is None and self._allow_anonymous is not True:
@@ -188,18 +188,22 @@ def _on_loop(work: Coroutine[Any, Any, Any]) -> Any:
     return asyncio.run_coroutine_threadsafe(work, event_loop()).result(timeout=60)
 
 
-def _credentials(cert_file: File | None, key_file: File | None) -> grpc.ServerCredentials | None:
+def _credentials(
+    cert_file: File | None, key_file: File | None
+) -> tuple[grpc.ServerCredentials | None, ssl.SSLContext | None]:
+    """For gRPC, and for the page of metrics, whose requests carry the token too."""
     if cert_file is None and key_file is None:
-        return None
+        return None, None
     if cert_file is None or key_file is None:
         raise ConfigError("TLS needs both cert_file and key_file.")
     certificate, key = read_certificate(cert_file, "cert_file"), read_file(key_file, "key_file")
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         paths = (Path(cert_file).expanduser(), Path(key_file).expanduser())
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*paths, password="")
+        tls.load_cert_chain(*paths, password="")
     except ssl.SSLError:
         raise ConfigError(f"key_file: {key_file} is not the unencrypted PEM key of {cert_file}.") from None
-    return grpc.ssl_server_credentials([(key, certificate)])
+    return grpc.ssl_server_credentials([(key, certificate)]), tls
 
 
 def _wire_descriptors(services: Sequence[Service]) -> descriptor_pool.DescriptorPool:

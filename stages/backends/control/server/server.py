@@ -51,7 +51,7 @@ class Server:
             self.metrics_address = None
             if scrape:
                 page = guarded_page(dispatch.metrics, partial(authorized, listener.authorization))
-                endpoint = PageServer("metrics_address", scrape, page)
+                endpoint = PageServer("metrics_address", scrape, page, listener.tls)
                 stack.callback(endpoint.close)
                 self.metrics_address = endpoint.address
             self._stack = stack.pop_all()
