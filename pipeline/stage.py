@@ -12,31 +12,35 @@ Each slot's base class and default are in that stage's own file under `stages/`.
 A publisher that continues a history uses its transfer and install stages in the same way, to rebuild its base.
 """
 
+from __future__ import annotations
+
 import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, Self
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 import numpy as np
-import torch
 
 from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, RefitError, StoreError
 from refit.pipeline.geometry.layout import BandSettings, Layout
-from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tensors import Schema, Shard
 from refit.pipeline.history.format import Draft, Entry, Version
 from refit.pipeline.history.history import History
-from refit.pipeline.memory.chunk import Delta
-from refit.pipeline.memory.memory import Memory, RankMemory, Write
-from refit.pipeline.memory.streams import DEVICE_BYTES
 from refit.pipeline.runtime.group import Group
 from refit.pipeline.runtime.report import Metrics
-from refit.pipeline.runtime.spool import Spool
+from refit.pipeline.runtime.spool import DEVICE_BYTES, Spool
 from refit.pipeline.runtime.threads import ThreadPools
 from refit.pipeline.store import Buffer, Store
+
+if TYPE_CHECKING:  # the control plane and the commands that touch no tensor use this module, without torch
+    import torch
+
+    from refit.pipeline.geometry.plan import Window
+    from refit.pipeline.memory.chunk import Delta
+    from refit.pipeline.memory.memory import Memory, RankMemory, Write
 
 Progress = Callable[[str, int, int], None]  # an activity, its bytes done, its bytes in all; called from any thread
 
@@ -171,7 +175,7 @@ class Engine(ABC):
         """
         return ()
 
-    def engine_to_check(self) -> "Engine":
+    def engine_to_check(self) -> Engine:
         """The engine whose shards `subscriber.check` reads, which must be views of the memory that is computed with.
 
         If it is another object, any tensor that its ranks do not hold in full is reported as unchecked.

@@ -80,25 +80,27 @@ def merged(deltas: Sequence[Delta]) -> Delta:
 def _merge(
     early_at: np.ndarray, early: np.ndarray, late_at: np.ndarray, late: np.ndarray, op: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Differences that cancel are dropped. Which list comes next cannot be predicted, so the loop has no branch."""
+    """Two ascending lists of changes as one. Differences that cancel are dropped."""
     if len(early_at) != len(early) or len(late_at) != len(late):
         raise IndexError("a delta needs one value for each position")
     positions, values = np.empty(len(early) + len(late), np.uint32), np.empty(len(early) + len(late), early.dtype)
     i = j = count = np.uint64(0)
-    kind, keeps_zeros = early.dtype.type, op == Op.SET.value
+    one = np.uint64(1)
     while i < np.uint64(len(early)) and j < np.uint64(len(late)):
-        in_early, in_late = np.uint64(early_at[i] <= late_at[j]), np.uint64(late_at[j] <= early_at[i])
-        after_both = np.uint64(combined(kind(early[i] * in_early), late[j], op))
-        value = kind(after_both * in_late + early[i] * (np.uint64(1) - in_late))
-        positions[count], values[count] = min(early_at[i], late_at[j]), value
-        count += np.uint64((value != 0) | keeps_zeros)
-        i, j = i + in_early, j + in_late
+        x, y, first, second = early_at[i], late_at[j], early[i], late[j]
+        if x == y:
+            positions[count], values[count] = x, combined(first, second, op)
+            i, j, count = i + one, j + one, count + np.uint64(values[count] != 0 or op == Op.SET.value)
+        else:  # which list comes next cannot be predicted, so it is chosen without a branch
+            is_early = np.uint64(x < y)
+            positions[count], values[count] = min(x, y), second ^ ((first ^ second) * is_early)
+            i, j, count = i + is_early, j + (one - is_early), count + one
     for at in range(i, np.uint64(len(early))):
         positions[count], values[count] = early_at[at], early[at]
-        count += np.uint64(1)
+        count += one
     for at in range(j, np.uint64(len(late))):
         positions[count], values[count] = late_at[at], late[at]
-        count += np.uint64(1)
+        count += one
     return positions[:count], values[:count]
 
 

@@ -12,7 +12,6 @@ import torch
 
 from refit.pipeline.errors import RefitError
 from refit.pipeline.geometry.tensors import Shard
-from refit.pipeline.runtime.spool import DEVICE_BYTES as DEVICE_BYTES
 from refit.pipeline.runtime.threads import Turns
 
 T = TypeVar("T")

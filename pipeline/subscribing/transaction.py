@@ -341,7 +341,7 @@ class Transaction:
 
     def _report(self, seconds: float, pause_seconds: float) -> InstallReport:
         return InstallReport(
-            version=self._request.version,
+            version=self._target.entry.version,
             total_bytes=self._memory.schema.total_bytes,
             changed_bytes=self.prepared.changed_bytes,
             wire_bytes=self.prepared.wire_bytes,

@@ -14,7 +14,7 @@ from refit.pipeline.geometry.tensors import Schema, Shard, listed
 from refit.pipeline.stage import Change, Engine
 from refit.stages.backends.weights import pretrained
 from refit.stages.backends.weights.boxes import Boxes, boxes, is_dtensor, resolved, shards_of
-from refit.stages.backends.weights.modules import EXTRA_STATE, Quantised, Walk, bare_name, is_unmerged
+from refit.stages.backends.weights.modules import EXTRA_STATE, Quantised, Walk, bare_name, is_pretrained, is_unmerged
 
 
 class MemoryWatch:
@@ -55,7 +55,8 @@ class Watched(Engine):
 
     def shards(self, schema: Schema) -> Sequence[Shard]:
         with self._lock:
-            if self._watch is None or (schema is not self._schema and schema != self._schema) or self._moved():
+            same_schema = schema is self._schema or schema == self._schema
+            if not (self._watch and same_schema and self._watch.holds()) or self._rearranged():
                 self._watch = None
                 found, watch = self._find(schema)
                 if list(map(_identity, found)) != list(map(_identity, self._shards)):
@@ -67,8 +68,9 @@ class Watched(Engine):
     def close(self) -> None:
         self._watch, self._shards = None, ()
 
-    def _moved(self) -> bool:
-        return self._watch is None or not self._watch.holds()
+    def _rearranged(self) -> bool:
+        """Whether the shards must be found again, for a reason that the watch cannot see."""
+        return False
 
     def _find(self, schema: Schema) -> tuple[list[Shard], MemoryWatch]:
         raise NotImplementedError
@@ -115,14 +117,14 @@ class ModuleEngine(Watched):
         for module in self._sharded:  # FSDP keeps a gathered copy after a forward pass
             module.reshard()
 
-    def _moved(self) -> bool:
-        return any(map(is_unmerged, self._tuners)) or super()._moved()
+    def _rearranged(self) -> bool:
+        return any(map(is_unmerged, self._tuners))
 
     def _find(self, schema: Schema) -> tuple[list[Shard], MemoryWatch]:
         walk = Walk(self.module)
         check_writable(self.module, walk)
         self._sharded, self._tuners = walk.sharded, walk.tuners
-        if pretrained.is_pretrained(walk.root):
+        if is_pretrained(walk.root):
             links, self._ignored = pretrained.loaded_links(walk.root, walk.tensors, schema)
             found = [s for name, value in walk.tensors.items() for s in pretrained.linked(name, value, links[name])]
         else:
@@ -153,8 +155,8 @@ def check_writable(module: nn.Module, walk: Walk) -> None:
         raise WeightsError(f"bitsandbytes has quantised {packed[0]!r}. Load the generator without quantisation.")
     if not walk.custom:
         return
-    own = {s for value in chain(module.parameters(), module.buffers()) for s in _storages("", value)}
-    if copies := [name for name in walk.custom if not own.issuperset(_storages(name, walk.tensors[name]))]:
+    storages = {s for value in chain(module.parameters(), module.buffers()) for s in _storages("", value)}
+    if copies := [name for name in walk.custom if not storages.issuperset(_storages(name, walk.tensors[name]))]:
         raise WeightsError(
             f"The module's state dict has copies, not its memory, for {listed(map(repr, copies))}. Writing them "
             "would change nothing. Use a MirrorEngine whose loader calls load_state_dict."
@@ -169,8 +171,8 @@ class MappingEngine(Watched):
         self.tensors = tensors
         self._names: list[str] = []
 
-    def _moved(self) -> bool:
-        return list(self.tensors) != self._names or super()._moved()
+    def _rearranged(self) -> bool:
+        return list(self.tensors) != self._names
 
     def _find(self, schema: Schema) -> tuple[list[Shard], MemoryWatch]:
         self._names = list(self.tensors)

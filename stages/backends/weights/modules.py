@@ -99,6 +99,11 @@ def bare_names(names: Sequence[str]) -> Sequence[str]:
     return names
 
 
+def is_pretrained(module: object) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
 def is_unmerged(layer: Any) -> bool:
     """Whether a PEFT layer computes with more than its base weights."""
     if layer.disable_adapters or layer.merged:

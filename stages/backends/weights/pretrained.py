@@ -8,7 +8,6 @@ import copy
 import importlib
 import json
 import re
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ import torch
 from refit.pipeline.errors import WeightsError
 from refit.pipeline.geometry.tensors import Schema, Shard, listed
 from refit.stages.backends.weights.boxes import Index, boxes, shards_of
+from refit.stages.backends.weights.modules import is_pretrained as is_pretrained
 from refit.stages.backends.weights.mosaic import Mosaic, Tile
 
 
@@ -32,11 +32,6 @@ class Conversion(NamedTuple):
 
 _saved: WeakKeyDictionary[Any, tuple[object, dict[str, list[Conversion]]]] = WeakKeyDictionary()
 _configs: WeakKeyDictionary[Any, tuple[object, dict[str, bytes]]] = WeakKeyDictionary()
-
-
-def is_pretrained(module: object) -> bool:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
 def linked(parameter: str, value: object, links: Iterable[Conversion]) -> list[Shard]:

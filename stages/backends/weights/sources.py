@@ -25,7 +25,7 @@ from refit.stages.backends.weights.adapters import merged
 from refit.stages.backends.weights.boxes import Partition, boxes, resolved, shards_of
 from refit.stages.backends.weights.checkpoints import already_here, open_checkpoint
 from refit.stages.backends.weights.documents import read_documents
-from refit.stages.backends.weights.modules import EXTRA_STATE, Quantised, Walk, bare_name, bare_names
+from refit.stages.backends.weights.modules import EXTRA_STATE, Quantised, Walk, bare_name, bare_names, is_pretrained
 
 Wanted: TypeAlias = Callable[[str], bool] | None  # which checkpoint names to read; None for all
 
@@ -146,7 +146,7 @@ def _from_module(module: nn.Module, wanted: Wanted) -> Weights:
     """Most tensors are read in place. Those with adapters, and quantised ones, are computed a layer at a time."""
     walk = Walk(module)
     model, tensors, dtype = walk.root, walk.tensors, _float_dtype(walk.tensors.values())
-    links = pretrained.saved_links(model, tensors) if pretrained.is_pretrained(model) else None
+    links = pretrained.saved_links(model, tensors) if is_pretrained(model) else None
     if wanted and links is not None:
         links = {name: [link for link in found if wanted(link.name)] for name, found in links.items()}
         tensors = {name: value for name, value in tensors.items() if links[name]}
@@ -201,7 +201,7 @@ def _tokenizer(model: Any) -> dict[str, bytes]:
 def use_tokenizer(module: nn.Module, tokenizer: Any) -> None:
     """Publish this model with a trainer's tokenizer or processor, which may have changed since it was loaded."""
     model = Walk(module).root
-    if not (pretrained.is_pretrained(model) and hasattr(tokenizer, "save_pretrained")):
+    if not (is_pretrained(model) and hasattr(tokenizer, "save_pretrained")):
         return
     with TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
