@@ -24,6 +24,7 @@ from refit.pipeline.config.build import build_graph, open_session
 from refit.pipeline.config.compose import instantiate, key_of
 from refit.pipeline.errors import ConfigError, RefitError, seconds, whole_number
 from refit.pipeline.history.format import Entry
+from refit.pipeline.history.history import Heads
 from refit.pipeline.history.keys import version_name
 from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.prometheus import Exporter, PageServer
@@ -42,6 +43,12 @@ class Page(NamedTuple):
     status: int
     text: str
     media_type: str = "text/plain; charset=utf-8"
+
+
+def without_announcing(overrides: Sequence[str]) -> list[str]:
+    """A server's ranks do not know when it serves again, or that its follower has gone. So they tell nobody."""
+    kept = [each for each in overrides if key_of(each).partition(".")[0] not in ("announce", "name")]
+    return [*kept, "announce=poll"]
 
 
 class _Member:
@@ -88,7 +95,8 @@ class ServerFleet:
     """A thread for each server, and one that watches the history. `config` is that of `refit follow`.
 
     A server that has to be given up leaves the others going, and fails the liveness probe. With `changing`, servers
-    come and go, so none is given up for being down. `on_change` is called, on any thread, after each look and install.
+    come and go, so none is given up for being down. `on_change` is called, on any thread, when a server or the history
+    may have changed.
     """
 
     def __init__(self, config: Any, changing: bool = False, on_change: Callable[[], None] = lambda: None) -> None:
@@ -101,7 +109,7 @@ class ServerFleet:
         self._leaving: list[_Member] = []
         self._indices = count()
         self._unreadable: Exception | None = None  # why the last look at the history failed
-        self._seen: Entry | None = None
+        self._seen_heads = Heads(None, None)
         self.stopping = threading.Event()
         self.on_install: Callable[[str, Installed], None] = lambda url, report: None
         with ExitStack() as stack:
@@ -201,11 +209,11 @@ class ServerFleet:
         return self._unreadable is None
 
     def _spread(self) -> None:
-        if self._seen != (entry := self.wanted.entry):
-            self._seen = entry
+        if self._seen_heads != (heads := self.wanted.heads):
+            self._seen_heads = heads
             for member in self._members.values():
                 member.news.set()
-        self._on_change()
+            self._on_change()
 
     def _wanted_entry(self) -> Entry | None:
         if error := self._unreadable:
@@ -216,9 +224,7 @@ class ServerFleet:
         config, name = self._config, self._generator_name(server.url, alone)
         context = replace(self._session.context, name=name)
         member = _Member(next(self._indices), name, lambda: instantiate(config.announce).bind(context))
-        # The ranks do not know when their server serves again, or that its follower has gone, so they tell nobody.
-        overrides = [each for each in overrides if key_of(each).partition(".")[0] not in ("announce", "name")]
-        overrides.append("announce=poll")
+        overrides = without_announcing(overrides)
         updater = (
             ServerUpdater(server, overrides, self._turn)
             if config.adapter is None

@@ -1,7 +1,7 @@
 """vLLM's plug-in entry point. Every vLLM process runs it, so nothing heavy loads until a driver calls.
 
-It gives each worker the RPC `refit`. The few methods that it wraps at start-up pass every other call on unchanged, and
-sleep, wake-up and shutdown are hooked only in an engine that Refit has been asked to work on.
+It gives each worker the RPC `refit`, and the server `--load-format refit`. The four methods that it wraps at start-up
+pass every other call on unchanged. Sleep, wake-up and shutdown are hooked only once Refit has been called.
 """
 
 import functools
@@ -20,6 +20,7 @@ _workers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # those that have our weig
 def register() -> None:
     try:
         from vllm.distributed.weight_transfer import WeightTransferEngineFactory, WeightTransferTrainerFactory
+        from vllm.engine.arg_utils import EngineArgs
         from vllm.v1.engine.core import EngineCore
         from vllm.v1.engine.core_client import AsyncMPClient
         from vllm.v1.worker.worker_base import WorkerBase
@@ -30,6 +31,7 @@ def register() -> None:
             _around(WorkerBase, "__init__", _init)
             _around(EngineCore, "collective_rpc", _ask_workers)
             _around(AsyncMPClient, "collective_rpc_async", _ask_every_replica)
+            EngineArgs.from_cli_args = classmethod(functools.partial(_from_cli_args, EngineArgs.from_cli_args.__func__))
             WorkerBase.refit = _answer  # what --worker-extension-cls does, but that takes one class and may be in use
     except MISMATCHES as error:  # raising would stop servers that do not use Refit
         logging.getLogger(__name__).warning("%s", unsupported("vLLM", error))
@@ -149,6 +151,15 @@ def _rpc_arguments(positional: Sequence[Any], named: dict[str, Any]) -> dict[str
 
 
 # In the API server.
+
+
+def _from_cli_args(original: Callable[..., Any], cls: type, args: Any) -> Any:
+    """The config and the tokenizer are read before any model loader is made, so a loader would come too late."""
+    if getattr(args, "load_format", None) == "refit":
+        from refit.stages.engines.servers.vllm_replica import start_from_history
+
+        start_from_history(args)
+    return original(cls, args)
 
 
 async def _ask_every_replica(original: Callable[..., Any], client: Any, method: Any, *rest: Any, **options: Any) -> Any:
