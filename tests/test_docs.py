@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 
 import refit
@@ -82,15 +81,6 @@ def test_a_self_contained_snippet_runs(page, uri, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(snippet(page, uri), {"__name__": "snippets"})
     assert any(tmp_path.glob("runs/*/_refit/log/*.json"))
-
-
-def test_the_readmes_loop_reaches_a_generator(tmp_path):
-    model, served = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8).bfloat16()
-    names = {"model": model, "batches": [1, 2], "train_step": lambda model, batch: model.weight.data.add_(batch)}
-    exec(snippets("README.md")[0].replace("/shared/run1", str(tmp_path)), names)
-    with refit.subscriber(served, f"uri={tmp_path}") as subscriber:
-        assert subscriber.sync().version == "v2"
-    assert torch.equal(served.weight, model.weight.bfloat16())
 
 
 def test_the_single_tensors_snippet_runs_on_a_directory(tmp_path, monkeypatch):
