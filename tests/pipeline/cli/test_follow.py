@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -73,9 +74,9 @@ def test_settings_that_would_not_reach_the_server_are_refused(tmp_path, closed_e
     assert "concerns `store`" in capsys.readouterr().err
 
 
-def test_the_kubernetes_example_gives_follow_keys_that_it_takes_and_probes_the_port_that_it_opens():
+def test_the_kubernetes_example_gives_keys_that_a_follower_takes_and_probes_the_port_that_it_opens():
     page = (Path(__file__).parents[3] / "docs/guides/production.md").read_text()
-    sidecar = yaml.safe_load(page.split("```yaml")[1].split("```")[0])["spec"]["template"]["spec"]["containers"][1]
-    config = compose(["command=follow", *sidecar["args"]])
-    ports = {value["httpGet"]["port"] for key, value in sidecar.items() if key.endswith("Probe")}
+    (server,) = yaml.safe_load(page.split("```yaml")[1].split("```")[0])["spec"]["template"]["spec"]["containers"]
+    config = compose(["command=follow", {"uri": server["command"][2]}, json.loads(server["args"][1])])
+    ports = {server[probe]["httpGet"]["port"] for probe in ("readinessProbe", "livenessProbe")}
     assert [f"0.0.0.0:{port}" for port in ports] == [config.ready_address]

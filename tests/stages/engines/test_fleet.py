@@ -1,10 +1,12 @@
 """A follower of several toy servers that come and go, as routers, Prometheus and a trainer see it."""
 
 import json
+import re
 import time
 import urllib.error
 import urllib.request
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 
@@ -125,6 +127,17 @@ def test_a_trainer_waits_for_each_server_but_not_for_one_that_has_left_or_died_o
     assert [metric(fleet, "lag_versions", url) for url in (A, dying)] == [0, 1]
     assert [metric(fleet, "ready", url) for url in (A, dying)] == [1, 0]
     assert metric(fleet, "errors_total", dying) > 0 and metric(fleet, "stale_seconds", dying) > 0
+
+
+def test_the_guides_alerts_name_metrics_that_a_follower_has(rig):
+    rig.publisher().publish(weights(1))
+    fleet = rig.follow([A])
+    until(lambda: metric(fleet, "pause_seconds", A))
+    page = (Path(__file__).parents[3] / "docs/guides/production.md").read_text()
+    named = {name for rule in re.findall(r"expr: (.*)", page) for name in re.findall(r"refit_\w+", rule)}
+    assert len(named) == 3 and named < {
+        each.name for kind in fleet.exporter.registry.collect() for each in kind.samples
+    }
 
 
 def test_a_teacher_takes_the_first_version_and_then_every_nth(rig):

@@ -151,6 +151,25 @@ def _reload(rows: Rows) -> str:
     return _table(["Engine", "Updated by", *times.values()], lines, " ".join(caption))
 
 
+def _replica(rows: Rows) -> str:
+    found = medians(rows)
+    lines = [
+        [
+            f"A {way}",
+            f"{row['seconds']:.1f} s",
+            size(row["read_bytes"]) if row["read_bytes"] else "",
+            size(row["memory_bytes"]),
+        ]
+        for way, row in found.items()
+    ]
+    ours = found["history"]
+    caption = (
+        f"{size(ours['total_bytes'])} of weights. At any of {ours['versions']:.0f} versions, a new generator read at "
+        f"most {ours['most_read_bytes'] / ours['total_bytes']:.2f} times that."
+    )
+    return _table(["Started from", "First answer", "Read from the store", "Peak host memory"], lines, caption)
+
+
 def _vllm_summary(rows: Rows) -> str:
     ours, theirs = (_ms(row["pause_seconds"]) for row in medians(rows).values())
     return _prose(
@@ -223,6 +242,7 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
     "vllm": ("vllm", _vllm),
     "vllm-summary": ("vllm", _vllm_summary),
     "reload": ("reload", _reload),
+    "replica": ("replica", _replica),
     "models": (
         "models",
         _columns(

@@ -35,6 +35,7 @@ from tests.tools import engine_pause
 from tests.tools.bench import audit as auditing
 from tests.tools.bench import fanout as fanning_out
 from tests.tools.bench import features as featuring
+from tests.tools.bench import replica as replicas
 from tests.tools.bench.alternatives import DistributedCheckpoint, ModelExpress, Safetensors
 from tests.tools.bench.throttle import throttled
 from tests.tools.bench.verl_sparse import VerlSparse
@@ -162,6 +163,14 @@ def reload(bench: Bench):
     return rows
 
 
+def replica(bench: Bench):
+    """A vLLM that starts from a history of 100 versions in a folder, beside one that starts from a checkpoint."""
+    workload = bench.workload
+    rows = replicas.measure(locate(workload.model), workload.sigma, 100, bench.steps or 2, bench.overrides)
+    print(results.table_of_rows(list(results.medians(rows).values())), flush=True)
+    return rows
+
+
 def models(bench: Bench):
     """A vLLM rank's extra host memory, for each architecture. Nothing is timed."""
     with tempfile.NamedTemporaryFile() as out:
@@ -223,6 +232,6 @@ ONLY_WHEN_NAMED = ("gpu", "matrix")
 _SUITES = {"ranks": ["size=1e9", "steps=5"], "planning": [], "watchers": [], "nixl": []}  # of `refit bench`
 PARTS: dict[str, Callable[[Bench], list[dict]]] = {
     **{part.__name__: part for part in (headline, folder, vllm, checkpoints, link, dense, large, small, gpu)},
-    **{part.__name__: part for part in (features, matrix, reload, models, audit, fanout, region)},
+    **{part.__name__: part for part in (features, matrix, reload, replica, models, audit, fanout, region)},
     **{name: partial(_suite, name, arguments) for name, arguments in _SUITES.items()},
 }
