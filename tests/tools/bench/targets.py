@@ -128,7 +128,7 @@ TARGETS = [
         )
     ),
     Target(
-        "replica", "The most that it reads, in models", _over("most_read_bytes", "total_bytes", "history"), most=1.5
+        "replica", "Most bytes read, in models", _over("most_read_bytes", "total_bytes", "history"), most=1.5
     ),
     Target("replica", "Time to start, over a checkpoint's", _against("seconds", "history", "checkpoint"), most=1.25),
     Target("models", "Most extra host memory, in shards", lambda m: max(r["memory_share"] for r in m.rows), most=0.15),
