@@ -3,6 +3,7 @@
     refit pull uri=s3://bucket/run1 out=model               the newest version
     refit pull uri=s3://bucket/run1 out=model version=v7    that one, older or newer
     refit pull uri=s3://bucket/run1 out=model follow=true   each new one, until interrupted
+    refit pull uri=s3://bucket/run1 out=model weights=false only the config and the tokenizer
 
 The folder is a complete checkpoint at every moment, even if the command is killed. If it already holds some version,
 only the difference is fetched. Other files in it are left alone.
@@ -13,20 +14,21 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from omegaconf import DictConfig
 
 from refit.pipeline.cli.terminal import plain, progress_bars, size
 from refit.pipeline.config.build import open_subscriber
+from refit.pipeline.config.operations import open_reader
 from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, MissingError, StoreError
 from refit.pipeline.history import keys
 from refit.pipeline.runtime.report import InstallReport
 from refit.pipeline.runtime.threads import backoff_s
 from refit.pipeline.subscribing.subscriber import Subscriber
 from refit.stages.backends.stores.directory import local_path
-from refit.stages.engines.folder import FolderEngine
+from refit.stages.engines.folder import FolderEngine, FolderFiles, disk_errors
 
 log = logging.getLogger("refit")
 
@@ -36,6 +38,8 @@ _LONGEST_PAUSE_S = 5.0
 def run(config: DictConfig) -> None:
     out = _destination(config)
     version = None if config.version is None else str(config.version)
+    if not config.weights:
+        return _pull_documents(config, out, version)
     with progress_bars() as progress, open_subscriber(FolderEngine(out), config, progress=progress) as subscriber:
         if config.follow:
             with suppress(KeyboardInterrupt), _ending_on_sigterm():
@@ -48,11 +52,27 @@ def run(config: DictConfig) -> None:
             )
 
 
+def _pull_documents(config: DictConfig, out: Path, version: str | None) -> None:
+    with open_reader(config) as reader:
+        history, entry = reader.history, reader.find(version) if version else reader.history.heads().current
+        if entry is None or not (files := history.files(history.version(entry))):
+            raise MissingError(f"pull: {history.uri} has no version with a config or a tokenizer. Check the uri.")
+    with disk_errors(out), closing(FolderFiles(out.absolute())) as folder:
+        out.mkdir(parents=True, exist_ok=True)
+        folder.open()
+        if folder.checkpoint():
+            raise ConfigError(f"pull: {out} holds weights, which that config may not fit. Choose another folder.")
+        folder.write_documents(files)
+    print(plain(f"{out} holds the config and tokenizer of {entry.version}"))
+
+
 def _destination(config: DictConfig) -> Path:
     if not config.out:
         raise ConfigError("pull: give out=DIR, the folder to keep.")
     if config.follow and config.version is not None:
         raise ConfigError("pull: follow=true goes to each new version. Give it or version=, not both.")
+    if not isinstance(config.weights, bool) or (config.follow and not config.weights):
+        raise ConfigError("pull: weights is true or false, and follow=true needs it to be true.")
     if "://" in str(config.out).removeprefix("file://"):
         raise ConfigError(f"pull: out={config.out} must be a local folder.")
     out = Path(local_path(str(config.out)))

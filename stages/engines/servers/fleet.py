@@ -182,11 +182,11 @@ class ServerFleet:
     def shortfall(self, follower: ServerFollower, version: str, number: int | None) -> str:
         """Say why a server does not meet a demand for `version`."""
         served, held = follower.served, self.wanted.heads.held
-        reasons = [f"The server holds {served.version if served else 'no version'}, and not {version} or a later one."]
+        reasons = [f"The server holds {served.label if served else 'no version'}, and not {version} or a later one."]
         if number is None:
-            reasons.append(f"{version} is not published.")
+            reasons.append(f"{version} is not published, or a trainer has since resumed from before it.")
         elif held and held.number < number:
-            reasons.append(f"A rollback holds it at {held.version}.")
+            reasons.append(f"A rollback holds it at {held.label}.")
         return " ".join([*reasons, *filter(None, [follower.problem])])
 
     # The threads.
@@ -220,6 +220,12 @@ class ServerFleet:
             raise error.with_traceback(None)
         return self.wanted.entry
 
+    def _rolled_back(self, staged: Entry) -> bool:
+        try:
+            return self.wanted.rolled_back(staged)
+        finally:
+            self._spread()
+
     def _member(self, server: Server, overrides: Sequence[str], alone: bool) -> _Member:
         config, name = self._config, self._generator_name(server.url, alone)
         context = replace(self._session.context, name=name)
@@ -231,7 +237,11 @@ class ServerFleet:
             else AdapterUpdater(server, overrides, self._turn, name=str(config.adapter), folder=config.adapter_dir)
         )
         member.follower = ServerFollower(
-            updater, self._wanted_entry, self._max_stale_s, lambda entry: member.announcer.lease(entry)
+            updater,
+            self._wanted_entry,
+            self._max_stale_s,
+            lease=lambda entry: member.announcer.lease(entry),
+            rolled_back=self._rolled_back,
         )
         member.thread = threading.Thread(target=self._follow, args=(member,), name="refit-follow", daemon=True)
         return member
@@ -322,7 +332,7 @@ class ServerFleet:
         return {
             "index": member.index,
             "url": member.follower.url,
-            "version": entry and entry.version,
+            "version": entry and entry.label,
             "number": entry and entry.number,
             "metadata": entry.metadata if entry else {},
             "state": "down" if member.follower.unreachable else "unready" if unready else "ready",

@@ -22,7 +22,7 @@ from refit.pipeline.history.history import Heads, History
 from refit.pipeline.history.keys import version_name
 from refit.pipeline.runtime.threads import backoff_s
 from refit.stages.engines.servers.http import UnreachableError
-from refit.stages.engines.servers.updater import Installed, ServerUpdater, Serving, StoppedError
+from refit.stages.engines.servers.updater import Installed, ServerUpdater, Serving, StoppedError, WithdrawnError
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +72,14 @@ class Wanted:
                 self._numbers[version] = found.number if found else None
             return self._numbers[version]
 
+    def rolled_back(self, staged: Entry) -> bool:
+        """The last look before a pause: whether a rollback now wants another entry than `staged`."""
+        if self.named or self.history.held_elsewhere(staged) is None:
+            return False
+        with self._lock:
+            self._read()
+            return self._entry != staged
+
     @property
     def entry(self) -> Entry | None:
         """As of the last look."""
@@ -101,13 +109,15 @@ class Wanted:
         multiple = heads.current.number - heads.current.number % self.every
         if self._entry and multiple <= self._entry.number < heads.current.number:
             return self._entry
-        with suppress(MissingError):
-            return self.history.entry(max(multiple, self.history.log.floor))
-        return self.history.entry(1) if multiple == 0 else heads.current  # only a seed is numbered 0
+        for number in (multiple, max(multiple, self.history.log.floor, 1)):  # only a seed is numbered 0
+            with suppress(MissingError):
+                return self.history.entry(number)
+        return heads.current
 
 
 class ServerFollower:
     """`wanted` gives the entry to serve, or None if there is none yet. `lease` keeps clean-up away from an entry.
+    `rolled_back` is asked just before each pause whether the staged entry must be dropped.
 
     A server that holds a verified version stays ready while newer ones fail to arrive, for `max_stale_s` (None is for
     ever). With 0 it stops being ready as soon as a version is known to have failed.
@@ -119,8 +129,10 @@ class ServerFollower:
         wanted: Callable[[], Entry | None],
         max_stale_s: float | None = 0,
         lease: Callable[[Entry], AbstractContextManager[object]] = nullcontext,
+        rolled_back: Callable[[Entry], bool] = lambda staged: False,
     ) -> None:
         self.updater, self.wanted, self.max_stale_s, self._lease = updater, wanted, max_stale_s, lease
+        self._rolled_back = rolled_back
         self.url, self.stop = updater.server.url, updater.stop
         self.reached: Entry | None = None  # the last entry that the server was brought to
         self.served: Entry | None = None  # the same, while the server is known to hold it still
@@ -231,7 +243,7 @@ class ServerFollower:
             self._behind_since = self._behind_since or time.monotonic()
             raise
         finally:
-            if self.served and self._serving.version != self.served.version:
+            if self.served and self._serving.version != self.served.unique_name:
                 self.served = None
         return self._serving
 
@@ -241,7 +253,9 @@ class ServerFollower:
             self.went_back_to.append(entry.number)
         try:
             with self._lease(entry):
-                report = self.updater.update(entry.version)
+                report = self.updater.update(entry.unique_name, unless=lambda: self._rolled_back(entry))
+        except WithdrawnError:
+            return None
         except RefitError as error:
             self.problem = f"{entry.version} is not installed: {error}"
             with suppress(RefitError):  # it may have lost the old version too

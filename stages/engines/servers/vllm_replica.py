@@ -79,11 +79,11 @@ def _pull(overrides: tuple[str, ...], root: Path) -> Path:
     """Wait for the version that the follower will want, and write it into a folder that only this process uses."""
     config = compose(["command=follow", *overrides])
     with open_history(config) as session:
-        wanted = Wanted(session.history, config.version, config.every)
+        wanted = Wanted(session.transferer.history(session.history), config.version, config.every)
         what, uri = wanted.named or "a first version", session.history.uri
         if wanted() is None:
             log.info("Waiting for %s in %s.", what, uri)
-        entries = (wanted() for _ in session.history.watch(session.announcer.wait, config.timeout_s))
+        entries = (wanted() for _ in wanted.history.watch(session.announcer.wait, config.timeout_s))
         if (entry := next(filter(None, entries), None)) is None:
             raise DeadlineError(f"{uri} did not get {what} within {config.timeout_s:g} s (timeout_s). Check the uri.")
     with disk_errors(root):
@@ -92,7 +92,7 @@ def _pull(overrides: tuple[str, ...], root: Path) -> Path:
     frugal = {"memory_bytes": PULL_MEMORY_BYTES, "spill_dir": place}
     frugal = {key: value for key, value in frugal.items() if key not in map(key_of, given)}
     with refit.subscriber(FolderEngine(place / "model"), frugal, *given, group=refit.ALONE) as subscriber:
-        subscriber.sync(entry.version if wanted.named or wanted.every else None)
+        subscriber.sync(entry.unique_name if wanted.named or wanted.every else None)
     return place / "model"
 
 

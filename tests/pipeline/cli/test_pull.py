@@ -43,6 +43,15 @@ def pull(uri, out):
     return pull
 
 
+def test_the_config_can_be_pulled_without_the_weights_and_the_weights_added_later(uri, out, pull, tmp_path):
+    with refit.publisher(f"uri={uri}") as publisher:
+        publisher.publish(save(tmp_path / "step", 1))
+    without = pull("weights=false")
+    assert (out / "config.json").read_bytes() == (tmp_path / "step/config.json").read_bytes()
+    assert not list(out.glob("*.safetensors")) and without < pull() / 2 and held(out) == 1
+    assert "holds weights" in fails("pull", f"uri={uri}", f"out={out}", "weights=false").err
+
+
 def until(condition):
     deadline = time.monotonic() + 120
     while not condition():
