@@ -49,7 +49,7 @@ def test_the_config_can_be_pulled_without_the_weights_and_the_weights_added_late
     without = pull("weights=false")
     assert (out / "config.json").read_bytes() == (tmp_path / "step/config.json").read_bytes()
     assert not list(out.glob("*.safetensors")) and without < pull() / 2 and held(out) == 1
-    assert "holds weights" in fails("pull", f"uri={uri}", f"out={out}", "weights=false").err
+    assert "holds weights" in fails("pull", f"uri={uri}", f"out={out}", "weights=false")
 
 
 def until(condition):
