@@ -58,6 +58,11 @@ class Subscriber:
         entry = self._live.entry
         return entry.version if entry else None
 
+    @property
+    def entry(self) -> Entry | None:
+        """The log's entry for `version`, which tells it from other versions of the same name."""
+        return self._live.entry
+
     def sync(self, version: str | None = None) -> InstallReport | None:
         """Stage and install the newest version, or the one named. None if there was nothing to do."""
         self._session.check_open()

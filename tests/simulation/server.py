@@ -106,7 +106,7 @@ class Server(Actor):
     def holds(self, replica, version):
         state = version, b"".join(own.tobytes() for own in self.server.memory[replica])
         if self._checked.get(replica) != state:
-            if not any(words[_LOADED].tobytes() == state[1] for words in self.truth.named[version]):
+            if not any(words[_LOADED].tobytes() == state[1] for words in self.truth.named[version.partition("@")[0]]):
                 return False
             self._checked[replica] = state
         return True
@@ -121,7 +121,7 @@ class Server(Actor):
         if self.broken or not server or server._process is not self.processes[0]:
             return
         for replica, rank in enumerate(server.ranks):
-            if (subscriber := rank._installer.subscriber) and subscriber.version and not rank._slept:
+            if (subscriber := rank._installer.subscriber) and subscriber.version:
                 self.world.demand(self.holds(replica, subscriber.version), "a server's rank holds other bits")
         if server.version not in ("default", UNPROVEN) and not (server.paused or server.sleeping):
             self.world.demand(self.slept or self.serves(server.version), f"the label {server.version} is false")

@@ -7,7 +7,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +22,7 @@ from refit.stages.backends.weights.documents import ADAPTER_CONFIG, ADAPTER_WEIG
 from refit.stages.backends.weights.modules import tower_of
 from refit.stages.engines.folder import FolderEngine, disk_errors
 from refit.stages.engines.servers.http import RefusedError, Server
-from refit.stages.engines.servers.updater import Installed, ServerUpdater, Serving
+from refit.stages.engines.servers.updater import Installed, ServerUpdater, Serving, never
 
 # PEFT's options that make an adapter more than the product of two matrices.
 _VARIANTS = (
@@ -52,21 +52,23 @@ class AdapterUpdater(ServerUpdater):
         self.name = name
         self._folder = Path(folder).expanduser().absolute() / quote(f"{name}@{server.url}", safe="")
         self._subscriber = refit.subscriber(FolderEngine(self._folder / "newest"), *overrides, group=refit.ALONE)
-        self._loaded: tuple[str, str] | None = None  # a version, and the folder that the server took it from
+        self._loaded: tuple[str, str] | None = None  # a unique name, and the folder that the server took it from
 
-    def update(self, version: str) -> Installed | None:
+    def update(self, version: str, unless: Callable[[], bool] = never) -> Installed | None:
         start, before = time.perf_counter(), self.server.adapter_folder(self.name)
         fetched = self._subscriber.sync(version)
-        version = self._subscriber.version or version
-        if fetched is None and self._loaded == (version, before):
+        entry = self._subscriber.entry
+        assert entry is not None  # a sync that is given a name installs that version, or raises
+        version = entry.version
+        if fetched is None and self._loaded == (entry.unique_name, before):
             return None
         self.server.check_flush(self.server.ask("status"))
         try:
             folder = self._freeze(version)
-            with self._pausing() as pause:
+            with self._pausing(unless) as pause:
                 self._load(folder, before)
-                self._loaded = version, folder
-                self.server.label(version)
+                self._loaded = entry.unique_name, folder
+                self.server.label(entry.label)
                 pause.status = self.server.ask("status")
         finally:
             self._tidy(keep={before, self._loaded and self._loaded[1]})

@@ -3,7 +3,6 @@
 Its workers may be other processes, so the real subscribers live in them, and are driven as a server's are.
 """
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Any, NoReturn, Self
 from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import compose
 from refit.pipeline.errors import ConfigError, ConflictError, MissingError, RefitError
-from refit.pipeline.history.keys import version_name
+from refit.pipeline.history.keys import name_and_number, version_name
 from refit.pipeline.runtime.report import CheckReport
 from refit.stages.engines.servers.http import Server
 from refit.stages.engines.servers.updater import Installed, ServerUpdater
@@ -80,7 +79,8 @@ class LlmSubscriber:
 
     @property
     def version(self) -> str | None:
-        return self._updater.serving().version
+        held = self._updater.serving().version
+        return held and name_and_number(held)[0]
 
     def sync(self, version: str | None = None) -> Installed | None:
         update = self.stage(version)
@@ -90,6 +90,7 @@ class LlmSubscriber:
         self._staged, name = None, self._name(version)
         if name is None or (install := self._updater.stage(name)) is None:
             return None
+        name = name_and_number(name)[0] if version is None else name
 
         def once() -> Installed:
             if self._staged is not install:
@@ -106,12 +107,9 @@ class LlmSubscriber:
         return self._updater.check(name)
 
     def wait(self, timeout_s: float | None = None) -> bool:
-        deadline, held = time.monotonic() + self._session.context.deadline_s(timeout_s), self.version
-        while (heads := self._session.history.heads()).current is None or heads.current.version == held:
-            if (left := deadline - time.monotonic()) <= 0:
-                return False
-            self._session.announcer.wait(heads.newest.number if heads.newest else -1, min(left, 1))
-        return True
+        session, held = self._session, self._updater.serving().version
+        looks = session.history.watch(session.announcer.wait, session.context.deadline_s(timeout_s))
+        return any(heads.current and heads.current.unique_name != held for heads in looks)
 
     def follow(self, max_lag: int | None = None) -> NoReturn:
         raise ConfigError("An LLM cannot be called from a background thread. Call sync() between calls of generate().")
@@ -131,4 +129,4 @@ class LlmSubscriber:
         if version is not None:
             return version_name(version, self._session.context.store.uri)
         current = self._session.history.heads().current
-        return current.version if current else None
+        return current.unique_name if current else None

@@ -58,7 +58,8 @@ class RankStatus(msgspec.Struct, kw_only=True):
     installed: InstallReport | None = None  # if this request was an install
     checked: CheckReport | None = None  # if it asked for a check that has ended
 
-    version: str | None = None  # what the weights are verified to be
+    version: str | None = None  # the unique name of the entry that the weights are verified to be
+    version_label: str | None = None  # that entry's label
     claimed: bool = False  # some version was verified earlier, so the server may have a label
     in_service: bool = True  # the weights may answer requests: they are neither half written nor lost
     asleep: bool = False  # the weights are not in memory
@@ -91,6 +92,7 @@ class ServerStatus:
         self.instance = min(ranks, key=lambda rank: rank.replica).instance
         self.replicas = sorted({rank.replica for rank in ranks})
         self.version = _agreed([rank.version for rank in ranks])
+        self.version_label = _agreed([rank.version_label for rank in ranks])
         self.ticket = _agreed([rank.ticket for rank in ranks])
         self.in_service = all(rank.in_service for rank in ranks)
         self.sleeping = any(rank.sleeping for rank in ranks)

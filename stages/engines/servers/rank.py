@@ -174,7 +174,6 @@ class ServerRank:
         self._rehearsed: tuple[str | None] | None = None  # how the engine was written at the last rehearsal
         self._instance = uuid.uuid4().hex
         self._asleep = self._claimed = self._followed = self._paused_by_refit = False
-        self._slept = False  # since the weights were last read
         self._lost = dummy  # the weights may be garbage, and no version has been verified since
 
     def answer(self, request: Mapping[str, Any], **from_engine: Any) -> dict[str, Any]:
@@ -190,15 +189,16 @@ class ServerRank:
         job, subscriber = self._job, self._installer.subscriber
         busy = job is not None and not job.done()
         job_error = job.exception() if job and not busy else None
-        version = subscriber.version if subscriber and not self._slept else None
-        self._lost &= version is None
+        entry = subscriber.entry if subscriber else None
+        self._lost &= entry is None
         status = RankStatus(
             instance=self._instance,
             release=release(self._host.name),
             error=failure,
             installed=report if isinstance(report, InstallReport) else None,
             checked=report if isinstance(report, CheckReport) else None,
-            version=version,
+            version=entry.unique_name if entry else None,
+            version_label=entry.label if entry else None,
             claimed=self._claimed,
             in_service=self._in_service,
             asleep=self._asleep,
@@ -233,8 +233,8 @@ class ServerRank:
     def sleep(self) -> None:
         """Call before the engine gives up the memory of its weights. Returns once nothing of ours reads them."""
         self._ticket, self._job = None, None
-        self._after_jobs(self._drop)
-        self._asleep = self._slept = self._lost = True
+        self._after_jobs(self._forget_weights)
+        self._asleep = self._lost = True
 
     def wake(self) -> None:
         """The memory is back, but no version is claimed until staging has checked what it holds."""
@@ -311,11 +311,8 @@ class ServerRank:
 
     def _stage(self, overrides: list[str], version: str | None) -> None:
         self._drop()
-        subscriber = self._installer.open(overrides)
+        self._installer.open(overrides)
         self._update = self._fit(version)
-        if self._slept and self._update is None and version is None and (held := subscriber.version):
-            self._update = self._fit(held)  # with nothing new, the weights are checked only if their version is named
-        self._slept = False
 
     def _fit(self, version: str | None) -> Any:
         """Stage, falling back to mirrors of entire tensors on every rank if one rank's loader cannot be traced.
@@ -381,6 +378,11 @@ class ServerRank:
         update, self._update = self._update, None
         if update is not None:
             update.discard()
+
+    def _forget_weights(self) -> None:
+        self._drop()
+        if subscriber := self._installer.subscriber:
+            subscriber.mark_weights_lost()
 
     def _close(self) -> None:
         self._drop()

@@ -84,7 +84,7 @@ class Installed(InstallReport):
 class Serving:
     """What a server holds at one moment."""
 
-    version: str | None = None  # verified in every rank, and put there or checked by this updater
+    version: str | None = None  # its unique name: verified in every rank, and put there or checked by this updater
     unready: str | None = None  # why it should get no traffic, whatever its version
     asleep: bool = False
 
@@ -100,8 +100,16 @@ class _Pause:
         return self.ended - self.began
 
 
+def never() -> bool:
+    return False
+
+
 class StoppedError(RefitError):
     """`stop` was set before the server was paused."""
+
+
+class WithdrawnError(RefitError):
+    """The staged version was no longer wanted when its turn came, so the server was not paused."""
 
 
 class ServerUpdater:
@@ -121,16 +129,16 @@ class ServerUpdater:
         self._installing = False
         self._noted: set[str] = set()
 
-    def update(self, version: str) -> Installed | None:
+    def update(self, version: str, unless: Callable[[], bool] = never) -> Installed | None:
         """Return once the server serves `version`, verified in every rank. Gives None if it held that already.
 
         If it raises, the server goes on serving what it had, unless the error says that it is out of service. A server
-        that someone else has paused is updated, and left paused.
+        that someone else has paused is updated, and left paused. `unless` is asked just before the pause.
         """
-        install = self.stage(version)
+        install = self.stage(version, unless)
         return install() if install else None
 
-    def stage(self, version: str) -> Callable[[], Installed] | None:
+    def stage(self, version: str, unless: Callable[[], bool] = never) -> Callable[[], Installed] | None:
         """The part of `update` that needs no pause. Gives the function that does the rest, if there is any to do."""
         start = time.perf_counter()
         status = self._stage(version)
@@ -140,10 +148,10 @@ class ServerUpdater:
         if not all(rank.rehearsed for rank in status.ranks):
             self.server.rehearse()
             self._await(self.server.ask("rehearse", ticket=self._ticket))
-        return partial(self._install, status.version, start)
+        return partial(self._install, status.version, start, unless)
 
-    def _install(self, held: str | None, start: float) -> Installed:
-        with self._pausing(back_to=held) as pause:
+    def _install(self, held: str | None, start: float, unless: Callable[[], bool]) -> Installed:
+        with self._pausing(unless, back_to=held) as pause:
             pause.status = self.server.ask("install", ticket=self._ticket)
         return self._logged(self._report(pause.status, pause.ended - start, pause.seconds))
 
@@ -256,11 +264,13 @@ class ServerUpdater:
             raise StoppedError
 
     @contextmanager
-    def _pausing(self, back_to: str | None = None) -> Iterator["_Pause"]:
+    def _pausing(self, unless: Callable[[], bool], back_to: str | None = None) -> Iterator["_Pause"]:
         """Keep the server paused for a block, which must leave the ranks' last answers in the pause's `status`."""
         with self._turn:
             if self.stop.is_set():
                 raise StoppedError
+            if unless():
+                raise WithdrawnError
             self._installing = True
             try:
                 if not self.server.is_paused():
@@ -280,13 +290,13 @@ class ServerUpdater:
 
         A server that is out of service stays paused, and so does one that was put to sleep in our pause.
         """
-        version, ours = status.version, any(rank.paused_by_refit for rank in status.ranks)
+        label, ours = status.version and status.version_label, any(rank.paused_by_refit for rank in status.ranks)
         resume = ours and status.in_service and not status.sleeping
         try:
-            if version and (relabel or ours):
-                self.server.label(version)
-                self._label = version
-            elif not version and any(rank.claimed for rank in status.ranks) and self._label != UNPROVEN:
+            if label and (relabel or ours):
+                self.server.label(label)
+                self._label = label
+            elif not label and any(rank.claimed for rank in status.ranks) and self._label != UNPROVEN:
                 self.server.label(UNPROVEN)
                 self._label = UNPROVEN
         finally:

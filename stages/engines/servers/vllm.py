@@ -14,6 +14,9 @@ from typing import Any
 from refit.pipeline.errors import ConfigError
 from refit.stages.engines.servers.protocol import MISMATCHES, PROTOCOL, failed, importing, unsupported
 
+_CONNECTORS_WITHOUT_CACHE = ("HiSparseConnector", "ExampleHiddenStatesConnector")
+# Another server may still write old KV to these after a reset. Mooncake's reset would also delete a history there.
+_SHARED_CONNECTORS = ("MooncakeStoreConnector", "UMBPStoreConnector", "LMCacheMPConnector", "FlexKVConnectorV1")
 _workers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # those that have our weight-transfer back end
 
 
@@ -51,6 +54,11 @@ def rank_of(worker: Any) -> Any:
         with importing("vLLM"):
             config = worker.vllm_config
             _check_parallelism(config.parallel_config)
+            if config.load_config.load_format == "ipc_cache":
+                raise ConfigError(
+                    "Refit cannot follow a vLLM server with --load-format ipc_cache. Its weights are a daemon's "
+                    "memory, which other engines use too."
+                )
             host = VllmHost(worker.get_model(), config, worker)
             # The group is all of torch.distributed: one replica of a dense model, and every replica of a MoE, whose
             # experts are spread over them.
@@ -68,6 +76,33 @@ def _check_parallelism(parallel: Any) -> None:
             "The data-parallel replicas of a MoE share its experts, so one server must pause them all. Refit cannot "
             "follow them behind external or hybrid load balancing."
         )
+
+
+def _unflushed_cache(config: Any) -> str | None:
+    """A source of KV or of image embeddings that a pause with clear_cache would not empty, or must not."""
+    encoder = getattr(config.ec_transfer_config, "ec_connector", None)
+    if encoder not in (None, "ECCPUConnector"):
+        return f"the encoder cache connector {encoder}"
+    name = _unflushed_connector(config.kv_transfer_config)
+    return name and f"the KV connector {name}"
+
+
+def _unflushed_connector(transfer: Any) -> str | None:
+    """vLLM counts a connector that cannot be reset as reset. Those between prefill and decode servers are such."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1
+
+    if transfer is None or transfer.kv_connector in (None, *_CONNECTORS_WITHOUT_CACHE):
+        return None
+    name, settings = transfer.kv_connector, transfer.kv_connector_extra_config
+    if name == "MultiConnector":
+        parts = (_unflushed_connector(type(transfer)(**each)) for each in settings["connectors"])
+        return next(filter(None, parts), None)
+    in_host_memory = settings.get("spec_name") in (None, "CPUOffloadingSpec", "TieringOffloadingSpec")
+    if name in _SHARED_CONNECTORS or settings.get("secondary_tiers") or not in_host_memory:
+        return name
+    can_reset = KVConnectorFactory.get_connector_class(transfer).reset_cache is not KVConnectorBase_V1.reset_cache
+    return None if can_reset else name
 
 
 def _around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
@@ -91,7 +126,9 @@ def _answer(worker: Any, request: str, sleeping: Sequence[str] = ()) -> dict[str
         rank = rank_of(worker)
         if "weights" in sleeping:  # perhaps since before it was hooked
             rank.sleep()
-        return rank.answer(json.loads(request), replica=replica, sleeping=bool(sleeping))
+        with importing("vLLM"):
+            cache = _unflushed_cache(worker.vllm_config)
+        return rank.answer(json.loads(request), replica=replica, sleeping=bool(sleeping), unflushed_cache=cache)
     except Exception as error:
         return failed(error, replica)
 

@@ -140,6 +140,22 @@ def test_the_guides_alerts_name_metrics_that_a_follower_has(rig):
     }
 
 
+def test_a_version_that_is_rolled_back_while_it_is_fetched_is_never_installed(rig):
+    publisher = rig.publisher()
+    publisher.publish(weights(1))
+    fleet, rolled_back = rig.follow([A]), []
+    until(lambda: fleet.page("/ready").status == 200)
+
+    def roll_back(command):
+        if command == "stage" and not rolled_back:
+            rolled_back.append(refit.rollback(*rig.shared, version="v1"))
+
+    rig.servers[A].answered = roll_back
+    publisher.publish(weights(2))
+    until(lambda: rolled_back and fleet.wanted.entry.version == "v1" and not fleet.followers[0].stale_s)
+    assert rig.servers[A].serves(1, "v1") and rig.servers[A].pauses == 1
+
+
 def test_a_teacher_takes_the_first_version_and_then_every_nth(rig):
     publisher, seen = rig.publisher(), []
     fleet = rig.follow([A], "every=3")

@@ -222,6 +222,16 @@ def test_an_address_at_which_several_servers_answer_is_refused_before_any_pause(
     assert server.serves(1, "v1") and (server.pauses, other.pauses) == (1, 0)
 
 
+def test_a_name_that_is_used_again_gets_another_label_and_a_rollback_reaches_the_earlier_one(server, follower, uri):
+    for seed in (1, 2):
+        with refit.publisher(uri) as publisher:
+            publisher.publish(weights(seed), version="step-1")
+        follower.step()
+    assert server.serves(2, "step-1@2")
+    follower.updater.update("step-1@1")
+    assert server.serves(1, "step-1")
+
+
 def test_an_engine_put_to_sleep_in_the_pause_is_not_resumed_until_it_wakes(server, follower, publish):
     publish(1)
     pause, server.pause = server.pause, lambda: (pause(), server.sleep())

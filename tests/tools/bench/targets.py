@@ -127,9 +127,7 @@ TARGETS = [
             ("extra host memory, in shards", lambda a, _: a["memory_bytes"] / a["total_bytes"], {"most": 0.15}),
         )
     ),
-    Target(
-        "replica", "Most bytes read, in models", _over("most_read_bytes", "total_bytes", "history"), most=1.5
-    ),
+    Target("replica", "Most bytes read, in models", _over("most_read_bytes", "total_bytes", "history"), most=1.5),
     Target("replica", "Time to start, over a checkpoint's", _against("seconds", "history", "checkpoint"), most=1.25),
     Target("models", "Most extra host memory, in shards", lambda m: max(r["memory_share"] for r in m.rows), most=0.15),
     Target("region", "Times sooner through a relay", lambda m: m.rows[0]["seconds"] / m.rows[1]["seconds"], least=4),
