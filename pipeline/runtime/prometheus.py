@@ -32,7 +32,9 @@ class Exporter:
         self._wire = counter("wire_bytes", "Bytes written or read; for cleanup, deleted.")
         self._changed = counter("changed_bytes", "Bytes of the elements that changed.")
         self._errors = counter("errors", "Failures.")
-        self._last = Gauge("refit_last_success_seconds", "Unix time of the last one.", ["activity"], registry=registry)
+        self._last = Gauge(
+            "refit_last_success_timestamp_seconds", "Unix time of the last one.", ["activity"], registry=registry
+        )
         self._lag = Gauge("refit_lag_versions", "Versions behind the one to serve.", ["activity"], registry=registry)
         self._server = None if address is None else PageServer("metrics_address", address, make_wsgi_app(registry))
 

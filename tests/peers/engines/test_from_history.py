@@ -162,7 +162,7 @@ class Trainer:
 
 
 def test_replicas_come_die_sleep_and_go_back_and_every_token_is_of_the_version_in_its_label(tmp_path):
-    uri, rollouts, done, holding = f"uri={tmp_path / 'run'}", [], threading.Event(), threading.Event()
+    uri, rollouts, done = f"uri={tmp_path / 'run'}", [], threading.Event()
     with contextlib.ExitStack() as stack:
         trainer = Trainer(uri, stack.enter_context(open_history(compose([uri]))).history)
         stack.callback(lambda: trainer.publisher.close())
@@ -171,15 +171,15 @@ def test_replicas_come_die_sleep_and_go_back_and_every_token_is_of_the_version_i
         for name in "abc":
             (tmp_path / name).mkdir()
         flags = "--load-format", "refit", "--api-key", KEY, "--download-dir", tmp_path / "downloads"
-        a, b, c = replicas = [stack.enter_context(Vllm(tmp_path / name, flags=flags)) for name in "abc"]
+        a, b, c = replicas = [stack.enter_context(Vllm(tmp_path / name, length=512, flags=flags)) for name in "abc"]
         front = stack.enter_context(router(replicas))
 
         def start(replica):
-            replica.start(tmp_path / "run", VLLM_SERVER_DEV_MODE=str(int(replica is a)))  # only that has /sleep
+            replica.start(tmp_path / "run", VLLM_SERVER_DEV_MODE=str(int(replica is a)))  # for /sleep and /pause
 
         def client():
             while not done.wait(0.2):
-                demand = None if holding.is_set() else trainer.newest
+                demand = trainer.newest
                 status, choice = sample(front.url, demand and demand.version, wait_s=2)
                 assert status in (200, 503), choice
                 rollouts.extend([(demand, choice)] if status == 200 else [])
@@ -189,19 +189,21 @@ def test_replicas_come_die_sleep_and_go_back_and_every_token_is_of_the_version_i
             assert status == 200, choice
             rollouts.append((entry, choice))
 
-        def in_flight(replica, demand):
-            """A long request, once it has reached the engine."""
+        def in_flight(demands, change):
+            """The answers to long requests, which are halted after their first tokens until `change` is installed."""
             count = re.compile(rb"^vllm:prompt_tokens_total\S* (\S+)", re.MULTILINE)
-            before = count.search(replica.call("/metrics"))[1]
-            request = threads.submit(sample, replica.url, demand, 200)
-            until(lambda: count.search(replica.call("/metrics"))[1] != before, "the request's first token")
-            return request
+            begun = float(count.search(a.call("/metrics"))[1]) + len(demands) * len(PROMPT)
+            requests = [threads.submit(sample, a.url, demand, 400) for demand in demands]
+            until(lambda: float(count.search(a.call("/metrics"))[1]) >= begun, "the requests' first tokens")
+            a.call("/pause?mode=keep&clear_cache=false", {})
+            entry = change()
+            until(lambda: a.version() == entry.label, "the install")
+            a.call("/resume", {})
+            return entry, *(request.result() for request in requests)
 
         trainer.step(0)
         list(threads.map(start, [a, b]))
-        long = in_flight(a, "step-0")
-        trainer.step(1)
-        rollouts.append((None, long.result()[1]))
+        rollouts.append((None, in_flight(["step-0"], lambda: trainer.step(1))[1][1]))
         assert [span["version"] for span in rollouts[0][1]["weight_versions"]] == ["step-0", "step-1"]
         clients = [threads.submit(client) for _ in range(2)]
 
@@ -227,16 +229,16 @@ def test_replicas_come_die_sleep_and_go_back_and_every_token_is_of_the_version_i
         trainer.resume(2)
         ask(a, trainer.step(3))
         assert sample(c.url, "step-4", wait_s=0)[0] == 503  # the one that it has served is superseded
-        ask(c, trainer.step(4)), ask(c, trainer.step(5))
+        ask(c, trainer.step(4)), ask(a, trainer.step(5))
 
-        holding.set(), done.set()
+        done.set()
         for each in clients:
             each.result()
-        too_new, content = in_flight(c, "step-5"), in_flight(c, "step-3")
-        held = refit.rollback(uri, version="step-3")
-        assert too_new.result()[0] == 503 and "rollback" in too_new.result()[1]
-        rollouts.append((held, content.result()[1]))
+        held, too_new, content = in_flight(["step-5", "step-3"], lambda: refit.rollback(uri, version="step-3"))
+        assert too_new[0] == 503 and "rollback" in too_new[1]
+        rollouts.append((held, content[1]))
         assert rollouts[-1][1]["weight_versions"][-1]["version"] == held.label != "step-3"
+        until(lambda: c.call("/v1/refit/servers")["servers"][0]["version"] == held.label, "the other's rollback")
         assert "A rollback holds it" in sample(c.url, "step-5", wait_s=0)[1]
         (row,) = c.call("/v1/refit/servers")["servers"]
         assert (row["url"], row["number"], row["state"]) == (c.url, held.number, "ready")

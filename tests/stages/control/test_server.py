@@ -210,7 +210,7 @@ def test_metrics_show_each_generators_lag(control, server, run):
         "refit_newest_number": 5,
         "refit_leases": 0,
         "refit_generators": 1,
-        "refit_generator_lag": 2,
+        "refit_generator_lag_versions": 2,
         "refit_generator_pause_seconds": 0.25,
         "refit_generator_failing": 0,
     }

@@ -36,7 +36,7 @@ def gauges(db: Database) -> list[GaugeMetricFamily]:
     leases = GaugeMetricFamily("refit_leases", "Live read leases.", labels=["run"])
     states = GaugeMetricFamily("refit_generators", "Generators by state.", labels=["run", "state"])
     each = ["run", "generator"]
-    lag = GaugeMetricFamily("refit_generator_lag", "Versions behind the newest.", labels=each)
+    lag = GaugeMetricFamily("refit_generator_lag_versions", "Versions behind the newest.", labels=each)
     pause = GaugeMetricFamily("refit_generator_pause_seconds", "Pause of the last install.", labels=each)
     failing = GaugeMetricFamily("refit_generator_failing", "1 if the last attempt to install failed.", labels=each)
     for [run] in db.all("SELECT run FROM workers UNION SELECT run FROM versions"):
