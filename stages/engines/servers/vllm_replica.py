@@ -134,9 +134,9 @@ class _ThisServer(VllmServer):
         try:
             return asyncio.run_coroutine_threadsafe(call, self._loop).result(timeout_s or self.timeout_s)
         except TimeoutError:
-            raise UnreachableError(f"vLLM's engine at {self.url} did not answer {call.__name__}.") from None
+            raise UnreachableError(f"vLLM's engine at {self.url} did not answer in time.") from None
         except Exception as error:
-            raise RefusedError(f"vLLM's engine at {self.url} failed in {call.__name__}: {error}", 500) from None
+            raise RefusedError(f"vLLM's engine at {self.url} failed: {error}", 500) from None
 
     def _ask(self, request: str, timeout_s: float | None) -> list[dict[str, Any]]:
         return self._call(self._client.collective_rpc("refit", args=(request,)), timeout_s)
