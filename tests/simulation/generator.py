@@ -1,5 +1,7 @@
 """A generator of one to three ranks, which syncs, stages and installs by itself, or has a `Follower`."""
 
+import math
+
 import numpy as np
 
 import refit
@@ -36,6 +38,7 @@ class Engine(refit.Engine):
         self._hook("pause")
 
     def refresh(self, change):
+        self.generator.remember_weights()
         self._hook("refresh")
 
     def resume(self):
@@ -47,13 +50,30 @@ class Generator(Actor):
     role = "generator"
     engines = ()
 
+    def __init__(self, world, name):
+        super().__init__(world, name)
+        self._had = {}  # for each way in which its leader was sharded, the places of its words and all that they held
+        self.died_at = math.inf
+
+    def kill(self, *processes):
+        super().kill(*processes)
+        if self.processes[0].dead:
+            self.died_at = min(self.died_at, scheduler.now)
+
+    def remember_weights(self):
+        part = self.engines[0].part
+        self._had.setdefault(part.places.tobytes(), (part.places, set()))[1].add(part.memory.tobytes())
+
+    def has_had(self, words):
+        return any(words[places].tobytes() in held for places, held in self._had.values())
+
     def actions(self):
         if self.followers:
             return {self.take: 6, self.stop_following: 0.1}
         if self.updates:
             return {self.install: 10, self.sync: 1}
         return {
-            **{self.sync: 3, self.stage: 4, self.sync_by_name: 0.7, self.audit: 0.5},
+            **{self.sync: 3, self.stage: 4, self.sync_by_name: 0.7, self.sync_exactly: 0.3, self.audit: 0.5},
             **{self.drift: 0.5, self.follow: 0.08, self.restart: 0.05},
         }
 
@@ -67,6 +87,8 @@ class Generator(Actor):
         groups, self.updates, self.followers, self.drifted = self.launch(size), {}, {}, False
         self.engines = [Engine(self, Part(words, self.world.mixed, rank, size, by_column)) for rank in range(size)]
         self.choose_sources()
+        self.remember_weights()
+        self.died_at = math.inf
 
         def start(rank):
             session = self.world.session("subscriber", self, groups[rank], shares_reads=True)
@@ -140,24 +162,49 @@ class Generator(Actor):
             and any(hold is not None and hold < self.truth.floor for _, hold in self.truth.heads[moment - 1 :])
         )
 
-    def sync_by_name(self, number=None):
-        truth = self.truth
+    def sync_by_name(self):
+        """A recent name: perhaps one that a trainer has since gone back on, or will publish again while this waits."""
+        truth, moment = self.truth, len(self.truth.meanings)
         if truth.newest is None:
             return
-        number = self.random.choice([own for own in truth.log if own >= truth.floor]) if number is None else number
-        name = truth.log[number][0]
+        name = truth.log[self.random.choice(list(truth.log)[-12:])][0]
+        number = max(number for number, (other, _) in truth.log.items() if other == name)
 
         def judge(_):
             self.drifted = False
-            named = [own for own, (other, _) in truth.log.items() if other == name]
-            self.world.demand(any(map(self.holds, named)) or truth.log_damaged, f"{self.name} does not serve {name}")
+            meant = any(map(self.holds, truth.meant_since(moment, name)))
+            self.world.demand(
+                meant or truth.log_damaged, f"{self.name} does not serve what its trainer meant by {name}"
+            )
 
-        def removed(error):
-            lost = number < truth.floor or truth.log_damaged
-            return (lost and isinstance(error, refit.MissingError | refit.DeadlineError)) or overtaken(error)
+        self._syncing_to(name, judge, lambda: number < truth.floor or truth.may_be_superseded(number))
 
-        overtaken = self._overtaken(len(truth.heads))
-        self._installing("sync by name", lambda rank: self.engines[rank].subscriber.sync(name), judge, removed, name)
+    def sync_exactly(self, number=None):
+        truth = self.truth
+        if truth.newest is None:
+            return
+        if number is None:
+            number = self.random.choice(
+                [number for number in truth.log if number >= truth.floor or number in truth.pins]
+            )
+        name = f"{truth.log[number][0]}@{number}"
+
+        def judge(_):
+            self.drifted = False
+            self.world.demand(self.holds(number) or truth.log_damaged, f"{self.name} does not serve {name}")
+            if number < truth.floor:
+                self.world.note("milestone read below the floor")
+
+        self._syncing_to(name, judge, lambda: number < truth.floor and number not in self.world.milestones())
+
+    def _syncing_to(self, name, judge, may_be_gone):
+        overtaken, was_gone = self._overtaken(len(self.truth.heads)), may_be_gone()
+
+        def gone(error):
+            missing = isinstance(error, refit.MissingError | refit.DeadlineError)
+            return (missing and (was_gone or may_be_gone() or self.truth.log_damaged)) or overtaken(error)
+
+        self._installing("sync by name", lambda rank: self.engines[rank].subscriber.sync(name), judge, gone, name)
 
     def stage(self):
         before, overtaken = [own.part.memory.tobytes() for own in self.engines], self._overtaken(len(self.truth.heads))
@@ -177,11 +224,26 @@ class Generator(Actor):
         def stale(error):
             return isinstance(error, refit.ConflictError)
 
-        self._installing("install", lambda rank: self.updates.pop(rank).install(), allowed=stale)
+        self._installing("install", lambda rank: self.updates.pop(rank).install(), self._obeying_hold(), stale)
+
+    def _obeying_hold(self):
+        """A judge: nothing else is installed under a hold that lasts for the call, if the store can say so in time."""
+        truth, moment, began = self.truth, len(self.truth.heads), scheduler.now
+
+        def judge(report):
+            holds = {hold for _, hold in truth.heads[moment - 1 :]}
+            if report and None not in holds and began > self.troubled_until and not truth.log_damaged:
+                self.world.demand(any(map(self.holds, holds)), f"{self.name} installed {report.version} under a hold")
+
+        return judge
 
     def audit(self):
+        truth, moment = self.truth, len(self.truth.heads)
+
         def judge(report):
-            named = self.truth.named[report.version]
+            current = truth.currents_since(moment) - {None}
+            named = [truth.words(number) for number in current if truth.log[number][0] == report.version]
+            named = truth.named[report.version] if truth.log_damaged else named
             matches = {all(engine.part.holds(words) for engine in self.engines) for words in named}
             self.world.demand(report.matches in matches, f"{self.name}: check is wrong about {report.version}")
 
@@ -206,7 +268,22 @@ class Generator(Actor):
 
     def take(self):
         """The error that it raises may have happened in the background at any time."""
-        self._installing("install from its follower", lambda rank: self.followers[rank].install(), allowed=bool)
+        truth, moment, obeying_hold = self.truth, len(self.truth.heads), self._obeying_hold()
+        newest, outdated = truth.newest, truth.hold_is_outdated
+
+        def judge(report):
+            obeying_hold(report)
+            if self.max_lag is None or newest is None or truth.log_damaged:
+                return
+            holds = [hold for _, hold in truth.heads[moment - 1 :]]
+            self.world.demand(
+                not (outdated and truth.hold_is_outdated and len(set(holds)) == 1),
+                f"{self.name} took an old hold for on-policy",
+            )
+            near = {number for number in truth.log if number >= newest - self.max_lag} | set(holds) - {None}
+            self.world.demand(any(map(self.holds, near)), f"{self.name} is more than {self.max_lag} behind")
+
+        self._installing("install from its follower", lambda rank: self.followers[rank].install(), judge, bool)
 
     def stop_following(self):
         self.call("stop following", lambda rank: self.followers.pop(rank).close())

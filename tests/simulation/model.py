@@ -16,6 +16,13 @@ PLACES = {
 }
 
 
+NAN = 0x7FC0
+
+
+def is_finite(words):
+    return not (words == NAN).any()
+
+
 def _boxes(rank, size, by_column):
     """Each rank has all of `k`, one has each expert, and the rest is split."""
     for name, places in PLACES.items():

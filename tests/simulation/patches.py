@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 import torch.distributed
 
+from refit.pipeline.publishing import publisher
 from refit.pipeline.runtime import group
 from refit.pipeline.runtime import threads as real_threads
 from refit.pipeline.runtime.threads import Threads
@@ -79,6 +80,16 @@ def _date_cache_files():
     yield cache.Extent, "write", dated_write
 
 
+def _awaiting(method):
+    """A method of a subclass of the real `Future`, which waits on the scheduler instead."""
+
+    def on_the_scheduler(future, timeout=None):
+        threads.wait([future], timeout)
+        return method(future, 0)
+
+    return on_the_scheduler
+
+
 def _real_clocks_and_threads():
     stand_ins = {id(real): stand_in for real, stand_in in _STAND_INS}
     for name, module in list(sys.modules.items()):
@@ -109,6 +120,7 @@ def _replacements():
     # Hydra would take longer to compose one configuration than a hundred steps do.
     yield updater, "for_ranks", list
     yield rank, "refit", SimpleNamespace(subscriber=lambda engine, group: scheduler.current.process.subscribe(engine))
+    yield publisher._Outcome, "exception", _awaiting(publisher._Outcome.exception)
     yield from _date_cache_files()
 
 

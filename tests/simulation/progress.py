@@ -31,7 +31,7 @@ class Progress:
         self._publish()
         if not truth.damaged:
             self._do(self._operator.clean, grace_s=0)
-            for number in list(self._operator.promised.values())[:1]:
+            for number in [*list(self._operator.promised.values())[:1], *sorted(world.milestones())[:3]]:
                 self._read_marked(number)
         elif truth.hold is not None and not self._caught_up():  # no snapshot is made of an old version
             self._insist(self._operator.release)
@@ -93,15 +93,17 @@ class Progress:
             self._insist(self._operator.release)
 
     def _publish(self):
-        """A publisher loses at most once, to what was committed behind its back."""
-        self._insist(self._trainer.publish, name=False)
+        """A publisher fails at most twice: to tell of a forgotten step, and of what was committed behind its back."""
+        self._insist(self._trainer.publish, tries=3, name=False)
+        if self._truth.hold_is_outdated:  # on-policy followers refuse it
+            self._insist(self._operator.release)
         hung = any(own.gone and not own.broken for own in self._world.actors if isinstance(own, ControlPlane))
         scheduler.sleep(0.01 + hung * _HUNG_S)  # for its snapshot
 
     def _read_marked(self, number):
         generator = self._all(Generator)[0]
         if not generator.followers:
-            self._insist(generator.sync_by_name, tries=1, number=number)
+            self._insist(generator.sync_exactly, tries=1, number=number)
 
     def _caught_up(self):
         return all(self._catches_up(generator) for generator in self._all(Generator))

@@ -1,5 +1,7 @@
 """The control plane, the relays, and an operator at a terminal."""
 
+from functools import partial
+
 import refit
 from refit.pipeline.history.retention import Retention
 from refit.pipeline.publishing import rollback
@@ -50,13 +52,18 @@ class Operator(Actor):
 
     def __init__(self, world, name):
         super().__init__(world, name)
-        self.promised = {}  # "hold", or a pinned name -> its entry's number
+        self.promised = {}  # "hold", or a pinned entry's number -> that number
+        self._kept_alone, self._given_up = set(), set()  # entries that it pinned with only=true, and that it unpinned
+
+    def milestones(self):
+        return (self._kept_alone | self.truth.finished) - self._given_up
 
     def actions(self):
         if self.truth.newest is None:
             return {}
-        actions = {self.hold: 0.5, self.pin: 0.4, self.clean: 0.8}
-        return actions | {self.release: 2 * (self.truth.hold is not None), self.unpin: 1.5 * len(self.truth.pins)}
+        actions = {self.hold: 0.5, self.pin: 0.4, self.pin_only: 0.15, self.clean: 0.8}
+        unpinning = sum(0.05 if only else 1.5 for only in self.truth.pins.values())
+        return actions | {self.release: 2 * (self.truth.hold is not None), self.unpin: unpinning}
 
     def restart(self):
         self.launch()
@@ -79,24 +86,27 @@ class Operator(Actor):
 
         self.call(action, run, judge, refused, about)
 
-    def _mark(self, action, mark):
+    def _mark(self, action, mark, promise):
         truth = self.truth
-        name = truth.log[self.random.choice(list(truth.log)[-(self.world.keep or 8) - 1 :])][0]
-        key = "hold" if action == "rollback" else name
+        number = self.random.choice(list(truth.log)[-(self.world.keep or 8) - 1 :])
+        name = f"{truth.log[number][0]}@{number}"
 
         def judge(entry):
-            self.promised[key] = entry.number
-            marked = entry.number in ([truth.hold] if key == "hold" else truth.pins)
-            self.world.demand(marked and entry.version == name, f"the {action} of {name} is not in the store")
+            marked = number in ([truth.hold] if action == "rollback" else truth.pins)
+            self.world.demand(marked and entry.number == number, f"the {action} of {name} is not in the store")
+            promise(number)
 
-        self.promised.pop(key, None)
         self._command(action, lambda session: mark(session.history, name), judge, name)
 
     def hold(self):
-        self._mark("rollback", rollback.hold)
+        self.promised.pop("hold", None)
+        self._mark("rollback", rollback.hold, lambda number: self.promised.update(hold=number))
 
     def pin(self):
-        self._mark("pin", rollback.pin)
+        self._mark("pin", rollback.pin, lambda number: self.promised.update({number: number}))
+
+    def pin_only(self):
+        self._mark("pin only", partial(rollback.pin, only=True), self._kept_alone.add)
 
     def release(self):
         def judge(_):
@@ -106,8 +116,11 @@ class Operator(Actor):
         self._command("release", lambda session: rollback.release(session.history), judge)
 
     def unpin(self):
-        name = self.truth.log[self.random.choice(self.truth.pins)][0]
-        self.promised.pop(name, None)
+        pins = self.truth.pins
+        [number] = self.random.choices(list(pins), [0.05 if only else 1.5 for only in pins.values()])
+        name = f"{self.truth.log[number][0]}@{number}"
+        self.promised.pop(number, None)
+        self._given_up.add(number)
         self._command("unpin", lambda session: rollback.unpin(session.history, name), about=name)
 
     def clean(self, grace_s=3600):

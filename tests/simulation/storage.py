@@ -1,22 +1,36 @@
 """The store, each process's faulty line to it, and the truth: what is seen from outside to have reached it."""
 
 import json
+import re
 from collections import defaultdict
 
 import refit
 from refit.pipeline.history import keys
-from refit.pipeline.history.log import MARKS
+from refit.pipeline.history.log import MARKS, PINS
 from tests.faults import Crash
 from tests.pipeline.recovery.memory_store import MemoryStore
-from tests.simulation.model import SEED
+from tests.simulation.model import SEED, is_finite
 from tests.simulation.scheduler import scheduler
 
 THEIRS = {"notes.txt": b"mine", "v1/README.md": b"mine too", "_refit/data/keep.bin": b"and this"}
 MISHAPS = ("error", "error", "outage", "crash", "stall")
 
 
+def _numbered(name):
+    """The text and the number of a name such as `step-7`."""
+    text, digits = re.fullmatch(r"(\D*)(\d*)", name).groups()
+    return text, int(digits or 0)
+
+
+def is_lower(name, other):
+    return _numbered(name)[0] == _numbered(other)[0] and _numbered(name)[1] < _numbered(other)[1]
+
+
 class Truth:
-    """A version's weights are what its trainer held at the step that its log entry names."""
+    """A version's weights are what its trainer held at the step that its log entry names.
+
+    Runs, and what each name means, are worked out from what the trainers did, and not from what the product stored.
+    """
 
     def __init__(self, world):
         self._world, self.store = world, MemoryStore()
@@ -25,7 +39,11 @@ class Truth:
         self.log = {}  # number -> name and step
         self.committed = set()  # every name and step, as the number of a lost entry can be taken again
         self.named = defaultdict(list)  # name -> all the weights that were published under it
-        self.newest, self.floor, self.hold, self.pins = None, 0, None, []
+        self.newest, self.floor, self.hold, self.held_after = None, 0, None, None
+        self.start, self.run_first, self._run_names = None, None, []  # which start of a trainer wrote the newest entry
+        self.meanings = [{}]  # name -> the entry that trainers mean by it, after each commit
+        self.labelled = {}  # label -> weights
+        self.finished = set()  # the last entries of runs of several versions whose trainers closed their publishers
         self.heads = [(None, None)]  # `newest` and `hold`, after each change
         self.damaged = set()  # the keys of objects that were lost or corrupted, for good
         self.log_damaged = False
@@ -33,6 +51,25 @@ class Truth:
     @property
     def current(self):
         return self.newest if self.hold is None else self.hold
+
+    @property
+    def pins(self):
+        """The entries that are pinned, each with whether it is a milestone: one that keeps no later versions."""
+        return {
+            int(key[len(PINS) :][:12]): "-only" in key for key in sorted(self.store.objects) if key.startswith(PINS)
+        }
+
+    @property
+    def hold_is_outdated(self):
+        return self.hold is not None and self.held_after < self.run_first
+
+    def meant_since(self, moment, name):
+        """The entries that `name` has meant since `meanings` was `moment` long."""
+        return {meaning[name] for meaning in self.meanings[moment - 1 :] if name in meaning}
+
+    def may_be_superseded(self, number):
+        name = self.log[number][0]
+        return any(later > number and is_lower(other, name) for later, (other, _) in self.log.items())
 
     def currents_since(self, moment):
         """The entries that a reader can have taken for current, if it began when `heads` was `moment` long."""
@@ -51,7 +88,7 @@ class Truth:
             self._commit(json.loads(self.store.objects[key]))
         elif key.startswith(MARKS):
             marked = json.loads(self.store.objects[key])
-            self.hold, self.pins = (marked["hold"] or {}).get("number"), [pin["number"] for pin in marked["pins"]]
+            self.hold, self.held_after = (marked["hold"] or {}).get("number"), self.newest
             self.heads.append((self.newest, self.hold))
 
     def _raise_floor(self, floor):
@@ -68,11 +105,30 @@ class Truth:
             return self._world.note("stale entry")
         follows = number <= 1 if self.newest is None else number == self.newest + 1
         self._world.demand(follows or self.log_damaged, "the history forked")
+        self._world.demand(is_finite(self.steps[step]), "weights that are not finite were published")
+        self._follow_names(entry)
         self.log[number], self.newest = (entry["version"], step), max(number, self.newest or 0)
         self.committed.add(self.log[number])
         self.named[entry["version"]].append(self.steps[step])
         self.heads.append((self.newest, self.hold))
         self._world.note("version committed")
+
+    def _follow_names(self, entry):
+        name, number, start = entry["version"], entry["number"], entry.get("metadata", {}).get("start")
+        if start != self.start:
+            kept = self.newest not in self.finished or self.newest in self.pins or self.log_damaged
+            self._world.demand(kept, f"a run follows the finished run's entry {self.newest}, which is no milestone")
+            self.start, self.run_first, self._run_names = start, number, []
+        meaning = self.meanings[-1]
+        if name in self.named or not any(is_lower(name, earlier) for earlier in self._run_names):
+            meaning = {other: place for other, place in meaning.items() if not is_lower(name, other)}
+        if len(meaning) < len(self.meanings[-1]):
+            self._world.note("versions superseded")
+        self.meanings.append(meaning | {name: number})
+        self._run_names.append(name)
+        label = f"{name}@{number}" if entry.get("repeated") else name
+        self._world.demand(label not in self.labelled or self.log_damaged, f"the label {label} was used before")
+        self.labelled[label] = self.steps[entry.get("metadata", {}).get("step", 0)]
 
 
 class Line:

@@ -4,8 +4,9 @@ import refit
 from refit.pipeline.history.retention import Retention
 from refit.pipeline.publishing.chain import Snapshots
 from tests.simulation.actor import Actor
-from tests.simulation.model import SEED, Part
+from tests.simulation.model import NAN, PLACES, SEED, Part, is_finite
 from tests.simulation.scheduler import scheduler
+from tests.simulation.world import TIMEOUT_S, TTL_S
 
 
 def _own(handles, rank, pop=False):
@@ -17,21 +18,26 @@ def _own(handles, rank, pop=False):
 
 class Trainer(Actor):
     role = "trainer"
+    count = 0  # its own number for its last step, by which it may name versions
 
     def actions(self):
         if self.staged:
             return {self.publish_staged: 8, self.discard: 1}
         if self.futures:
-            return {self.collect: 10}
+            return {self.collect: 7, self.forget: 3}
         waiting = {self.wait: 0.3, self.ask_lags: 2} if self.world.has_control and self.published else {}
-        return {self.publish: 3, self.stage: 3, self.publish_async: 1, self.restart: 0.05} | waiting
+        rare = {self.restart: 0.05, self.end_run: 0.05, self.go_back: 0.04, self.diverge: 0.05}
+        return {self.publish: 3, self.stage: 3, self.publish_async: 1.5} | rare | waiting
 
     def restart(self):
         """From the weights of any earlier step, and maybe with other ranks and another layout."""
         world, choice = self.world, self.random.choice
         size, by_column = choice([1] * 6 + [2, 2, 3]), choice(["out", None])
         settings = {"chunk_bytes": choice([64, 256, 256, 256]), "workers": choice([0, 1])}  # 1: snapshots on a thread
-        groups, self.words = self.launch(size), choice(self.truth.steps[-20:]).copy()
+        groups, self.words = self.launch(size), choice(list(filter(is_finite, self.truth.steps[-20:]))).copy()
+        self.count = choice([0, max(self.count - self.random.randrange(6), 0), self.count])
+        self.start, self.names_steps = f"{self.name} at {scheduler.now}", choice([False, True])
+        self.forgotten = None  # the step whose `publish_async` it did not ask about
         self.parts = [Part(self.words, world.mixed, rank, size, by_column) for rank in range(size)]
         self.publishers, self.staged, self.futures, self.published = {}, {}, {}, False
 
@@ -42,24 +48,47 @@ class Trainer(Actor):
 
         self.call("start", start, about=(size, settings))
 
-    def _train(self, name):
+    def _train(self, name, diverged=False):
         """Gives the arguments of a rank's call."""
         for place in self.random.sample(range(len(SEED)), self.random.choice([0, 1, 1, 2, 5, 100])):
-            self.words[place] ^= self.random.randrange(1, 1 << 15)
+            self.words[place] = (self.words[place] ^ self.random.randrange(1, 1 << 15)) & ~0x4000  # so it is finite
+        words = self.words.copy()
+        if diverged:
+            words[PLACES["embed"][0, 0]] = NAN
         for part in self.parts:
-            part.load(self.words)
+            part.load(words)
         self.step = len(self.truth.steps)
-        self.truth.steps.append(self.words.copy())
-        name = self.random.choice([None] * 14 + ["best", "v2"]) if name else None
-        return lambda rank: {"weights": self.parts[rank].shards, "version": name, "metadata": {"step": self.step}}
+        self.truth.steps.append(words)
+        self.count += 1
+        usual = f"step-{self.count}" if self.names_steps else None
+        name = self.random.choice([usual] * 14 + ["best", "v2"]) if name else None
+        metadata = {"step": self.step, "start": self.start}
+        return lambda rank: {"weights": self.parts[rank].shards, "version": name, "metadata": metadata}
+
+    def _next_call(self, action, work, judge=None, allowed=lambda error: False, began=None, **more):
+        """A call that must not succeed if a step was lost, and the trainer has not been told."""
+        forgotten, self.forgotten = self.forgotten, None
+
+        def judged(result):
+            if forgotten is not None:
+                committed = any(step == forgotten for _, step in self.truth.committed)
+                self.world.demand(committed, f"{self.name}: {action} succeeded, and nobody was told of a lost step")
+                self.world.note("a forgotten publish_async had succeeded")
+            if judge:
+                judge(result)
+
+        def excused(error):
+            return allowed(error) or (forgotten is not None and self._may_fail(error))
+
+        self.call(action, work, judged, excused, began=began if forgotten is None else self.forgotten_at, **more)
 
     def _publishing(self, action, work, began=None):
         def judge(report):
-            self.published = True
+            self.published, self.last_published = True, self.step
             told = report.version, self.step
             self.world.demand(told in self.truth.committed, f"{self.name} reported {told}, which is not in the log")
 
-        self.call(action, work, judge, self._may_fail, began=began)
+        self._next_call(action, work, judge, self._may_fail, began)
 
     def _may_fail(self, error):
         """It can lose to the other trainer or to its own lost commit, or give a name that a format cannot repeat."""
@@ -78,7 +107,7 @@ class Trainer(Actor):
             handles[rank] = getattr(self.publishers[rank], method)(**arguments(rank))
             self.parts[rank].memory += 1  # the trainer goes on at once
 
-        self.call(method, work, allowed=self._may_fail, together=False)
+        self._next_call(method, work, allowed=self._may_fail, together=False)
 
     def stage(self):
         self._begin("stage", self.staged)
@@ -88,6 +117,50 @@ class Trainer(Actor):
 
     def collect(self):
         self._publishing("await publish_async", lambda rank: _own(self.futures, rank, pop=True).result(), self.began)
+
+    def forget(self):
+        """Go on without a look at the future. A rank that has none was told of the failure, and tells the others."""
+        if len(self.futures) < len(self.parts):
+            return self.collect()
+        self.forgotten, self.forgotten_at, self.futures = self.step, self.began, {}
+        self.world.step("trainer: forget publish_async", self.name)
+
+    def go_back(self):
+        """As after a loss spike, in the same process."""
+        self.count = max(self.count - self.random.randrange(1, 6), 0)
+        self.world.step("trainer: go back", self.name)
+
+    def diverge(self):
+        arguments = self._train(name=True, diverged=True)
+
+        def refused(error):
+            return "NaN" in str(error) or self._may_fail(error)
+
+        self._next_call("publish NaN", lambda rank: self.publishers[rank].publish(**arguments(rank)), allowed=refused)
+
+    def end_run(self):
+        truth, began, processes = self.truth, scheduler.now, self.processes
+        last = truth.newest if truth.start == self.start and self.outcomes else None
+        succeeded = (
+            last is not None and truth.log[last][1] == self.step and isinstance(self.outcomes[0], refit.PublishReport)
+        )
+
+        def judge(_):
+            if succeeded and began > self.troubled_until and truth.newest == last > max(truth.run_first, 1):
+                truth.finished.add(last)
+                self.world.note("run finished")
+
+        def work(rank):
+            try:
+                self.publishers[rank].close()
+            finally:
+                self.closed = processes
+
+        self._next_call("close", work, judge, together=False)
+
+    @property
+    def broken(self):
+        return super().broken or (getattr(self, "closed", None) is self.processes and not self.busy)
 
     def publish_staged(self):
         def work(rank):
@@ -106,14 +179,38 @@ class Trainer(Actor):
         self.call("discard", lambda rank: rank in self.staged and self.staged.pop(rank).discard())
 
     def wait(self, seconds=0.2):
-        def late(error):
-            return isinstance(error, refit.DeadlineError) or self.met_damage(error)
+        truth, moment = self.truth, len(self.truth.heads)
+        quorum = None if self.world.calm else self.random.choice([None, 1, 2])
 
-        self.call("wait for generators", lambda rank: self.publishers[rank].wait(timeout_s=seconds), allowed=late)
+        def judge(names):
+            mine = [number for number, (_, step) in truth.log.items() if step == self.last_published]
+            holds = {hold for _, hold in truth.heads[moment - 1 :]}
+            wanted = [number for number in truth.log if number >= min(mine, default=0) or number in holds]
+            for generator in self.world.generators_named(names):
+                had = any(generator.has_had(truth.words(number)) for number in wanted)
+                self.world.demand(had or truth.log_damaged, f"wait counted {generator.name}, which is behind")
+                dead = quorum and generator.died_at < scheduler.now - seconds - TTL_S - 3 * TIMEOUT_S
+                self.world.demand(not dead, f"the quorum counted {generator.name}, which is long dead")
+            self.world.demand(len(set(names)) >= (quorum or 1), f"wait gave only {names}")
+            self.world.note("wait succeeded")
+
+        def late(error):
+            outdated = isinstance(error, refit.ConflictError) and any(
+                truth.heads[at][1] is not None for at in range(moment - 1, len(truth.heads))
+            )
+            return isinstance(error, refit.DeadlineError) or outdated or self.met_damage(error)
+
+        self._next_call(
+            "wait for generators", lambda rank: self.publishers[rank].wait(None, quorum, seconds), judge, late
+        )
 
     def ask_lags(self):
+        """This is what `refit status` shows too."""
+
         def judge(lags):
-            unknown = [lag for lag in lags if lag.version and lag.version not in self.truth.named]
-            self.world.demand(not unknown, f"the control plane tells of versions that do not exist: {unknown}")
+            for lag in lags:
+                for generator in self.world.generators_named([lag.name] if lag.version else []):
+                    had = any(map(generator.has_had, self.truth.named.get(lag.version, ())))
+                    self.world.demand(had, f"{lag.name} is said to serve {lag.version}, and never had those weights")
 
         self.call("ask for lags", lambda rank: self.publishers[rank].generators(), judge)

@@ -71,6 +71,13 @@ class World:
             scheduler.fail(error := AssertionError(complaint))
             raise error
 
+    def milestones(self):
+        """The entries that clean-up must leave readable, however far the floor has risen."""
+        return next(actor for actor in self.actors if actor.role == "operator").milestones()
+
+    def generators_named(self, names):
+        return [actor for actor in self.actors if actor.role == "generator" and actor.name in names]
+
     def store(self, actor):
         return FaultyStore(self.truth.store.uri, self.truth.store, Line(self, actor))
 
