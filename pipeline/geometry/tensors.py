@@ -131,7 +131,7 @@ class Captured:
     buckets: Iterable[Sequence[Shard]]
     ties: Mapping[str, str] = field(default_factory=dict)  # a name that is not sent -> the name with its bits
     files: Mapping[str, bytes] = field(default_factory=dict)  # config and tokenizer, by file name
-    nonfinite: str = "warn"  # or refuse or allow: what to do about elements that have become NaN or infinite
+    nonfinite: str = "refuse"  # or warn or allow: what to do about elements that have become NaN or infinite
 
 
 TENSOR, ROW, ROWS, COL, COLS = range(5)  # a tile: a rectangle of a tensor

@@ -130,8 +130,10 @@ class History:
     def held_elsewhere(self, staged: Entry) -> Entry | None:
         """The last look before a pause: the entry at which a rollback now holds followers, if that is not `staged`."""
         self.workers.start_io(self.marks.read).wait(min(_LAST_LOOK_S, self.workers.timeout_s))
-        held = self.marks.known.hold
-        return held if held and held != staged and held.number <= (self.log.head or staged).number else None
+        if self.marks.known.hold in (None, staged):
+            return None
+        held = self.heads().held  # the hold may belong to a history that has since been replaced
+        return None if held == staged else held
 
     def refuse_outdated_hold(self, caller: str, newest: Entry) -> None:
         """For whoever promises weights near `newest`: a hold that an earlier run left behind does not excuse that."""

@@ -44,14 +44,15 @@ _MASK_AND_PATTERN = {
 _HAVE_INFINITY = ("BF16", "F16", "F32", "F64", "F8_E5M2")
 _EVERY = np.empty(0, np.uint32)  # in place of the positions of a dense delta
 
-Finding = tuple[int, int, int]  # a tensor, how many of its elements are not finite, and how many are minus infinity
+Finding = tuple[int, int, int]  # a tensor, how many of its elements are not finite, and how many may be a mask
 
 
 class NonFiniteCheck:
     """Looks at one rank's chunks, step after step.
 
     A full version has no base to compare with, so there a tensor's count is compared with its count in the full
-    version before. In the first one, minus infinity is taken for a mask that the model was built with.
+    version before. In the first one, minus infinity is taken for a mask that the model was built with, and a tensor
+    that is plus infinity throughout for a bound that is switched off.
     """
 
     def __init__(self, schema: Schema) -> None:
@@ -72,14 +73,15 @@ class NonFiniteCheck:
                 bad &= old[at] & mask != pattern
             elif self._schema.dtypes[tensor] in _HAVE_INFINITY:
                 masks = int(np.count_nonzero(new[at] == int(pattern) | 1 << 8 * new.itemsize - 1))
+                masks = stop - start if (new[at] == pattern).all() else masks
             found.append((tensor, int(np.count_nonzero(bad)), masks))
 
     def judge(self, findings: list[Finding], version: str, full: bool, policy: str) -> None:
         """Once every chunk has been looked at: warn of what was found, or with the policy "refuse" raise."""
         counts, masks = Counter[int](), Counter[int]()
-        for tensor, count, minus_infinities in findings:
+        for tensor, count, in_mask in findings:
             counts[tensor] += count
-            masks[tensor] += minus_infinities
+            masks[tensor] += in_mask
         if new := counts - (masks if self._known is None else self._known) if full else +counts:
             names = listed(repr(self._schema.names[tensor]) for tensor in sorted(new))
             found = f"{new.total():,} elements of {names} have become NaN or infinite in {version}"

@@ -44,7 +44,7 @@ class Capture(Stage):
         include: str | Iterable[str] = (),
         exclude: str | Iterable[str] = (),
         files: str | os.PathLike[str] | None = None,
-        nonfinite: str = "warn",
+        nonfinite: str = "refuse",
     ) -> None:
         self.dtype = None if dtype is None else _float(dtype)
         self.keep = Patterns("capture.keep", keep)

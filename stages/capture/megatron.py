@@ -31,7 +31,7 @@ class MegatronCapture(Capture):
         exclude: str | Iterable[str] = (),
         files: str | os.PathLike[str] | None = None,
         vocab_size: int | None = None,
-        nonfinite: str = "warn",
+        nonfinite: str = "refuse",
     ) -> None:
         super().__init__(dtype, keep, include, exclude, files, nonfinite)
         self.vocab_size = _vocab_size(vocab_size)

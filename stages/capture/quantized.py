@@ -244,7 +244,7 @@ class Fp8Capture(Quantising):
         files: str | os.PathLike[str] | None = None,
         block: Sequence[int] = (128, 128),
         quantize: str | Iterable[str] = _LINEAR,
-        nonfinite: str = "warn",
+        nonfinite: str = "refuse",
         scales: str | None = None,
         backend: str = "auto",
     ) -> None:
@@ -281,7 +281,7 @@ class QuantizedCapture(Quantising):
         include: str | Iterable[str] = (),
         exclude: str | Iterable[str] = (),
         files: str | os.PathLike[str] | None = None,
-        nonfinite: str = "warn",
+        nonfinite: str = "refuse",
         scheme: str | None = None,
         like: str | os.PathLike[str] | None = None,
         group_size: int | None = None,

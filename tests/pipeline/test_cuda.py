@@ -76,13 +76,13 @@ def test_weights_cross_between_devices_exactly(tmp_path, graph, chosen, here, th
     target["norm"] = target["norm"].cpu()  # an engine may keep some tensors on the host
     overrides = (f"uri={tmp_path}", f"graph={graph}", "chunk_bytes=32768", *chosen)
     with refit.subscriber(target, f"uri={tmp_path}") as receiver:
-        with refit.publisher(*overrides) as sender:
+        with refit.publisher(*overrides, "capture.nonfinite=allow") as sender:
             for seed, share in enumerate([0, 0.01, 0.01, 0.6, 0]):
                 step(weights, share, seed)
                 sender.publish(iter(weights.items()) if seed == 2 else weights)
                 receiver.sync()
                 assert_same_bits(target, weights)
-        with refit.publisher(*overrides) as restarted:
+        with refit.publisher(*overrides, "capture.nonfinite=allow") as restarted:
             for seed in (7, 8):
                 assert (restarted.publish(step(weights, seed=seed)).base is None) == (graph == "full")
         receiver.sync()

@@ -42,7 +42,7 @@ TENSORS = st.lists(
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_any_weights_arrive_exactly(tmp_path_factory, graph, back_end):
     config = compose(overrides(graph, back_end))
-    stages = refit.graph(*overrides(graph, back_end))
+    stages = refit.graph(*overrides(graph, back_end), "capture.nonfinite=allow")
 
     @settings(max_examples=25, deadline=None, derandomize=True, database=None)
     @given(
@@ -87,7 +87,7 @@ def test_every_dtype_and_odd_shape_and_special_value_is_exact(tmp_path, graph):
 
     target = blank(weights_at(0))
     with (
-        refit.publisher(f"uri={tmp_path}", f"graph={graph}") as sender,
+        refit.publisher(f"uri={tmp_path}", f"graph={graph}", "capture.nonfinite=allow") as sender,
         refit.subscriber(target, f"uri={tmp_path}") as receiver,
     ):
         for seed in range(3):

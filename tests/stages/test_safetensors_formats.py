@@ -56,7 +56,7 @@ def test_a_whole_version_is_plain_safetensors_for_every_dtype(tmp_path):
     generator = torch.Generator().manual_seed(0)
     weights = {name: noise((3, 7), dtype, generator) for name, dtype in DTYPES.items()}
     weights |= {"scalar": torch.tensor(1.5), "empty": torch.zeros(0, 2), "é": torch.ones(1)}
-    with refit.publisher(f"uri={tmp_path}", "graph=full", "chunk_bytes=40") as sender:
+    with refit.publisher(f"uri={tmp_path}", "graph=full", "chunk_bytes=40", "capture.nonfinite=allow") as sender:
         report = sender.publish(weights)
     index, tensors, checksums = read(tmp_path / "v1")
     assert index["metadata"] == {"checksum_format": "adler32", "total_size": report.total_bytes}

@@ -128,7 +128,8 @@ def test_training_outlives_a_restart_a_lost_delta_a_nan_and_a_rollback_and_no_ro
                 if report.version == "step-0":  # a server counts as a generator once it has answered its follower
                     until(lambda: probe() == 200, "readiness")
 
-            callback = RefitCallback(story.uri, *shared, version="step-{step}", wait=True, on_published=published)
+            settings = story.uri, *shared, "capture.nonfinite=warn"  # so that there is a bad version to roll back from
+            callback = RefitCallback(*settings, version="step-{step}", wait=True, on_published=published)
             stack.callback(callback.close)
             tokens = torch.randint(200, (8, 16), generator=torch.Generator().manual_seed(0))
             usual = {"use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True}

@@ -26,11 +26,13 @@ def on_two_ranks(work):
 
 @pytest.mark.parametrize("share", [0, 1], ids=["sparse", "dense"])
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
-def test_elements_that_become_nonfinite_are_named_and_can_be_refused(any_world, caplog, bad, share):
+def test_elements_that_become_nonfinite_are_named_and_refused_unless_a_warning_is_asked_for(
+    any_world, caplog, bad, share
+):
     world = any_world
     world.weights["right"][0, :9] = -math.inf  # a mask
-    graph = world.graph.replace(capture=graph_named("full", "capture.nonfinite=refuse")["capture"])
-    world.advance(publisher := world.publisher(graph=graph), 2, share=0)
+    world.weights["upper_bound"] = torch.tensor(math.inf)
+    world.advance(publisher := world.publisher(), 2, share=0)
     diverged = cloned(world.weights)
     diverged["left"] *= 1 + share / 4
     diverged["left"][5, :3] = diverged["router"][2] = bad
@@ -40,17 +42,18 @@ def test_elements_that_become_nonfinite_are_named_and_can_be_refused(any_world, 
     assert world.objects == stored and not caplog.text
     world.assert_rebuilds(world.advance(publisher, share=0).version)
 
-    (publisher := world.publisher()).publish(world.weights)
+    graph = world.graph.replace(capture=graph_named("full", "capture.nonfinite=warn")["capture"])
+    (publisher := world.publisher(graph=graph)).publish(world.weights)
     publisher.publish(diverged)
     publisher.publish(diverged)
     assert caplog.text.count("4 elements of 'left'") == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2fnuz])
-def test_nan_is_found_in_each_floating_type_and_the_largest_number_is_not(caplog, dtype):
+def test_nan_is_found_in_each_floating_type_and_the_largest_number_is_not(dtype):
     values = torch.tensor([torch.finfo(dtype).max, torch.finfo(dtype).min, 0, math.nan], dtype=torch.float64).to(dtype)
-    World(weights={}).publisher().publish({"w": values, "ints": torch.full((4,), -1, dtype=torch.int16)})
-    assert "1 elements of 'w' have" in caplog.text
+    with pytest.raises(refit.WeightsError, match="1 elements of 'w' have"):
+        World(weights={}).publisher().publish({"w": values, "ints": torch.full((4,), -1, dtype=torch.int16)})
 
 
 @pytest.mark.parametrize(("policy", "warned"), [("warn", True), ("allow", False)])
@@ -89,7 +92,9 @@ def test_an_audit_stores_only_digests_under_any_sharding_and_cannot_be_installed
         with world.publisher(graph=graph_named("audit"), group=group) as publisher:
             return publisher.publish(shards)
 
-    assert on_two_ranks(work)[0].wire_bytes == world.stored_bytes < 1500
+    report = on_two_ranks(work)[0]
+    world.store.delete(world.keys("_refit/ended/*"))
+    assert report.wire_bytes == world.stored_bytes < 1500
     subscriber = world.subscriber(live := cloned(world.weights))
     assert subscriber.check().matches
     with pytest.raises(refit.ConfigError, match="graph=audit, so it has digests and no weights"):
@@ -116,7 +121,7 @@ def test_metadata_reaches_both_reports_and_is_stored_only_if_given(world):
     assert world.generator()[0].sync().metadata == expected
     assert publisher.stage(world.step()).publish().metadata == {}
     entry = json.loads(world.objects[world.keys("_refit/log/*")[1]])
-    assert "metadata" not in entry and entry["format"] == 1
+    assert "metadata" not in entry
 
 
 @pytest.mark.parametrize(

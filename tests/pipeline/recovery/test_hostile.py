@@ -108,7 +108,7 @@ def test_a_manifest_names_no_class(world, forgery, key):
 
 @pytest.mark.parametrize("document", ["entry", "manifest", "layout"])
 def test_a_newer_format_is_refused_by_name_whatever_else_differs(world, forgery, document):
-    known = 2 if document == "layout" else 1
+    known = 1 if document == "manifest" else 2
     newer = b'{"format":%d,"version":[]}' % (known + 1)
     forgery.save(**{document: newer if document == "entry" else packed(newer)})
     refused(world, f"is in format {known + 1}, and this release reads up to {known}. Upgrade", refit.FormatError)

@@ -139,13 +139,14 @@ def test_a_forked_child_is_refused_by_name_and_leaves_the_parent_working(setting
         assert publisher.wait() == ["g"]
 
 
-def test_a_generator_that_closes_counts_for_its_last_version_and_is_not_waited_for_again(settings, control, tmp_path):
+def test_a_generator_that_closes_is_no_part_of_a_quorum_and_is_not_waited_for(settings, control, tmp_path):
     with refit.publisher(*settings) as publisher, refit.subscriber(model(), *settings, "name=stays") as stays:
         publisher.publish(VERSIONS[1])
         with refit.subscriber(model(), *settings, "name=leaves") as leaves:
             leaves.sync()
         stays.sync()
-        assert publisher.wait(quorum=2) == ["leaves", "stays"]
+        with pytest.raises(refit.DeadlineError, match=r"leaves \(at v1, not answering"):
+            publisher.wait(quorum=2, timeout_s=0.1)
         publisher.publish(VERSIONS[3])
         stays.sync()
         assert publisher.wait() == ["stays"]

@@ -70,7 +70,7 @@ def reshard_at_random(uri, seeds):
             f"chunk_bytes={rng.choice([256, 4096, 65536])}",
         ]
         if rank < writers:
-            with refit.publisher(*overrides, group=groups[writers]) as publisher:
+            with refit.publisher(*overrides, "capture.nonfinite=allow", group=groups[writers]) as publisher:
                 for tensors in history:
                     for shard in source:
                         shard.tensor.copy_(tensors[shard.name][where(shard)])
