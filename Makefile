@@ -18,7 +18,7 @@ export UV_NATIVE_TLS ?= 1
 export UV_COMPILE_BYTECODE := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow lint peers test-peers bench gpu-check wheel-check
+.PHONY: help demo test test-slow lint peers test-peers bench gpu-check gpu-wheels wheel-check
 
 help:  ## this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -50,8 +50,13 @@ wheel-check: $(VENV)/.dev  ## install from a wheel and from a git URL, and run o
 bench: $(VENV)/.dev  ## measure beside the alternatives, and write the figures into the docs
 	bash tests/tools/bench.sh "$(abspath $(VENV))" $(ARGS)
 
-gpu-check: $(VENV)/.dev  ## on a GPU: its tests and its benchmark, within a time limit
-	"$(BIN)/python" -m tests.tools.gpu_check $(ARGS)
+# With wheels/, it makes no virtual environment and needs no network: PYTHON must have torch and Triton.
+CARRIED := $(wildcard wheels/*.whl)
+gpu-check: $(if $(CARRIED),,$(VENV)/.dev)  ## on a GPU: its tests and its benchmark, within a time limit
+	$(if $(CARRIED),$(PYTHON),"$(BIN)/python") -m tests.tools.gpu_check $(ARGS)
+
+gpu-wheels:  ## gather in wheels/ what gpu-check needs on a host with no network; ARGS goes to pip download
+	$(PYTHON) -m tests.tools.gpu_check --gather-wheels $(ARGS)
 
 # pip installs torch, so that the build which this machine's pip settings choose is the one used.
 $(VENV)/.torch: constraints.txt

@@ -1,15 +1,22 @@
-import sys
-
-import torch
+import subprocess
 
 from tests.tools import gpu_check
 
 
-def test_without_a_gpu_the_check_says_so_and_fails(monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(sys, "argv", ["gpu_check"])
-    assert gpu_check.main() == 2
-    assert "nothing was tested or measured" in capsys.readouterr().out
+def test_every_file_with_a_gpu_test_is_run_unless_the_host_lacks_its_package(monkeypatch, capsys):
+    marked = subprocess.check_output(["grep", "-rl", "mark[.]gpu", "--include=test_*.py", "tests"], cwd=gpu_check.ROOT)
+    files = {name for name in marked.decode().split() if not name.startswith("tests/peers")}
+    assert set(gpu_check.gpu_test_files()) == files
+    monkeypatch.setattr(gpu_check, "find_spec", lambda package: package != "nixl")
+    assert set(gpu_check.gpu_test_files()) == {name for name in files if "/nixl/" not in name} != files
+    assert "because nixl is not installed" in capsys.readouterr().out
+
+
+def test_without_a_gpu_the_check_says_so_and_measures_nothing(monkeypatch, capfd):
+    monkeypatch.setattr(gpu_check, "gpu_test_files", lambda: ["tests/pipeline/test_cuda.py"])
+    assert gpu_check.check(240, [], {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}) == 2
+    out, errors = capfd.readouterr()
+    assert "nothing was tested or measured" in errors and "# benchmark" not in out
 
 
 def test_a_part_is_stopped_at_its_deadline_and_a_failure_is_told():
