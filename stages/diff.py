@@ -289,7 +289,7 @@ class XorDiff(_FromBase):
 
 
 class WholeDiff(ScanningDiff):
-    """No difference is taken and no base is kept: every version is whole."""
+    """No difference is taken and no base is kept: every version is a full one."""
 
     lossless = True
 
@@ -308,7 +308,7 @@ def _unrelated(chunk: Chunk, old: Bits) -> bool:
 
 
 class NoDiff(ScanningDiff):
-    """Reads nothing, and keeps no base. As in a whole version, every element counts as changed."""
+    """Reads nothing, and keeps no base. As in a full version, every element counts as changed."""
 
     def __call__(self, chunk: Chunk) -> Delta:
         nothing = np.empty(0, UNSIGNED[chunk.content.itemsize])

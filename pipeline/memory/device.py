@@ -60,8 +60,8 @@ class DeviceMemory(Memory):
     def by_device(self, spans: np.ndarray) -> Iterator[tuple[torch.device, np.ndarray]]:
         """Each device that holds some of the spans, and flags for those."""
         for number, device in enumerate(self.lanes):
-            if (own := self._device_of[spans[:, TILE]] == number).any():
-                yield device, own
+            if (there := self._device_of[spans[:, TILE]] == number).any():
+                yield device, there
 
     def digest(self, spans: np.ndarray) -> np.ndarray:
         return self._on_lanes(self._digest, spans)
@@ -76,9 +76,9 @@ class DeviceMemory(Memory):
     def _on_lanes(self, work: Callable[[Lane, np.ndarray, int], np.ndarray], spans: np.ndarray) -> np.ndarray:
         """`work` gives a number for each span, and waits for its lane. It is repeated if the device runs out."""
         results = np.zeros(len(spans), np.uint64)
-        for device, own in self.by_device(spans):
+        for device, there in self.by_device(spans):
             lane = self.lanes[device].next()
-            results[own] = lane.run_within(partial(work, lane, spans[own]), self.lane_bytes)
+            results[there] = lane.run_within(partial(work, lane, spans[there]), self.lane_bytes)
         return results
 
     @_unguarded()
@@ -201,10 +201,10 @@ class _Sparse:
         """Run `work` on all changes, and add up the faults that it counts. That waits for each device once."""
         counts: dict[Lane, list[torch.Tensor]] = defaultdict(list)
         for owner, parts in self.parts.items():
-            lane, own = self._lane(owner), partial(work, self.memory.flats[owner])
+            lane, on_shard = self._lane(owner), partial(work, self.memory.flats[owner])
             for part in parts:
-                counts[lane] += _in_steps(lane, own, part, self.memory.lane_bytes)
-        return sum(lane.run(_total, own) for lane, own in counts.items())
+                counts[lane] += _in_steps(lane, on_shard, part, self.memory.lane_bytes)
+        return sum(lane.run(_total, faults) for lane, faults in counts.items())
 
     def _lane(self, owner: int) -> Lane:
         """Always the same lane of a device: the uploaded changes belong to it, and an undo must follow the write."""

@@ -259,4 +259,4 @@ def collect(sums: list[torch.Tensor]) -> np.ndarray:
     """Bring `digest_matrix` results to the host, waiting for the device once."""
     if not sums:
         return np.empty(0, np.uint64)
-    return torch.stack([own.to(sums[0].device) for own in sums]).cpu().numpy().view(np.uint64)
+    return torch.stack([part.to(sums[0].device) for part in sums]).cpu().numpy().view(np.uint64)

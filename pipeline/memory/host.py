@@ -110,7 +110,7 @@ def move(spans: np.ndarray, flat: np.ndarray, how: int) -> None:
             rows, cols = 1, rows * cols
         for row in range(rows):
             address = span[ADDRESS] + row * span[ROW_STEP]
-            own = carray(
+            flat_row = carray(
                 pointer(flat.ctypes.data + (span[OFFSET] + row * span[STRIDE]) * flat.itemsize), cols, flat.dtype
             )
             live = carray(pointer(address), cols, flat.dtype)
@@ -120,18 +120,18 @@ def move(spans: np.ndarray, flat: np.ndarray, how: int) -> None:
                     element = _element(at, flat)
                     before = element[0]
                     if how != READ:
-                        element[0] = own[col]
+                        element[0] = flat_row[col]
                     if how != WRITE:
-                        own[col] = before
+                        flat_row[col] = before
             elif how == READ:
                 for col in range(cols):
-                    own[col] = live[col]
+                    flat_row[col] = live[col]
             elif how == WRITE:
                 for col in range(cols):
-                    live[col] = own[col]
+                    live[col] = flat_row[col]
             else:
                 for col in range(cols):
-                    own[col], live[col] = live[col], own[col]
+                    flat_row[col], live[col] = live[col], flat_row[col]
 
 
 @inlined

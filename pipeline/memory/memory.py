@@ -285,7 +285,7 @@ class Memory(ABC):
         slabs, whole = [], self.whole_spans()
         for width in np.unique(self.widths).tolist():
             spans, _ = cut(whole[self.widths == width], _SLAB_BYTES // width)
-            slabs += [spans[own] for own in runs(spans[:, ROWS] * spans[:, COLS] * width, _SLAB_BYTES)]
+            slabs += [spans[run] for run in runs(spans[:, ROWS] * spans[:, COLS] * width, _SLAB_BYTES)]
         return slabs
 
     def resolve(self, spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int, spool: Spool) -> Resolved:

@@ -90,14 +90,16 @@ def _classify(run: np.ndarray, limits: np.ndarray, levels: np.ndarray, masks: np
     for at in range(len(run)):
         levels[at] = _level(run, at) - 128
     levels[len(run) :] = 127
-    for own in range(CLASSES):
-        count = before[own, 0] = before[own, _WORDS]
-        low, high = np.int8(limits[own] - 128), np.int8(limits[min(own + 1, CLASSES - 1)] - 128)
-        everything = ~np.uint64(0) if own == CLASSES - 1 else np.uint64(0)
+    for group in range(CLASSES):
+        count = before[group, 0] = before[group, _WORDS]
+        low, high = np.int8(limits[group] - 128), np.int8(limits[min(group + 1, CLASSES - 1)] - 128)
+        everything = ~np.uint64(0) if group == CLASSES - 1 else np.uint64(0)
         for word in range(_WORDS):
-            masks[own, word] = members = (_below(levels, 64 * word, high) | everything) ^ _below(levels, 64 * word, low)
+            masks[group, word] = members = (_below(levels, 64 * word, high) | everything) ^ _below(
+                levels, 64 * word, low
+            )
             count += ones(members)
-            before[own, word + 1] = count
+            before[group, word + 1] = count
 
 
 @kernel
@@ -109,12 +111,12 @@ def choose_classes(base: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray,
             raise IndexError("positions must ascend, and lie inside their chunk")
         found[_level(base, positions[at])] += 1
     limits, counts = np.full(CLASSES, 255, np.uint8), np.zeros(CLASSES, np.int64)
-    limits[0], own, left = 0, 0, len(positions)
+    limits[0], group, left = 0, 0, len(positions)
     for level in range(255):
-        full = counts[own] and (2 * counts[own] + found[level]) * (CLASSES - own) > 2 * left
-        if full and found[level] and own < CLASSES - 1:
-            limits[own + 1], left, own = level, left - counts[own], own + 1
-        counts[own] += found[level]
+        full = counts[group] and (2 * counts[group] + found[level]) * (CLASSES - group) > 2 * left
+        if full and found[level] and group < CLASSES - 1:
+            limits[group + 1], left, group = level, left - counts[group], group + 1
+        counts[group] += found[level]
     counts[CLASSES - 1] += found[255]
     return limits, counts
 
@@ -135,10 +137,10 @@ def to_gaps(
     for start in range(0, len(base), _RUN):
         _classify(base[start : start + _RUN], limits, levels, masks, before)
         while at < len(positions) and positions[at] < start + _RUN:
-            own, word = class_of[_level(base, positions[at])], np.uint64(positions[at] - start >> 6)
-            rank, slot = before[own, word] + ones(masks[own, word] & _lowest(positions[at] & 63)), slots[own]
-            gaps[slot], ordered[slot] = rank - ends[own], values[at]
-            slots[own], ends[own], at = slot + 1, rank + 1, at + 1
+            group, word = class_of[_level(base, positions[at])], np.uint64(positions[at] - start >> 6)
+            rank, slot = before[group, word] + ones(masks[group, word] & _lowest(positions[at] & 63)), slots[group]
+            gaps[slot], ordered[slot] = rank - ends[group], values[at]
+            slots[group], ends[group], at = slot + 1, rank + 1, at + 1
     return gaps, ordered
 
 
@@ -152,16 +154,16 @@ def to_places(
     slots, places, done = stops - counts, np.empty(len(gaps), np.int64), 0
     for start in range(0, len(base), _RUN):
         _classify(base[start : start + _RUN], limits, levels, masks, before)
-        for own in range(CLASSES):
-            slot, end = slots[own], ends[own]
-            while slot < stops[own] and end + gaps[slot] < before[own, _WORDS]:
+        for group in range(CLASSES):
+            slot, end = slots[group], ends[group]
+            while slot < stops[group] and end + gaps[slot] < before[group, _WORDS]:
                 word, rank = 0, end + gaps[slot]
                 for power in range(_WORDS_LOG - 1, -1, -1):  # a binary search, without a branch
-                    word += before[own, np.uint64(word + (1 << power))] - rank - 1 >> 63 & 1 << power
-                bit = _select(masks[own, np.uint64(word)], rank - before[own, np.uint64(word)])
+                    word += before[group, np.uint64(word + (1 << power))] - rank - 1 >> 63 & 1 << power
+                bit = _select(masks[group, np.uint64(word)], rank - before[group, np.uint64(word)])
                 places[done] = start + 64 * word + bit << 32 | values[slot]
                 slot, end, done = slot + 1, rank + 1, done + 1
-            slots[own], ends[own] = slot, end
+            slots[group], ends[group] = slot, end
     return places[:done]
 
 
@@ -174,9 +176,9 @@ def to_tokens(gaps: np.ndarray, values: np.ndarray, counts: np.ndarray) -> tuple
     tokens, shifts = np.empty(len(gaps), np.uint8), np.zeros(CLASSES, np.uint8)
     words = np.zeros(len(gaps) + 2, np.uint64)
     used, stop, span = 0, 0, 1 << 8 * values.itemsize
-    for own in range(CLASSES):
-        start, stop = stop, stop + counts[own]
-        shifts[own] = shift = _length(gaps[start:stop].sum() // (3 * max(counts[own], 1)))
+    for group in range(CLASSES):
+        start, stop = stop, stop + counts[group]
+        shifts[group] = shift = _length(gaps[start:stop].sum() // (3 * max(counts[group], 1)))
         for at in range(start, stop):
             token, width = gaps[at] >> shift, shift
             if token >= _DIRECT:
@@ -204,8 +206,8 @@ def from_tokens(
     for at in range(min(len(rest), len(padded))):
         padded[at] = rest[at]
     used, stop = np.int64(0), 0
-    for own in range(CLASSES):
-        start, stop, shift = stop, stop + counts[own], np.int64(shifts[own])
+    for group in range(CLASSES):
+        start, stop, shift = stop, stop + counts[group], np.int64(shifts[group])
         for at in range(start, stop):
             token, length = np.int64(tokens[at] & 15), np.int64(tokens[at] >> 4)
             high, low = token << shift, shift

@@ -33,7 +33,7 @@ class Encoder(Stage):
     def decode(self, data: np.ndarray, size: int, width: int, base: Callable[[], np.ndarray] | None) -> Delta:
         """The delta in a record of a chunk with `size` elements of `width` bytes. `data` is not trusted.
 
-        `base` gives the chunk's bits before the change, and is None in a whole version.
+        `base` gives the chunk's bits before the change, and is None in a full version.
         """
         raise NotImplementedError
 

@@ -27,7 +27,7 @@ class RawEncode(Encoder):
 
 
 class XorZstdEncode(Encoder):
-    """One zstd frame of new XOR base for each chunk. In a whole version, the bytes as they are."""
+    """One zstd frame of new XOR base for each chunk. In a full version, the bytes as they are."""
 
     name = "xor_zstd"
     lossless = True

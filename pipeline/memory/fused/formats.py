@@ -33,7 +33,7 @@ class Form(NamedTuple):
     published: torch.dtype
 
 
-FORMS = [Form(own, own) for own in (torch.uint8, torch.int16, torch.int32, torch.int64)]
+FORMS = [Form(kind, kind) for kind in (torch.uint8, torch.int16, torch.int32, torch.int64)]
 FORMS += [Form(stored, published) for stored in FLOATS for published in FLOATS if stored != published]
 
 

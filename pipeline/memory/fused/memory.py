@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -14,7 +15,7 @@ from refit.pipeline.memory.bits import address_of
 from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.formats import form_of
-from refit.pipeline.memory.fused.patches import Picked, Slab, pick, slabs
+from refit.pipeline.memory.fused.patches import Picked, Slab, packed, pick, slab_bytes
 from refit.pipeline.memory.fused.table import Batch, Window, batches
 from refit.pipeline.memory.memory import Resolved, Write
 from refit.pipeline.memory.streams import LANES, Lane, within_memory
@@ -53,9 +54,9 @@ def served_devices(shards: Sequence[Shard], backend: str) -> list[torch.device]:
         forms.pop(torch.device("cpu"), None)
     return [
         device
-        for device, own in forms.items()
+        for device, held in forms.items()
         if trial.wants_triton("install.backend", backend, device)
-        and all(trial.trusted(trial.installing, device, form) for form in own)
+        and all(trial.trusted(trial.installing, device, form) for form in held)
     ]
 
 
@@ -80,9 +81,9 @@ class TritonMemory(DeviceMemory):
 
     def measure(self, workers: ThreadPools) -> np.ndarray:
         spans, digests = self.whole_spans(), np.zeros(len(self.tiles), np.uint64)
-        for device, own in self.by_device(spans):
+        for device, there in self.by_device(spans):
             lane, work = self.lanes[device].all[0], self._measure if device in self._fused else self._digest
-            digests[own] = lane.run_within(partial(work, lane, spans[own]), self.lane_bytes)
+            digests[there] = lane.run_within(partial(work, lane, spans[there]), self.lane_bytes)
         return digests
 
     def _measure(self, lane: Lane, spans: np.ndarray, nbytes: int) -> np.ndarray:
@@ -124,9 +125,9 @@ class TritonMemory(DeviceMemory):
 
     def resolve(self, spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int, spool: Spool) -> Resolved:
         picked, left = {}, np.ones(len(spans), bool)
-        for device, own in self.by_device(spans):
+        for device, there in self.by_device(spans):
             if device in self._fused:
-                part, left = pick(self._for_kernels(spans[own], device), positions, values, op), left & ~own
+                part, left = pick(self._for_kernels(spans[there], device), positions, values, op), left & ~there
                 picked[device] = part._replace(indices=spool.adopt(part.indices), values=spool.adopt(part.values))
         rest = super().resolve(spans[left], positions, values, op, spool) if left.any() else Resolved(None, *_NONE, 0)
         changed_bytes = rest.changed_bytes + sum(part.values.nbytes for part in picked.values())
@@ -138,8 +139,8 @@ class TritonMemory(DeviceMemory):
         dense: set[torch.device] = set()
         for part in parts:
             if isinstance(part, _Unresolved):
-                for device, own in part.picked.items():
-                    picked[device].append(own)
+                for device, changed in part.picked.items():
+                    picked[device].append(changed)
             else:
                 dense.update(self._fused)
         staged: list[Write] = []
@@ -158,15 +159,16 @@ class TritonMemory(DeviceMemory):
         self, device: torch.device, parts: list[Picked], dense: bool, spool: Spool, workers: ThreadPools, budget: int
     ) -> tuple[list[Window], list[tuple[Slab, np.ndarray]]]:
         """Gives the windows that the pause will stream through, and each slab with its changes to the digests."""
-        lanes, slab_bytes = self.lanes[device].all, budget // (2 * LANES)
-        found, windows = slabs(parts, slab_bytes), []
-        ends = np.cumsum([slab.nbytes for slab in found])
-        resident = int(np.searchsorted(ends, budget - slab_bytes, "right"))  # the rest is for a drift check's window
-        if dense or resident < len(found):  # the lanes' windows share that rest, unless it is very small
-            window_bytes = max(slab_bytes // LANES, min(slab_bytes, _LEAST_WINDOW_BYTES))
+        lanes, lane_bytes = self.lanes[device].all, budget // (2 * LANES)
+        groups, windows = packed(parts, lane_bytes), []
+        ends = np.cumsum([slab_bytes(group) for group in groups])
+        resident = int(np.searchsorted(ends, budget - lane_bytes, "right"))  # the rest is for a drift check's window
+        if dense or resident < len(groups):  # the lanes' windows share that rest, unless it is very small
+            window_bytes = max(lane_bytes // LANES, min(lane_bytes, _LEAST_WINDOW_BYTES))
             resident = int(np.searchsorted(ends, budget - LANES * window_bytes, "right"))
-            found[resident:] = slabs([part for slab in found[resident:] for part in slab.parts], window_bytes)
+            groups[resident:] = packed(chain.from_iterable(groups[resident:]), window_bytes)
             windows = [lane.run(Window, lane, window_bytes) for lane in lanes]
+        found = [Slab(group) for group in groups]
 
         def stage(number: int) -> np.ndarray:
             slab, lane = found[number], lanes[number % LANES]

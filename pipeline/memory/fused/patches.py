@@ -1,6 +1,6 @@
 """Sparse changes to device memory: picked out on the host, then resolved, written and undone in slabs by `patch`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +65,7 @@ class Slab:
     """
 
     def __init__(self, parts: Sequence[Picked]) -> None:
-        self.parts = list(parts)
+        self._parts = list(parts)
         spans, counts = np.concatenate([p.spans for p in parts]), np.concatenate([p.counts for p in parts])
         self.tiles, programs = spans[:, TILE].copy(), -(-counts // CHANGES)
         self._programs = int(programs.sum())
@@ -105,7 +105,7 @@ class Slab:
             self._olds = spool.keep(window.mirror[self._old : self.nbytes])
         else:
             window.mirror_first(_FAULTS)
-            self.parts, self._header = [], []
+            self._parts, self._header = [], []
         self._window = window
         return changes
 
@@ -136,9 +136,9 @@ class Slab:
 
     def _fill(self, window: Window) -> None:
         """Put all but the old values into the mirror."""
-        head = [*self._header, *(part.indices.view(np.uint8) for part in self.parts)]
+        head = [*self._header, *(part.indices.view(np.uint8) for part in self._parts)]
         np.concatenate(head, out=window.mirror[: sum(map(len, head))])
-        for place, part in zip(self._places, self.parts, strict=True):
+        for place, part in zip(self._places, self._parts, strict=True):
             window.mirror[place : place + part.values.nbytes] = part.values.view(np.uint8)
 
     def _resolve(self, window: Window) -> None:
@@ -170,10 +170,16 @@ class Slab:
         window.launch("patch", self._programs, *places, mode, num_warps=WARPS)
 
 
-def slabs(parts: Sequence[Picked], window_bytes: int) -> list[Slab]:
+def packed(parts: Iterable[Picked], window_bytes: int) -> list[list[Picked]]:
+    """The changes in their order, cut where needed, in groups whose slabs each fit a window."""
     room = min(window_bytes, 1 << 30) - 2 * _FAULTS
     small = [piece for part in parts if len(part.values) for piece in part.within(room)]
-    return [Slab(small[run]) for run in runs(np.array([part.cost for part in small]), room)]
+    return [small[run] for run in runs(np.array([part.cost for part in small]), room)]
+
+
+def slab_bytes(parts: Iterable[Picked]) -> int:
+    """At least the size of their slab."""
+    return sum(part.cost for part in parts) + 2 * _FAULTS
 
 
 @inlined

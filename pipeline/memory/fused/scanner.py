@@ -31,7 +31,7 @@ from refit.pipeline.memory.chunk import SPARSE, Changes, Content, Delta, Scanned
 from refit.pipeline.memory.chunker import Filled, Job, Scanner, Sources, by_piece, flattened, in_place
 from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.formats import form_of
-from refit.pipeline.memory.fused.patches import Picked, pick, slabs
+from refit.pipeline.memory.fused.patches import Picked, Slab, packed, pick
 from refit.pipeline.memory.fused.table import PUBLISHED, Batch, Window, batches
 from refit.pipeline.memory.streams import LANES, Lane, Lanes, within_memory
 from refit.pipeline.runtime.spool import Spool
@@ -115,7 +115,7 @@ class TritonScanner(Scanner):
             return pick(span, delta.positions, delta.values, delta.op)
 
         def apply(window_bytes: int) -> None:
-            if found := slabs(parts, window_bytes):
+            if found := list(map(Slab, packed(parts, window_bytes))):
                 window = Window(lane, max(slab.nbytes for slab in found))  # so running out precedes every write
                 for slab in found:
                     slab.apply_at_once(window)
