@@ -31,7 +31,6 @@ from refit.stages.backends.control.server import Server
 from refit.stages.backends.weights.checkpoints import locate
 from tests.peers.engines.servers import ENVIRONMENT, Vllm
 from tests.servers import BUCKET, seaweedfs
-from tests.tools import engine_pause
 from tests.tools.bench import audit as auditing
 from tests.tools.bench import fanout as fanning_out
 from tests.tools.bench import features as featuring
@@ -146,7 +145,7 @@ def small(bench: Bench):
 
 
 def vllm(bench: Bench):
-    """Into real vLLM servers, beside vLLM's own sparse_disk."""
+    """Into real vLLM servers, beside vLLM's own sparse_disk and checkpoint_weight_patch."""
     with tempfile.NamedTemporaryFile() as out:
         _beside_vllm(
             "vllm_sparse_disk", locate(bench.workload.model), str(bench.steps or 9), out.name, *bench.overrides
@@ -158,6 +157,8 @@ def vllm(bench: Bench):
 
 def reload(bench: Bench):
     """A hybrid MoE in real vLLM and SGLang servers, beside their own reloads."""
+    from tests.tools import engine_pause  # it needs transformers, and the part gpu must run without that
+
     rows = engine_pause.measure(["vllm", "sglang"], "qwen3_next", bench.steps or 5)
     print(results.table_of_rows(rows), flush=True)
     return rows
