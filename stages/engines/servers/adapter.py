@@ -29,7 +29,7 @@ _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config", "kasa_config"),
     *("lora_bias", "trainable_token_indices", "layer_replication"),
 )
-_APPLIED = re.compile(r"\.((lora_[AB]|base_layer)\.weight|lora_embedding_[AB]|(score|classifier)\.(weight|bias))$")
+_APPLIED = re.compile(r"\.(lora_[AB]\.weight|lora_embedding_[AB]|(score|classifier)\.(weight|bias))$")
 
 
 class AdapterUpdater(ServerUpdater):

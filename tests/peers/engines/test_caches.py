@@ -1,11 +1,14 @@
 """No KV that older weights computed comes back from a cache outside the GPU: it is emptied, or the engine refused."""
 
+import os
+import subprocess
+
 import pytest
 
 import refit
 from refit.stages.engines.servers import ServerUpdater
 from tests.peers.engines.models import checkpoints
-from tests.peers.engines.servers import Sglang
+from tests.peers.engines.servers import ENVIRONMENT, Sglang, Vllm
 
 pytestmark = pytest.mark.timeout(600)
 HOST_TIER = "--enable-hierarchical-cache --hicache-io-backend direct --hicache-mem-layout layer_first"
@@ -17,6 +20,13 @@ def steps(tmp_path):
     with refit.publisher(f"uri={tmp_path / 'run'}") as publisher:
         publisher.publish(steps[1]), publisher.publish(steps[2])
     return steps
+
+
+def test_vllm_has_its_connector_emptied_or_is_refused_by_the_connectors_name(steps, tmp_path):
+    environment = os.environ | ENVIRONMENT | Vllm(tmp_path).command("", ())[1] | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    command = [Vllm.python(), "-m", "tests.peers.engines.vllm_connectors"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stderr[-6000:]
 
 
 def test_sglang_has_its_host_tier_emptied_and_is_refused_while_storage_is_attached(steps, tmp_path):
