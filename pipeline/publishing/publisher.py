@@ -161,6 +161,7 @@ class Step:
         assert tip.entry is not None
         return PublishReport(
             version=tip.entry.version,
+            label=tip.entry.label,
             base=tip.entry.parent,
             total_bytes=tip.entry.total_bytes,
             changed_bytes=tip.entry.changed_bytes,

@@ -126,6 +126,7 @@ class Report:
 
 @dataclass(frozen=True, kw_only=True)
 class PublishReport(Report):
+    label: str  # that engines put on its tokens: the version's name, or name@number if the name was used before
     base: str | None  # None for a whole version
     stage_seconds: float  # how long the trainer was blocked
     snapshot_bytes: int = 0  # of a snapshot that was finished since the report before; not in `wire_bytes`

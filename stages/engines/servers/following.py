@@ -98,7 +98,7 @@ class Wanted:
 
     def _choose(self, heads: Heads) -> Entry | None:
         if self.named:
-            found = self.history.find(self.named, heads.newest)
+            found = self.history.find(self.named, heads.newest) or self._entry  # servers may outlast its objects
             if not found and (oldest := self.history.outlived_by(self.named)):
                 raise ConfigError(
                     f"{self.named} is no longer in {self.history.uri}: the oldest kept is {oldest.version}."
@@ -194,7 +194,7 @@ class ServerFollower:
             if failures and self.answered_at:  # an answer may have been lost in the pause, and there is no next step
                 self.updater.try_to_settle()
         finally:
-            if self.answered_at:
+            if self.answered_at and (self.stop.is_set() or self.reached is None):  # after a failure, it stays guarded
                 self.updater.unfollow()
 
     def step(self) -> Installed | None:

@@ -218,8 +218,12 @@ class VllmServer(Server):
     def resume(self) -> None:
         self._post("/resume", {})
 
+    def settings(self) -> dict[str, Any]:
+        """Its `VllmConfig`."""
+        return self._get("/server_info?config_format=json", "vllm_config")
+
     def applies_tower_adapters(self) -> bool:
-        lora = self._get("/server_info?config_format=json", "vllm_config")["lora_config"]
+        lora = self.settings()["lora_config"]
         return bool(lora and lora.get("enable_tower_connector_lora"))
 
     def load_adapter(self, name: str, folder: str) -> None:

@@ -24,7 +24,7 @@ from typing import Any
 
 import refit
 from refit.pipeline.config.build import open_history
-from refit.pipeline.config.compose import as_strings, compose, key_of
+from refit.pipeline.config.compose import as_strings, compose, instantiate, key_of
 from refit.pipeline.errors import ConfigError, DeadlineError, RefitError
 from refit.stages.engines.folder import FolderEngine, disk_errors
 from refit.stages.engines.servers.fleet import ServerFleet, without_announcing
@@ -78,6 +78,9 @@ def _readers_overrides(overrides: Sequence[str]) -> list[str]:
 def _pull(overrides: tuple[str, ...], root: Path) -> Path:
     """Wait for the version that the follower will want, and write it into a folder that only this process uses."""
     config = compose(["command=follow", *overrides])
+    instantiate(config.engine)  # so that a wrong setting shows before the model is loaded
+    if config.adapter is not None:
+        raise ConfigError("--load-format refit follows a model. For adapter=, run `refit follow` beside the server.")
     with open_history(config) as session:
         wanted = Wanted(session.transferer.history(session.history), config.version, config.every)
         what, uri = wanted.named or "a first version", session.history.uri

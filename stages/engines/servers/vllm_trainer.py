@@ -58,8 +58,8 @@ class RefitTrainerEngine(base.TrainerWeightTransferEngine):
                 pass
         if self.is_sender:
             self.client.start_weight_update()
-            self.client.update_weights({"version": self.report.version})
-            self.client.finish_weight_update(self.report.version)
+            self.client.update_weights({"version": self.report.label})
+            self.client.finish_weight_update(self.report.label)
 
     def shutdown(self) -> None:
         if self._publisher:

@@ -167,6 +167,16 @@ def test_a_teacher_takes_the_first_version_and_then_every_nth(rig):
     assert seen == ["v1", "v3", "v6"] and rig.servers[A].serves(6, "v6")
 
 
+def test_a_server_that_is_kept_at_a_version_stays_ready_after_clean_up_has_removed_it(rig):
+    with refit.publisher(*rig.shared, "graph=full", "retention.keep=1", "workers=0") as publisher:
+        publisher.publish(weights(1))
+        fleet = rig.follow([A], "version=v1")
+        until(lambda: fleet.page("/ready").status == 200)
+        publisher.publish(weights(2)), publisher.publish(weights(3))
+    assert fleet.number_of("v3", time.monotonic()) == 3 and fleet.wanted.history.find("v1") is None
+    assert fleet.wanted.entry.version == "v1" and fleet.page("/ready").status == 200
+
+
 def test_a_history_that_vanishes_is_an_error_until_it_is_back(rig):
     rig.publisher().publish(weights(1))
     fleet, mount = rig.follow([A], "max_stale_s=0.01"), rig.folder / "mount"
