@@ -45,9 +45,7 @@ class Run:
             n.name: [None] * len(draft.grid) for n in self._in[Scope.CHUNK] if n.name in wanted
         }
         self._changed = np.zeros(len(draft.grid), np.int64)
-        self._late = _needing_only_deltas(self._in[Scope.CHUNK])
-        late_names = {node.name for node in self._late}
-        self._early = [node for node in self._in[Scope.CHUNK] if node.name not in late_names]
+        self._early, self._late = self._in[Scope.CHUNK], list[Node]()  # the late ones wait until the trainer is free
         self._waiting: dict[int, Delta] = {}  # by chunk, the deltas that have yet to go through the late nodes
         self._workers: ThreadPools | None = None  # set if deltas are to wait
 
@@ -73,7 +71,9 @@ class Run:
         makes only a few ahead of the workers. With `defer`, sparse deltas are encoded only in `run_rank_nodes`, so that
         this call ends, and the trainer is free, as soon as the weights have been read.
         """
-        self._workers = workers if defer and self._late else None
+        if defer and (late := _needing_only_deltas(self._in[Scope.CHUNK])):
+            self._early = [node for node in self._in[Scope.CHUNK] if not any(node is other for other in late)]
+            self._late, self._workers = late, workers
         grid, lock, done = self.draft.grid, threading.Lock(), 0
         sizes = (grid.sizes * grid.widths).tolist()
         total = sum(sizes)

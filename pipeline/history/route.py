@@ -14,7 +14,7 @@ from refit.pipeline.history.history import History
 from refit.pipeline.history.log import Probed
 from refit.pipeline.runtime.threads import IO_THREADS
 
-HOPS_IN_A_WHOLE = 64  # this many tiny deltas are always worth replaying, in place of a full version
+_FEW_HOPS = 64  # this many tiny deltas are always worth replaying, in place of a full version
 MOST_HOPS = 1024  # and more than this many never are
 _REQUEST_BYTES = 256 << 10  # between the two, a delta's requests count as so many bytes
 
@@ -158,7 +158,7 @@ class Router:
     def _replay_is_cheaper(self, snapshot: Entry) -> bool:
         """Whether the live weights are a version from which deltas reach the snapshot's in fewer bytes than it has."""
         cost, number = 0.0, snapshot.number
-        least_cost = max(min(_REQUEST_BYTES, snapshot.wire_bytes / HOPS_IN_A_WHOLE), snapshot.wire_bytes / MOST_HOPS)
+        least_cost = max(min(_REQUEST_BYTES, snapshot.wire_bytes / _FEW_HOPS), snapshot.wire_bytes / MOST_HOPS)
         while self._live is not None and (entry := self._entry(number)) and entry.parent is not None:
             cost += max(entry.wire_bytes, least_cost)
             number -= 1

@@ -18,7 +18,7 @@ from refit.stages.backends.weights.modules import (
     Walk,
     bare_name,
 )
-from refit.stages.backends.weights.pretrained import is_pretrained
+from refit.stages.backends.weights.modules import is_pretrained
 from refit.stages.backends.weights.sources import Wanted, Weights, named_shards
 from refit.stages.capture.default import Capture
 

@@ -55,7 +55,7 @@ class DirectoryStore:
                 # A `delete` elsewhere may prune a folder between our opening it and our writing in it.
                 with suppress(FileNotFoundError), self._folder(folders, create=True) as folder:
                     if not self._create(folder, name, data) and not self._holds(key, data):
-                        raise ConflictError(f"{self._where(key)} already exists with other bytes; it was left as is.")
+                        raise ConflictError(f"{self.path}/{key} already exists with other bytes; it was left as is.")
                     self._sync(folder)
                     return
             raise OSError(errno.ENOENT, "its folder cannot be made, or keeps being removed")
@@ -63,7 +63,7 @@ class DirectoryStore:
     def get(self, key: str, limit: int) -> bytes:
         with self._open(key) as (file, size):
             if size > limit:
-                raise IntegrityError(f"{self._where(key)} has {size} bytes; at most {limit} were expected.")
+                raise IntegrityError(f"{self.path}/{key} has {size} bytes; at most {limit} were expected.")
             pieces = []
             while size and (piece := file.read(size)):
                 pieces.append(piece)
@@ -78,7 +78,7 @@ class DirectoryStore:
                 while rest.nbytes and (count := file.readinto(rest)):
                     rest = rest[count:]
             if rest.nbytes or end > size:
-                raise IntegrityError(f"{self._where(key)} is cut off: it has {size} bytes, and {end} were expected.")
+                raise IntegrityError(f"{self.path}/{key} is cut off: it has {size} bytes, and {end} were expected.")
 
     def size(self, key: str) -> int:
         with self._open(key) as (_, size):
@@ -156,11 +156,11 @@ class DirectoryStore:
                     # O_NONBLOCK: opening a named pipe would wait for ever.
                     descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
             except (FileNotFoundError, NotADirectoryError):
-                raise MissingError(f"{self._where(key)} does not exist.") from None
+                raise MissingError(f"{self.path}/{key} does not exist.") from None
             try:
                 status = os.fstat(descriptor)
                 if not stat.S_ISREG(status.st_mode):
-                    raise MissingError(f"{self._where(key)} is not a file.")
+                    raise MissingError(f"{self.path}/{key} is not a file.")
                 yield FileIO(descriptor, closefd=False), status.st_size
             finally:
                 os.close(descriptor)
@@ -229,16 +229,13 @@ class DirectoryStore:
         except OSError as error:
             if error.errno == errno.ELOOP:
                 raise IntegrityError(
-                    f"{self._where(key)} is, or lies below, a symbolic link. A store follows none, because it could "
+                    f"{self.path}/{key} is, or lies below, a symbolic link. A store follows none, because it could "
                     "lead out of the folder: put the file itself there."
                 ) from None
             if error.errno == errno.ESTALE and verb == "read":  # how NFS says that another host has deleted it
-                raise MissingError(f"{self._where(key)} was removed while it was being read.") from error
+                raise MissingError(f"{self.path}/{key} was removed while it was being read.") from error
             advice = _ADVICE.get(error.errno or 0, "")
-            raise StoreError(f"Cannot {verb} {self._where(key)}: {error.strerror}.{advice}") from error
-
-    def _where(self, key: str) -> str:
-        return os.path.join(self.path, key)
+            raise StoreError(f"Cannot {verb} {self.path}/{key}: {error.strerror}.{advice}") from error
 
 
 def local_path(uri: str) -> str:

@@ -18,7 +18,6 @@ import torch
 from refit.pipeline.errors import WeightsError
 from refit.pipeline.geometry.tensors import Schema, Shard, listed
 from refit.stages.backends.weights.boxes import Index, boxes, shards_of
-from refit.stages.backends.weights.modules import is_pretrained as is_pretrained
 from refit.stages.backends.weights.mosaic import Mosaic, Tile
 
 
