@@ -106,12 +106,12 @@ def alternating(before: str, after: str) -> Iterator[Weights]:
     """Two checkpoints in turn, without end, so that the same change is measured again and again."""
     pair = [open_checkpoint(before)[0], open_checkpoint(after)[0]]
     for name in sorted(pair[0].keys() | pair[1].keys()):
-        found = [f"{own[name].dtype} {tuple(own[name].shape)}" if name in own else "missing" for own in pair]
+        found = [f"{state[name].dtype} {tuple(state[name].shape)}" if name in state else "missing" for state in pair]
         if found[0] != found[1]:
             raise ConfigError(f"{name} is {found[0]} in {before} and {found[1]} in {after}. Give two of one model.")
     names = list(checkpoint(before))
     while True:
-        yield from ({name: own[name] for name in names} for own in pair)
+        yield from ({name: state[name] for name in names} for state in pair)
 
 
 def optimized(model: str, learning_rate: float = 1e-6, seed: int = 0) -> Iterator[Weights]:
@@ -142,7 +142,9 @@ def optimized(model: str, learning_rate: float = 1e-6, seed: int = 0) -> Iterato
 
 def copied(weights: Mapping[str, torch.Tensor]) -> Weights:
     """New, contiguous tensors with the same ties."""
-    copies = {_identity(own): own.detach().clone(memory_format=torch.contiguous_format) for own in _distinct(weights)}
+    copies = {
+        _identity(tensor): tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in _distinct(weights)
+    }
     return {name: copies[_identity(tensor)] for name, tensor in weights.items()}
 
 

@@ -29,7 +29,9 @@ class Holding:
             held[tensor].append((row, rows, col, cols))
         kinds: dict[tuple[Rectangle, ...], int] = {(): 0}
         kind_of = np.zeros(tensors, np.int32)
-        kind_of[list(held)] = [kinds.setdefault(tuple(sorted(own)), len(kinds)) for own in held.values()]
+        kind_of[list(held)] = [
+            kinds.setdefault(tuple(sorted(tensor_boxes)), len(kinds)) for tensor_boxes in held.values()
+        ]
         return cls(list(kinds), kind_of)
 
 
@@ -48,7 +50,9 @@ class Placement:
         for key in seen:
             kinds = np.frombuffer(key, by_tensor.dtype)
             rows = [
-                (rank, *own) for rank in np.flatnonzero(kinds).tolist() for own in holdings[rank].kinds[kinds[rank]]
+                (rank, *rectangle)
+                for rank in np.flatnonzero(kinds).tolist()
+                for rectangle in holdings[rank].kinds[kinds[rank]]
             ]
             tables.append(np.array(rows, np.int64).reshape(-1, 5))
         return cls(len(holdings), tables, table_of)
@@ -115,7 +119,7 @@ class Placement:
         for table in sorted(members, key=lambda table: replicas[table] > 1):  # what cannot move counts first
             copies = self.holders[table].items()
             choices = [
-                np.array([(ranks[turn % len(ranks)], *own) for own, ranks in copies], np.int64).reshape(-1, 5)
+                np.array([(ranks[turn % len(ranks)], *tile) for tile, ranks in copies], np.int64).reshape(-1, 5)
                 for turn in range(replicas[table])
             ]
             share = 1 / max(len(copies), 1)
@@ -136,7 +140,7 @@ class Placement:
 def _fault(rectangles: Sequence[Rectangle], rows: int, cols: int) -> str | None:
     # Rectangles cover another exactly once just when their signed corners cancel down to its own.
     corners: Counter[tuple[int, int]] = Counter()
-    for sign, (row, height, col, width) in [(-1, (0, rows, 0, cols)), *((1, own) for own in rectangles)]:
+    for sign, (row, height, col, width) in [(-1, (0, rows, 0, cols)), *((1, rectangle) for rectangle in rectangles)]:
         corners[row, col] += sign
         corners[row + height, col] -= sign
         corners[row, col + width] -= sign

@@ -208,7 +208,7 @@ class Node:
     scope: Scope
 
     def reads(self, source: str) -> bool:
-        return any(own == source for _, own in self.inputs)
+        return any(wired == source for _, wired in self.inputs)
 
 
 class Graph:
@@ -293,11 +293,11 @@ class Graph:
         if name in _FIXED_WIRES:
             return _FIXED_WIRES[name]
         stage, told = self.stages[name], self.wiring.get(name, {})
-        own = input_ports(stage)
-        if unknown := told.keys() - {port.name for port in own}:
-            raise GraphError(f"graph: {name} has no port {min(unknown)!r}; it has {[port.name for port in own]}.")
+        ports = input_ports(stage)
+        if unknown := told.keys() - {port.name for port in ports}:
+            raise GraphError(f"graph: {name} has no port {min(unknown)!r}; it has {[port.name for port in ports]}.")
         wires = []
-        for port in own:
+        for port in ports:
             where = f"{name}.{port.name} ({type(stage).__name__})"
             source = told.get(port.name) or self._guess(name, port)
             if source is None and port.optional:

@@ -17,8 +17,8 @@ from refit.stages.backends.weights.documents import (
 from refit.stages.backends.weights.modules import (
     Walk,
     bare_name,
+    is_pretrained,
 )
-from refit.stages.backends.weights.modules import is_pretrained
 from refit.stages.backends.weights.sources import Wanted, Weights, named_shards
 from refit.stages.capture.default import Capture
 

@@ -111,7 +111,7 @@ class SafetensorsUpload(StoreUpload):
         """This rank's files and their tensors. The attempt is in each name, so that debris never blocks."""
         placement, schema = draft.layout.placement, draft.layout.schema
         if draft.base is not None:
-            changed = [tensor for tensor, own in chunks.items() if any(records[chunk].nbytes for chunk in own)]
+            changed = [tensor for tensor, numbers in chunks.items() if any(records[chunk].nbytes for chunk in numbers)]
             return (
                 {f"model-{draft.rank:05d}-of-{placement.ranks:05d}-{draft.attempt}.safetensors": changed}
                 if changed

@@ -38,16 +38,16 @@ def bench(config: DictConfig) -> float | None:
     print(f"\nSaved {count(len(rows), 'row')} to {plain(path)}.")
     if config.objective is None:
         return None
-    own = [row for row in rows if row.get("contender") == rows[0].get("contender")]
-    figures = [name for name, value in own[0].items() if isinstance(value, int | float)]
+    first_rows = [row for row in rows if row.get("contender") == rows[0].get("contender")]
+    figures = [name for name, value in first_rows[0].items() if isinstance(value, int | float)]
     column = one_of("bench: objective", config.objective, figures)
-    return float(median(row[column] for row in own))
+    return float(median(row[column] for row in first_rows))
 
 
 def _arguments(measure: Callable[..., list[Figures]], config: DictConfig) -> dict[str, Any]:
     """The options, each of the type of its default."""
     parameters = inspect.signature(measure).parameters
-    defaults = {name: own.default for name, own in parameters.items() if name != "config"}
+    defaults = {name: parameter.default for name, parameter in parameters.items() if name != "config"}
     if not isinstance(config.options, DictConfig):
         raise ConfigError(f"bench: options is {config.options!r}; give each as +options.NAME=VALUE.")
     options: Any = OmegaConf.to_container(config.options, resolve=True)

@@ -200,8 +200,8 @@ class Trainer(_Side):
         self.step()
         self._yardsticks = Yardsticks(held, workers)
         self._start_counting()
-        for own in contenders:
-            self._moves[own.name] = held, self._stack.enter_context(own.sending(held, self._place.group))
+        for contender in contenders:
+            self._moves[contender.name] = held, self._stack.enter_context(contender.sending(held, self._place.group))
         return held.specs
 
     def step(self) -> None:
@@ -231,8 +231,8 @@ class Generator(_Side):
         for held in helds:
             held.add_zeros(specs)
         self._start_counting()
-        for own, held in zip(contenders, helds, strict=True):
-            self._moves[own.name] = held, self._stack.enter_context(own.receiving(held, self._place.group))
+        for contender, held in zip(contenders, helds, strict=True):
+            self._moves[contender.name] = held, self._stack.enter_context(contender.receiving(held, self._place.group))
 
     def hashes(self, name: str, parts: int) -> Hashes:
         return self._moves[name][0].hashes(parts)

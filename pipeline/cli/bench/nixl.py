@@ -50,9 +50,11 @@ class _Side:
             self._targets = {name: {n: torch.zeros_like(t) for n, t in self._weights.items()} for name in _METHODS}
             self._agent = start_agent(serving=False, loopback=True)
             self._agent.add_window(0, *region_of(self._flat))
-        for name, own in _METHODS.items():
+        for name, method_overrides in _METHODS.items():
             opener = api.publisher if self._trains else partial(api.subscriber, self._targets[name])
-            self._ends[name] = self._opened.enter_context(opener(*shared, f"run={name}", *own, group=ALONE))
+            self._ends[name] = self._opened.enter_context(
+                opener(*shared, f"run={name}", *method_overrides, group=ALONE)
+            )
 
     def endpoint(self) -> Endpoint:
         return self._exposure.endpoint
@@ -99,7 +101,7 @@ class _Side:
 
     def idle(self, seconds: float) -> float:
         """The share of a core that this process uses, with all its agents, heartbeats and children."""
-        family = [own := psutil.Process(), *own.children()]
+        family = [parent := psutil.Process(), *parent.children()]
         before = sum(sum(process.cpu_times()[:2]) for process in family)
         time.sleep(seconds)
         return (sum(sum(process.cpu_times()[:2]) for process in family) - before) / seconds
@@ -127,12 +129,14 @@ def measure(
             with Mesh(launcher, factory, {"side": 2}, within="side") as mesh:
                 samples = _rounds(mesh, steps)
                 idle = max(_call(mesh, "idle", idle_s))
-        medians = {name: {key: median(s[key] for s in own) for key in own[0]} for name, own in samples.items()}
-        for method, own in medians.items():
+        medians = {
+            name: {key: median(s[key] for s in measured) for key in measured[0]} for name, measured in samples.items()
+        }
+        for method, typical in medians.items():
             row: dict[str, Any] = {"transport": transport, "method": method}
-            row |= dict.fromkeys(medians["whole"]) | own
-            row["wire_speed_of_bare"] = _speed(own) / _speed(medians["bare read"])
-            row["time_of_whole"] = own["seconds"] / medians["whole"]["seconds"]
+            row |= dict.fromkeys(medians["whole"]) | typical
+            row["wire_speed_of_bare"] = _speed(typical) / _speed(medians["bare read"])
+            row["time_of_whole"] = typical["seconds"] / medians["whole"]["seconds"]
             rows.append(row | {"idle_core_share": idle if method in _METHODS else None})
     return rows
 
@@ -146,14 +150,14 @@ def _rounds(mesh: Mesh, steps: int) -> dict[str, list[dict[str, float]]]:
         samples["bare read"] += _call(generator, "read_bare")
         samples["gloo broadcast"].append(_call(mesh, "broadcast")[1])
         for method in _METHODS:
-            (published,), (own,) = _call(trainer, "publish", method), _call(generator, "sync", method)
+            (published,), (synced,) = _call(trainer, "publish", method), _call(generator, "sync", method)
             samples[method].append(
-                own | {"trainer_seconds": published, "seconds": published + own["generator_seconds"]}
+                synced | {"trainer_seconds": published, "seconds": published + synced["generator_seconds"]}
             )
         sent, held = _call(mesh, "hashes")
         if sent != held:
             raise IntegrityError("bench: the generator does not hold the trainer's weights.")
-    return {method: own[2:] for method, own in samples.items()}  # the first two connect, plan and load kernels
+    return {method: taken[2:] for method, taken in samples.items()}  # the first two connect, plan and load kernels
 
 
 def _call(mesh: Mesh, method: str, *arguments: object) -> list[Any]:

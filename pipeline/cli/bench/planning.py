@@ -79,8 +79,8 @@ def _measure(
             return _placed(kind, 0, generators, experts)
         return _cut(kind, 0, min(_TENSOR_PARALLEL, generators), kind.by_column)
 
-    own, claims = _boxes(model, lambda kind: trained(kind, 0)), _claims(model, trainers, trained)
-    claims[0], claim_seconds = _timed(lambda: Claim.of(own, {}))
+    first_boxes, claims = _boxes(model, lambda kind: trained(kind, 0)), _claims(model, trainers, trained)
+    claims[0], claim_seconds = _timed(lambda: Claim.of(first_boxes, {}))
     layout, leader_seconds = _timed(lambda: arranged(claims))
     packed, pack_seconds = _timed(lambda: pack_layout(layout))
     _, grid_seconds = _timed(lambda: layout.grid(0))
@@ -136,9 +136,9 @@ def _cut(kind: _Kind, rank: int, ranks: int, by_column: bool = False) -> Rectang
 
 def _boxes(model: dict[str, _Kind], share: Callable[[_Kind], Rectangle | None]) -> list[Box]:
     return [
-        (name, "BF16", (kind.rows, kind.cols), (own[0], own[2]), (own[1], own[3]))
+        (name, "BF16", (kind.rows, kind.cols), (tile[0], tile[2]), (tile[1], tile[3]))
         for name, kind in model.items()
-        if (own := share(kind))
+        if (tile := share(kind))
     ]
 
 
@@ -152,7 +152,7 @@ def _claims(model: dict[str, _Kind], ranks: int, share: Callable[[_Kind, int], R
     tensors: dict[bytes, dict] = {}  # ranks that hold the same tensors share one, to spare memory
     for rank in range(ranks):
         held: dict[tuple[Rectangle, ...], int] = {(): 0}
-        shares = [held.setdefault((own,) if (own := share(kind, rank)) else (), len(held)) for kind in kinds]
+        shares = [held.setdefault((tile,) if (tile := share(kind, rank)) else (), len(held)) for kind in kinds]
         numbers = np.array(shares, np.int32)[kind_of]
         if (key := (numbers > 0).tobytes()) not in tensors:
             tensors[key] = dict(zip(names[numbers > 0], described[kind_of[numbers > 0]], strict=True))

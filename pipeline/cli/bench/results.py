@@ -154,7 +154,9 @@ def _cell(name: str, value: object) -> str:
 
 def _by_stage(row: Figures) -> str:
     sides = [(side, row.get(side)) for side in ("sending", "receiving")]
-    parts = [f"  {side}: " + ", ".join(f"{k} {v * 1e3:.1f}" for k, v in own.items()) for side, own in sides if own]
+    parts = [
+        f"  {side}: " + ", ".join(f"{k} {v * 1e3:.1f}" for k, v in times.items()) for side, times in sides if times
+    ]
     return "\n".join([f"\n{row['contender']}, in ms of thread time:", *parts]) if parts else ""
 
 

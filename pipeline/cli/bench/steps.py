@@ -139,13 +139,13 @@ def measure_ranks(config: DictConfig, ranks: Sequence[int] = (1, 2, 4)) -> list[
 @contextmanager
 def scratch(name: str, config: DictConfig) -> Iterator[Refit]:
     """A contender with a new, empty history, and a control plane if it needs one. Both end with the block."""
-    config, own = copy.deepcopy(config), f"bench-{secrets.token_hex(6)}"
+    config, unique = copy.deepcopy(config), f"bench-{secrets.token_hex(6)}"
     announce = build_graph(config)["announce"]
     with ExitStack() as stack:
         anchor_paths(config)
         if config.uri is not None:
             open_store(config).close()  # a bad uri is refused under its own name
-            config.uri = f"{config.uri.rstrip('/')}/{own}".replace("${", "\\${")
+            config.uri = f"{config.uri.rstrip('/')}/{unique}".replace("${", "\\${")
             store = stack.enter_context(closing(open_store(config)))
             stack.callback(_remove, store)
         elif needs_uri(config):
@@ -158,7 +158,7 @@ def scratch(name: str, config: DictConfig) -> Iterator[Refit]:
 
             config.control.address = stack.enter_context(Server()).address
             os.environ.setdefault("UCX_NET_DEVICES", "lo")  # all ranks are here, and NIXL has no authentication
-        config.run = own
+        config.run = unique
         yield Refit(name, config)
 
 
@@ -186,7 +186,9 @@ def _measure(config: DictConfig, configs: dict[str, DictConfig], trainers: int, 
     steps = _step_count(config, workload)
     threads = default_count() if config.workers is None else config.workers
     with ExitStack() as stack:
-        contenders = [stack.enter_context(scratch(name, own)) for name, own in configs.items()]
+        contenders = [
+            stack.enter_context(scratch(name, contender_config)) for name, contender_config in configs.items()
+        ]
         rivals = []
         if config.device != "cpu" and config.suite == "steps" and trainers == tensor_parallel:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-bench-"))
@@ -197,7 +199,7 @@ def _measure(config: DictConfig, configs: dict[str, DictConfig], trainers: int, 
             with scratch("primer", config) as primer:
                 runner.run(_PRIMER, [primer], 1, threads, warmup=0)
         rows = runner.run(workload, [*contenders, *rivals], steps, threads, config.warmup)
-    facts = {name: results.facts(own) for name, own in configs.items()}
+    facts = {name: results.facts(contender_config) for name, contender_config in configs.items()}
     return [row | facts.get(row["contender"], {}) for row in rows]
 
 
@@ -242,18 +244,18 @@ def _compared(config: DictConfig) -> dict[str, DictConfig]:
     if not OmegaConf.is_list(config.compare) or not all(isinstance(item, str) for item in config.compare):
         raise ConfigError("""bench: compare is a list of overrides, as in "compare=['graph=full','workers=1']".""")
     configs = {str(hydra.runtime.choices["graph"]): config}
-    folder = next((own.partition("://")[2] for own in hydra.searchpath), None)
+    folder = next((place.partition("://")[2] for place in hydra.searchpath), None)
     shared = {"launcher", *OmegaConf.create(own_keys("bench"))}
     for item in config.compare:
         try:
             more = shlex.split(item)
         except ValueError as error:
             raise ConfigError(f"bench: cannot read an item of compare: {error}.") from None
-        keys = {_key(own) for own in more}
+        keys = {_key(override) for override in more}
         if clash := [key for key in keys if key.partition(".")[0] in shared]:
             raise ConfigError(f"bench: all of compare share one {clash[0]}. To vary it, use --multirun.")
-        own = compose([*(own for own in hydra.overrides.task if _key(own) not in keys), *more], folder)
-        configs[hide_in_override(item)] = own
+        contender = compose([*(each for each in hydra.overrides.task if _key(each) not in keys), *more], folder)
+        configs[hide_in_override(item)] = contender
     return configs
 
 

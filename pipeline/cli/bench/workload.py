@@ -150,10 +150,10 @@ class Workload:
         )
         sigma = workloads.sigma_for(held.tensors, self.density) if self.sigma is None else self.sigma
         random = np.random.default_rng(held.rank)
-        own = {name: tensor for name, tensor in held.tensors.items() if tensor.ndim or held.ranks == 1}
+        stepping = {name: tensor for name, tensor in held.tensors.items() if tensor.ndim or held.ranks == 1}
         while True:
             yield
-            workloads.step(own, sigma, random, every=self.sigma is None and self.density == 1)
+            workloads.step(stepping, sigma, random, every=self.sigma is None and self.density == 1)
 
     def _real_steps(self) -> Iterator[workloads.Weights]:
         if self.recorded is not None:

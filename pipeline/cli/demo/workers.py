@@ -106,6 +106,6 @@ def _split(policy: Policy, ranks: int) -> None:
         raise ConfigError(
             "tensor_parallel needs a model with Llama's projections (q_proj, ..., down_proj). Leave it at 1."
         )
-    plan: dict[str, ParallelStyle] = {name: ColwiseParallel() for name, own in linears.items() if own in _BY_OUTPUT}
-    plan |= {name: RowwiseParallel() for name, own in linears.items() if own in _BY_INPUT}
+    plan: dict[str, ParallelStyle] = {name: ColwiseParallel() for name, role in linears.items() if role in _BY_OUTPUT}
+    plan |= {name: RowwiseParallel() for name, role in linears.items() if role in _BY_INPUT}
     parallelize_module(policy.module, init_device_mesh("cpu", (ranks,)), plan, src_data_rank=None)

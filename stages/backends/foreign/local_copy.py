@@ -164,9 +164,9 @@ class LocalCopy:
             for span in batch:
                 if span.name in held:
                     raise IntegrityError(f"{self._store.uri}/{version.folder} has {span.name!r} in two shards.")
-                own = data[span.start - batch[0].start :][: span.size]
-                aligned = own.ctypes.data % DTYPES[span.dtype].itemsize == 0
-                held[span.name] = _Held(span.dtype, span.shape, own if aligned else self._spool.keep(own))
+                part = data[span.start - batch[0].start :][: span.size]
+                aligned = part.ctypes.data % DTYPES[span.dtype].itemsize == 0
+                held[span.name] = _Held(span.dtype, span.shape, part if aligned else self._spool.keep(part))
             if version.checksum:
                 self._workers.map(partial(self._check, key, version.checksum, held), batch)
         if not held:

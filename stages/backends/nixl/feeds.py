@@ -99,8 +99,8 @@ class _Plan:
 
 def _make_plan(found: Found, region: int, wanted: Mapping[int, tuple[int, np.ndarray]], window_bytes: int) -> _Plan:
     """`wanted` gives each chunk's offset in `region`, and its runs."""
-    runs = np.concatenate([own for _, own in wanted.values()])
-    counts = [len(own) for _, own in wanted.values()]
+    runs = np.concatenate([chunk_runs for _, chunk_runs in wanted.values()])
+    counts = [len(chunk_runs) for _, chunk_runs in wanted.values()]
     offsets = np.repeat([offset for offset, _ in wanted.values()], counts) + runs[:, 0]
     ranges = np.stack([np.full(len(runs), region), offsets, runs[:, 1]], axis=1)
     batches = plan_batches(found.table.endpoint, ranges, window_bytes)

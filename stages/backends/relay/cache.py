@@ -165,9 +165,9 @@ class HostCache:
         missing, start, claim = [wanted], time.monotonic(), None
         while missing and time.monotonic() >= self._resting_until and time.monotonic() - start < self._patience_s:
             try:
-                extents = [own for own in extents_in(folder) if own.start < wanted[1] and own.stop > wanted[0]]
+                extents = [each for each in extents_in(folder) if each.start < wanted[1] and each.stop > wanted[0]]
                 missing = _load(extents, missing, load)
-                gaps = without(missing, ((own.start, own.stop) for own in extents if _is_downloading(own)))
+                gaps = without(missing, ((each.start, each.stop) for each in extents if _is_downloading(each)))
                 if gaps:
                     claim = self._claim(folder, gaps[0], gaps[0][1] - gaps[0][0] if size is None else size)
             except _NoRoom:
@@ -299,7 +299,7 @@ class _NoRoom(Exception):
 
 def _load(extents: list[Extent], missing: list[Span], load: Callable[[Extent, Span], bool]) -> list[Span]:
     """Gives what is still missing. A damaged file is deleted, so that its bytes are fetched again."""
-    for extent in (own for own in extents if not own.is_claim):
+    for extent in (each for each in extents if not each.is_claim):
         overlaps = ((max(start, extent.start), min(stop, extent.stop)) for start, stop in missing)
         with suppress(FileNotFoundError):  # it has just been evicted
             if all(load(extent, span) for span in overlaps if span[0] < span[1]):

@@ -151,5 +151,5 @@ def _own_part(name: str, whole: torch.Tensor, original: Any) -> object:
     """The boxes of `whole` that this rank holds of `original`. Every rank has all of a dequantised weight."""
     if isinstance(original, Quantised):
         return whole
-    own, whole = boxes(name, original), whole.to(original.dtype)
-    return Boxes(own.shape, [(offset, box_in(whole, offset, view)) for offset, view in own.held])
+    local, whole = boxes(name, original), whole.to(original.dtype)
+    return Boxes(local.shape, [(offset, box_in(whole, offset, view)) for offset, view in local.held])

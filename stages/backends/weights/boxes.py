@@ -113,11 +113,11 @@ def resolved(shard: Shard) -> list[Shard]:
     if not is_dtensor(tensor):
         return [Shard(name, plain(name, tensor), shape, offset, dtype)]
     local = _local_boxes(name, tensor)
-    own, held = local.shape, local.held
-    start = offset or (0,) * len(own)
-    if len(start) != len(own):
-        raise WeightsError(f"A shard of {name!r} has {len(own)} dimensions, but its offset is {start}.")
-    return [Shard(name, view, shape or own, tuple(map(int.__add__, start, at)), dtype) for at, view in held]
+    full_shape, held = local.shape, local.held
+    start = offset or (0,) * len(full_shape)
+    if len(start) != len(full_shape):
+        raise WeightsError(f"A shard of {name!r} has {len(full_shape)} dimensions, but its offset is {start}.")
+    return [Shard(name, view, shape or full_shape, tuple(map(int.__add__, start, at)), dtype) for at, view in held]
 
 
 def flat_boxes(flat: torch.Tensor, start: int, shape: Index) -> Iterator[tuple[Index, torch.Tensor]]:

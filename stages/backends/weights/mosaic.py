@@ -66,8 +66,8 @@ class Mosaic:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        own = getattr(cls, function.__name__, None)
-        return NotImplemented if own is None else own(*args, **(kwargs or {}))
+        method = getattr(cls, function.__name__, None)
+        return NotImplemented if method is None else method(*args, **(kwargs or {}))
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
