@@ -15,7 +15,7 @@ from pathlib import Path
 
 import refit
 
-LIMITS = {"files": 47, "functions": 346, "depth": 26}
+LIMITS = {"files": 45, "functions": 325, "depth": 26}
 ROOT = f"{Path(refit.__file__).parent}/"
 
 

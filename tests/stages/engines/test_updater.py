@@ -175,7 +175,7 @@ def test_replicas_that_differ_with_no_version_to_go_back_to_claim_none(server, f
     assert server.version == "unproven" and not server.paused and follower.unready()
 
 
-def test_a_sleeping_engine_is_left_alone_and_is_restored_before_it_is_ready(server, follower, publish):
+def test_a_sleeping_engine_is_left_alone_and_is_restored_before_it_is_ready(server, follower, publish, caplog):
     publish(1), follower.step()
     server.sleep()
     assert follower.step() is None and server.version == "unproven" and "asleep" in follower.unready()
@@ -186,7 +186,7 @@ def test_a_sleeping_engine_is_left_alone_and_is_restored_before_it_is_ready(serv
     server.wake()
     assert "out of service" in follower.unready()
     follower.step()
-    assert server.serves(1, "v1") and follower.unready() is None
+    assert server.serves(1, "v1") and follower.unready() is None and "drifted" not in caplog.text
 
 
 @pytest.mark.parametrize("cause", ["sleep", "dummy weights"])
