@@ -56,9 +56,9 @@ def test_stage_writes_nothing_and_publish_writes_data_before_the_index(uri, faul
         report = staged.publish()
         written = faults.keys("put")
         assert staged.publish() is report and faults.keys("put") == written
+        assert report.wire_bytes == sum(call.size for call in faults.calls if call.method == "put")
     commit = written.index("_refit/log/000000000001.json")
     assert is_data(written[0]) and not any(map(is_data, written[commit:]))
-    assert report.wire_bytes == sum(call.size for call in faults.calls if call.method == "put")
     assert (report.version, report.base, report.changed_bytes) == ("v1", None, report.total_bytes)
 
 
