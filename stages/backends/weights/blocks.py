@@ -152,8 +152,9 @@ class Blocks:
         return Shard(self.name + suffix, tensor[None], (self._expert[1], *shape), (self._expert[0], *offset))
 
     def _ranges(self, band: torch.Tensor) -> Range:
-        blocks = band.unflatten(1, (-1, self._block[1])).unflatten(0, (-1, self._block[0]))
-        return blocks.amin(dim=(1, 3)), blocks.amax(dim=(1, 3))
+        wide = band.float() if band.is_cpu else band  # a CPU compares 16-bit floats several times more slowly
+        blocks = wide.unflatten(1, (-1, self._block[1])).unflatten(0, (-1, self._block[0]))
+        return blocks.amin(dim=(1, 3)).to(band.dtype), blocks.amax(dim=(1, 3)).to(band.dtype)
 
     def _shared_ranges(self, edges: Sequence[Edge]) -> torch.Tensor:
         """The ranges of the whole matrix's blocks, as far as the edges tell them."""

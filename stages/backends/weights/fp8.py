@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numba
@@ -169,14 +170,15 @@ def _buckets(matrices: Sequence[Blocks], most_bytes: int) -> Iterator[list[Block
 
 
 def _fused(matrices: Sequence[Blocks], format: BlockFp8, run: Any, allocate: Any) -> list[Shard]:
-    """One buffer takes all the scales, and then all the values."""
+    """One buffer takes all the values, and then all the scales."""
     tensors, (height, width) = [matrix.tensor for matrix in matrices], format.size
     facts = [(tensor.data_ptr(), tensor.stride(0) * tensor.itemsize, *tensor.shape) for tensor in tensors]
     source, step, rows, columns = np.array(facts, np.int64).T
     down, across = -(-rows // height), -(-columns // width)
     counts, sizes = down * across, rows * columns
-    buffer = allocate(int(4 * counts.sum() + sizes.sum()))
-    scales, values = buffer.tensor_split([int(4 * counts.sum())])
+    value_bytes, scale_bytes = int(sizes.sum()), int(4 * counts.sum())
+    buffer = allocate(value_bytes + -value_bytes % 4 + scale_bytes)
+    values, scales = buffer[:value_bytes], buffer[-scale_bytes:]
     first_scale, first_value = np.cumsum(counts) - counts, np.cumsum(sizes) - sizes
     of = np.repeat(np.arange(len(tensors)), down)  # the matrix of each row of blocks
     band = np.arange(len(of)) - (np.cumsum(down) - down)[of]
@@ -208,10 +210,11 @@ def _trial(lane: Lane, form: int) -> None:
     random = np.random.default_rng(form)  # torch's own generator is the trainer's
     weight = torch.from_numpy(random.normal(size=(130, 272)) * 2.0 ** random.integers(-20, 1, (130, 272))).to(stored)
     weight[:, :128] *= 2.0**-20
-    for format in (BlockFp8((128, 128), scales) for scales in SCALES):
-        allocate = partial(torch.empty, dtype=torch.uint8, device=lane.device)
-        found = _fused([Blocks(Shard("", weight.to(lane.device), dtype=cast), format)], format, _on_device, allocate)
-        for one, other in zip(found, Blocks(Shard("", weight, dtype=cast), format).quantised((), None), strict=True):
+    allocate = partial(torch.empty, dtype=torch.uint8, device=lane.device)
+    for scales, left in product(SCALES, (0, 1)):  # with wide loads, and without
+        format = BlockFp8((128, 128), scales)
+        there, here = (Blocks(Shard("", weight.to(at)[:, left:], dtype=cast), format) for at in (lane.device, "cpu"))
+        for one, other in zip(_fused([there], format, _on_device, allocate), here.quantised((), None), strict=True):
             if not torch.equal(one.tensor.cpu().view(torch.uint8), other.tensor.view(torch.uint8)):
                 raise ArithmeticError("its FP8 values are not torch's")
 

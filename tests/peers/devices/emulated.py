@@ -11,6 +11,7 @@ import triton
 from refit.pipeline.memory.fused import table, trial
 from refit.pipeline.memory.fused.formats import FORMS, form_of
 from refit.pipeline.memory.streams import Lane
+from refit.stages.backends.weights import fp8
 from tests.peers.devices import ptx
 from tests.pipeline.memory.comparison import assert_same_as_numba
 
@@ -61,3 +62,8 @@ def test_the_emulator_notices_a_false_claim_of_alignment(driver, monkeypatch):
     monkeypatch.setattr(table, "aligned", lambda spans, *_: np.ones(len(spans), bool))
     with pytest.raises(ptx.FaultError, match="misaligned"):
         run(trial.publishing, BFLOAT16)
+
+
+@pytest.mark.parametrize("form", [BFLOAT16, form_of(torch.float32, torch.bfloat16)], ids=["bfloat16", "masters"])
+def test_the_fp8_quantiser_passes_its_trial_against_torch(driver, form):
+    run(fp8._trial, form)
