@@ -23,6 +23,7 @@ class _OfflineLlm(Server):
     NAME = "vLLM"
     SETUP = "VLLM_PLUGINS must allow refit."
     WITHOUT_FLUSH = ""
+    flush = True
 
     def __init__(self, llm: Any) -> None:
         self.url, self._llm, self._engine = "The LLM", llm, llm.llm_engine
