@@ -171,10 +171,10 @@ def _replica(rows: Rows) -> str:
 
 
 def _vllm_summary(rows: Rows) -> str:
-    ours, theirs = (_ms(row["pause_seconds"]) for row in medians(rows).values())
+    ours, from_disk, patched = (_ms(row["pause_seconds"]) for row in medians(rows).values())
     return _prose(
-        f"A server adds its own pause and resume. A real vLLM on the CPU is paused for {ours} in all, and for {theirs} "
-        "with its own `sparse_disk`."
+        f"A server adds its own pause and resume. A real vLLM on the CPU is paused for {ours} in all, for {from_disk} "
+        f"with its own `sparse_disk`, and for {patched} with its `checkpoint_weight_patch`."
     )
 
 

@@ -1,4 +1,4 @@
-"""Refit beside vLLM's own sparse_disk back end, each feeding an idle vLLM server. Run by vLLM's interpreter:
+"""Refit beside vLLM's own sparse updates, each feeding an idle vLLM server. Run by vLLM's interpreter:
 
 python -m tests.tools.bench.vllm_sparse_disk MODEL STEPS ROWS.json [OVERRIDE...]
 """
@@ -31,7 +31,7 @@ SIGMA, WARMUP = 2e-6, 2
 
 
 class Ours:
-    name, backend = "sparse_delta", "refit"
+    name, flags = "sparse_delta", ()
 
     def __init__(self, server, weights, overrides):
         self._weights, self._publisher = weights, refit.publisher(*overrides)
@@ -48,10 +48,17 @@ class Ours:
         self._publisher.close()
 
 
-class SparseDisk:
-    """vLLM leaves the diff to its user, so that is plain torch."""
+def _changes(weights, base):
+    """vLLM leaves the diff to its user, so that is plain torch. It moves the base on."""
+    for name, tensor in weights.items():
+        new, old = tensor.view(-1), base[name].view(-1)
+        at = (integers(new) != integers(old)).nonzero().view(-1)
+        old[at] = values = new[at]
+        yield name, at.int(), values
 
-    name, backend = "sparse_disk", "sparse_disk"
+
+class SparseDisk:
+    name, flags = "sparse_disk", ("--weight-transfer-config", json.dumps({"backend": "sparse_disk"}))
 
     def __init__(self, server, weights, _):
         from vllm.distributed.weight_transfer import HTTPVLLMWeightSyncClient, WeightTransferTrainerFactory
@@ -66,12 +73,8 @@ class SparseDisk:
     def publish(self):
         from vllm.distributed.weight_transfer.sparse_nccl_engine import SparseWeightPatch
 
-        patches = []
-        for name, tensor in self._weights.items():
-            new, old = tensor.view(-1), self._base[name].view(-1)
-            at = (integers(new) != integers(old)).nonzero().view(-1)
-            old[at] = values = new[at]
-            patches.append(SparseWeightPatch(name, at.int(), values, tuple(tensor.shape)))
+        changes = _changes(self._weights, self._base)
+        patches = [SparseWeightPatch(name, at, new, tuple(self._weights[name].shape)) for name, at, new in changes]
         self._engine.publish(patches)
         return max(self._folder.iterdir()).stat().st_size
 
@@ -86,9 +89,37 @@ class SparseDisk:
         self._base.clear()
 
 
+class WeightPatch:
+    """vLLM's in-place patches. Its sparse_nccl engine brings them over NCCL, and here they come in a file."""
+
+    name = "checkpoint_weight_patch"
+    flags = "--worker-extension-cls", "tests.tools.bench.vllm_patch_worker.PatchWorker"
+
+    def __init__(self, server, weights, _):
+        self._weights, self._base, self._file = weights, workloads.copied(weights), server.folder / "patch.safetensors"
+        self._server, self._driver = server, server.driver(mode="keep", flush=False)
+
+    def publish(self):
+        tensors = {}
+        for name, at, values in _changes(self._weights, self._base):
+            tensors |= {f"{name}/indices": at, f"{name}/values": values}
+        save_file(tensors, self._file, {name: json.dumps(tensor.shape) for name, tensor in self._weights.items()})
+        return self._file.stat().st_size
+
+    def update(self):
+        start = time.perf_counter()
+        self._driver.pause()
+        self._server.call("/collective_rpc", {"method": "load_patches", "kwargs": {"path": str(self._file)}})
+        self._driver.resume()
+        return time.perf_counter() - start
+
+    def close(self):
+        self._base.clear()
+
+
 @contextmanager
 def awake(server):
-    """A server that has just been called polls for a while, on cores that the other contender is timed on."""
+    """A server that has just been called polls for a while, on cores that another contender is timed on."""
     os.killpg(server.process.pid, signal.SIGCONT)
     yield
     os.killpg(server.process.pid, signal.SIGSTOP)
@@ -109,12 +140,12 @@ def turn(contender, server):
 
 def measure(model, steps, overrides, folder, stack):
     def start(kind):
-        flags = "--weight-transfer-config", json.dumps({"backend": kind.backend})
-        servers[kind].start(model, *flags, OMP_NUM_THREADS=str(default_count()))
+        servers[kind].start(model, *kind.flags, OMP_NUM_THREADS=str(default_count()))
 
     torch.set_num_threads(default_count())
     weights, random, rows = workloads.copied(workloads.checkpoint(str(model))), np.random.default_rng(0), []
-    servers = {kind: stack.enter_context(Vllm(tempfile.mkdtemp(dir=folder))) for kind in (Ours, SparseDisk)}
+    kinds = Ours, SparseDisk, WeightPatch
+    servers = {kind: stack.enter_context(Vllm(tempfile.mkdtemp(dir=folder))) for kind in kinds}
     with ThreadPoolExecutor() as threads:
         list(threads.map(start, servers))
     overrides = [f"uri={folder / 'run'}", f"seed={model}", *overrides]
@@ -123,8 +154,8 @@ def measure(model, steps, overrides, folder, stack):
         stack.callback(contender.close)
     for step in range(WARMUP + steps):
         workloads.step(weights, SIGMA, random)
-        figures, (ours, theirs) = zip(*(turn(*pair) for pair in contenders.items()), strict=True)
-        assert ours == theirs, f"the two engines' weights differ after step {step}"
+        figures, (ours, *theirs) = zip(*(turn(*pair) for pair in contenders.items()), strict=True)
+        assert all(each == ours for each in theirs), f"the engines' weights differ after step {step}"
         rows += [row | {"step": step} for row in figures if step >= WARMUP]
     shutil.copy(model / "config.json", folder)
     save_file(weights, folder / "model.safetensors")
