@@ -4,13 +4,14 @@ Below the floor only milestones stay: versions that are pinned alone, each with 
 """
 
 import contextlib
+import errno
 import logging
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from refit.pipeline.errors import ConfigError, IntegrityError, MissingError
+from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, StoreError
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import Entry, Manifest
 from refit.pipeline.history.history import History, RecordChecksum, read_back
@@ -21,6 +22,7 @@ log = logging.getLogger("refit")
 
 
 _CHECKED_BYTES = 8 << 30  # of a larger snapshot, only a sample of about this much is read back
+_ROOM_BYTES = 1 << 20  # enough for the records that raise the floor, and their folders
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,13 @@ class Retention:
         used = set(_used(history, [*kept, *(history.snapshot(n) for n in set(snapshots) - damaged if n >= floor)]))
         due = self.mark_milestones(history, newest, dry_run=dry_run) if newest else []
         if floor > before and not dry_run:
-            marks.raise_floor(floor)
+            try:
+                marks.raise_floor(floor)
+            except StoreError as error:
+                if getattr(error.__cause__, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                _make_room(history, store, [number for number in numbers if number < floor], snapshots, is_sound)
+                marks.raise_floor(floor)
 
         # Only now are the marks read for milestones: from here on, nobody can make one below the floor.
         below = history.log.probe(keys.LOG, [number for number in numbers if number < floor])
@@ -194,6 +202,21 @@ def _chains(
             first -= 1
         yield numbers[first:stop]
         start = stop
+
+
+def _make_room(
+    history: History, store: Store, numbers: list[int], snapshots: Collection[int], is_sound: Callable[[int], bool]
+) -> None:
+    """A full disk cannot take a new floor. So delete the weights of the last few of these entries ahead of it."""
+    below, freed = history.log.probe(keys.LOG, numbers), 0
+    milestones = [number for number in _marked(history) if number in below]
+    stay = {number for chain in _chains(milestones, below, snapshots, is_sound) for number in chain}
+    for number in sorted(below.keys() - stay, reverse=True):
+        with contextlib.suppress(MissingError, IntegrityError):
+            if freed < _ROOM_BYTES and isinstance(entry := below[number], Entry):
+                parts = history.manifest(entry).parts
+                store.delete([key for part in parts for key in part.objects if keys.attempted(key) == number])
+                freed += entry.wire_bytes
 
 
 def _used_below(history: History, stay: Collection[int], below: Probed, snapshots: set[int]) -> set[str]:

@@ -31,7 +31,9 @@ class Progress:
         self._publish()
         if not truth.damaged:
             self._do(self._operator.clean, grace_s=0)
-            for number in [*list(self._operator.promised.values())[:1], *sorted(world.milestones())[:3]]:
+            milestones = sorted(world.milestones())
+            milestones = scheduler.random.sample(milestones, min(len(milestones), 4))
+            for number in [*list(self._operator.promised.values())[:1], *milestones]:
                 self._read_marked(number)
         elif truth.hold is not None and not self._caught_up():  # no snapshot is made of an old version
             self._insist(self._operator.release)

@@ -1,5 +1,6 @@
 """The control plane, the relays, and an operator at a terminal."""
 
+import math
 from functools import partial
 
 import refit
@@ -53,10 +54,13 @@ class Operator(Actor):
     def __init__(self, world, name):
         super().__init__(world, name)
         self.promised = {}  # "hold", or a pinned entry's number -> that number
+        self._marked_below = set()
         self._kept_alone, self._given_up = set(), set()  # entries that it pinned with only=true, and that it unpinned
 
     def milestones(self):
-        return (self._kept_alone | self.truth.finished) - self._given_up
+        every = self.world.keep_every
+        regular = {number for number in self.truth.log if every and number and number % every == 0}
+        return (self._kept_alone | self.truth.finished | regular) - self._given_up
 
     def actions(self):
         if self.truth.newest is None:
@@ -69,7 +73,9 @@ class Operator(Actor):
         self.launch()
 
     def check(self):
-        self.world.demand(all(own >= self.truth.floor for own in self.promised.values()), "a mark was cleaned away")
+        """A milestone below the floor can be marked too. `Progress` reads such ones."""
+        above = set(self.promised.values()) - self._marked_below
+        self.world.demand(min(above, default=math.inf) >= self.truth.floor, "a mark was cleaned away")
 
     def _command(self, action, work, judge=None, about=""):
         def run(_):
@@ -94,6 +100,8 @@ class Operator(Actor):
         def judge(entry):
             marked = number in ([truth.hold] if action == "rollback" else truth.pins)
             self.world.demand(marked and entry.number == number, f"the {action} of {name} is not in the store")
+            if number < truth.floor:
+                self._marked_below.add(number)
             promise(number)
 
         self._command(action, lambda session: mark(session.history, name), judge, name)
@@ -130,7 +138,7 @@ class Operator(Actor):
             context, leased = session.context, session.announcer.leased()
             self.read_only = dry_run or self.world.keep is None
             try:
-                retention = Retention(self.world.keep, grace_s)
+                retention = Retention(self.world.keep, grace_s, self.world.keep_every)
                 return retention.clean(session.history, context.store, leased, dry_run, context.checksums)
             finally:
                 self.read_only = False

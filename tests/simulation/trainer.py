@@ -43,8 +43,9 @@ class Trainer(Actor):
 
         def start(rank):
             session = world.session("publisher", self, groups[rank], **settings)
+            retention = Retention(world.keep, keep_every=world.keep_every)
             snapshots = Snapshots(session.uploader.snapshots, world.every)
-            self.publishers[rank] = refit.Publisher(world.graph, session, Retention(world.keep), snapshots)
+            self.publishers[rank] = refit.Publisher(world.graph, session, retention, snapshots)
 
         self.call("start", start, about=(size, settings))
 

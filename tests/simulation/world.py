@@ -34,6 +34,7 @@ class World:
         self.steps, self.notes, self.trace = Counter(), Counter(), 0
         self.graph_name, self.keep = choice([*GRAPHS, GRAPHS[0], GRAPHS[0]]), choice([1, 2, 4, 8, None])
         self.every = choice([2, 3, 5, 8, 8, 64])
+        self.keep_every = choice([None, None, 7, 20])
         self.has_control, self.has_server, self.has_cache = (choice([True, False, False]) for _ in range(3))
         self.relays = RELAYS[: choice([0, 0, 0, 0, 1, 2])]
         self.mixed = not self.has_server  # whether the model has a second dtype

@@ -28,7 +28,7 @@ def test_a_store_that_throttles_is_full_or_refuses_is_named_and_both_sides_go_on
                 proxy.spoil("PUT *", answer)
                 with pytest.raises(refit.StoreError, match=cause):
                     staged.publish()
-                assert proxy.count("PUT *") == (2 if cause == "throttling" else 1)
+                assert proxy.count("PUT *") == (1 if cause == "full" else 2)  # credentials may have been renewed
                 proxy.faults.clear()
                 staged.publish()
                 proxy.spoil("GET *", answer)

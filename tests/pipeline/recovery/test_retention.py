@@ -1,3 +1,4 @@
+import errno
 import itertools
 from contextlib import closing
 
@@ -6,6 +7,7 @@ import torch
 
 import refit
 from refit.pipeline.history.retention import Retention
+from refit.pipeline.publishing import rollback
 from refit.pipeline.stage import Reserved
 from refit.stages.announce import PollAnnounce
 from tests.faults import Crash, Faults
@@ -208,3 +210,18 @@ def test_a_clean_up_that_fails_fails_no_publish(any_world):
 def test_a_retention_that_makes_no_sense_is_refused(settings):
     with pytest.raises(refit.ConfigError, match=f"retention.{next(iter(settings))}"):
         Retention(**settings)
+
+
+def test_clean_up_frees_a_disk_that_is_too_full_for_its_own_records(any_world):
+    world = any_world
+    world.advance(world.publisher(every=3), 9)
+    rollback.pin(world.session("subscriber").history, "v2", only=True)
+    capacity = world.stored_bytes
+
+    def refuse_if_full(_):
+        if world.stored_bytes >= capacity:
+            raise refit.StoreError("full") from OSError(errno.ENOSPC, "No space left on device")
+
+    world.faults.on("put", "*", refuse_if_full, times=None)
+    assert world.clean(2).versions and world.stored_bytes < capacity
+    world.assert_rebuilds("v2", "v8", "v9")
