@@ -1,16 +1,20 @@
 """The functions that `import refit` offers. Positional arguments are Hydra overrides, as strings or mappings."""
 
-from typing import Any, cast
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, cast
 
 from refit.pipeline.config import operations
 from refit.pipeline.config.build import build_graph, open_publisher, open_store, open_subscriber
 from refit.pipeline.config.compose import Override, as_strings, compose, instantiate
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.graph.graph import Graph
-from refit.pipeline.history.format import Entry
-from refit.pipeline.publishing.publisher import Publisher
-from refit.pipeline.reading.reader import HistoryReader
-from refit.pipeline.subscribing.subscriber import Subscriber
+
+if TYPE_CHECKING:  # so that a look at a history does not import torch
+    from refit.pipeline.graph.graph import Graph
+    from refit.pipeline.history.format import Entry
+    from refit.pipeline.publishing.publisher import Publisher
+    from refit.pipeline.reading.reader import HistoryReader
+    from refit.pipeline.subscribing.subscriber import Subscriber
 
 
 def publisher(*overrides: Override, graph: Graph | None = None, group: Any = None) -> Publisher:
@@ -37,7 +41,7 @@ def subscriber(target: Any, *overrides: Override, graph: Graph | None = None, gr
             )
         from refit.stages.engines.servers.offline import LlmSubscriber
 
-        return cast(Subscriber, LlmSubscriber(target, as_strings(overrides)))  # it has the same methods
+        return cast("Subscriber", LlmSubscriber(target, as_strings(overrides)))  # it has the same methods
     return open_subscriber(target, compose(overrides), graph=graph, group=group)
 
 

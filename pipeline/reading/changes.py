@@ -94,7 +94,9 @@ class ChangeCounter:
 
     def _version_before(self, entry: Entry) -> Version | None:
         with suppress(MissingError):
-            return self._history.version(self._history.entry(entry.number - 1)) if entry.number else None
+            for before in self._history.entries(entry, above=entry.number - 2):
+                if before.number == entry.number - 1:
+                    return self._history.version(before)
         return None
 
     def _from_records(self, version: Version) -> tuple[np.ndarray, np.ndarray]:
@@ -137,8 +139,9 @@ class ChangeCounter:
         if any(map(self._scratch.ignores, names)):
             self.close()
             # An encoding that is decoded from the old values needs those of every tensor in a chunk.
-            decoder = self._context.decoders.get(after.manifest.encoding)
-            only = None if decoder and decoder.needs_base else {*self._scratch.bytes, *names}
+            decoders = [self._context.decoders.get(version.manifest.encoding) for version in (before, after)]
+            needs_base = any(decoder and decoder.needs_base for decoder in decoders)
+            only = None if needs_base else {*self._scratch.bytes, *names}
             self._scratch = Scratch(self._context.spool(), only)
         self._subscriber = self._subscriber or self._subscribe(self._scratch)
         try:

@@ -139,8 +139,8 @@ class HistoryReader:
     ) -> str | None:
         """The name of the first version at which `is_bad()` is true, or None if not even the newest is bad.
 
-        Each version that is tried is written into `target`, which is anything that `refit.subscriber` takes, and which
-        is left at the answer. `good` and `bad` narrow the search, and are tried only if the answer rests on them.
+        Each version that is tried is written into `target`, a module, a mapping of tensors or an engine, which is
+        left at the answer. `good` and `bad` narrow the search, and are tried only if the answer rests on them.
         """
         if not callable(is_bad):
             raise ConfigError(f"bisect: is_bad must be a function of no arguments; found {is_bad!r:.60}.")
@@ -226,7 +226,7 @@ class HistoryReader:
 
     def name(self, entry: Entry) -> str:
         """The shortest spelling that means this entry."""
-        return entry.version if self.history.find(entry.version) == entry else entry.unique_name
+        return entry.version if entry.foreign or self.history.find(entry.version) == entry else entry.unique_name
 
     def replay(self) -> Iterator[dict[str, "torch.Tensor"]]:
         """Every version in order, each written over the one before. Tied tensors appear once."""

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 import refit
+from refit.pipeline.config.compose import Override
 from refit.pipeline.errors import ConfigError, whole_number
 
 
@@ -74,7 +75,7 @@ class Adapter:
 
     def __init__(
         self,
-        *overrides: str,
+        *overrides: Override,
         wait: bool = False,
         quorum: int | None = None,
         on_published: Callable[[Any], object] | None = None,

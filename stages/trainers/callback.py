@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from refit.pipeline.config.compose import Override
 from refit.pipeline.errors import ConfigError, whole_number
 from refit.stages.backends.weights.sources import use_tokenizer
 from refit.stages.trainers.adapter import Adapter, calling_object
@@ -30,7 +31,7 @@ class RefitCallback(Adapter, TrainerCallback):
 
     def __init__(
         self,
-        *overrides: str,
+        *overrides: Override,
         every: int = 1,
         version: str | None = None,
         wait: bool = False,

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 import refit
-from refit.pipeline.config.compose import compose
+from refit.pipeline.config.compose import Override, compose
 from refit.pipeline.errors import ConfigError, IntegrityError, one_of
 from refit.pipeline.geometry.tensors import listed
 from refit.stages.engines.servers import VllmServer
@@ -24,7 +24,7 @@ log = logging.getLogger("refit")
 class _Server:
     """A vLLM server. Only the main process talks to it."""
 
-    def __init__(self, url: str, overrides: Sequence[str]) -> None:
+    def __init__(self, url: str, overrides: Sequence[Override]) -> None:
         updater = ServerUpdater(VllmServer(url, timeout_s=compose(overrides).timeout_s), overrides)
         self.sync, self.check = updater.update, updater.check
 
@@ -35,7 +35,7 @@ class _Server:
 class _Colocated:
     """The `LLM` in this process. With sleep mode on, TRL discards its weights after each batch of samples."""
 
-    def __init__(self, generation: Any, overrides: Sequence[str]) -> None:
+    def __init__(self, generation: Any, overrides: Sequence[Override]) -> None:
         self._generation, self._overrides = generation, overrides
         self._subscriber: Any = None
 
@@ -65,7 +65,7 @@ class _Colocated:
 class TrlSync(Adapter):
     """Every rank publishes its own shard. Then vLLM installs that version, or is compared with it after TRL's sync."""
 
-    def __init__(self, trainer: Any, overrides: Sequence[str], audit: str | None, **options: Any) -> None:
+    def __init__(self, trainer: Any, overrides: Sequence[Override], audit: str | None, **options: Any) -> None:
         self._trainer, self._audit, self._is_main = trainer, audit, trainer.accelerator.is_main_process
         self._step: int | None = None  # the last one published
         super().__init__(*overrides, **options)
@@ -157,7 +157,7 @@ T = TypeVar("T", bound=type)
 
 def with_refit(
     trainer_class: T,
-    *overrides: str,
+    *overrides: Override,
     audit: str | None = None,
     quorum: int | None = None,
     on_published: Callable[[Any], object] | None = None,

@@ -4,7 +4,7 @@ import asyncio
 import time
 import uuid
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch.distributed as dist
 import xxhash
 
 import refit
+from refit.pipeline.config.compose import Override, as_strings
 from refit.pipeline.errors import ConfigError, DeadlineError, WeightsError, seconds
 from refit.pipeline.geometry.tensors import Shard
 from refit.stages.backends.weights.sources import Patterns
@@ -42,15 +43,16 @@ class RefitCheckpointEngine(CheckpointEngine):
         bucket_size: int,
         is_master: bool = False,
         uri: str | None = None,
-        overrides: Sequence[str] = (),
+        overrides: Sequence[Override] | Mapping[str, Any] = (),
         share: bool = True,
         publish_timeout_s: float = 3600,
     ) -> None:
         if isinstance(overrides, str):
-            raise ConfigError(f"engine_kwargs.refit.overrides is {overrides!r}; it must be a list of overrides.")
+            raise ConfigError(f"engine_kwargs.refit.overrides is {overrides!r}; it must be a list or a mapping.")
         self.is_master, self.share = is_master, share
         self.publish_timeout_s = seconds("engine_kwargs.refit.publish_timeout_s", publish_timeout_s)
-        self.overrides = [*([f"uri={uri}"] if uri else []), *overrides]
+        given = [overrides] if isinstance(overrides, Mapping) else overrides
+        self.overrides = [*([f"uri={uri}"] if uri else []), *as_strings(given)]
         if not self.overrides:
             raise ConfigError(
                 "The refit back end needs a store: set rollout.checkpoint_engine.engine_kwargs.refit.uri."

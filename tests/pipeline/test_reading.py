@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import torch
 import refit
 from refit.pipeline.memory.bits import integers
 from tests.pipeline.cli.commands import as_json, fails, flip, ok, tree
+from tests.stages.foreign.writers import modelexpress_delta, save, steps
 from tests.weights import assert_same_bits, blank, cloned, model, step
 
 WAYS = ["graph=sparse_delta", "graph=xor_delta", "graph=full", "encode=compact", "snapshot.mode=inline"]
@@ -47,6 +50,23 @@ def test_changes_are_counted_exactly_and_versions_load_under_every_encoding(tmp_
     assert tree(tmp_path) == before
 
 
+def test_another_tool_s_history_is_read_like_ours(tmp_path):
+    versions = steps(3)
+    for number in (1, 2, 3):
+        modelexpress_delta(tmp_path / "history", number, versions)
+    expected = {name: int((integers(old) != integers(versions[3][name])).sum()) for name, old in versions[2].items()}
+    with refit.history({"uri": tmp_path / "history", "seed": save(tmp_path / "seed", versions[0])}) as history:
+        assert {row["tensor"]: row["changed"] for row in history.tensors("v3").to_pylist()} == expected
+        assert_same_bits(history.load("v1"), versions[1])
+        assert history.bisect(cloned(versions[0]), lambda: True) == "v1"
+
+
+def test_listing_the_versions_imports_neither_torch_nor_numba(tmp_path):
+    record(tmp_path, 2)
+    code = "import refit, sys; print(len(refit.history(sys.argv[1]).versions()), {'torch', 'numba'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code, f"uri={tmp_path}"], text=True) == "2 set()\n"
+
+
 def test_digests_alone_tell_only_which_tensors_stood_still(tmp_path):
     record(tmp_path, 2, "graph=audit")
     with refit.history(f"uri={tmp_path}") as history:
@@ -78,6 +98,15 @@ def test_a_version_is_found_by_its_metadata(tmp_path):
     assert as_json("inspect", f"uri={tmp_path}", "version=step=20") == as_json(
         "inspect", f"uri={tmp_path}", "version=v2"
     )
+
+
+def test_the_commands_find_a_version_by_its_metadata_too(tmp_path):
+    record(tmp_path / "run", 3)
+    uri = f"uri={tmp_path / 'run'}"
+    assert "holds v2" in ok("pull", uri, "version=step=20", "timeout_s=5", f"out={tmp_path / 'model'}")
+    assert "v1 is a milestone" in ok("pin", uri, "version=reward=0.125", "only=true")
+    assert refit.rollback(uri, version="step=20").version == "v2"
+    assert "no version 'step=25'" in fails("pin", uri, "version=step=25")
 
 
 def test_metadata_of_mixed_kinds_still_makes_a_table(tmp_path):
@@ -148,9 +177,9 @@ def test_a_report_that_fails_leaves_the_old_page(tmp_path):
 
 
 def test_the_steps_that_a_resumed_run_did_again_are_marked_and_left_out_of_a_bisection(tmp_path):
-    for run, steps in enumerate([range(8, 14), range(10, 13)]):
+    for run, numbers in enumerate([range(8, 14), range(10, 13)]):
         with refit.publisher(f"uri={tmp_path}", f"name=trainer-{run}") as publisher:
-            for number in steps:
+            for number in numbers:
                 publisher.publish({"at": torch.tensor([run, number])}, f"step-{number}", metadata={"step": number})
     live = {"at": torch.zeros(2, dtype=torch.int64)}
     with refit.history(f"uri={tmp_path}") as history:

@@ -75,7 +75,7 @@ def test_each_actor_rank_publishes_a_share(tmp_path):
 
 def test_a_rollout_worker_outwaits_an_upload_that_is_longer_than_timeout_s(tmp_path):
     async def sync(publish_timeout_s, step):
-        options = {"uri": str(tmp_path), "overrides": ["timeout_s=0.5"], "publish_timeout_s": publish_timeout_s}
+        options = {"uri": str(tmp_path), "overrides": {"timeout_s": 0.5}, "publish_timeout_s": publish_timeout_s}
         rollout, actor = RefitCheckpointEngine(1 << 20, **options), RefitCheckpointEngine(1 << 20, True, str(tmp_path))
         first = asyncio.ensure_future(anext(rollout.receive_weights(step)))
         await asyncio.wait([first], timeout=1.5)
