@@ -21,7 +21,7 @@ from omegaconf import DictConfig
 
 from refit.pipeline.cli.terminal import plain, progress_bars, size
 from refit.pipeline.config.build import open_subscriber
-from refit.pipeline.config.operations import open_reader
+from refit.pipeline.config.operations import by_metadata, open_reader
 from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, MissingError, StoreError
 from refit.pipeline.history import keys
 from refit.pipeline.runtime.report import InstallReport
@@ -37,7 +37,7 @@ _LONGEST_PAUSE_S = 5.0
 
 def run(config: DictConfig) -> None:
     out = _destination(config)
-    version = None if config.version is None else str(config.version)
+    version = None if config.version is None else by_metadata(config, str(config.version))
     if not config.weights:
         return _pull_documents(config, out, version)
     with progress_bars() as progress, open_subscriber(FolderEngine(out), config, progress=progress) as subscriber:

@@ -32,6 +32,9 @@ def parts(seaweedfs_endpoint):
 def test_every_alternative_arrives_exactly_and_its_bytes_are_counted(parts):
     headline, folder, checkpoints = (Medians(parts[name]) for name in ("headline", "folder", "checkpoints"))
     assert headline("wire_bytes", "ModelExpress") == pytest.approx(headline("xor_bytes"), rel=0.1)
+    assert headline("written_bytes") == 2 * headline("wire_bytes")
+    for name in ("xor_delta", "ModelExpress"):
+        assert headline("written_bytes", name) == pytest.approx(headline("wire_bytes", name) + 4e6 / 64, rel=0.05)
     for name in ("plain torch", "verl"):  # a position of four bytes for each value of two
         assert folder("wire_bytes", name) == pytest.approx(3 * folder("changed_bytes"), rel=0.02)
     for name in ("full", "safetensors", "torch.distributed.checkpoint"):

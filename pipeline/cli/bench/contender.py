@@ -26,6 +26,7 @@ from refit.pipeline.graph.graph import Graph
 from refit.pipeline.launch.rank import Place
 from refit.pipeline.memory.bits import integers
 from refit.pipeline.memory.chunker import flattened, in_place
+from refit.pipeline.publishing.chain import Snapshots
 from refit.pipeline.runtime.group import Group
 from refit.pipeline.runtime.report import Report
 from refit.pipeline.runtime.threads import ThreadPools
@@ -64,10 +65,15 @@ class Refit:
             staged = publisher.stage(weights)
             blocked = time.perf_counter() - start
             report = staged.publish()
-            figures = {"stage_seconds": blocked, "wire_bytes": report.wire_bytes}
+            written = report.wire_bytes
+            if report.base is not None:
+                written = with_snapshots(snapshots, report.wire_bytes, report.total_bytes)
+            figures = {"stage_seconds": blocked, "wire_bytes": report.wire_bytes, "written_bytes": written}
             return lambda: figures | {"sending": _stages(report), "published": capture.shards}
 
         graph = build_graph(self.config)
+        upload_mode = graph["upload"].snapshots if self.config.uri else "never"
+        snapshots = Snapshots(self.config.snapshot.mode or upload_mode, self.config.snapshot.every)
         capture = _WatchedCapture(graph["capture"], weights, [])
         graph = Graph(wiring=graph.wiring, **{**graph.stages, "capture": capture})
         with open_publisher(self.config, graph=graph, group=group) as publisher:
@@ -83,6 +89,13 @@ class Refit:
 
         with open_subscriber(held.described(), self.config, group=group) as subscriber:
             yield receive
+
+
+def with_snapshots(snapshots: Snapshots, delta_bytes: int, full_bytes: int) -> int:
+    """What each step writes in a long run of such steps. A benchmark's few steps seldom include a snapshot."""
+    if snapshots.mode == "inline":
+        return round(delta_bytes + (full_bytes - delta_bytes) / snapshots.most_hops)
+    return round(delta_bytes + max(delta_bytes, full_bytes / snapshots.most_hops) * (snapshots.mode == "beside"))
 
 
 class SlowFolder(DirectoryStore):

@@ -102,6 +102,7 @@ def table_of_steps(rows: Sequence[Figures]) -> str:
 
     lines: dict[str, Callable[[Figures], str]] = {
         "sent": lambda row: f"{size(row['wire_bytes'])} ({share(row['wire_bytes'], row['total_bytes'])})",
+        "with snapshots, in a long run": lambda row: size(row["written_bytes"]),
         "trainer blocked": timed("stage_seconds"),
         "publish, in all": timed("publish_seconds"),
         "generator's pause": timed("pause_seconds"),

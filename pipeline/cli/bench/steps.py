@@ -117,7 +117,7 @@ def _row(sent: Figures, received: Figures) -> Figures:
     row["seconds"] = sum(row.values())
     for side, figures in (("trainer", sent), ("generator", received)):
         row |= {f"{side}_{key}": figures.pop(key) for key in ("cpu_seconds", "memory_bytes", "shard_bytes")}
-    return row | sent | received
+    return row | {"written_bytes": sent["wire_bytes"]} | sent | received
 
 
 _STEPS = 7

@@ -12,7 +12,9 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from refit.pipeline.cli.bench.contender import with_snapshots
 from refit.pipeline.memory.bits import integers
+from refit.pipeline.publishing.chain import Snapshots
 from refit.pipeline.runtime.threads import ThreadPools, default_count
 from tests.servers import BUCKET, s3_client
 
@@ -47,13 +49,15 @@ class ModelExpress:
                 staged = trainer.stage(self._id(number), held.tensors)
                 blocked = time.perf_counter() - start
                 staged.publish()
-            return lambda: {"stage_seconds": blocked, "wire_bytes": finish(number)}
+            return lambda: {"stage_seconds": blocked} | finish(number)
 
         def finish(number):
             if number:
                 records.ready(self._id(number))
             records.create(self._id(number + 1), self._id(number))
-            return sum(_sizes(client, f"{self.prefix}/{self._id(number)}/").values())
+            sent = sum(_sizes(client, f"{self.prefix}/{self._id(number)}/").values())
+            # It replays at most 64 versions, so its orchestrator must ask for a full one that often.
+            return {"wire_bytes": sent, "written_bytes": with_snapshots(Snapshots("inline"), sent, held.nbytes)}
 
         with (
             closing(s3_client(self.endpoint)) as client,

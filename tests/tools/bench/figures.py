@@ -75,7 +75,7 @@ def _contenders(rows: Rows) -> str:
     found = medians(rows)
     ours = next(iter(found.values()))
     lines = [
-        [LABELS.get(name, name), size(row["wire_bytes"])]
+        [LABELS.get(name, name), size(row["wire_bytes"]), size(row["written_bytes"])]
         + [f"{_ms(row[key])} ({row[key] / row['copy_seconds']:.2f})" for key in _TIMES]
         + [f"{row['seconds'] / ours['seconds']:.1f}x"]
         for name, row in found.items()
@@ -85,7 +85,7 @@ def _contenders(rows: Rows) -> str:
         f"{size(ours['total_bytes'])} of weights, {ours['changed_bytes'] / ours['total_bytes']:.2%} changed. "
         f"{_steps(rows)} One copy takes {_ms(ours['copy_seconds'])}{host}."
     )
-    return _table(["", "Sent", *_TIMES.values(), "Against the first"], lines, caption)
+    return _table(["", "Sent", "With snapshots", *_TIMES.values(), "Against the first"], lines, caption)
 
 
 _TIMES = {"stage_seconds": "Trainer blocked", "pause_seconds": "Generator's pause", "seconds": "End to end"}
@@ -95,12 +95,14 @@ def _cases(rows: Rows, title: str, memory: bool = False) -> str:
     """A line for each case and contender."""
     sides = ("trainer", "generator") if memory else ()
     lines = [
-        [case, LABELS[name], size(row["total_bytes"]), size(row["wire_bytes"]), *(_ms(row[key]) for key in _TIMES)]
+        [case, LABELS[name], size(row["total_bytes"]), size(row["wire_bytes"]), size(row["written_bytes"])]
+        + [_ms(row[key]) for key in _TIMES]
         + [size(row[f"{side}_memory_bytes"]) for side in sides]
         for case in dict.fromkeys(row["case"] for row in rows)
         for name, row in medians([row for row in rows if row["case"] == case]).items()
     ]
-    header = [title, "", "Model", "Sent", *_TIMES.values(), *(f"{side.title()}'s memory" for side in sides)]
+    header = [title, "", "Model", "Sent", "With snapshots", *_TIMES.values()]
+    header += [f"{side.title()}'s memory" for side in sides]
     return _table(header, lines, _steps(rows))
 
 
@@ -109,7 +111,8 @@ def _headline_summary(rows: Rows) -> str:
     return _prose(
         f"Through S3, a step reaches the generator {theirs['seconds'] / ours['seconds']:.1f} times as fast as with "
         f"ModelExpress 0.7.0. It sends {size(ours['wire_bytes'])} of a {size(ours['total_bytes'])} model, where "
-        f"ModelExpress sends {size(theirs['wire_bytes'])}."
+        f"ModelExpress sends {size(theirs['wire_bytes'])}. With snapshots for late joiners, the trainers write "
+        f"{size(ours['written_bytes'])} and {size(theirs['written_bytes'])} for a step."
     )
 
 
@@ -285,6 +288,19 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
         ),
     ),
     "features": ("features", _features),
+    "history": (
+        "history",
+        _columns(
+            sideways=True,
+            changed_share="Changed at each step",
+            delta_bytes="A delta",
+            step_bytes="Stored for a step, with snapshots",
+            snapshots="Snapshots",
+            growth="The store's growth, over the deltas",
+            reported="The reported total, over the store's size",
+            bisection="Read by a bisection of 256 versions, over their deltas",
+        ),
+    ),
     "fanout": ("fanout", _fanout),
     "region": ("region", _region),
     "watchers": (

@@ -34,6 +34,7 @@ from tests.servers import BUCKET, seaweedfs
 from tests.tools.bench import audit as auditing
 from tests.tools.bench import fanout as fanning_out
 from tests.tools.bench import features as featuring
+from tests.tools.bench import long_history
 from tests.tools.bench import replica as replicas
 from tests.tools.bench.alternatives import DistributedCheckpoint, ModelExpress, Safetensors
 from tests.tools.bench.throttle import throttled
@@ -217,6 +218,14 @@ def matrix(bench: Bench):
     return featuring.measure(featuring.cases(), bench.steps or 3, bench.overrides)
 
 
+def history(bench: Bench):
+    """500 versions at 0.1% and at 1% changed, and bisections of the first 256."""
+    weights = workloads.synthetic(bench.size or 32e6, 32)
+    rows = [long_history.costs(weights, density) for density in (0.001, 0.01)]
+    print(results.table_of_rows(rows), flush=True)
+    return rows
+
+
 def fanout(bench: Bench):
     return fanning_out.counts(workloads.checkpoint(bench.workload.model), bench.workload.sigma)
 
@@ -233,6 +242,6 @@ ONLY_WHEN_NAMED = ("gpu", "matrix")
 _SUITES = {"ranks": ["size=1e9", "steps=5"], "planning": [], "watchers": [], "nixl": []}  # of `refit bench`
 PARTS: dict[str, Callable[[Bench], list[dict]]] = {
     **{part.__name__: part for part in (headline, folder, vllm, checkpoints, link, dense, large, small, gpu)},
-    **{part.__name__: part for part in (features, matrix, reload, replica, models, audit, fanout, region)},
+    **{part.__name__: part for part in (features, matrix, reload, replica, models, audit, history, fanout, region)},
     **{name: partial(_suite, name, arguments) for name, arguments in _SUITES.items()},
 }

@@ -129,6 +129,14 @@ TARGETS = [
     ),
     Target("replica", "Most bytes read, in models", _over("most_read_bytes", "total_bytes", "history"), most=1.5),
     Target("replica", "Time to start, over a checkpoint's", _against("seconds", "history", "checkpoint"), most=1.25),
+    *(
+        Target("history", claim, lambda m, ratio=ratio: max(map(ratio, m.rows)), most=most)
+        for claim, ratio, most in (
+            ("The store's growth, over the deltas", lambda row: row["growth"], 2.1),
+            ("The reported total's error, in %", lambda row: 100 * abs(row["reported"] - 1), 1),
+            ("Read by a bisection, over all the deltas", lambda row: row["bisection"], 2),
+        )
+    ),
     Target("models", "Most extra host memory, in shards", lambda m: max(r["memory_share"] for r in m.rows), most=0.15),
     Target("region", "Times sooner through a relay", lambda m: m.rows[0]["seconds"] / m.rows[1]["seconds"], least=4),
 ]
