@@ -34,7 +34,7 @@ class MegatronCapture(Capture):
         nonfinite: str = "refuse",
     ) -> None:
         super().__init__(dtype, keep, include, exclude, files, nonfinite)
-        self.vocab_size = _vocab_size(vocab_size)
+        self.vocab_size = None if vocab_size is None else whole_number("capture.vocab_size", vocab_size)
 
     def bind(self, context: Context) -> Self:
         return self.with_context(context)
@@ -58,18 +58,6 @@ class MegatronCapture(Capture):
 class MegatronFp8Capture(Fp8Capture, MegatronCapture):
     """Maps a Megatron-Core model to checkpoint names, then quantises it. It takes the settings of both captures."""
 
-    def __init__(self, *, vocab_size: int | None = None, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.vocab_size = _vocab_size(vocab_size)
-
 
 class MegatronQuantizedCapture(QuantizedCapture, MegatronCapture):
     """The same, for the formats of `QuantizedCapture`."""
-
-    def __init__(self, *, vocab_size: int | None = None, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.vocab_size = _vocab_size(vocab_size)
-
-
-def _vocab_size(given: int | None) -> int | None:
-    return None if given is None else whole_number("capture.vocab_size", given)

@@ -14,10 +14,9 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Self, cast
 
-import torch
-
 from refit.pipeline.errors import ConfigError, FormatError, IntegrityError, MissingError, WeightsError, one_of
 from refit.pipeline.geometry.tensors import Captured, Shard, listed
+from refit.pipeline.history.format import DIGESTS
 from refit.pipeline.history.history import History
 from refit.pipeline.memory.fused.trial import BACKENDS
 from refit.pipeline.runtime.group import ALONE
@@ -59,12 +58,17 @@ class _Note:
 
 
 class Quantising(Capture):
-    """What the quantising captures share. A subclass gives the recipe."""
+    """What the quantising captures share, beside the usual settings of `Capture`. A subclass gives the recipe.
+
+    Args:
+        quantize: patterns of the matrices to quantise. `keep` exempts from this as well as from `dtype`.
+        backend: what computes block-wise FP8: `auto`, `numba`, `torch` or `triton`. All give the same bits.
+    """
 
     context: Context | None = None  # type: ignore[assignment]
 
-    def __init__(self, *settings: Any, quantize: str | Iterable[str], backend: str, **named: Any) -> None:
-        super().__init__(*settings, **named)
+    def __init__(self, *usual: Any, quantize: Iterable[str] = _LINEAR, backend: str = "auto", **named: Any) -> None:
+        super().__init__(*usual, **named)
         self.quantize = Patterns("capture.quantize", quantize)
         self.backend = one_of("capture.backend", backend, BACKENDS)
         self._forget()
@@ -230,25 +234,11 @@ class Fp8Capture(Quantising):
 
     Args:
         block: the rows and columns of a block.
-        quantize: patterns of the matrices to quantise. `keep` exempts from this as well as from `dtype`.
         scales: `power_of_two` or `float`. By default a new history takes the first, and an existing one keeps its own.
-        backend: `auto`, `numba`, `torch` or `triton`; all give the same bits.
     """
 
-    def __init__(
-        self,
-        dtype: str | torch.dtype | None = None,
-        keep: str | Iterable[str] = (),
-        include: str | Iterable[str] = (),
-        exclude: str | Iterable[str] = (),
-        files: str | os.PathLike[str] | None = None,
-        block: Sequence[int] = (128, 128),
-        quantize: str | Iterable[str] = _LINEAR,
-        nonfinite: str = "refuse",
-        scales: str | None = None,
-        backend: str = "auto",
-    ) -> None:
-        super().__init__(dtype, keep, include, exclude, files, nonfinite=nonfinite, quantize=quantize, backend=backend)
+    def __init__(self, *usual: Any, block: Sequence[int] = (128, 128), scales: str | None = None, **named: Any) -> None:
+        super().__init__(*usual, **named)
         if not isinstance(block, Sequence) or len(block) != 2 or not all(type(x) is int and x > 0 for x in block):
             raise ConfigError(f"capture.block is {block!r}; give the rows and columns of a block, such as [128,128].")
         self.block = (block[0], block[1])
@@ -271,23 +261,17 @@ class QuantizedCapture(Quantising):
         scheme: one of the library's presets, such as `W4A16`.
         like: in place of `scheme`, a quantised checkpoint whose formats, choice of matrices and calibration to follow.
         group_size: with `scheme`, how many columns share a scale, if not as many as in the preset.
-        quantize: with `scheme`, patterns of the matrices to quantise. `keep` exempts from this as well as from `dtype`.
     """
 
     def __init__(
         self,
-        dtype: str | torch.dtype | None = None,
-        keep: str | Iterable[str] = (),
-        include: str | Iterable[str] = (),
-        exclude: str | Iterable[str] = (),
-        files: str | os.PathLike[str] | None = None,
-        nonfinite: str = "refuse",
+        *usual: Any,
         scheme: str | None = None,
         like: str | os.PathLike[str] | None = None,
         group_size: int | None = None,
-        quantize: str | Iterable[str] = _LINEAR,
+        **named: Any,
     ) -> None:
-        super().__init__(dtype, keep, include, exclude, files, nonfinite=nonfinite, quantize=quantize, backend="auto")
+        super().__init__(*usual, **named)
         if (scheme is None) == (like is None) or (like is not None and group_size is not None):
             raise ConfigError(
                 "capture=quantized takes either capture.scheme, a preset such as W4A16 (with capture.group_size, if "
@@ -381,7 +365,9 @@ def _newest_files(history: History) -> dict[str, bytes] | None:
     with suppress(IntegrityError):
         for entry in history.entries():
             with suppress(MissingError, IntegrityError):
-                stored = history.manifest(entry).files
+                if (manifest := history.manifest(entry)).encoding == DIGESTS:  # an audit stores no files
+                    return None
+                stored = manifest.files
                 return {name: history.read(stored[name]) for name in (_CONFIG, _BARE_CONFIG, _BOUNDS) if name in stored}
     return None
 

@@ -6,6 +6,9 @@ import torch
 import refit
 from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.geometry.tensors import Shard
+from refit.pipeline.memory.streams import DEVICE_BYTES
+from refit.stages.backends.weights.blocks import Blocks
+from refit.stages.backends.weights.fp8 import BlockFp8, Fp8Kernels
 from refit.stages.capture import Fp8Capture
 from tests.stages.weights.samples import assemble, bits, drain, tiny
 
@@ -123,6 +126,16 @@ def test_a_model_beyond_the_memory_limit_goes_in_buckets_with_the_same_bits(tmp_
         ) as publisher:
             report = publisher.publish(weights)
     assert (report.base, report.changed_bytes) == ("v1", 0)
+
+
+def test_a_billion_weights_on_a_device_take_few_launches(monkeypatch):
+    launches = []
+    monkeypatch.setattr(Fp8Kernels, "_kernel", lambda *_: lambda table, *_: launches.append(len(table)))
+    experts = torch.empty(640, 768, 2048, dtype=torch.bfloat16, device="meta")  # of Qwen3-30B-A3B's size
+    matrices = [Blocks(Shard(NAME, expert), BlockFp8((128, 128), "float")) for expert in experts]
+    buckets = list(Fp8Kernels("auto", None, 0, DEVICE_BYTES // 2).quantised(matrices, reuse=False))
+    assert max(sum(shard.tensor.nbytes for shard in bucket) for bucket in buckets) <= DEVICE_BYTES
+    assert len(launches) == 8 and sum(launches) == 640 * 768 // 128
 
 
 def test_packed_experts_stay_packed_with_a_scale_for_each_block_of_each():

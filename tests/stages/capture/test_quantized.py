@@ -8,7 +8,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from safetensors.torch import save_file
 
 import refit
-from refit.pipeline.errors import ConfigError, WeightsError
+from refit.pipeline.errors import ConfigError, FormatError, WeightsError
 from refit.pipeline.geometry.tensors import Shard
 from refit.stages.backends.weights.boxes import flat_boxes
 from refit.stages.capture import Capture, Fp8Capture, QuantizedCapture
@@ -89,6 +89,19 @@ def test_a_global_scale_is_held_while_it_fits_even_across_a_restart(tmp_path):
     assert changed_after(0.3) <= 9  # one group and its scale
     assert changed_after(0.6) <= 9 + 4 + weight.numel() // 16  # the scales halve, and no other value changes
     assert changed_after(0.9) <= 9
+
+
+def test_stored_bounds_are_read_and_a_newer_format_is_refused(tmp_path, monkeypatch):
+    def continued(stored):
+        monkeypatch.setattr("refit.stages.capture.quantized._newest_files", lambda _: {"refit_bounds.json": stored})
+        with refit.publisher(f"uri={tmp_path}", "capture=quantized", "capture.scheme=NVFP4A16") as publisher:
+            publisher.publish({NAME: matrix(8, 32)})
+
+    continued(b'{"format": 1, "bounds": {"mlp.down_proj": 0.5}}')
+    with refit.history(f"uri={tmp_path}") as history:
+        assert history.load("v1")[f"{NAME}_global_scale"].item() == 448 * 6 / 0.5
+    with pytest.raises(FormatError, match="format 2"):
+        continued(b'{"format": 2}')
 
 
 @pytest.mark.parametrize("transposed", [False, True])
