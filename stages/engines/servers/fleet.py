@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
@@ -24,8 +24,6 @@ from refit.pipeline.config.build import build_graph, open_session
 from refit.pipeline.config.compose import instantiate, key_of
 from refit.pipeline.errors import ConfigError, RefitError, seconds, whole_number
 from refit.pipeline.history.format import Entry
-from refit.pipeline.history.history import Heads
-from refit.pipeline.history.keys import version_name
 from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.prometheus import Exporter, PageServer
 from refit.pipeline.stage import GeneratorState
@@ -109,22 +107,22 @@ class ServerFleet:
         self._leaving: list[_Member] = []
         self._indices = count()
         self._unreadable: Exception | None = None  # why the last look at the history failed
-        self._seen_heads = Heads(None, None)
         self.stopping = threading.Event()
         self.on_install: Callable[[str, Installed], None] = lambda url, report: None
         with ExitStack() as stack:
             self._session = session = open_session(config, "subscriber", build_graph(config), ALONE, shares_reads=True)
             stack.callback(session.close)
             self.uri = session.context.store.uri
-            self.wanted = Wanted(session.stages["transfer"].history(session.history), config.version, config.every)
-            self._look()
-            if self._unreadable:  # a wrong bucket or wrong credentials end it at once
-                raise self._unreadable
+            history = session.transferer.history(session.history)
+            self.wanted = Wanted(history, config.version, config.every, self._spread_news)
+            self.wanted()  # a wrong bucket or wrong credentials end it at once
             self.exporter = Exporter(config.metrics_address)
             stack.callback(self.exporter.close)
             self.exporter.registry.register(self)
-            address = config.ready_address
-            self.pages_url = None if address is None else stack.enter_context(serving_pages(address, self.page))
+            self.pages_url = None
+            if config.ready_address is not None:
+                pages = stack.enter_context(closing(PageServer("ready_address", config.ready_address, self._answer)))
+                self.pages_url = f"http://{pages.address}"
             self._resources = stack.pop_all()
         self._watcher = threading.Thread(target=self._watch, name="refit-watch", daemon=True)
         self._watcher.start()
@@ -165,13 +163,6 @@ class ServerFleet:
         self._watcher.join(2 * WATCH_S)  # it only reads, so a store that hangs is not waited for
         self._resources.close()
 
-    def number_of(self, version: str, since: float) -> int | None:
-        """As `Wanted.number_of`. The followers hear at once of a version that its look finds."""
-        try:
-            return self.wanted.number_of(version_name(version, self.uri), since)
-        finally:
-            self._spread()
-
     def meets(self, follower: ServerFollower, number: int | None) -> bool:
         """Whether a server holds the entry of that number or a later one, in the history as it now is."""
         served, newest = follower.served, self.wanted.heads.newest
@@ -196,35 +187,22 @@ class ServerFleet:
             newest = self.wanted.heads.newest
             with suppress(RefitError):
                 self._session.announcer.wait(newest.number if newest else -1, WATCH_S)
-            if not self.stopping.is_set() and not self._look():
+            try:
+                self.wanted()
+                self._unreadable = None
+            except Exception as error:  # each follower meets it, and decides whether to go on
+                self._unreadable = error
                 self.stopping.wait(1)
 
-    def _look(self) -> bool:
-        try:
-            self.wanted()
-            self._unreadable = None
-        except Exception as error:  # each follower meets it, and decides whether to go on
-            self._unreadable = error
-        self._spread()
-        return self._unreadable is None
-
-    def _spread(self) -> None:
-        if self._seen_heads != (heads := self.wanted.heads):
-            self._seen_heads = heads
-            for member in self._members.values():
-                member.news.set()
-            self._on_change()
+    def _spread_news(self) -> None:
+        for member in self._members.values():
+            member.news.set()
+        self._on_change()
 
     def _wanted_entry(self) -> Entry | None:
         if error := self._unreadable:
             raise error.with_traceback(None)
         return self.wanted.entry
-
-    def _rolled_back(self, staged: Entry) -> bool:
-        try:
-            return self.wanted.rolled_back(staged)
-        finally:
-            self._spread()
 
     def _member(self, server: Server, overrides: Sequence[str], alone: bool) -> _Member:
         config, name = self._config, self._generator_name(server.url, alone)
@@ -241,7 +219,7 @@ class ServerFleet:
             self._wanted_entry,
             self._max_stale_s,
             lease=lambda entry: member.announcer.lease(entry),
-            rolled_back=self._rolled_back,
+            rolled_back=self.wanted.rolled_back,
         )
         member.thread = threading.Thread(target=self._follow, args=(member,), name="refit-follow", daemon=True)
         return member
@@ -302,7 +280,7 @@ class ServerFleet:
     def page(self, path: str, query: str = "") -> Page:
         minimum = dict(parse_qsl(query)).get("min_version")
         try:
-            number = None if minimum is None else self.number_of(minimum, time.monotonic())
+            number = None if minimum is None else self.wanted.number_of(minimum, time.monotonic())
         except RefitError as error:
             return Page(400 if isinstance(error, ConfigError) else 503, f"{error}\n")
 
@@ -326,6 +304,11 @@ class ServerFleet:
             if path == f"/ready/{member.index}":
                 return _probe(unready(member), "ready")
         return Page(404, "The pages are /ready, /live, /servers, and /ready/N for each index in /servers.\n")
+
+    def _answer(self, environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
+        status, text, media_type = self.page(environ["PATH_INFO"], environ["QUERY_STRING"])
+        start_response(f"{status} {HTTPStatus(status).phrase}", [("Content-Type", media_type)])
+        return [text.encode()]
 
     def _row(self, member: _Member, unready: str | None) -> dict[str, Any]:
         entry = member.follower.served
@@ -359,16 +342,3 @@ class ServerFleet:
 
 def _probe(problem: str | None, otherwise: str) -> Page:
     return Page(503, f"{problem}\n") if problem else Page(200, f"{otherwise}\n")
-
-
-@contextmanager
-def serving_pages(address: str, page: Callable[[str, str], Page]) -> Iterator[str]:
-    """Answer GET with `page(path, query)` on HOST:PORT (a bare port is on loopback). Yields the root's URL."""
-
-    def application(environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
-        status, text, media_type = page(environ["PATH_INFO"], environ["QUERY_STRING"])
-        start_response(f"{status} {HTTPStatus(status).phrase}", [("Content-Type", media_type)])
-        return [text.encode()]
-
-    with closing(PageServer("ready_address", address, application)) as server:
-        yield f"http://{server.address}"

@@ -37,15 +37,22 @@ class Wanted:
     """The entry that servers should hold: the one named, or else a rollback's, or the newest. Any thread may call it.
 
     With `every`, only entries whose number is a multiple of it count, and the first entry until there is one.
+    `on_change` is called by whichever thread's look finds that the history has changed.
     """
 
-    def __init__(self, history: History, version: str | None = None, every: int | None = None) -> None:
+    def __init__(
+        self,
+        history: History,
+        version: str | None = None,
+        every: int | None = None,
+        on_change: Callable[[], None] = lambda: None,
+    ) -> None:
         if version is not None and every is not None:
             raise ConfigError("follow: version= holds one version, and every= moves on. Give only one of them.")
         self.named = None if version is None else version_name(version, history.uri)
         self.every = None if every is None else whole_number("every", every)
-        self.history, self.heads = history, Heads(None, None)
-        self._entry: Entry | None = None
+        self.history, self.heads, self._on_change = history, Heads(None, None), on_change
+        self.entry: Entry | None = None  # as of the last look
         self._numbers: dict[str, int | None] = {}  # by name, as of `heads`
         self._read_at = -math.inf  # when the last look that skipped no request began
         self._lock = threading.Lock()
@@ -55,13 +62,14 @@ class Wanted:
         with self._lock:
             if self.history.poll_heads() != self.heads:
                 self._read()  # polling may see a new version before the rollback that preceded it
-            return self._entry
+            return self.entry
 
     def number_of(self, version: str, since: float) -> int | None:
         """The place in the log from which on an entry is `version` or later. None if it has yet to be published.
 
         It comes from a look that began after the time `since`, because a trainer may just have used the name again.
         """
+        version = version_name(version, self.history.uri)
         with self._lock:
             if self._read_at < since:
                 self._read()
@@ -78,12 +86,7 @@ class Wanted:
             return False
         with self._lock:
             self._read()
-            return self._entry != staged
-
-    @property
-    def entry(self) -> Entry | None:
-        """As of the last look."""
-        return self._entry
+            return self.entry != staged
 
     def _read(self) -> None:
         began, heads = time.monotonic(), self.history.heads()
@@ -93,12 +96,13 @@ class Wanted:
                 "empty. Is its folder still mounted?"
             )
         if heads != self.heads:
-            self._entry, self.heads, self._numbers = self._choose(heads), heads, {}
+            self.entry, self.heads, self._numbers = self._choose(heads), heads, {}
+            self._on_change()
         self._read_at = began
 
     def _choose(self, heads: Heads) -> Entry | None:
         if self.named:
-            found = self.history.find(self.named, heads.newest) or self._entry  # servers may outlast its objects
+            found = self.history.find(self.named, heads.newest) or self.entry  # servers may outlast its objects
             if not found and (oldest := self.history.outlived_by(self.named)):
                 raise ConfigError(
                     f"{self.named} is no longer in {self.history.uri}: the oldest kept is {oldest.version}."
@@ -107,8 +111,8 @@ class Wanted:
         if heads.current is None or self.every is None:
             return heads.current
         multiple = heads.current.number - heads.current.number % self.every
-        if self._entry and multiple <= self._entry.number < heads.current.number:
-            return self._entry
+        if self.entry and multiple <= self.entry.number < heads.current.number:
+            return self.entry
         for number in (multiple, max(multiple, self.history.log.floor, 1)):  # only a seed is numbered 0
             with suppress(MissingError):
                 return self.history.entry(number)

@@ -230,18 +230,18 @@ class Replica:
             return await app(scope, receive, send)
         try:
             version = demand.encode("latin-1").decode()  # Starlette reads a header's bytes as Latin-1
-            number = await self._await_version(version, _wait_s(headers.get("Refit-Max-Wait"), self._timeout_s))
+            wait_s = _wait_s(headers.get("Refit-Max-Wait"), self._timeout_s)
+            number, rollbacks = await self._await_version(version, wait_s)
         except (RefitError, UnicodeError) as error:
             status = 400 if isinstance(error, ConfigError | UnicodeError) else 503
             return await _refusal(status, str(error))(scope, receive, send)
 
-        went_back_to, known = self._follower.went_back_to, len(self._follower.went_back_to)
         started = refused = False
 
         async def send_unless_rolled_back(message: Mapping[str, Any]) -> None:
             """A request that is in flight goes on with the new weights, and those of a rollback may be too old."""
             nonlocal started, refused
-            if min(went_back_to[known:], default=number) >= number:
+            if min(self._follower.went_back_to[rollbacks:], default=number) >= number:
                 started = True
                 return await send(message)
             reason = f"A rollback took the server below {version} while this request ran."
@@ -253,18 +253,18 @@ class Replica:
 
         await app(scope, receive, send_unless_rolled_back)
 
-    async def _await_version(self, version: str, wait_s: float) -> int:
-        """Gives the number of `version`, once the server holds that entry or a later one."""
+    async def _await_version(self, version: str, wait_s: float) -> tuple[int, int]:
+        """Once the server holds `version` or a later one, gives its number and the count of rollbacks until then."""
         arrived, loop = time.monotonic(), asyncio.get_running_loop()
         while True:
-            changed = self._changed
-            look = loop.run_in_executor(self._looks, self._fleet.number_of, version, arrived)
+            changed, rollbacks = self._changed, len(self._follower.went_back_to)
+            look = loop.run_in_executor(self._looks, self._fleet.wanted.number_of, version, arrived)
             try:
                 number = await asyncio.wait_for(look, max(arrived + wait_s - time.monotonic(), LOOK_S))
             except TimeoutError:
                 raise DeadlineError(f"{self._fleet.uri} did not answer, so {version} cannot be looked up.") from None
             if number is not None and self._fleet.meets(self._follower, number):
-                return number
+                return number, rollbacks
             if time.monotonic() >= arrived + wait_s:
                 raise DeadlineError(f"{self._fleet.shortfall(self._follower, version, number)} Waited {wait_s:g} s.")
             if changed is self._changed:

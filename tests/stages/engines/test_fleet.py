@@ -161,7 +161,7 @@ def test_a_teacher_takes_the_first_version_and_then_every_nth(rig):
     fleet = rig.follow([A], "every=3")
     fleet.on_install = lambda url, report: seen.append(report.version)
     for step, expected in enumerate([1, 1, 3, 3, 3, 6, 6], 1):
-        fleet.number_of(publisher.publish(weights(step)).version, time.monotonic())
+        fleet.wanted.number_of(publisher.publish(weights(step)).version, time.monotonic())
         assert fleet.wanted.entry.number == expected
         until(lambda: seen[-1:] == [f"v{expected}"])  # noqa: B023
     assert seen == ["v1", "v3", "v6"] and rig.servers[A].serves(6, "v6")
@@ -173,7 +173,7 @@ def test_a_server_that_is_kept_at_a_version_stays_ready_after_clean_up_has_remov
         fleet = rig.follow([A], "version=v1")
         until(lambda: fleet.page("/ready").status == 200)
         publisher.publish(weights(2)), publisher.publish(weights(3))
-    assert fleet.number_of("v3", time.monotonic()) == 3 and fleet.wanted.history.find("v1") is None
+    assert fleet.wanted.number_of("v3", time.monotonic()) == 3 and fleet.wanted.history.find("v1") is None
     assert fleet.wanted.entry.version == "v1" and fleet.page("/ready").status == 200
 
 
