@@ -84,7 +84,7 @@ class LostError(RefitError):
 
 
 class NotReadyError(RefitError):
-    """A replica holds no proven version, so it does not serve."""
+    """A replica holds no verified version, so it does not serve."""
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: int | None = None) -> int:

@@ -9,7 +9,6 @@ from refit.pipeline.geometry.layout import Claim, Layout, combine, lay_out
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tensors import TENSOR, Shard, box_of
 from refit.pipeline.history.format import Version
-from refit.pipeline.history.history import RecordReader as RecordReader
 from refit.pipeline.memory.bits import Bits, to_host
 from refit.pipeline.memory.chunk import Delta, Whole
 from refit.pipeline.memory.chunker import Chunker

@@ -315,7 +315,7 @@ class Graph:
                     "Choose stages that fit each other."
                 )
             if source == "base" and name in _SLOTS and name != "diff" and not port.nullable:
-                raise GraphError(f"graph: {where} must take `Chunk | None`: a whole version has no base.")
+                raise GraphError(f"graph: {where} must take `Chunk | None`: a full version has no base.")
             if name == "index" and source not in ("draft", "upload", "checksum") and port.kinds and not port.nullable:
                 raise GraphError(f"graph: {where} must take None too: {source} does not run for a seed or a snapshot.")
             if source == "diff" and not port.accepts([Whole]):

@@ -127,7 +127,7 @@ class Report:
 @dataclass(frozen=True, kw_only=True)
 class PublishReport(Report):
     label: str  # that engines put on its tokens: the version's name, or name@number if the name was used before
-    base: str | None  # None for a whole version
+    base: str | None  # None for a full version
     stage_seconds: float  # how long the trainer was blocked
     snapshot_bytes: int = 0  # of a snapshot that was finished since the report before; not in `wire_bytes`
 
@@ -175,7 +175,7 @@ class Timeline:
             logging.getLogger("refit").warning("%s is not in %s: %s.", report.version, self._path, error.strerror)
 
     def _events(self, report: Report) -> Iterator[dict[str, Any]]:
-        """The whole version on the first track, and each thread's calls on one of its own."""
+        """The full version on the first track, and each thread's calls on one of its own."""
         calls = report.events.to_pylist()
         if not calls:
             return

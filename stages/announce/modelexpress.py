@@ -4,13 +4,11 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Self
 
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.history.format import Entry
-from refit.pipeline.stage import Reserved
+from refit.pipeline.history.format import Draft, Entry
+from refit.pipeline.stage import Context, Reserved
 from refit.stages.announce.poll import PollAnnounce
 
 if TYPE_CHECKING:
-    from refit.pipeline.history.format import Draft
-    from refit.pipeline.stage import Context
     from refit.stages.backends.control.modelexpress import Recorder
 
 
@@ -26,7 +24,7 @@ class ModelExpressAnnounce(PollAnnounce):
         super().__init__(interval_s)
         self.model = model
 
-    def bind(self, context: "Context") -> Self:
+    def bind(self, context: Context) -> Self:
         from refit.stages.backends.control.modelexpress import Recorder  # so that polling does not load gRPC
 
         if context.control is None:
@@ -37,7 +35,7 @@ class ModelExpressAnnounce(PollAnnounce):
         bound._recorder = Recorder(context, self.model)
         return bound
 
-    def reserved(self, draft: "Draft") -> Reserved | None:
+    def reserved(self, draft: Draft) -> Reserved | None:
         if (draft.encoding, draft.checksum) != ("xor_zstd", "adler32") and draft.encoding != "raw":
             raise ConfigError(
                 f"ModelExpress cannot read the encoding {draft.encoding} with the checksum {draft.checksum}. "

@@ -1,5 +1,6 @@
 import resource
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -257,6 +258,25 @@ def test_weights_in_new_memory_are_read_again_though_no_version_is_new(uri, send
         assert report is None if kept else report.repaired == ("weight",)
         assert receiver.version == "v1" and not caplog.messages
     assert_same_bits(module.state_dict(), trainer.state_dict())
+
+
+@pytest.mark.parametrize("through", ["sync", "follower"])
+def test_every_rank_reads_its_weights_again_when_one_finds_them_in_new_memory(uri, sender, through):
+    sender.publish(trainer := torch.nn.Linear(8, 8))
+    store = torch.distributed.HashStore()
+
+    def generator(rank):
+        module = torch.nn.Linear(8, 8)
+        with refit.subscriber(module, uri, "timeout_s=4", group=refit.Group(store, rank, 2)) as receiver:
+            refresh = receiver.sync if through == "sync" else receiver.follow(max_lag=0).install
+            refresh()
+            if rank:
+                module.weight.data = torch.full_like(module.weight, 7)
+            assert refresh().repaired == ("weight",) and receiver.version == "v1"
+        assert_same_bits(module.state_dict(), trainer.state_dict())
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(generator, range(2)))
 
 
 @pytest.mark.parametrize("news", [True, False])

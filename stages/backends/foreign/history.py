@@ -101,7 +101,7 @@ class ForeignHistory:
         return next(({HEAD: name} for name, tensor in seed.items() if name != HEAD and tensor is seed[HEAD]), {})
 
     def _read_files(self) -> None:
-        """Config and tokenizer: those beside the whole version, if it has any, over the seed's."""
+        """Config and tokenizer: those beside the full version, if it has any, over the seed's."""
         whole, store = self._mirror.whole, self._context.store
         if whole is not None and whole != self._files[0]:
             keys = (

@@ -31,7 +31,7 @@ class Stored:
 
     name: str
     folder: str | None = None
-    base: str | None = None  # None for a whole version
+    base: str | None = None  # None for a full version
     encoding: str | None = None
     checksum: str | None = None
     stamp: tuple[Listed, ...] = ()  # differs if the folder is written anew, as slime does when it restarts
@@ -180,7 +180,7 @@ class Listing:
         self._described: dict[Listed, Stored] = {}
         self._named: dict[str, Stored] = {}
         self._indexes: dict[str, Listed] = {}
-        self._ids: dict[object, str] = {}  # from the server: a whole version's index does not say its id
+        self._ids: dict[object, str] = {}  # from the server: a full version's index does not say its id
 
     def refresh(self) -> None:
         objects = list(self.store.list(""))
@@ -224,7 +224,7 @@ class Listing:
         return next((Stored(base) for base in bases if self._same(base, name) and self._is_seed(base, bases)), None)
 
     def chain(self, target: Stored, held: Stored | None) -> list[Stored]:
-        """Oldest first: `held`, the seed or a whole version, and then the deltas up to `target`."""
+        """Oldest first: `held`, the seed or a full version, and then the deltas up to `target`."""
         chain, seen = [target], set()
         while (version := chain[-1]).identity != (held and held.identity):
             check_readable(version, self.store.uri)
@@ -283,7 +283,7 @@ class Listing:
         return first.base == base and len(absent) == 1
 
     def _unindexed(self, objects: Iterable[Listed]) -> list[Stored]:
-        """slime's whole versions need no index. Its deltas have none either until they are complete."""
+        """slime's full versions need no index. Its deltas have none either until they are complete."""
         folders: dict[str, list[Listed]] = {}
         for listed in objects:
             folder, _, file = listed.key.rpartition("/")

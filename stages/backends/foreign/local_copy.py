@@ -170,7 +170,7 @@ class LocalCopy:
             if version.checksum:
                 self._workers.map(partial(self._check, key, version.checksum, held), batch)
         if not held:
-            raise IntegrityError(f"{self._store.uri}/{version.folder} is a whole version with no tensors.")
+            raise IntegrityError(f"{self._store.uri}/{version.folder} is a full version with no tensors.")
         return held
 
     def _check(self, key: str, kind: str, held: Mapping[str, _Held], span: Span) -> None:
