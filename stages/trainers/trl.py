@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -21,15 +22,32 @@ from refit.stages.trainers.adapter import Adapter, calling_object, metrics_of
 log = logging.getLogger("refit")
 
 
-class _Server:
-    """A vLLM server. Only the main process talks to it."""
+class _Servers:
+    """The vLLM servers that TRL samples from. Only the main process talks to them, to all at once."""
 
-    def __init__(self, url: str, overrides: Sequence[Override]) -> None:
-        updater = ServerUpdater(VllmServer(url, timeout_s=compose(overrides).timeout_s), overrides)
-        self.sync, self.check = updater.update, updater.check
+    def __init__(self, urls: Sequence[str], overrides: Sequence[Override]) -> None:
+        servers = [VllmServer(url, timeout_s=compose(overrides).timeout_s) for url in urls]
+        self._updaters = [ServerUpdater(server, overrides) for server in servers]
+        self.dtype: str = servers[0].settings()["model_config"]["dtype"]
+
+    def sync(self, version: str) -> Any:
+        """Raises unless every server holds it, since a router may pick any. Gives the report of the longest pause."""
+        reports = self._each(lambda updater: updater.update(version))
+        return max(filter(None, reports), key=lambda report: report.pause_seconds, default=None)
+
+    def check(self, version: str) -> Any:
+        """The report of the server that differs most."""
+        reports = self._each(lambda updater: updater.check(version))
+        return max(reports, key=lambda report: (not report.matches, len(report.differing)))
 
     def close(self) -> None:
-        """The server keeps its weights, and whatever it needs for the next update."""
+        """The servers keep their weights, and whatever they need for the next update."""
+
+    def _each(self, work: Callable[[ServerUpdater], Any]) -> list[Any]:
+        first, *others = self._updaters
+        with ThreadPoolExecutor(max(len(others), 1), "refit-server") as threads:
+            rest = threads.map(work, others)
+            return [work(first), *rest]  # on this thread, where Ctrl-C arrives
 
 
 class _Colocated:
@@ -65,11 +83,13 @@ class _Colocated:
 class TrlSync(Adapter):
     """Every rank publishes its own shard. Then vLLM installs that version, or is compared with it after TRL's sync."""
 
-    def __init__(self, trainer: Any, overrides: Sequence[Override], audit: str | None, **options: Any) -> None:
+    def __init__(
+        self, trainer: Any, overrides: Sequence[Override], audit: str | None, servers: Sequence[str], **options: Any
+    ) -> None:
         self._trainer, self._audit, self._is_main = trainer, audit, trainer.accelerator.is_main_process
         self._step: int | None = None  # the last one published
         super().__init__(*overrides, **options)
-        self._engine, dtype = self._connect()
+        self._engine, dtype = self._connect(servers)
         if self.graph is None:  # the user's overrides come last, and win
             self.overrides = (f"capture.dtype={dtype}", *(["graph=audit"] if audit else []), *overrides)
         self._opened()  # so that a bad setting is reported before training starts
@@ -127,7 +147,7 @@ class TrlSync(Adapter):
             log.warning("%s", message)
         return {"refit/differing_tensors": len(report.differing), "refit/unchecked_tensors": len(report.unchecked)}
 
-    def _connect(self) -> tuple[Any, str]:
+    def _connect(self, servers: Sequence[str]) -> tuple[Any, str]:
         """This rank's way to vLLM, if it has one, and the dtype that vLLM serves."""
         from accelerate.utils import broadcast_object_list
 
@@ -139,16 +159,16 @@ class TrlSync(Adapter):
                 "Set use_vllm=True, or publish with RefitCallback."
             )
         if generation is not None and generation.mode == "colocate":
+            if servers:
+                raise ConfigError("with_refit: servers= is for vllm_mode='server', and this trainer is colocated.")
             dtype = generation.llm.llm_engine.model_config.dtype
             return _Colocated(generation, self.overrides), str(dtype).removeprefix("torch.")
         if self._is_main:
             if generation is None:
-                client, url = trainer.vllm_client, trainer.vllm_client.server_url
-                client.wait_for_server_ready()
-            else:
-                client, url = generation.vllm_client, generation.vllm_client.base_url
-            engine = _Server(url, self.overrides)
-            dtype = client.get_server_info()["model_config"]["dtype"]
+                trainer.vllm_client.wait_for_server_ready()
+            url = trainer.vllm_client.server_url if generation is None else generation.vllm_client.base_url
+            engine = _Servers(servers or [url], self.overrides)
+            dtype = engine.dtype
         return engine, broadcast_object_list([dtype])[0].removeprefix("torch.")
 
 
@@ -158,6 +178,7 @@ T = TypeVar("T", bound=type)
 def with_refit(
     trainer_class: T,
     *overrides: Override,
+    servers: Sequence[str] = (),
     audit: str | None = None,
     quorum: int | None = None,
     on_published: Callable[[Any], object] | None = None,
@@ -167,6 +188,7 @@ def with_refit(
 
     Args:
         overrides: as for `refit.publisher`, and likewise `graph`. `capture.dtype` is by default vLLM's.
+        servers: the address of each vLLM server, if TRL samples through a router.
         audit: `warn` or `raise`. TRL's own sync stays, and Refit compares vLLM's weights with the trainer's after it.
         quorum: also wait until this many of the generators that the control plane knows serve each version.
         on_published: called with each report on the main process, before vLLM samples.
@@ -176,6 +198,8 @@ def with_refit(
             f"with_refit takes a trainer's class, but got {trainer_class!r:.60}. Write "
             'with_refit(GRPOTrainer, "uri=...")(model, ...).'
         )
+    if isinstance(servers, str) or len(set(servers)) < len(servers):
+        raise ConfigError(f"with_refit: servers is {servers!r}, but must be a list of different addresses.")
     if audit is not None:
         one_of("audit", audit, ("warn", "raise"))
     options = {"quorum": quorum, "on_published": on_published, "graph": graph}
@@ -185,7 +209,7 @@ def with_refit(
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             with _full_weights_only(through_refit=not audit):
                 super().__init__(*arguments, **keywords)
-            self._refit = TrlSync(self, overrides, audit, **options)
+            self._refit = TrlSync(self, overrides, audit, servers, **options)
             if generation := getattr(self, "vllm_generation", None):
                 generation.sync_weights = partial(self._refit.sync, generation.sync_weights)
             elif not audit:

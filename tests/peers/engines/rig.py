@@ -7,8 +7,12 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import urllib.error
+import urllib.request
 from dataclasses import dataclass
+from http.client import HTTPException
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
@@ -50,6 +54,48 @@ def following(folder, *overrides):
             process.terminate()
             process.send_signal(signal.SIGCONT)  # a test may have frozen it
         assert process.wait(60) == 0
+
+
+def fetch(url, body, headers):
+    """The status and the body of the answer to a POST, or with no body a GET."""
+    request = urllib.request.Request(url, body, {"Content-Type": "application/json", **headers})
+    try:
+        with OPENER.open(request, timeout=300) as response:
+            return response.status, response.read()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read()
+
+
+@contextlib.contextmanager
+def router(replicas):
+    """Knows nothing of Refit: it passes each request, with its headers, to any replica that takes a connection."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0))) if self.command == "POST" else None
+            answer = 502, b"{}"
+            for replica in random.sample(replicas, len(replicas)):
+                with contextlib.suppress(OSError, HTTPException):
+                    answer = fetch(replica.url + self.path, body, dict(self.headers))
+                    self.server.answered.append(replica)
+                    break
+            self.send_response(answer[0])
+            self.send_header("Content-Length", str(len(answer[1])))
+            self.end_headers()
+            self.wfile.write(answer[1])
+
+        do_GET = do_POST
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.answered, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 @dataclass

@@ -3,16 +3,11 @@
 import contextlib
 import json
 import os
-import random
 import re
 import shlex
 import subprocess
 import threading
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPException
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
@@ -22,7 +17,8 @@ import refit
 from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import compose
 from tests.peers.engines.models import CONFIGS
-from tests.peers.engines.servers import ENVIRONMENT, KEY, OPENER, PROMPT, ROOT, Vllm, until
+from tests.peers.engines.rig import fetch, router
+from tests.peers.engines.servers import ENVIRONMENT, KEY, PROMPT, ROOT, Vllm, until
 from tests.stages.trainers.models import save_tiny_llama
 
 pytestmark = pytest.mark.timeout(900)
@@ -78,51 +74,12 @@ def test_the_readmes_two_processes_train_on_policy(tmp_path):
     assert len(errors) == 4 and all(on_policy < TOLERANCE < a_step_later for on_policy, a_step_later in errors), errors
 
 
-def post(url, body, headers):
-    """The status and the body of the answer."""
-    request = urllib.request.Request(url, body, {"Content-Type": "application/json", **headers})
-    try:
-        with OPENER.open(request, timeout=300) as response:
-            return response.status, response.read()
-    except urllib.error.HTTPError as error:
-        return error.code, error.read()
-
-
-@contextlib.contextmanager
-def router(replicas):
-    """Knows nothing of Refit: it passes each request, with its headers, to any replica that takes a connection."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body, answer = self.rfile.read(int(self.headers["Content-Length"])), (502, b"{}")
-            for replica in random.sample(replicas, len(replicas)):
-                with contextlib.suppress(OSError, HTTPException):
-                    answer = post(replica.url + self.path, body, dict(self.headers))
-                    self.server.answered.append(replica)
-                    break
-            self.send_response(answer[0])
-            self.send_header("Content-Length", str(len(answer[1])))
-            self.end_headers()
-            self.wfile.write(answer[1])
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.answered, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-
-
 def sample(url, demand=None, tokens=24, wait_s=None, key=KEY):
     body = {"prompt": PROMPT, "max_tokens": tokens, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
     body |= {"return_tokens_as_token_ids": True, "return_weight_versions": True}
     headers = {"Authorization": f"Bearer {key}", "Refit-Min-Version": demand, "Refit-Max-Wait": wait_s}
     headers = {name: str(value) for name, value in headers.items() if value is not None}
-    status, answer = post(f"{url}/v1/completions", json.dumps(body).encode(), headers)
+    status, answer = fetch(f"{url}/v1/completions", json.dumps(body).encode(), headers)
     return status, json.loads(answer)["choices"][0] if status == 200 else answer.decode()
 
 
@@ -208,7 +165,7 @@ def test_replicas_come_die_sleep_and_go_back_and_every_token_is_of_the_version_i
         clients = [threads.submit(client) for _ in range(2)]
 
         early = threads.submit(sample, b.url, "step-2")
-        assert sample(b.url, "step-2", key="wrong")[0] == 401 and post(f"{b.url}/v1/refit/servers", None, {})[0] == 401
+        assert sample(b.url, "step-2", key="wrong")[0] == 401 and fetch(f"{b.url}/v1/refit/servers", None, {})[0] == 401
         assert sample(b.url, "../step-2")[0] == sample(b.url, "step-1", wait_s="soon")[0] == 400
         status, refusal = sample(b.url, "step-2", wait_s=0)
         assert status == 503 and "step-2 is not published" in refusal and not early.done()

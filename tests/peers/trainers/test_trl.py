@@ -1,5 +1,7 @@
 """TRL's real trainers and the real vLLM, on a tiny Llama. vLLM's own loader and checksums say what it should hold."""
 
+from types import SimpleNamespace
+
 import pytest
 from datasets import Dataset
 from peft import LoraConfig
@@ -7,9 +9,10 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.chat_template_utils import qwen3_chat_template
 
 import refit
+from refit.pipeline.cli.main import main
 from refit.stages.trainers.callback import RefitCallback
 from refit.stages.trainers.trl import with_refit
-from tests.peers.engines.rig import following
+from tests.peers.engines.rig import following, router
 from tests.peers.engines.servers import Vllm, until
 from tests.peers.trainers.outcomes import held_the_trainers_weights, run
 from tests.stages.trainers.guides import blocks, commands, serve_flags
@@ -58,6 +61,18 @@ def test_the_server_holds_the_trainers_weights_whenever_it_samples(server, serve
 def test_the_asynchronous_trainer_feeds_the_server_exactly(server, served, case):
     assert held_the_trainers_weights(server, served[case]) == [True] * 3
     assert all(log.keys() >= METRICS for log in served[case].logs)
+
+
+def test_every_server_behind_a_router_holds_the_trainers_weights_and_the_router_is_refused_as_a_server(
+    checkpoint, server, tmp_path, capsys
+):
+    with Vllm(tmp_path) as second, router([server, second.start(checkpoint, *serve_flags("trl.md"))]) as front:
+        assert main(["follow", f"uri={tmp_path / 'run'}", f"engine.url={front.url}"]) == 2
+        assert "load balancer" in capsys.readouterr().err
+        (result,) = run(tmp_path, checkpoint, f"{front.url},{server.url},{second.url}", ["behind_a_router"]).values()
+        for at, each in enumerate([server, second]):
+            noted = SimpleNamespace(error=result.error, moments=result.moments[at::2])
+            assert held_the_trainers_weights(each, noted) == [True] * 3
 
 
 def test_the_asynchronous_trainer_counts_a_version_only_once_it_is_served(served):

@@ -104,6 +104,17 @@ class Run:
     def rloo(self):
         self.on_server(with_refit(trl.RLOOTrainer, self.uri), config=trl.RLOOConfig)
 
+    def behind_a_router(self):
+        """The address is the router's and then the servers', with commas between them. It notes each server."""
+        router, *servers = self.url.split(",")
+        trainer_class = with_refit(trl.GRPOTrainer, self.uri, servers=servers)
+
+        def note():
+            for self.url in servers:
+                self.note_server()
+
+        self.train(self.build(trainer_class, vllm_mode="server", vllm_server_base_url=router), note)
+
     def audit_of_a_sync_that_sends_nothing(self):
         """TRL's own sync to a server needs NCCL. Here it is broken instead."""
         checks = dict.fromkeys(["init_communicator", "_check_weight_transfer"], mock.DEFAULT)
