@@ -1,7 +1,8 @@
 """vLLM and SGLang servers: the code that drives one over HTTP, and the plug-ins that run inside its ranks.
 
-Outside a server, `following` decides when to act, `updater` carries out one update, and `http` speaks each engine's
-routes. Inside it, `vllm` and `sglang` hand requests to `rank`, whose subscriber writes into a `served` engine.
+`fleet` follows a set of servers, `following` decides when to act on one, `updater` carries out one update, and `http`
+speaks each engine's routes. In a server, `vllm` and `sglang` hand requests to `rank`, whose subscriber writes the
+weights. `vllm_replica` runs a fleet of one inside vLLM's API server.
 """
 
 from typing import TYPE_CHECKING, Any
