@@ -6,7 +6,6 @@ import torch
 import refit
 from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.geometry.tensors import Shard
-from refit.pipeline.memory.streams import DEVICE_BYTES
 from refit.stages.backends.weights.blocks import Blocks
 from refit.stages.backends.weights.fp8 import BlockFp8, Fp8Kernels
 from refit.stages.capture import Fp8Capture
@@ -133,8 +132,8 @@ def test_a_billion_weights_on_a_device_take_few_launches(monkeypatch):
     monkeypatch.setattr(Fp8Kernels, "_kernel", lambda *_: lambda table, *_: launches.append(len(table)))
     experts = torch.empty(640, 768, 2048, dtype=torch.bfloat16, device="meta")  # of Qwen3-30B-A3B's size
     matrices = [Blocks(Shard(NAME, expert), BlockFp8((128, 128), "float")) for expert in experts]
-    buckets = list(Fp8Kernels("auto", None, 0, DEVICE_BYTES // 2).quantised(matrices, reuse=False))
-    assert max(sum(shard.tensor.nbytes for shard in bucket) for bucket in buckets) <= DEVICE_BYTES
+    buckets = list(Fp8Kernels("auto", None, 0, 128 << 20).quantised(matrices, reuse=False))
+    assert max(sum(shard.tensor.nbytes for shard in bucket) for bucket in buckets) <= 129 << 20
     assert len(launches) == 8 and sum(launches) == 640 * 768 // 128
 
 
