@@ -15,6 +15,7 @@ import refit
 from refit.pipeline.config.compose import Override, compose
 from refit.pipeline.errors import ConfigError, IntegrityError, one_of
 from refit.pipeline.geometry.tensors import listed
+from refit.stages.backends.weights.sources import use_tokenizer
 from refit.stages.engines.servers import VllmServer
 from refit.stages.engines.servers.updater import ServerUpdater
 from refit.stages.trainers.adapter import Adapter, calling_object, metrics_of
@@ -94,6 +95,7 @@ class TrlSync(Adapter):
             self.overrides = (f"capture.dtype={dtype}", *(["graph=audit"] if audit else []), *overrides)
         self._opened()  # so that a bad setting is reported before training starts
         self._log.attach(trainer)
+        use_tokenizer(trainer.model, trainer.processing_class)
 
     def sync(self, trl_sync: Callable[[], object]) -> None:
         """Return once vLLM samples from the trainer's present weights. Every rank calls this together."""

@@ -301,6 +301,16 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
             bisection="Read by a bisection of 256 versions, over their deltas",
         ),
     ),
+    "quantised": (
+        "quantised",
+        _columns(
+            format="Format",
+            total_bytes="Weights",
+            wire_bytes="Sent for a step",
+            against_bf16="Against bf16",
+            stage_seconds="Trainer blocked",
+        ),
+    ),
     "fanout": ("fanout", _fanout),
     "region": ("region", _region),
     "watchers": (

@@ -35,6 +35,7 @@ from tests.tools.bench import audit as auditing
 from tests.tools.bench import fanout as fanning_out
 from tests.tools.bench import features as featuring
 from tests.tools.bench import long_history
+from tests.tools.bench import quantised as quantising
 from tests.tools.bench import replica as replicas
 from tests.tools.bench.alternatives import DistributedCheckpoint, ModelExpress, Safetensors
 from tests.tools.bench.throttle import throttled
@@ -226,6 +227,11 @@ def history(bench: Bench):
     return rows
 
 
+def quantised(bench: Bench):
+    """Real optimizer steps in each quantised format, through a folder."""
+    return quantising.costs(bench.workload.model, bench.steps or 3)
+
+
 def fanout(bench: Bench):
     return fanning_out.counts(workloads.checkpoint(bench.workload.model), bench.workload.sigma)
 
@@ -242,6 +248,9 @@ ONLY_WHEN_NAMED = ("gpu", "matrix")
 _SUITES = {"ranks": ["size=1e9", "steps=5"], "planning": [], "watchers": [], "nixl": []}  # of `refit bench`
 PARTS: dict[str, Callable[[Bench], list[dict]]] = {
     **{part.__name__: part for part in (headline, folder, vllm, checkpoints, link, dense, large, small, gpu)},
-    **{part.__name__: part for part in (features, matrix, reload, replica, models, audit, history, fanout, region)},
+    **{
+        part.__name__: part
+        for part in (features, matrix, quantised, reload, replica, models, audit, history, fanout, region)
+    },
     **{name: partial(_suite, name, arguments) for name, arguments in _SUITES.items()},
 }
