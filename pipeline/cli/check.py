@@ -31,7 +31,8 @@ def run(config: DictConfig) -> None:
             "check: give either checkpoint=DIR (or a file, or a hub id), or engine=vllm|sglang engine.url=URL."
         )
     with open_reader(config) as reader:
-        version, uri = reader.name(reader.find(config.version)), reader.session.context.store.uri
+        entry = reader.find(reader.history.heads().held if config.version is None else config.version)
+        version, uri = reader.name(entry), reader.session.context.store.uri
     reports = _of_servers(config, uri, version) if names_server else {"": _of_checkpoint(config, version)}
     for url, report in reports.items():
         if config.json:

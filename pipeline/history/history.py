@@ -210,7 +210,11 @@ class History:
                 return exact
         if decisive := self._decisive(version, newest, above):
             return decisive if decisive.version == version else None
-        return self._milestone_named(version, newest) if above < 0 < self.log.floor else None
+        if not above < 0 < self.log.floor:
+            return None
+        named = [pin.entry for pin in self.marks.pins() if pin.only and pin.entry.version == version]
+        self.log.refresh_floor()  # clean-up may just have removed what would have decided
+        return named[-1] if named and named[-1].number not in self.log.floor_mark().superseded else None
 
     def _decisive(self, version: str, newest: Entry, above: int = -1) -> Entry | None:
         """The latest kept entry that has that name, or shows that no earlier one of that name counts."""
@@ -225,20 +229,11 @@ class History:
     def _milestone(self, number: int) -> Entry | None:
         return next((pin.entry for pin in self.marks.pins() if pin.only and pin.entry.number == number), None)
 
-    def _milestone_named(self, version: str, newest: Entry) -> Entry | None:
-        """Clean-up may have removed the entries that superseded it, but the newest run still says where it began."""
-        run, named = newest.run, [pin.entry for pin in self.marks.pins() if pin.only and pin.entry.version == version]
-        if named and run and run.first > named[-1].number:
-            return None if version == run.first_version or keys.comes_after(version, run.first_version) else named[-1]
-        return named[-1] if named else None
-
     def superseded_note(self, version: str) -> str:
         """For an error about a name that was not found: how to ask for an earlier version of that name, if any."""
         kept = chain(self.entries(), (pin.entry for pin in reversed(self.marks.pins())))
         if earlier := next((entry for entry in kept if entry.version == version), None):
-            return (
-                f"A trainer has since gone back to before the earlier {version}; ask for that as {earlier.unique_name}."
-            )
+            return f"An earlier {version} was superseded; ask for that as {earlier.unique_name}."
         return ""
 
     def outlived_by(self, version: str) -> Entry | None:
@@ -247,7 +242,9 @@ class History:
         if not floor or (number is not None and number >= floor):
             return None
         if number is None:
-            removed = version in self.log.removed_names() if counter is None else counter < self.entry(floor).counter
+            removed = (
+                version in self.log.floor_mark().removed if counter is None else counter < self.entry(floor).counter
+            )
             if not removed or self._decisive(version, self.log.head or self.entry(floor)):
                 return None
         return self.entry(floor)

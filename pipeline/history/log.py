@@ -16,7 +16,7 @@ import re
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -60,9 +60,12 @@ REMOVED_NAMES = 1024  # that a floor's mark keeps
 Probed = dict[int, Entry | IntegrityError]  # the entries that exist, or what is wrong with them
 
 
-class _FloorMark(msgspec.Struct, omit_defaults=True):
+class FloorMark(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What must still be known of the entries below the floor."""
+
     format: int
-    removed: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()  # their latest names, so that nobody waits for one; a `vN` is known by its counter
+    superseded: tuple[int, ...] = ()  # the milestones whose names they have used again, or gone back on
 
 
 class Log:
@@ -77,7 +80,7 @@ class Log:
         self._cache: OrderedDict[int, Entry] = OrderedDict()
         # Of every entry read, so that a search by name reads none twice: its name, and whether it supersedes others.
         self._names: dict[int, tuple[str, bool]] = {}
-        self._removed: tuple[tuple[int, int], tuple[str, ...]] = (0, 0), ()  # by floor and resets
+        self._floor_mark = (0, 0), FloorMark(FORMAT)  # with the floor and the resets at which it was read
         self._asking = threading.RLock()  # held across calls to the store
         self._lock = threading.Lock()  # of the cache and the floor, and never held that long
 
@@ -255,27 +258,42 @@ class Log:
         with self._asking:
             self.head, self._moved_at = self._remember(entry), time.monotonic()
 
-    def raise_floor(self, number: int) -> None:
-        """Its mark keeps the names that go, so that nobody waits for one. A `vN` is known by its counter."""
-        going = self.probe(keys.LOG, range(max(self.floor, number - REMOVED_NAMES), number)).values()
-        names = [
-            entry.version for entry in going if isinstance(entry, Entry) and keys.counter_in(entry.version) is None
-        ]
-        mark = _FloorMark(format=FORMAT, removed=(*self.removed_names(), *names)[-REMOVED_NAMES:])
+    def raise_floor(self, number: int, milestones: Collection[Entry] = ()) -> None:
+        found = self.probe(keys.LOG, [going for going in self.numbers(keys.LOG) if self.floor <= going < number])
+        going = [entry for entry in found.values() if isinstance(entry, Entry)]
+        self.refresh_floor()  # another clean-up may have removed some of them first, and its mark then tells of those
+        before = self.floor_mark()
+        names = [entry.version for entry in going if keys.counter_in(entry.version) is None]
+        superseded = sorted({*before.superseded, *_superseded(milestones, going)})
+        mark = FloorMark(FORMAT, (*before.removed, *names)[-REMOVED_NAMES:], tuple(superseded))
         with contextlib.suppress(ConflictError):  # another clean-up has made the same floor, with other names
             self.store.put(keys.numbered(keys.FLOORS, number), [msgspec.json.encode(mark)])
         self.refresh_floor()
 
-    def removed_names(self) -> tuple[str, ...]:
-        """The names of the latest versions that clean-up has removed. Empty if the floor's mark cannot be read."""
-        place, (known, names) = (self.floor, self.resets), self._removed
+    def floor_mark(self) -> FloorMark:
+        """Empty if it cannot be read."""
+        place, (known, mark) = (self.floor, self.resets), self._floor_mark
         if place != known:
-            key, names = keys.numbered(keys.FLOORS, place[0]), ()
+            key, mark = keys.numbered(keys.FLOORS, place[0]), FloorMark(FORMAT)
             with contextlib.suppress(MissingError, IntegrityError):
                 if place[0]:
-                    names = parse(self.store.get(key, 512 * REMOVED_NAMES), _FloorMark, key).removed
-            self._removed = place, names
-        return names
+                    mark = parse(self.store.get(key, MAX_BYTES), FloorMark, key)
+            self._floor_mark = place, mark
+        return mark
+
+
+def _superseded(milestones: Collection[Entry], entries: Sequence[Entry]) -> Iterator[int]:
+    """The numbers of those milestones that their plain names no longer mean, because of one of `entries`."""
+    names, lowest = set[str](), dict[tuple[str, ...], Entry]()  # of the later entries; the second by series
+    marked = {milestone.number: milestone for milestone in milestones}
+    for number, entry in sorted(({entry.number: entry for entry in entries} | marked).items(), reverse=True):
+        series = keys.series_and_place(entry.version)[0]
+        superseded = series in lowest and lowest[series].supersedes(entry.version)
+        if number in marked and (superseded or entry.version in names):
+            yield number
+        names.add(entry.version)
+        if entry.run and not entry.out_of_order and not superseded:
+            lowest[series] = entry
 
 
 MARKS, PINS, CLEANING = (f"{keys.ROOT}{folder}/" for folder in ("marks", "pins", "cleaning"))
@@ -394,7 +412,7 @@ class Marks:
         self._store.put(keys.numbered(CLEANING, floor), [msgspec.json.encode({"format": MARKS_FORMAT})])
         marked = any(self._log.floor <= number < floor for number in self.kept())
         if not marked:
-            self._log.raise_floor(floor)
+            self._log.raise_floor(floor, [pin.entry for pin in self.pins() if pin.entry.number < floor])
         self._store.delete([keys.numbered(CLEANING, floor)])
         if marked:
             raise ConflictError(f"A version of {self._store.uri} was pinned or held meanwhile. Nothing was deleted.")

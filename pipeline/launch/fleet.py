@@ -48,10 +48,11 @@ class Generator:
         self._update: Update | None = None
 
     def stage(self, version: str | None) -> tuple[bool, str | None]:
-        """Whether there is something to install, and the version held meanwhile."""
+        """Whether there is something to install, and the unique name of the version that this rank then holds."""
         self._update = None
         self._update = self._subscriber.stage(version)
-        return self._update is not None, self._subscriber.version
+        entry = self._update.entry if self._update else self._subscriber.entry
+        return self._update is not None, entry.unique_name if entry else None
 
     def install(self) -> Any:
         update, self._update = self._update, None
@@ -145,14 +146,14 @@ class Fleet(Mesh):
             super().close()
 
     def _refit(self, replica: Replica, version: str | None, turns: AbstractContextManager, number: int = 0) -> Any:
-        staged, held = replica.run(Lane.STAGE, Rank.call, Generator.stage, version)[0]
+        staged, reached = replica.run(Lane.STAGE, Rank.call, Generator.stage, version)[0]
         report = None
         if staged:
             with turns:
                 report = replica.run(Lane.SERVE, Rank.call, Generator.install)[0]
         with self._lock:
             if number > self._progress.reached:
-                self._progress.reached, self._progress.version = number, report.version if report else held
+                self._progress.reached, self._progress.version = number, reached
         return report
 
     def _admit(self, replica: Replica) -> None:

@@ -26,7 +26,7 @@ class RunRecorder:
         self._highest: dict[tuple[str, ...], str] = {}  # by series, this run's last name that was in order
         self._names: set[str] | None = None  # that the history has used; read when a name is first given
         self._names_complete = False
-        self._oldest_counter = 0  # clean-up does not list the names `vN` that it removes
+        self._cleaned = False  # whether clean-up had removed any by then; it does not list the names `vN`
         self._taken_over: Entry | None = None
 
     def recorded(self, draft: Draft, tip: Entry | None, counter: int, seeding: bool) -> Draft:
@@ -53,14 +53,10 @@ class RunRecorder:
         """True also if clean-up has removed too many names to tell."""
         if self._names is None:
             history = self._history
-            kept = list(history.entries(tip)) if tip else []
-            floor, removed = history.log.refresh_floor(), history.log.removed_names()
-            self._names = {*removed, *(entry.version for entry in kept)}
-            self._names_complete = len(removed) < REMOVED_NAMES or run.first <= 1
-            self._oldest_counter = kept[-1].counter if floor and kept else 0
-        if (counter := keys.counter_in(name)) is not None:
-            return name in self._names or counter < self._oldest_counter
-        return name in self._names or not self._names_complete
+            kept = [entry.version for entry in history.entries(tip)] if tip else []
+            self._cleaned, removed = history.log.refresh_floor() > 0, history.log.floor_mark().removed
+            self._names, self._names_complete = {*removed, *kept}, len(removed) < REMOVED_NAMES or run.first <= 1
+        return name in self._names or (not self._names_complete if keys.counter_in(name) is None else self._cleaned)
 
     def _take_over(self, last: Entry) -> None:
         """Say whose history this was, and keep that run's result from this one's clean-up."""

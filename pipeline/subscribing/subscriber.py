@@ -77,7 +77,7 @@ class Subscriber:
         return self._turns.take(self._stage, version)
 
     def check(self, version: str | None = None) -> CheckReport:
-        """Compare the weights with the newest version's digests, or the named one's, and write nothing.
+        """Compare the weights with the digests of the version that `sync(version)` would install, and write nothing.
 
         The weights may have been loaded by any means. A named version is waited for, until the deadline.
         """
@@ -261,13 +261,10 @@ class Subscriber:
         return entry, (entry != tried or self._history.log.floor != floor) and time.monotonic() < deadline
 
     def _await_name(self, name: str) -> Entry:
-        """The entry of that name, once it is there.
-
-        The held entry keeps its name even if that is published again, because servers and fleets pass it on by name.
-        """
+        """The entry of that name, once it is there."""
         search, newest = NameSearch(self._history, name), None
         for newest, held in self._watch(self._context.timeout_s):
-            if held and name in (held.version, held.unique_name):
+            if held and name == held.unique_name:  # even if the log has lost it
                 return held
             if found := search.look(newest):
                 return found

@@ -137,7 +137,7 @@ class Progress:
                 self._world.demand(False, f"the server is not ready at entry {self._truth.current}")
 
     def _is_served(self, server):
-        name, deadline = self._truth.log[self._truth.current][0], scheduler.now + _CATCH_UP_S
+        name, deadline = self._truth.labels[self._truth.current], scheduler.now + _CATCH_UP_S
         while scheduler.now < deadline:
             if server.serves(name) and not server.server.paused and self._do(server.probe) and not server.outcomes[0]:
                 return True

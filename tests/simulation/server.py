@@ -106,7 +106,7 @@ class Server(Actor):
     def holds(self, replica, version):
         state = version, b"".join(own.tobytes() for own in self.server.memory[replica])
         if self._checked.get(replica) != state:
-            if not any(words[_LOADED].tobytes() == state[1] for words in self.truth.named[version.partition("@")[0]]):
+            if not any(words[_LOADED].tobytes() == state[1] for words in self.truth.labelled(version)):
                 return False
             self._checked[replica] = state
         return True
@@ -122,7 +122,7 @@ class Server(Actor):
             return
         for replica, rank in enumerate(server.ranks):
             if (subscriber := rank._installer.subscriber) and subscriber.version:
-                self.world.demand(self.holds(replica, subscriber.version), "a server's rank holds other bits")
+                self.world.demand(self.holds(replica, subscriber.entry.unique_name), "a server's rank holds other bits")
         if server.version not in ("default", UNPROVEN) and not (server.paused or server.sleeping):
             self.world.demand(self.slept or self.serves(server.version), f"the label {server.version} is false")
             self.slept = self.slept and not self.serves(server.version)

@@ -92,7 +92,7 @@ class Operator(Actor):
 
         self.call(action, run, judge, refused, about)
 
-    def _mark(self, action, mark, promise):
+    def _mark(self, action, mark, promise, replaces_pin=False):
         truth = self.truth
         number = self.random.choice(list(truth.log)[-(self.world.keep or 8) - 1 :])
         name = f"{truth.log[number][0]}@{number}"
@@ -104,6 +104,8 @@ class Operator(Actor):
                 self._marked_below.add(number)
             promise(number)
 
+        if replaces_pin:
+            self.promised.pop(number, None)
         self._command(action, lambda session: mark(session.history, name), judge, name)
 
     def hold(self):
@@ -114,7 +116,7 @@ class Operator(Actor):
         self._mark("pin", rollback.pin, lambda number: self.promised.update({number: number}))
 
     def pin_only(self):
-        self._mark("pin only", partial(rollback.pin, only=True), self._kept_alone.add)
+        self._mark("pin only", partial(rollback.pin, only=True), self._kept_alone.add, replaces_pin=True)
 
     def release(self):
         def judge(_):

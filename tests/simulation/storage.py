@@ -42,7 +42,7 @@ class Truth:
         self.newest, self.floor, self.hold, self.held_after = None, 0, None, None
         self.start, self.run_first, self._run_names = None, None, []  # which start of a trainer wrote the newest entry
         self.meanings = [{}]  # name -> the entry that trainers mean by it, after each commit
-        self.labelled = {}  # label -> weights
+        self.labels = {}  # number -> the label that the product gave it
         self.finished = set()  # the last entries of runs of several versions whose trainers closed their publishers
         self.heads = [(None, None)]  # `newest` and `hold`, after each change
         self.damaged = set()  # the keys of objects that were lost or corrupted, for good
@@ -127,8 +127,14 @@ class Truth:
         self.meanings.append(meaning | {name: number})
         self._run_names.append(name)
         label = f"{name}@{number}" if entry.get("repeated") else name
-        self._world.demand(label not in self.labelled or self.log_damaged, f"the label {label} was used before")
-        self.labelled[label] = self.steps[entry.get("metadata", {}).get("step", 0)]
+        self._world.demand(label not in self.labels.values() or self.log_damaged, f"the label {label} was used before")
+        self.labels[number] = label
+
+    def labelled(self, label):
+        """The one set of weights that a label or a unique name stands for; with a damaged log, any of that name."""
+        if self.log_damaged:
+            return self.named[label.partition("@")[0]]
+        return [self.words(n) for n, (name, _) in self.log.items() if label in (self.labels[n], f"{name}@{n}")]
 
 
 class Line:

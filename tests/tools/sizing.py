@@ -18,6 +18,7 @@ import torch
 import refit
 from refit.pipeline.cli import workloads
 from refit.pipeline.cli.terminal import size, table
+from refit.pipeline.history.keys import ENDED
 from refit.stages.backends.relay.server import Relay
 from refit.stages.backends.relay.store import ReadThroughStore
 from tests.faults import Faults, FaultyStore
@@ -128,7 +129,7 @@ def measure(
     reads = [call.size for call in faults.calls if call.method == "read_into"]
     return Deployment(report.total_bytes / 2, trainer_ranks, tp, report.changed_bytes / report.total_bytes), {
         "delta_bytes": report.wire_bytes,
-        "writes": len(faults.keys("put")),
+        "writes": sum(not key.startswith(ENDED) for key in faults.keys("put")),  # that is written at the close
         "read_bytes": sum(reads) / ranks,
         "reads": len(reads) / ranks,
         "staged_bytes": staged / ranks,

@@ -11,6 +11,7 @@ from refit.pipeline.publishing import rollback
 from refit.stages.engines.servers import offline
 from tests.pipeline.cli import commands
 from tests.pipeline.recovery.world import graph_named
+from tests.weights import assert_same_bits
 
 
 def history(world):
@@ -84,23 +85,21 @@ def test_an_offline_llm_is_told_to_stage_the_held_version(tmp_path, monkeypatch)
         publisher.publish(commands.weights(1)), publisher.publish(commands.weights(2))
     refit.rollback(uri, version="v1")
     with offline.LlmSubscriber(Mock(), [uri]) as subscriber:
-        updater.serving().version = "v2"
+        updater.serving().version = "v2@2"
         assert subscriber.wait(0) and subscriber.stage().version == "v1"
-        updater.serving().version = "v1"
+        updater.serving().version = "v1@1"
         assert not subscriber.wait(0)
 
 
-def test_the_held_version_keeps_its_name_when_that_is_published_again(world):
+def test_a_hold_keeps_its_weights_and_not_its_name_when_that_is_published_again(world):
     world.advance(publisher := world.publisher(), version="step-2")
-    world.advance(publisher, version="step-3")
     rollback.hold(history(world), "step-2")
     held = world.truth["step-2"]
     world.advance(publisher, version="step-2")
-    again, world.truth["step-2"] = world.truth["step-2"], held
     world.assert_rebuilds("step-2")
-    rollback.release(history(world))
-    world.truth["step-2"] = again
-    world.assert_rebuilds("step-2")
+    subscriber, live = world.generator()
+    subscriber.sync()
+    assert_same_bits(live, held)
 
 
 def test_a_hold_ends_with_its_history(world):
@@ -231,6 +230,7 @@ def test_the_commands_hold_pull_and_show_what_is_marked(tmp_path):
     refit.pin(uri, version="v2")
     commands.ok("pull", uri, f"out={tmp_path / 'model'}")
     assert commands.held(tmp_path / "model") == 1
+    assert "v1: " in commands.ok("check", uri, f"checkpoint={tmp_path / 'model'}")
     status = commands.as_json("status", uri)
     assert (status["newest"], status["held"], status["pinned"]) == ("v2", "v1", ["v2"])
     shown = commands.ok("inspect", uri)

@@ -128,6 +128,17 @@ def test_only_a_finished_run_of_several_versions_has_its_last_one_pinned(world):
     assert [(pin.entry.version, pin.only) for pin in history(world).marks.pins()] == [("v3", True)]
 
 
+def test_a_milestone_keeps_its_plain_name_only_until_that_is_superseded_even_by_what_clean_up_removes(world):
+    publish(world, publisher := world.publisher(keep=1, every=1), 1, 2)
+    for name in ("step-5", "best", "first"):
+        publish(world, publisher, name)
+        rollback.pin(history(world), name, only=True)
+    publish(world, publisher, 6, 7)
+    assert numbers_found(world, "step-5", "best", "first") == [3, 4, 5]
+    publish(world, publisher, "best", 1, 8, 9)
+    assert numbers_found(world, "step-5", "best", "first", "step-5@3", "best@4") == [None, None, 5, 3, 4]
+
+
 def test_an_on_policy_follower_refuses_a_hold_that_an_earlier_run_left(world, caplog):
     world.advance(publisher := world.publisher(), 3)
     rollback.hold(history(world), "v2")
