@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from pathlib import Path
 
+import psutil
 import torch
 
 from refit.pipeline.errors import WeightsError
@@ -53,21 +54,19 @@ def whole(kind: Kind, pieces: Pieces) -> torch.Tensor:
     return tensor
 
 
-def free_bytes() -> int | None:
-    """The host memory that this process can still take, within its container's limit. None where Linux does not say."""
-    found = []
-    with contextlib.suppress(OSError, IndexError):
-        found.append(1024 * int(re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[0]))
+def free_bytes() -> int:
+    """The host memory that this process can still take, within its container's limit."""
+    found = [psutil.virtual_memory().available]
     with contextlib.suppress(OSError, IndexError, ValueError):  # the limit may be "max"
         group = Path("/sys/fs/cgroup")
         used = int(re.findall(r"^anon (\d+)", (group / "memory.stat").read_text(), re.MULTILINE)[0])
         found.append(int((group / "memory.max").read_text()) - used)
-    return min(found, default=None)
+    return min(found)
 
 
 def _check_room(size: int, ranks: int, reason: str | None) -> None:
     """Running out of memory would end the engine, so refuse first."""
-    if size and (free := free_bytes()) is not None and size * ranks > free:
+    if size and size * ranks > (free := free_bytes()):
         raise WeightsError(
             f"This rank needs a mirror of {size / 1e9:.3g} GB in host memory, because {reason}. With {ranks} rank(s) "
             f"on this machine that is more than the {free / 1e9:.3g} GB that are free. Nothing was written. Give the "

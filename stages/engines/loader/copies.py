@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from refit.pipeline.geometry.tensors import INTEGERS, Dims
+from refit.pipeline.geometry.tensors import Dims, Scatter, Shard
+from refit.pipeline.memory.bits import integers
 
 MOST_BOXES = 4096  # that one copy may be cut into; past this a mirror is the cheaper way
 SLAB_ELEMENTS = 1 << 22  # compared at a time, which bounds the memory that a comparison takes
@@ -41,11 +42,27 @@ class Copy(NamedTuple):
     owner: str
     start: int
     stride: Dims
+    scatter: Scatter | None = None  # as in a `Shard`; only post-processing scatters
+    dtype: torch.dtype | None = None  # of the elements, if post-processing may have given `owner` another
 
     def view(self, owner: torch.Tensor) -> torch.Tensor:
-        """The box in live memory, as a plain tensor whatever the class of `owner`."""
-        view = torch.empty(0, dtype=owner.dtype, device=owner.device)
-        return view.set_(owner.untyped_storage(), owner.storage_offset() + self.start, self.box.size, self.stride)
+        """The box in live memory, as a plain tensor whatever the class of `owner`. It does not follow `scatter`."""
+        view = torch.empty(0, dtype=self.dtype or owner.dtype, device=owner.device)
+        first = owner.storage_offset() * owner.itemsize // view.itemsize + self.start
+        return view.set_(owner.untyped_storage(), first, self.box.size, self.stride)
+
+    def shard(self, owner: torch.Tensor) -> Shard:
+        """The box in live memory, as if it were a tensor of its own."""
+        return Shard(self.name, self.view(owner), scatter=self.scatter)
+
+    def write(self, owner: torch.Tensor, values: torch.Tensor) -> None:
+        view = self.view(owner)
+        if self.scatter is None:
+            view.copy_(values)
+            return
+        index = torch.from_numpy(self.scatter.rows[:, None] + self.scatter.cols)
+        matrices = integers(view).as_strided((*view.shape[:-2], int(index.max()) + 1), (*view.stride()[:-2], 1))
+        matrices[..., index.to(view.device)] = integers(values.to(view))
 
 
 def widens(source: torch.dtype, target: torch.dtype) -> bool:
@@ -59,9 +76,8 @@ def halves(wide: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return low, high
 
 
-def same_bits(live: torch.Tensor, loaded: torch.Tensor) -> bool:
-    """Whether `live` is exactly what copying `loaded` into it would leave."""
-    return all(torch.equal(mine, theirs) for mine, theirs in _slabs(live, loaded))
+def are_powers_of_two(scales: torch.Tensor) -> bool:
+    return scales.dtype == torch.float32 and not (integers(scales) & 0x7FFFFF).any()
 
 
 def shuffled(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> bool:
@@ -75,10 +91,10 @@ def shuffled(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> bool:
 
 
 def _slabs(live: torch.Tensor, loaded: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    live, loaded, bits = torch.atleast_1d(live), torch.atleast_1d(loaded), INTEGERS[live.element_size()]
+    live, loaded = torch.atleast_1d(live), torch.atleast_1d(loaded)
     rows = max(1, SLAB_ELEMENTS // live[0].numel())
     for mine, theirs in zip(live.split(rows), loaded.split(rows), strict=True):
-        yield mine.cpu().view(bits), theirs.to(live.dtype).view(bits)
+        yield integers(mine.cpu()), integers(theirs.to(live.dtype))
 
 
 def cut(shape: Dims, first: int, start: int, axes: Sequence[tuple[int, int, int]]) -> Iterator[tuple[Box, int, Dims]]:

@@ -1,11 +1,14 @@
 """What Refit needs from the inference engine around one rank's model."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import nn
+
+from refit.stages.engines.loader.copies import Kind
 
 
 class Host(ABC):
@@ -32,9 +35,17 @@ class Host(ABC):
         """A reason, known beforehand, why this module's weights must not be written in place."""
         return None
 
-    def cannot_reload(self, failure: str) -> bool:
-        """Whether a real load would fail as the trace of the loader did, and leave the weights half written."""
-        return False
+    def post_process(self, spare: nn.Module) -> None:
+        """Do to a spare copy of a module what the engine does after loading. It is called while the model serves."""
+        raise NotImplementedError
+
+    def cannot_reload(self, kinds: Mapping[str, Kind], modules: Sequence[nn.Module], failure: str | None) -> str | None:
+        """Why `reload` would fail for these tensors and modules, and what to do. `failure` is that of the trace."""
+        return None
+
+    def lacks_memory(self, modules: Sequence[nn.Module], paused: bool) -> str | None:
+        """Why `reload` would run out of device memory, and what to do. Unless `paused`, it may count on a pause."""
+        return None
 
     @abstractmethod
     def reload(self, weights: Iterator[tuple[str, torch.Tensor]], modules: Sequence[nn.Module]) -> None:
@@ -46,3 +57,12 @@ class Host(ABC):
 
     def rehearse_reload(self, empty: nn.Module) -> None:  # noqa: B027
         """Make the calls of `reload` on a model with no weights, so that an interface which has changed shows early."""
+
+
+def free_device_bytes(device: torch.device, capped: bool = True) -> float:
+    """What torch can still allocate on `device`, with its cache, and if `capped` within the process's limit."""
+    if device.type != "cuda":
+        return math.inf
+    free, total = torch.cuda.mem_get_info(device)
+    limit = torch.cuda.get_per_process_memory_fraction(device) * total if capped else total
+    return min(free + torch.cuda.memory_reserved(device), limit) - torch.cuda.memory_allocated(device)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
+from typing import NamedTuple
 
 import torch
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.geometry.tensors import DTYPES, Schema, Shard, listed
+from refit.pipeline.geometry.tensors import DTYPES, Scatter, Schema, Shard, listed
 from refit.stages.engines.loader.copies import (
     Box,
     Copy,
@@ -18,6 +19,15 @@ from refit.stages.engines.loader.copies import (
 )
 from refit.stages.engines.loader.host import Host
 from refit.stages.engines.loader.trace import Trace, trace
+
+
+class Piece(NamedTuple):
+    """A box of a tensor, as the loader sees it, and the memory that holds it."""
+
+    name: str
+    box: Box
+    tensor: torch.Tensor
+    scatter: Scatter | None = None
 
 
 @dataclass
@@ -48,16 +58,13 @@ class Landing:
             found[name] = {box} if found.get(name, {box}) == {box} else {Box.around(self.kinds[name].shape)}
         return {name: sorted(boxes) for name, boxes in found.items()}
 
-    def shards(self, pieces: Iterable[tuple[str, Box, torch.Tensor]]) -> list[Shard]:
+    def shards(self, pieces: Iterable[Piece]) -> list[Shard]:
         """Boxes of memory, as the version sees them."""
-        shards = [Shard(name, tensor, self.kinds[name].shape, box.offset) for name, box, tensor in pieces]
+        shards = [Shard(p.name, p.tensor, self.kinds[p.name].shape, p.box.offset, scatter=p.scatter) for p in pieces]
         shards += [
             shard._replace(name=head) for head, name in self.tied.items() for shard in shards if shard.name == name
         ]
-        return [
-            Shard(s.name, s.tensor.mT, _swapped(s.shape), _swapped(s.offset)) if s.name in self.transposed else s
-            for s in shards
-        ]
+        return [_transpose(shard) if shard.name in self.transposed else shard for shard in shards]
 
 
 def grouped(copies: Iterable[Copy], key: Callable[[Copy], str]) -> dict[str, list[Copy]]:
@@ -136,6 +143,11 @@ def _trace_new(host: Host, new: Mapping[str, Kind], saved: Mapping[str, Kind]) -
 def _swapped(dims: tuple[int, ...] | None) -> tuple[int, ...]:
     assert dims is not None
     return *dims[:-2], dims[-1], dims[-2]
+
+
+def _transpose(shard: Shard) -> Shard:
+    scatter = shard.scatter and Scatter(shard.scatter.cols, shard.scatter.rows)
+    return Shard(shard.name, shard.tensor.mT, _swapped(shard.shape), _swapped(shard.offset), scatter=scatter)
 
 
 def _transposed(version: Mapping[str, Kind], saved: Mapping[str, Kind]) -> set[str]:

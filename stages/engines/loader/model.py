@@ -9,10 +9,11 @@ from refit.pipeline.errors import InstallError, WeightsError
 from refit.pipeline.geometry.tensors import Schema, Shard, listed
 from refit.pipeline.stage import Change, Engine
 from refit.stages.engines.loader.box_mirror import BoxMirror, Pieces, whole
-from refit.stages.engines.loader.copies import Box
+from refit.stages.engines.loader.copies import Box, are_powers_of_two
+from refit.stages.engines.loader.landing import Piece
 from refit.stages.engines.loader.mapping import ModelMapping
-from refit.stages.engines.loader.plan import Group, ModuleTree, Plan
-from refit.stages.engines.loader.watch import Constant, Digests, StaleCopies, Unloaded, carried, differing, digests
+from refit.stages.engines.loader.plan import Group, Plan
+from refit.stages.engines.loader.watch import Constant, Digests, RuntimeCopies, Unloaded, carried, differing, digests
 
 Saved = Callable[[], Mapping[str, torch.Tensor]]  # opens the engine's checkpoint, which few installs need
 
@@ -30,7 +31,7 @@ class ServedModel:
         self.mapping, self._host, self._note = mapping, mapping.host, note
         self.shards: Sequence[Shard] = ()
         self.mirror = BoxMirror()
-        self._stale_copies = StaleCopies(self._host.model)
+        self._stale_copies = RuntimeCopies(self._host.model)
         self._frozen: Digests = {}  # by name, of the tensors that the version leaves out
         self._loaded: Digests = {}  # by owner, of what the loader left
         self._sources: Digests = {}  # by name, of what it was given straight from the checkpoint
@@ -41,7 +42,7 @@ class ServedModel:
         self._settled = False  # whether this plan has been through an install
         self._trusts_more = False  # whether a load has since shown that more can be written in place
         self._given: set[Group] = set()  # the rest is about the install under way
-        self._undo: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._undo: list[tuple[Constant, torch.Tensor]] = []
         self._changed: set[str] | None = None  # None unless the last refresh was to a version
 
     def prepare(self, schema: Schema) -> None:
@@ -51,11 +52,10 @@ class ServedModel:
         if not self.mapping.saved_kinds() and self.mapping.target is None:
             plan.check_cover()
         landing = plan.landing
-        if (failure := landing.trace.failure) and self._host.cannot_reload(failure):
-            raise WeightsError(
-                f"{self._host.name} cannot load this model's weights a second time: {failure}. Nothing was written. "
-                "Serve it with another quantisation or other kernels."
-            )
+        reloaded = [group for group in plan.groups if group.reason]
+        kinds = {name: landing.kinds[name] for group in reloaded for name in sorted(group.names)}
+        if reloaded and (why := self._host.cannot_reload(kinds, plan.reloaded_modules, landing.trace.failure)):
+            raise self._refusal(plan, why)
         # A mirror that an earlier history filled is kept, as nothing else has those values.
         names = {name for group in plan.groups if group.reason for name in group.names & self.mirror.pieces.keys()}
         names |= {name for group in plan.mirrored for name in group.names}
@@ -78,10 +78,22 @@ class ServedModel:
         self._unloaded.adopt(plan.unloaded())
         self._unset = [constant for constant in plan.constants if not constant.holds()]
         mirrored = [name for name in wanted if name in landing.published]
-        pieces = [(name, box, piece) for name in mirrored for box, piece in self.mirror.pieces[name].items()]
+        pieces = [Piece(name, box, piece) for name in mirrored for box, piece in self.mirror.pieces[name].items()]
         self._trusts_more = False
         self._settled &= hasattr(self, "plan") and self.plan.landing is landing
         self.plan, self._schema, self.shards = plan, schema, landing.shards(plan.pieces + pieces)
+
+    def check_memory(self, paused: bool) -> None:
+        """A reload that ran out of device memory would do so again in the undo."""
+        if (modules := self.plan.reloaded_modules) and (why := self._host.lacks_memory(modules, paused)):
+            raise self._refusal(self.plan, why)
+
+    def _refusal(self, plan: Plan, why: str) -> WeightsError:
+        reason = next(group.reason for group in plan.groups if group.reason)
+        return WeightsError(
+            f"{self._host.name} would have to load some weights a second time, because {reason}. But {why} "
+            "Nothing was written."
+        )
 
     def drifted(self) -> list[str]:
         """Read all that the shards do not cover, and name what is no longer as it was left."""
@@ -94,7 +106,7 @@ class ServedModel:
         self._unset = [constant for constant in plan.constants if not constant.holds()]
         # Before a plan's first install, what is unset or owed has not drifted: it has yet to be written.
         unset, owed = ([c.owner for c in self._unset], sorted(self._owed)) if self._settled else ([], [])
-        return list(dict.fromkeys([*frozen, *loaded, *unloaded, *unset])) or owed
+        return list(dict.fromkeys([*frozen, *loaded, *unloaded, *unset, *plan.badly_packed()])) or owed
 
     def refresh(self, change: Change) -> None:
         plan, self._changed = self.plan, None
@@ -108,11 +120,14 @@ class ServedModel:
             due = {group for group in due if not group.reason} | self._given
             self._go_back(due)
         else:
-            self._undo += [(constant.view, constant.view.clone()) for constant in self._unset]
+            self._undo += [(constant, constant.read().clone()) for constant in self._unset]
             for constant in self._unset:
-                constant.view.fill_(constant.value)
+                constant.write(constant.bits)
         self._restore(self._owed & plan.frozen, saved)
-        owners = (copy.owner for name in changed for copy in plan.landing.copies_of.get(name, ()))
+        owners = {copy.owner for name in changed for copy in plan.landing.copies_of.get(name, ())}
+        if change.version is not None:
+            self._check_scales(owners - {owner for group in plan.mirrored for owner in group.owners})
+        plan.pack()
         self._stale_copies.before_refresh(tensor for tensor in map(plan.tensor, owners) if tensor is not None)
         self._unloaded.before_refresh(plan.unloaded())
         self._load([group for group in plan.groups if group in due], saved)
@@ -120,6 +135,21 @@ class ServedModel:
         self._loaded |= digests(plan.results(due))
         self._warn()
         self._changed = None if change.version is None else changed
+
+    def _check_scales(self, written: set[str]) -> None:
+        """An engine that rounds FP8 scales to powers of two changes nothing only while they already are."""
+        mapping, plan = self.mapping, self.plan
+        others = {owner for owner in written & mapping.powers_of_two if not are_powers_of_two(plan.written(owner))}
+        mapping.powers_of_two -= others
+        if rounded := sorted(filter(mapping.rounds_scales, others)):
+            for owner in rounded:
+                mapping.distrust(owner)
+                mapping.repacked[owner] = "it requantises FP8 weights whose scales are not powers of two"
+            plan.outdated = True
+            raise InstallError(
+                f"The engine would requantise {listed(map(repr, rounded), 3)}, which are not powers of two. The next "
+                "install goes through a mirror. To stay in place, begin a history with capture.scales=power_of_two"
+            )
 
     def rehearse(self) -> None:
         """Derive again what the engine derives. From the same weights, that gives the same."""
@@ -139,15 +169,16 @@ class ServedModel:
     def _go_back(self, due: Collection[Group]) -> None:
         if lost := self.mirror.blank & {name for group in due for name in group.names}:
             raise InstallError(f"The mirror never had the engine's first {listed(sorted(lost), 3)} to put back")
-        for view, before in reversed(self._undo):
-            view.copy_(before)
+        for constant, before in reversed(self._undo):
+            constant.write(before)
 
     def _restore(self, names: Collection[str], saved: Saved) -> None:
         """Copy frozen tensors back from the engine's checkpoint, which is right only if their digests come back."""
         landing = self.plan.landing
         for name in names:
-            for copy, view in zip(landing.copies_of[name], self.plan.views(name), strict=True):
-                view.copy_(copy.box.of(self._from_checkpoint(name, saved)).to(landing.trace.layouts[copy.owner].dtype))
+            for copy in landing.copies_of[name]:
+                values = copy.box.of(self._from_checkpoint(name, saved)).to(landing.trace.layouts[copy.owner].dtype)
+                copy.write(self.plan.written(copy.owner), values)
         if wrong := differing(self._frozen, {name: self.plan.views(name) for name in names}):
             raise _unrestorable(wrong)
         self._owed -= set(names)
@@ -168,7 +199,7 @@ class ServedModel:
             if self._sources.setdefault(name, found) != found:
                 raise _unrestorable([name])
             return pieces
-        return dict(zip((copy.box for copy in landing.copies_of.get(name, ())), self.plan.views(name), strict=True))
+        return {copy.box: copy.view(self.plan.written(copy.owner)) for copy in landing.copies_of.get(name, ())}
 
     def _load(self, groups: Sequence[Group], saved: Saved) -> None:
         names = [name for group in groups for name in sorted(group.names)]
@@ -197,7 +228,7 @@ class ServedModel:
         for owner in live.keys() - mapping.repacked.keys():
             if name := mapping.compare(owner, landing.copies_into[owner], live, landing.trace, loaded):
                 mapping.repacked[owner] = f"it changes {name!r} after loading"
-            elif owner in mapping.shuffled:
+            elif mapping.was_shuffled(owner, live):
                 mapping.distrust(owner)
                 raise InstallError(f"The engine rearranged {owner!r} at its start, but its reload does not. Restart it")
             else:
@@ -223,8 +254,7 @@ def _unrestorable(names: Collection[str]) -> InstallError:
 class LiveReader(Engine):
     """Offers every tensor that the loader only copies, and makes no mirror.
 
-    The weights may have left the engine's checkpoint long ago, so that cannot show which of them post-processing has
-    rearranged. A tensor that matches its digest shows this of itself; `transformed_among` judges the others.
+    It reads through learned layouts before they are trusted: a tensor that matches its digest shows them to be right.
     """
 
     def __init__(self, mappings: Sequence[ModelMapping]) -> None:
@@ -235,10 +265,13 @@ class LiveReader(Engine):
         self._shards: Sequence[Shard] = ()
 
     def shards(self, schema: Schema) -> Sequence[Shard]:
-        if schema != self._schema or any(plan.moved() for plan in self._plans):
-            self._plans = [Plan(mapping, schema, mapping.known_to_repack) for mapping in self._mappings]
+        if schema != self._schema or any(plan.moved() or plan.badly_packed() for plan in self._plans):
+            self._plans = [
+                Plan(each, schema, partial(each.known_to_repack, saved=each.saved())) for each in self._mappings
+            ]
             self._schema, self._inexact = schema, None
         inexact = {name for plan in self._plans for name, low in plan.lows if not low.holds()}
+        inexact |= {c.name for plan in self._plans for o in plan.badly_packed() for c in plan.landing.copies_into[o]}
         if inexact != self._inexact:
             self._inexact = inexact
             every = (shard for plan in self._plans for shard in plan.landing.shards(plan.pieces))
@@ -247,28 +280,3 @@ class LiveReader(Engine):
 
     def ignores(self, name: str) -> bool:
         return True
-
-    def transformed_among(self, differing: Collection[str]) -> Collection[str]:
-        pairs = zip(self._mappings, self._plans, strict=True) if differing else ()
-        return [name for mapping, plan in pairs for name in _suspects(mapping, plan, set(differing))]
-
-
-def _suspects(mapping: ModelMapping, plan: Plan, differing: set[str]) -> Iterator[str]:
-    """Post-processing treats the same parameter of like modules alike.
-
-    So it is suspected where several such tensors differ, and not one equals the version or the engine's checkpoint.
-    """
-    live, saved, held = mapping.live(), mapping.saved(), {name for name, _, _ in plan.pieces}
-    tree = ModuleTree(mapping.host, plan.landing.copies_into, live)
-    families: dict[object, dict[str, str]] = {}
-    for copy in plan.landing.trace.copies:
-        if copy.name in held and (around := tree.around(copy.owner)):
-            method = getattr(around[-1], "quant_method", around[-1])
-            families.setdefault((type(method), copy.owner.rpartition(".")[2]), {})[copy.name] = copy.owner
-    for owners in families.values():
-        if (
-            len(owners) > 1
-            and differing >= owners.keys()
-            and all(mapping.doubt(o, live, saved) for o in owners.values())
-        ):
-            yield from owners

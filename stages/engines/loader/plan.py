@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.geometry.tensors import Schema, listed
+from refit.pipeline.geometry.tensors import Schema, Shard, listed
 from refit.stages.engines.loader.copies import padding, widens
 from refit.stages.engines.loader.host import Host
 from refit.stages.engines.loader.landing import Landing
+from refit.stages.engines.loader.layouts import Exponents, Moved, keeps_layout
 from refit.stages.engines.loader.mapping import Live, ModelMapping, in_place
 from refit.stages.engines.loader.watch import Constant, storage_of
 from refit.stages.engines.mirror import check_scales
@@ -64,10 +65,10 @@ class ModuleTree:
 
 
 def loader_groups(
-    host: Host, landing: Landing, live: Mapping[str, torch.Tensor], doubt: Callable[[str], str | None]
+    mapping: ModelMapping, landing: Landing, live: Mapping[str, torch.Tensor], doubt: Callable[[str], str | None]
 ) -> list[Group]:
     """`doubt(owner)` says why an owner is not known to stay as the loader left it, if it is not."""
-    trace = landing.trace
+    host, trace = mapping.host, landing.trace
     if trace.failure:
         return [Group(set(landing.kinds), set(), [host.model], trace.failure)]
     sets = _Sets()
@@ -84,7 +85,13 @@ def loader_groups(
             derived.add(owner)
     for owner in dict.fromkeys(chain(rewritten, landing.copies_into)):
         around, layout = tree.around(owner), trace.layouts.get(owner)
-        if reason := next(filter(None, map(host.transforms, around)), None) or _reshaped(owner, layout, live):
+        explained = tree.holders[owner] if mapping.explains(owner, live) else []
+        reason = next(filter(None, (host.transforms(module) for module in around if module not in explained)), None)
+        if not explained and layout is not None and not (owner in live and keeps_layout(layout, live[owner])):
+            reason = reason or f"it repacks {owner!r} after loading"
+        if mapping.layouts.get(owner) and not (explained and sets.by_owner[owner].owners.isdisjoint(derived)):
+            reason = reason or f"it rearranges {owner!r} after its loader has derived another tensor from it"
+        if reason:
             sets.mirror(owner, reason, around, tree)
         elif owner in rewritten:
             sets.mirror(owner, rewritten[owner], tree.nearest(owner), tree)
@@ -93,27 +100,19 @@ def loader_groups(
             sets.by_owner[owner].doubted.add(owner)
         for name in {copy.name for copy in landing.copies_into.get(owner, ())} & landing.published:
             source, target = landing.kinds[name].dtype, trace.layouts[owner].dtype
-            if source != target and not widens(source, target):
+            if source != target and (not widens(source, target) or mapping.layouts.get(owner)):
                 sets.mirror(owner, f"its loader casts {name!r} from {source} to {target}", [], tree)
                 sets.by_owner[owner].casts.add(name)
+    # Whatever the loader is given arrives in its first layout, so a module that is rearranged must be processed again.
+    rearranged = [owner for owner in landing.copies_into if mapping.layouts.get(owner)]
+    for owner in rearranged:
+        if reason := sets.by_owner[owner].reason:
+            sets.mirror(owner, reason, tree.around(owner), tree)
     groups = [g for g in dict.fromkeys(sets.by_owner.values()) if g.names and (g.reason or g.owners & derived)]
     for group in groups:
         inner = {child for module in group.modules for child in module.modules() if child is not module}
         group.modules = [module for module in group.modules if module not in inner]
     return groups
-
-
-def _reshaped(owner: str, layout: torch.Tensor | None, live: Mapping[str, torch.Tensor]) -> str | None:
-    """Say so if post-processing has left `owner` laid out otherwise than the loader saw it."""
-    if layout is None:  # the loader makes it
-        return None
-    if (now := live.get(owner)) is not None and now.shape == layout.shape:
-        strides = zip(now.shape, now.stride(), layout.stride(), strict=True)
-        if all(n < 2 or a == b for n, a, b in strides) and (
-            now.dtype == layout.dtype or widens(layout.dtype, now.dtype)
-        ):
-            return None
-    return f"it repacks {owner!r} after loading"
 
 
 class _Sets:
@@ -161,33 +160,53 @@ class Plan:
         self._model = mapping.host.model
         live = mapping.live()  # not kept: post-processing replaces tensors, and the old ones must be free to go
         self.landing = landing = mapping.landing(schema, live)
-        self.groups = loader_groups(mapping.host, landing, live, lambda owner: doubt(owner, live))
+        self.groups = loader_groups(mapping, landing, live, lambda owner: doubt(owner, live))
         self.group_of = {name: group for group in self.groups for name in group.names}
+        self.reloaded_modules = [module for group in self.groups for module in group.modules]
         self.mirrored = [group for group in self.groups if group.reason and group.names & landing.published]
         plain = landing.copies_of.keys() - {name for name, group in self.group_of.items() if group.reason}
         self.frozen = plain - landing.published  # they lie in live memory as loaded, and the version leaves them out
-        self.pieces, lows = in_place(landing, plain & landing.published, live)
         self._plain_owners = {copy.owner for name in plain for copy in landing.copies_of[name]}
+        self._layouts = {owner: layout for owner in self._plain_owners if (layout := mapping.layouts.get(owner))}
+        # Scales that the engine packs are patched and verified in a small tensor of ours, and packed from there.
+        self._packings = {owner: layout for owner, layout in self._layouts.items() if isinstance(layout, Exponents)}
+        self._unpacked = {owner: layout.unpack(live[owner]) for owner, layout in self._packings.items()}
+        self.pieces, lows = in_place(landing, plain & landing.published, live | self._unpacked)
         repacked = {child for group in self.groups for module in group.modules for child in module.modules()}
-        self.plain_modules = {self._place(owner)[0] for owner in self._plain_owners} - repacked
+        repacked |= {self._place(owner)[0] for owner in self._layouts}
+        self.plain_modules = {self._place(owner)[0] for owner in landing.copies_into} - repacked
         self.lows = [(copy.name, Constant(copy.owner, low, 0)) for copy, low in lows]
         self.constants = [*(low for _, low in self.lows), *self._padding(live)]
         self._results = self._find_results()
         self._unloaded = self._find_unloaded(live, mapping.shared(live))
         self._places = [self._place(owner) for owner in self._plain_owners | {c.owner for c in self.constants}]
         self._addresses = self._locate()
+        self.outdated = False  # set when the mapping no longer trusts all that this plan writes in place
         self._check(schema, mapping)
 
     def moved(self) -> bool:
-        return self._addresses != self._locate()
+        return self.outdated or self._addresses != self._locate()
+
+    def written(self, owner: str) -> torch.Tensor:
+        """The tensor that takes the writes in place for `owner`."""
+        return self._unpacked[owner] if owner in self._unpacked else getattr(*self._place(owner))
+
+    def badly_packed(self) -> list[str]:
+        packings = self._packings.items()
+        return [o for o, packing in packings if not packing.agree(self._unpacked[o], getattr(*self._place(o)))]
+
+    def pack(self) -> None:
+        for owner, packing in self._packings.items():
+            live = getattr(*self._place(owner))
+            live.data.copy_(packing.pack(self._unpacked[owner], live))
 
     def tensor(self, owner: str) -> torch.Tensor | None:
         value = getattr(*self._place(owner), None)
         return value if isinstance(value, torch.Tensor) else None
 
-    def views(self, name: str) -> list[torch.Tensor]:
+    def views(self, name: str) -> list[Shard]:
         """Where a name that needs no mirror lies, in the engine's dtype."""
-        return [copy.view(getattr(*self._place(copy.owner))) for copy in self.landing.copies_of.get(name, ())]
+        return [copy.shard(self.written(copy.owner)) for copy in self.landing.copies_of.get(name, ())]
 
     def results(self, groups: Collection[Group]) -> dict[str, list[torch.Tensor]]:
         """What the loader leaves in live memory when it is given these groups."""
@@ -238,13 +257,16 @@ class Plan:
         trace, loaded = self.landing.trace, {owner for group in self.groups if group.reason for owner in group.owners}
         for owner in (self._plain_owners | trace.fills.keys()) - loaded:
             tensor, layout = live.get(owner), trace.layouts.get(owner)
-            if tensor is None or layout is None or tensor.shape != layout.shape or not tensor.is_contiguous():
+            if tensor is None or layout is None or owner in self._packings or not tensor.is_contiguous():
                 continue
-            value = trace.fills.get(owner)
-            for box in padding(tuple(tensor.shape), self.landing.copies_into.get(owner, ())):
-                constant = Constant(owner, box.of(tensor.detach().as_subclass(torch.Tensor)), value or 0)
-                if value is not None or constant.holds():  # other padding is only known if it was made as zeros
-                    yield constant
+            tensor, copies = tensor.detach().as_subclass(torch.Tensor), self.landing.copies_into.get(owner, ())
+            value, found = trace.fills.get(owner), []
+            if isinstance(moved := self._layouts.get(owner), Moved):
+                found = [Constant(owner, view, value or 0, columns) for view, columns in moved.padding(copies, tensor)]
+            elif tensor.shape == layout.shape:
+                found = [Constant(owner, box.of(tensor), value or 0) for box in padding(tuple(tensor.shape), copies)]
+            # Padding that the loader does not fill is only known if it was made as zeros.
+            yield from (constant for constant in found if value is not None or constant.holds())
 
     def _check(self, schema: Schema, mapping: ModelMapping) -> None:
         landing, saved = self.landing, mapping.saved_kinds()

@@ -3,6 +3,7 @@
 A trace speaks of names, which are the checkpoint's tensors, and of owners, which are the model's.
 """
 
+import traceback
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -359,9 +360,9 @@ def _box_in(whole: torch.Tensor, view: torch.Tensor) -> Box:
     return boxes[0][0] if len(boxes) == 1 else Box.around(shape)
 
 
-def trace(host: Host, kinds: Mapping[str, Kind]) -> Trace:
+def trace(host: Host, kinds: Mapping[str, Kind], twin: nn.Module | None = None) -> Trace:
     """What `load_weights` would do with tensors of these kinds. It is safe while the model serves."""
-    twin = twin_of(host.model, host.unprocessed)
+    twin = twin_of(host.model, host.unprocessed) if twin is None else twin
     recorder = Recorder(tensors_of(twin), tensors_of(host.model))
     stand_ins = {name: recorder.stand_in(name, kind) for name, kind in kinds.items()}
 
@@ -372,11 +373,12 @@ def trace(host: Host, kinds: Mapping[str, Kind]) -> Trace:
         recorder.begin(None)
 
     try:
-        with torch.no_grad(), _NoAddresses(), recorder:
+        with torch.no_grad(), NoAddresses(), recorder:
             twin.load_weights(weights())  # type: ignore[operator]
     except Exception as error:
         at = f" at {recorder.current!r}" if recorder.current else ""
-        return Trace(failure=f"its loader raised {type(error).__name__}{at}: {error!s:.300}", culprit=recorder.current)
+        why = f"{error!s:.300}" or traceback.extract_tb(error.__traceback__)[-1].line  # a bare assert has no text
+        return Trace(failure=f"its loader raised {type(error).__name__}{at}: {why}", culprit=recorder.current)
     for path, module in twin.named_modules():
         held = {**vars(module), **module._parameters, **module._buffers}
         for name in held.keys() - {"_parameters", "_buffers", "_modules"}:
@@ -386,7 +388,7 @@ def trace(host: Host, kinds: Mapping[str, Kind]) -> Trace:
     return recorder.finished()
 
 
-class _NoAddresses(TorchFunctionMode):
+class NoAddresses(TorchFunctionMode):
     """A Triton kernel takes its tensors by address, past the recorder, and would follow a stand-in's null pointer."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,45 +1,63 @@
 """Watching the live memory that a version's digests do not reach: repacked weights, frozen tensors and padding."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import chain
-from typing import NamedTuple
+from types import EllipsisType
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
-from refit.pipeline.geometry.tensors import NAMES, Schema, Shard
+from refit.pipeline.errors import InstallError, WeightsError
+from refit.pipeline.geometry.tensors import NAMES, TENSOR, Schema, Shard, listed
 from refit.pipeline.memory.bits import integers
 from refit.pipeline.memory.device import DeviceMemory
+from refit.pipeline.memory.fused.memory import TritonMemory, served_devices
 from refit.pipeline.memory.host import HostMemory
+from refit.pipeline.memory.memory import Memory
 from refit.pipeline.runtime.threads import ThreadPools
 
 Views = Mapping[str, Sequence[torch.Tensor]]
 Digests = dict[str, tuple[int, ...]]
+Watched = Mapping[str, Sequence[torch.Tensor | Shard]]  # a shard stands for its own elements, which may be scattered
 _KEPT_BYTES = 4096
+_ROWS = 64  # compared at a time
 
 
-def digests(views: Views) -> Digests:
+def digests(views: Watched) -> Digests:
     """For each key, digests of its tensors, which change if any of their bits does."""
-    items = [(key, _bits(view)) for key, tensors in views.items() for view in tensors if _has_memory(view)]
+    keys, shards = [], list[Shard]()
+    for key, items in views.items():
+        for item in items:
+            tensor, scatter = (item.tensor, item.scatter) if isinstance(item, Shard) else (item, None)
+            if scatter or _has_memory(tensor):
+                keys.append(key)
+                shards.append(Shard(f"{len(shards):09}", _bits(tensor), scatter=scatter))
     found: Digests = dict.fromkeys(views, ())
-    if items:
-        shards = [Shard(f"{number:09}", view) for number, (_, view) in enumerate(items)]
+    if shards:
         kinds = ((shard.name, NAMES[shard.tensor.dtype], tuple(shard.tensor.shape)) for shard in shards)
         names, dtypes, shapes = zip(*kinds, strict=True)
-        backend = HostMemory if all(shard.tensor.is_cpu for shard in shards) else DeviceMemory
-        memory = backend(Schema(names, dtypes, shapes), shards)
-        for number, digest in zip(memory.tiles[:, 0].tolist(), memory.measure(ThreadPools(0, 0)).tolist(), strict=True):
-            found[items[number][0]] += (digest,)
+        memory, sums = _memory(Schema(names, dtypes, shapes), shards), np.zeros(len(shards), np.uint64)
+        np.add.at(sums, memory.tiles[:, TENSOR], memory.measure(ThreadPools(0, 0)))
+        for key, digest in zip(keys, sums.tolist(), strict=True):
+            found[key] += (digest,)
     return found
 
 
-def carried(known: Digests, views: Views) -> Digests:
+def _memory(schema: Schema, shards: Sequence[Shard]) -> Memory:
+    if all(shard.tensor.is_cpu for shard in shards):
+        return HostMemory(schema, shards)
+    devices = served_devices(shards, "auto")
+    return TritonMemory(schema, shards, devices) if devices else DeviceMemory(schema, shards)
+
+
+def carried(known: Digests, views: Watched) -> Digests:
     """Digests for `views`. Those taken earlier stand, as the memory may have been lost since."""
     new = digests({key: tensors for key, tensors in views.items() if key not in known})
     return new | {key: known[key] for key in views if key in known}
 
 
-def differing(known: Digests, views: Views) -> Digests:
+def differing(known: Digests, views: Watched) -> Digests:
     now = digests({key: tensors for key, tensors in views.items() if key in known})
     return {key: found for key, found in now.items() if found != known[key]}
 
@@ -63,10 +81,24 @@ class Constant(NamedTuple):
     owner: str
     view: torch.Tensor
     value: float
+    columns: torch.Tensor | EllipsisType = ...  # of `view`, if only some are meant
+
+    @property
+    def bits(self) -> int:
+        return int(integers(torch.full((), self.value, dtype=self.view.dtype, device="cpu")))
 
     def holds(self) -> bool:
-        wanted = integers(torch.full((), self.value, dtype=self.view.dtype, device="cpu")).item()
-        return bool((integers(self.view) == wanted).all())
+        return bool((self.read() == self.bits).all())
+
+    def read(self) -> torch.Tensor:
+        return integers(self.view)[self._index]
+
+    def write(self, bits: torch.Tensor | int) -> None:
+        integers(self.view)[self._index] = bits
+
+    @property
+    def _index(self) -> Any:
+        return ... if self.columns is ... else (..., self.columns)
 
 
 class Unloaded:
@@ -101,8 +133,15 @@ class Unloaded:
         return [key for key, found in spoilt.items() if self._digests.get(key) == found]
 
 
-class StaleCopies:
-    """Finds tensors that a module seems to have made from its weights, and that an install left as they were.
+class _Suspect(NamedTuple):
+    module: nn.Module
+    name: str
+    weights: list[torch.Tensor]  # that it may have been made from
+    resembles: bool  # whether its values follow one of theirs
+
+
+class RuntimeCopies:
+    """Finds tensors that a module seems to have made from its weights, and keeps the exact copies up to date.
 
     Engines make some at the first forward pass, where neither the loader nor a reload sees them.
     """
@@ -110,11 +149,16 @@ class StaleCopies:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._judged: set[str] = set()
-        self._suspects: dict[str, tuple[nn.Module, str, set[int]]] = {}  # with the storages that it may be a copy of
+        self._copies: dict[
+            str, tuple[nn.Module, str, torch.Tensor]
+        ] = {}  # each with the view of a weight that it equals
+        self._suspects: dict[str, _Suspect] = {}
         self._before: Digests = {}
+        self._stale: list[str] = []  # made from a weight in an unknown way, and seen not to follow it
 
     def look(self, known: Collection[str]) -> None:
         """Walk the model, outside the pause. `known` has the tensors that the loader itself writes."""
+        self._refuse_stale(WeightsError)
         weights = {storage_of(parameter) for parameter in self._model.parameters()}
         self._suspects = {}
         for path, module in self._model.named_modules():
@@ -123,21 +167,65 @@ class StaleCopies:
                 if not isinstance(value, torch.Tensor) or label in known or label in self._judged:
                     continue
                 if value.is_floating_point() and value.numel() > 1 and storage_of(value) not in weights:
-                    nearby = chain.from_iterable(each.parameters(False) for each in (module, *module.children()))
-                    if like := {storage_of(p) for p in nearby if p.numel() == value.numel() or "weight" in name}:
-                        self._suspects[label] = module, name, like
+                    self._examine(label, module, name, value)
+
+    def _examine(self, label: str, module: nn.Module, name: str, value: torch.Tensor) -> None:
+        nearby = [weight.detach() for each in (module, *module.children()) for weight in each.parameters(False)]
+        views = [view for weight in nearby for view in _views_like(weight, value) if _follows(value, view)]
+        for view in views:
+            pairs = zip(value.split(_ROWS), view.split(_ROWS), strict=True)
+            if all(torch.equal(mine, theirs.to(mine)) for mine, theirs in pairs):
+                self._copies[label] = module, name, view
+                self._judged.add(label)
+                return
+        if like := [weight for weight in nearby if weight.numel() == value.numel() or "weight" in name]:
+            resembles = bool(views) and value.ndim > 1  # a small change to a vector may well be rounded away
+            self._suspects[label] = _Suspect(module, name, views if resembles else like, resembles)
 
     def before_refresh(self, changed: Iterator[torch.Tensor]) -> None:
         storages = set(map(storage_of, changed)) if self._suspects else set()
-        self._before = self._measure([label for label, (_, _, like) in self._suspects.items() if like & storages])
+        due = [
+            label for label, each in self._suspects.items() if not storages.isdisjoint(map(storage_of, each.weights))
+        ]
+        self._before = self._measure(due)
 
     def after_refresh(self) -> list[str]:
-        """Each is named only once."""
+        """Names, once, the suspects that have stayed the same. Raises if one of them is surely made from a weight."""
+        with torch.inference_mode():  # in which a forward pass made them
+            for module, name, view in self._copies.values():
+                if isinstance(value := getattr(module, name, None), torch.Tensor) and value.shape == view.shape:
+                    value.copy_(view)
         after = self._measure(self._before)
-        self._judged |= after.keys()
-        self._suspects = {label: suspect for label, suspect in self._suspects.items() if label not in after}
-        return [label for label, found in after.items() if found and found == self._before[label]]
+        judged = {label: self._suspects.pop(label) for label in after}
+        self._judged |= judged.keys()
+        same = [label for label, found in after.items() if found and found == self._before[label]]
+        if stale := [label for label in same if judged[label].resembles]:
+            self._stale = stale
+            self._refuse_stale(InstallError)
+        return same
+
+    def _refuse_stale(self, error: type[Exception]) -> None:
+        if self._stale:
+            raise error(
+                f"The engine computes with {listed(map(repr, self._stale))}, which it made from a weight at run time "
+                "and does not make again when the weight changes. Serve the model with other kernels"
+            )
 
     def _measure(self, labels: Collection[str]) -> Digests:
         values = {label: getattr(*self._suspects[label][:2], None) for label in labels}
         return digests({label: [value] if isinstance(value, torch.Tensor) else [] for label, value in values.items()})
+
+
+def _views_like(weight: torch.Tensor, value: torch.Tensor) -> Iterator[torch.Tensor]:
+    if weight.numel() == value.numel() and weight.is_contiguous() and _has_memory(value):
+        yield weight.view(value.shape)
+        if weight.ndim > 1 and weight.mT.shape == value.shape:
+            yield weight.mT
+
+
+def _follows(value: torch.Tensor, view: torch.Tensor) -> bool:
+    """Whether the first elements of both rise and fall together. Constant tensors, and very short ones, never do."""
+    while value.ndim > 1 and value[0].numel() >= _ROWS:
+        value, view = value[0], view[0]
+    samples = torch.stack([each[:_KEPT_BYTES].flatten().float().cpu() for each in (value, view)])
+    return samples.shape[1] >= 8 and bool(samples.corrcoef()[0, 1].abs() > 0.99)

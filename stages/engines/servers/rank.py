@@ -35,6 +35,7 @@ class ServedEngine(Engine):
     def __init__(self, host: Host) -> None:
         self.host = host
         self.whole = True  # false from the first write of an install until it is finished or undone
+        self.paused = False  # whether the server is known to be paused for an install
         self.mirrored: str | None = None  # why some tensors go through a mirror and the loader, if any do
         self.untraced: str | None = None  # why all do, as whole tensors
         self.paths: Paths = {"in_place_bytes": 0, "loader_bytes": 0, "loader_names": [], "notes": []}
@@ -51,6 +52,7 @@ class ServedEngine(Engine):
         for model in self._models:
             if (schema is not known and schema != known) or model.plan.moved():
                 model.prepare(schema)
+            model.check_memory(self.paused)  # an install asks for the shards again, before it writes
         self._schema = schema
         if list(map(id, self._parts)) != [id(model.shards) for model in self._models]:
             self._parts = [model.shards for model in self._models]
@@ -113,7 +115,9 @@ class ServedEngine(Engine):
             log.warning("Refit installs %s through a host mirror and the loader, because %s.", listed(names, 3), reason)
         self.mirrored, self.untraced = reason, plans[0].landing.trace.failure
         self.paths = self.paths | {
-            "in_place_bytes": sum({v.data_ptr(): v.nbytes for plan in plans for _, _, v in plan.pieces}.values()),
+            "in_place_bytes": sum(
+                {p.tensor.data_ptr(): p.tensor.nbytes for plan in plans for p in plan.pieces}.values()
+            ),
             "loader_bytes": sum(piece.nbytes for pieces in mirrors for piece in pieces.values()),
             "loader_names": names[:MOST_NAMES],
         }
@@ -368,8 +372,10 @@ class ServerRank:
             return None
         self._after_jobs(lambda: None)  # a check may still be reading the weights
         try:
+            self.engine.paused = True
             report = self._update.install()
         finally:
+            self.engine.paused = False
             self._drop()
         self._claimed = True
         return report

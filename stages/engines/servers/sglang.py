@@ -7,6 +7,7 @@ rank and brings one back without waiting for running requests.
 import json
 import pkgutil
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from refit.pipeline.errors import ConfigError
@@ -19,6 +20,7 @@ _UNFLUSHED = (  # options with a cache that /flush_cache leaves, and that other 
     *("enable_mm_global_cache", "enable_prefix_mm_cache", "language_only"),
 )
 _ranks: dict[int, Any] = {}  # by the id of the manager
+_built: dict[Any, dict[str, Any]] = {}  # by module: its parameters before any loading, with no memory
 
 
 def register() -> None:
@@ -26,6 +28,7 @@ def register() -> None:
         f"{_IN_FRONT}.check_weights": _pass_on,
         f"{_IN_RANKS}.check_weights": _answer,
         f"{_IN_RANKS}.release_memory_occupation": _release_memory,
+        "sglang.srt.model_loader.loader._initialize_model": _note_parameters,
     }
     with importing("SGLang"):  # SGLang logs the error, and starts without the plug-in
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
@@ -34,6 +37,18 @@ def register() -> None:
             pkgutil.resolve_name(target)
         for target, hook in hooks.items():
             HookRegistry.register(target, hook, HookType.AROUND)
+
+
+def _note_parameters(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Post-processing may give a parameter another shape, and SGLang keeps no record of the one that it loads."""
+    model = original(*arguments, **options)
+    for module in model.modules():
+        for name, parameter in module._parameters.items() if hasattr(module, "quant_method") else ():
+            with suppress(Exception):  # None, or a kind of tensor that has no such form; the server must still start
+                stand_in = parameter.data.to("meta")
+                stand_in.__class__, stand_in.__dict__ = type(parameter), vars(parameter).copy()
+                _built.setdefault(module, {})[name] = stand_in
+    return model
 
 
 def _pass_on(original: Callable[..., Any], front: Any, request: Any, *rest: Any, **options: Any) -> Any:
@@ -126,6 +141,6 @@ def _rank_of(manager: Any) -> Any:
                     "(--enable-eplb) or elastic expert parallelism (--elastic-ep-backend)."
                 )
             drafts = manager.draft_worker.weight_update_runners() if manager.draft_worker else ()
-            host = SglangHost(runner, [draft for _, draft in drafts])
+            host = SglangHost(runner, _built, [draft for _, draft in drafts])
         _ranks[id(manager)] = ServerRank(host, host.device, dummy=runner.server_args.load_format == "dummy")
     return _ranks[id(manager)]

@@ -1,15 +1,18 @@
 """One vLLM worker's model, with vLLM's own ways to reload it and to recompute what it derives from the weights."""
 
 import inspect
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import nn
 
 from refit.stages.backends.weights.checkpoints import already_here
-from refit.stages.engines.loader.host import Host
+from refit.stages.engines.loader.copies import Kind
+from refit.stages.engines.loader.host import Host, free_device_bytes
+from refit.stages.engines.loader.trace import trace, twin_of
 from refit.stages.engines.servers.protocol import attention_hook_arguments, importing
 
 with importing("vLLM"):
@@ -23,6 +26,11 @@ with importing("vLLM"):
     from vllm.model_executor.model_loader.reload.meta import to_meta_tensor
     from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
     from vllm.model_executor.utils import weights_already_processed
+
+with suppress(ImportError):  # before 0.35 there is no such cache, and so no call of this
+    from vllm.v1.worker.extensible_kv_cache import kv_cache_lent_for_weight_update
+
+_RELOAD_LAYERS = 3  # vLLM reckons that a reload takes so many times the memory of the largest layer
 
 
 class VllmHost(Host):
@@ -70,8 +78,63 @@ class VllmHost(Host):
             return None
         return f"it is quantised ({type(method).__name__})"
 
+    def post_process(self, spare: nn.Module) -> None:
+        if (method := _method(spare)) is None:
+            raise NotImplementedError
+        vars(spare).pop("_already_called_process_weights_after_loading", None)
+        self._forget_kernel(method)
+        with set_current_vllm_config(self.config):
+            method.process_weights_after_loading(spare)
+
+    def _forget_kernel(self, method: Any) -> None:
+        if self.config.device_config.device_type == "cpu" and hasattr(method, "moe_kernel"):
+            method.moe_kernel = None  # the CPU's experts are packed only while their kernel is first made
+
+    def cannot_reload(self, kinds: Mapping[str, Kind], modules: Sequence[nn.Module], failure: str | None) -> str | None:
+        """A layerwise reload sees only what passes through a parameter's loader. gpt-oss's experts do not."""
+        twin, passed_by = twin_of(self.model, self.unprocessed), set()
+        layers = {layer for module in modules for layer in module.modules() if _needs_weights(layer)}
+        for (path, layer), stand_in in zip(self.model.named_modules(), twin.modules(), strict=True):
+            for parameter in stand_in.parameters(False) if layer in layers else ():
+                if hasattr(parameter, "weight_loader"):
+                    passed_by.add(path)
+                    parameter.weight_loader = _noting(parameter.weight_loader, partial(passed_by.discard, path))
+        if failure or not passed_by or trace(self, kinds, twin).failure:
+            return None
+        if passed_by:
+            return (
+                f"its reload does not reach {min(passed_by)!r}. Start it from a checkpoint, with --moe-backend triton."
+            )
+        return None
+
+    def lacks_memory(self, modules: Sequence[nn.Module], paused: bool) -> str | None:
+        layers = (get_layerwise_info(layer).restore_metadata[0] for module in modules for layer in module.modules())
+        needed = _RELOAD_LAYERS * max(sum(tensor.nbytes for tensor in layer.values()) for layer in layers)
+        cache = self._kv_cache()
+        free = free_device_bytes(next(self.model.parameters()).device, capped=cache is None)
+        if cache is not None and (self._worker._kv_cache_reclaimable or not paused):
+            free += cache.physical_bytes
+        if needed <= free:
+            return None
+        return (
+            f"that takes about {needed / 1e9:.2g} GB of device memory, and {free / 1e9:.2g} GB can be had. Start vLLM "
+            "with a lower --gpu-memory-utilization"
+            + (", or let the pause empty its KV cache (engine.flush=true)." if paused and cache is not None else ".")
+        )
+
+    def _kv_cache(self) -> Any:
+        """The kind that takes all free memory, and can lend it; or None."""
+        return getattr(self._worker.model_runner, "extensible_kv_cache", None) if self._worker else None
+
+    def _borrowed_memory(self, modules: Sequence[nn.Module]) -> AbstractContextManager[object]:
+        if (cache := self._kv_cache()) is None:
+            return nullcontext()
+        part, reclaimable = nn.ModuleList(modules), self._worker._kv_cache_reclaimable
+        return kv_cache_lent_for_weight_update(cache, part, reclaimable=reclaimable, fail_if_short=False)
+
     def reload(self, weights: Iterator[tuple[str, torch.Tensor]], modules: Sequence[nn.Module]) -> None:
-        self._reload(self.model, weights, modules)
+        with self._borrowed_memory(modules):
+            self._reload(self.model, weights, modules)
 
     def rehearse_reload(self, empty: nn.Module) -> None:
         self._reload(empty, iter(()), [empty])
@@ -83,8 +146,7 @@ class VllmHost(Host):
                 initialize_layerwise_reload(module)
             layers = [layer for module in modules for layer in module.modules() if _method(layer)]
             for method in map(_method, layers):
-                if self.config.device_config.device_type == "cpu" and hasattr(method, "moe_kernel"):
-                    method.moe_kernel = None  # the CPU's experts are packed only while their kernel is first made
+                self._forget_kernel(method)
             model.load_weights(weights)
             if missed := next(filter(_was_passed_by, layers), None):
                 raise RuntimeError(f"vLLM's reload does not reach the {type(missed).__name__} of this architecture")
@@ -93,11 +155,14 @@ class VllmHost(Host):
         with set_current_vllm_config(self.config), torch.no_grad():
             for layer in self._heads:  # on a CPU, a packed copy is kept beside the weight
                 layer.quant_method.process_weights_after_loading(layer)  # type: ignore[union-attr]
-            if hasattr(weight_utils, "finalize_model_weights"):  # each module's own hook
-                with weights_already_processed():
+            for layer in self._attention:  # attention computes with copies of its KV-cache scales
+                if layer in plain and (method := _method(layer)):
+                    method.process_weights_after_loading(layer)
+            if has_hooks := hasattr(weight_utils, "finalize_model_weights"):
+                with weights_already_processed():  # some modules' hooks would repack their weights again
                     weight_utils.finalize_model_weights(self.model)
-            else:
-                for layer in self._attention:  # MLA keeps its projections in a second form
+            for layer in self._attention:  # MLA keeps its projections in a second form, which that may leave alone
+                if not has_hooks or layer._parameters:
                     layer.process_weights_after_loading(*attention_hook_arguments(layer, self.config))  # type: ignore[operator]
 
 
@@ -117,12 +182,25 @@ def _method(module: nn.Module) -> Any:
     return method if isinstance(method, QuantizeMethodBase) else None
 
 
+def _needs_weights(layer: nn.Module) -> bool:
+    """Whether a reload must give `layer` something. Attention and a tied head can do without."""
+    if is_deferred_attention_layer(layer) or isinstance(_method(layer), UnquantizedEmbeddingMethod | None):
+        return False
+    return bool(get_layerwise_info(layer).restore_metadata[0])
+
+
 def _was_passed_by(layer: nn.Module) -> bool:
-    """A loader that copies straight into a parameter, as gpt-oss's does, loads nothing in a layerwise reload."""
-    if is_deferred_attention_layer(layer) or isinstance(_method(layer), UnquantizedEmbeddingMethod):
-        return False  # they need no weights of their own
     info = get_layerwise_info(layer)
-    return bool(info.can_load() and info.restore_metadata[0] and not info.load_numel)
+    return _needs_weights(layer) and info.can_load() and not info.load_numel
+
+
+def _noting(loader: Any, note: Callable[[], None]) -> Any:
+    @wraps(loader)
+    def load(*arguments: Any, **options: Any) -> Any:
+        note()
+        return loader(*arguments, **options)
+
+    return load
 
 
 def _is_no_reload_wrapper(loader: Any) -> bool:

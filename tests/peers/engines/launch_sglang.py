@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from tests.peers.engines import sglang_kernels, vision  # noqa: F401
+from tests.peers.engines import gpu_transforms, sglang_kernels, vision  # noqa: F401
 from tests.peers.engines.faults import failing
 
 
@@ -156,6 +156,10 @@ if "quantization_config" in config:
     sglang_kernels.add_block_fp8()
 if config["model_type"] == "gpt_oss":
     sglang_kernels.add_attention_sinks()
+if "AS_ON" in os.environ:
+    gpu_transforms.in_sglang(os.environ["AS_ON"])
+if "SHRINK_WEIGHTS" in os.environ:
+    gpu_transforms.shrink_weights_in_sglang()
 
 if __name__ == "__main__":
     from sglang.launch_server import load_plugins, prepare_server_args, run_server

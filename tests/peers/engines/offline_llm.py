@@ -70,16 +70,16 @@ class Offline:
 
 
 def repack_experts():
-    """Have the experts' weights really rearranged after loading, as many GPU kernels need them."""
+    """Have the experts' weights changed after loading, by more than Refit can learn."""
     compute = torch.ops._C.cpu_fused_moe
 
     @kernel
     def prepack_moe_weight(weight, out, isa):
-        out.copy_(weight.flip(-1))
+        out.copy_(-weight.flip(-1))
 
     @kernel
     def cpu_fused_moe(out, x, w13, w2, *rest):
-        compute(out, x, w13.flip(-1), w2.flip(-1), *rest)
+        compute(out, x, -w13.flip(-1), -w2.flip(-1), *rest)
 
 
 def build_towers():
@@ -126,14 +126,20 @@ def a_loader_that_reshapes(engine):
 
 
 def a_copy_at_the_first_forward(engine):
-    """Some layers keep a weight in a second form, which nothing refreshes."""
+    """Some layers keep a weight in a second form, which the engine never refreshes."""
 
     def keep(layer, _):
         vars(layer).setdefault("wide", layer.weight.float())
 
     engine.llm.apply_model(lambda model: model.model.layers[0].mlp.down_proj.register_forward_pre_hook(keep))
+
+    def is_current(model):
+        layer = model.model.layers[0].mlp.down_proj
+        return torch.equal(layer.wide, layer.weight.float())
+
     engine.state()
-    assert engine.update("v1") and engine.update("v3")
+    for version in ("v1", "v3"):
+        assert engine.update(version) and all(engine.llm.apply_model(is_current))
 
 
 def weights_without_scales(engine, folder, steps, cold):
@@ -158,7 +164,7 @@ def follow(folder):
         first = engine.check("v2")  # which traces the loader
         assert not (wrong := differing(engine.attributes(), before)), wrong
         assert first.matches and engine.state() == cold, first
-        report = tour(engine, case["steps"], case["reloads_well"], case["constant"])
+        report = tour(engine, case["steps"], case["reloads_well"], case["constant"], case["reloads"])
         assert engine.check("v2").unchecked == first.unchecked
         assert engine.update() is not None and engine.update() is None and engine.subscriber.version == "v3"
         assert engine.sleep_and_wake().repaired

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from refit.pipeline.errors import WeightsError
 from refit.stages.engines.servers.updater import ServerUpdater
 from tests.peers.engines.servers import ENVIRONMENT, Sglang, Vllm
 from tests.peers.engines.tour import tour
@@ -33,6 +32,7 @@ class OfflineCase:
     warning: str = ""  # the only one, as a pattern
     variables: dict = field(default_factory=lambda: IN_PROCESS)
     reloads_well: bool = True  # whether the engine's own reload equals its cold start
+    reloads: bool = True  # whether that is tried at all
     in_ci: bool = False
 
     def __str__(self):
@@ -66,7 +66,7 @@ OFFLINE = [
     OfflineCase("glm4_moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
     OfflineCase("gpt_oss", {"tensor_parallel_size": 2}, constant=("w2_bias",), reloads_well=False),  # zero on rank 1
     OfflineCase("mtp", warning=r"loader skips 'model\.layers\.2\."),  # with no draft model
-    OfflineCase("qwen3", oddities=True, warning=r"0\.mlp\.down_proj\.wide' may be a copy", in_ci=True),
+    OfflineCase("qwen3", oddities=True, in_ci=True),
 ]
 DRAFT = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
 SHARED_ONLY = r"skips '\S+2\.embed_tokens\.weight'; '\S+2\.shared_head\.head\.weight', so"
@@ -97,17 +97,23 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(name, [case for case in cases if whole or case.in_ci], ids=str)
 
 
+def run_in_vllm(module, arguments, root, variables):
+    """Gives what the module printed."""
+    command = [Vllm.python(), "-m", f"tests.peers.engines.{module}", *arguments]
+    environment = os.environ | ENVIRONMENT | Vllm(root).command("", ())[1] | variables
+    with (root / "vllm.log").open("w") as log:
+        status = subprocess.call(command, cwd=root, env=environment, stdout=log, stderr=log, timeout=1500)
+    printed = (root / "vllm.log").read_text()
+    assert status == 0, printed[-6000:]
+    return printed
+
+
 def run_offline(root, cases):
     """Gives each case's outcome, and what the process printed."""
     for case in cases:
         (uri,), steps = history(case.kind, root / str(case), 3)
         (root / str(case) / "case.json").write_text(json.dumps(vars(case) | {"uri": uri, "steps": steps}, default=str))
-    command = [Vllm.python(), "-m", "tests.peers.engines.offline_llm", *(root / str(case) for case in cases)]
-    environment = os.environ | ENVIRONMENT | Vllm(root).command("", ())[1] | cases[0].variables
-    with (root / "vllm.log").open("w") as log:
-        status = subprocess.call(command, cwd=root, env=environment, stdout=log, stderr=log, timeout=1500)
-    printed = (root / "vllm.log").read_text()
-    assert status == 0, printed[-6000:]
+    printed = run_in_vllm("offline_llm", [root / str(case) for case in cases], root, cases[0].variables)
     return {str(case): json.loads((root / str(case) / "outcome.json").read_text()) for case in cases}, printed
 
 
@@ -118,7 +124,7 @@ def judge(case, outcome):
     assert bool(outcome["visual"]) == ("_vl" in case.kind) and (outcome["draft"] > 10) == (case.options == DRAFT)
     if case.repacked:
         assert outcome["reloaded"] and all(".mlp." in name for name in outcome["reloaded"])
-        assert outcome["unchecked"] == [name for name in outcome["reloaded"] if ".experts." in name] != []
+        assert outcome["unchecked"] == outcome["reloaded"]
     else:
         assert outcome["in_place"] >= 0.99
         assert all(".layers.2." in name and case.warning for name in outcome["unchecked"])
@@ -182,11 +188,8 @@ def test_sglang_equals_a_cold_start_after_versions_a_rollback_and_a_reload(serve
     assert not [record.message for record in caplog.records if record.name.endswith("servers.updater")]
 
 
-def test_in_the_matrix_sglang_is_refused_untouched_where_it_cannot_load_its_weights_again(tmp_path):
-    overrides, steps = history("fp8", tmp_path, 2)
+def test_in_the_matrix_sglang_follows_scales_that_have_lost_their_loaders(tmp_path):
+    overrides, steps = history("fp8", tmp_path, 3)
     with Sglang(tmp_path) as server:
-        before = server.start(steps[0], FORK_RANKS="1", FP8_AS_ON_A_CPU="1").state()
-        with pytest.raises(WeightsError, match=r"cannot load this model's weights a second time.*weight_scale_inv"):
-            ServerUpdater(server.driver(), overrides).update("v2")
-        server.flush()
-        assert server.state() == before
+        server.start(steps[1], FORK_RANKS="1", FP8_AS_ON_A_CPU="1")
+        assert tour(Served(server, overrides), steps, reloads=False).in_place == 1

@@ -81,6 +81,9 @@ CONFIGS = {
         text_config=BASE | EXPERTS | rope(6, 5, 5) | {"num_experts": 4, "norm_topk_prob": True}, **VISION
     ),
     "fp8": lambda: hf.Qwen3Config(**BASE | {"hidden_size": 256, "head_dim": 64}),
+    "fp8_moe": lambda: hf.Qwen3MoeConfig(
+        **BASE | EXPERTS | {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 256}, num_experts=4
+    ),
     "mtp": lambda: hf.Glm4MoeConfig(**BASE | {"num_hidden_layers": 3}, **SHARED, first_k_dense_replace=1),
 }
 
@@ -101,16 +104,19 @@ def step(model, share=0.02):
     for tensor in {tensor.data_ptr(): tensor for tensor in model.state_dict().values()}.values():
         chosen = torch.rand(tensor.shape) < (share if tensor.numel() > 1024 else 1)
         tensor += (chosen * torch.randn(tensor.shape) * 0.05).to(tensor.dtype)
-        tensor.view(-1)[0] += 0.25  # so that an FP8 scale changes too
+        tensor.view(-1)[0] += 0.25
 
 
-def history(kind, folder, count, **changes):
+def history(kind, folder, count, *overrides, **changes):
     """Publish `count` steps into folder/run. Gives the overrides for that, and each step as a checkpoint."""
     model, uri = trainer(kind, **changes), f"uri={folder / 'run'}"
     paths = [folder / f"step{n + 1}" for n in range(count)]
-    with refit.publisher(uri, *(["capture=fp8"] if kind == "fp8" else [])) as publisher:
-        for path in paths:
+    with refit.publisher(uri, *(["capture=fp8"] if "fp8" in kind else []), *overrides) as publisher:
+        for number, path in enumerate(paths):
             step(model)
+            for name, weight in model.named_parameters() if "fp8" in kind else ():
+                if "_proj" in name:  # so that a scale changes too, even if it is a power of two
+                    weight.view(-1)[0] = 2**number
             model.save_pretrained(path)
             if kind == "mtp":
                 _make_last_layer_a_draft(path)
@@ -119,10 +125,10 @@ def history(kind, folder, count, **changes):
                 "qwen3_next",
                 "qwen3_5",
             ):  # as released, with A_log in float32, and a key that only SGLang needs
-                _edit(path, _wide_decays, full_attention_interval=2)
+                edit(path, _wide_decays, full_attention_interval=2)
             if kind == "qwen3_vl_moe":  # as released, with the experts transposed from how transformers keeps them
-                _edit(path, lambda old: {name: t.mT.contiguous() for name, t in old.items() if ".experts." in name})
-    if kind == "fp8":
+                edit(path, lambda old: {name: t.mT.contiguous() for name, t in old.items() if ".experts." in name})
+    if "fp8" in kind:
         paths = [path.with_suffix(".fp8") for path in paths]
         for number, path in enumerate(paths, 1):
             with refit.subscriber(FolderEngine(path), uri) as subscriber:
@@ -134,7 +140,7 @@ def _wide_decays(tensors):
     return {name: tensor.float() for name, tensor in tensors.items() if "A_log" in name}
 
 
-def _edit(path, changes, **config):
+def edit(path, changes, **config):
     tensors = {name: tensor.clone() for name, tensor in load_file(path / "model.safetensors").items()}
     save_file(tensors | changes(tensors), path / "model.safetensors")
     (path / "config.json").write_text(json.dumps(json.loads((path / "config.json").read_text()) | config))
@@ -149,4 +155,4 @@ def _make_last_layer_a_draft(path):
         made |= {"embed_tokens": tensors["model.embed_tokens.weight"].clone()}
         return {f"model.layers.2.{name}.weight": tensor.bfloat16() for name, tensor in made.items()}
 
-    _edit(path, extra, num_hidden_layers=2, num_nextn_predict_layers=1)
+    edit(path, extra, num_hidden_layers=2, num_nextn_predict_layers=1)

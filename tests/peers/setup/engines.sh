@@ -13,6 +13,8 @@ engine() {
   [ -x "$venv/bin/python" ] || "$base/bin/uv" venv -q -p "$base/bin/python" "$venv"
   echo "import site; site.addsitedir('$(site "$base")')" > "$(site "$venv")/base.pth"
   "$base/bin/uv" pip install -q -p "$venv/bin/python" --no-deps -r tests/peers/engines/requirements.txt "$@"
+  mkdir -p "$venv/flashinfer"
+  cp "$flashinfer"/flashinfer/{utils.py,fused_moe/core.py} "$venv/flashinfer"
 }
 
 case $releases in
@@ -27,6 +29,11 @@ case $releases in
     sglang=(--upgrade sglang xgrammar compressed-tensors meteorjson) ;;
   *) echo "RELEASES is '$releases', but must be newest, oldest or index." >&2; exit 2 ;;
 esac
+
+# The tests run the index arithmetic of two of FlashInfer's files. An engine that found the package would want CUDA.
+flashinfer=$(mktemp -d)
+trap 'rm -rf "$flashinfer"' EXIT
+"$base/bin/uv" pip install -q -p "$base/bin/python" --no-deps --target "$flashinfer" flashinfer-python==0.7.6.post1
 
 engine vllm "${vllm[@]}" torchvision==0.28.0
 engine sglang "${sglang[@]}" triton==3.9.0 torchvision==0.28.0 \

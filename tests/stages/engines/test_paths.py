@@ -178,14 +178,34 @@ def test_a_checkpoint_that_has_changed_on_disk_is_not_passed_off_as_the_lost_ten
     assert run.subscriber.version is None
 
 
-def test_a_copy_made_at_run_time_and_a_tensor_that_the_loader_skips_are_each_named_once(follow, tmp_path, caplog):
+def test_a_possible_copy_of_a_weight_and_a_tensor_that_the_loader_skips_are_each_named_once(follow, tmp_path, caplog):
     host = LayeredHost(tmp_path, weights(0) | {"mtp.w": torch.ones(2)})
     run = follow(host)
-    host.model.mlp.cached, host.model.mlp.workspace = host.model.mlp.up.t().float(), torch.zeros(5)
+    host.model.mlp.cached, host.model.mlp.workspace = host.model.mlp.up.float().square(), torch.zeros(5)
     for seed in (1, 2):
         run.step(weights(seed) | {"mtp.w": torch.ones(2) * seed})
     assert [caplog.text.count(name) for name in ("'mlp.cached'", "'mtp.w'", "workspace")] == [1, 1, 0]
     assert len(run.engine.paths["notes"]) == 2
+
+
+def test_a_copy_made_at_run_time_follows_its_weight(follow, tmp_path):
+    host = LayeredHost(tmp_path, weights(0))
+    run = follow(host)
+    host.model.mlp.cached = host.model.mlp.up.t().float().contiguous()
+    for seed in (1, 2):
+        run.step(weights(seed))
+        assert torch.equal(host.model.mlp.cached, weights(seed)["mlp.up"].t().float())
+    assert run.engine.paths["notes"] == []
+
+
+def test_no_version_is_claimed_while_a_matrix_computed_from_a_weight_stays_as_it_was(follow, tmp_path):
+    host = LayeredHost(tmp_path, weights(0))
+    run = follow(host)
+    host.model.mlp.scaled = host.model.mlp.up * 0.3
+    for error in (InstallError, WeightsError):  # the second time before any pause
+        with pytest.raises(error, match=r"computes with 'mlp\.scaled'"):
+            run.step(weights(1))
+        assert run.subscriber.version is None and run.engine.whole and host.holds(weights(0))
 
 
 class Draft(nn.Module):

@@ -1,0 +1,334 @@
+"""Learn how an engine's post-processing rearranges a module, by running it on a spare one filled with known values.
+
+Each element of the spare holds one digit of its own index, and a few passes spell out the whole index. What is learned
+is only a claim. It is used once the live weights, read through it, equal what the engine was given.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from math import prod
+
+import numpy as np
+import torch
+from torch import nn
+
+from refit.pipeline.geometry.tensors import Dims, Scatter
+from refit.pipeline.memory.bits import integers, to_host, to_torch
+from refit.stages.engines.loader.copies import Box, Copy, widens
+from refit.stages.engines.loader.host import Host, free_device_bytes
+from refit.stages.engines.loader.trace import NoAddresses, twin_of
+from refit.stages.engines.loader.watch import digests, storage_of
+
+log = logging.getLogger(__name__)
+
+BASE = 16  # of the digits
+_SPARE_EXPERTS = 2  # enough to show the step from one expert to the next
+_MOST_ELEMENTS = 1 << 28  # in a spare module
+_ROOM = 16  # times a spare module's bytes: requantising FP8 holds a few copies of it in float32
+_LOWEST_EXPONENT = 119  # of the digits of wide floats, as float32 stores it
+
+
+class NotLearnedError(Exception):
+    """Post-processing does more to a module than Refit can repeat."""
+
+
+@dataclass(eq=False)
+class Moved:
+    """Element (e, r, c) of the loaded parameter ends up at `e * step + rows[r] + cols[c]`, unless that is negative."""
+
+    dtype: torch.dtype
+    step: int
+    rows: np.ndarray
+    cols: np.ndarray
+    _places: dict[tuple[int, Dims, Dims], tuple[int, Dims, Scatter | None]] = field(default_factory=dict)
+    _padding: dict[frozenset[Copy], torch.Tensor] = field(default_factory=dict)
+
+    def relocate(self, copy: Copy) -> Copy:
+        """Where a copy of the loader's lies after post-processing. All experts share one calculation."""
+        expert, start = divmod(copy.start, len(self.rows) * len(self.cols))
+        if (key := (start, copy.box.size, copy.stride)) not in self._places:
+            self._places[key] = self._place(*key)
+        start, stride, scatter = self._places[key]
+        return copy._replace(start=start + expert * self.step, stride=stride, scatter=scatter, dtype=self.dtype)
+
+    def _place(self, start: int, size: Dims, stride: Dims) -> tuple[int, Dims, Scatter | None]:
+        lines, axes = [], []
+        for length, step in [(1, 0), *zip(size, stride, strict=True)]:
+            row, col = np.divmod(start + np.arange(length) * step, len(self.cols))
+            expert, row = np.divmod(row, len(self.rows))
+            axes += [axis for axis, index in enumerate((expert, row, col)) if np.ptp(index)]
+            lines.append(expert * self.step + self.rows[row] + self.cols[col])
+        if len(axes) != len(set(axes)) or min(line.min() for line in lines) < 0:
+            raise NotLearnedError("its loader writes across the rows that it moves, or to some that it drops")
+        first = int(lines[0][0])
+        lowest = first + sum(int(line.min()) - first for line in lines)
+        lines = [line - line.min() for line in lines]
+        strides = [int(line[1]) if len(line) > 1 else 0 for line in lines]
+        even = [np.array_equal(line, np.arange(len(line)) * step) for line, step in zip(lines, strides, strict=True)]
+        if all(even):
+            return lowest, tuple(strides[1:]), None
+        if not all(even[:-2]):
+            raise NotLearnedError("it reorders the matrices of one tensor")
+        return lowest, (*strides[:-2], 0, 0)[1:], Scatter(*lines[-2:])
+
+    def padding(self, copies: Sequence[Copy], live: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """If there is any: `live` with a row for each expert, and the columns that no relocated copy reaches."""
+        flat = integers(live).view(-1).view(self.dtype)
+        width, firsts = self.step or len(flat), set()
+        if sum(prod(copy.box.size) for copy in copies) >= len(flat) or len(flat) % width:
+            return []
+        for copy in copies:
+            size = tuple(1 if step >= width else n for n, step in zip(copy.box.size, copy.stride, strict=True))
+            firsts.add(Copy("", Box.around(size), "", copy.start % width, copy.stride, copy.scatter))
+        if (key := frozenset(firsts)) not in self._padding:
+            reached = torch.zeros(width, dtype=torch.uint8, device="cpu")
+            for copy in firsts:
+                copy.write(reached, reached.new_ones(()).expand(copy.box.size))
+            self._padding[key] = (reached == 0).nonzero()[:, 0].to(live.device)
+        return [(flat.view(-1, width), self._padding[key])]
+
+
+@dataclass(frozen=True, eq=False)
+class Exponents:
+    """The engine keeps only the exponents of these float32 scales, as bytes, each of them perhaps many times."""
+
+    shape: Dims  # of the scales as they are loaded
+    count: int  # of the scales of one expert, or of all if the module has no experts
+    sources: torch.Tensor  # for each live byte of one expert: the number of its scale, or `count` for padding
+
+    def pack(self, scales: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        exponents = (scales.view(torch.int32) >> 23).to(torch.uint8).view(-1, self.count)
+        return nn.functional.pad(exponents, (0, 1)).index_select(1, self.sources).view(like.dtype).view(like.shape)
+
+    def agree(self, scales: torch.Tensor, live: torch.Tensor) -> bool:
+        return torch.equal(integers(self.pack(scales, live)), integers(live))
+
+    def unpack(self, live: torch.Tensor) -> torch.Tensor:
+        packed = _flat(live).view(torch.uint8).view(-1, len(self.sources))
+        exponents = packed.new_zeros(len(packed), self.count + 1)
+        exponents[:, self.sources] = packed
+        return (exponents[:, :-1].int() << 23).view(torch.float32).reshape(self.shape)
+
+
+Layout = Moved | Exponents | None  # None for a parameter that stays as it is loaded
+
+
+class Probe:
+    """Runs the engine's post-processing on spares of one module. `loaded` has its parameters before that."""
+
+    def __init__(self, host: Host, module: nn.Module, loaded: Mapping[str, torch.Tensor]) -> None:
+        self._host, self._module, self._loaded = host, module, loaded
+        self._device = getattr(module, next(iter(loaded))).device
+        self._experts = max((len(tensor) for tensor in loaded.values() if tensor.ndim == 3), default=0)
+        self._shapes = {name: self._spare_shape(tensor) for name, tensor in loaded.items()}
+        self.is_fp8 = any(tensor.dtype == torch.float8_e4m3fn for tensor in loaded.values())
+        self.has_run = False
+        self.layouts: dict[str, Layout] = {}  # by parameter; none, unless they explain all that depends on the weights
+        self.changed: list[str] = []  # the parameters that post-processing has been seen to change
+        self.failure: str | None = None  # why their layouts cannot be used
+
+    def run(self) -> None:
+        try:
+            self.layouts = self._learn()
+        except NotLearnedError as error:
+            self.failure = str(error)
+        except NotImplementedError:
+            pass
+        except Exception as error:  # the engine's code, on a module that is smaller than it expects
+            log.debug("Post-processing a spare %s failed.", type(self._module).__name__, exc_info=True)
+            self.failure = f"its post-processing of a spare module raised {type(error).__name__}: {error!s:.200}"
+
+    def _learn(self) -> dict[str, Layout]:
+        noise = np.random.default_rng(0).integers(BASE, size=4099, dtype=np.uint8)
+        given = {name: self._filled(name, noise) for name in self._loaded}
+        results, others = self._run(given)
+        self.has_run = True
+        self.changed = changed = [name for name in given if not is_unchanged(given[name], results[name])]
+        sources = {name: np.zeros(1, np.int32) for name in changed}
+        for place in range(max((_places(given[name].numel()) for name in changed), default=1)):
+            digits = np.arange(BASE, dtype=np.uint8)
+            given = {
+                name: self._filled(name, digits.repeat(min(BASE**place, prod(shape))) if name in changed else noise[1:])
+                for name, shape in self._shapes.items()
+            }
+            results, others_now = self._run(given)
+            if derived := [name for name in others | others_now if others.get(name) != others_now.get(name)]:
+                raise NotLearnedError(f"it derives {derived[0]!r} from the weights")
+            for name in changed:
+                digit = _digits(results[name], given[name].dtype)
+                sources[name] = np.where((digit < 0) | (sources[name] < 0), -1, sources[name] + digit * BASE**place)
+        return dict.fromkeys(given) | {name: self._layout(name, sources[name], results[name]) for name in changed}
+
+    @cached_property
+    def rounds_scales(self) -> bool:
+        """Whether post-processing changes FP8 weights whose scales are not powers of two, or may do so."""
+        try:
+            return self.is_fp8 and not all(map(torch.equal, self._weights_after(1), self._weights_after(0.3)))
+        except Exception:
+            return True
+
+    def _weights_after(self, factor: float) -> list[torch.Tensor]:
+        given = {name: self._filled(name, np.zeros(1, np.uint8)) for name in self._loaded}
+        given = {name: tensor * factor if tensor.dtype == torch.float32 else tensor for name, tensor in given.items()}
+        return [_flat(result) for name, result in self._run(given)[0].items() if given[name].itemsize == 1]
+
+    def _has_experts(self, tensor: torch.Tensor) -> bool:
+        return self._experts >= _SPARE_EXPERTS and tensor.shape[:1] == (self._experts,)
+
+    def _spare_shape(self, tensor: torch.Tensor) -> Dims:
+        return (_SPARE_EXPERTS, *tensor.shape[1:]) if self._has_experts(tensor) else tuple(tensor.shape)
+
+    def _filled(self, name: str, digits: np.ndarray) -> torch.Tensor:
+        """A parameter for a spare, on the host, which holds `digits` over and over."""
+        dtype, shape = self._loaded[name].dtype, self._shapes[name]
+        if sum(map(prod, self._shapes.values())) > _MOST_ELEMENTS or not (
+            dtype.is_floating_point or dtype.itemsize == 1
+        ):
+            raise NotLearnedError(f"{name!r} is too large to try, or is packed in integers")
+        values = to_host(integers(_alphabet(dtype)))[digits[: prod(shape)]]
+        return to_torch(np.tile(values, -(-prod(shape) // len(values)))[: prod(shape)].reshape(shape)).view(dtype)
+
+    def _run(self, given: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict[str, object]]:
+        """What post-processing makes of each parameter in `given`, and all the other values that it leaves."""
+        needed, free = _ROOM * sum(tensor.nbytes for tensor in given.values()), free_device_bytes(self._device)
+        if needed > free:
+            raise NotLearnedError(
+                f"trying it needs {needed / 1e9:.2g} GB of device memory, and {free / 1e9:.2g} are free"
+            )
+        spare = twin_of(self._module, self._host.unprocessed)
+        for held in (spare._parameters, spare._buffers):
+            for name, stand_in in held.items():
+                if stand_in is not None:
+                    value = given[name] if name in given else getattr(self._module, name, None)
+                    value = torch.zeros_like(stand_in, device="cpu") if value is None else value
+                    held[name] = dressed(value.detach().to(self._device, copy=True), stand_in)  # type: ignore[assignment]
+        for name, value in vars(spare).items():
+            if "experts" in name and type(value) is int and value == self._experts >= _SPARE_EXPERTS:
+                vars(spare)[name] = _SPARE_EXPERTS
+        with torch.no_grad(), NoAddresses():
+            self._host.post_process(spare)
+        results = {name: getattr(spare, name).detach().as_subclass(torch.Tensor) for name in given}
+        storages, others = set(map(storage_of, results.values())), dict[str, object]()
+        shared = dict(_values(self._module, set()))  # with the module that serves
+        for path, value in _values(spare, set(map(id, shared.values()))):
+            if isinstance(value, float):
+                others[path] = value.hex()
+            elif isinstance(value, torch.Tensor) and storage_of(value) not in storages:
+                others[path] = digests({path: [value]})[path]
+        return {name: _on_host(result) for name, result in results.items()}, others
+
+    def _layout(self, name: str, sources: np.ndarray, result: torch.Tensor) -> Moved | Exponents:
+        """`sources` has, for each element of `result`, its index in the loaded parameter, or -1."""
+        loaded, live, count = self._loaded[name], getattr(self._module, name), prod(self._shapes[name])
+        experts, spares = (self._experts, _SPARE_EXPERTS) if self._has_experts(loaded) else (1, 1)
+        alike = live.dtype == result.dtype and live.numel() * spares == result.numel() * experts
+        if not alike or not 0 <= sources.max() < count:
+            raise NotLearnedError(f"it computes new values for {name!r}")
+        if _is_exponents(result, loaded.dtype):
+            first, count = sources.reshape(spares, -1)[0], count // spares
+            first = torch.from_numpy(np.where((first < 0) | (first >= count), count, first).astype(np.int32))
+            return Exponents(tuple(loaded.shape), count, first.to(self._device))
+        view = result.view(loaded.dtype)
+        offsets = torch.arange(_extent(view), dtype=torch.int32, device="cpu").as_strided(view.shape, view.stride())
+        places = np.full(count + 1, -1, np.int32)  # the last takes whatever comes from nowhere
+        places[sources] = offsets.reshape(-1).numpy()
+        matrices = places[:-1].reshape(spares, -1, loaded.shape[-1] if loaded.ndim > (spares > 1) else 1)
+        moved = _separated(matrices, loaded.dtype)
+        reach = (experts - 1) * moved.step + int(matrices[0].max()) + 1
+        repeats = np.count_nonzero(matrices >= 0) != np.count_nonzero(sources >= 0)
+        if repeats or reach > _extent(live.view(loaded.dtype)):
+            raise NotLearnedError(f"it keeps elements of {name!r} in several places")
+        return moved
+
+
+def _separated(places: np.ndarray, dtype: torch.dtype) -> Moved:
+    """Split the place of each element into a term for the expert, one for the row and one for the column."""
+    row, col = np.unravel_index(np.argmax(places[0] >= 0), places[0].shape)
+    origin, dropped = int(places[0, row, col]), -(1 << 40)
+    rows, cols = (np.where(line < 0, dropped, line.astype(np.int64)) for line in (places[0, :, col], places[0, row]))
+    moved = Moved(dtype, int(places[-1, row, col]) - origin, rows, cols - origin)
+    for expert, found in enumerate(places):
+        for at in range(0, len(rows), 256):
+            expected = expert * moved.step + rows[at : at + 256, None] + moved.cols
+            if moved.step < 0 or not np.array_equal(found[at : at + 256], np.maximum(expected, -1)):
+                raise NotLearnedError("it does not move all rows, and all columns, alike")
+    return moved
+
+
+@cache
+def _alphabet(dtype: torch.dtype) -> torch.Tensor:
+    """The value of each digit. FP8 that is requantised stays the same, if it has these weights and these scales."""
+    digits = torch.arange(BASE, device="cpu")
+    if dtype == torch.float8_e4m3fn:  # the eight largest of each sign
+        return (0x77 + digits % 8 + 0x80 * (digits // 8)).to(torch.uint8).view(dtype)
+    if dtype.itemsize == 1:
+        return (_LOWEST_EXPONENT + digits).to(torch.uint8).view(dtype)
+    return (2.0 ** (digits + _LOWEST_EXPONENT - 127)).to(dtype)
+
+
+def _digits(result: torch.Tensor, dtype: torch.dtype) -> np.ndarray:
+    """The digit in each element of `result`, which was loaded as `dtype`; -1 for padding."""
+    dtype = torch.uint8 if _is_exponents(result, dtype) else dtype
+    bits, alphabet = to_host(integers(_flat(result).view(dtype))), to_host(integers(_alphabet(dtype)))
+    shift = max(8 * dtype.itemsize - 16, 0)
+    table = np.full(1 << 16, -1, np.int32)
+    table[alphabet >> shift] = np.arange(BASE)
+    digits = table[bits >> shift]
+    if (bits != np.append(alphabet, bits.dtype.type(0))[digits]).any():
+        raise NotLearnedError("it computes new values")
+    return digits
+
+
+def _places(count: int) -> int:
+    """How many digits the indices of `count` elements have."""
+    return len(np.base_repr(count - 1, BASE))
+
+
+def _is_exponents(result: torch.Tensor, loaded: torch.dtype) -> bool:
+    return loaded == torch.float32 and (not result.is_floating_point() or result.itemsize == 1)
+
+
+def _values(holder: object, seen: set[int], path: str = "", depth: int = 4) -> Iterator[tuple[str, object]]:
+    """What `holder` refers to, a few levels deep, with the way to each. It skips, and adds to, the ids `seen`."""
+    for name, value in list((holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})).items()):
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield f"{path}{name}", value
+            if depth and not isinstance(value, type | torch.Tensor):
+                yield from _values(value, seen, f"{path}{name}.", depth - 1)
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    return integers(tensor).contiguous().as_strided((tensor.numel(),), (1,))
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, even if they leave gaps."""
+    return tensor.as_strided((_extent(tensor),), (1,)).cpu().as_strided(tensor.shape, tensor.stride())
+
+
+def dressed(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """`values`, with the class and the attributes of a parameter of the engine's."""
+    values = values.as_subclass(torch.Tensor)
+    values.__class__ = type(like)
+    vars(values).update(vars(like))
+    return values
+
+
+def keeps_layout(loaded: torch.Tensor, now: torch.Tensor) -> bool:
+    """Whether each element of `now` lies where the loader has put it in `loaded`."""
+    return (
+        now.shape == loaded.shape
+        and all(n < 2 or a == b for n, a, b in zip(now.shape, now.stride(), loaded.stride(), strict=True))
+        and (now.dtype == loaded.dtype or widens(loaded.dtype, now.dtype))
+    )
+
+
+def is_unchanged(loaded: torch.Tensor, now: torch.Tensor) -> bool:
+    return keeps_layout(loaded, now) and torch.equal(integers(loaded.to(now.dtype)), integers(now))
