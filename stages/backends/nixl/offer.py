@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import xxhash
 
-from refit.pipeline.errors import ConfigError, InstallError, IntegrityError, RefitError
+from refit.pipeline.errors import ConfigError, InstallError, IntegrityError, RefitError, WeightsError
 from refit.pipeline.geometry.tensors import COLS, INTEGERS, ROWS
 from refit.pipeline.history.format import Entry
 from refit.pipeline.memory.memory import Memory, RankMemory
@@ -137,12 +137,15 @@ class PeerBoxes:
     def __init__(self, rank_memory: RankMemory) -> None:
         self.rank_memory, memory, schema = rank_memory, rank_memory.memory, rank_memory.schema
         self.order = np.lexsort(memory.tiles.T[::-1])
-        described = repr((schema.names, schema.dtypes, schema.shapes)).encode()
+        # No peer offers scattered tiles, so a rank that has some must match none.
+        described = repr((schema.names, schema.dtypes, schema.shapes)).encode() + memory.offsets.tobytes()
         self.layout = xxhash.xxh3_128_hexdigest(described + memory.tiles[self.order].tobytes())
 
     def expose(self, loopback: bool) -> tuple[LiveExposure, bytes]:
         """The live memory, and `Table.places` for it."""
         memory = self.rank_memory.memory
+        if len(memory.offsets):
+            raise WeightsError("its engine has rearranged some weights in a way that peers cannot read")
         exposure = LiveExposure(memory.tensors, loopback)
         numbers = {region: number for number, region in enumerate(exposure.endpoint.regions)}
         regions = [region_of(memory.tensors[owner]) for owner in memory.owners.tolist()]

@@ -141,6 +141,18 @@ def test_any_separable_permutation_is_followed_in_place(tmp_path, seed):
     assert (host.reloads, follow.engine.paths["loader_bytes"]) == (0, 0)
 
 
+def test_bytes_that_are_swizzled_as_block_scales_are_followed_in_place(tmp_path):
+    """Tiles of 128 rows and 4 columns, as block-scaled kernels want them, are here of 8 and 4."""
+
+    def swizzle(weight):
+        return weight.view(len(weight), -1, 2, 4, COLS // 4, 4).permute(0, 1, 4, 3, 2, 5).reshape(len(weight), -1)
+
+    host = Repacking(tmp_path, weights(0, scale=1), replacing(swizzle))
+    with following(host, tmp_path) as follow:
+        follow(weights(1, scale=1))
+    assert (host.reloads, follow.engine.mirrored) == (0, None)
+
+
 def skew(weight):
     return torch.stack([row.roll(number, -1) for number, row in enumerate(weight.unbind(1))], 1)
 

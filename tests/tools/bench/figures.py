@@ -245,6 +245,10 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
     "vllm": ("vllm", _vllm),
     "vllm-summary": ("vllm", _vllm_summary),
     "reload": ("reload", _reload),
+    "layouts": (
+        "layouts",
+        _columns(layout="Layout", first_seconds="First sync", stage_seconds="Staging", pause_seconds="Pause"),
+    ),
     "replica": ("replica", _replica),
     "models": (
         "models",

@@ -3,7 +3,6 @@
 The experts have the sizes of Qwen3-30B-A3B's, and the layouts imitate those of FlashInfer's two kernels.
 """
 
-import argparse
 import tempfile
 import time
 from contextlib import ExitStack
@@ -15,7 +14,6 @@ from safetensors.torch import save_file
 from torch import nn
 
 import refit
-from refit.pipeline.cli.terminal import table
 from refit.stages.engines.loader.host import Host
 from refit.stages.engines.servers.rank import ServedEngine
 from tests.weights import step
@@ -119,13 +117,3 @@ def slowest_write(rows):
     pauses = {row["layout"]: row["pause_seconds"] for row in rows}
     plain = pauses.pop(PLAIN)
     return max(pauses.values()) / plain
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    for flag, default in (("steps", 7), ("experts", 64), ("hidden", HIDDEN), ("intermediate", INTERMEDIATE)):
-        parser.add_argument(f"--{flag}", type=int, default=default)
-    rows = measure(**vars(parser.parse_args()))
-    lines = [[row["layout"], *(f"{1e3 * value:,.1f} ms" for value in list(row.values())[1:])] for row in rows]
-    print(table(["", "First sync", "Staging", "Pause"], lines))
-    print(f"The slowest write takes {slowest_write(rows):.2f} times as long as the plain one.")

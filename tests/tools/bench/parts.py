@@ -34,6 +34,7 @@ from tests.servers import BUCKET, seaweedfs
 from tests.tools.bench import audit as auditing
 from tests.tools.bench import fanout as fanning_out
 from tests.tools.bench import features as featuring
+from tests.tools.bench import layouts as rearranging
 from tests.tools.bench import long_history
 from tests.tools.bench import quantised as quantising
 from tests.tools.bench import replica as replicas
@@ -166,6 +167,13 @@ def reload(bench: Bench):
     return rows
 
 
+def layouts(bench: Bench):
+    """Experts that the engine has rearranged, beside the same experts as they were loaded."""
+    rows = rearranging.measure(bench.steps or 7)
+    print(results.table_of_rows(rows), flush=True)
+    return rows
+
+
 def replica(bench: Bench):
     """A vLLM that starts from a history of 100 versions in a folder, beside one that starts from a checkpoint."""
     workload = bench.workload
@@ -250,7 +258,7 @@ PARTS: dict[str, Callable[[Bench], list[dict]]] = {
     **{part.__name__: part for part in (headline, folder, vllm, checkpoints, link, dense, large, small, gpu)},
     **{
         part.__name__: part
-        for part in (features, matrix, quantised, reload, replica, models, audit, history, fanout, region)
+        for part in (features, matrix, quantised, reload, layouts, replica, models, audit, history, fanout, region)
     },
     **{name: partial(_suite, name, arguments) for name, arguments in _SUITES.items()},
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from refit.pipeline.cli.bench.results import diff_speedup, medians
 from refit.pipeline.cli.terminal import table
-from tests.tools.bench import features
+from tests.tools.bench import features, layouts
 
 OURS, THEIRS = "sparse_delta", "ModelExpress"
 
@@ -127,6 +127,7 @@ TARGETS = [
             ("extra host memory, in shards", lambda a, _: a["memory_bytes"] / a["total_bytes"], {"most": 0.15}),
         )
     ),
+    Target("layouts", "Writing rearranged experts, over plain ones", lambda m: layouts.slowest_write(m.rows), most=2),
     Target("replica", "Most bytes read, in models", _over("most_read_bytes", "total_bytes", "history"), most=1.5),
     Target("replica", "Time to start, over a checkpoint's", _against("seconds", "history", "checkpoint"), most=1.25),
     *(
