@@ -71,11 +71,9 @@ class HistoryReader:
         rows = self.rows()
         types = {"version": pa.string(), "parent": pa.string(), "trainer": pa.string()}
         types |= {"snapshot_bytes": pa.int64(), "run": pa.int64()}
-        columns = {
-            name: pa.array([row[name] for row in rows], types.get(name)) for name in rows[0].keys() - {"metadata"}
-        }
-        columns["metadata"] = _as_struct([row["metadata"] for row in rows])
-        return pa.table(columns).select(list(rows[0]))
+        metadata = _as_struct([row.pop("metadata") for row in rows])
+        columns = {name: pa.array([row[name] for row in rows], types.get(name)) for name in rows[0]}
+        return pa.table(columns | {"metadata": metadata})
 
     def tensors(self, version: Which | None = None) -> "pa.Table":
         """A row for each tensor of `version`, or of every version. `changed` counts the elements that differ."""
@@ -285,12 +283,8 @@ def _as_struct(metadata: Sequence[Mapping[str, Any]]) -> "pa.Array":
         try:
             fields[key] = pa.array(values)
         except (pa.ArrowException, OverflowError):
-            fields[key] = pa.array([None if value is None else _json(value) for value in values], pa.string())
+            fields[key] = pa.array([None if value is None else msgspec.json.encode(value).decode() for value in values])
     return pa.StructArray.from_arrays(list(fields.values()), list(fields)) if fields else pa.nulls(len(metadata))
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def tracked(items: Iterable[T], activity: str, total: int | None = None) -> Iterable[T]:
