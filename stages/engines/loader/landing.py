@@ -1,5 +1,6 @@
 """Where the tensors of one version land in a model, worked out from the geometry of the loader's copies."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import torch
 
 from refit.pipeline.errors import WeightsError
 from refit.pipeline.geometry.tensors import DTYPES, Scatter, Schema, Shard, listed
+from refit.stages.backends.weights.modules import tower_of
 from refit.stages.engines.loader.copies import (
     Box,
     Copy,
@@ -19,6 +21,8 @@ from refit.stages.engines.loader.copies import (
 )
 from refit.stages.engines.loader.host import Host
 from refit.stages.engines.loader.trace import Trace, trace
+
+_CALIBRATED = re.compile(r"\.(q|k|v|kv|prob|input|input_global|output)_(scale|zero_point)$")
 
 
 class Piece(NamedTuple):
@@ -39,6 +43,7 @@ class Landing:
     trace: Trace
     transposed: set[str] = field(default_factory=set)
     tied: dict[str, str] = field(default_factory=dict)  # a name that the loader skips -> the one with its memory
+    lacking: list[str] = field(default_factory=list)  # the model's tensors that a complete version would have too
 
     @cached_property
     def copies_of(self) -> dict[str, list[Copy]]:
@@ -59,11 +64,15 @@ class Landing:
         return {name: sorted(boxes) for name, boxes in found.items()}
 
     def shards(self, pieces: Iterable[Piece]) -> list[Shard]:
-        """Boxes of memory, as the version sees them."""
+        """Boxes of memory, as the version sees them. An empty box names each tensor that it lacks."""
         shards = [Shard(p.name, p.tensor, self.kinds[p.name].shape, p.box.offset, scatter=p.scatter) for p in pieces]
         shards += [
             shard._replace(name=head) for head, name in self.tied.items() for shard in shards if shard.name == name
         ]
+        for name in self.lacking:
+            kind = self.kinds[name]
+            empty = (0,) * len(kind.shape)
+            shards.append(Shard(name, torch.zeros(empty, dtype=kind.dtype), kind.shape, empty))
         return [_transpose(shard) if shard.name in self.transposed else shard for shard in shards]
 
 
@@ -92,7 +101,9 @@ def land(
             )
         published = version.keys() & saved.keys()
         kinds = {**saved, **{name: version[name] for name in published}}
-        return Landing(kinds, published, Trace(failure=extra.failure), transposed)
+        landing = Landing(kinds, published, Trace(failure=extra.failure), transposed)
+        landing.lacking = _lacking(landing, live)
+        return landing
     extra = only(extra, new.keys())
     stale = _superseded(own, extra, version, saved)
     kept = only(own, saved.keys() - new.keys() - stale)
@@ -105,7 +116,7 @@ def land(
     )
     kinds = {name: kind for name, kind in saved.items() if name not in stale} | version
     landing = Landing(kinds, set(version), merged, transposed)
-    landing.tied = _tied(landing, live)
+    landing.tied, landing.lacking = _tied(landing, live), _lacking(landing, live)
     return landing
 
 
@@ -205,3 +216,17 @@ def _tied(landing: Landing, live: Mapping[str, torch.Tensor]) -> dict[str, str]:
         for copy in copies
         if copy.name in landing.published and landing.kinds[copy.name] == landing.kinds[head]
     }
+
+
+def _lacking(landing: Landing, live: Mapping[str, torch.Tensor]) -> list[str]:
+    """What the loader takes and the version leaves out, less what a trainer may never hold.
+
+    That is a tower of which nothing is published, a scale that was calibrated for inference, and a tied head.
+    """
+    towers = set(map(tower_of, landing.published))
+    filled = {id(live[name]) for name in landing.published & live.keys()}
+    return [
+        name
+        for name in sorted(landing.boxes.keys() - landing.published)
+        if tower_of(name) in (None, *towers) and not _CALIBRATED.search(name) and id(live.get(name)) not in filled
+    ]

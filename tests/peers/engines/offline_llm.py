@@ -14,6 +14,7 @@ from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 
+import pytest
 import torch
 import vllm
 
@@ -100,9 +101,14 @@ def other_histories(engine, folder, steps, cold):
     third, uri = engine.state(), f"uri={folder / 'part'}"
     with (
         refit.publisher(uri, "capture.include=[*.mlp.*]") as publisher,
-        refit.subscriber(engine.llm, uri) as subscriber,
+        refit.subscriber(engine.llm, uri) as strict,
+        refit.subscriber(engine.llm, uri, "install.partial=true") as subscriber,
     ):
-        subscriber.sync(publisher.publish(steps[1]).version)
+        version = publisher.publish(steps[1]).version
+        with pytest.raises(refit.WeightsError, match=r"is not in it.*install\.partial=true"):
+            strict.sync(version)
+        assert set(strict.check().unchecked) >= {"model.norm.weight", "model.layers.0.self_attn.q_proj.weight"}
+        subscriber.sync(version)
     expected = {name: (cold if ".mlp." in name else third)[name] for name in cold}
     assert differing(engine.state(), expected) == ["logprobs"]
 

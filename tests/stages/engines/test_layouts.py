@@ -197,7 +197,10 @@ def test_after_a_dummy_start_one_real_load_verifies_the_layout(tmp_path):
 def test_rearranged_tensors_that_the_version_lacks_come_back_from_the_checkpoint(tmp_path):
     host, uri = Repacking(tmp_path, weights(0), random_layout(1)), f"uri={tmp_path / 'run'}"
     version = {name: tensor for name, tensor in weights(1).items() if "gate" in name}
-    with refit.publisher(uri) as publisher, refit.subscriber(ServedEngine(host), uri) as subscriber:
+    with (
+        refit.publisher(uri) as publisher,
+        refit.subscriber(ServedEngine(host), uri, "install.partial=true") as subscriber,
+    ):
         subscriber.sync(publisher.publish(version).version)
         host.sleep()
         subscriber.sync("v1")

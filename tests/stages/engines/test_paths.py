@@ -1,10 +1,11 @@
 """Each tensor of a served model takes its own path, and the proof ends in live memory on all of them."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 import refit
@@ -20,10 +21,10 @@ MLP = ["mlp.bias", "mlp.down", "mlp.up"]
 class Run:
     """One history, and an engine that follows it."""
 
-    def __init__(self, stack, uri, engine):
+    def __init__(self, stack, uri, engine, partial):
         self.engine = engine
         self.publisher = stack.enter_context(refit.publisher(f"uri={uri}"))
-        self.subscriber = stack.enter_context(refit.subscriber(engine, f"uri={uri}"))
+        self.subscriber = stack.enter_context(refit.subscriber(engine, f"uri={uri}", f"install.partial={partial}"))
 
     def step(self, tensors):
         return self.subscriber.sync(self.publisher.publish(tensors).version)
@@ -33,8 +34,9 @@ class Run:
 def follow(tmp_path):
     with ExitStack() as stack:
 
-        def start(host, history="run"):
-            return Run(stack, tmp_path / history, host if isinstance(host, ServedEngine) else ServedEngine(host))
+        def start(host, history="run", partial=False):
+            engine = host if isinstance(host, ServedEngine) else ServedEngine(host)
+            return Run(stack, tmp_path / history, engine, partial)
 
         yield start
 
@@ -122,7 +124,7 @@ def test_a_mirror_that_would_not_fit_is_refused_before_it_is_made(follow, tmp_pa
 @pytest.mark.parametrize("harm", ["sleep", "foreign reload"])
 def test_whatever_is_lost_comes_back_from_the_version_or_the_checkpoint(follow, tmp_path, options, published, harm):
     host = LayeredHost(tmp_path, weights(0), **options)
-    run, version = follow(host), only(weights(1), published)
+    run, version = follow(host, partial=True), only(weights(1), published)
     run.step(version)
     assert run.subscriber.sync("v1") is None
     host.sleep() if harm == "sleep" else host.load(weights(7))
@@ -133,7 +135,7 @@ def test_whatever_is_lost_comes_back_from_the_version_or_the_checkpoint(follow, 
 @KINDS
 def test_one_stray_write_shows_in_any_tensor(follow, tmp_path, options):
     host = LayeredHost(tmp_path, weights(0), **options)
-    run = follow(host)
+    run = follow(host, partial=True)
     run.step(version := only(weights(1), ("mlp.up", "embed")))
     for name in host.model.state_dict():
         if name == "norm.plus_one" and not options:
@@ -156,7 +158,7 @@ def test_a_small_parameter_that_no_checkpoint_has_comes_back_too(follow, tmp_pat
 def test_a_later_history_of_some_tensors_leaves_the_others_alone(follow, tmp_path, options):
     host = LayeredHost(tmp_path, weights(0), **options)
     follow(engine := ServedEngine(host)).step(weights(1))
-    run = follow(engine, "other")
+    run = follow(engine, "other", partial=True)
     run.step(version := only(weights(2), "mlp.up"))
     assert host.holds(weights(1) | version)
     host.sleep()
@@ -168,7 +170,7 @@ def test_a_later_history_of_some_tensors_leaves_the_others_alone(follow, tmp_pat
 @KINDS
 def test_a_checkpoint_that_has_changed_on_disk_is_not_passed_off_as_the_lost_tensor(follow, tmp_path, options):
     host = LayeredHost(tmp_path, weights(0), **options)
-    run = follow(host)
+    run = follow(host, partial=True)
     run.step(only(weights(1), "embed"))
     (tmp_path / "model.safetensors").unlink()
     LayeredHost(tmp_path, weights(5))
@@ -268,3 +270,36 @@ def test_check_names_what_differs_leaves_what_is_transformed_unchecked_and_makes
     assert (report.matches, report.unchecked) == (True, ("gate.w",))
     host.model.mlp.down.data.view(torch.int16)[3, 3] ^= 1
     assert run.subscriber.check().differing == ("mlp.down",) and run.engine.paths["loader_bytes"] == 0
+
+
+@KINDS
+@pytest.mark.parametrize("left_out", ["embed.w", "mlp.down", "gate.w"])
+def test_a_version_that_lacks_a_tensor_is_refused_and_a_check_lists_it(follow, tmp_path, options, left_out):
+    host = LayeredHost(tmp_path, weights(0), **options)
+    run, version = follow(host), weights(1)
+    del version[left_out]
+    with pytest.raises(WeightsError, match=rf"'{left_out}' is not in it.*install\.partial=true"):
+        run.step(version)
+    assert host.holds(weights(0)) and left_out in run.subscriber.check().unchecked
+
+
+@pytest.mark.parametrize(("published", "refused"), [((), False), (("visual.a",), True)])
+def test_a_tower_and_a_calibrated_scale_may_be_left_out_but_not_half_a_tower(follow, tmp_path, published, refused):
+    class Seeing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.text, self.visual = holding(w=4, k_scale=1), holding(a=4, b=4)
+
+        def load_weights(self, pairs):
+            for name, tensor in pairs:
+                self.get_parameter(name).data.copy_(tensor)
+
+    saved = {name: torch.ones_like(tensor) for name, tensor in Seeing().state_dict().items()}
+    save_file(saved, tmp_path / "model.safetensors")
+    host = LayeredHost(tmp_path, weights(0))
+    host.model = Seeing()
+    host.model.mlp = None
+    host.model.load_weights(saved.items())
+    with pytest.raises(WeightsError, match=r"'visual\.b' is not in it") if refused else nullcontext():
+        follow(host).step({name: saved[name] * 2 for name in ("text.w", *published)})
+    assert host.model.text.w[0] == (1 if refused else 2) and host.model.visual.a[0] == 1

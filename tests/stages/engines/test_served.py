@@ -13,10 +13,10 @@ def run(tmp_path):
     """Publishes, and installs into one subscriber."""
     uri, subscribers = f"uri={tmp_path / 'run'}", {}
 
-    def step(engine, tensors):
+    def step(engine, tensors, *overrides):
         publisher.publish(tensors)
         if engine not in subscribers:
-            subscribers[engine] = refit.subscriber(engine, uri)
+            subscribers[engine] = refit.subscriber(engine, uri, *overrides)
         subscribers[engine].sync()
 
     with refit.publisher(uri) as publisher:
@@ -92,7 +92,7 @@ class TestBothWays:
         assert host.holds(weights(0))
 
     def test_tensors_that_are_not_published_keep_their_values(self, run, host):
-        run(ServedEngine(host), {"k": weights(1)["k"]})
+        run(ServedEngine(host), {"k": weights(1)["k"]}, "install.partial=true")
         assert host.holds(weights(0) | {"k": weights(1)["k"]})
 
 
