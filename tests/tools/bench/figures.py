@@ -133,7 +133,7 @@ def _vllm(rows: Rows) -> str:
         [LABELS.get(name, f"`{name}`"), size(row["wire_bytes"]), *(_ms(row[key]) for key in times)]
         for name, row in medians(rows).items()
     ]
-    return _table(["", "Sent", *times.values()], lines, _steps(rows))
+    return _table(["", "Sent", *times.values()], lines, f"{_steps(rows)} Snapshots double what Refit writes.")
 
 
 def _reload(rows: Rows) -> str:
@@ -198,6 +198,7 @@ def _ranks(rows: Rows) -> str:
 def _features(rows: Rows) -> str:
     """The model is the same in every row, so its column is left out."""
     caption = f"In brackets is the time in copies of the model; one takes {_ms(rows[0]['copy_seconds'])}."
+    caption += " In a long run, snapshots double the bytes that are written."
     return _table(features.HEADER[1:], (features.line(row)[1:] for row in rows), caption, rows)
 
 
