@@ -291,26 +291,31 @@ class Chunker:
     def _through_torch(self, blocks: np.ndarray, shards: Sequence[Shard], size: int, width: int, pinned: bool) -> Bits:
         if self.device and len(blocks) == 1:
             block = blocks[0].tolist()
-            return self._view(block, shards[self._box_of[block[TILE]]]).to(self.device).contiguous().view(-1)
+            shard = shards[self._box_of[block[TILE]]]
+            cast = self._view(block, shard).to(shard.dtype or shard.tensor.dtype)
+            return integers(cast).to(self.device).contiguous().view(-1)
         bits = self._buffer(size, width, pinned)
         for block in blocks.tolist():
             self._copy(block, shards[self._box_of[block[TILE]]], bits)
         return bits
 
     def _view(self, block: list[int], shard: Shard) -> torch.Tensor:
-        """A block of a shard as 2-D integers, cast if it is to be."""
+        """A block of a shard as a matrix, not yet cast."""
         tile = self._tiles[block[TILE]].tolist()
         row, col = int(self._first_row[block[TILE]]) + block[ROW] - tile[ROW], block[COL] - tile[COL]
         tensor = shard.tensor.detach()
         if tensor.dim() > 2:  # reshaping may copy, so first narrow to the leading slices that the block touches
             inner = prod(tensor.shape[1:-1])
             tensor, row = tensor[row // inner : (row + block[ROWS] - 1) // inner + 1], row % inner
-        view = tensor.reshape(-1, prod(tensor.shape[-1:]))[row : row + block[ROWS], col : col + block[COLS]]
-        return integers(view.to(shard.dtype or view.dtype))
+        return tensor.reshape(-1, prod(tensor.shape[-1:]))[row : row + block[ROWS], col : col + block[COLS]]
 
     def _copy(self, block: list[int], shard: Shard, bits: Bits) -> None:
         place = to_torch(bits).as_strided((block[ROWS], block[COLS]), (block[STRIDE], 1), block[OFFSET])
-        place.copy_(self._view(block, shard))
+        view, dtype = self._view(block, shard), shard.dtype or shard.tensor.dtype
+        if dtype != view.dtype and place.device == view.device:  # one pass casts and copies
+            place.view(dtype).copy_(view)
+        else:  # between devices, torch would send the wider type and cast on the host
+            place.copy_(integers(view.to(dtype)))
 
     def _streamed(self, buckets: Iterable[Sequence[Shard]]) -> Iterator[Job]:
         """Copy each shard as it comes. An iterator is always drained, as other ranks may be in its collectives."""

@@ -295,7 +295,7 @@ def _timed_step(trainer, generator, versions, behind, idle_s):
         "wire_bytes": sent,
         "stage_seconds": free - start,
         "waking_seconds": max(woken - published, 0.0) if woken and not behind else None,
-        "generator_seconds": installed - published,
+        "generator_seconds": max(installed - published, 0.0),  # it may be done before the trainer is
         "seconds": installed - start,
     }
 
