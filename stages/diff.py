@@ -18,10 +18,10 @@ from refit.pipeline.memory.digest import (
     BLOCK,
     FOLD,
     KEY_DIGITS,
+    LANE_TYPES,
     add_block,
     digest_spans,
     flat_spans,
-    lane_type,
     no_sums,
     run_digest,
     run_length,
@@ -113,7 +113,7 @@ def _compare(
     size = spans[:, ROWS] @ spans[:, COLS]
     if not old.flags.c_contiguous or (size, size * width) != (len(old), old.nbytes):
         raise ValueError(f"cannot compare {size} elements with {len(old)}: both must be flat and alike")
-    count, found, digests = _scan(spans, old, most, lane_type(width), digits, master_nan())
+    count, found, digests = _scan(spans, old, most, LANE_TYPES[width], digits, master_nan())
     return count, Changes(*found) if count <= most else None, digests
 
 

@@ -132,18 +132,14 @@ def row_key(row: int, fold: int) -> Any:
     return _mix(_mix(np.uint64(row)) + np.uint64(fold)) | _ONE
 
 
-def lane_type(width: int) -> np.ndarray:
-    """An empty array whose type selects a kernel's variant."""
-    return _LANE_TYPES[width > 1]
-
-
-_LANE_TYPES = (np.empty(0, UNSIGNED[1]), np.empty(0, UNSIGNED[2]))
+# By an element's width, an empty array of the type of its lanes. It selects a kernel's variant.
+LANE_TYPES = {width: np.empty(0, UNSIGNED[min(width, 2)]) for width in UNSIGNED}
 
 
 def digest_spans(spans: np.ndarray, width: int) -> np.ndarray:
     """The digest of each span of host memory."""
     out = np.empty(len(spans), np.uint64)
-    _digest_spans(spans, max(width // 2, 1), lane_type(width), KEY_DIGITS, out)
+    _digest_spans(spans, max(width // 2, 1), LANE_TYPES[width], KEY_DIGITS, out)
     return out
 
 
@@ -176,7 +172,7 @@ def run_length(lane: int, count: int) -> int:
 
 @inlined
 def run_digest(sums: Any, added: int, address: int, row: int, lane: int, count: int, like: np.ndarray) -> Any:
-    """The digest of a run of `count` lanes, given the `sums` of the first `added`. `like` is their `lane_type`."""
+    """The digest of a run of `count` lanes, given the `sums` of the first `added`. `like` is from `LANE_TYPES`."""
     key, values = np.uint64(lane & (FOLD - 1)), carray(pointer(address), count, like.dtype)
     inner = total_of(sums) + CENTRE * (_KEYS_BEFORE[key + np.uint64(added)] - _KEYS_BEFORE[key])
     for at in range(np.uint64(added), np.uint64(count)):

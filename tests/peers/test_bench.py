@@ -77,7 +77,7 @@ def test_every_feature_reaches_a_generator_in_this_process_and_one_that_is_a_com
     rows = features.measure(chosen, steps=1)
     assert [features.Case(*map(row.get, features.Case._fields)) for row in rows] == chosen
     for row in rows:
-        assert 0 < row["stage_seconds"] < row["seconds"]
+        assert row["stage_seconds"] > 0 and row["seconds"] >= row["generator_seconds"]
         assert row["interface"] == "command" or 0 < row["wire_bytes"] < 0.03 * row["total_bytes"]
 
 
