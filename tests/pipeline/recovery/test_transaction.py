@@ -336,6 +336,14 @@ def test_replicas_count_once_and_the_same_fault_in_some_or_all_of_them_shows(his
             rig.assert_holds("v1")
 
 
+def test_all_ranks_install_again_if_an_interrupt_left_one_of_them_out_of_service(history):
+    rigs = replicas(history, {}, {})
+    on_ranks(rigs, lambda rig: rig.subscriber.sync())
+    assert on_ranks(rigs, lambda rig: (rig.subscriber.wait(0), rig.subscriber.sync("v2"))) == [(False, None)] * 2
+    rigs[1].subscriber._live.record(in_service=False)
+    assert on_ranks(rigs, lambda rig: rig.subscriber.sync("v2").version) == ["v2"] * 2
+
+
 def test_a_box_counts_once_though_one_rank_holds_it_twice_and_another_once(history):
     store, copies = HashStore(), [blank(history.truth["v1"]) for _ in range(3)]
 
