@@ -90,7 +90,8 @@ def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> Differences:
         raise ValueError("cannot compare bits that are not flat")
     span = flat_spans(np.array([[0, 0, 1, 0, len(new), 0, 0]], np.int64), new, np.array([len(new)]))
     count, changes, _ = _compare(span, new.itemsize, old, most, _NO_DIGITS)
-    return _listed(changes, op) if changes else (count, None, _values(new, old, op))
+    positions, old, new = changes or (None, old, new)
+    return count, positions, _values(new, old, op)
 
 
 def _differing_chunk(chunk: Chunk, old: Bits, op: Op) -> Differences:
@@ -99,7 +100,8 @@ def _differing_chunk(chunk: Chunk, old: Bits, op: Op) -> Differences:
     if not isinstance(content, Scanned):
         return differing(content, old, most, op)
     if content.base is old and content.changes:
-        return _listed(content.changes, op)
+        positions, were, are = content.changes
+        return len(positions), positions, _values(are, were, op)
     if content.base is old and content.changed is not None:
         return content.changed, None, _values(content.on_host(), to_host(old), op)
     return differing(content.on_host(), to_host(old), most, op)
@@ -115,10 +117,6 @@ def _compare(
         raise ValueError(f"cannot compare {size} elements with {len(old)}: both must be flat and alike")
     count, found, digests = _scan(spans, old, most, LANE_TYPES[width], digits, master_nan())
     return count, Changes(*found) if count <= most else None, digests
-
-
-def _listed(changes: Changes, op: Op) -> Differences:
-    return len(changes.positions), changes.positions, _values(changes.new, changes.old, op)
 
 
 def _values(new: Any, old: Any, op: Op) -> Any:

@@ -105,10 +105,6 @@ class Chunk:
         """The digest of each piece. The bits are read for it, unless the diff stage's pass has taken it."""
         return self.content.digests if isinstance(self.content, Scanned) else digest_pieces(self.pieces, self.content)
 
-    def changes(self) -> Changes | None:
-        """The elements that differ from the base, if the diff stage's pass has listed them."""
-        return self.content.changes if isinstance(self.content, Scanned) else None
-
 
 class Op(IntEnum):
     """How a delta's values combine with the base's. The numbers are stored."""

@@ -20,7 +20,7 @@ from refit.pipeline.errors import IntegrityError, WeightsError
 from refit.pipeline.geometry.placement import Placement
 from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, TENSOR, Captured, Schema, Shard, listed
 from refit.pipeline.memory.bits import integers, to_host, to_torch
-from refit.pipeline.memory.chunk import Chunk, Delta, Op, Record
+from refit.pipeline.memory.chunk import Chunk, Delta, Op, Record, Scanned
 from refit.pipeline.memory.chunker import in_place
 from refit.pipeline.memory.memory import first_from
 from refit.pipeline.runtime.jit import kernel
@@ -99,7 +99,8 @@ def _old_and_new(chunk: Chunk, base: Chunk | None, delta: Delta) -> tuple[np.nda
         return None, delta.values
     if delta.positions is None:
         return to_host(base.bits), chunk.host_bits
-    if (found := chunk.changes()) and found.positions is delta.positions:
+    found = chunk.content.changes if isinstance(chunk.content, Scanned) else None
+    if found and found.positions is delta.positions:
         return found.old, found.new
     if isinstance(base.bits, np.ndarray):
         old = base.bits[delta.positions]
