@@ -258,8 +258,8 @@ class Generator(Actor):
         self.drifted = True
         self.world.step("fault: live weights drift", self.name)
 
-    def follow(self):
-        self.max_lag = self.random.choice([None, None, 0, 2])
+    def follow(self, lags=(None, None, 0, 2)):
+        self.max_lag = self.random.choice(lags)
 
         def work(rank):
             self.followers[rank] = self.engines[rank].subscriber.follow(self.max_lag)

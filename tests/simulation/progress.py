@@ -48,6 +48,8 @@ class Progress:
         world.note("progress demanded and made")
         if not truth.log_damaged and truth.hold is None and scheduler.random.random() < 0.15:
             self._lose_the_newest_delta()
+        if not truth.damaged and scheduler.random.random() < 0.3:
+            self._start_a_run_under_a_hold()
         if versions:
             world.note("progress needed a new whole copy")
         world.calm = False
@@ -64,6 +66,20 @@ class Progress:
                 self._publish()
             self._world.demand(self._caught_up(), f"three versions after the loss of {new[0]}, generators are stuck")
             self._world.note("progress within three versions of a loss")
+
+    def _start_a_run_under_a_hold(self):
+        """This is too rare by chance. The judges of the follower's and the trainer's calls know what to expect."""
+        generator = self._all(Generator)[0]
+        if self._do(self._operator.hold):
+            self._do(generator.restart)
+            self._do(generator.follow, lags=[0])
+            self._do(self._trainer.restart)
+            self._insist(self._trainer.publish, name=False)
+            self._do(generator.take)
+            if self._all(ControlPlane):
+                self._do(self._trainer.wait)
+            self._insist(self._operator.release)
+            self._world.note("a run began under a hold")
 
     def _do(self, action, **arguments):
         action(**arguments)

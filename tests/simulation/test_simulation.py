@@ -19,5 +19,6 @@ def test_whoever_reports_a_version_holds_it_and_those_who_are_left_make_progress
     expected |= {f"operator: {command}" for command in ("rollback", "release", "pin", "gc")}
     expected |= {f"fault: store call {mishap}" for mishap in ("error", "outage", "crash", "stall")}
     expected |= {"versions superseded", "trainer: forget publish_async", "trainer: publish NaN", "operator: pin only"}
+    expected |= {"a run began under a hold"}
     assert expected <= seen.keys()
     assert any(kind.startswith("permanent fault") for kind in seen)

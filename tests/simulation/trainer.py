@@ -181,11 +181,14 @@ class Trainer(Actor):
 
     def wait(self, seconds=0.2):
         truth, moment = self.truth, len(self.truth.heads)
+        outdated_hold = truth.hold if truth.hold_is_outdated and truth.start == self.start else None
         quorum = None if self.world.calm else self.random.choice([None, 1, 2])
 
         def judge(names):
             mine = [number for number, (_, step) in truth.log.items() if step == self.last_published]
             holds = {hold for _, hold in truth.heads[moment - 1 :]}
+            if holds == {outdated_hold} and len(truth.heads) == moment:
+                holds = set()
             wanted = [number for number in truth.log if number >= min(mine, default=0) or number in holds]
             for generator in self.world.generators_named(names):
                 had = any(generator.has_had(truth.words(number)) for number in wanted)
