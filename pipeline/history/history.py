@@ -156,14 +156,14 @@ class History:
         with suppress(MissingError, IntegrityError):  # whoever needs it will find out
             self._ahead = entry.manifest, self.read(entry.manifest)
 
-    def briefing(self) -> LeaderReads:
+    def leader_reads(self) -> LeaderReads:
         return LeaderReads(self.log.head, self.log.floor, self.log.resets, self._ahead)
 
-    def accept(self, briefing: LeaderReads) -> None:
-        if briefing.resets != self._leader_resets:
+    def adopt(self, reads: LeaderReads) -> None:
+        if reads.resets != self._leader_resets:
             self.log.forget()
-        self.log.adopt(briefing.head, briefing.floor)
-        self._ahead, self._leader_resets = briefing.manifest, briefing.resets
+        self.log.adopt(reads.head, reads.floor)
+        self._ahead, self._leader_resets = reads.manifest, reads.resets
 
     def entry(self, number: int) -> Entry:
         return self.log.entry(number)

@@ -271,12 +271,12 @@ class Chain:
                 self._refuse_if_weights(tip.entry)
             if self._upload.whole_tensors and self._upload.uses_store:
                 tip = past_taken_names(tip, self._context.store)
-            return tip, self._history.briefing(), secrets.randbits(63), all(valid)
+            return tip, self._history.leader_reads(), secrets.randbits(63), all(valid)
 
         group = self._context.group
         tip, reads, self._token, self._base_valid = group.agree("publish", lambda: self._base_valid, decide)
         if group.rank:
-            self._history.accept(reads)
+            self._history.adopt(reads)
         if self.base:
             self.base.frozen = None  # left by a snapshot that was interrupted before it began
         if tip.entry is None or tip.unreadable:

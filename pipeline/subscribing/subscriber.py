@@ -13,7 +13,7 @@ from refit.pipeline.graph.runner import Session
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import DIGESTS, Entry, Version, no_weights
 from refit.pipeline.history.history import Heads, NameSearch
-from refit.pipeline.patching import PatchBuilder, Prepared
+from refit.pipeline.patching import PatchBuilder
 from refit.pipeline.runtime.prometheus import Exporter
 from refit.pipeline.runtime.report import CheckReport, InstallReport, Metrics
 from refit.pipeline.runtime.threads import Turns
@@ -203,10 +203,6 @@ class Subscriber:
         with self._reporting_failure():
             report = self._installs.take(transaction.run)
             self._acknowledge(report.pause_seconds)
-            self._publicize(report, transaction.prepared)
-            return report
-
-    def _publicize(self, report: InstallReport, prepared: Prepared) -> None:
         self._session.trace(report)
         if self._exporter:
             self._exporter.report(report)
@@ -216,11 +212,13 @@ class Subscriber:
             pause_ms = 1000 * report.pause_seconds
             log.info("Installed %s: %s in %.3f s, paused for %.1f ms", report.version, sizes, report.seconds, pause_ms)
         if self._session.branches[Scope.INSTALL]:
+            prepared = transaction.prepared
             outputs = prepared.outputs | {"install.report": report}
             try:
                 self._session.run_branches(Scope.INSTALL, outputs, prepared.request.metrics)
             except Exception:  # the caller must still learn that the weights have changed
                 log.exception("%s is installed, but a branch that runs after the install failed.", report.version)
+        return report
 
     def _check(self, version: str | None) -> CheckReport:
         with self._reporting_failure():
@@ -239,9 +237,9 @@ class Subscriber:
     def _on_leader(self, look: Callable[..., T], *arguments: Any) -> T:
         if self._group.size == 1:
             return look(*arguments)
-        found, briefing = self._group.leader("stage", lambda: (look(*arguments), self._history.briefing()), patience=2)
+        found, reads = self._group.leader("stage", lambda: (look(*arguments), self._history.leader_reads()), patience=2)
         if self._group.rank:
-            self._history.accept(briefing)
+            self._history.adopt(reads)
         return found
 
     def _pick(self, name: str | None) -> Entry | None:

@@ -95,7 +95,7 @@ class RecordFeed(Feed):
     def _read(self, span: ByteRange, out: np.ndarray, total: int, before: Task[np.ndarray] | None) -> np.ndarray:
         request, size = self._request, len(out)
         if before:
-            request.context.workers.result(before)
+            before.result(request.context.timeout_s)
         try:
             with request.metrics.timing("transfer", size):
                 self._transport.read(span.key, span.start, out)
@@ -115,7 +115,7 @@ class RecordFeed(Feed):
     def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:
         (record, read, start), context = self._records[window], self._request.context
         with blaming(self._source):
-            data = context.workers.result(read)[start : start + record.nbytes]
+            data = read.result(context.timeout_s)[start : start + record.nbytes]
             start_ns = time.perf_counter_ns()
             # Damage may be the transport's, while the stored object is sound.
             place = f"{context.store.uri}/" if self._transport.uses_store else ""
