@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from refit.pipeline.errors import ConfigError
-from refit.stages.engines.servers.protocol import ACTION, failed, importing
+from refit.stages.engines.servers.protocol import ACTION, PROTOCOL, failed, importing
 
 _IN_RANKS = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _IN_FRONT = "sglang.srt.managers.tokenizer_control_mixin.TokenizerControlMixin"
@@ -26,6 +26,7 @@ _built: dict[Any, dict[str, Any]] = {}  # by module: its parameters before any l
 def register() -> None:
     hooks: dict[str, Callable[..., Any]] = {
         f"{_IN_FRONT}.check_weights": _pass_on,
+        f"{_IN_FRONT}.resume_memory_occupation": _wake,
         f"{_IN_RANKS}.check_weights": _answer,
         f"{_IN_RANKS}.release_memory_occupation": _release_memory,
         "sglang.srt.model_loader.loader._initialize_model": _note_parameters,
@@ -54,8 +55,21 @@ def _note_parameters(original: Callable[..., Any], *arguments: Any, **options: A
 def _pass_on(original: Callable[..., Any], front: Any, request: Any, *rest: Any, **options: Any) -> Any:
     """Only the front process knows of every kind of pause, so it tells the ranks, who put it in their answers."""
     if request.action.startswith(ACTION):
+        front.called_by_refit = True
         request.action = ACTION + json.dumps(json.loads(request.action[len(ACTION) :]) | {"paused": front.is_pause})
     return original(front, request, *rest, **options)
+
+
+async def _wake(original: Callable[..., Any], front: Any, *rest: Any, **options: Any) -> Any:
+    """SGLang serves as soon as its memory is back. A followed server is paused until its weights are verified."""
+    if getattr(front, "called_by_refit", False) and not front.is_pause:
+        from sglang.srt.managers.io_struct import CheckWeightsReqInput, PauseGenerationReqInput
+
+        waking = ACTION + json.dumps({"protocol": PROTOCOL, "command": "waking"})
+        _, answers, *_ = await front.check_weights(CheckWeightsReqInput(action=waking))
+        if not all(json.loads(answer)["in_service"] for answer in answers.split(" | ")):
+            await front.pause_generation(PauseGenerationReqInput(mode="retract"))
+    return await original(front, *rest, **options)
 
 
 def _answer(original: Callable[..., Any], manager: Any, request: Any) -> Any:
