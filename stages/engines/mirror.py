@@ -1,25 +1,22 @@
 """Engines that transform their weights: patches go into a host mirror, and the engine's own loader reads that."""
 
-import mmap
 import os
 import re
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from itertools import accumulate
-from math import prod
 from typing import TypeAlias
 
 import torch
 
-from refit.pipeline.errors import ConfigError, InstallError, WeightsError
+from refit.pipeline.errors import ConfigError, InstallError
 from refit.pipeline.geometry.tensors import DTYPES, Schema, Shard, listed
 from refit.pipeline.stage import Change, Engine
 from refit.stages.backends.weights.checkpoints import open_checkpoint
+from refit.stages.engines.loader.box_mirror import BoxMirror, check_scales
+from refit.stages.engines.loader.copies import Box, Kind
 
 Needs: TypeAlias = Callable[[str, tuple[int, ...]], bool | tuple[slice, ...]]
 _LAYER = re.compile(r"(?:.*?\.)??\d+(?=\.)")
-_WEIGHT_SCALE = re.compile(r"(?!.*(input|output|activation|_act$))(?!(act|[qkv]|kv|prob)_scale).*scale.*")
-_COPIED_BYTES = 4 << 20
 
 
 def same_layer(name: str) -> str:
@@ -64,11 +61,11 @@ class MirrorEngine(Engine):
         self.initial = initial
         self._lock = threading.Lock()
         self._schema: Schema | None = None
-        self._tensors: dict[str, torch.Tensor] = {}
+        self._mirror = BoxMirror(compact=False)
+        self._stored: dict[str, str] = {}  # each name that this rank needs -> the name that it is tied to, or itself
         self._shards: list[Shard] = []
         self._groups: list[list[str]] = []
-        self._blank: set[str] = set()  # names whose mirror began as zeros, not as what the engine held
-        self._owed: set[str] = set()  # names for which the engine may not hold what the mirror does
+        self._pending: set[str] = set()  # names for which the engine may not hold what the mirror does
         self._given: set[str] = set()  # names that `load` has seen
         self._lost_names: set[str] = set()  # names that the engine is said to have lost, until they are loaded again
 
@@ -80,11 +77,11 @@ class MirrorEngine(Engine):
             return self._shards
 
     def ignores(self, name: str) -> bool:
-        return name not in self._tensors
+        return name not in self._stored
 
     def mark_weights_lost(self) -> None:
         """Make the next install give `load` everything, even if it is of the version already held."""
-        self._lost_names = set(self._tensors)
+        self._lost_names = set(self._stored)
 
     def drifted_outside_shards(self) -> Sequence[str]:
         return sorted(self._lost_names)
@@ -93,32 +90,33 @@ class MirrorEngine(Engine):
         assert self._schema is not None
         changed = set(change.names)
         changed |= {alias for alias, name in self._schema.ties.items() if name in changed}
-        self._owed |= (changed | self._lost_names) & self._tensors.keys()
+        self._pending |= (changed | self._lost_names) & self._stored.keys()
         if change.version is None:
-            if lost := self._given & self._blank:
+            if lost := {name for name in self._given if self._stored[name] in self._mirror.blank}:
                 raise InstallError(
                     f"The engine's first weights cannot be put back ({listed(sorted(lost), 3)}), as the mirror never "
                     "had them. Install again; to make a first install undoable, give MirrorEngine initial=."
                 )
             due = set(self._given)
         else:
-            due = set(self._owed)
+            due = set(self._pending)
         for bucket in self._buckets(due):
             self._given.update(bucket)
-            self._owed.update(bucket)
-            self.load([(name, lent(self._tensors[name])) for name in bucket])
-        self._owed -= {name for group in self._groups if not due.isdisjoint(group) for name in group}
-        self._lost_names &= self._owed
+            self._pending.update(bucket)
+            self.load([(name, self._mirror.full(self._stored[name])) for name in bucket])
+        self._pending -= {name for group in self._groups if not due.isdisjoint(group) for name in group}
+        self._lost_names &= self._pending
 
     def close(self) -> None:
-        self._schema, self._tensors, self._shards = None, {}, []
+        self._schema, self._mirror, self._stored, self._shards = None, BoxMirror(compact=False), {}, []
 
     def _buckets(self, due: Collection[str]) -> Iterator[list[str]]:
+        assert self._schema is not None
         bucket: list[str] = []
         filled = 0
         for group in self._groups:
             if any(name in due for name in group):
-                size = sum(self._tensors[name].nbytes for name in group)
+                size = sum(int(self._schema.nbytes[self._schema.index[name]]) for name in group)
                 if bucket and self.bucket_bytes is not None and filled + size > self.bucket_bytes:
                     yield bucket
                     bucket, filled = [], 0
@@ -127,67 +125,33 @@ class MirrorEngine(Engine):
             yield bucket
 
     def _allocate(self, schema: Schema) -> None:
-        wanted = {
-            name: self.needs(name, schema.shapes[position]) if self.needs else True
-            for name, position in schema.index.items()
-        }
-        wanted = {name: box for name, box in sorted(wanted.items()) if box is not False and box is not None}
-        check_scales(schema, wanted)
-        start = open_checkpoint(self.initial)[0] if isinstance(self.initial, str | os.PathLike) else self.initial or {}
-        positions = sorted({schema.index[name] for name in wanted})
-        kinds = [(DTYPES[schema.dtypes[position]], schema.shapes[position]) for position in positions]
-        stored = dict(zip(positions, untouched_zeros(kinds), strict=True))
-        tensors = {name: stored[schema.index[name]] for name in wanted}
-        shards, blank, groups = [], set(), dict[Hashable, list[str]]()
-        for name, box in wanted.items():
-            whole = tensors[name]
-            where, offset = _box(name, box, whole.shape)
-            shards.append(Shard(name, whole[where], tuple(whole.shape), offset))
-            first = start.get(name, start.get(schema.names[schema.index[name]]))
-            if first is not None and (first.shape, first.dtype) == (whole.shape, whole.dtype):
-                whole[where].copy_(first.detach()[where])
-            else:
-                blank.add(name)
-            groups.setdefault(self.companions(name), []).append(name)
-        self._tensors, self._shards, self._groups = tensors, shards, list(groups.values())
-        self._blank, self._owed, self._given = blank, set(tensors), self._given & tensors.keys()
-
-
-def check_scales(schema: Schema, wanted: Collection[str]) -> None:
-    """A loader keeps its old value for what it is not given, so an FP8 weight without its own scale is refused."""
-    scaled = {name.rpartition(".")[0] for name in schema.names if _WEIGHT_SCALE.fullmatch(name.rpartition(".")[2])}
-    bare = [
-        name
-        for name in sorted(wanted)
-        if schema.dtypes[schema.index[name]].startswith(("F8_E4", "F8_E5"))
-        and len(schema.shapes[schema.index[name]]) > 1
-        and name.rpartition(".")[0] not in scaled
-    ]
-    if bare:
-        raise WeightsError(
-            f"FP8 weights were published without their scales: {listed(map(repr, bare))}. Nothing was written. "
-            "Publish each weight's scale beside it, as capture=fp8 does."
+        boxes, groups = dict[str, Box](), dict[Hashable, list[str]]()
+        wanted: dict[str, tuple[Kind, list[Box]]] = {}
+        initial = (
+            open_checkpoint(self.initial)[0] if isinstance(self.initial, str | os.PathLike) else self.initial or {}
         )
+        stored = {name: schema.names[position] for name, position in sorted(schema.index.items())}
+        start = {}
+        for name, home in stored.items():
+            kind = Kind(DTYPES[schema.dtypes[schema.index[name]]], schema.shapes[schema.index[name]])
+            if (needed := self.needs(name, kind.shape) if self.needs else True) is not False and needed is not None:
+                boxes[name] = _box(name, needed, kind.shape)
+                wanted.setdefault(home, (kind, []))[1].append(boxes[name])
+                groups.setdefault(self.companions(name), []).append(name)
+                if (first := initial.get(name, initial.get(home))) is not None and (first.dtype, first.shape) == kind:
+                    start[home] = first
+        check_scales(schema, boxes)
+        mirror = BoxMirror(compact=False)
+        mirror.keep(wanted, start, 1, "its engine is a MirrorEngine")
+        self._mirror, self._stored, self._groups = mirror, {name: stored[name] for name in boxes}, list(groups.values())
+        self._shards = [
+            Shard(name, mirror.pieces[stored[name]][box], wanted[stored[name]][0].shape, box.offset)
+            for name, box in boxes.items()
+        ]
+        self._pending, self._given = set(boxes), self._given & boxes.keys()
 
 
-def lent(tensor: torch.Tensor) -> torch.Tensor:
-    """A mirrored tensor for a loader. Some loaders write to the norms and biases that they get, so those are copied."""
-    return tensor.clone() if tensor.nbytes <= _COPIED_BYTES else tensor.detach()
-
-
-def untouched_zeros(kinds: Sequence[tuple[torch.dtype, tuple[int, ...]]]) -> list[torch.Tensor]:
-    """A tensor for each dtype and shape, in one anonymous map whose pages take memory only once they are written."""
-    sizes = [-(-dtype.itemsize * prod(shape) // 64) * 64 for dtype, shape in kinds]
-    pages = mmap.mmap(-1, sum(sizes) + 64, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    return [
-        torch.frombuffer(pages, dtype=dtype, count=prod(shape), offset=end - size).view(shape)
-        if size
-        else torch.empty(shape, dtype=dtype, device="cpu")
-        for (dtype, shape), size, end in zip(kinds, sizes, accumulate(sizes), strict=True)
-    ]
-
-
-def _box(name: str, box: object, shape: Sequence[int]) -> tuple[tuple[slice, ...], tuple[int, ...]]:
+def _box(name: str, box: object, shape: Sequence[int]) -> Box:
     where = () if box is True else box
     if (
         not isinstance(where, tuple)
@@ -195,5 +159,5 @@ def _box(name: str, box: object, shape: Sequence[int]) -> tuple[tuple[slice, ...
         or not all(isinstance(part, slice) and part.step in (None, 1) for part in where)
     ):
         raise ConfigError(f"needs gave {box!r} for {name!r} {tuple(shape)}. Give True, False or a tuple of slices.")
-    starts = tuple(part.indices(size)[0] for part, size in zip(where, shape, strict=False))
-    return where, starts + (0,) * (len(shape) - len(starts))
+    ranges = [range(size)[where[dim] if dim < len(where) else slice(None)] for dim, size in enumerate(shape)]
+    return Box(tuple(each.start for each in ranges), tuple(map(len, ranges)))

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 BASE = 16  # of the digits
 _SPARE_EXPERTS = 2  # enough to show the step from one expert to the next
 _MOST_ELEMENTS = 1 << 28  # in a spare module
-_ROOM = 16  # times a spare module's bytes: requantising FP8 holds a few copies of it in float32
+_COPIES, _FP8_COPIES = 4, 12  # that post-processing may hold: of a spare, and of one matrix as it requantises that
 _LOWEST_EXPONENT = 119  # of the digits of wide floats, as float32 stores it
 
 
@@ -192,11 +192,10 @@ class Probe:
 
     def _run(self, given: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict[str, object]]:
         """What post-processing makes of each parameter in `given`, and all the other values that it leaves."""
-        needed, free = _ROOM * sum(tensor.nbytes for tensor in given.values()), free_device_bytes(self._device)
-        if needed > free:
-            raise NotLearnedError(
-                f"trying it needs {needed / 1e9:.2g} GB of device memory, and {free / 1e9:.2g} are free"
-            )
+        needed = _COPIES * sum(tensor.nbytes for tensor in given.values())
+        needed += _FP8_COPIES * self.is_fp8 * max(prod(tensor.shape[-2:]) for tensor in given.values())
+        if needed > free_device_bytes(self._device):
+            raise NotLearnedError(f"learning how takes {needed / 1e9:.2g} GB of device memory, which must be left free")
         spare = twin_of(self._module, self._host.unprocessed)
         for held in (spare._parameters, spare._buffers):
             for name, stand_in in held.items():

@@ -41,7 +41,7 @@ class ModelMapping:
         self._shuffled: dict[object, bool] = {}  # by family: whether it held the checkpoint's values in another order
         self.untraced: str | None = None  # a reason to use no trace
         self._plain: dict[str, object] = {}  # trusted owners, with their layouts
-        self._own: tuple[dict[str, Kind], Trace, dict[str, list[Copy]]] | None = None
+        self._checkpoint_trace: tuple[dict[str, Kind], Trace, dict[str, list[Copy]]] | None = None
         self._last: tuple[object, Landing] | None = None
 
     def live(self) -> dict[str, torch.Tensor]:
@@ -63,10 +63,12 @@ class ModelMapping:
 
     def landing(self, schema: Schema, live: Live) -> Landing:
         if self._last is None or self._last[0] != (schema, self.untraced):
-            kinds, own, _ = self._traced()
-            follows = self.target is None or (self.target.checkpoint == self.host.checkpoint and not own.failure)
-            own = Trace(failure=self.untraced) if self.untraced else own
-            found = land(self.host, schema if follows else NOTHING, kinds, own, live)
+            kinds, saved_trace, _ = self._traced()
+            follows = self.target is None or (
+                self.target.checkpoint == self.host.checkpoint and not saved_trace.failure
+            )
+            saved_trace = Trace(failure=self.untraced) if self.untraced else saved_trace
+            found = land(self.host, schema if follows else NOTHING, kinds, saved_trace, live)
             if self.target:  # with no trace, its loader could overwrite what it shares
                 mine = Trace() if found.trace.failure else only(found.trace, found.kinds, self.shared(live))
                 found = Landing(found.kinds, found.published, mine, found.transposed)
@@ -89,7 +91,7 @@ class ModelMapping:
         saved, loaded = self.saved(), landing.trace.layouts
 
         def is_plain(owner: str) -> bool:
-            return keeps_layout(loaded[owner], live[owner]) and not self.doubt(owner, live, saved)
+            return keeps_layout(loaded[owner], live[owner]) and not self.why_unverified(owner, live, saved)
 
         for module, owners in modules.items():
             if self.host.processes(module) and all(o in live and o not in self._probes for o in owners.values()):
@@ -111,7 +113,7 @@ class ModelMapping:
                 self._relocated([*landing.copies_into[owner], *self._traced()[2].get(owner, ())])
         except NotLearnedError as error:
             for owner in owners:
-                if self.layouts.pop(owner):
+                if self.layouts.pop(owner, None):
                     self._probes[owner].failure = str(error)
 
     def _relocated(self, copies: Iterable[Copy]) -> list[Copy]:
@@ -138,10 +140,10 @@ class ModelMapping:
         if (probe := self._probes.get(owner)) and probe.has_run:
             changed = owner not in self.layouts and owner.rpartition(".")[2] in probe.changed
             if changed or probe.rounds_scales:
-                return self.doubt(owner, live, saved)
+                return self.why_unverified(owner, live, saved)
         return self.repacked.get(owner)
 
-    def doubt(self, owner: str, live: Live, saved: Live, remember: bool = False) -> str | None:
+    def why_unverified(self, owner: str, live: Live, saved: Live, remember: bool = False) -> str | None:
         """Why `owner` is not trusted, after comparing it with the engine's checkpoint if need be.
 
         With `remember`, it also looks for a shuffle. That is slow, so one owner answers for its whole family.
@@ -150,11 +152,11 @@ class ModelMapping:
             return None
         if owner in self.repacked:
             return self.repacked[owner]
-        kinds, own, copies_into = self._traced()
+        kinds, saved_trace, copies_into = self._traced()
         copies = self._relocated(copies_into.get(owner, ()))
         if not copies or any(c.name not in saved or saved[c.name].shape != kinds[c.name].shape for c in copies):
             return f"its checkpoint on this machine has nothing to check {owner!r} against"
-        if not (name := self.compare(owner, copies, live, own, lambda name, box: box.of(saved[name]))):
+        if not (name := self.compare(owner, copies, live, saved_trace, lambda name, box: box.of(saved[name]))):
             return None
         if remember and not self.layouts.get(owner) and (family := _family(owner, live)) not in self._shuffled:
             self._shuffled[family] = shuffled((c.view(live[owner]), c.box.of(saved[c.name])) for c in copies)
@@ -184,11 +186,11 @@ class ModelMapping:
         return None
 
     def _traced(self) -> tuple[dict[str, Kind], Trace, dict[str, list[Copy]]]:
-        if self._own is None:
+        if self._checkpoint_trace is None:
             kinds = {name: Kind(tensor.dtype, tuple(tensor.shape)) for name, tensor in self.saved().items()}
             found = trace(self.host, kinds) if kinds else Trace()
-            self._own = kinds, found, grouped(found.copies, lambda copy: copy.owner)
-        return self._own
+            self._checkpoint_trace = kinds, found, grouped(found.copies, lambda copy: copy.owner)
+        return self._checkpoint_trace
 
 
 def layout_of(tensor: torch.Tensor) -> object:

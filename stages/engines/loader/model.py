@@ -8,7 +8,7 @@ import torch
 from refit.pipeline.errors import InstallError, WeightsError
 from refit.pipeline.geometry.tensors import Schema, Shard, listed
 from refit.pipeline.stage import Change, Engine
-from refit.stages.engines.loader.box_mirror import BoxMirror, Pieces, whole
+from refit.stages.engines.loader.box_mirror import BoxMirror, Pieces, assembled
 from refit.stages.engines.loader.copies import Box, are_powers_of_two
 from refit.stages.engines.loader.landing import Piece
 from refit.stages.engines.loader.mapping import ModelMapping
@@ -19,7 +19,7 @@ Saved = Callable[[], Mapping[str, torch.Tensor]]  # opens the engine's checkpoin
 
 
 class ServedModel:
-    """The subscriber proves the shards. All other live memory is proven here, by digests taken when it was loaded.
+    """The subscriber verifies the shards. All other live memory is verified here, by digests taken when it was loaded.
 
     `prepare` and `drifted` run while the model serves, and `refresh` and `settle` in the pause. `note` is given
     whatever the user should be told.
@@ -30,17 +30,17 @@ class ServedModel:
     def __init__(self, mapping: ModelMapping, note: Callable[[str], None]) -> None:
         self.mapping, self._host, self._note = mapping, mapping.host, note
         self.shards: Sequence[Shard] = ()
-        self.mirror = BoxMirror()
-        self._stale_copies = RuntimeCopies(self._host.model)
+        self.mirror = BoxMirror(compact=True)
+        self._runtime_copies = RuntimeCopies(self._host.model)
         self._frozen: Digests = {}  # by name, of the tensors that the version leaves out
         self._loaded: Digests = {}  # by owner, of what the loader left
         self._sources: Digests = {}  # by name, of what it was given straight from the checkpoint
         self._unloaded = Unloaded()
-        self._owed: set[str] = set()  # names that the next refresh must load or restore
+        self._pending: set[str] = set()  # names that the next refresh must load or restore
         self._unset: list[Constant] = []  # and constants that it must set
         self._overwritten: set[str] = set()  # names that no longer have the checkpoint's values
         self._settled = False  # whether this plan has been through an install
-        self._trusts_more = False  # whether a load has since shown that more can be written in place
+        self._newly_verified = False  # whether a load has since shown that more can be written in place
         self._given: set[Group] = set()  # the rest is about the install under way
         self._undo: list[tuple[Constant, torch.Tensor]] = []
         self._changed: set[str] | None = None  # None unless the last refresh was to a version
@@ -48,7 +48,7 @@ class ServedModel:
     def prepare(self, schema: Schema) -> None:
         """Choose a path for each tensor, and make the mirrors. If this raises, the last plan stands."""
         saved = self.mapping.saved()
-        plan = Plan(self.mapping, schema, partial(self.mapping.doubt, saved=saved, remember=True))
+        plan = Plan(self.mapping, schema, partial(self.mapping.why_unverified, saved=saved, remember=True))
         if not self.mapping.saved_kinds() and self.mapping.target is None:
             plan.check_cover()
         landing = plan.landing
@@ -68,18 +68,18 @@ class ServedModel:
                 "Publish them too."
             )
         reason = plan.mirrored[0].reason if plan.mirrored else None
-        self._owed &= plan.frozen | plan.group_of.keys()
-        self._owed |= set(self.mirror.keep(wanted, initial, self._host.local_ranks, reason))
+        self._pending &= plan.frozen | plan.group_of.keys()
+        self._pending |= set(self.mirror.keep(wanted, initial, self._host.local_ranks, reason))
         for group in plan.groups:
             if group.reason and not plan.results_of(group) <= self._loaded.keys():
-                self._owed |= group.names
+                self._pending |= group.names
         self._frozen = carried(self._frozen, {name: plan.views(name) for name in plan.frozen})
-        self._loaded = carried(self._loaded, plan.results([g for g in plan.groups if not g.names & self._owed]))
+        self._loaded = carried(self._loaded, plan.results([g for g in plan.groups if not g.names & self._pending]))
         self._unloaded.adopt(plan.unloaded())
         self._unset = [constant for constant in plan.constants if not constant.holds()]
         mirrored = [name for name in wanted if name in landing.published]
         pieces = [Piece(name, box, piece) for name in mirrored for box, piece in self.mirror.pieces[name].items()]
-        self._trusts_more = False
+        self._newly_verified = False
         self._settled &= hasattr(self, "plan") and self.plan.landing is landing
         self.plan, self._schema, self.shards = plan, schema, landing.shards(plan.pieces + pieces)
 
@@ -98,15 +98,15 @@ class ServedModel:
     def drifted(self) -> list[str]:
         """Read all that the shards do not cover, and name what is no longer as it was left."""
         plan = self.plan
-        self._stale_copies.look({owner for group in plan.groups for owner in group.owners})
+        self._runtime_copies.look({owner for group in plan.groups for owner in group.owners})
         frozen = differing(self._frozen, {name: plan.views(name) for name in self._frozen})
         loaded = differing(self._loaded, plan.results(plan.groups))
         unloaded = self._unloaded.drifted(plan.unloaded())
-        self._owed.update(frozen, *(group.names for group in plan.groups if plan.results_of(group) & loaded.keys()))
+        self._pending.update(frozen, *(group.names for group in plan.groups if plan.results_of(group) & loaded.keys()))
         self._unset = [constant for constant in plan.constants if not constant.holds()]
-        # Before a plan's first install, what is unset or owed has not drifted: it has yet to be written.
-        unset, owed = ([c.owner for c in self._unset], sorted(self._owed)) if self._settled else ([], [])
-        return list(dict.fromkeys([*frozen, *loaded, *unloaded, *unset, *plan.badly_packed()])) or owed
+        # Before a plan's first install, what is unset or pending has not drifted: it has yet to be written.
+        unset, pending = ([c.owner for c in self._unset], sorted(self._pending)) if self._settled else ([], [])
+        return list(dict.fromkeys([*frozen, *loaded, *unloaded, *unset, *plan.badly_packed()])) or pending
 
     def refresh(self, change: Change) -> None:
         plan, self._changed = self.plan, None
@@ -114,7 +114,7 @@ class ServedModel:
         changed |= {alias for alias, name in self._schema.ties.items() if name in changed}
         changed |= {name for head, name in plan.landing.tied.items() if head in changed}
         changed &= plan.landing.published
-        due = {plan.group_of[name] for name in (changed | self._owed) & plan.group_of.keys()}
+        due = {plan.group_of[name] for name in (changed | self._pending) & plan.group_of.keys()}
         saved = cache(self.mapping.saved)
         if change.version is None:
             due = {group for group in due if not group.reason} | self._given
@@ -123,14 +123,15 @@ class ServedModel:
             self._undo += [(constant, constant.read().clone()) for constant in self._unset]
             for constant in self._unset:
                 constant.write(constant.bits)
-        self._restore(self._owed & plan.frozen, saved)
+        self._restore(self._pending & plan.frozen, saved)
         owners = {copy.owner for name in changed for copy in plan.landing.copies_of.get(name, ())}
         if change.version is not None:
             self._check_scales(owners - {owner for group in plan.mirrored for owner in group.owners})
         plan.pack()
-        self._stale_copies.before_refresh(tensor for tensor in map(plan.tensor, owners) if tensor is not None)
+        self._runtime_copies.before_refresh(tensor for tensor in map(plan.tensor, owners) if tensor is not None)
         self._unloaded.before_refresh(plan.unloaded())
         self._load([group for group in plan.groups if group in due], saved)
+        self._runtime_copies.update_exact_copies()
         self._host.rederive(plan.plain_modules)
         self._loaded |= digests(plan.results(due))
         self._warn()
@@ -156,14 +157,14 @@ class ServedModel:
         self._host.rederive(self.plan.plain_modules)
 
     def settle(self) -> None:
-        """The install has ended, done or undone. Go over to writing in place wherever its loads have shown it right."""
+        """The install has ended, done or undone. Switch to in-place writes wherever a load has verified the mapping."""
         changed, self._given, self._undo, self._changed = self._changed, set(), [], None
         if changed is None:
             return
         self._overwritten |= changed
         self._unset, self._settled = [], True
         self.mirror.blank.clear()
-        if self._trusts_more:
+        if self._newly_verified:
             self.prepare(self._schema)
 
     def _go_back(self, due: Collection[Group]) -> None:
@@ -181,7 +182,7 @@ class ServedModel:
                 copy.write(self.plan.written(copy.owner), values)
         if wrong := differing(self._frozen, {name: self.plan.views(name) for name in names}):
             raise _unrestorable(wrong)
-        self._owed -= set(names)
+        self._pending -= set(names)
 
     def _from_checkpoint(self, name: str, saved: Saved) -> torch.Tensor:
         tensor = saved().get(name)
@@ -206,25 +207,25 @@ class ServedModel:
         pieces = {name: self._pieces(name, saved) for name in names}
 
         def weights() -> Iterator[tuple[str, torch.Tensor]]:
-            return ((name, whole(self.plan.landing.kinds[name], pieces[name])) for name in names)
+            return ((name, assembled(self.plan.landing.kinds[name], pieces[name])) for name in names)
 
         if names:
             self._given.update(groups)
-            self._owed.update(names)
+            self._pending.update(names)
             self._host.reload(weights(), [module for group in groups for module in group.modules])
             for group in groups:
                 self._judge(group, pieces)
-            self._owed.difference_update(names)
+            self._pending.difference_update(names)
 
     def _judge(self, group: Group, given: Mapping[str, Pieces]) -> None:
-        """Compare the doubted owners with what was just loaded, to learn whether post-processing changes them."""
+        """Compare the unverified owners with what was just loaded, to learn whether post-processing changes them."""
         mapping, landing = self.mapping, self.plan.landing
 
         def loaded(name: str, box: Box) -> torch.Tensor:
             pieces = given[name]  # a name's pieces are its boxes, or else the whole of it
             return pieces[box] if box in pieces else box.of(*pieces.values())
 
-        live = {owner: tensor for owner in group.doubted if (tensor := self.plan.tensor(owner)) is not None}
+        live = {owner: tensor for owner in group.unverified if (tensor := self.plan.tensor(owner)) is not None}
         for owner in live.keys() - mapping.repacked.keys():
             if name := mapping.compare(owner, landing.copies_into[owner], live, landing.trace, loaded):
                 mapping.repacked[owner] = f"it changes {name!r} after loading"
@@ -232,10 +233,10 @@ class ServedModel:
                 mapping.distrust(owner)
                 raise InstallError(f"The engine rearranged {owner!r} at its start, but its reload does not. Restart it")
             else:
-                self._trusts_more = True
+                self._newly_verified = True
 
     def _warn(self) -> None:
-        if stale := self._stale_copies.after_refresh():
+        if stale := self._runtime_copies.after_refresh():
             self._note(
                 f"The engine's {listed(map(repr, stale))} may be a copy of a weight, made at run time. It stayed the "
                 "same when the weight changed, so the engine may be computing with old values."

@@ -9,13 +9,13 @@ from torch import nn
 
 from refit.pipeline.errors import WeightsError
 from refit.pipeline.geometry.tensors import Schema, Shard, listed
+from refit.stages.engines.loader.box_mirror import check_scales
 from refit.stages.engines.loader.copies import padding, widens
 from refit.stages.engines.loader.host import Host
 from refit.stages.engines.loader.landing import Landing
 from refit.stages.engines.loader.layouts import Exponents, Moved, keeps_layout
 from refit.stages.engines.loader.mapping import Live, ModelMapping, in_place
 from refit.stages.engines.loader.watch import Constant, storage_of
-from refit.stages.engines.mirror import check_scales
 
 
 @dataclass(eq=False)
@@ -28,7 +28,7 @@ class Group:
     # Why the names need a mirror. With None they are written in place, and the loader only derives more from them.
     reason: str | None = None
     casts: set[str] = field(default_factory=set)  # the names that are published in a dtype that the engine narrows
-    doubted: set[str] = field(default_factory=set)  # the owners that a load may yet show to be plain copies
+    unverified: set[str] = field(default_factory=set)  # the owners that a load may yet show to be plain copies
 
 
 class ModuleTree:
@@ -65,9 +65,12 @@ class ModuleTree:
 
 
 def loader_groups(
-    mapping: ModelMapping, landing: Landing, live: Mapping[str, torch.Tensor], doubt: Callable[[str], str | None]
+    mapping: ModelMapping,
+    landing: Landing,
+    live: Mapping[str, torch.Tensor],
+    why_unverified: Callable[[str], str | None],
 ) -> list[Group]:
-    """`doubt(owner)` says why an owner is not known to stay as the loader left it, if it is not."""
+    """`why_unverified(owner)` says why an owner is not known to stay as the loader left it, if it is not."""
     host, trace = mapping.host, landing.trace
     if trace.failure:
         return [Group(set(landing.kinds), set(), [host.model], trace.failure)]
@@ -95,9 +98,9 @@ def loader_groups(
             sets.mirror(owner, reason, around, tree)
         elif owner in rewritten:
             sets.mirror(owner, rewritten[owner], tree.nearest(owner), tree)
-        elif reason := doubt(owner):
+        elif reason := why_unverified(owner):
             sets.mirror(owner, reason, around, tree)
-            sets.by_owner[owner].doubted.add(owner)
+            sets.by_owner[owner].unverified.add(owner)
         for name in {copy.name for copy in landing.copies_into.get(owner, ())} & landing.published:
             source, target = landing.kinds[name].dtype, trace.layouts[owner].dtype
             if source != target and (not widens(source, target) or mapping.layouts.get(owner)):
@@ -130,7 +133,7 @@ class _Sets:
             group.names |= other.names
             group.owners |= other.owners
             group.casts |= other.casts
-            group.doubted |= other.doubted
+            group.unverified |= other.unverified
             group.modules += other.modules
             group.reason = group.reason or other.reason
             self._by_name.update(dict.fromkeys(other.names, group))
@@ -154,13 +157,15 @@ MOST_CAST = 0.01  # the share of a version's bytes that may need a cast by the l
 
 
 class Plan:
-    """Making a plan reads the model and writes nothing. `doubt` says why an owner is not trusted, if it is not."""
+    """Making a plan reads the model and writes nothing. `why_unverified` is asked about each owner."""
 
-    def __init__(self, mapping: ModelMapping, schema: Schema, doubt: Callable[[str, Live], str | None]) -> None:
+    def __init__(
+        self, mapping: ModelMapping, schema: Schema, why_unverified: Callable[[str, Live], str | None]
+    ) -> None:
         self._model = mapping.host.model
         live = mapping.live()  # not kept: post-processing replaces tensors, and the old ones must be free to go
         self.landing = landing = mapping.landing(schema, live)
-        self.groups = loader_groups(mapping, landing, live, lambda owner: doubt(owner, live))
+        self.groups = loader_groups(mapping, landing, live, lambda owner: why_unverified(owner, live))
         self.group_of = {name: group for group in self.groups for name in group.names}
         self.reloaded_modules = [module for group in self.groups for module in group.modules]
         self.mirrored = [group for group in self.groups if group.reason and group.names & landing.published]

@@ -1,6 +1,7 @@
 """Watching the live memory that a version's digests do not reach: repacked weights, frozen tensors and padding."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import product
 from types import EllipsisType
 from typing import Any, NamedTuple
 
@@ -149,9 +150,7 @@ class RuntimeCopies:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._judged: set[str] = set()
-        self._copies: dict[
-            str, tuple[nn.Module, str, torch.Tensor]
-        ] = {}  # each with the view of a weight that it equals
+        self._copies: list[tuple[nn.Module, str, str, bool]] = []  # with the weight's name, and whether transposed
         self._suspects: dict[str, _Suspect] = {}
         self._before: Digests = {}
         self._stale: list[str] = []  # made from a weight in an unknown way, and seen not to follow it
@@ -170,17 +169,27 @@ class RuntimeCopies:
                     self._examine(label, module, name, value)
 
     def _examine(self, label: str, module: nn.Module, name: str, value: torch.Tensor) -> None:
-        nearby = [weight.detach() for each in (module, *module.children()) for weight in each.parameters(False)]
-        views = [view for weight in nearby for view in _views_like(weight, value) if _follows(value, view)]
-        for view in views:
-            pairs = zip(value.split(_ROWS), view.split(_ROWS), strict=True)
-            if all(torch.equal(mine, theirs.to(mine)) for mine, theirs in pairs):
-                self._copies[label] = module, name, view
-                self._judged.add(label)
-                return
-        if like := [weight for weight in nearby if weight.numel() == value.numel() or "weight" in name]:
-            resembles = bool(views) and value.ndim > 1  # a small change to a vector may well be rounded away
-            self._suspects[label] = _Suspect(module, name, views if resembles else like, resembles)
+        nearby = {path: weight for path, weight in module.named_parameters() if path.count(".") < 2}
+        followed = []
+        for path, transposed in product(nearby, (False, True)):
+            if (view := _viewed_like(nearby[path], value, transposed)) is not None and _follows(value, view):
+                pairs = zip(value.split(_ROWS), view.split(_ROWS), strict=True)
+                if all(torch.equal(mine, theirs.to(mine)) for mine, theirs in pairs):
+                    self._copies.append((module, name, path, transposed))
+                    self._judged.add(label)
+                    return
+                followed.append(view)
+        if followed and value.ndim > 1:  # a small change to a vector may well be rounded away
+            self._suspects[label] = _Suspect(module, name, followed, resembles=True)
+        elif like := [weight.data for weight in nearby.values() if weight.numel() == value.numel() or "weight" in name]:
+            self._suspects[label] = _Suspect(module, name, like, resembles=False)
+
+    @torch.inference_mode()  # in which a forward pass made them
+    def update_exact_copies(self) -> None:
+        for module, name, path, transposed in self._copies:
+            value = getattr(module, name, None)
+            if value is not None and (view := _viewed_like(module.get_parameter(path), value, transposed)) is not None:
+                value.copy_(view)
 
     def before_refresh(self, changed: Iterator[torch.Tensor]) -> None:
         storages = set(map(storage_of, changed)) if self._suspects else set()
@@ -191,10 +200,6 @@ class RuntimeCopies:
 
     def after_refresh(self) -> list[str]:
         """Names, once, the suspects that have stayed the same. Raises if one of them is surely made from a weight."""
-        with torch.inference_mode():  # in which a forward pass made them
-            for module, name, view in self._copies.values():
-                if isinstance(value := getattr(module, name, None), torch.Tensor) and value.shape == view.shape:
-                    value.copy_(view)
         after = self._measure(self._before)
         judged = {label: self._suspects.pop(label) for label in after}
         self._judged |= judged.keys()
@@ -216,11 +221,12 @@ class RuntimeCopies:
         return digests({label: [value] if isinstance(value, torch.Tensor) else [] for label, value in values.items()})
 
 
-def _views_like(weight: torch.Tensor, value: torch.Tensor) -> Iterator[torch.Tensor]:
-    if weight.numel() == value.numel() and weight.is_contiguous() and _has_memory(value):
-        yield weight.view(value.shape)
-        if weight.ndim > 1 and weight.mT.shape == value.shape:
-            yield weight.mT
+def _viewed_like(weight: torch.Tensor, value: torch.Tensor, transposed: bool) -> torch.Tensor | None:
+    if weight.numel() != value.numel() or not weight.is_contiguous() or not _has_memory(value):
+        return None
+    if not transposed:
+        return weight.data.view(value.shape)
+    return weight.data.mT if weight.ndim > 1 and weight.mT.shape == value.shape else None
 
 
 def _follows(value: torch.Tensor, view: torch.Tensor) -> bool:
