@@ -127,7 +127,8 @@ def judge(case, outcome):
         assert outcome["unchecked"] == outcome["reloaded"]
     else:
         assert outcome["in_place"] >= 0.99
-        assert all(".layers.2." in name and case.warning for name in outcome["unchecked"])
+        assert all(name.endswith(".mlp.gate.weight") for name in outcome["reloaded"])  # narrowed from float32
+        assert all(".layers.2." in name and case.warning for name in {*outcome["unchecked"]} - {*outcome["reloaded"]})
 
 
 def silent(printed):

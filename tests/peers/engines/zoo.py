@@ -34,6 +34,7 @@ LINEAR = {
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 SHARED = EXPERTS | {"n_routed_experts": 4, "n_shared_experts": 1, "n_group": 1, "topk_group": 1}
 LATENT = {"kv_lora_rank": 512, "q_lora_rank": 64, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
+BLOCKS = {"hidden_size": 256, "head_dim": 64, "num_key_value_heads": 4}  # each of two ranks has whole blocks of FP8
 WINDOW = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
 TOWER = {"depth": 2, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2, "out_hidden_size": 128}
 VISION = {
@@ -80,10 +81,8 @@ CONFIGS = {
     "qwen3_vl_moe": lambda: hf.Qwen3VLMoeConfig(
         text_config=BASE | EXPERTS | rope(6, 5, 5) | {"num_experts": 4, "norm_topk_prob": True}, **VISION
     ),
-    "fp8": lambda: hf.Qwen3Config(**BASE | {"hidden_size": 256, "head_dim": 64}),
-    "fp8_moe": lambda: hf.Qwen3MoeConfig(
-        **BASE | EXPERTS | {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 256}, num_experts=4
-    ),
+    "fp8": lambda: hf.Qwen3Config(**BASE | BLOCKS),
+    "fp8_moe": lambda: hf.Qwen3MoeConfig(**BASE | EXPERTS | BLOCKS | {"moe_intermediate_size": 256}, num_experts=4),
     "mtp": lambda: hf.Glm4MoeConfig(**BASE | {"num_hidden_layers": 3}, **SHARED, first_k_dense_replace=1),
 }
 
