@@ -26,7 +26,7 @@ class Trainer(Actor):
         if self.futures:
             return {self.collect: 7, self.forget: 3}
         waiting = {self.wait: 0.3, self.ask_lags: 2} if self.world.has_control and self.published else {}
-        rare = {self.restart: 0.05, self.end_run: 0.05, self.go_back: 0.04, self.diverge: 0.05}
+        rare = {self.restart: 0.05, self.end_run: 0.05, self.go_back: 0.04, self.diverge: 0.25}
         return {self.publish: 3, self.stage: 3, self.publish_async: 1.5} | rare | waiting
 
     def restart(self):
