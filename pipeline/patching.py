@@ -35,6 +35,174 @@ log = logging.getLogger("refit")
 _NESTING = ("model", "language_model", "text_model", "vision_model")  # parts of names that releases add, drop or move
 
 
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A patch that is verified to lead to `request.target`. Byte counts are for all ranks."""
+
+    request: Request
+    route: Route
+    patch: Patch
+    changed_bytes: int
+    wire_bytes: int
+
+    @cached_property
+    def outputs(self) -> dict[str, Any]:
+        """What the generator's branches can read, by source. They add their own outputs."""
+        request = self.request
+        return {"index": request.target.entry, "index.request": request, "transfer": self.route, "install": self.patch}
+
+
+class PatchBuilder:
+    """Runs the transfer stage and the first half of the install stage. Every rank calls each method."""
+
+    def __init__(self, session: Session, history: History) -> None:
+        self._session, self._context, self._history = session, session.context, history
+
+    def measure(self, memory: RankMemory, metrics: Metrics) -> tuple[np.ndarray, np.ndarray]:
+        """The digests of this rank's tiles, and of the tensors over all ranks."""
+        tiles: np.ndarray
+
+        def share() -> np.ndarray:
+            nonlocal tiles
+            with metrics.timing("check"):
+                tiles = memory.memory.measure(self._context.workers)
+            return memory.share(tiles)
+
+        live = self._context.group.agree("stage", share, add_up)
+        return tiles, live
+
+    def request(self, memory: RankMemory, target: Version, last: Version | None, metrics: Metrics) -> Request:
+        """A request for every tensor of `target`, whatever the weights are."""
+        return Request(
+            context=self._context,
+            history=self._history,
+            rank_memory=memory,
+            target=target,
+            last_verified=last,
+            live=None,
+            wanted=~memory.ignored,
+            spool=self._context.spool(),
+            metrics=metrics,
+            read_seed=partial(seed_feed, self._session.capture_seed, self._context),
+            wire_bytes=target.entry.manifest.size,
+        )
+
+    def prepare(
+        self,
+        memory: RankMemory,
+        tiles: np.ndarray,
+        live: np.ndarray,
+        target: Version,
+        last: Version | None,
+        metrics: Metrics,
+    ) -> Prepared:
+        """Try the transfer stage's routes until one gives a patch that leads to `target`'s digests."""
+        request = self.request(memory, target, last, metrics)
+        request.live = np.where(memory.ignored, (last or target).digests, live)
+        request.wanted &= live != target.digests
+        if not request.wanted.any():
+            return Prepared(request, Route(), Patch([], np.zeros_like(tiles), 0), 0, request.wire_bytes)
+        try:
+            for route in self._routes(request):
+                try:
+                    prepared = self._follow(route, request, tiles)
+                except ROUTE_ERRORS as error:
+                    request.failures.append(error)
+                    request.spool = self._context.spool()
+                    continue
+                for failure in request.failures:
+                    log.warning("%s came by another route, after: %s", request.version, failure)
+                return prepared
+            raise _summary(request.failures, target)
+        finally:
+            request.failures.clear()  # their tracebacks hold the request, and so its buffers
+
+    def _routes(self, request: Request) -> Iterator[Route]:
+        """The transfer stage's routes. A cache or relay may hold a bad copy, so damage starts them anew without it."""
+        group, store = self._context.group, self._context.store
+        routes: Iterator[Route] | None = None
+        bypassed = False
+        while True:
+            try:
+                routes = routes or iter(self._session.transferer(request))
+                route = next(routes, None)
+            except BaseException as error:  # this rank has no more routes, so the others are told to stop as well
+                stop = RefitError(f"transfer: {type(error).__name__}: {error}")
+                final = isinstance(error, RefitError) and not isinstance(error, ROUTE_ERRORS)
+                group.abstain(cast(RefitError, error) if final else stop)
+                raise
+            if route is None:
+                return
+            yield route
+            damaged = isinstance(request.failures[-1], IntegrityError)
+            if damaged and not bypassed and group.agree("stage", SharedReads.of(store).bypass, any):
+                routes, bypassed = None, True
+
+    def _follow(self, route: Route, request: Request, tiles: np.ndarray) -> Prepared:
+        """Have the install stage resolve the route on every rank, and verify the sum of their patches."""
+        memory = request.rank_memory
+        patch: Patch
+
+        def local() -> tuple[np.ndarray | None, int, int]:
+            nonlocal patch
+            patch = resolve(route, self._session.installer, request)
+            failing.callback(patch.close)
+            share = None if patch.changes is None else memory.share(tiles + patch.changes)
+            return share, patch.changed_bytes, request.wire_bytes
+
+        def decide(ranks: list[tuple[np.ndarray | None, int, int]]) -> tuple[bool, int, int]:
+            shares = [share for share, _, _ in ranks if share is not None]
+            if verified := len(shares) == len(ranks):
+                seed = f", with seed={self._context.seed}," if self._context.seed else ""
+                verify(memory, request.target, shares, self._history.uri + seed)
+            return verified, sum(rank[1] for rank in ranks), sum(rank[2] for rank in ranks)
+
+        with ExitStack() as failing:
+            verified, changed_bytes, wire_bytes = self._context.group.agree("stage", local, decide)
+            failing.pop_all()
+        if not verified:  # it is verified after the write, for which every rank must read its weights
+            patch.changes = None
+        return Prepared(request, route, patch, changed_bytes, wire_bytes)
+
+
+def add_up(shares: Sequence[np.ndarray]) -> np.ndarray:
+    """Each tensor's digest, from every rank's share of it."""
+    return np.add.reduce(np.stack(shares))
+
+
+def verify(memory: RankMemory, version: Version, shares: Sequence[np.ndarray], source: str) -> None:
+    """Raise unless the ranks' shares add up to `version`'s digests."""
+    if wrong := memory.names(add_up(shares) != version.digests):
+        names = listed(map(repr, wrong))
+        raise IntegrityError(f"install: {version.entry.version} from {source} does not match its digests in {names}.")
+
+
+def resolve(route: Route, installer: InstallSlot, request: Request) -> Patch:
+    """The patch at the end of `route`. The bytes move here: the install stage reads them from the route's feeds."""
+    if route.failure:
+        raise route.failure
+    with ExitStack() as stack:
+        for leg in route.legs:
+            for feed in leg.feeds:
+                stack.callback(feed.close)
+        return route.patch or installer(route.legs, request)
+
+
+def _summary(failures: Sequence[RefitError], target: Version) -> RefitError:
+    """The first failure's kind, with every distinct cause."""
+    if not failures:
+        return StoreError(f"install: the transfer stage has no way to {target.entry.version}. Nothing was written.")
+    told = [failure for failure in failures if not isinstance(failure, NoRouteError)] or failures
+    sentences = (text if text.endswith((".", "!", "?")) else f"{text}." for text in map(str.rstrip, map(str, told)))
+    causes = " Then: ".join(list(dict.fromkeys(sentences))[:3])
+    error = type(failures[0])(f"{causes} Nothing was written.")
+    error.__cause__ = failures[0].__cause__
+    return error
+
+
+# The seed.
+
+
 def seed_shards(capture: Callable[[object], Captured], context: Context, schema: Schema) -> list[Shard]:
     """The seed's tensors as a model with `schema` would have loaded them: renamed, cast, and without the spare ones.
 
@@ -160,167 +328,3 @@ def _as_published(shard: Shard, schema: Schema) -> Shard:
     published = DTYPES[schema.dtypes[schema.index[shard.name]]]
     castable = all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in (published, shard.tensor.dtype))
     return shard._replace(dtype=published) if castable else shard
-
-
-@dataclass(frozen=True, eq=False)
-class Prepared:
-    """A patch that is verified to lead to `request.target`. Byte counts are for all ranks."""
-
-    request: Request
-    route: Route
-    patch: Patch
-    changed_bytes: int
-    wire_bytes: int
-
-    @cached_property
-    def outputs(self) -> dict[str, Any]:
-        """What the generator's branches can read, by source. They add their own outputs."""
-        request = self.request
-        return {"index": request.target.entry, "index.request": request, "transfer": self.route, "install": self.patch}
-
-
-def add_up(shares: Sequence[np.ndarray]) -> np.ndarray:
-    return np.add.reduce(np.stack(shares))
-
-
-def verify(memory: RankMemory, version: Version, shares: Sequence[np.ndarray], source: str) -> None:
-    """Raise unless the ranks' shares add up to `version`'s digests."""
-    if wrong := memory.names(add_up(shares) != version.digests):
-        names = listed(map(repr, wrong))
-        raise IntegrityError(f"install: {version.entry.version} from {source} does not match its digests in {names}.")
-
-
-def resolve(route: Route, installer: InstallSlot, request: Request) -> Patch:
-    """The patch at the end of `route`. The bytes move here: the install stage reads them from the route's feeds."""
-    if route.failure:
-        raise route.failure
-    with ExitStack() as stack:
-        for leg in route.legs:
-            for feed in leg.feeds:
-                stack.callback(feed.close)
-        return route.patch or installer(route.legs, request)
-
-
-class PatchBuilder:
-    """Runs the transfer stage and the first half of the install stage. Every rank calls each method."""
-
-    def __init__(self, session: Session, history: History) -> None:
-        self._session, self._context, self._history = session, session.context, history
-
-    def measure(self, memory: RankMemory, metrics: Metrics) -> tuple[np.ndarray, np.ndarray]:
-        """The digests of this rank's tiles, and of the tensors over all ranks."""
-        tiles: np.ndarray
-
-        def share() -> np.ndarray:
-            nonlocal tiles
-            with metrics.timing("check"):
-                tiles = memory.memory.measure(self._context.workers)
-            return memory.share(tiles)
-
-        live = self._context.group.agree("stage", share, add_up)
-        return tiles, live
-
-    def request(self, memory: RankMemory, target: Version, last: Version | None, metrics: Metrics) -> Request:
-        """A request for every tensor of `target`, whatever the weights are."""
-        return Request(
-            context=self._context,
-            history=self._history,
-            rank_memory=memory,
-            target=target,
-            last_verified=last,
-            live=None,
-            wanted=~memory.ignored,
-            spool=self._context.spool(),
-            metrics=metrics,
-            read_seed=partial(seed_feed, self._session.capture_seed, self._context),
-            wire_bytes=target.entry.manifest.size,
-        )
-
-    def prepare(
-        self,
-        memory: RankMemory,
-        tiles: np.ndarray,
-        live: np.ndarray,
-        target: Version,
-        last: Version | None,
-        metrics: Metrics,
-    ) -> Prepared:
-        """Try the transfer stage's routes until one gives a patch that leads to `target`'s digests."""
-        request = self.request(memory, target, last, metrics)
-        request.live = np.where(memory.ignored, (last or target).digests, live)
-        request.wanted &= live != target.digests
-        if not request.wanted.any():
-            return Prepared(request, Route(), Patch([], np.zeros_like(tiles), 0), 0, request.wire_bytes)
-        try:
-            for route in self._routes(request):
-                try:
-                    prepared = self._follow(route, request, tiles)
-                except ROUTE_ERRORS as error:
-                    request.failures.append(error)
-                    request.spool = self._context.spool()
-                    continue
-                for failure in request.failures:
-                    log.warning("%s came by another route, after: %s", request.version, failure)
-                return prepared
-            raise _summary(request.failures, target)
-        finally:
-            request.failures.clear()  # their tracebacks hold the request, and so its buffers
-
-    def _routes(self, request: Request) -> Iterator[Route]:
-        """The transfer stage's routes. A cache or relay may hold a bad copy, so damage starts them anew without it."""
-        group, store = self._context.group, self._context.store
-        routes: Iterator[Route] | None = None
-        bypassed = False
-        while True:
-            try:
-                routes = routes or iter(self._session.transferer(request))
-                route = next(routes, None)
-            except BaseException as error:  # this rank has no more routes, so the others are told to stop as well
-                stop = RefitError(f"transfer: {type(error).__name__}: {error}")
-                final = isinstance(error, RefitError) and not isinstance(error, ROUTE_ERRORS)
-                group.abstain(cast(RefitError, error) if final else stop)
-                raise
-            if route is None:
-                return
-            yield route
-            damaged = isinstance(request.failures[-1], IntegrityError)
-            if damaged and not bypassed and group.agree("stage", SharedReads.of(store).bypass, any):
-                routes, bypassed = None, True
-
-    def _follow(self, route: Route, request: Request, tiles: np.ndarray) -> Prepared:
-        """Have the install stage resolve the route on every rank, and verify the sum of their patches."""
-        memory = request.rank_memory
-        patch: Patch
-
-        def local() -> tuple[np.ndarray | None, int, int]:
-            nonlocal patch
-            patch = resolve(route, self._session.installer, request)
-            failing.callback(patch.close)
-            share = None if patch.changes is None else memory.share(tiles + patch.changes)
-            return share, patch.changed_bytes, request.wire_bytes
-
-        def decide(ranks: list[tuple[np.ndarray | None, int, int]]) -> tuple[bool, int, int]:
-            shares = [share for share, _, _ in ranks if share is not None]
-            if verified := len(shares) == len(ranks):
-                seed = f", with seed={self._context.seed}," if self._context.seed else ""
-                verify(memory, request.target, shares, self._history.uri + seed)
-            return verified, sum(rank[1] for rank in ranks), sum(rank[2] for rank in ranks)
-
-        with ExitStack() as failing:
-            verified, changed_bytes, wire_bytes = self._context.group.agree("stage", local, decide)
-            failing.pop_all()
-        if not verified:  # it is verified after the write, for which every rank must read its weights
-            patch.changes = None
-        return Prepared(request, route, patch, changed_bytes, wire_bytes)
-
-
-def _summary(failures: Sequence[RefitError], target: Version) -> RefitError:
-    """The first failure's kind, with every distinct cause."""
-    if not failures:
-        return StoreError(f"install: the transfer stage has no way to {target.entry.version}. Nothing was written.")
-    told = [failure for failure in failures if not isinstance(failure, NoRouteError)] or failures
-    sentences = (text if text.endswith((".", "!", "?")) else f"{text}." for text in map(str.rstrip, map(str, told)))
-    causes = " Then: ".join(list(dict.fromkeys(sentences))[:3])
-    error = type(failures[0])(f"{causes} Nothing was written.")
-    error.__cause__ = failures[0].__cause__
-    return error

@@ -10,6 +10,9 @@ Each slot's base class and default are in that stage's own file under `stages/`.
                every rank     install.write_patch      in the pause
 
 A publisher that continues a history uses its transfer and install stages in the same way, to rebuild its base.
+
+The base is the weights that a delta is taken against, and the leader is rank 0. Tiles, pieces, blocks and spans are
+defined in `geometry/tensors.py`, and digests in `memory/digest.py`.
 """
 
 from __future__ import annotations
@@ -28,12 +31,12 @@ from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, Re
 from refit.pipeline.geometry.layout import BandSettings, Layout
 from refit.pipeline.geometry.tensors import Schema, Shard
 from refit.pipeline.history.format import Draft, Entry, Version
-from refit.pipeline.history.history import History
+from refit.pipeline.history.history import History, RecordChecksum
 from refit.pipeline.runtime.group import Group
 from refit.pipeline.runtime.report import Metrics
 from refit.pipeline.runtime.spool import DEVICE_BYTES, Spool
 from refit.pipeline.runtime.threads import ThreadPools
-from refit.pipeline.store import Buffer, Store
+from refit.pipeline.store import Store
 
 if TYPE_CHECKING:  # the control plane and the commands that touch no tensor use this module, without torch
     import torch
@@ -44,6 +47,8 @@ if TYPE_CHECKING:  # the control plane and the commands that touch no tensor use
 
 Progress = Callable[[str, int, int], None]  # an activity, its bytes done, its bytes in all; called from any thread
 
+ROUTE_ERRORS = (StoreError, IntegrityError, DeadlineError)  # after one of these, another route may still work
+
 
 class Decoder(Protocol):
     """What the core needs of an `Encoder`."""
@@ -52,14 +57,6 @@ class Decoder(Protocol):
     needs_base: bool
 
     def decode(self, data: np.ndarray, size: int, width: int, base: Callable[[], np.ndarray] | None) -> Delta: ...
-
-
-class NamedChecksum(Protocol):
-    """What the core needs of a `Checksummer`."""
-
-    name: str
-
-    def seal(self, data: Buffer) -> int: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +81,7 @@ class Context:
     band_settings: BandSettings = field(default_factory=BandSettings)  # the `layout` node
     # Stored data names its encoding and its checksum; only these can answer to those names.
     decoders: Mapping[str, Decoder] = field(default_factory=dict)
-    checksums: Mapping[str, NamedChecksum] = field(default_factory=dict)
+    checksums: Mapping[str, RecordChecksum] = field(default_factory=dict)
     progress: Progress = lambda activity, done, total: None
 
     def spool(self) -> Spool:
@@ -199,9 +196,6 @@ class Engine(ABC):
         """Called when the subscriber closes."""
 
 
-ROUTE_ERRORS = (StoreError, IntegrityError, DeadlineError)  # after one of these, another route may still work
-
-
 class Feed:
     """One version's chunks. The calls are `fetch`, then `changes` and `delta` for each chunk, then `close`.
 
@@ -302,7 +296,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Reserved:
-    """Where an orchestrator expects a version's safetensors files, and what it has told others that they are."""
+    """The folder in which an orchestrator expects a version's safetensors files, and whether it expects a full one."""
 
     folder: str
     whole: bool

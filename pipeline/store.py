@@ -13,6 +13,8 @@ from refit.pipeline.errors import FormatError, IntegrityError
 T = TypeVar("T")
 Buffer: TypeAlias = bytes | bytearray | memoryview | np.ndarray  # arrays are flat, contiguous and uint8
 
+_COMPARE_BYTES = 16 << 20
+
 
 @dataclass(frozen=True)
 class Listed:
@@ -99,9 +101,6 @@ def check_key(key: str) -> str:
     if "\\" in key or not key.isprintable() or not {"", ".", ".."}.isdisjoint(key.split("/")):
         raise IntegrityError(f"{key!r} is not a valid object key: it must be a relative path inside the store.")
     return key
-
-
-_COMPARE_BYTES = 16 << 20
 
 
 class Joined:

@@ -32,6 +32,12 @@ from refit.pipeline.runtime.jit import inlined, kernel, ones, pointer, prefetch_
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.stage import Context, Stage
 
+Differences = tuple[int, np.ndarray | None, np.ndarray]
+_BATCH = 1 << 16  # the elements that the scan casts and compares at a time
+_NO_DIGITS = KEY_DIGITS[:0]  # tells the scan to take no digests
+
+_SAMPLE = 512  # the elements of a chunk that `_unrelated` looks at
+
 
 class ScanningDiff(Stage):
     """A diff stage that reads the weights only once, in a pass that casts, digests and compares them.
@@ -48,6 +54,67 @@ class ScanningDiff(Stage):
         if wants_triton("diff.backend", self.backend, home):
             return TritonScanner(on_host, home, context.device_bytes, context.workers)
         return on_host
+
+
+class _FromBase(ScanningDiff):
+    def __init__(self, base: str = "host", backend: str = "auto") -> None:
+        """With `base="device"` the base is kept, and compared, where the weights are."""
+        self.base = one_of("diff.base", base, ("host", "device"))
+        self.backend = one_of("diff.backend", backend, BACKENDS)
+
+
+class SparseDiff(_FromBase):
+    """The changed elements, as integer differences: most weights move only to the next representable value.
+
+    Past one element in eight, positions cost more time than they save bytes, and the delta is dense.
+    """
+
+    lossless = True
+
+    def __call__(self, chunk: Chunk, base: Chunk) -> Delta:
+        size = chunk.size
+        count, positions, values = _differing_chunk(chunk, base.bits, Op.ADD)
+        if positions is None and _unrelated(chunk, base.bits):
+            return Delta(size, chunk.host_bits, None, Op.SET, count)
+        return Delta(size, values, positions, Op.ADD, count)
+
+
+class XorDiff(_FromBase):
+    """Bitwise difference from the base; unchanged elements are zero, and are left out if few have changed."""
+
+    lossless = True
+
+    def __call__(self, chunk: Chunk, base: Chunk) -> XorDelta:
+        size = chunk.size
+        count, positions, values = _differing_chunk(chunk, base.bits, Op.XOR)
+        return XorDelta(size, values, positions, Op.XOR, count)
+
+
+class WholeDiff(ScanningDiff):
+    """No difference is taken and no base is kept: every version is a full one."""
+
+    lossless = True
+
+    def __init__(self, backend: str = "auto") -> None:
+        self.backend = one_of("diff.backend", backend, BACKENDS)
+
+    def __call__(self, chunk: Chunk) -> Whole:
+        return Whole.of(chunk)
+
+
+class NoDiff(ScanningDiff):
+    """For graph=audit: gives no values, and keeps no base. As in a full version, every element counts as changed."""
+
+    def __call__(self, chunk: Chunk) -> Delta:
+        nothing = np.empty(0, UNSIGNED[chunk.content.itemsize])
+        return Delta(chunk.size, nothing, np.empty(0, np.uint32), changed=chunk.size)
+
+
+def _unrelated(chunk: Chunk, old: Bits) -> bool:
+    """Whether, by a sample, so many signs have flipped that the values would pack better than their differences."""
+    new = chunk.content if isinstance(chunk.content, torch.Tensor) else chunk.host_bits
+    step = len(new) // _SAMPLE | 1
+    return bool(((to_host(new[::step]) ^ to_host(old[::step])) >> (8 * new.itemsize - 1)).mean() > 0.35)
 
 
 class HostScanner(Scanner):
@@ -70,11 +137,6 @@ class HostScanner(Scanner):
         return Scanned(size, width, by_piece(digests, spans, pieces), source, None, base[chunk], changes, count)
 
 
-Differences = tuple[int, np.ndarray | None, np.ndarray]
-_STRIDE = 1 << 16  # in elements
-_NO_DIGITS = KEY_DIGITS[:0]  # tells the scan to take no digests
-
-
 def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> Differences:
     """How many elements differ, their positions, and the values that `op` takes to change them, on the host.
 
@@ -95,7 +157,7 @@ def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> Differences:
 
 
 def _differing_chunk(chunk: Chunk, old: Bits, op: Op) -> Differences:
-    """The same for a chunk. It is read again only if the pass compared it with another base, or there was no pass."""
+    """`differing` for a chunk. It is read again only if the pass compared it with another base, or there was none."""
     content, most = chunk.content, chunk.size // SPARSE
     if not isinstance(content, Scanned):
         return differing(content, old, most, op)
@@ -139,7 +201,7 @@ def _unequal(_: Any, new: Any, old: Any, start: Any) -> Any:
 
 
 @intrinsic
-def _lowest(_: Any, word: Any) -> Any:
+def _lowest_set_bit(_: Any, word: Any) -> Any:
     return types.int64(types.uint64), lambda context, builder, signature, args: builder.cttz(args[0], ir.IntType(1)(0))
 
 
@@ -147,29 +209,30 @@ def _lowest(_: Any, word: Any) -> Any:
 def _scan(
     spans: np.ndarray, old: np.ndarray, most: int, like: np.ndarray, digits: np.ndarray, nan: int
 ) -> tuple[int, tuple[np.ndarray, ...], np.ndarray]:
-    """Each span is one run of the new bits, or of their float32 masters, as in `Scattered`.
+    """The kernel of `_compare`. Each span is a run of the new bits, or of their float32 masters, as in `Scattered`.
 
-    Works a stride at a time, so that what it has cast and what it finds are still cached.
+    Works a batch at a time, so that what it has cast and what it finds are still cached. `like` only stands for the
+    type of a digest's lane, `digits` are the digest's keys, and `nan` is the bits to which a NaN is cast.
     """
-    cast = np.empty(_STRIDE, old.dtype)
-    masks, starts = np.empty(_STRIDE + 1, np.uint64), np.empty(_STRIDE + 1, np.uint32)
+    cast = np.empty(_BATCH, old.dtype)
+    masks, starts = np.empty(_BATCH + 1, np.uint64), np.empty(_BATCH + 1, np.uint32)
     room = max(most, 0)
     positions, olds, news = np.empty(room + 4, np.uint32), np.empty(room, old.dtype), np.empty(room, old.dtype)
     digests = np.zeros(len(spans), np.uint64)
     count = offset = 0
     for number, span in enumerate(spans):
         length, has_masters = span[ROWS] * span[COLS], span[COL_STEP] != old.itemsize
-        for first in range(0, length, _STRIDE):
-            size = min(_STRIDE, length - first)
+        for first in range(0, length, _BATCH):
+            size = min(_BATCH, length - first)
             address = span[ADDRESS] + first * span[COL_STEP]
             after = carray(pointer(np.int64(cast.ctypes.data) if has_masters else address), size, old.dtype)
             before = carray(pointer(old.ctypes.data + np.uint64(offset * old.itemsize)), size, old.dtype)
             masters = address if has_masters else 0
-            used, found, digest = _mark(after, before, masters, nan, span, first, like, digits, masks, starts)
+            used, found, digest = _mark_changes(after, before, masters, nan, span, first, like, digits, masks, starts)
             digests[number] += digest
             if count + found <= most:
                 places, were, are = positions[count:], olds[count:], news[count:]
-                _list(masks[:used], starts, places)
+                _list_positions(masks[:used], starts, places)
                 for at in range(found):
                     place = places[at]
                     were[at], are[at], places[at] = before[place], after[place], place + offset
@@ -179,7 +242,7 @@ def _scan(
 
 
 @inlined
-def _mark(
+def _mark_changes(
     new: np.ndarray,
     old: np.ndarray,
     masters: int,
@@ -237,77 +300,13 @@ def _mark(
 
 
 @inlined
-def _list(masks: np.ndarray, starts: np.ndarray, positions: np.ndarray) -> None:
-    """Writes four at a time, needed or not, so most masks take one turn and `positions` needs three to spare."""
+def _list_positions(masks: np.ndarray, starts: np.ndarray, positions: np.ndarray) -> None:
+    """The position of each set bit. Four are written at a time, needed or not, so `positions` needs three to spare."""
     found = 0
     for number in range(len(masks)):
         mask, start, here = masks[number], starts[number], ones(masks[number])
         for first in range(found, found + here, 4):
             for at in range(4):
-                positions[np.uint64(first + at)] = start + _lowest(mask)
+                positions[np.uint64(first + at)] = start + _lowest_set_bit(mask)
                 mask &= mask - np.uint64(1)
         found += here
-
-
-_SAMPLE = 512
-
-
-class _FromBase(ScanningDiff):
-    def __init__(self, base: str = "host", backend: str = "auto") -> None:
-        """With `base="device"` the base is kept, and compared, where the weights are."""
-        self.base = one_of("diff.base", base, ("host", "device"))
-        self.backend = one_of("diff.backend", backend, BACKENDS)
-
-
-class SparseDiff(_FromBase):
-    """The changed elements, as integer differences: most are one step in the last place.
-
-    Past one element in eight, positions cost more time than they save bytes, and the delta is dense.
-    """
-
-    lossless = True
-
-    def __call__(self, chunk: Chunk, base: Chunk) -> Delta:
-        size = chunk.size
-        count, positions, values = _differing_chunk(chunk, base.bits, Op.ADD)
-        if positions is None and _unrelated(chunk, base.bits):
-            return Delta(size, chunk.host_bits, None, Op.SET, count)
-        return Delta(size, values, positions, Op.ADD, count)
-
-
-class XorDiff(_FromBase):
-    """Bitwise difference from the base; unchanged elements are zero, and are left out while they are the most."""
-
-    lossless = True
-
-    def __call__(self, chunk: Chunk, base: Chunk) -> XorDelta:
-        size = chunk.size
-        count, positions, values = _differing_chunk(chunk, base.bits, Op.XOR)
-        return XorDelta(size, values, positions, Op.XOR, count)
-
-
-class WholeDiff(ScanningDiff):
-    """No difference is taken and no base is kept: every version is a full one."""
-
-    lossless = True
-
-    def __init__(self, backend: str = "auto") -> None:
-        self.backend = one_of("diff.backend", backend, BACKENDS)
-
-    def __call__(self, chunk: Chunk) -> Whole:
-        return Whole.of(chunk)
-
-
-def _unrelated(chunk: Chunk, old: Bits) -> bool:
-    """Whether, by a sample, so many signs have flipped that the values would pack better than their differences."""
-    new = chunk.content if isinstance(chunk.content, torch.Tensor) else chunk.host_bits
-    step = len(new) // _SAMPLE | 1
-    return bool(((to_host(new[::step]) ^ to_host(old[::step])) >> (8 * new.itemsize - 1)).mean() > 0.35)
-
-
-class NoDiff(ScanningDiff):
-    """Reads nothing, and keeps no base. As in a full version, every element counts as changed."""
-
-    def __call__(self, chunk: Chunk) -> Delta:
-        nothing = np.empty(0, UNSIGNED[chunk.content.itemsize])
-        return Delta(chunk.size, nothing, np.empty(0, np.uint32), changed=chunk.size)

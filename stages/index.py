@@ -36,10 +36,54 @@ if TYPE_CHECKING:
 _packed: WeakKeyDictionary[Layout, bytes] = WeakKeyDictionary()
 
 
+class Indexer(Stage):
+    """Keeps the log of versions. A version exists from the moment that its entry is in the log.
+
+    1. `catalog(run)`, before `bind`, wherever the history is opened: by publishers, generators and commands.
+    2. `bind(context)`, once on each rank of a publisher. By default it returns a copy that has `self.context`.
+    3. `__call__(receipts, sums, draft)`, on the leader, for every commit: each version, the seed (`draft.number` is
+       0), and each snapshot (`draft.snapshot` is true, and the call is on a background thread). After a failure it may
+       be called again with the same arguments.
+    4. `close()`.
+
+    To keep the log elsewhere, override `catalog`. To act on each commit, wrap `__call__`.
+    """
+
+    slot = "index"
+
+    def catalog(self, run: str) -> Store | None:
+        """Open the store that holds the log and the manifests of the history named `run`. The caller closes it.
+
+        With None they are kept under `uri`, or in the control plane if there is no `uri` that can commit.
+        """
+        return None
+
+    def bind(self, context: "Context") -> Self:
+        return self.with_context(context)
+
+    def __call__(self, receipts: list[Receipt], sums: "Sums | None", draft: Draft) -> Entry:
+        """Write the manifest, and then the entry. `ConflictError` if the history has moved on meanwhile."""
+        count = len(draft.layout.schema)
+        digests = sums.by_tensor(count) if sums else np.zeros(count, np.uint64)
+        copies = {} if draft.snapshot else receipts[0].copies(receipts, digests, draft)
+        entry, manifest = commit(self._history, draft, receipts, digests, copies)
+        if copies:
+            self._history.complete(manifest, self.context.store, copies)
+        return entry
+
+    @cached_property
+    def _history(self) -> History:
+        return History(self.context.catalog, self.context.workers)
+
+
+class LogIndex(Indexer):
+    """A numbered log beside the versions, under `uri`. It is in the control plane if no `uri` can commit."""
+
+
 def commit(
     history: History, draft: Draft, receipts: Sequence[Receipt], digests: np.ndarray, copies: Mapping[str, bytes]
 ) -> tuple[Entry, Manifest]:
-    """Every byte is a function of the arguments, so a retry repeats the same writes."""
+    """Store the manifest and its documents, then the entry. A retry with the same arguments writes the same bytes."""
     objects: dict[str, bytes] = {}
 
     def store(name: str, data: bytes) -> Ref:
@@ -111,47 +155,3 @@ def _check_previous(history: History, previous: Entry, version: str) -> None:
         f"publish: {previous.version} is no longer in {history.uri}, so {version} was not published. Was the history "
         "moved, deleted or begun again? The next step continues from whatever is there."
     )
-
-
-class Indexer(Stage):
-    """Keeps the log of versions. A version exists from the moment that its entry is in the log.
-
-    1. `catalog(run)`, before `bind`, wherever the history is opened: by publishers, generators and commands.
-    2. `bind(context)`, once on each rank of a publisher. By default it returns a copy that has `self.context`.
-    3. `__call__(receipts, sums, draft)`, on the leader, for every commit: each version, the seed (`draft.number` is
-       0), and each snapshot (`draft.snapshot` is true, and the call is on a background thread). After a failure it may
-       be called again with the same arguments.
-    4. `close()`.
-
-    To keep the log elsewhere, override `catalog`. To act on each commit, wrap `__call__`.
-    """
-
-    slot = "index"
-
-    def catalog(self, run: str) -> Store | None:
-        """Open the store that holds the log and the manifests of the history named `run`. The caller closes it.
-
-        With None they are kept under `uri`, or in the control plane if there is no `uri` that can commit.
-        """
-        return None
-
-    def bind(self, context: "Context") -> Self:
-        return self.with_context(context)
-
-    def __call__(self, receipts: list[Receipt], sums: "Sums | None", draft: Draft) -> Entry:
-        """Write the manifest, and then the entry. `ConflictError` if the history has moved on meanwhile."""
-        count = len(draft.layout.schema)
-        digests = sums.by_tensor(count) if sums else np.zeros(count, np.uint64)
-        copies = {} if draft.snapshot else receipts[0].copies(receipts, digests, draft)
-        entry, manifest = commit(self._history, draft, receipts, digests, copies)
-        if copies:
-            self._history.complete(manifest, self.context.store, copies)
-        return entry
-
-    @cached_property
-    def _history(self) -> History:
-        return History(self.context.catalog, self.context.workers)
-
-
-class LogIndex(Indexer):
-    """A numbered log beside the versions, under `uri`. It is in the control plane if no `uri` can commit."""

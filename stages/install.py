@@ -29,6 +29,8 @@ from refit.pipeline.stage import Engine, Feed, Leg, Patch, Request, Stage
 from refit.stages.diff import differing
 from refit.stages.engines.module import as_engine
 
+_DENSE = 8  # if more than one element in so many has changed, writing them all is cheaper than listing addresses
+
 
 class Installer(Stage):
     """Turns a route's legs into a patch while the engine serves, and writes that patch in the pause.
@@ -38,7 +40,7 @@ class Installer(Stage):
     """
 
     slot = "install"
-    check_base = True  # whether all live weights are read at each stage, to notice drift
+    check_base = True  # whether all live weights are read before each patch is made, to notice drift
     check_result = False  # whether they are all read again in the pause, after the write
     partial = False  # whether the engine may hold tensors that a version does not have; they are left as they are
 
@@ -64,44 +66,36 @@ class Installer(Stage):
             write.undo()
 
 
-_DENSE = 8  # past one changed element in so many, addresses take more room and time than the values of all
+class InPlaceInstall(Installer):
+    """Resolves deltas into absolute values at this rank's addresses, and swaps them in."""
 
+    def __init__(
+        self, backend: str = "auto", check_base: bool = True, check_result: bool = False, partial: bool = False
+    ) -> None:
+        one_of("install.backend", backend, BACKENDS)
+        self.backend, self.check_base, self.check_result = backend, check_base, check_result
+        self.partial = partial
 
-def merged(deltas: Sequence[Delta]) -> Delta:
-    """One sparse delta that does what these do in turn. They have one op. Halving moves each change few times."""
-    if len(deltas) == 1:
-        return deltas[0]
-    earlier, later = merged(deltas[: len(deltas) // 2]), merged(deltas[len(deltas) // 2 :])
-    positions, values = _merge(earlier.positions, earlier.values, later.positions, later.values, int(later.op))
-    return Delta(later.size, values, positions, later.op)
+    def engine(self, target: Any) -> Engine:
+        if type(target).__name__ == "ContinuousBatchingManager":  # by name, so that transformers is not imported
+            from refit.stages.engines.batching import ContinuousBatching
 
+            return ContinuousBatching(target)
+        return as_engine(target)
 
-@kernel
-def _merge(
-    early_at: np.ndarray, early: np.ndarray, late_at: np.ndarray, late: np.ndarray, op: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Two ascending lists of changes as one. Differences that cancel are dropped."""
-    if len(early_at) != len(early) or len(late_at) != len(late):
-        raise IndexError("a delta needs one value for each position")
-    positions, values = np.empty(len(early) + len(late), np.uint32), np.empty(len(early) + len(late), early.dtype)
-    i = j = count = np.uint64(0)
-    one = np.uint64(1)
-    while i < np.uint64(len(early)) and j < np.uint64(len(late)):
-        x, y, first, second = early_at[i], late_at[j], early[i], late[j]
-        if x == y:
-            positions[count], values[count] = x, combined(first, second, op)
-            i, j, count = i + one, j + one, count + np.uint64(values[count] != 0 or op == Op.SET.value)
-        else:  # which list comes next cannot be predicted, so it is chosen without a branch
-            is_early = np.uint64(x < y)
-            positions[count], values[count] = min(x, y), second ^ ((first ^ second) * is_early)
-            i, j, count = i + is_early, j + (one - is_early), count + one
-    for at in range(i, np.uint64(len(early))):
-        positions[count], values[count] = early_at[at], early[at]
-        count += one
-    for at in range(j, np.uint64(len(late))):
-        positions[count], values[count] = late_at[at], late[at]
-        count += one
-    return positions[:count], values[:count]
+    def memory(self, schema: Schema, shards: Sequence[Shard]) -> Memory:
+        elsewhere = next((shard for shard in shards if not shard.tensor.is_cpu), None)
+        if elsewhere and self.backend == "numba":
+            raise ConfigError(
+                f"install.backend=numba reaches only host memory; {elsewhere.name!r} is on {elsewhere.tensor.device}."
+            )
+        if not elsewhere and self.backend in ("auto", "numba"):
+            return HostMemory(schema, shards)
+        devices = served_devices(shards, self.backend)
+        return TritonMemory(schema, shards, devices) if devices else DeviceMemory(schema, shards)
+
+    def __call__(self, legs: Sequence[Leg], request: Request) -> Patch:
+        return Resolver(request).patch(legs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,7 +179,7 @@ class Resolver:
             return copy
 
         sparse: list[Delta] = []
-        room = window.size // _DENSE if first and last else -1  # for more changes; below 0, merging is given up
+        room = window.size // _DENSE if first and last else -1  # how many more changes may be merged; below 0, none
         for feed in feeds:
             delta = feed.delta(window, bits)
             mergeable = delta.positions is not None and (not sparse or delta.op is sparse[0].op)
@@ -271,33 +265,38 @@ def _area(spans: np.ndarray) -> int:
     return int(spans[:, ROWS] @ spans[:, COLS])
 
 
-class InPlaceInstall(Installer):
-    """Resolves deltas into absolute values at this rank's addresses, and swaps them in."""
+def merged(deltas: Sequence[Delta]) -> Delta:
+    """One sparse delta that does what these do in turn. They have one op, and are merged by halves, as in a sort."""
+    if len(deltas) == 1:
+        return deltas[0]
+    earlier, later = merged(deltas[: len(deltas) // 2]), merged(deltas[len(deltas) // 2 :])
+    positions, values = _merge(earlier.positions, earlier.values, later.positions, later.values, int(later.op))
+    return Delta(later.size, values, positions, later.op)
 
-    def __init__(
-        self, backend: str = "auto", check_base: bool = True, check_result: bool = False, partial: bool = False
-    ) -> None:
-        one_of("install.backend", backend, BACKENDS)
-        self.backend, self.check_base, self.check_result = backend, check_base, check_result
-        self.partial = partial
 
-    def engine(self, target: Any) -> Engine:
-        if type(target).__name__ == "ContinuousBatchingManager":  # by name, so that transformers is not imported
-            from refit.stages.engines.batching import ContinuousBatching
-
-            return ContinuousBatching(target)
-        return as_engine(target)
-
-    def memory(self, schema: Schema, shards: Sequence[Shard]) -> Memory:
-        elsewhere = next((shard for shard in shards if not shard.tensor.is_cpu), None)
-        if elsewhere and self.backend == "numba":
-            raise ConfigError(
-                f"install.backend=numba reaches only host memory; {elsewhere.name!r} is on {elsewhere.tensor.device}."
-            )
-        if not elsewhere and self.backend in ("auto", "numba"):
-            return HostMemory(schema, shards)
-        devices = served_devices(shards, self.backend)
-        return TritonMemory(schema, shards, devices) if devices else DeviceMemory(schema, shards)
-
-    def __call__(self, legs: Sequence[Leg], request: Request) -> Patch:
-        return Resolver(request).patch(legs)
+@kernel
+def _merge(
+    early_at: np.ndarray, early: np.ndarray, late_at: np.ndarray, late: np.ndarray, op: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two ascending lists of changes as one. Differences that cancel are dropped."""
+    if len(early_at) != len(early) or len(late_at) != len(late):
+        raise IndexError("a delta needs one value for each position")
+    positions, values = np.empty(len(early) + len(late), np.uint32), np.empty(len(early) + len(late), early.dtype)
+    i = j = count = np.uint64(0)
+    one = np.uint64(1)
+    while i < np.uint64(len(early)) and j < np.uint64(len(late)):
+        x, y, first, second = early_at[i], late_at[j], early[i], late[j]
+        if x == y:
+            positions[count], values[count] = x, combined(first, second, op)
+            i, j, count = i + one, j + one, count + np.uint64(values[count] != 0 or op == Op.SET.value)
+        else:  # which list comes next cannot be predicted, so it is chosen without a branch
+            is_early = np.uint64(x < y)
+            positions[count], values[count] = min(x, y), second ^ ((first ^ second) * is_early)
+            i, j, count = i + is_early, j + (one - is_early), count + one
+    for at in range(i, np.uint64(len(early))):
+        positions[count], values[count] = early_at[at], early[at]
+        count += one
+    for at in range(j, np.uint64(len(late))):
+        positions[count], values[count] = late_at[at], late[at]
+        count += one
+    return positions[:count], values[:count]

@@ -1,7 +1,7 @@
 """From a command line to the config of each job, and running one job or a sweep of them.
 
-Those save every job's config and overrides in files. So they are given no secret: each job is composed again, with
-its secrets, in the process that runs it.
+Hydra's sweepers and launchers save every job's config and overrides in files. So they are given no secret: each job is
+composed again, with its secrets, in the process that runs it.
 """
 
 import io
@@ -36,6 +36,9 @@ from refit.pipeline.config.compose import (
 )
 from refit.pipeline.config.secrets import hide_in_override, hide_secrets, is_secret, redact, secret_keys, walk
 from refit.pipeline.errors import MASK, ConfigError, hide_in_urls
+
+# Refit prints the lines of Hydra's loggers with its own, so Hydra is told to leave `logging` alone.
+_NO_LOGGING_SETUP = ("hydra/hydra_logging=none", "hydra/job_logging=none")
 
 
 @dataclass(frozen=True)
@@ -115,10 +118,6 @@ def _as_current(job: DictConfig) -> Iterator[None]:
         yield
     finally:
         HydraConfig.instance().cfg = before
-
-
-# Refit prints the lines of Hydra's loggers with its own, so Hydra is told to leave `logging` alone.
-_NO_LOGGING_SETUP = ("hydra/hydra_logging=none", "hydra/job_logging=none")
 
 
 def run_jobs(invocation: Invocation, typed: Sequence[str], multirun: bool, info: str | None = None) -> None:

@@ -22,6 +22,19 @@ if TYPE_CHECKING:
 
 from refit.pipeline.config.compose import instantiate, resolved
 
+_SETTINGS = (
+    "run",
+    "name",
+    "seed",
+    "timeout_s",
+    "workers",
+    "chunk_bytes",
+    "memory_bytes",
+    "device_bytes",
+    "spill_dir",
+    "layout",
+)
+
 
 def build_graph(config: DictConfig) -> "Graph":
     from refit.pipeline.graph.graph import SLOTS, Graph
@@ -103,20 +116,6 @@ def _open_context(
             store = instantiate(config.relay, _partial_=True)(store)  # neither has connected, if this fails
         resources.callback(store.close)
     return open_context(role, settings, store, control, stages, group, progress, resources)
-
-
-_SETTINGS = (
-    "run",
-    "name",
-    "seed",
-    "timeout_s",
-    "workers",
-    "chunk_bytes",
-    "memory_bytes",
-    "device_bytes",
-    "spill_dir",
-    "layout",
-)
 
 
 def _graph(config: DictConfig, graph: Any) -> "Graph":

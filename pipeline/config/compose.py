@@ -51,12 +51,20 @@ _LEFT_TO_HYDRA = re.compile(r"""null|(['"]).*\1|\$\{.*\}""")
 _NOT_A_REFERENCE = re.compile(r"(\\+)\$\{|\$\{(?![\w.]+(:[^{}]*)?\})")
 _REFERENCE = re.compile(r"(?<!\\)\$\{(\w+)[\w.]*\}")
 
+Override: TypeAlias = str | Mapping[Any, Any]  # "key=value", or a mapping of keys to values, such as a DictConfig
+
+_SCHEME, _ROOT = "refit-file", "refit_with_user_config"
+_PACKAGE = re.compile(r"#\s*@package\s+(\S+)\s*(#.*)?")
+
+OURS = "refit.conf"
+
+_PLACE = re.compile(r"(uri|seed|run|name|control\.address|store\.endpoint_url)='(?!(?i:none|true|false)')([^'\\$]+)'")
+_HOST_STATE = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)  # the singletons that composing changes
+_hydra_lock = threading.RLock()
+
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
-
-
-Override: TypeAlias = str | Mapping[Any, Any]  # "key=value", or a mapping of keys to values, such as a DictConfig
 
 
 def as_strings(overrides: Sequence[Override]) -> list[str]:
@@ -130,10 +138,6 @@ def keep_unknown_references(config: DictConfig, overrides: Sequence[str]) -> Non
     for key, value in walk(config) if keys else ():
         if key in keys and isinstance(value, str) and not _REFERENCE.fullmatch(value):
             OmegaConf.update(config, key, _REFERENCE.sub(kept, value))
-
-
-_SCHEME, _ROOT = "refit-file", "refit_with_user_config"
-_PACKAGE = re.compile(r"#\s*@package\s+(\S+)\s*(#.*)?")
 
 
 class UserConfigSource(FileConfigSource):
@@ -219,9 +223,6 @@ def _package(text: str, path: Path) -> str | None:
     return None
 
 
-OURS = "refit.conf"
-
-
 class InstalledConfigs(SearchPathPlugin):
     """Puts the registered packages after ours on the search path, so that none can replace a built-in name.
 
@@ -255,11 +256,6 @@ def _registered() -> dict[str, Traversable]:
         except Exception as error:  # one broken package must not stop those who do not use it
             logging.getLogger("refit").warning("The configs of %s cannot be loaded: %r", entry.name, error)
     return found
-
-
-_PLACE = re.compile(r"(uri|seed|run|name|control\.address|store\.endpoint_url)='(?!(?i:none|true|false)')([^'\\$]+)'")
-_HOST_STATE = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)  # the singletons that composing changes
-_hydra_lock = threading.RLock()
 
 
 def compose(given: Sequence[Override], config_dir: str | None = None) -> DictConfig:

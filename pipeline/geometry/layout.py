@@ -2,8 +2,8 @@
 
 The rule that cuts tiles into chunks is part of the stored format: readers repeat it.
 
-A tensor is cut into equal bands of rows or of columns. Band k of every tensor goes into the same chunks, which are
-then all that tensor-parallel rank k needs of them. A wrong guess at an engine's split costs bytes, and nothing else.
+A layout may have bands: equal parts of each tensor's rows or columns. Band k of every tensor goes into the same chunks,
+which are then all that tensor-parallel rank k needs. A wrong guess at an engine's split costs bytes, and nothing else.
 """
 
 import re
@@ -37,6 +37,8 @@ from refit.pipeline.geometry.tensors import (
 MAX_BANDS = 64
 _USUAL_BANDS = 8  # engines seldom split a tensor over more ranks than one host has devices
 _EXPERT, _LAYER = re.compile(r"experts\.([0-9]{1,9})\."), re.compile(r"(?:^|\.)([0-9]{1,9})\.")
+SMALL = 8  # a tile of under 1/8 of a chunk shares its chunk with others
+SMALL_IN_A_BAND = 2  # else cutting a tensor into bands would multiply its records
 
 
 class Split(IntEnum):
@@ -124,10 +126,6 @@ class BandSettings:
         if len(shape) < 2 or not parts.isdisjoint(self.replicated):
             return Split.REPLICATED
         return Split.COLUMNS if len(shape) == 2 and not parts.isdisjoint(self.by_column) else Split.ROWS
-
-
-SMALL = 8  # a tile of under 1/8 of a chunk shares its chunk with others
-SMALL_IN_A_BAND = 2  # else cutting a tensor into bands would multiply its records
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,6 +41,18 @@ _TYPES = {  # by safetensors' name: torch's name, and the bytes in one element
 WIDTHS = {name: width for name, (_, width) in _TYPES.items()}
 _RECENT = ("F8_E8M0", "F4")  # the oldest torch that we support lacks these
 
+TENSOR, ROW, ROWS, COL, COLS = range(5)  # a tile: a rectangle of a tensor
+OFFSET, CHUNK = 5, 6  # a piece: a tile whose first element is at OFFSET in a chunk
+STRIDE, TILE = 7, 8  # a block: the part of a piece, whose rows are STRIDE apart, that lies in one local TILE
+ADDRESS, ROW_STEP, COL_STEP = 9, 10, 11  # a span: a block, and where it is in memory, in bytes
+# Spans have three more columns if any shard is scattered. Where RUN is not 0, it is `Scatter.run`, and the other
+# two are addresses of int64 arrays, which give the bytes to add for each row and each column of the tensor.
+ROW_OFFSETS, COL_OFFSETS, RUN = 12, 13, 14
+
+Dims: TypeAlias = tuple[int, ...]
+Rectangle: TypeAlias = tuple[int, int, int, int]  # row, rows, col, cols
+Box: TypeAlias = tuple[str, str, Dims, Dims, Dims]  # name, dtype, global shape, offset, size
+
 
 @cache
 def _torch_tables() -> dict[str, dict[Any, Any]]:
@@ -132,19 +144,6 @@ class Captured:
     ties: Mapping[str, str] = field(default_factory=dict)  # a name that is not sent -> the name with its bits
     files: Mapping[str, bytes] = field(default_factory=dict)  # config and tokenizer, by file name
     nonfinite: str = "refuse"  # or warn or allow: what to do about elements that have become NaN or infinite
-
-
-TENSOR, ROW, ROWS, COL, COLS = range(5)  # a tile: a rectangle of a tensor
-OFFSET, CHUNK = 5, 6  # a piece: a tile whose first element is at OFFSET in a chunk
-STRIDE, TILE = 7, 8  # a block: the part of a piece, whose rows are STRIDE apart, that lies in one local TILE
-ADDRESS, ROW_STEP, COL_STEP = 9, 10, 11  # a span: a block, and where it is in memory, in bytes
-# Spans have three more columns if any shard is scattered. Where RUN is not 0, it is `Scatter.run`, and the other
-# two are addresses of int64 arrays, which give the bytes to add for each row and each column of the tensor.
-ROW_OFFSETS, COL_OFFSETS, RUN = 12, 13, 14
-
-Dims: TypeAlias = tuple[int, ...]
-Rectangle: TypeAlias = tuple[int, int, int, int]  # row, rows, col, cols
-Box: TypeAlias = tuple[str, str, Dims, Dims, Dims]  # name, dtype, global shape, offset, size
 
 
 def matrix(shape: Sequence[int]) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from refit.pipeline.errors import ConfigError, GraphError
 from refit.pipeline.geometry.tensors import Captured
 from refit.pipeline.graph.graph import SLOTS, Graph, Node, Scope
 from refit.pipeline.history.format import Draft
-from refit.pipeline.history.history import History
+from refit.pipeline.history.history import History, RecordChecksum
 from refit.pipeline.memory.bits import Bits, address_of
 from refit.pipeline.memory.chunk import Chunk, Content, Delta, Record, Scanned, Whole
 from refit.pipeline.memory.chunker import Filled, Job
@@ -27,7 +27,7 @@ from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.report import Metrics, Report
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.runtime.threads import Task, ThreadPools
-from refit.pipeline.stage import AnnounceSlot, Context, Decoder, InstallSlot, NamedChecksum, TransferSlot, UploadSlot
+from refit.pipeline.stage import AnnounceSlot, Context, Decoder, InstallSlot, TransferSlot, UploadSlot
 from refit.pipeline.store import Buffer
 
 _RESULTS = {"diff": Delta, "encode": Record}  # what these nodes must return
@@ -35,17 +35,23 @@ Values = dict[str, Any]  # outputs, by node
 
 
 class Run:
-    """One draft's way through the nodes. It keeps what later scopes need, so they can be tried again."""
+    """One draft's way through the nodes: `chunks`, then `run_rank_nodes`, then `run_leader_nodes`.
+
+    It keeps the chunks' outputs, so that the last two can be tried again.
+    """
 
     def __init__(self, nodes: Mapping[str, Node], draft: Draft, spool: Spool, metrics: Metrics) -> None:
         self.draft, self.spool, self.metrics = draft, spool, metrics
-        self._in = {scope: [node for node in nodes.values() if node.scope == scope] for scope in Scope}
+        self._by_scope = {scope: [node for node in nodes.values() if node.scope == scope] for scope in Scope}
         wanted = {source for node in nodes.values() if node.scope > Scope.CHUNK for _, source in node.inputs}
         self._kept: dict[str, list[Any]] = {
-            n.name: [None] * len(draft.grid) for n in self._in[Scope.CHUNK] if n.name in wanted
+            n.name: [None] * len(draft.grid) for n in self._by_scope[Scope.CHUNK] if n.name in wanted
         }
         self._changed = np.zeros(len(draft.grid), np.int64)
-        self._early, self._late = self._in[Scope.CHUNK], list[Node]()  # the late ones wait until the trainer is free
+        self._early, self._late = (
+            self._by_scope[Scope.CHUNK],
+            list[Node](),
+        )  # the late ones wait until the trainer is free
         self._waiting: dict[int, Delta] = {}  # by chunk, the deltas that have yet to go through the late nodes
         self._workers: ThreadPools | None = None  # set if deltas are to wait
 
@@ -71,8 +77,8 @@ class Run:
         makes only a few ahead of the workers. With `defer`, sparse deltas are encoded only in `run_rank_nodes`, so that
         this call ends, and the trainer is free, as soon as the weights have been read.
         """
-        if defer and (late := _needing_only_deltas(self._in[Scope.CHUNK])):
-            self._early = [node for node in self._in[Scope.CHUNK] if not any(node is other for other in late)]
+        if defer and (late := _needing_only_deltas(self._by_scope[Scope.CHUNK])):
+            self._early = [node for node in self._by_scope[Scope.CHUNK] if not any(node is other for other in late)]
             self._late, self._workers = late, workers
         grid, lock, done = self.draft.grid, threading.Lock(), 0
         sizes = (grid.sizes * grid.widths).tolist()
@@ -98,7 +104,7 @@ class Run:
         ahead = max(min(2 * workers.count, context.memory_bytes // (2 * context.chunk_bytes)), 1)
         running: deque[Task[None]] = deque()
 
-        def leave(count: int) -> None:
+        def wait_until_at_most(count: int) -> None:
             while len(running) > count:
                 workers.result(running[0])  # it stays listed, so that it is still waited for after an interrupt
                 running.popleft()
@@ -106,8 +112,8 @@ class Run:
         try:
             for job in jobs:
                 running.append(workers.start(work, job))
-                leave(ahead)
-            leave(0)
+                wait_until_at_most(ahead)
+            wait_until_at_most(0)
         except Exception:
             with suppress(Exception):  # other ranks may be in the iterator's collectives, or in the gather
                 deque(jobs, maxlen=0)
@@ -170,7 +176,7 @@ class Run:
         return replace(delta, values=self._lasting(delta.values, values), positions=positions)
 
     def _lasting(self, data: Buffer, values: Values) -> np.ndarray:
-        """What a stage returns is ours, unless it is a view of the trainer's weights or of the base."""
+        """`data` in memory that outlives the chunk. It is copied if it may be a view of the weights or of the base."""
         if isinstance(data, bytes):
             return self.spool.hold(data)
         array = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
@@ -193,20 +199,20 @@ class Run:
         if self._workers:
             self._workers.map(self._encode_deferred, sorted(self._waiting, key=lambda n: -len(self._waiting[n].values)))
         values: Values = {"draft": self.draft}
-        for node in self._in[Scope.RANK]:
+        for node in self._by_scope[Scope.RANK]:
             arguments = {}
             for port, source in node.inputs:
                 chunked = self._kept.get(source)
                 arguments[port.name] = values[source] if chunked is None else chunked if port.many else _merged(chunked)
             values[node.name] = self._call(node, arguments)
-        wanted = {source for node in self._in[Scope.VERSION] for _, source in node.inputs} - {"draft"}
+        wanted = {source for node in self._by_scope[Scope.VERSION] for _, source in node.inputs} - {"draft"}
         sent = {name: _merged(kept) for name, kept in self._kept.items() if name in wanted}
         return sent | {name: value for name, value in values.items() if name in wanted | {"upload"}}
 
     def run_leader_nodes(self, draft: Draft, ranks: list[Values]) -> Values:
         """Run index, which commits the version, then announce and the per-version branches."""
         values: Values = {"draft": draft}
-        for node in self._in[Scope.VERSION]:
+        for node in self._by_scope[Scope.VERSION]:
             arguments = {}
             for port, source in node.inputs:
                 if source in values:
@@ -260,9 +266,9 @@ class Session:
         self.announcer: AnnounceSlot = self.stages["announce"]
         self.transferer: TransferSlot = self.stages["transfer"]
         self.installer: InstallSlot = self.stages["install"]
-        if context.role == "publisher":  # diff and index are called only as nodes, by `runner.Run`
+        if context.role == "publisher":  # diff and index are called only as nodes, by `Run`
             self.capture: Callable[[Any], Captured] = self.stages["capture"]
-            self.checksummer: NamedChecksum = self.stages["checksum"]
+            self.checksummer: RecordChecksum = self.stages["checksum"]
             self.encoder: Decoder = self.stages["encode"]
             self.uploader: UploadSlot = self.stages["upload"]
         self.capture_seed = (

@@ -25,9 +25,24 @@ from refit.pipeline.store import Buffer, Store, check_key, size_of
 
 FORMAT = 1  # of manifests, and of the records beside the log
 ENTRY_FORMAT = 2  # an entry in format 1 names no run
+LAYOUT_FORMAT = 2  # only a layout with bands needs it; the others are still written in format 1
+SEED = "seed"  # the encoding of a version that is a checkpoint which both sides have, and so is not stored
 DIGESTS = "digests"  # the encoding of a version that has digests and no weights, as graph=audit publishes
 FOREIGN = "//foreign/"  # begins the manifest key of an entry that describes another tool's version; no valid key does
 MAX_METADATA_BYTES = 4096
+MAX_DOCUMENT_BYTES = 256 << 20  # a manifest or a layout, stored or unpacked; also a config or tokenizer file
+MAX_VALUES, MAX_LISTS = 1 << 24, 1 << 22  # in a document: parsed, each takes far more room than its few bytes
+MAX_FILES, MAX_FILES_BYTES = 1024, 1 << 30  # config and tokenizer files of a version
+MAX_TENSORS = 1 << 20
+MAX_RANKS = 1 << 16
+MAX_TILES = 1 << 26  # in a layout
+MAX_CHUNKS = 1 << 24  # in a version
+MAX_MODEL_BYTES = 1 << 48
+MIN_CHUNK_BYTES, MAX_CHUNK_BYTES = 8, 256 << 20
+
+T = TypeVar("T")
+_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_MODEL_BYTES)]
+_RECORD = np.dtype([("object", "<u4"), ("offset", "<i8"), ("size", "<u4"), ("seal", "<u4")])
 
 
 class Ref(msgspec.Struct, frozen=True):
@@ -125,23 +140,6 @@ def _as_json(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-T = TypeVar("T")
-
-LAYOUT_FORMAT = 2  # only a layout with bands needs it; the others are still written in format 1
-MAX_DOCUMENT_BYTES = 256 << 20  # a manifest or a layout, stored or unpacked; also a config or tokenizer file
-MAX_VALUES, MAX_LISTS = 1 << 24, 1 << 22  # in a document: parsed, each takes far more room than its few bytes
-MAX_FILES, MAX_FILES_BYTES = 1024, 1 << 30  # config and tokenizer files of a version
-MAX_TENSORS = 1 << 20
-MAX_RANKS = 1 << 16
-MAX_TILES = 1 << 26  # in a layout
-MAX_CHUNKS = 1 << 24  # in a version
-MAX_MODEL_BYTES = 1 << 48
-MIN_CHUNK_BYTES, MAX_CHUNK_BYTES = 8, 256 << 20
-
-_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_MODEL_BYTES)]
-_RECORD = np.dtype([("object", "<u4"), ("offset", "<i8"), ("size", "<u4"), ("seal", "<u4")])
-
-
 class Part(msgspec.Struct, frozen=True):
     """Where one rank's records are. The tables have a little-endian word for each chunk, split into byte planes."""
 
@@ -201,9 +199,6 @@ class Version:
     @cached_property
     def digests(self) -> np.ndarray:
         return np.frombuffer(self.manifest.digests, "<u8")
-
-
-SEED = "seed"
 
 
 class _StoredBands(msgspec.Struct):

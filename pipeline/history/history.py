@@ -107,7 +107,7 @@ class History:
         return foreign.newest() if foreign else entry
 
     def heads(self, look: Callable[[], Entry | None] | None = None, max_age_s: float = 0) -> Heads:
-        """The newest entry and any rollback, in the time of one look at the log. The arguments are `poll_heads`'s."""
+        """The newest entry and any rollback, asked for together. Only `poll_heads` passes arguments."""
         looks: list[Callable[[], Any]] = [look or self.newest, partial(self.marks.read, max_age_s)]
         before = self.marks.known
         found, _ = self.workers.map_io(operator.call, looks)
@@ -322,7 +322,7 @@ class History:
         return self.log.read(keys.SNAPSHOTS, number)
 
     def complete(self, manifest: Manifest, store: Store, at_hand: Mapping[str, bytes] | None = None) -> None:
-        """Make a committed version's copies. Whoever finds that work unfinished may do it."""
+        """Store a committed version's `copies`, the files that other tools read. Anyone may finish that work."""
         ordered = sorted(manifest.copies.items(), key=lambda item: item[0].endswith(keys.INDEX))  # readers start there
         for key, source in ordered:
             store.put(check_key(key), [at_hand[key] if at_hand else self.read(source)])

@@ -1,7 +1,8 @@
 """The numbered log. Creating the next entry is the commit, and has one winner.
 
-Clean-up raises the floor before it deletes the entries below. So an entry counts only if, after it was written or
-read, the floor is still not above it: a stale publisher may be able to create an old number, but nobody believes it.
+The floor is the number of the oldest entry that is kept. Clean-up raises it before it deletes the entries below. So an
+entry counts only if, after it was written or read, the floor is still not above it: a stale publisher may be able to
+create an old number, but nobody believes it.
 
 Beside the log are an operator's marks: the rollback hold, and the pins. Each pin is an object. Stores cannot overwrite,
 so each change of the hold creates the next numbered record. Of two changes at once one wins that number, and the other
@@ -30,34 +31,23 @@ from refit.pipeline.history.format import FORMAT, Entry, check_entry, parse
 from refit.pipeline.runtime.threads import IO_THREADS, ThreadPools
 from refit.pipeline.store import Listed, Store, checked_read
 
-_OUTWARD = (1, 2, 3, 4, 8, *(4**power for power in range(2, 11)))
+_OUTWARD = (1, 2, 3, 4, 8, *(4**power for power in range(2, 11)))  # how far past a known entry to look for others
 _PARTS = 48  # into which a round cuts the stretch where the end must lie
-
-
-def last_number(known: int, existing: Callable[[Sequence[int]], Collection[int]]) -> int:
-    """The highest entry's number, given one that exists. `existing` tells which of some numbers do, in one round.
-
-    Every round also tries a few numbers past the supposed end, so that a lost entry does not pass for it.
-    """
-    absent = None  # the lowest number above `known` that was not found
-    while absent != known + 1:
-        if absent is None:
-            tried = [known + distance for distance in _OUTWARD]
-        else:
-            tried = [*range(known + 1, absent, -(-(absent - known) // _PARTS)), *range(absent, absent + 4)]
-        known = max(existing(tried), default=known)
-        absent = min((number for number in tried if number > known), default=None)
-    return known
-
-
 MAX_ENTRY_BYTES = 1 << 14
-_CACHED = 256
+_CACHED = 256  # entries that stay parsed
 _TRIES = 8  # at finding the newest entry while clean-up moves the floor
 _PAGE = 1000  # the keys that one request lists; of a longer log, no more are listed
 _RECHECK_S = 15  # how often a log that seems to stand still is searched for entries beyond a lost one
 REMOVED_NAMES = 1024  # that a floor's mark keeps
 
 Probed = dict[int, Entry | IntegrityError]  # the entries that exist, or what is wrong with them
+
+MARKS, PINS, CLEANING = (f"{keys.ROOT}{folder}/" for folder in ("marks", "pins", "cleaning"))
+_PIN_KEY = re.compile(rf"{PINS}(\d{{12}})(-only|)(-copied|)\.json")
+MARKS_FORMAT = 1
+_MAX_MARK_BYTES = 4 << 20
+_RELIST_S = 10  # how often marks are listed, since trying the next number cannot show that the history was replaced
+_MARK_TRIES = 16
 
 
 class FloorMark(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -277,9 +267,25 @@ class Log:
             key, mark = keys.numbered(keys.FLOORS, place[0]), FloorMark(FORMAT)
             with contextlib.suppress(MissingError, IntegrityError):
                 if place[0]:
-                    mark = parse(self.store.get(key, MAX_BYTES), FloorMark, key)
+                    mark = parse(self.store.get(key, _MAX_MARK_BYTES), FloorMark, key)
             self._floor_mark = place, mark
         return mark
+
+
+def last_number(known: int, existing: Callable[[Sequence[int]], Collection[int]]) -> int:
+    """The highest entry's number, given one that exists. `existing` tells which of some numbers do, in one round.
+
+    Every round also tries a few numbers past the supposed end, so that a lost entry does not pass for it.
+    """
+    absent = None  # the lowest number above `known` that was not found
+    while absent != known + 1:
+        if absent is None:
+            tried = [known + distance for distance in _OUTWARD]
+        else:
+            tried = [*range(known + 1, absent, -(-(absent - known) // _PARTS)), *range(absent, absent + 4)]
+        known = max(existing(tried), default=known)
+        absent = min((number for number in tried if number > known), default=None)
+    return known
 
 
 def _superseded(milestones: Collection[Entry], entries: Sequence[Entry]) -> Iterator[int]:
@@ -294,14 +300,6 @@ def _superseded(milestones: Collection[Entry], entries: Sequence[Entry]) -> Iter
         names.add(entry.version)
         if entry.run and not entry.out_of_order and not superseded:
             lowest[series] = entry
-
-
-MARKS, PINS, CLEANING = (f"{keys.ROOT}{folder}/" for folder in ("marks", "pins", "cleaning"))
-_PIN_KEY = re.compile(rf"{PINS}(\d{{12}})(-only|)(-copied|)\.json")
-MARKS_FORMAT = 1
-MAX_BYTES = 4 << 20
-_RELIST_S = 10  # trying the next number cannot show that the history was replaced
-_MARK_TRIES = 16
 
 
 class Marked(msgspec.Struct, frozen=True, kw_only=True):
@@ -431,7 +429,8 @@ class Marks:
 
     def _exists(self, number: int) -> bool:
         try:
-            self._store.get(keys.numbered(MARKS, number), MAX_BYTES)  # unlike `size`, one request, and a relay's too
+            # Unlike `size`, this takes one request, and a relay can answer it.
+            self._store.get(keys.numbered(MARKS, number), _MAX_MARK_BYTES)
         except MissingError:
             return False
         except IntegrityError:
@@ -442,7 +441,7 @@ class Marks:
         key = keys.numbered(MARKS, number)
         where = f"{self._store.uri}/{key}"
         try:
-            marked = parse(self._store.get(key, MAX_BYTES), Marked, where)
+            marked = parse(self._store.get(key, _MAX_MARK_BYTES), Marked, where)
             for entry in filter(None, (marked.hold, *marked.pins)):
                 check_entry(entry, where)
         except IntegrityError as error:

@@ -89,7 +89,7 @@ class Router:
         self._snapshots: Probed = {}
         self._probed: set[int] = set()  # the numbers that were looked for among the snapshots
         self._versions = {source_of(target.entry): target}  # those read so far
-        self._based = False  # whether any delta so far is decoded from the old values
+        self._needs_old_values = False  # whether any delta so far is decoded from the old values
         self.manifest_sizes: list[int] = []  # of those that were read, the target's aside
 
     def stretches(self) -> list[Stretch]:
@@ -112,7 +112,7 @@ class Router:
             if entry is None:
                 break
             deltas.insert(0, self._version(entry))
-            self._based |= deltas[0].manifest.encoding in self._need_base
+            self._needs_old_values |= deltas[0].manifest.encoding in self._need_base
             number -= 1
             matching = self._matching(number)
             if matching.any() and (best is None or self._bytes(matching) > self._bytes(best.tensors)):
@@ -140,7 +140,7 @@ class Router:
             return nothing
         if self._is_live(entry):
             return self._wanted
-        if self._based:  # such a record cannot be decoded beside a tensor that has drifted
+        if self._needs_old_values:  # such a record cannot be decoded beside a tensor that has drifted
             return nothing
         if self._last and self._last.entry == entry:
             return self._wanted & (self._live == self._last.digests)

@@ -10,6 +10,8 @@ from refit.pipeline.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
 
+Index: TypeAlias = int | slice | Sequence[int]
+
 
 class Ranks(Protocol):
     """The processes of one replica, each running a `Rank`. They start, and end, together."""
@@ -47,9 +49,6 @@ class Launcher(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-Index: TypeAlias = int | slice | Sequence[int]
 
 
 def points(sizes: Mapping[str, int]) -> list[dict[str, int]]:

@@ -23,6 +23,9 @@ log = logging.getLogger("refit")
 T = TypeVar("T")
 U = TypeVar("U")
 
+_TICK_S = 0.25
+_CLOSE_S = 10.0
+
 
 class Futures(Mapping[str, Future[T]]):
     """A `concurrent.futures.Future` for each replica, by name, and the same methods for all of them at once.
@@ -91,10 +94,6 @@ def mapped(source: Future[T], convert: Callable[[T], U]) -> Future[U]:
     future = running()
     source.add_done_callback(lambda done: settle(future, lambda: convert(done.result())))
     return future
-
-
-_TICK_S = 0.25
-_CLOSE_S = 10.0
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,4 @@
-"""Raw memory: elements as plain integers, tables of spans, and the host pages beneath them.
-
-`from_pretrained` leaves host weights as a private mapping of the checkpoint, so the first write to each page copies
-it. A sparse step touches nearly every page, and would pay for a copy of the model while the engine waits.
-
-DataLoader workers are forked from the trainer. In ordinary memory, each page of the base that a step then changes
-would be copied, and the workers would keep the old one: within a step or two the base would exist twice.
-"""
+"""Raw memory: elements as plain integers, tables of spans, and the host pages beneath them."""
 
 import contextlib
 import ctypes
@@ -41,6 +34,12 @@ Bits: TypeAlias = np.ndarray | torch.Tensor  # flat and contiguous
 UNSIGNED: dict[int, np.dtype] = {width: np.dtype(f"u{width}") for width in (1, 2, 4, 8)}
 _TORCH_LIKE: dict[int, np.dtype] = {1: np.dtype("u1"), 2: np.dtype("i2"), 4: np.dtype("i4"), 8: np.dtype("i8")}
 
+_Anywhere: Any = ctypes.c_char * (1 << 46)  # one type for every length: ctypes never frees an array type
+
+_POPULATE_WRITE = 23  # madvise on Linux 5.14 and later; it changes no byte, so the engine may go on reading
+
+_WIPE_ON_FORK = 18  # madvise on Linux 4.14 and later: a child sees zeros
+
 
 def integers(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, as integers of the same width."""
@@ -63,9 +62,6 @@ def to_torch(bits: Bits) -> torch.Tensor:
 def at_address(address: int, size: int, width: int) -> np.ndarray:
     """A view of host memory that the caller keeps alive."""
     return np.frombuffer(_Anywhere.from_address(address), UNSIGNED[width], size)
-
-
-_Anywhere: Any = ctypes.c_char * (1 << 46)  # one type for every length: ctypes never frees an array type
 
 
 def address_of(array: np.ndarray) -> int:
@@ -152,11 +148,12 @@ def cut(spans: np.ndarray, limit: np.ndarray | int) -> tuple[np.ndarray, np.ndar
     return parts, origins
 
 
-_POPULATE_WRITE = 23  # madvise on Linux 5.14 and later; it changes no byte, so the engine may go on reading
-
-
 def own_pages(starts: np.ndarray, stops: np.ndarray) -> None:
-    """Make a private copy of whatever in these address ranges is a privately mapped file, if the system can."""
+    """Make a private copy of whatever in these address ranges is a privately mapped file, if the system can.
+
+    `from_pretrained` leaves host weights as a private mapping of the checkpoint, so the first write to each page copies
+    it. A sparse step touches nearly every page, and would pay for a copy of the model while the engine waits.
+    """
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/maps").read_bytes().splitlines():
             place, rights, _, _, inode, *_ = line.split()
@@ -169,11 +166,12 @@ def own_pages(starts: np.ndarray, stops: np.ndarray) -> None:
                     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, _POPULATE_WRITE)
 
 
-_WIPE_ON_FORK = 18  # madvise on Linux 4.14 and later: a child sees zeros
-
-
 def uninherited(nbytes: int) -> torch.Tensor:
-    """Flat uint8 memory. Where the system cannot keep it from a child, the child shares it."""
+    """Flat uint8 memory that a forked child does not get. Where the system cannot do that, the child shares it.
+
+    DataLoader workers are forked from the trainer. In ordinary memory, each page of the base that a step then changes
+    would be copied, and the workers would keep the old one: within a step or two the base would exist twice.
+    """
     size = max(nbytes, 1)
     try:
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)

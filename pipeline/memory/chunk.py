@@ -11,7 +11,7 @@ import torch
 from refit.pipeline.geometry.tensors import COLS, ROWS, TENSOR, Schema, Shard, box_of, matrix
 from refit.pipeline.memory.bits import Bits, combined, integers, to_host, to_torch
 from refit.pipeline.memory.digest import digest_pieces
-from refit.pipeline.runtime.jit import AHEAD, kernel, prefetch, steady, width_of
+from refit.pipeline.runtime.jit import AHEAD, kernel, prefetch, prefetchable, width_of
 from refit.pipeline.store import Buffer, size_of
 
 SPARSE = 8  # a chunk's changes are listed if at most one element in so many has changed
@@ -162,6 +162,10 @@ class Whole(Delta):
         return cls(chunk.size, chunk.host_bits)
 
 
+class XorDelta(Delta):
+    """A delta whose `op` is always `Op.XOR`."""
+
+
 @dataclass(frozen=True, eq=False)
 class Record:
     """An encoded delta. Empty data means that the chunk did not change, and is never decoded."""
@@ -171,6 +175,10 @@ class Record:
     @property
     def nbytes(self) -> int:
         return size_of(self.data)
+
+
+class TensorBytes(Record):
+    """A record that, joined with the others of its tensor, is that tensor's entry in a safetensors file."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,6 +204,11 @@ class Sums:
         return digests
 
 
+@dataclass(frozen=True, eq=False)
+class Adler32Sums(Sums):
+    adler32: int = 1  # of the chunk's new bytes
+
+
 @kernel
 def _scatter(bits: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int) -> None:
     if len(positions) != len(values):
@@ -206,21 +219,8 @@ def _scatter(bits: np.ndarray, positions: np.ndarray, values: np.ndarray, op: in
     if outside:
         raise IndexError("a position lies outside its chunk")
     start = np.int64(bits.ctypes.data)
-    for at in range(steady(positions)):
+    for at in range(prefetchable(positions)):
         prefetch(start + np.int64(positions[at + AHEAD]) * width_of(bits))
         bits[positions[at]] = combined(bits[positions[at]], values[at], op)
-    for at in range(steady(positions), np.uint64(len(positions))):
+    for at in range(prefetchable(positions), np.uint64(len(positions))):
         bits[positions[at]] = combined(bits[positions[at]], values[at], op)
-
-
-class XorDelta(Delta):
-    """A delta whose `op` is always `Op.XOR`."""
-
-
-class TensorBytes(Record):
-    """A record that, joined with the others of its tensor, is that tensor's entry in a safetensors file."""
-
-
-@dataclass(frozen=True, eq=False)
-class Adler32Sums(Sums):
-    adler32: int = 1  # of the chunk's new bytes

@@ -42,6 +42,8 @@ from refit.pipeline.memory.streams import finish_current, synchronize
 from refit.pipeline.runtime.jit import kernel
 from refit.pipeline.runtime.spool import Spool
 
+master_nan = partial(nan_bits, torch.float32, torch.bfloat16, "cpu")
+
 
 class Scattered:
     """A chunk's bits where the trainer has them. The scan follows the spans, so joining and casting cost no copy.
@@ -78,9 +80,6 @@ def by_piece(digests: np.ndarray, spans: np.ndarray, pieces: np.ndarray) -> np.n
     return np.add.reduceat(digests, np.searchsorted(spans[:, OFFSET], pieces[:, OFFSET]))
 
 
-master_nan = partial(nan_bits, torch.float32, torch.bfloat16, "cpu")
-
-
 @kernel
 def _cast_spans(spans: np.ndarray, bits: np.ndarray, nan: int) -> None:
     for span in spans:
@@ -103,6 +102,7 @@ class Sources(NamedTuple):
 
 
 def in_place(captured: Captured) -> bool:
+    """Whether all the shards exist at once. Otherwise an iterator makes them, and they can be read only once."""
     return isinstance(captured.buckets, list | tuple)
 
 
@@ -165,7 +165,7 @@ def _spelled(box: Box) -> str:
 
 
 def _traits(shards: Sequence[Shard]) -> list[Iterator[Any]]:
-    """All but the addresses, lazily: objects kept for each tensor at each step would set off full collections."""
+    """What describes the shards, less their addresses. Lazy, since many new objects set off the garbage collector."""
     tensors = list(map(itemgetter(1), shards))
     return [
         map(itemgetter(0, 2, 3, 4), shards),
@@ -339,7 +339,7 @@ class Chunker:
                     if not missing[chunk]:
                         if self.device:
                             finish_current(self.device)
-                        yield chunk, [filling.pop(chunk)].pop
+                        yield chunk, [filling.pop(chunk)].pop  # a job that lets go of the bits once it has run
         expected.close()
 
 

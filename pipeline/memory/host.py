@@ -11,7 +11,7 @@ from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, OFFSET, ROW
 from refit.pipeline.memory.bits import displacement, own_pages
 from refit.pipeline.memory.digest import digest_spans, flat_spans
 from refit.pipeline.memory.memory import Located, Memory, Write, locate
-from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, steady
+from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, prefetchable
 
 READ, WRITE, SWAP = range(3)
 _BEHIND = 56  # elements between a write and its reading back
@@ -152,7 +152,7 @@ def _exchange(addresses: np.ndarray, old: np.ndarray, new: np.ndarray) -> tuple[
     """
     moved = wrong = np.uint64(0)
     count, behind = np.uint64(len(addresses)), np.uint64(min(_BEHIND, len(addresses)))
-    far = max(steady(addresses), behind)
+    far = max(prefetchable(addresses), behind)
     for at in range(behind):
         moved |= _swap(addresses, old, new, at)
     for at in range(behind, far):

@@ -37,147 +37,23 @@ from refit.pipeline.geometry.tensors import (
 )
 from refit.pipeline.memory.bits import address_of, combined, cut, displacement, place, runs
 from refit.pipeline.memory.digest import FOLD, LANE_KEYS, mix, row_key
-from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, steady, width_of
+from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, prefetchable, width_of
 from refit.pipeline.runtime.spool import DEVICE_BYTES, Spool
 from refit.pipeline.runtime.threads import ThreadPools
+
+_SLAB_BYTES = 8 << 20  # of one task, when all of memory is read
+
+_ROUTINGS = 3  # how many layouts' routings are kept
 
 
 class Located(NamedTuple):
     """The changes that fall in some spans, span by span. No address can lie outside those spans."""
 
     addresses: np.ndarray
-    bounds: np.ndarray  # where each span's start, and the end
+    bounds: np.ndarray  # where each span's changes start in these arrays, and where the last one's end
     old: np.ndarray
     new: np.ndarray
     digest_changes: np.ndarray  # what replacing `old` by `new` adds to each span's digest
-
-
-def locate(
-    spans: np.ndarray,
-    positions: np.ndarray,
-    values: np.ndarray,
-    op: int,
-    take: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
-) -> Located:
-    """`positions` ascend. `take(addresses, bounds)` gives the old values; without it they are read from host memory."""
-    if len(positions) != len(values):
-        raise IndexError("a delta needs one value for each position")
-    if take is None:
-        return Located(*_on_host(spans, positions, values, op, LANE_KEYS))
-    addresses, bounds, places, new = _find(spans, positions, values)
-    old = take(addresses, bounds) if len(addresses) else new.copy()
-    return Located(addresses, bounds, old, new, _combine(spans, bounds, places, old, new, op, LANE_KEYS))
-
-
-@kernel
-def _on_host(
-    spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int, keys: np.ndarray
-) -> tuple[np.ndarray, ...]:
-    """One call, because each return from a kernel may have to wait for the GIL."""
-    addresses, bounds, places, new = _find(spans, positions, values)
-    old = np.empty_like(new)
-    for at in range(steady(old)):
-        prefetch(addresses[at + AHEAD])
-        old[at] = carray(pointer(addresses[at]), 1, old.dtype)[0]
-    for at in range(steady(old), np.uint64(len(old))):
-        old[at] = carray(pointer(addresses[at]), 1, old.dtype)[0]
-    return addresses, bounds, old, new, _combine(spans, bounds, places, old, new, op, keys)
-
-
-@inlined
-def first_from(positions: np.ndarray, position: int) -> int:
-    low, high = 0, len(positions)
-    while low < high:
-        middle = (low + high) // 2
-        if positions[middle] < position:
-            low = middle + 1
-        else:
-            high = middle
-    return low
-
-
-@inlined
-def _row_and_col(distance: int, stride: int) -> tuple[Any, Any]:
-    """Vector units divide only floats, which is exact for 32-bit numbers."""
-    row = np.int64(distance / stride)
-    return row, np.int64(distance) - row * stride
-
-
-@kernel
-def _find(spans: np.ndarray, positions: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each change's address, its distance from its span's start in the chunk, and its value."""
-    ranges = np.empty((len(spans), 2), np.int64)
-    most = 0
-    for number, span in enumerate(spans):
-        low = first_from(positions, span[OFFSET])
-        high = first_from(positions, span[OFFSET] + (span[ROWS] - 1) * span[STRIDE] + span[COLS])
-        ranges[number, 0], ranges[number, 1] = low, high
-        most += max(high - low, 0)
-    addresses, places, picked = np.empty(most, np.int64), np.empty(most, np.uint32), np.empty(most, values.dtype)
-    bounds = np.zeros(len(spans) + 1, np.int64)
-    count = np.uint64(0)
-    for number, span in enumerate(spans):
-        offset, stride, rows, cols = span[OFFSET], span[STRIDE], span[ROWS], span[COLS]
-        address, row_step, col_step = span[ADDRESS], span[ROW_STEP], span[COL_STEP]
-        low, high = np.uint64(ranges[number, 0]), np.uint64(max(ranges[number, 0], ranges[number, 1]))
-        if len(span) > RUN and span[RUN]:
-            for pick in range(low, high):
-                distance = np.uint32(positions[pick] - offset)
-                row, col = _row_and_col(distance, stride)
-                if col < cols and row < rows:
-                    addresses[count] = address + displacement(span, row, col)
-                    places[count], picked[count] = distance, values[pick]
-                    count += np.uint64(1)
-        elif stride == cols and (rows == 1 or row_step == cols * col_step):  # the usual case, with no need to divide
-            for at in range(high - low):
-                distance = np.uint32(positions[low + at] - offset)
-                addresses[count + at] = address + np.int64(distance) * col_step
-                places[count + at], picked[count + at] = distance, values[low + at]
-            count += high - low
-        else:
-            for pick in range(low, high):
-                distance = np.uint32(positions[pick] - offset)
-                row, col = _row_and_col(distance, stride)
-                addresses[count] = address + row * row_step + col * col_step
-                places[count], picked[count] = distance, values[pick]
-                count += np.uint64((col < cols) & (row < rows))
-        bounds[number + 1] = count
-    if bounds[-1] < most:  # these two are kept until the install
-        addresses, picked = addresses[: bounds[-1]].copy(), picked[: bounds[-1]].copy()
-    return addresses, bounds, places, picked
-
-
-@kernel
-def _combine(
-    spans: np.ndarray,
-    bounds: np.ndarray,
-    places: np.ndarray,
-    old: np.ndarray,
-    new: np.ndarray,
-    op: int,
-    keys: np.ndarray,
-) -> np.ndarray:
-    """Turn `new` from a delta's values into absolute ones. Gives digest changes. Both loops are fit for vectors."""
-    for at in range(np.uint64(len(new))):
-        new[at] = combined(old[at], new[at], op)
-    out = np.empty(len(spans), np.uint64)
-    low, fold, lanes = np.uint64(0xFFFF), np.uint64(FOLD), max(width_of(old) // 2, 1)
-    for number, span in enumerate(spans):
-        total, top, left, stride = np.uint64(0), span[ROW], span[COL], span[STRIDE]
-        for at in range(np.uint64(bounds[number]), np.uint64(bounds[number + 1])):
-            row, col = _row_and_col(places[at], stride)
-            before, after = np.uint64(old[at]), np.uint64(new[at])
-            lane, inner = np.uint64((left + col) * lanes), np.uint64(0)
-            for part in range(lanes):
-                shift = np.uint64(16 * part)
-                step = ((after >> shift) & low) - ((before >> shift) & low)
-                inner += step * np.uint64(keys[(lane + np.uint64(part)) % fold])
-            total += inner * row_key(top + row, lane // fold)
-        out[number] = total
-    return out
-
-
-_SLAB_BYTES = 8 << 20  # of one task, when all of memory is read
 
 
 class Write(Protocol):
@@ -332,7 +208,82 @@ class Memory(ABC):
         return writes
 
 
-_PLANS = 3
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """Where the chunks of one trainer layout land in this rank's memory."""
+
+    plan: Plan
+    spans: np.ndarray  # the plan's blocks, in this memory
+
+
+class RankMemory:
+    """One rank's memory, known to fit a version's tensors. A tile is a rectangle of one tensor that the rank holds."""
+
+    def __init__(
+        self, memory: Memory, replica_factors: np.ndarray, ignored: np.ndarray, extra: Sequence[str] = ()
+    ) -> None:
+        self.memory, self.schema = memory, memory.schema
+        self.ignored = ignored  # flags the version's tensors that no rank holds
+        self.extra = extra  # names the tensors that some rank holds and the version lacks
+        self._replica_factors = replica_factors  # multiply the tiles' digests, so that replicas count once
+        # Two published tensors in one storage: only the first is written, and the second follows it.
+        first: dict[bytes, int] = {}
+        where = np.column_stack([memory.tiles[:, 1:], memory.places, memory.widths])
+        self.written_as = np.array([first.setdefault(row.tobytes(), n) for n, row in enumerate(where)], np.int64)
+        self._tiles = memory.tiles.copy()
+        self._tiles[self.written_as != np.arange(len(where)), TENSOR] = -1
+        copies = Counter(row.tobytes() for row in self._tiles)
+        self.repeated = np.array([copies[row.tobytes()] > 1 for row in self._tiles], bool)  # boxes held twice here
+        self._routings: dict[str, Routing] = {}
+
+    def routing(self, layout: Layout) -> Routing:
+        if layout.structure not in self._routings:
+            made = plan(layout, self._tiles)
+            routing = Routing(made, self.memory.spans(made.blocks))
+            self._routings = dict([*self._routings.items(), (layout.structure, routing)][-_ROUTINGS:])
+        return self._routings[layout.structure]
+
+    def names(self, flags: np.ndarray) -> tuple[str, ...]:
+        """The flagged tensors, less those that no rank holds."""
+        return tuple(map(self.schema.names.__getitem__, np.flatnonzero(flags & ~self.ignored).tolist()))
+
+    def share(self, tile_digests: np.ndarray) -> np.ndarray:
+        """This rank's term of each tensor's digest. The terms of all ranks add up to the digest."""
+        digests = np.zeros(len(self.schema), np.uint64)
+        np.add.at(digests, self.memory.tiles[:, TENSOR], tile_digests * self._replica_factors)
+        return digests
+
+    def split_ties(self, digests: np.ndarray) -> list[str]:
+        """A phrase for each pair of tensors that share memory here but not their bits in a version."""
+        tensors, names = self.memory.tiles[:, TENSOR], self.schema.names
+        split = np.flatnonzero(digests[tensors] != digests[tensors[self.written_as]])
+        pairs = {(names[tensors[self.written_as[tile]]], names[tensors[tile]]) for tile in split}
+        return [f"{one!r} and {other!r} are tied here but differ there" for one, other in sorted(pairs)]
+
+
+def replica_factors_of(tiles: np.ndarray, placement: Placement, rank: int) -> np.ndarray:
+    """A factor for each tile's digest, such that a replicated box counts once, and only if all its copies match.
+
+    The factors of a box's copies are pseudo-random and add up to 1. So one sum over ranks is the whole proof.
+    """
+    replica_factors = np.ones(len(tiles), np.uint64)
+    seen: Counter[tuple[int, ...]] = Counter()
+    factors: dict[int, np.ndarray] = {}
+    for number, (tensor, row, rows, col, cols) in enumerate(tiles.tolist()):
+        ranks = placement.holders[placement.table_of[tensor]][row, rows, col, cols]
+        if len(ranks) > 1:
+            if len(ranks) not in factors:
+                factors[len(ranks)] = _adding_to_one(len(ranks))
+            replica_factors[number] = factors[len(ranks)][ranks.index(rank) + seen[tensor, row, col]]
+            seen[tensor, row, col] += 1
+    return replica_factors
+
+
+def _adding_to_one(count: int) -> np.ndarray:
+    factors = (mix(np.arange(count, dtype=np.uint64)) | np.uint64(1)).tolist()
+    if (1 - sum(factors[1:])) % 4 == 0:  # the first may have to be even, but should lose no more than one bit
+        factors[1] ^= 2
+    return np.array([(1 - sum(factors[1:])) % 2**64, *factors[1:]], np.uint64)
 
 
 def misfit(version: str, uri: str, problems: Sequence[str], extra: Sequence[str] = ()) -> WeightsError:
@@ -366,7 +317,7 @@ def _storage(shard: Shard) -> tuple[object, ...]:
 
 
 def uncovered(placement: Placement, schema: Schema, ignores: Callable[[str], bool]) -> tuple[np.ndarray, list[str]]:
-    """Flags the tensors that the engine leaves out by right, and names those that its ranks do not hold in full."""
+    """Flags the tensors that the engine may leave out, and names those that its ranks do not hold in full."""
     ignored, problems = np.zeros(len(schema), bool), []
     for tensor, fault in placement.faults(schema).items():
         name = schema.names[tensor]
@@ -379,77 +330,130 @@ def uncovered(placement: Placement, schema: Schema, ignores: Callable[[str], boo
     return ignored, problems
 
 
-@dataclass(frozen=True, eq=False)
-class Routing:
-    plan: Plan
-    spans: np.ndarray  # the plan's blocks, in this memory
+# From the positions in a sparse delta to addresses and absolute values.
 
 
-class RankMemory:
-    """One rank's memory, known to fit a version's tensors. A tile is a rectangle of one tensor that the rank holds."""
-
-    def __init__(
-        self, memory: Memory, replica_factors: np.ndarray, ignored: np.ndarray, extra: Sequence[str] = ()
-    ) -> None:
-        self.memory, self.schema = memory, memory.schema
-        self.ignored = ignored  # flags the version's tensors that no rank holds
-        self.extra = extra  # names the tensors that some rank holds and the version lacks
-        self._replica_factors = replica_factors  # multiply the tiles' digests, so that replicas count once
-        # Two published tensors in one storage: only the first is written, and the second follows it.
-        first: dict[bytes, int] = {}
-        where = np.column_stack([memory.tiles[:, 1:], memory.places, memory.widths])
-        self.written_as = np.array([first.setdefault(row.tobytes(), n) for n, row in enumerate(where)], np.int64)
-        self._tiles = memory.tiles.copy()
-        self._tiles[self.written_as != np.arange(len(where)), TENSOR] = -1
-        copies = Counter(row.tobytes() for row in self._tiles)
-        self.repeated = np.array([copies[row.tobytes()] > 1 for row in self._tiles], bool)  # boxes held twice here
-        self._routings: dict[str, Routing] = {}
-
-    def routing(self, layout: Layout) -> Routing:
-        if layout.structure not in self._routings:
-            made = plan(layout, self._tiles)
-            routing = Routing(made, self.memory.spans(made.blocks))
-            self._routings = dict([*self._routings.items(), (layout.structure, routing)][-_PLANS:])
-        return self._routings[layout.structure]
-
-    def names(self, flags: np.ndarray) -> tuple[str, ...]:
-        """The flagged tensors, less those that no rank holds."""
-        return tuple(map(self.schema.names.__getitem__, np.flatnonzero(flags & ~self.ignored).tolist()))
-
-    def share(self, tile_digests: np.ndarray) -> np.ndarray:
-        """This rank's term of each tensor's digest. The terms of all ranks add up to the digest."""
-        digests = np.zeros(len(self.schema), np.uint64)
-        np.add.at(digests, self.memory.tiles[:, TENSOR], tile_digests * self._replica_factors)
-        return digests
-
-    def split_ties(self, digests: np.ndarray) -> list[str]:
-        """A phrase for each pair of tensors that share memory here but not their bits in a version."""
-        tensors, names = self.memory.tiles[:, TENSOR], self.schema.names
-        split = np.flatnonzero(digests[tensors] != digests[tensors[self.written_as]])
-        pairs = {(names[tensors[self.written_as[tile]]], names[tensors[tile]]) for tile in split}
-        return [f"{one!r} and {other!r} are tied here but differ there" for one, other in sorted(pairs)]
+def locate(
+    spans: np.ndarray,
+    positions: np.ndarray,
+    values: np.ndarray,
+    op: int,
+    take: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
+) -> Located:
+    """`positions` ascend. `take(addresses, bounds)` gives the old values; without it they are read from host memory."""
+    if len(positions) != len(values):
+        raise IndexError("a delta needs one value for each position")
+    if take is None:
+        return Located(*_on_host(spans, positions, values, op, LANE_KEYS))
+    addresses, bounds, places, new = _find(spans, positions, values)
+    old = take(addresses, bounds) if len(addresses) else new.copy()
+    return Located(addresses, bounds, old, new, _combine(spans, bounds, places, old, new, op, LANE_KEYS))
 
 
-def weights_of(tiles: np.ndarray, placement: Placement, rank: int) -> np.ndarray:
-    """A factor for each tile's digest, such that a replicated box counts once, and only if all its copies match.
-
-    The factors of a box's copies are pseudo-random and add up to 1. So one sum over ranks is the whole proof.
-    """
-    replica_factors = np.ones(len(tiles), np.uint64)
-    seen: Counter[tuple[int, ...]] = Counter()
-    factors: dict[int, np.ndarray] = {}
-    for number, (tensor, row, rows, col, cols) in enumerate(tiles.tolist()):
-        ranks = placement.holders[placement.table_of[tensor]][row, rows, col, cols]
-        if len(ranks) > 1:
-            if len(ranks) not in factors:
-                factors[len(ranks)] = _adding_to_one(len(ranks))
-            replica_factors[number] = factors[len(ranks)][ranks.index(rank) + seen[tensor, row, col]]
-            seen[tensor, row, col] += 1
-    return replica_factors
+@kernel
+def _on_host(
+    spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int, keys: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """One call, because each return from a kernel may have to wait for the GIL."""
+    addresses, bounds, places, new = _find(spans, positions, values)
+    old = np.empty_like(new)
+    for at in range(prefetchable(old)):
+        prefetch(addresses[at + AHEAD])
+        old[at] = carray(pointer(addresses[at]), 1, old.dtype)[0]
+    for at in range(prefetchable(old), np.uint64(len(old))):
+        old[at] = carray(pointer(addresses[at]), 1, old.dtype)[0]
+    return addresses, bounds, old, new, _combine(spans, bounds, places, old, new, op, keys)
 
 
-def _adding_to_one(count: int) -> np.ndarray:
-    factors = (mix(np.arange(count, dtype=np.uint64)) | np.uint64(1)).tolist()
-    if (1 - sum(factors[1:])) % 4 == 0:  # the first may have to be even, but should lose no more than one bit
-        factors[1] ^= 2
-    return np.array([(1 - sum(factors[1:])) % 2**64, *factors[1:]], np.uint64)
+@inlined
+def first_from(positions: np.ndarray, position: int) -> int:
+    """The index of the first of the ascending `positions` that is at least `position`."""
+    low, high = 0, len(positions)
+    while low < high:
+        middle = (low + high) // 2
+        if positions[middle] < position:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@inlined
+def _row_and_col(distance: int, stride: int) -> tuple[Any, Any]:
+    """Vector units divide only floats, which is exact for 32-bit numbers."""
+    row = np.int64(distance / stride)
+    return row, np.int64(distance) - row * stride
+
+
+@kernel
+def _find(spans: np.ndarray, positions: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each change's address, its distance from its span's start in the chunk, and its value."""
+    ranges = np.empty((len(spans), 2), np.int64)
+    most = 0
+    for number, span in enumerate(spans):
+        low = first_from(positions, span[OFFSET])
+        high = first_from(positions, span[OFFSET] + (span[ROWS] - 1) * span[STRIDE] + span[COLS])
+        ranges[number, 0], ranges[number, 1] = low, high
+        most += max(high - low, 0)
+    addresses, places, picked = np.empty(most, np.int64), np.empty(most, np.uint32), np.empty(most, values.dtype)
+    bounds = np.zeros(len(spans) + 1, np.int64)
+    count = np.uint64(0)
+    for number, span in enumerate(spans):
+        offset, stride, rows, cols = span[OFFSET], span[STRIDE], span[ROWS], span[COLS]
+        address, row_step, col_step = span[ADDRESS], span[ROW_STEP], span[COL_STEP]
+        low, high = np.uint64(ranges[number, 0]), np.uint64(max(ranges[number, 0], ranges[number, 1]))
+        if len(span) > RUN and span[RUN]:
+            for pick in range(low, high):
+                distance = np.uint32(positions[pick] - offset)
+                row, col = _row_and_col(distance, stride)
+                if col < cols and row < rows:
+                    addresses[count] = address + displacement(span, row, col)
+                    places[count], picked[count] = distance, values[pick]
+                    count += np.uint64(1)
+        elif stride == cols and (rows == 1 or row_step == cols * col_step):  # the usual case, with no need to divide
+            for at in range(high - low):
+                distance = np.uint32(positions[low + at] - offset)
+                addresses[count + at] = address + np.int64(distance) * col_step
+                places[count + at], picked[count + at] = distance, values[low + at]
+            count += high - low
+        else:
+            for pick in range(low, high):
+                distance = np.uint32(positions[pick] - offset)
+                row, col = _row_and_col(distance, stride)
+                addresses[count] = address + row * row_step + col * col_step
+                places[count], picked[count] = distance, values[pick]
+                count += np.uint64((col < cols) & (row < rows))
+        bounds[number + 1] = count
+    if bounds[-1] < most:  # these two are kept until the install
+        addresses, picked = addresses[: bounds[-1]].copy(), picked[: bounds[-1]].copy()
+    return addresses, bounds, places, picked
+
+
+@kernel
+def _combine(
+    spans: np.ndarray,
+    bounds: np.ndarray,
+    places: np.ndarray,
+    old: np.ndarray,
+    new: np.ndarray,
+    op: int,
+    keys: np.ndarray,
+) -> np.ndarray:
+    """Turn `new` from a delta's values into absolute ones. Gives what that adds to each span's digest."""
+    for at in range(np.uint64(len(new))):
+        new[at] = combined(old[at], new[at], op)
+    out = np.empty(len(spans), np.uint64)
+    low, fold, lanes = np.uint64(0xFFFF), np.uint64(FOLD), max(width_of(old) // 2, 1)
+    for number, span in enumerate(spans):
+        total, top, left, stride = np.uint64(0), span[ROW], span[COL], span[STRIDE]
+        for at in range(np.uint64(bounds[number]), np.uint64(bounds[number + 1])):
+            row, col = _row_and_col(places[at], stride)
+            before, after = np.uint64(old[at]), np.uint64(new[at])
+            lane, inner = np.uint64((left + col) * lanes), np.uint64(0)
+            for part in range(lanes):
+                shift = np.uint64(16 * part)
+                step = ((after >> shift) & low) - ((before >> shift) & low)
+                inner += step * np.uint64(keys[(lane + np.uint64(part)) % fold])
+            total += inner * row_key(top + row, lane // fold)
+        out[number] = total
+    return out

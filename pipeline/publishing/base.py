@@ -38,6 +38,8 @@ from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.runtime.threads import ThreadPools
 from refit.pipeline.stage import slot_of
 
+_GATHER_BYTES = 256 << 20
+
 
 class Base:
     """Each chunk's bits, in one buffer. On a device, every method waits for its own work, so any stream may follow."""
@@ -70,7 +72,7 @@ class Base:
         frozen = self.frozen
         with frozen.lock if frozen else threading.Lock():
             if frozen:
-                workers.map(lambda item: frozen.before(*item), deltas)
+                workers.map(lambda item: frozen.save_old_bits(*item), deltas)
             workers.map(apply, self._scanner.advance(self.chunks, deltas) if self._device else deltas)
 
     def tiles(self) -> list[tuple[int, int, int, torch.Tensor]]:
@@ -88,7 +90,7 @@ class Frozen:
         self._base, self._spool, self.lock = base, spool, threading.Lock()
         self._undo: dict[int, list[Delta]] = {chunk: [] for chunk in range(len(base.chunks))}  # for unread chunks
 
-    def before(self, chunk: int, delta: Delta) -> None:
+    def save_old_bits(self, chunk: int, delta: Delta) -> None:
         """Called under `lock`, ahead of each change."""
         undo = self._undo.get(chunk)
         if undo is None or (undo and undo[-1].positions is None):
@@ -103,9 +105,6 @@ class Frozen:
         for delta in reversed(undo):
             delta.apply(bits)
         return bits
-
-
-_GATHER_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, eq=False)

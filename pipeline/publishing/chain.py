@@ -53,6 +53,11 @@ from refit.pipeline.store import Store
 
 log = logging.getLogger("refit")
 
+_TRIVIAL_BYTES, _TRIVIAL_HOPS = 1 << 20, 16  # no replay this small and this short is worth a snapshot
+_INLINE_EVERY = 64  # ModelExpress, whose format has its full versions inline, replays no longer chain
+
+_RECHECK_EVERY = 64  # versions between checks of the layout and files that they share; lost ones are stored anew
+
 
 @dataclass(frozen=True)
 class Tip:
@@ -86,64 +91,9 @@ class Tip:
         return replace(self, hops=0, replay_bytes=0, broken=False)
 
 
-def read_tip(history: History, most_hops: float) -> tuple[Tip, Manifest | None]:
-    """The tip, and its manifest if that can be read. Deltas are not counted beyond `most_hops`."""
-    history.log.forget()
-    try:
-        newest = history.newest()
-    except IntegrityError as error:
-        log.warning("The next version is whole, because the newest entry cannot be read: %s", error)
-        return _last_readable(history), None
-    if newest is None:
-        return Tip(), None
-    manifest, shared = None, dict[str, Ref]()
-    with contextlib.suppress(MissingError, IntegrityError):
-        manifest = history.manifest(newest)
-        shared = intact(history, {ref.hash: ref for ref in (manifest.layout, *manifest.files.values())})
-    snapshots, hops, replay_bytes, full_bytes = history.snapshots(), 0, 0, 0
-    for entry in history.entries(newest):
-        if entry.number in snapshots:
-            with contextlib.suppress(MissingError, IntegrityError):
-                full_bytes = history.snapshot(entry.number).wire_bytes
-            break
-        if entry.parent is None or hops > most_hops:
-            full_bytes = entry.wire_bytes if entry.parent is None and entry.number else 0
-            break
-        hops, replay_bytes = hops + 1, replay_bytes + entry.wire_bytes
-    return Tip(newest, hops, replay_bytes, full_bytes, shared), manifest
-
-
-def past_taken_names(tip: Tip, store: Store) -> Tip:
-    """In a format that keeps a version under its name, the folder outlives a lost entry and would block its name."""
-    with contextlib.suppress(MissingError, IntegrityError):
-        while b'"refit":' in store.get(f"v{tip.counter + 1}/{keys.INDEX}", MAX_DOCUMENT_BYTES):  # no other tool's
-            log.warning("The name v%d is skipped: it has a folder, but no entry in the log.", tip.counter + 1)
-            tip = replace(tip, skipped=tip.skipped + 1)
-    return tip
-
-
-def intact(history: History, shared: Mapping[str, Ref]) -> dict[str, Ref]:
-    """Those of `shared` that the catalog still has as they were written."""
-    sound = history.workers.map_io(history.sound, list(shared.values()))
-    return {ref.hash: ref for ref in itertools.compress(shared.values(), sound)}
-
-
-def _last_readable(history: History) -> Tip:
-    numbers = history.log.numbers(keys.LOG)
-    top = max([history.log.refresh_floor() - 1, *numbers[-1:]])
-    for number in reversed(numbers):
-        with contextlib.suppress(MissingError, IntegrityError):
-            return Tip(history.log.entry(number), unreadable=top - number)
-    return Tip(unreadable=max(top, 1))
-
-
-_TRIVIAL_BYTES, _TRIVIAL_HOPS = 1 << 20, 16  # no replay this small and this short is worth a snapshot
-_INLINE_EVERY = 64  # ModelExpress, whose format has its full versions inline, replays no longer chain
-
-
 @dataclass(frozen=True)
 class Snapshots:
-    """One is written when the deltas since the last are as large, so snapshots at most double the bytes written."""
+    """When to store a full copy: once the deltas since the last are as large, so it at most doubles what is written."""
 
     mode: str = "beside"  # "beside" the deltas, in the background; "inline", as versions of the chain; or "never"
     every: int | None = None  # also bounds the chain by its length
@@ -171,54 +121,6 @@ class Snapshots:
         return tip.broken or tip.hops >= self.most_hops or (tip.replay_bytes > full_bytes and not trivial)
 
 
-def fill_from_seed(session: Session, plan: ChunkPlan, base: Base | None) -> np.ndarray:
-    """Read this rank's part of the seed, and no other, into the base. Gives its share of the seed's digests."""
-    context, layout, grid = session.context, plan.layout, plan.grid
-    shards = seed_shards(session.capture_seed, context, layout.schema)
-    read = LocalFeed(layout, shards).reader(context.group.rank)
-
-    def take(chunk: int) -> np.ndarray:
-        bits = read(chunk)
-        if base:
-            base.write(chunk, bits)
-        return digest_pieces(grid.pieces_of(chunk), bits)
-
-    digests = np.zeros(len(layout.schema), np.uint64)
-    for chunk, sums in enumerate(context.workers.map(take, range(len(grid)))):
-        np.add.at(digests, grid.pieces_of(chunk)[:, TENSOR], sums)
-    return digests
-
-
-def fill_from_history(
-    session: Session, plan: ChunkPlan, base: Base, target: Version, shards: Sequence[Shard] | None
-) -> None:
-    """Bring the base to `target` as a generator would. Every rank calls this together.
-
-    The base first becomes the trainer's `shards`, if given, so that tensors which are equal are not downloaded.
-    """
-    context, schema, metrics = session.context, plan.schema, Metrics()
-    if shards is not None and not plan.gather:
-        read = plan.chunker.reader(shards)
-        context.workers.map(lambda chunk: base.write(chunk, read(chunk)), range(len(base.grid)))
-    flat = replace(schema, shapes=tuple(map(matrix, schema.shapes)))
-    tiles = [
-        Shard(flat.names[tensor], bits.view(DTYPES[flat.dtypes[tensor]]), flat.shapes[tensor], (row, col))
-        for tensor, row, col, bits in base.tiles()
-    ]
-    memory = session.installer.memory(flat, tiles)
-    memory.device_bytes = context.device_bytes
-    rank_memory = RankMemory(memory, np.ones(len(memory.tiles), np.uint64), np.zeros(len(flat), bool))
-    builder = PatchBuilder(session, session.history)
-    patch = builder.prepare(rank_memory, *builder.measure(rank_memory, metrics), target, None, metrics).patch
-    try:
-        context.group.each("publish", lambda: context.workers.map(lambda write: write.apply(), patch.writes))
-    finally:
-        patch.close()
-
-
-_RECHECK = 64  # versions share their layout and files; this often, those that were lost or damaged are stored anew
-
-
 class Chain:
     """The tip of the log, and the base: this rank's copy of the tip's weights, on which the next delta is taken.
 
@@ -241,9 +143,9 @@ class Chain:
         self.allocated = False  # whether the plan and the base are final
         self._seed: np.ndarray | None = None  # its digests, until it is in the log
         self._seed_draft: Draft | None = None
-        self._unfinished: Manifest | None = None  # on the leader: its publisher may have died before its copies
+        self._unfinished: Manifest | None = None  # on the leader, the tip's, whose `copies` may not all be stored yet
         self._newest_draft: Draft | None = None  # the tip's, if this publisher made it
-        self._token = 0
+        self._token = 0  # makes each attempt's keys unique: random at first, and the same on every rank
         self.runs = RunRecorder(self._history, self._context.name, self._upload.uses_store)
 
     def close(self) -> None:
@@ -374,7 +276,7 @@ class Chain:
             self._unfinished = None
             self._upload.check(draft)  # those copies may have taken its name
         if self._seed is None:
-            if suspect or draft.number % _RECHECK == 0:
+            if suspect or draft.number % _RECHECK_EVERY == 0:
                 self.tip = replace(self.tip, shared=intact(self._history, self.tip.shared))
             return replace(draft, stored=self.tip.shared)
         self._seed_draft = seed = self._seed_draft or replace(
@@ -416,3 +318,99 @@ def _full_copy(draft: Draft, number: int) -> Draft:
     """Another attempt, whose keys differ from the draft's and are the same on every rank."""
     attempt = keys.attempt(number, int(draft.attempt.partition("-")[2], 16) ^ 1 << 63)
     return replace(draft, number=number, base=None, previous=None, attempt=attempt, shared={}, _sent={})
+
+
+def read_tip(history: History, most_hops: float) -> tuple[Tip, Manifest | None]:
+    """The tip, and its manifest if that can be read. Deltas are not counted beyond `most_hops`."""
+    history.log.forget()
+    try:
+        newest = history.newest()
+    except IntegrityError as error:
+        log.warning("The next version is whole, because the newest entry cannot be read: %s", error)
+        return _last_readable(history), None
+    if newest is None:
+        return Tip(), None
+    manifest, shared = None, dict[str, Ref]()
+    with contextlib.suppress(MissingError, IntegrityError):
+        manifest = history.manifest(newest)
+        shared = intact(history, {ref.hash: ref for ref in (manifest.layout, *manifest.files.values())})
+    snapshots, hops, replay_bytes, full_bytes = history.snapshots(), 0, 0, 0
+    for entry in history.entries(newest):
+        if entry.number in snapshots:
+            with contextlib.suppress(MissingError, IntegrityError):
+                full_bytes = history.snapshot(entry.number).wire_bytes
+            break
+        if entry.parent is None or hops > most_hops:
+            full_bytes = entry.wire_bytes if entry.parent is None and entry.number else 0
+            break
+        hops, replay_bytes = hops + 1, replay_bytes + entry.wire_bytes
+    return Tip(newest, hops, replay_bytes, full_bytes, shared), manifest
+
+
+def past_taken_names(tip: Tip, store: Store) -> Tip:
+    """In a format that keeps a version under its name, the folder outlives a lost entry and would block its name."""
+    with contextlib.suppress(MissingError, IntegrityError):
+        while b'"refit":' in store.get(f"v{tip.counter + 1}/{keys.INDEX}", MAX_DOCUMENT_BYTES):  # so it is ours
+            log.warning("The name v%d is skipped: it has a folder, but no entry in the log.", tip.counter + 1)
+            tip = replace(tip, skipped=tip.skipped + 1)
+    return tip
+
+
+def intact(history: History, shared: Mapping[str, Ref]) -> dict[str, Ref]:
+    """Those of `shared` that the catalog still has as they were written."""
+    sound = history.workers.map_io(history.sound, list(shared.values()))
+    return {ref.hash: ref for ref in itertools.compress(shared.values(), sound)}
+
+
+def _last_readable(history: History) -> Tip:
+    numbers = history.log.numbers(keys.LOG)
+    top = max([history.log.refresh_floor() - 1, *numbers[-1:]])
+    for number in reversed(numbers):
+        with contextlib.suppress(MissingError, IntegrityError):
+            return Tip(history.log.entry(number), unreadable=top - number)
+    return Tip(unreadable=max(top, 1))
+
+
+def fill_from_seed(session: Session, plan: ChunkPlan, base: Base | None) -> np.ndarray:
+    """Read this rank's part of the seed, and no other, into the base. Gives its share of the seed's digests."""
+    context, layout, grid = session.context, plan.layout, plan.grid
+    shards = seed_shards(session.capture_seed, context, layout.schema)
+    read = LocalFeed(layout, shards).reader(context.group.rank)
+
+    def take(chunk: int) -> np.ndarray:
+        bits = read(chunk)
+        if base:
+            base.write(chunk, bits)
+        return digest_pieces(grid.pieces_of(chunk), bits)
+
+    digests = np.zeros(len(layout.schema), np.uint64)
+    for chunk, sums in enumerate(context.workers.map(take, range(len(grid)))):
+        np.add.at(digests, grid.pieces_of(chunk)[:, TENSOR], sums)
+    return digests
+
+
+def fill_from_history(
+    session: Session, plan: ChunkPlan, base: Base, target: Version, shards: Sequence[Shard] | None
+) -> None:
+    """Bring the base to `target` as a generator would. Every rank calls this together.
+
+    The base first becomes the trainer's `shards`, if given, so that tensors which are equal are not downloaded.
+    """
+    context, schema, metrics = session.context, plan.schema, Metrics()
+    if shards is not None and not plan.gather:
+        read = plan.chunker.reader(shards)
+        context.workers.map(lambda chunk: base.write(chunk, read(chunk)), range(len(base.grid)))
+    flat = replace(schema, shapes=tuple(map(matrix, schema.shapes)))
+    tiles = [
+        Shard(flat.names[tensor], bits.view(DTYPES[flat.dtypes[tensor]]), flat.shapes[tensor], (row, col))
+        for tensor, row, col, bits in base.tiles()
+    ]
+    memory = session.installer.memory(flat, tiles)
+    memory.device_bytes = context.device_bytes
+    rank_memory = RankMemory(memory, np.ones(len(memory.tiles), np.uint64), np.zeros(len(flat), bool))
+    builder = PatchBuilder(session, session.history)
+    patch = builder.prepare(rank_memory, *builder.measure(rank_memory, metrics), target, None, metrics).patch
+    try:
+        context.group.each("publish", lambda: context.workers.map(lambda write: write.apply(), patch.writes))
+    finally:
+        patch.close()

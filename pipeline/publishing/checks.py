@@ -1,10 +1,4 @@
-"""What a publisher checks at every step: that weights are finite, replicas agree, and a user's stages lose nothing.
-
-In a delta only the changed elements are looked at, while their chunk is still in the cache.
-
-Replicas share the work, so if they differed a version would be a mix that no rank holds. That is what plain local
-tensors of a tensor-parallel model would give, and so would a router's bias that each rank updates by itself.
-"""
+"""What a publisher checks at every step: that weights are finite, replicas agree, and a user's stages lose nothing."""
 
 import logging
 from collections import Counter
@@ -46,6 +40,9 @@ _EVERY = np.empty(0, np.uint32)  # in place of the positions of a dense delta
 
 Finding = tuple[int, int, int]  # a tensor, how many of its elements are not finite, and how many may be a mask
 
+_BY_RANK = ("running_mean", "running_var")  # statistics that data-parallel ranks keep apart; any rank's will do
+_LANES = 509  # a prime, so that rows or experts which swap places do not fall into the same lanes
+
 
 class NonFiniteCheck:
     """Looks at one rank's chunks, step after step.
@@ -61,7 +58,7 @@ class NonFiniteCheck:
         self._known: Counter[int] | None = None  # by tensor, the count in the last full version
 
     def look(self, chunk: Chunk, base: Chunk | None, delta: Delta, found: list[Finding]) -> None:
-        """Add to `found`. Called on worker threads."""
+        """Add to `found`. Of a delta, only the changed elements are read. Called on worker threads."""
         if not len(delta.values):
             return
         old, new = _old_and_new(chunk, base, delta)
@@ -126,10 +123,6 @@ def _suspects(bits: np.ndarray, positions: np.ndarray, pieces: np.ndarray, tests
     return found[:count]
 
 
-_BY_RANK = ("running_mean", "running_var")  # statistics that data-parallel ranks keep apart; any rank's will do
-_LANES = 509  # a prime, so that rows or experts which swap places do not fall into the same lanes
-
-
 def replicated_names(schema: Schema, held: Placement) -> frozenset[str]:
     """The tensors of which some box is held by several ranks."""
     copied = [any(len(ranks) > 1 for ranks in copies.values()) for copies in held.holders]
@@ -138,7 +131,11 @@ def replicated_names(schema: Schema, held: Placement) -> frozenset[str]:
 
 
 class ReplicaCheck:
-    """One step's hashes of this rank's replicated shards. Every element is read, on the device where it lies."""
+    """One step's hashes of this rank's replicated shards. Every element is read, on the device where it lies.
+
+    Replicas share the work, so if they differed a version would be a mix that no rank holds. That is what plain local
+    tensors of a tensor-parallel model would give, and so would a router's bias that each rank updates by itself.
+    """
 
     def __init__(self, schema: Schema, names: frozenset[str]) -> None:
         self._schema, self._names = schema, names

@@ -36,6 +36,9 @@ log = logging.getLogger("refit")
 # beyond a trifle this is also at most a share of the version.
 _SAMPLE_BYTES, _TRIFLE_BYTES, _SAMPLE_SHARE = 16 << 20, 64 << 10, 8
 _COMPLAINT_BYTES = 8 << 30  # read back from a version that a generator has failed to install
+_SNAPSHOT_MEMORY_BYTES = 32 << 20  # nobody waits for a snapshot, so it goes through the disk
+_LONGEST_RETRY = 64  # the most versions between two tries at a snapshot
+_IN_FLIGHT_S = 3600  # clean-up runs beside the next version's upload, whose objects must not look orphaned
 
 
 class LossFinder:
@@ -106,11 +109,6 @@ class LossFinder:
             self._history.read(ref)
         else:
             self._history.catalog.size(ref.key)
-
-
-_SNAPSHOT_MEMORY_BYTES = 32 << 20  # nobody waits for a snapshot, so it goes through the disk
-_LONGEST_RETRY = 64  # the most versions between two tries at a snapshot
-_IN_FLIGHT_S = 3600  # clean-up runs beside the next version's upload, whose objects must not look orphaned
 
 
 def _without_branches(nodes: Mapping[str, Node]) -> dict[str, Node]:

@@ -1,4 +1,7 @@
-"""The trainer's side: each step is captured, encoded, uploaded, indexed and announced, as one transaction."""
+"""The trainer's side: each step is captured, encoded, uploaded, indexed and announced, as one transaction.
+
+`Publisher` is what users call. It makes one `Step` for each version, and that does the work.
+"""
 
 import logging
 import threading
@@ -63,7 +66,7 @@ class Step:
         self._replica_hashes: np.ndarray | None = None
         self._awaited = False  # whether the other ranks will wait for this one at the commit
         self._checked = False  # whether the upload stage has accepted the draft
-        self._verdict: tuple[Tip, bool] | None = None  # once committed: the new tip, and whether to snapshot it
+        self._committed: tuple[Tip, bool] | None = None  # once committed: the new tip, and whether to snapshot it
         self._seconds = self._stage_seconds = 0.0
 
     def stage(self, weights: Any, name: str | None, metadata: Metadata, defer: bool) -> None:
@@ -89,11 +92,12 @@ class Step:
 
         self.draft = draft = chain.draft(name, {} if metadata is None else checked_metadata(metadata))
         self._run = run = Run(self._nodes, draft, self._context.spool(), self._metrics)
-        olds = base.chunks if base and draft.base is not None else None
+        base_chunks = base.chunks if base and draft.base is not None else None
         with self._metrics.timing("diff" if plan.scanner.batched else "capture"):
-            jobs = plan.jobs(captured, olds, run.spool)
+            jobs = plan.jobs(captured, base_chunks, run.spool)
         into_base = draft.base is None and chain.release_base()
-        policy, nonfinite = "allow" if digests_only else captured.nonfinite, list[Finding]()
+        policy = "allow" if digests_only else captured.nonfinite
+        nonfinite: list[Finding] = []
 
         def keep(chunk: int, values: Values) -> None:
             if policy != "allow":
@@ -103,9 +107,9 @@ class Step:
             elif base and len(values["diff"].values):
                 self._deltas.append((chunk, run.keep(chunk, values)))
 
-        scan = partial(plan.scanner.scan, base=olds, spool=run.spool)
+        scan = partial(plan.scanner.scan, base=base_chunks, spool=run.spool)
         eager = in_place(captured) and not plan.gather
-        run.chunks(jobs, self._context, self._context.workers, olds, keep, eager, defer, scan)
+        run.chunks(jobs, self._context, self._context.workers, base_chunks, keep, eager, defer, scan)
         if plan.device and not plan.scanner.batched:  # a stage may have left reads of the trainer's weights queued
             synchronize({plan.device})
 
@@ -145,10 +149,10 @@ class Step:
         start, chain, maintenance = time.perf_counter(), self._chain, self._maintenance
         chain.tip_is_current = False
         try:
-            if self._verdict is None:
+            if self._committed is None:
                 self._awaited = False
-                self._verdict = self._group.agree("publish", self._upload, self._index, patience=2)
-            tip, snapshot = self._verdict
+                self._committed = self._group.agree("publish", self._upload, self._index, patience=2)
+            tip, snapshot = self._committed
             with self._metrics.timing("commit") if chain.base else nullcontext():
                 chain.advance(self.draft, tip, self._deltas)
             if snapshot and chain.base and maintenance.idle and (copy := chain.snapshot_draft()):
@@ -261,7 +265,7 @@ class Publisher:
         self._staged: StagedVersion | None = None  # the caller's handle on it, if it came from `stage`
         self._async: Latch | None = None  # set when the future of `publish_async` is done
         self._failed: _Outcome | None = None  # such a future with an error, until the next call
-        self._judged_density = False
+        self._seen_dense_delta = False
 
     @property
     def version(self) -> str | None:
@@ -365,13 +369,13 @@ class Publisher:
                 f"{report.wire_bytes:,}",
                 report.seconds,
             )
-            if report.base is not None and 2 * report.changed_bytes > report.total_bytes and not self._judged_density:
+            if report.base is not None and 2 * report.changed_bytes > report.total_bytes and not self._seen_dense_delta:
                 self._warn_of_master_weights(report)
         return report
 
     def _warn_of_master_weights(self, report: PublishReport) -> None:
         """At the first dense delta, if most of the model is in fp32."""
-        self._judged_density, schema = True, self._chain.plan.schema
+        self._seen_dense_delta, schema = True, self._chain.plan.schema
         if 2 * schema.nbytes[[dtype == "F32" for dtype in schema.dtypes]].sum() > schema.total_bytes:
             log.warning(
                 "%s changes %.0f%% of the model, as fp32 master weights do at every step. If the generators run in "

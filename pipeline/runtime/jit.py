@@ -100,8 +100,8 @@ def prefetch(_: Any, address: Any) -> Any:
 
 
 @inlined
-def steady(items: np.ndarray) -> Any:
-    """How many of these have another `AHEAD` of them. A loop over just those can prefetch with no test of its index."""
+def prefetchable(items: np.ndarray) -> Any:
+    """How many of these have `AHEAD` more after them. A loop over just those can prefetch with no test of its index."""
     return max(np.uint64(len(items)), AHEAD) - AHEAD
 
 

@@ -23,6 +23,9 @@ from refit.pipeline.errors import ConfigError
 if TYPE_CHECKING:
     import pyarrow as pa
 
+_START, _END = b'[{"ph":"M","name":"refit"}', b"\n]\n"  # of a timeline's file
+_LOCK_S = 10.0
+
 
 class Metrics:
     """Any thread may add to it."""
@@ -149,10 +152,6 @@ class CheckReport:
     stale: dict[str, str]  # for a differing tensor that holds an earlier version's bits, that version
     unchecked: tuple[str, ...]  # transformed or left out by the engine, or not in the version
     checked: int  # how many tensors were compared
-
-
-_START, _END = b'[{"ph":"M","name":"refit"}', b"\n]\n"
-_LOCK_S = 10.0
 
 
 class Timeline:

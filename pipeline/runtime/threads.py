@@ -20,7 +20,10 @@ from typing import Any, Generic, TypeVar
 
 from refit.pipeline.errors import DeadlineError
 
+T = TypeVar("T")
 U = TypeVar("U")
+
+IO_THREADS = 64  # started only as they are needed
 
 
 class Latch:
@@ -197,10 +200,6 @@ def _end_all() -> None:
 _open: set["SimpleQueue[Task[Any] | None]"] = set()
 _exiting = False
 threading._register_atexit(_end_all)  # type: ignore[attr-defined]  # as `concurrent.futures` does; `atexit` is too late
-
-
-T = TypeVar("T")
-IO_THREADS = 64  # started only as they are needed
 
 
 def default_count() -> int:

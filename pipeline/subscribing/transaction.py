@@ -22,7 +22,7 @@ from refit.pipeline.geometry.tensors import Schema, Shard, listed
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history.format import Entry, Version
 from refit.pipeline.history.history import History
-from refit.pipeline.memory.memory import Memory, RankMemory, fitting, misfit, uncovered, weights_of
+from refit.pipeline.memory.memory import Memory, RankMemory, fitting, misfit, replica_factors_of, uncovered
 from refit.pipeline.patching import Prepared, add_up, verify
 from refit.pipeline.runtime.report import InstallReport, Metrics
 from refit.pipeline.stage import Change, Engine
@@ -168,7 +168,7 @@ class LiveWeights:
             return placement, ignored, extra
 
         placement, ignored, extra = self._group.agree("stage", local, decide)
-        return RankMemory(memory, weights_of(memory.tiles, placement, self._group.rank), ignored, extra)
+        return RankMemory(memory, replica_factors_of(memory.tiles, placement, self._group.rank), ignored, extra)
 
     def examine(self, memory: RankMemory, wanted: Entry, metrics: Metrics, reread: bool) -> Examined:
         """Digest the weights and look for drift, in one round. Without `reread`, known digests are trusted."""

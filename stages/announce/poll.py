@@ -13,6 +13,9 @@ from refit.pipeline.history.format import Draft, Entry
 from refit.pipeline.stage import Context, GeneratorState, Reserved, Stage
 from refit.pipeline.store import SharedReads
 
+_BACKOFF_SHARE = 1 / 5  # the pause between looks grows to this share of the time for which nothing has been new
+_GLANCE_S, _GLANCE_SHARE = 0.01, 0.01  # between checks of a folder; and the most of the time that they may take
+
 
 class Announcer(Stage):
     """Tells generators that there is a new version, and may tell the publisher what they serve.
@@ -67,10 +70,6 @@ class Announcer(Stage):
         )
 
 
-_PATIENCE = 1 / 5  # of the time for which nothing has been new: the most that backing off adds to a wait
-_GLANCE_S, _GLANCE_SHARE = 0.01, 0.01  # between checks of a folder; and the most of the time that they may take
-
-
 class PollAnnounce(Announcer):
     """Needs no server. A waiting generator looks at the log every `interval_s`.
 
@@ -100,7 +99,7 @@ class PollAnnounce(Announcer):
             return
         if self._unchanged is None or self._unchanged[0] != after:
             self._unchanged = after, time.monotonic()
-        backed_off_s = min((time.monotonic() - self._unchanged[1]) * _PATIENCE, self.max_interval_s)
+        backed_off_s = min((time.monotonic() - self._unchanged[1]) * _BACKOFF_SHARE, self.max_interval_s)
         pause_s = max(0.0, min(max(self.interval_s, backed_off_s), timeout_s))
         if self._folder and after != self._woken_after:  # a file that proved to be no entry must not wake it again
             if self._appears(os.path.join(self._folder, keys.numbered(keys.LOG, max(after + 1, 1))), pause_s):
@@ -109,7 +108,7 @@ class PollAnnounce(Announcer):
             time.sleep(pause_s)
 
     def _appears(self, path: str, timeout_s: float) -> bool:
-        """Only a hint. NFS answers from its cache, at no cost to the server, so there the next look finds the entry."""
+        """Whether the file appears in time. NFS may miss it, answering from its cache; the next look then finds it."""
         deadline = time.monotonic() + timeout_s
         while (start := time.monotonic()) < deadline:
             if os.path.exists(path):

@@ -1,4 +1,4 @@
-"""The capture stage: weights as they are, with an optional selection and cast, or only their PEFT adapter."""
+"""The capture stage's default: weights as they are, with an optional selection and cast."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -70,7 +70,8 @@ class Capture(Stage):
         files = self._files(source.files)
         if source.later is None:
             return Captured([shards], ties, files, self.nonfinite)
-        # The core copies a bucket of an iterator whole, so what is steady goes one tensor at a time.
+        # `later` makes its tensors as it is read, so all go out as an iterator. The core copies each bucket of an
+        # iterator whole, so the tensors that already exist get a bucket each.
         buckets: Iterator[list[Shard]] = chain(([shard] for shard in shards), map(cast, source.later))
         return Captured(filter(None, buckets), ties, files, self.nonfinite)
 

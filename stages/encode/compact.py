@@ -29,6 +29,12 @@ _RUN = 64 * _WORDS
 _BYTES = np.uint64(0x0101010101010101)
 _SET_BITS = np.argsort(1 - (np.arange(256)[:, None] >> np.arange(8) & 1), kind="stable").astype(np.uint8)  # of a byte
 _DIRECT, _ESCAPE = 8, 15  # a quotient under 8 is its own token; the next tokens give its length; the last, 32 bits
+_PLANES, _BY_MAGNITUDE = 0, 1  # a record's first byte
+# Then: each class's lowest level, shift and changes, and the size of each run's zstd frame.
+_RUNS = (0, 1, 3, CLASSES)  # of classes that share a code: the smallest weights change by many steps
+_HEAD = struct.Struct(f"<B{CLASSES}s{CLASSES}s{CLASSES}I{len(_RUNS) - 1}I")
+_FEW = 200  # fewer changes would not repay the header
+_MOST_SHIFT = 28
 
 
 @intrinsic
@@ -221,14 +227,6 @@ def from_tokens(
             values[at] = (1 - 2 * (signed & 1)) * ((1 << length) + (signed >> 1)) & (1 << 8 * width) - 1
             used += low + length + 1
     return gaps, values, int(used + 7) // 8
-
-
-_PLANES, _BY_MAGNITUDE = 0, 1  # a record's first byte
-# Then: each class's lowest level, shift and changes, and the size of each run's zstd frame.
-_RUNS = (0, 1, 3, CLASSES)  # of classes that share a code: the smallest weights change by many steps
-_HEAD = struct.Struct(f"<B{CLASSES}s{CLASSES}s{CLASSES}I{len(_RUNS) - 1}I")
-_FEW = 200  # fewer changes would not repay the header
-_MOST_SHIFT = 28
 
 
 class CompactEncode(Encoder):

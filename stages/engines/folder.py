@@ -32,13 +32,16 @@ from refit.stages.backends.weights.checkpoints import (
 from refit.stages.backends.weights.documents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, parse_json, read_json
 from refit.stages.backends.weights.modules import is_tied_by_config
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 WEIGHTS = "model.safetensors"
 REPLACED = "replaced-by-refit"
 _STATE_FOLDER = ".refit"
 _OTHER_FORMS = (f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _FORMAT = 1
+_MARK = b'{"__metadata__":{"format":"pt","refit.version":'
+_VERSION_BYTES = 2048  # room for any name, so that tensors stay where they are from one version to the next
+_PADDING = b" " * 16  # the least of that room that a name leaves; safetensors itself pads with at most 7
 
 
 class _State(msgspec.Struct):
@@ -168,7 +171,7 @@ class FolderFiles:
                 with suppress(OSError):
                     _sync(folder)
         except (OSError, RefitError, AttributeError, TypeError) as error:
-            logger.warning("%s is up to date, but still holds older weights beside %s: %s", self.path, WEIGHTS, error)
+            log.warning("%s is up to date, but still holds older weights beside %s: %s", self.path, WEIGHTS, error)
 
     def close(self) -> None:
         if self._lock is None:
@@ -197,7 +200,7 @@ class FolderFiles:
                 os.link(source, kept)
             except OSError:
                 shutil.copy2(source, kept)
-        logger.warning("%s was not written by refit pull, so it is kept as %s.", source, kept)
+        log.warning("%s was not written by refit pull, so it is kept as %s.", source, kept)
 
     def _hash(self, name: str) -> str | None:
         path = self.home / name
@@ -229,11 +232,6 @@ def _sync(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-_MARK = b'{"__metadata__":{"format":"pt","refit.version":'
-_VERSION_BYTES = 2048  # room for any name, so that tensors stay where they are from one version to the next
-_PADDING = b" " * 16  # the least of that room that a name leaves; safetensors itself pads with at most 7
 
 
 class FolderEngine(Engine):

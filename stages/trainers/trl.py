@@ -22,6 +22,8 @@ from refit.stages.trainers.adapter import Adapter, calling_object, metrics_of
 
 log = logging.getLogger("refit")
 
+T = TypeVar("T", bound=type)
+
 
 class _Servers:
     """The vLLM servers that TRL samples from. Only the main process talks to them, to all at once."""
@@ -172,9 +174,6 @@ class TrlSync(Adapter):
             engine = _Servers(servers or [url], self.overrides)
             dtype = engine.dtype
         return engine, broadcast_object_list([dtype])[0].removeprefix("torch.")
-
-
-T = TypeVar("T", bound=type)
 
 
 def with_refit(

@@ -25,114 +25,8 @@ from refit.pipeline.memory.memory import RankMemory
 from refit.pipeline.runtime.threads import Task
 from refit.pipeline.stage import Context, Feed, Leg, Request, Route, Stage
 
-
-class UndoneFeed(Feed):
-    """A delta in reverse, from its version to the one before. Differences can be reversed, and plain values cannot."""
-
-    def __init__(self, feed: Feed) -> None:
-        self._feed, self.layout, self.whole = feed, feed.layout, False
-
-    def fetch(self, windows: Sequence[Window]) -> None:
-        self._feed.fetch(windows)
-
-    def changes(self, window: Window) -> bool:
-        return self._feed.changes(window)
-
-    def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:
-        delta = self._feed.delta(window, base)
-        if delta.op is Op.SET:
-            raise MissingError("A delta on the way back replaced some values, so it cannot be undone.")
-        return replace(delta, values=np.negative(delta.values)) if delta.op is Op.ADD else delta
-
-    def close(self) -> None:
-        self._feed.close()
-
-
 _MANY_RANGES, _GAP_BYTES = 64, 1 << 20  # with so many requests for one object, reading through gaps is cheaper
-_TURNS, _LEAST_TURN_BYTES = 4, 256 << 10
-
-
-class RecordFeed(Feed):
-    """A version's records, fetched in ranges by `transport.read`, then checked and decoded."""
-
-    def __init__(self, request: Request, version: Version, transport: "Transferer") -> None:
-        if version.manifest.encoding == DIGESTS:
-            raise no_weights(version.manifest.version, request.history.uri)
-        self._request, self._transport, self._range_bytes = request, transport, transport.range_bytes
-        self._name = type(transport).__name__
-        self._reader = reader = RecordReader(request.context, version, request.history.uri)
-        self.layout, self.whole, self.needs_base = version.layout, reader.whole, reader.needs_base
-        self._source = source_of(version.entry)
-        # Each chunk's record, the read that brings it, and its offset in what that gives.
-        self._records: dict[Window, tuple[StoredRecord, Task[np.ndarray], int]] = {}
-        self._reads: list[Task[np.ndarray]] = []
-        self._times: list[float] = []
-        self._read_bytes: list[int] = []
-
-    def fetch(self, windows: Sequence[Window]) -> None:
-        by_object: dict[str, list[tuple[StoredRecord, Window]]] = defaultdict(list)
-        with blaming(self._source):
-            for window in windows:
-                if record := self._reader.find(window.rank, window.chunk, window.size, window.width):
-                    by_object[record.key].append((record, window))
-        total = sum(record.nbytes for records in by_object.values() for record, _ in records)
-        self._times.append(time.perf_counter())
-        # Decoding against the base is slow, and is chosen for slow links: ranges that come in turn overlap the two.
-        in_turn = self.needs_base and not self.whole
-        most = min(self._range_bytes, max(total // _TURNS, _LEAST_TURN_BYTES)) if in_turn else self._range_bytes
-        for records in by_object.values():
-            records.sort()
-            places = [record[:3] for record, _ in records]
-            ranges = byte_ranges(places, 0, most)
-            for span in byte_ranges(places, _GAP_BYTES, most) if len(ranges) > _MANY_RANGES else ranges:
-                before = self._reads[-1] if in_turn and self._reads else None
-                # Allocated here: malloc would keep a freed buffer for each of the many threads that read.
-                out = self._request.spool.allocate(span.stop - span.start)
-                self._reads.append(read := self._request.context.workers.start_io(self._read, span, out, total, before))
-                for record, window in map(records.__getitem__, span.members):
-                    self._records[window] = record, read, record.offset - span.start
-
-    def _read(self, span: ByteRange, out: np.ndarray, total: int, before: Task[np.ndarray] | None) -> np.ndarray:
-        request, size = self._request, len(out)
-        if before:
-            before.result(request.context.timeout_s)
-        try:
-            with request.metrics.timing("transfer", size):
-                self._transport.read(span.key, span.start, out)
-        except OSError as error:
-            if isinstance(error, RefitError):  # a DeadlineError is an OSError too
-                raise
-            cause = f"{type(error).__name__}: {error}"
-            raise StoreError(f"transfer: {self._name} could not read {span.key}: {cause}") from error
-        self._times.append(time.perf_counter())
-        self._read_bytes.append(size)
-        request.context.progress("transfer", min(sum(self._read_bytes), total), total)
-        return out
-
-    def changes(self, window: Window) -> bool:
-        return window in self._records
-
-    def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:
-        (record, read, start), context = self._records[window], self._request.context
-        with blaming(self._source):
-            data = read.result(context.timeout_s)[start : start + record.nbytes]
-            start_ns = time.perf_counter_ns()
-            # Damage may be the transport's, while the stored object is sound.
-            place = f"{context.store.uri}/" if self._transport.uses_store else ""
-            origin = f"{place}{record.key} as read by the transfer stage {self._name}"
-            delta = self._reader.decode(record, data, base, origin)
-        self._request.metrics.add("decode", start_ns, delta.nbytes)
-        return delta
-
-    def close(self) -> None:
-        if unfinished := [read for read in self._reads if not read.done]:
-            self._request.context.workers.drain(unfinished)
-        self._request.wire_bytes += sum(self._read_bytes)
-        self._request.wire_seconds = max(
-            self._request.wire_seconds, max(self._times, default=0) - min(self._times, default=0)
-        )
-        self._records.clear()
-        self._reads.clear()
+_TURNS, _LEAST_TURN_BYTES = 4, 256 << 10  # how many ranges to aim for, and their least size, when they come in turn
 
 
 class Transferer(Stage):
@@ -237,3 +131,109 @@ class StoreTransfer(Transferer):
         if self.foreign is None or store is not indexed.catalog:  # other tools keep everything in the store
             return indexed
         return History(store, indexed.workers, self.foreign(self.context))
+
+
+class RecordFeed(Feed):
+    """A version's records, fetched in ranges by `transport.read`, then checked and decoded."""
+
+    def __init__(self, request: Request, version: Version, transport: Transferer) -> None:
+        if version.manifest.encoding == DIGESTS:
+            raise no_weights(version.manifest.version, request.history.uri)
+        self._request, self._transport, self._range_bytes = request, transport, transport.range_bytes
+        self._name = type(transport).__name__
+        self._reader = reader = RecordReader(request.context, version, request.history.uri)
+        self.layout, self.whole, self.needs_base = version.layout, reader.whole, reader.needs_base
+        self._source = source_of(version.entry)
+        # Each chunk's record, the read that brings it, and its offset in what that gives.
+        self._records: dict[Window, tuple[StoredRecord, Task[np.ndarray], int]] = {}
+        self._reads: list[Task[np.ndarray]] = []
+        self._times: list[float] = []
+        self._read_bytes: list[int] = []
+
+    def fetch(self, windows: Sequence[Window]) -> None:
+        by_object: dict[str, list[tuple[StoredRecord, Window]]] = defaultdict(list)
+        with blaming(self._source):
+            for window in windows:
+                if record := self._reader.find(window.rank, window.chunk, window.size, window.width):
+                    by_object[record.key].append((record, window))
+        total = sum(record.nbytes for records in by_object.values() for record, _ in records)
+        self._times.append(time.perf_counter())
+        # An encoding that needs the base is slow to decode and is used on slow links. Its ranges are fetched one after
+        # another, so that the first can be decoded while the rest arrive.
+        in_turn = self.needs_base and not self.whole
+        most = min(self._range_bytes, max(total // _TURNS, _LEAST_TURN_BYTES)) if in_turn else self._range_bytes
+        for records in by_object.values():
+            records.sort()
+            places = [record[:3] for record, _ in records]
+            ranges = byte_ranges(places, 0, most)
+            for span in byte_ranges(places, _GAP_BYTES, most) if len(ranges) > _MANY_RANGES else ranges:
+                before = self._reads[-1] if in_turn and self._reads else None
+                # Allocated here: malloc would keep a freed buffer for each of the many threads that read.
+                out = self._request.spool.allocate(span.stop - span.start)
+                self._reads.append(read := self._request.context.workers.start_io(self._read, span, out, total, before))
+                for record, window in map(records.__getitem__, span.members):
+                    self._records[window] = record, read, record.offset - span.start
+
+    def _read(self, span: ByteRange, out: np.ndarray, total: int, before: Task[np.ndarray] | None) -> np.ndarray:
+        request, size = self._request, len(out)
+        if before:
+            before.result(request.context.timeout_s)
+        try:
+            with request.metrics.timing("transfer", size):
+                self._transport.read(span.key, span.start, out)
+        except OSError as error:
+            if isinstance(error, RefitError):  # a DeadlineError is an OSError too
+                raise
+            cause = f"{type(error).__name__}: {error}"
+            raise StoreError(f"transfer: {self._name} could not read {span.key}: {cause}") from error
+        self._times.append(time.perf_counter())
+        self._read_bytes.append(size)
+        request.context.progress("transfer", min(sum(self._read_bytes), total), total)
+        return out
+
+    def changes(self, window: Window) -> bool:
+        return window in self._records
+
+    def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:
+        (record, read, start), context = self._records[window], self._request.context
+        with blaming(self._source):
+            data = read.result(context.timeout_s)[start : start + record.nbytes]
+            start_ns = time.perf_counter_ns()
+            # Damage may be the transport's, while the stored object is sound.
+            place = f"{context.store.uri}/" if self._transport.uses_store else ""
+            origin = f"{place}{record.key} as read by the transfer stage {self._name}"
+            delta = self._reader.decode(record, data, base, origin)
+        self._request.metrics.add("decode", start_ns, delta.nbytes)
+        return delta
+
+    def close(self) -> None:
+        if unfinished := [read for read in self._reads if not read.done]:
+            self._request.context.workers.drain(unfinished)
+        self._request.wire_bytes += sum(self._read_bytes)
+        self._request.wire_seconds = max(
+            self._request.wire_seconds, max(self._times, default=0) - min(self._times, default=0)
+        )
+        self._records.clear()
+        self._reads.clear()
+
+
+class UndoneFeed(Feed):
+    """A delta in reverse, from its version to the one before. Differences can be reversed, and plain values cannot."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed, self.layout, self.whole = feed, feed.layout, False
+
+    def fetch(self, windows: Sequence[Window]) -> None:
+        self._feed.fetch(windows)
+
+    def changes(self, window: Window) -> bool:
+        return self._feed.changes(window)
+
+    def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:
+        delta = self._feed.delta(window, base)
+        if delta.op is Op.SET:
+            raise MissingError("A delta on the way back replaced some values, so it cannot be undone.")
+        return replace(delta, values=np.negative(delta.values)) if delta.op is Op.ADD else delta
+
+    def close(self) -> None:
+        self._feed.close()

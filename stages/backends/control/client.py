@@ -31,6 +31,9 @@ from refit.stages.backends.control.heartbeat import (
 )
 from refit.stages.backends.control.settings import File, period
 
+PATIENCE_S = 30.0  # a server that is away for longer is not just restarting
+_STATES = {pb.WORKER_STATE_READY: "ready", pb.WORKER_STATE_STALE: "stale", pb.WORKER_STATE_CLOSED: "closed"}
+
 
 class Catalog:
     """Holds the log and manifests of a history whose weights are not in a durable store. Made by `Control.store`."""
@@ -133,8 +136,6 @@ class Watch:
             self._changed.notify_all()
 
 
-PATIENCE_S = 30.0  # a server that is away for longer is not just restarting
-_STATES = {pb.WORKER_STATE_READY: "ready", pb.WORKER_STATE_STALE: "stale", pb.WORKER_STATE_CLOSED: "closed"}
 _Held = TypeVar("_Held", Heartbeat, Watch, Lease)
 
 

@@ -27,6 +27,7 @@ log = logging.getLogger("refit.control")
 RETRY_S = 0.5
 CALL_S = 5.0  # the deadline of a call that nothing depends on
 COURTESY_S = 2.0  # how long a caller waits for the thread, unless the server is known not to answer
+MAX_ERROR_CHARACTERS = 2000
 
 
 class Refresher:
@@ -140,9 +141,6 @@ class Status:
     newest: str | None  # the newest version announced
     number: int | None
     generators: tuple[GeneratorStatus, ...]
-
-
-MAX_ERROR_CHARACTERS = 2000
 
 
 class Heartbeat:

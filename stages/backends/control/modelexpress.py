@@ -19,6 +19,10 @@ from refit.stages.backends.control.client import Control
 from refit.stages.backends.control.heartbeat import CALL_S, COURTESY_S, Refresher, log
 from refit.stages.backends.control.settings import MODELEXPRESS
 
+STAGING, READY = pb.WEIGHT_VERSION_STATE_STAGING, pb.WEIGHT_VERSION_STATE_READY
+DELTA, WHOLE = pb.WEIGHT_PAYLOAD_FORMAT_XOR_DELTA, pb.WEIGHT_PAYLOAD_FORMAT_FULL_HF_CHECKPOINT
+SEED = pb.WEIGHT_PAYLOAD_FORMAT_FULL_TENSOR  # a record with no objects behind its URI
+
 
 class Registry:
     def __init__(self, control: Control, name: str) -> None:
@@ -77,11 +81,6 @@ class Registry:
 
     def _call(self, method: str, request: Message, timeout_s: float = CALL_S) -> Any:
         return self.connection.call(method, request, timeout_s, service=MODELEXPRESS)
-
-
-STAGING, READY = pb.WEIGHT_VERSION_STATE_STAGING, pb.WEIGHT_VERSION_STATE_READY
-DELTA, WHOLE = pb.WEIGHT_PAYLOAD_FORMAT_XOR_DELTA, pb.WEIGHT_PAYLOAD_FORMAT_FULL_HF_CHECKPOINT
-SEED = pb.WEIGHT_PAYLOAD_FORMAT_FULL_TENSOR  # a record with no objects behind its URI
 
 
 class Recorder:

@@ -23,6 +23,8 @@ from refit.stages.backends.weights.checkpoints import stored_header
 ENCODINGS, CHECKSUMS = ("xor", "overwrite"), ("adler32", "xxh3-128", "blake3")
 SLIME_FOLDER = re.compile(r"weight_v([0-9]{1,15})")
 _T = TypeVar("_T")
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,15})")
+_SHARD = re.compile(r".*-([0-9]+)-of-([0-9]+)\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -149,10 +151,6 @@ def _decode(data: Any, kind: type[_T], where: str) -> _T:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise IntegrityError(f"{where} is damaged: {error}.") from None
-
-
-_NUMBERED = re.compile(r"(.*?)([0-9]{1,15})")
-_SHARD = re.compile(r".*-([0-9]+)-of-([0-9]+)\.safetensors")
 
 
 @dataclass(frozen=True)

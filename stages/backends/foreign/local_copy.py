@@ -22,6 +22,7 @@ from refit.pipeline.runtime.threads import ThreadPools
 from refit.stages.backends.foreign.listing import Listing, Span, Stored, shards_of, spans_of
 
 BLOCK = 1 << 20
+BATCH_BYTES = 64 << 20
 
 
 def foreign_checksum(kind: str, data: np.ndarray) -> str:
@@ -101,9 +102,6 @@ def _blocks(packed: np.ndarray, limit: int) -> Iterator[np.ndarray]:
                 yield np.frombuffer(block, np.uint8)
     except zstandard.ZstdError as error:
         raise IntegrityError(f"its delta does not decompress ({error})") from None
-
-
-BATCH_BYTES = 64 << 20
 
 
 @dataclass

@@ -35,6 +35,8 @@ BASE, PATCH = 0, 1  # a trainer's regions
 
 T = TypeVar("T")
 
+_READY, _EMPTY, _UNREADABLE, _ABSENT = "ready", "empty", "unreadable", "absent"
+
 
 class Table(msgspec.Struct, frozen=True, kw_only=True):
     """All that stays the same from step to step.
@@ -78,9 +80,6 @@ def unpack(data: bytes, kind: type[T]) -> T:
         return msgspec.msgpack.decode(data, type=kind)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise IntegrityError(f"it is damaged: {error}") from None
-
-
-_READY, _EMPTY, _UNREADABLE, _ABSENT = "ready", "empty", "unreadable", "absent"
 
 
 @dataclass(frozen=True, eq=False)

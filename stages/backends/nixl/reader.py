@@ -1,6 +1,7 @@
 """Reading others' memory, with deadlines, through windows that can be abandoned.
 
-Each has `add_window(size)`, and `call(method, ...)` for the reading methods of `Agent`. One caller at a time.
+Reads go through a lane: `HostLane` into host memory, or `DeviceLane` into a GPU. Each lane has `add_window(size)`, and
+`call(method, ...)` for the reading methods of `Agent`, and takes one caller at a time.
 """
 
 import ctypes
@@ -20,6 +21,10 @@ from refit.pipeline.errors import DeadlineError, IntegrityError, StoreError
 from refit.pipeline.runtime.child import SharedMemory
 from refit.stages.backends.nixl.agent import HOST
 from refit.stages.backends.nixl.exposure import ChildAgent, Endpoint, region_of, start_agent
+
+_ALIGNMENT = 8  # the widest element
+_SPIN_S = 0.05  # polling is what moves the bytes over TCP, so only a slow read is polled at leisure
+_SLICE_S = 0.005  # how long one thread polls before another gets its turn
 
 
 class HostLane:
@@ -72,11 +77,6 @@ class DeviceLane:
     def close(self) -> None:
         del self._agent
         self._windows = []
-
-
-_ALIGNMENT = 8  # the widest element
-_SPIN_S = 0.05  # polling is what moves the bytes over TCP, so only a slow read is polled at leisure
-_SLICE_S = 0.005  # how long one thread polls before another gets its turn
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,11 @@ _NAME = re.compile(r"([0-9]{1,19})-([0-9]{1,19})(\.[0-9a-f]+)?")
 
 Span = tuple[int, int]  # the first byte, and the end
 
+_FOLDER = "refit-cache-1"  # a release that stores extents differently takes another
+_STALE_S = 3.0  # a claim that was not touched for so long, or a lock held for so long, has lost its process
+_REST_S = 10.0  # how long a cache that failed is left alone
+_MOST_FILES = 16384  # each file counts as this share of the limit at least, which bounds the time of an eviction
+
 
 @dataclass(frozen=True)
 class Extent:
@@ -87,12 +92,6 @@ def without(spans: list[Span], covered: Iterable[Span]) -> list[Span]:
         parts = (part for start, stop in spans for part in ((start, min(stop, low)), (max(start, high), stop)))
         spans = [(start, stop) for start, stop in parts if start < stop]
     return spans
-
-
-_FOLDER = "refit-cache-1"  # a release that stores extents differently takes another
-_STALE_S = 3.0  # a claim that was not touched for so long, or a lock held for so long, has lost its process
-_REST_S = 10.0  # how long a cache that failed is left alone
-_MOST_FILES = 16384  # each file counts as this share of the limit at least, which bounds the time of an eviction
 
 
 class HostCache:

@@ -37,6 +37,12 @@ _STALE_S = 5.0  # a relay that has not seen the store for so long, beyond its in
 _MOST_VERSIONS = 8  # that are fetched when several appear at once
 _DOWNLOADS = 8
 
+_Kind = pb.RelayRequest
+_LONGEST = {_Kind.KIND_WHOLE: 1 << 62, _Kind.KIND_RANGE: PIECE_BYTES, _Kind.KIND_LIST: MOST_LISTED}
+_THREADS = 64
+_GATHER_S = 0.005  # equal questions about the log that arrive within this time share one request to the store
+_Question = tuple[int, str, int, int]  # kind, key, offset, length
+
 
 class Watcher:
     """Looks at the store every `interval_s`, or waits on the relay upstream. Calls `changed` with each new stamp."""
@@ -116,13 +122,6 @@ class Watcher:
     def _download(self, piece: tuple[str, int, int]) -> None:
         key, offset, size = piece
         self._store.read_into(key, offset, np.empty(size, np.uint8))
-
-
-_Kind = pb.RelayRequest
-_LONGEST = {_Kind.KIND_WHOLE: 1 << 62, _Kind.KIND_RANGE: PIECE_BYTES, _Kind.KIND_LIST: MOST_LISTED}
-_THREADS = 64
-_GATHER_S = 0.005  # equal questions about the log that arrive within this time share one request to the store
-_Question = tuple[int, str, int, int]  # kind, key, offset, length
 
 
 class Relay:

@@ -31,6 +31,16 @@ WINDOW_BYTES = 8 << 20
 _CLIENTS = 4
 _CLOSE_S = 2.0
 
+# Mooncake keeps no times and refuses empty objects, so each of ours starts with a mark, a format and a time.
+_HEADER = struct.Struct("<6sHd")
+_MARK, _FORMAT = b"refit\0", 1
+
+_NO_SPACE, _UNFINISHED, _NOT_FOUND, _EXISTS, _LEASED = -200, -703, -704, -705, -706
+_HOLDER_LOST = (-600, -800)  # from a read whose range is valid: no connection could be made, or it broke
+_BATCH_KEYS = 1000  # larger batches fail in part
+_SPARE_SEGMENT_BYTES = 1 << 30
+_EVICTION_S = 2.0  # the master makes room in the background, after it has refused a put
+
 
 @dataclass(frozen=True)
 class Cluster:
@@ -130,17 +140,6 @@ class Pool:
             lender.child.kill()
         while self._idle:
             self._idle.pop().child.kill()
-
-
-# Mooncake keeps no times and refuses empty objects, so each of ours starts with a mark, a format and a time.
-_HEADER = struct.Struct("<6sHd")
-_MARK, _FORMAT = b"refit\0", 1
-
-_NO_SPACE, _UNFINISHED, _NOT_FOUND, _EXISTS, _LEASED = -200, -703, -704, -705, -706
-_HOLDER_LOST = (-600, -800)  # from a read whose range is valid: no connection could be made, or it broke
-_BATCH_KEYS = 1000  # larger batches fail in part
-_SPARE_SEGMENT_BYTES = 1 << 30
-_EVICTION_S = 2.0  # the master makes room in the background, after it has refused a put
 
 
 class MooncakeStore:

@@ -47,6 +47,14 @@ _CAUSES = {
     **dict.fromkeys(_FULL, "the store is full. Free some space, or set retention.keep"),
 }
 
+R = TypeVar("R")
+
+log = logging.getLogger(__name__)
+
+_SMALLEST_PART = 5 << 20  # S3's own limits
+_MOST_PARTS = 10_000
+_PIECE_BYTES = 1 << 20
+
 
 class Refused(StoreError):
     """The server answered with an error."""
@@ -188,15 +196,6 @@ def _may_pass(error: Exception) -> bool:
             error, exceptions.ConnectionError | exceptions.HTTPClientError | exceptions.IncompleteReadError
         )
     return True
-
-
-R = TypeVar("R")
-
-logger = logging.getLogger(__name__)
-
-_SMALLEST_PART = 5 << 20  # S3's own limits
-_MOST_PARTS = 10_000
-_PIECE_BYTES = 1 << 20
 
 
 class S3Store:
@@ -368,7 +367,7 @@ class S3Store:
                 self._request("abort the upload of", key, "abort_multipart_upload", UploadId=upload)
             except StoreError as error:
                 if not (isinstance(error, Refused) and error.code == "NoSuchUpload"):
-                    logger.warning("%s Its parts stay until `refit gc` clears them.", error)
+                    log.warning("%s Its parts stay until `refit gc` clears them.", error)
             raise
 
     def _read_range(self, key: str, offset: int, out: np.ndarray) -> None:

@@ -39,6 +39,11 @@ from refit.stages.backends.weights.modules import EMBEDDINGS, EXTRA_STATE, HEAD
 METADATA = "__metadata__"  # the one key that is not a tensor's name
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
+_HUB_ID = re.compile(r"(?P<id>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
+
+_NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>\.\w+)")
+_NOT_THE_MODEL = (".", "adapter_model", "optimizer", "scheduler", "scaler", "rng_state", "training_args")
+
 
 class HeaderEntry(NamedTuple):
     """A tensor's dtype, its shape as torch counts it, and its bytes, counted from the end of the header."""
@@ -106,9 +111,6 @@ def _holds_pairs(dtype: str, shape: Sequence[int]) -> bool:
     return dtype == "F4" and len(shape) > 0
 
 
-_HUB_ID = re.compile(r"(?P<id>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
-
-
 def locate(source: str | os.PathLike[str], weights: bool = True) -> Path:
     """The file or folder that `source` means. A hub model is downloaded, without its weights unless `weights`."""
     typed = os.fspath(source)
@@ -168,10 +170,6 @@ def _download(model: str, revision: str | None, weights: bool) -> Path:
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise StoreError(f"{model!r} is not a local path, and the hub did not give it: {cause}") from error
     return folder
-
-
-_NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>\.\w+)")
-_NOT_THE_MODEL = (".", "adapter_model", "optimizer", "scheduler", "scaler", "rng_state", "training_args")
 
 
 def open_checkpoint(source: str | os.PathLike[str]) -> tuple[dict[str, torch.Tensor], dict[str, bytes]]:

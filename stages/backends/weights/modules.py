@@ -18,6 +18,31 @@ from refit.stages.backends.weights.boxes import Index, flat_parameters, gathered
 
 QUANTISED_LAYERS = ("Linear4bit", "Linear8bitLt")
 
+# Wrappers are known by class name, so that none of their packages has to be imported. Each gives the wrapped child.
+_WRAPPERS = {
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "Float16Module": "module",
+    "PeftModel": "base_model",
+    "PeftMixedModel": "base_model",
+    "BaseTuner": "model",
+    "BaseTunerLayer": "base_layer",
+    "TrainableTokensWrapper": "token_adapter",
+    "ModulesToSaveWrapper": "original_module",
+}
+_SEGMENTS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
+_SEGMENT = re.compile(rf"(?<![^.])(?:{'|'.join(map(re.escape, _SEGMENTS))})")
+_TOWER_WORDS = "vision|visual|image|video|audio|speech|projector|connector|resampler|aligner"
+_TOWER = re.compile(rf"([a-z_]\w*\.)*?(\w*({_TOWER_WORDS})\w*|vit|vpm|mlp1|mtp)(\.|$)")  # before any layer's number
+EXTRA_STATE = "_extra_state"  # pickled objects in a state dict, never weights
+
+HEAD = "lm_head.weight"
+EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")  # how an embedding's name ends
+
 
 @dataclass(frozen=True, eq=False)
 class Quantised:
@@ -53,29 +78,6 @@ def quantised_weight(layer: Any, held: Any) -> object:
 def _four_bit_state(layer: Any) -> Any:
     """The layer has a reference of its own, which outlives a parameter that FSDP has replaced."""
     return getattr(getattr(layer, "weight", None), "quant_state", None) or getattr(layer, "quant_state", None)
-
-
-# Wrappers are known by class name, so that none of their packages has to be imported. Each gives the wrapped child.
-_WRAPPERS = {
-    "OptimizedModule": "_orig_mod",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "DeepSpeedEngine": "module",
-    "Float16Module": "module",
-    "PeftModel": "base_model",
-    "PeftMixedModel": "base_model",
-    "BaseTuner": "model",
-    "BaseTunerLayer": "base_layer",
-    "TrainableTokensWrapper": "token_adapter",
-    "ModulesToSaveWrapper": "original_module",
-}
-_SEGMENTS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
-_SEGMENT = re.compile(rf"(?<![^.])(?:{'|'.join(map(re.escape, _SEGMENTS))})")
-_TOWER_WORDS = "vision|visual|image|video|audio|speech|projector|connector|resampler|aligner"
-_TOWER = re.compile(rf"([a-z_]\w*\.)*?(\w*({_TOWER_WORDS})\w*|vit|vpm|mlp1|mtp)(\.|$)")  # before any layer's number
-EXTRA_STATE = "_extra_state"  # pickled objects in a state dict, never weights
 
 
 def bare_name(name: str) -> str:
@@ -247,10 +249,6 @@ def _traits(kind: Any) -> _Traits:
         kind._save_to_state_dict is not nn.Module._save_to_state_dict or kind.state_dict is not nn.Module.state_dict
     )
     return _Traits(wrapper, "FSDPModule" in names, custom and not quantises, quantises)
-
-
-HEAD = "lm_head.weight"
-EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")  # how an embedding's name ends
 
 
 def is_tied_by_config(alias: str, name: str) -> bool:

@@ -20,6 +20,9 @@ PROTOCOL = 3  # the version of the requests that the driver sends to the ranks, 
 ACTION = "refit:"  # marks a request to SGLang's weight checker as ours
 T = TypeVar("T")
 
+TESTED = {"vLLM": ("0.33.0", "0.36.0"), "SGLang": ("0.5.23", "1.0.1")}
+MISMATCHES = (ImportError, AttributeError, TypeError, NotImplementedError)  # what a changed interface raises
+
 
 class Failure(msgspec.Struct, frozen=True):
     """An error as a rank sends it."""
@@ -111,10 +114,6 @@ class ServerStatus:
 
 def _agreed(values: Sequence[T]) -> T | None:
     return values[0] if all(value == values[0] for value in values) else None
-
-
-TESTED = {"vLLM": ("0.33.0", "0.36.0"), "SGLang": ("0.5.23", "1.0.1")}
-MISMATCHES = (ImportError, AttributeError, TypeError, NotImplementedError)  # what a changed interface raises
 
 
 def release(engine: str) -> str:

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 __all__ = ["Host", "ServedEngine"]
 MOST_NAMES = 64  # in a status, which is asked for every few seconds
+AGREE_S = 300.0
 
 
 class ServedEngine(Engine):
@@ -129,9 +130,6 @@ class ServedEngine(Engine):
 class _EmptyModel(nn.Module):
     def load_weights(self, weights: Any) -> set[str]:
         return set()
-
-
-AGREE_S = 300.0
 
 
 class _Opened:

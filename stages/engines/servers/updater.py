@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 PATHS = ("uri", "seed", "spill_dir", "cache_dir", "control.token_file", "control.ca_file")
 _PLAIN = re.compile(r"(?!hydra)([a-z][\w.]*|\+branches)=[^{]*", re.DOTALL)
+LEAVE_S = 5.0
+UNPROVEN = "unproven"  # a server's label when its ranks are not all known to hold one version
 
 
 def for_ranks(given: Sequence[Override]) -> list[str]:
@@ -51,10 +53,6 @@ def check_plain(overrides: Sequence[str]) -> None:
                 f"A server takes only plain key=value overrides, with no _target_, ${{...}} or braces, but one sets "
                 f"{override.partition('=')[0]!r}."
             )
-
-
-LEAVE_S = 5.0
-UNPROVEN = "unproven"  # a server's label when its ranks are not all known to hold one version
 
 
 @dataclass(frozen=True, kw_only=True)

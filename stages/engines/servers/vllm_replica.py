@@ -46,6 +46,8 @@ PULL_MEMORY_BYTES = 64 << 20  # more of the first version than this waits on dis
 LOOK_S = 5.0  # that a look at the store may take, even for a request that will not wait
 PAGES = "/v1/refit"  # vLLM's API key guards whatever is under /v1
 
+Send = Callable[[Mapping[str, Any]], Coroutine[Any, Any, None]]
+
 
 def start_from_history(args: Namespace) -> None:
     """Turn vLLM's arguments into those of a server that loads a pulled folder and runs `Replica`."""
@@ -158,9 +160,6 @@ class _ThisServer(VllmServer):
 
     def resume(self) -> None:
         self._call(self._client.resume_generation())
-
-
-Send = Callable[[Mapping[str, Any]], Coroutine[Any, Any, None]]
 
 
 class Replica:

@@ -44,6 +44,9 @@ CREATE TABLE mx_shards (version TEXT, slot TEXT, worker TEXT, record BLOB, PRIMA
 """
 _EXPIRING = ("workers", "leases", "mx_workers", "mx_leases")
 
+Code = grpc.StatusCode
+MAX_NAME = 1024
+
 
 class Database:
     """Used by one thread at a time. Each call is one transaction, committed before it is answered."""
@@ -125,10 +128,6 @@ def _prepare(path: File | None) -> str:
     if not file.exists():  # closing a descriptor would drop the locks of another server in this process
         os.close(os.open(file, os.O_CREAT | os.O_WRONLY, 0o600))
     return str(file)
-
-
-Code = grpc.StatusCode
-MAX_NAME = 1024
 
 
 class Refusal(Exception):

@@ -31,6 +31,15 @@ from refit.stages.backends.control.settings import (
     read_file,
 )
 
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # else a second server on the port would silently take half of the calls
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    ("grpc.keepalive_time_ms", 60_000),  # ends the watches of hosts that have vanished
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.server.max_pending_requests", 20_000),  # a whole fleet calls at once after a restart
+    ("grpc.server.max_pending_requests_hard_limit", 40_000),
+]
+
 
 def authorized(expected: str | None, given: str | bytes) -> bool:
     offered = given if isinstance(given, bytes) else given.encode(errors="replace")
@@ -103,16 +112,6 @@ class Guard(grpc.aio.ServerInterceptor):
             await context.abort(refusal.code, refusal.details[:2000])
         finally:
             self._metrics.calls.labels(method, outcome).inc()
-
-
-_OPTIONS = [
-    ("grpc.so_reuseport", 0),  # else a second server on the port would silently take half of the calls
-    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
-    ("grpc.keepalive_time_ms", 60_000),  # ends the watches of hosts that have vanished
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.server.max_pending_requests", 20_000),  # a whole fleet calls at once after a restart
-    ("grpc.server.max_pending_requests_hard_limit", 40_000),
-]
 
 
 class Listener:
