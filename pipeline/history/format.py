@@ -68,7 +68,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     format: int = msgspec.field(default_factory=lambda: ENTRY_FORMAT)  # a factory, so that it is never omitted
     number: int  # the place in the log: 0 for a seed, then 1, 2, ...; newest means highest
     version: str
-    parent: str | None  # the base's name; None for a whole version
+    parent: str | None  # the base's name; None for a full version
     counter: int  # the next version that is not named will be v{counter + 1}
     manifest: Ref
     fingerprint: str  # of all tensors' digests: equal weights have equal fingerprints
@@ -178,7 +178,7 @@ class Part(msgspec.Struct, frozen=True):
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     version: str
-    base: str | None  # None for a whole version
+    base: str | None  # None for a full version
     encoding: str  # an encode stage's name, or "seed"
     checksum: str
     layout: Ref
@@ -397,7 +397,7 @@ class Draft:
     """One attempt at one version. Each rank has its own, and they differ only in `rank` and `grid`."""
 
     version: str
-    base: str | None  # the version that this is a delta on; None for a whole version
+    base: str | None  # the version that this is a delta on; None for a full version
     number: int  # its place in the log
     counter: int  # as in `Entry`
     attempt: str  # the same on all ranks and in every retry, and in no other draft
@@ -410,7 +410,7 @@ class Draft:
     seal: Callable[[Buffer], int] = field(repr=False)  # the checksum stage's `seal`
     metadata: Mapping[str, Any] = field(default_factory=dict)
     previous: Entry | None = field(default=None, repr=False)  # the entry that this one must follow in the log
-    snapshot: bool = False  # whether this is a whole copy of a version that is already in the log
+    snapshot: bool = False  # whether this is a full copy of a version that is already in the log
     reserved_folder: str | None = None
     # These are known only on the leader, once every rank has uploaded.
     changed_bytes: int = 0

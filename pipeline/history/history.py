@@ -315,7 +315,7 @@ class History:
         return {name: self.read(wanted) for name, wanted in version.manifest.files.items()}
 
     def snapshots(self) -> list[int]:
-        """The numbers of the entries that have a whole copy beside them, ascending."""
+        """The numbers of the entries that have a full copy beside them, ascending."""
         return self.log.numbers(keys.SNAPSHOTS)
 
     def snapshot(self, number: int) -> Entry:

@@ -60,7 +60,7 @@ class Retention:
     ) -> Iterator[tuple[int, bool]]:
         """The places above the floor from which all that is kept can be rebuilt, latest first.
 
-        Each is a number, and whether that entry is whole itself; otherwise it has a snapshot. No entry up to
+        Each is a number, and whether that entry is full itself; otherwise it has a snapshot. No entry up to
         `searched` is read.
         """
         floor = history.log.floor

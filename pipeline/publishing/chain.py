@@ -208,7 +208,7 @@ class Chain:
             return fill_from_seed(self._session, self.plan, self.base)
 
     def _restore(self, entry: Entry, shards: Sequence[Shard]) -> bool:
-        """Bring the base to `entry`. If stored data does not allow that, the next version is whole."""
+        """Bring the base to `entry`. If stored data does not allow that, the next version is full."""
         was_valid, self._base_valid = self._base_valid, False
         try:
             version = self._context.group.each("publish", lambda: self._history.version(entry))

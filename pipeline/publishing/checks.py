@@ -192,11 +192,11 @@ class ReplicaCheck:
 def _folded(tensor: torch.Tensor) -> torch.Tensor:
     """A few kB that depend on every bit: the tensor's 64-bit words added up in lanes, and the bytes left over."""
     data = integers(tensor).contiguous().view(-1).view(torch.uint8)
-    whole = len(data) - len(data) % (8 * _LANES)
-    if not whole:
+    in_lanes = len(data) - len(data) % (8 * _LANES)
+    if not in_lanes:
         return data.clone()
-    words = (data[:whole].clone() if data.storage_offset() % 8 else data[:whole]).view(torch.int64)
-    return torch.cat([words.view(-1, _LANES).sum(0).view(torch.uint8), data[whole:]])
+    words = (data[:in_lanes].clone() if data.storage_offset() % 8 else data[:in_lanes]).view(torch.int64)
+    return torch.cat([words.view(-1, _LANES).sum(0).view(torch.uint8), data[in_lanes:]])
 
 
 def known_lossless(stage: Any) -> bool:
