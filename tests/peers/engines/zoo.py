@@ -114,8 +114,8 @@ def history(kind, folder, count, *overrides, **changes):
         for number, path in enumerate(paths):
             step(model)
             for name, weight in model.named_parameters() if "fp8" in kind else ():
-                if "_proj" in name:  # so that a scale changes too, even if it is a power of two
-                    weight.view(-1)[0] = 2**number
+                if "_proj" in name:  # so that a scale changes on each rank, even if it is a power of two
+                    weight.view(-1)[[0, -1]] = 2**number
             model.save_pretrained(path)
             if kind == "mtp":
                 _make_last_layer_a_draft(path)
