@@ -37,6 +37,8 @@ from refit.stages.backends.stores.directory import DirectoryStore
 # Moves version number `n`, from 0 up. The caller times it, and then calls its result for more figures.
 Move = Callable[[int], Callable[[], Figures]]
 
+_QUIET_S, _PATIENCE_S = 0.02, 60.0
+
 
 class Contender(Protocol):
     """Sent to every rank, so it must pickle."""
@@ -153,9 +155,6 @@ class _WatchedCapture:
 
 def _stages(report: Report) -> dict[str, float]:
     return {row["stage"]: row["seconds"] for row in report.metrics.to_pylist()}
-
-
-_QUIET_S, _PATIENCE_S = 0.02, 60.0
 
 
 class _Side:

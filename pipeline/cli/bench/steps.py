@@ -35,6 +35,9 @@ from refit.pipeline.store import Store
 from refit.stages.announce import GrpcAnnounce
 from refit.stages.backends.stores.directory import DirectoryStore
 
+_STEPS = 7
+_PRIMER = Workload(size=8e6, tensors=4)  # loads the kernels and clients, whose memory no model's size explains
+
 
 class BenchRunner:
     """A trainer's ranks and a generator's, which can run one benchmark after another."""
@@ -118,10 +121,6 @@ def _row(sent: Figures, received: Figures) -> Figures:
     for side, figures in (("trainer", sent), ("generator", received)):
         row |= {f"{side}_{key}": figures.pop(key) for key in ("cpu_seconds", "memory_bytes", "shard_bytes")}
     return row | {"written_bytes": sent["wire_bytes"]} | sent | received
-
-
-_STEPS = 7
-_PRIMER = Workload(size=8e6, tensors=4)  # loads the kernels and clients, whose memory no model's size explains
 
 
 def measure(config: DictConfig) -> list[Figures]:

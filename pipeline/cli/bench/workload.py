@@ -21,6 +21,8 @@ from refit.pipeline.memory.bits import integers
 Specs = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 Hashes = dict[tuple[str, int], str]  # by tensor and first row
 
+Figures = dict[str, Any]
+
 
 class Held:
     """An even share of the rows of every tensor. A scalar is on every rank."""
@@ -163,6 +165,3 @@ class Workload:
             yield from workloads.alternating(str(self.before), str(self.after))
         else:
             yield from workloads.optimized(str(self.model), self.learning_rate)
-
-
-Figures = dict[str, Any]

@@ -25,6 +25,8 @@ from refit.pipeline.launch.replica import Futures
 from refit.pipeline.runtime.report import PublishReport
 from refit.stages.announce import GrpcAnnounce
 
+_ROW = "{:>4}  {:<8}{:>6}  {:>8}  {:>9}  {:>9}  {:>9}  {}"
+
 
 @dataclass(frozen=True)
 class Step:
@@ -62,9 +64,6 @@ def check(sampled: dict[str, Served], version: str, expected: str) -> None:
                     f"demo: {name} rank {rank} is not exact. It reports {served.version} and its weights have SHA-256 "
                     f"{rollouts.weights[:16]}; the trainer's {version} has {expected[:16]}."
                 )
-
-
-_ROW = "{:>4}  {:<8}{:>6}  {:>8}  {:>9}  {:>9}  {:>9}  {}"
 
 
 def demo(config: DictConfig) -> None:

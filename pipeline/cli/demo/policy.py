@@ -22,6 +22,8 @@ _POSITIONS = 256
 
 Cache = dict[int, tuple[torch.Tensor, torch.Tensor]]
 
+MOST_TOKENS = 200
+
 
 class Block(nn.Module):
     """The projections have Llama's names, so that one tensor-parallel plan fits this and real models."""
@@ -70,9 +72,6 @@ class TinyDecoder(nn.Module):
         for layer, block in enumerate(self.layers):
             x = block(x, cache, layer)
         return self.lm_head(self.norm(x)), {} if self.training else cache
-
-
-MOST_TOKENS = 200
 
 
 def reward(text: str) -> float:

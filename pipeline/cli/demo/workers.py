@@ -15,6 +15,9 @@ from refit.pipeline.runtime.report import PublishReport
 if TYPE_CHECKING:
     from refit.pipeline.publishing.publisher import Publisher
 
+_BY_OUTPUT = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
+_BY_INPUT = ("o_proj", "down_proj")
+
 
 class Trainer:
     """One rank. Several ranks shard the model with FSDP2, and each publishes its own shard."""
@@ -63,10 +66,6 @@ def _shard(module: nn.Module, ranks: int) -> None:
         for layer in layers:
             fully_shard(layer, mesh=mesh)
     fully_shard(module, mesh=mesh)
-
-
-_BY_OUTPUT = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
-_BY_INPUT = ("o_proj", "down_proj")
 
 
 class Sampler:

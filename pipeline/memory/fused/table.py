@@ -44,6 +44,17 @@ from refit.pipeline.runtime.threads import Turns
 
 # Neither Triton's interpreter nor its first compilation is safe from two threads.
 _LAUNCHING = Turns(PATIENCE_S, "Triton")
+STORED = np.array([form.stored.itemsize for form in FORMS])  # bytes in an element, by form
+PUBLISHED = np.array([form.published.itemsize for form in FORMS])
+# By width, a change as `gather` writes it.
+RECORDS = {
+    width: np.dtype([("position", "u4"), ("old", UNSIGNED[max(width, 2)]), ("new", UNSIGNED[max(width, 2)])])
+    for width in UNSIGNED
+}
+_RECORD = np.array([RECORDS[width].itemsize for width in PUBLISHED.tolist()])  # its bytes, by form
+_PER_BLOCK, _PER_SPAN, _PER_BATCH = 4, 8 * ENTRY + 48, 96  # bytes of tables, results and padding
+_MASK, _GAP = BLOCK // 8, 64  # bytes of a block's mask; and the most that may lie between two spans of one copy
+_LARGEST = 1 << 30  # of a span in elements and of a window in bytes, so that kernels can count in 32 bits
 
 
 @cache
@@ -107,19 +118,6 @@ def rounded(nbytes: Any) -> Any:
 def _keys(device: torch.device) -> torch.Tensor:
     """Called by one thread at a time: kernels hold only the address, and a racing thread's copy would be freed."""
     return torch.from_numpy(LANE_KEYS.view(np.int32)).to(device, copy=True)  # a blocking copy, so any lane may read it
-
-
-STORED = np.array([form.stored.itemsize for form in FORMS])  # bytes in an element, by form
-PUBLISHED = np.array([form.published.itemsize for form in FORMS])
-# By width, a change as `gather` writes it.
-RECORDS = {
-    width: np.dtype([("position", "u4"), ("old", UNSIGNED[max(width, 2)]), ("new", UNSIGNED[max(width, 2)])])
-    for width in UNSIGNED
-}
-_RECORD = np.array([RECORDS[width].itemsize for width in PUBLISHED.tolist()])  # its bytes, by form
-_PER_BLOCK, _PER_SPAN, _PER_BATCH = 4, 8 * ENTRY + 48, 96  # bytes of tables, results and padding
-_MASK, _GAP = BLOCK // 8, 64  # bytes of a block's mask; and the most that may lie between two spans of one copy
-_LARGEST = 1 << 30  # of a span in elements and of a window in bytes, so that kernels can count in 32 bits
 
 
 def entries(spans: np.ndarray) -> np.ndarray:

@@ -20,8 +20,6 @@ from refit.pipeline.geometry.tensors import Schema, Shard, listed
 from refit.stages.backends.weights.boxes import Index, boxes, shards_of
 from refit.stages.backends.weights.mosaic import Mosaic, Tile
 
-_configs: WeakKeyDictionary[Any, tuple[object, dict[str, bytes]]] = WeakKeyDictionary()
-
 
 class Conversion(NamedTuple):
     """A part of the checkpoint tensor `name` that a parameter holds: `tile` of it, or all of it as it is."""
@@ -32,6 +30,7 @@ class Conversion(NamedTuple):
 
 
 _saved: WeakKeyDictionary[Any, tuple[object, dict[str, list[Conversion]]]] = WeakKeyDictionary()
+_configs: WeakKeyDictionary[Any, tuple[object, dict[str, bytes]]] = WeakKeyDictionary()
 
 
 def linked(parameter: str, value: object, links: Iterable[Conversion]) -> list[Shard]:

@@ -17,6 +17,8 @@ from refit.stages.engines.loader.layouts import Exponents, Moved, keeps_layout
 from refit.stages.engines.loader.mapping import Live, ModelMapping, in_place
 from refit.stages.engines.loader.watch import Constant, storage_of
 
+MOST_CAST = 0.01  # the share of a version's bytes that may need a cast by the loader; more is a mistake in the set-up
+
 
 @dataclass(eq=False)
 class Group:
@@ -151,9 +153,6 @@ class _Sets:
                 companions = tree.inside(module)
                 self.join([], [owner, *companions]).modules.append(module)
                 waiting += [holder for companion in companions for holder in tree.nearest(companion)]
-
-
-MOST_CAST = 0.01  # the share of a version's bytes that may need a cast by the loader; more is a mistake in the set-up
 
 
 class Plan:

@@ -7,6 +7,12 @@ from refit.protos import control_pb2 as pb
 from refit.stages.backends.control.server.database import Code, Database, expect, require, require_ttl
 
 STAGING, READY, RELEASING = pb.VERSION_STATE_STAGING, pb.VERSION_STATE_READY, pb.VERSION_STATE_RELEASING
+_SOURCES = (
+    "SELECT adverts.*, incarnation, closed, expires FROM adverts "
+    "JOIN workers ON workers.run = adverts.run AND name = worker WHERE adverts.run = ? AND advert IS NOT NULL"
+)
+
+PAGE = 1000
 
 
 def find_version(db: Database, run: str, number: int) -> pb.Version | None:
@@ -158,12 +164,6 @@ def tidy_workers(db: Database, forget_after_s: float) -> None:
     db.run("DELETE FROM workers WHERE expires < ?", db.now - forget_after_s)
 
 
-_SOURCES = (
-    "SELECT adverts.*, incarnation, closed, expires FROM adverts "
-    "JOIN workers ON workers.run = adverts.run AND name = worker WHERE adverts.run = ? AND advert IS NOT NULL"
-)
-
-
 def advertise(db: Database, request: pb.AdvertiseRequest) -> pb.Empty:
     key, advert = request.worker, request.advert
     heartbeat(db, key)
@@ -293,9 +293,6 @@ def _leases(rows: list[Any]) -> pb.Leases:
             for row in rows
         ]
     )
-
-
-PAGE = 1000
 
 
 def put_object(db: Database, request: pb.Object) -> pb.Empty:
