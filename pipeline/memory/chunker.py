@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 from operator import attrgetter, eq, itemgetter
@@ -120,7 +121,7 @@ def settled(captured: Captured, spool: Spool) -> Captured:
             )
             integers(copy).copy_(integers(shard.tensor.detach().to(dtype)))
             shards.append(shard._replace(tensor=copy, dtype=None))
-    return Captured([shards], captured.ties, captured.files)
+    return replace(captured, buckets=[shards])
 
 
 def flattened(captured: Captured) -> list[Shard]:

@@ -184,3 +184,8 @@ def test_digests_are_refused_after_weights_and_continue_after_digests(world):
     world.objects.clear()
     for version in ("v1", "v2"):
         assert world.advance(world.publisher(graph=graph_named("audit"))).version == version
+
+
+def test_an_iterator_follows_the_setting_for_nonfinite_elements(tmp_path):
+    with refit.publisher(f"uri={tmp_path}", "capture.nonfinite=allow") as publisher:
+        assert publisher.publish(iter([("w", torch.tensor([1.0, float("nan")]))])).version == "v1"
