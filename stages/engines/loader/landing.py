@@ -23,6 +23,7 @@ from refit.stages.engines.loader.host import Host
 from refit.stages.engines.loader.trace import Trace, trace
 
 _CALIBRATED = re.compile(r"\.(q|k|v|kv|prob|input|input_global|output)_(scale|zero_point)$")
+_SCALE = re.compile(r"(.+?)(\.weight_scale|\.weight_scale_inv|_scale_inv|\.scales|_scales)")
 
 
 class Piece(NamedTuple):
@@ -88,6 +89,7 @@ def land(
 ) -> Landing:
     """`saved` describes the engine's checkpoint, and `own` is its trace. Only names that it lacks are traced anew."""
     version = {name: Kind(DTYPES[schema.dtypes[at]], schema.shapes[at]) for name, at in schema.index.items()}
+    _check_quantisation(host, version, saved)
     transposed = _transposed(version, saved)
     version |= {name: version[name]._replace(shape=saved[name].shape) for name in transposed}
     _check_shapes(version, saved)
@@ -170,6 +172,25 @@ def _transposed(version: Mapping[str, Kind], saved: Mapping[str, Kind]) -> set[s
     fitting = [name for name in packed if _swapped(version[name].shape) == saved[name].shape]
     modules = {name.rpartition(".")[0] for name in fitting if version[name].shape != saved[name].shape}
     return {name for name in fitting if name.rpartition(".")[0] in modules}
+
+
+def _check_quantisation(host: Host, version: Mapping[str, Kind], saved: Mapping[str, Kind]) -> None:
+    """A version must hold a quantised matrix as the engine's checkpoint does. Its scales show its format."""
+    for name, kind in saved.items():
+        if not (scale := _SCALE.fullmatch(name)):
+            continue
+        weight = scale[1] if scale[1] in version else f"{scale[1]}.weight"  # packed experts have no `.weight`
+        is_dense = [weight in kinds and kinds[weight].dtype.itemsize > 1 for kinds in (version, saved)]
+        if is_dense == [True, False] or prod(version.get(name, kind).shape) != prod(kind.shape):
+            advice = f"Publish with capture=quantized capture.like={host.checkpoint}"
+            if scale[2].endswith("scale_inv"):
+                advice = "Publish with capture=fp8"
+            elif scale[2].endswith("scales"):  # GPTQ's, AWQ's or gpt-oss's own layout
+                advice = "No capture makes its format. Start it from a version of capture=quantized, which `refit pull` saves"
+            raise WeightsError(
+                f"The engine's {scale[1]!r} is quantised, and the version does not hold it in that format. "
+                f"Nothing was written. {advice}."
+            )
 
 
 def _check_shapes(version: Mapping[str, Kind], saved: Mapping[str, Kind]) -> None:

@@ -90,6 +90,7 @@ def followed(request, tmp_path_factory):
 def test_vllm_follows_three_versions_and_a_rollback_and_equals_a_cold_start(served, followed):
     outcome = followed[served]
     assert outcome["error"] is None, outcome["error"]
-    print(served, "in place:", outcome["in_place"], outcome.get("experts_error"), outcome["refusal"][:300])
+    print(served, "in place:", outcome["in_place"], outcome.get("experts_error"))
+    assert ("capture=fp8" if served.endswith("fp8") else "capture=quantized capture.like=") in outcome["refusal"]
     if "moe" in served:
         assert outcome["experts_error"] < rounding(served)
