@@ -85,16 +85,16 @@ def grouped(copies: Iterable[Copy], key: Callable[[Copy], str]) -> dict[str, lis
 
 
 def land(
-    host: Host, schema: Schema, saved: Mapping[str, Kind], own: Trace, live: Mapping[str, torch.Tensor]
+    host: Host, schema: Schema, saved: Mapping[str, Kind], saved_trace: Trace, live: Mapping[str, torch.Tensor]
 ) -> Landing:
-    """`saved` describes the engine's checkpoint, and `own` is its trace. Only names that it lacks are traced anew."""
+    """`saved` describes the engine's checkpoint, with its trace. Only names that it lacks are traced anew."""
     version = {name: Kind(DTYPES[schema.dtypes[at]], schema.shapes[at]) for name, at in schema.index.items()}
     _check_quantisation(host, version, saved)
     transposed = _transposed(version, saved)
     version |= {name: version[name]._replace(shape=saved[name].shape) for name in transposed}
     _check_shapes(version, saved)
     new = {name: kind for name, kind in version.items() if not _loads_alike(kind, saved.get(name))}
-    extra = own if own.failure else _trace_new(host, new, saved)
+    extra = saved_trace if saved_trace.failure else _trace_new(host, new, saved)
     if extra.failure:
         if not saved:
             raise WeightsError(
@@ -107,8 +107,8 @@ def land(
         landing.lacking = _lacking(landing, live)
         return landing
     extra = only(extra, new.keys())
-    stale = _superseded(own, extra, version, saved)
-    kept = only(own, saved.keys() - new.keys() - stale)
+    stale = _superseded(saved_trace, extra, version, saved)
+    kept = only(saved_trace, saved.keys() - new.keys() - stale)
     merged = Trace(
         kept.copies + extra.copies,
         list(dict.fromkeys(kept.computed + extra.computed)),
@@ -186,7 +186,7 @@ def _check_quantisation(host: Host, version: Mapping[str, Kind], saved: Mapping[
             if scale[2].endswith("scale_inv"):
                 advice = "Publish with capture=fp8"
             elif scale[2].endswith("scales"):  # GPTQ's, AWQ's or gpt-oss's own layout
-                advice = "No capture makes its format. Start it from a version of capture=quantized, which `refit pull` saves"
+                advice = "No capture makes its format. Start it from a pulled version of capture=quantized"
             raise WeightsError(
                 f"The engine's {scale[1]!r} is quantised, and the version does not hold it in that format. "
                 f"Nothing was written. {advice}."
@@ -207,10 +207,10 @@ def _check_shapes(version: Mapping[str, Kind], saved: Mapping[str, Kind]) -> Non
         )
 
 
-def _superseded(own: Trace, extra: Trace, version: Collection[str], saved: Collection[str]) -> set[str]:
+def _superseded(saved_trace: Trace, extra: Trace, version: Collection[str], saved: Collection[str]) -> set[str]:
     """The checkpoint's tensors that are published under other names. Given both, vLLM's reload keeps the first."""
     renamed = {copy.owner for copy in extra.copies if copy.name not in saved}
-    old = [copy for copy in own.copies if copy.owner in renamed and copy.name not in version]
+    old = [copy for copy in saved_trace.copies if copy.owner in renamed and copy.name not in version]
     if short := _filled(old) - _filled(extra.copies):
         raise WeightsError(
             f"The version fills only a part of the engine's {listed(map(repr, short))}, under other names than its "

@@ -183,10 +183,8 @@ class Probe:
     def _filled(self, name: str, digits: np.ndarray) -> torch.Tensor:
         """A parameter for a spare, on the host, which holds `digits` over and over."""
         dtype, shape = self._loaded[name].dtype, self._shapes[name]
-        if sum(map(prod, self._shapes.values())) > _MOST_ELEMENTS or not (
-            dtype.is_floating_point or dtype.itemsize == 1
-        ):
-            raise NotLearnedError(f"{name!r} is too large to try, or is packed in integers")
+        if sum(map(prod, self._shapes.values())) > _MOST_ELEMENTS:
+            raise NotLearnedError(f"{name!r} is too large to try")
         values = to_host(integers(_alphabet(dtype)))[digits[: prod(shape)]]
         return to_torch(np.tile(values, -(-prod(shape) // len(values)))[: prod(shape)].reshape(shape)).view(dtype)
 
@@ -197,12 +195,15 @@ class Probe:
         if needed > free_device_bytes(self._device):
             raise NotLearnedError(f"learning how takes {needed / 1e9:.2g} GB of device memory, which must be left free")
         spare = twin_of(self._module, self._host.unprocessed)
+        made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # a parameter with two names stays one
         for held in (spare._parameters, spare._buffers):
             for name, stand_in in held.items():
                 if stand_in is not None:
                     value = given[name] if name in given else getattr(self._module, name, None)
                     value = torch.zeros_like(stand_in, device="cpu") if value is None else value
-                    held[name] = dressed(value.detach().to(self._device, copy=True), stand_in)  # type: ignore[assignment]
+                    if id(stand_in) not in made:
+                        made[id(stand_in)] = stand_in, dressed(value.detach().to(self._device, copy=True), stand_in)
+                    held[name] = made[id(stand_in)][1]  # type: ignore[assignment]
         for name, value in vars(spare).items():
             if "experts" in name and type(value) is int and value == self._experts >= _SPARE_EXPERTS:
                 vars(spare)[name] = _SPARE_EXPERTS
@@ -264,6 +265,9 @@ def _alphabet(dtype: torch.dtype) -> torch.Tensor:
         return (0x77 + digits % 8 + 0x80 * (digits // 8)).to(torch.uint8).view(dtype)
     if dtype.itemsize == 1:
         return (_LOWEST_EXPONENT + digits).to(torch.uint8).view(dtype)
+    if not dtype.is_floating_point:  # every nibble differs from its neighbours, so moving nibbles gives no digit
+        nibbles = (digits[:, None] + torch.arange(2 * dtype.itemsize, device="cpu")) % 16
+        return (nibbles[:, ::2] + 16 * nibbles[:, 1::2]).to(torch.uint8).view(dtype)[:, 0]
     return (2.0 ** (digits + _LOWEST_EXPONENT - 127)).to(dtype)
 
 

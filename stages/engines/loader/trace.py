@@ -75,7 +75,8 @@ class _Copier:
             return partial(*self.copy((value.func, *value.args), depth), **self.copy(value.keywords, depth))
         if kind is FunctionType and value.__closure__:
             return self._closure(value, depth)
-        is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__") and not hasattr(kind, "__slots__")
+        has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)  # those of an abstract class are empty
+        is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__") and not has_slots
         if depth and is_plain and getattr(value, "__dict__", None):
             return self._with_attributes(value, object.__new__(kind), value, depth - 1)
         return value

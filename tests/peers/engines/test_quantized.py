@@ -43,7 +43,7 @@ def history(folder, name, count):
 def as_released(model, path):
     """Qwen3-VL's checkpoints have the experts transposed from how transformers keeps them."""
     model.save_pretrained(path)
-    zoo._edit(path, lambda old: {name: tensor.mT.contiguous() for name, tensor in old.items() if ".experts." in name})
+    zoo.edit(path, lambda old: {name: tensor.mT.contiguous() for name, tensor in old.items() if ".experts." in name})
     return path
 
 
@@ -90,7 +90,7 @@ def followed(request, tmp_path_factory):
 def test_vllm_follows_three_versions_and_a_rollback_and_equals_a_cold_start(served, followed):
     outcome = followed[served]
     assert outcome["error"] is None, outcome["error"]
-    print(served, "in place:", outcome["in_place"], outcome.get("experts_error"))
+    assert outcome["in_place"] == 1 or "FP8" not in served.upper()
     assert ("capture=fp8" if served.endswith("fp8") else "capture=quantized capture.like=") in outcome["refusal"]
     if "moe" in served:
         assert outcome["experts_error"] < rounding(served)
