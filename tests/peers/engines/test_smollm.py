@@ -1,16 +1,12 @@
 """A real model, from a trainer into each engine. It runs with --matrix, because it needs five cold starts."""
 
-import re
-
 import pytest
-import torch
-import transformers
 
 from refit.stages.backends.weights.checkpoints import locate
 from tests.peers.engines.rig import following, naming
-from tests.peers.engines.servers import PROMPT, ROOT, SERVERS, Vllm, until
+from tests.peers.engines.servers import SERVERS, Vllm, until
 from tests.peers.trainers.outcomes import held_the_trainers_weights, run
-from tests.stages.trainers.guides import serve_flags
+from tests.stages.trainers.guides import blocks, serve_flags
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -27,25 +23,17 @@ def all_in_place(server):
 
 
 @pytest.mark.parametrize("engine", SERVERS)
-def test_the_readmes_loop_goes_in_place_and_equals_a_cold_start(engine, smollm, tmp_path):
-    loop = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    model = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
-
-    def train_step(model, tokens):
-        model(tokens, labels=tokens).loss.backward()
-        optimizer.step(), optimizer.zero_grad()
-
+def test_the_guides_loop_goes_in_place_and_equals_a_cold_start(engine, smollm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with SERVERS[engine](tmp_path) as server:
         before = server.start(smollm).state()
-        with following(tmp_path, f"uri={tmp_path / 'run1'}", *naming(server)):
-            names = {"model": model, "train_step": train_step, "batches": [torch.tensor([PROMPT[:8]])] * 2}
-            exec(loop.replace("/shared", str(tmp_path)), names)
-            until(lambda: server.version() == "v2", "the last version")
+        with following(tmp_path, "uri=runs/loop", *naming(server)):
+            exec(blocks("own-loop.md", "python", smollm)[0], names := {})
+            until(lambda: server.version() == "v3", "the last version")
         assert all_in_place(server)
         after = server.state()
         server.kill()
-        model.bfloat16().save_pretrained(tmp_path / "last")
+        names["model"].bfloat16().save_pretrained(tmp_path / "last")
         assert server.start(tmp_path / "last").state() == after
     assert before[0] != after[0] and before[1] != after[1]
 
