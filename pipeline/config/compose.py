@@ -47,11 +47,13 @@ _TEXT_KEY = re.compile(
     r"(?!hydra[./])(.+\.)?(uri|seed|run|name|version|checkpoint|before|after|out|model|state|url|address|trace"
     r"|\w+_(dir|file|url|address|uri|version))|capture\.files"
 )
-_LEFT_TO_HYDRA = re.compile(r"""null|(['"]).*\1|\$\{.*\}""")
+_LEFT_TO_HYDRA = re.compile(r"""null|(['"]).*\1|\$\{.*\}""", re.DOTALL)
 _NOT_A_REFERENCE = re.compile(r"(\\+)\$\{|\$\{(?![\w.]+(:[^{}]*)?\})")
 _REFERENCE = re.compile(r"(?<!\\)\$\{(\w+)[\w.]*\}")
 
 Override: TypeAlias = str | Mapping[Any, Any]  # "key=value", or a mapping of keys to values, such as a DictConfig
+
+_OPEN_SECTIONS = ("branches.", "wiring.", "launcher.resources.")  # whose keys users choose
 
 _SCHEME, _ROOT = "refit-file", "refit_with_user_config"
 _PACKAGE = re.compile(r"#\s*@package\s+(\S+)\s*(#.*)?")
@@ -77,14 +79,20 @@ def as_strings(overrides: Sequence[Override]) -> list[str]:
 
 
 def _assignments(values: Mapping[Any, Any], section: str = "", may_add: bool = False) -> Iterator[str]:
-    """Keys that Refit's config lacks are added only where users choose them: for their own classes, and in wiring."""
+    """Keys that Refit's config lacks are added only where users choose them, as for their own classes."""
     for name in values:
         key, value = f"{section}{name}", values[name]
-        adds = may_add or "_target_" in values or key.partition(".")[0] in ("branches", "wiring")
-        if isinstance(value, Mapping):
+        adds = may_add or "_target_" in values or key.startswith(_OPEN_SECTIONS)
+        # An argument such as {"lm_head.weight": 2}, or an empty one, cannot be spelled as dotted keys.
+        is_table = "_target_" in values and isinstance(value, Mapping) and not _has_plain_keys(value)
+        if isinstance(value, Mapping) and not is_table:
             yield from _assignments(value, f"{key}.", adds)
         else:
             yield f"{'++' if adds else ''}{key}={_spelled(key, value)}"
+
+
+def _has_plain_keys(values: Mapping[Any, Any]) -> bool:
+    return bool(values) and all(str(name).isidentifier() for name in values)
 
 
 def _spelled(key: str, value: object) -> str:
@@ -98,7 +106,9 @@ def _spelled(key: str, value: object) -> str:
         is_word = text.isascii() and text.isidentifier() and text.lower() not in ("null", "true", "false", "inf", "nan")
         return text if is_word else QuotedString(text, Quote.single).with_quotes()
     if isinstance(value, Mapping):
-        return f"{{{','.join(f'{name}:{_spelled(key, item)}' for name, item in value.items())}}}"
+        names = (re.sub(r"[\\()\[\]{}:=,\s]", r"\\\g<0>", str(name)) for name in value)  # keys take no quotes
+        pairs = (f"{name}:{_spelled(key, item)}" for name, item in zip(names, value.values(), strict=True))
+        return f"{{{','.join(pairs)}}}"
     if isinstance(value, Sequence):
         return f"[{','.join(_spelled(key, item) for item in value)}]"
     raise ConfigError(f"config: {key} is a {type(value).__name__}; give text, a path, a number, a list or a mapping.")

@@ -153,10 +153,16 @@ def test_an_installed_package_adds_stages_and_stores_by_name(tmp_path):
     assert "broken cannot be loaded" in ran.stderr
 
 
-@pytest.mark.parametrize("value", [*AWKWARD, "null", "${run}", "'quoted'"])
+@pytest.mark.parametrize("value", [*AWKWARD, "null", "${run}", "'quoted'", "read from a file\n"])
 def test_text_in_a_mapping_is_taken_as_it_is(value):
     config = compose([{"uri": value, "store": {"region": value}, "capture.keep": [value]}])
     assert [config.uri, config.store.region, *config.capture.keep] == [value] * 3
+
+
+def test_a_mapping_keeps_the_keys_that_a_user_chooses():
+    branch = {"_target_": "my.Branch", "scales": {"lm_head.weight": 2, r"(a:b)\.*": 3}, "ranks": {0: "a"}, "none": {}}
+    config = compose(["launcher=ray", {"branches": {"mine": branch}, "launcher": {"resources": {"GPU": 1}}}])
+    assert config.branches.mine == branch and config.launcher.resources == {"GPU": 1}
 
 
 def test_a_section_of_a_program_s_own_config_stands_for_its_overrides(tmp_path):
