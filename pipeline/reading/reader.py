@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from importlib.util import find_spec
-from itertools import chain
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, TypeVar
 
 import msgspec
@@ -114,8 +114,14 @@ class HistoryReader:
             return newest
         if isinstance(version, Entry):
             return version
-        found = None if isinstance(version, Mapping) else history.find(keys.version_name(version, history.uri), newest)
-        if found is None and (wanted := _as_metadata(version)):
+        found, wanted = None, _as_metadata(version)
+        if not isinstance(version, Mapping):
+            try:
+                found = history.find(keys.version_name(version, history.uri), newest)
+            except ConfigError:
+                if not wanted:  # "train/step=40" can be no name, but may be metadata
+                    raise
+        if found is None and wanted:
             found = next((entry for entry in self.entries()[::-1] if wanted.items() <= entry.metadata.items()), None)
         if found is None:
             advice = (isinstance(version, str) and history.superseded_note(version)) or "See `refit inspect`."
@@ -245,7 +251,7 @@ def _as_metadata(version: str | Mapping[str, Any]) -> dict[str, Any]:
     """A mapping as it is, and "key=value" as `refit inspect` prints it. Empty for any other name."""
     if isinstance(version, Mapping):
         return dict(version)
-    key, equals, value = version.partition("=")
+    key, equals, value = str(version).partition("=")
     try:
         return {key: json.loads(value)}
     except ValueError:
@@ -254,17 +260,18 @@ def _as_metadata(version: str | Mapping[str, Any]) -> dict[str, Any]:
 
 def _superseded(entries: Sequence[Entry]) -> set[int]:
     """The numbers of the steps that a later run did again, or passed over, since it resumed from before them."""
-    lowest: dict[str, str] = {}  # for each series of names, such as step-N, the lowest with which a later run began
-    found, later = set(), None
-    for entry in reversed(entries):
-        if later and later != entry.run:
-            series = _NUMBER.sub("0", later.first_version)
-            if series not in lowest or keys.comes_after(lowest[series], later.first_version):
-                lowest[series] = later.first_version
-        began = lowest.get(_NUMBER.sub("0", entry.version))
-        if began and _NUMBER.search(began) and not keys.comes_after(began, entry.version):
-            found.add(entry.number)
-        later = entry.run
+    lowest: dict[tuple[str, ...], list[int]] = {}  # for each series of names, such as step-N, over the later runs
+    found = set()
+    for run, group in groupby(reversed(entries), lambda entry: entry.run):
+        names = [run.first_version] if run else []  # clean-up may have removed that entry
+        for entry in group:
+            series, place = keys.series_and_place(entry.version)
+            if place and series in lowest and place >= lowest[series]:
+                found.add(entry.number)
+            if not entry.out_of_order:
+                names.append(entry.version)
+        for series, place in map(keys.series_and_place, names):
+            lowest[series] = min(place, lowest.get(series, place))
     return found
 
 

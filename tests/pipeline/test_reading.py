@@ -100,6 +100,17 @@ def test_a_version_is_found_by_its_metadata(tmp_path):
     )
 
 
+@pytest.mark.parametrize("wanted", ["train/step=1", "_step=1", "saved=/data/1"])
+def test_metadata_that_could_be_no_name_still_finds_its_version(wanted, tmp_path):
+    with refit.publisher(f"uri={tmp_path}") as publisher:
+        for at in (1, 2):
+            metadata = {"train/step": at, "_step": at, "saved": f"/data/{at}"}
+            publisher.publish({"at": torch.tensor([at])}, metadata=metadata)
+    assert refit.pin(f"uri={tmp_path}", version=wanted).version == "v1"
+    with refit.history(f"uri={tmp_path}") as history, pytest.raises(refit.ConfigError, match="cannot name a version"):
+        history.find("train/step")
+
+
 def test_the_commands_find_a_version_by_its_metadata_too(tmp_path):
     record(tmp_path / "run", 3)
     uri = f"uri={tmp_path / 'run'}"
@@ -174,6 +185,15 @@ def test_a_report_that_fails_leaves_the_old_page(tmp_path):
     assert "Nothing is published" in fails("report", f"uri={tmp_path / 'absent'}", f"out={out}")
     assert "a local file" in fails("report", f"uri={tmp_path}", f"out={tmp_path}")
     assert out.read_text() == "old"
+
+
+def test_steps_are_marked_as_superseded_whatever_the_resumed_run_published_first(tmp_path):
+    for names in (["step-1", "step-2", "step-3", "step-4"], [None, "step-3"]):
+        with refit.publisher(f"uri={tmp_path}") as publisher:
+            for name in names:
+                publisher.publish({"at": torch.zeros(1)}, name)
+    with refit.history(f"uri={tmp_path}") as history:
+        assert history.versions()["superseded"].to_pylist() == [False, False, True, True, False, False]
 
 
 def test_the_steps_that_a_resumed_run_did_again_are_marked_and_left_out_of_a_bisection(tmp_path):
