@@ -24,6 +24,7 @@ _CONFIGS = (
 PATTERNS = (
     *_CONFIGS,
     "generation_config.json",
+    "quantization_config.json",
     "quantize_config.json",
     "quant_config.json",
     "hf_quant_config.json",
@@ -49,7 +50,9 @@ PATTERNS = (
 )
 # Published only if something else shows them to be the model's; see `read_documents`.
 MAYBE_NEEDED = ("*.py", "*.model", "params.json")
-_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w*)\s+import\s+([\w, ]*)", re.MULTILINE)
+_AUTO_MAP = re.compile(r'"auto_map": \{[^}]*')  # at any depth, since a vision tower's config may have its own
+_CLASS_IN_MODULE = re.compile(r'"(?:[^"]*--)?([\w-]+)\.\w+"')
+_RELATIVE_IMPORT = re.compile(rb"\bfrom\s+\.(\w*)\s+import\b\s*(\([^)]*|[\w, ]*)")
 _LFS = b"version https://git-lfs"
 
 
@@ -63,8 +66,8 @@ def read_documents(folder: Path) -> dict[str, bytes]:
     ):
         files["params.json"] = _read(folder / "params.json")  # Mistral's and Llama's own config
 
-    configs = [parse_json(files[name], folder / name) for name in _CONFIGS if name in files]
-    pending = re.findall(r'"(?:[^"]*--)?(\w+)\.\w+"', json.dumps([config.get("auto_map") for config in configs]))
+    configs = json.dumps([parse_json(files[name], folder / name) for name in _CONFIGS if name in files])
+    pending = _CLASS_IN_MODULE.findall(" ".join(_AUTO_MAP.findall(configs)))
     while pending:
         if (name := f"{pending.pop()}.py") in names and name not in files:
             files[name] = code = _read(folder / name)
