@@ -346,6 +346,7 @@ def test_an_address_is_taken_as_people_paste_it(typed):
     [
         ({"url": "ftp://gpu1"}, "engine.url"),
         ({"url": "gpu1:port"}, "engine.url"),
+        ({"url": "me:hunter2@gpu1:8000"}, "engine.url must not hold credentials"),
         ({"url": None}, "engine.url"),
         ({"mode": "keep"}, "retract, in_place, abort"),
         ({"mode": "in_place"}, "engine.flush=false"),
