@@ -15,13 +15,15 @@ from pathlib import Path
 import atheris
 
 # Modules with kernels load first, and so are not instrumented: numba compiles their bytecode.
-_KERNELS = ("chunk", "jit", "memory.digest", "memory.host", "memory.locate", "geometry.grid", "geometry.plan")
+_KERNELS = {
+    "pipeline": ("geometry.plan", "memory.chunk", "memory.chunker", "memory.digest", "memory.host", "memory.memory"),
+    "stages": ("diff", "encode.compact", "encode.planes", "install"),
+}
 
-for _name in (
-    *(f"pipeline.{own}" for own in _KERNELS),
-    *(f"stages.kernels.{own}" for own in ("planes", "scan", "magnitudes")),
-):
-    __import__(f"refit.{_name}")
+for _package, _modules in _KERNELS.items():
+    for _module in _modules:
+        __import__(f"refit.{_package}.{_module}")
+__import__("refit.pipeline.publishing.checks")
 with atheris.instrument_imports(include=["refit"]):
     from tests.tools.fuzz import mutations, targets
 
