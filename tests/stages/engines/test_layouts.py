@@ -1,6 +1,7 @@
 """Refit learns how an engine rearranges a module, checks that against the live weights, and then writes in place."""
 
 import re
+from abc import ABC
 from contextlib import contextmanager
 
 import pytest
@@ -151,6 +152,21 @@ def test_bytes_that_are_swizzled_as_block_scales_are_followed_in_place(tmp_path)
     with following(host, tmp_path) as follow:
         follow(weights(1, scale=1))
     assert (host.reloads, follow.engine.mirrored) == (0, None)
+
+
+def test_learning_leaves_the_kernel_of_the_module_that_serves_alone(tmp_path):
+    class Method(ABC):  # noqa: B024
+        """An engine's quantisation method has an abstract base, and keeps the weights that it has processed."""
+
+    def process(module):
+        module.weight.data = vars(module).setdefault("quant_method", Method()).kernel = module.weight.data.flip(1)
+
+    host = Repacking(tmp_path, weights(0), process)
+    with following(host, tmp_path) as follow:
+        follow(weights(1))
+    assert host.reloads == 0 and all(
+        each.quant_method.kernel.data_ptr() == each.weight.data_ptr() for each in host.model
+    )
 
 
 def skew(weight):
