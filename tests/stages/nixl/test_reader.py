@@ -139,7 +139,7 @@ def test_a_process_with_an_agent_keeps_its_log_file_and_exits_cleanly(tmp_path):
     script = (
         f"import logging; logging.basicConfig(filename={str(tmp_path / 'log')!r}, filemode='w')\n"
         "from refit.stages.backends.nixl.agent import Agent, package\n"
-        "agent = Agent(package(), serving=True); logging.error('still here')"
+        "agent = Agent(package(), serving=True, loopback=True); logging.error('still here')"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
     assert "still here" in (tmp_path / "log").read_text()
