@@ -62,9 +62,15 @@ class Replicate(Stage):
         for entry in reversed(list(self._source.entries(newest, there.number if there else -1))):
             self._send(keys.LOG, entry)
         if floor and (there is None or there.number < floor - 1):  # it lacks what clean-up has since removed
-            self._copy.log.raise_floor(floor)
+            self._skip_to(floor, there.number if there else -1)
         self._copy_hold()
-        self._copy_pins()
+        self._copy_pins(newest.number)
+
+    def _skip_to(self, floor: int, last: int) -> None:
+        """Go on after a gap that follows entry `last`. Milestones before it stay, and names mean what they do here."""
+        self._copy_pins(last)
+        milestones = [pin.entry for pin in self._copy.marks.pins() if pin.entry.number < floor]
+        self._copy.log.raise_floor(floor, milestones, self._source.log.floor_mark().superseded)
 
     def _copy_hold(self) -> None:
         """Followers of the copy obey a rollback too. A hold that was set on the copy itself lasts until its release."""
@@ -78,13 +84,13 @@ class Replicate(Stage):
         if source.time_s:
             self._copy.marks.change(edit)
 
-    def _copy_pins(self) -> None:
-        """Pins that were set on the copy itself stay."""
+    def _copy_pins(self, last: int) -> None:
+        """Of the entries up to `last`. Pins that were set on the copy itself stay."""
         marks, floor = self._copy.marks, self._copy.log.floor
         wanted = {Pin(pin.entry, pin.only, copied=True) for pin in self._source.marks.pins()}
         there = {pin for pin in marks.pins() if pin.copied}
         for pin in wanted - there:
-            if pin.entry.number >= floor:
+            if floor <= pin.entry.number <= last:
                 marks.pin(*pin)
         if there - wanted:
             marks.remove(there - wanted)

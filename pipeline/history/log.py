@@ -248,13 +248,14 @@ class Log:
         with self._asking:
             self.head, self._moved_at = self._remember(entry), time.monotonic()
 
-    def raise_floor(self, number: int, milestones: Collection[Entry] = ()) -> None:
+    def raise_floor(self, number: int, milestones: Collection[Entry] = (), superseded: Collection[int] = ()) -> None:
+        """`superseded` are milestones that are known to be so from entries that this log never had."""
         found = self.probe(keys.LOG, [going for going in self.numbers(keys.LOG) if self.floor <= going < number])
         going = [entry for entry in found.values() if isinstance(entry, Entry)]
         self.refresh_floor()  # another clean-up may have removed some of them first, and its mark then tells of those
         before = self.floor_mark()
         names = [entry.version for entry in going if keys.counter_in(entry.version) is None]
-        superseded = sorted({*before.superseded, *_superseded(milestones, going)})
+        superseded = sorted({*superseded, *before.superseded, *_superseded(milestones, going)})
         mark = FloorMark(FORMAT, (*before.removed, *names)[-REMOVED_NAMES:], tuple(superseded))
         with contextlib.suppress(ConflictError):  # another clean-up has made the same floor, with other names
             self.store.put(keys.numbered(keys.FLOORS, number), [msgspec.json.encode(mark)])

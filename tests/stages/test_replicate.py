@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import refit
 from refit.pipeline.history.history import History
@@ -70,3 +71,16 @@ def test_a_copy_follows_the_sources_marks_and_keeps_its_own(tmp_path):
         assert marked_after_a_step() == ("v2", ["v2", "v2"])
         refit.pin(f"uri={first}", version="v2", remove=True), refit.rollback(f"uri={first}", release=True)
         assert marked_after_a_step() == ("v2", ["v2"])
+
+
+def test_a_copy_that_missed_a_resume_keeps_its_milestones_and_does_not_give_them_for_new_names(tmp_path):
+    near, far = f"uri={tmp_path / 'near'}", f"uri={tmp_path / 'far'}"
+    branch = {"branches": {"copy": {"_target_": "refit.stages.replicate.Replicate", "uri": tmp_path / "far"}}}
+    for run, (steps, branches) in enumerate([(range(1, 5), branch), (range(2, 12), {}), ([12], branch)]):
+        with refit.publisher(near, branches, "snapshot.mode=inline", "snapshot.every=2", "retention.keep=1") as trainer:
+            for number in steps:
+                trainer.publish({"at": torch.tensor([run, number])}, f"step-{number}")
+    with refit.history(far) as copy:
+        assert copy.load("step-4@4")["at"].tolist() == [0, 4]
+        with pytest.raises(refit.MissingError, match="superseded"):
+            copy.find("step-4")
