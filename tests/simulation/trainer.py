@@ -70,6 +70,14 @@ class Trainer(Actor):
         """A call that must not succeed if a step was lost, and the trainer has not been told."""
         forgotten, self.forgotten = self.forgotten, None
 
+        def attempt(rank):
+            try:
+                return work(rank)
+            except refit.DeadlineError as error:
+                if "still being published" in str(error):  # so its outcome is for a later call to tell
+                    self.forgotten = forgotten
+                raise
+
         def judged(result):
             if forgotten is not None:
                 committed = any(step == forgotten for _, step in self.truth.committed)
@@ -79,9 +87,12 @@ class Trainer(Actor):
                 judge(result)
 
         def excused(error):
+            if "still being published" in str(error):  # with no workers it also waits for the control plane
+                planes = [actor for actor in self.world.actors if actor.role == "control plane"]
+                return any(plane.troubled_until >= self.forgotten_at for plane in planes)
             return allowed(error) or (forgotten is not None and self._may_fail(error))
 
-        self.call(action, work, judged, excused, began=began if forgotten is None else self.forgotten_at, **more)
+        self.call(action, attempt, judged, excused, began=began if forgotten is None else self.forgotten_at, **more)
 
     def _publishing(self, action, work, began=None):
         def judge(report):
