@@ -25,6 +25,7 @@ from refit.pipeline.stage import Context
 from refit.stages.backends.weights.blocks import Blocks, Edge, Recipe
 from refit.stages.backends.weights.documents import parse_json, with_config
 from refit.stages.backends.weights.fp8 import SCALES, Fp8Kernels, Fp8Recipe, scales_in
+from refit.stages.backends.weights.modules import HEAD
 from refit.stages.backends.weights.schemes import like_checkpoint, of_preset
 from refit.stages.backends.weights.sources import Patterns
 from refit.stages.capture.default import Capture
@@ -53,7 +54,7 @@ class _Note:
     plain: set[str] = field(default_factory=set)  # matrices that stay as they are
     unfit: set[str] = field(default_factory=set)  # those of them that were chosen, but do not fit the format
     brought: set[str] = field(default_factory=set)  # the calibrated tensors that the weights have themselves
-    quantised: bool = False  # whether it has any matrix to quantise
+    quantised: set[str] = field(default_factory=set)  # the matrices to quantise; a layer's experts count as one
     passed: bool = False  # whether any weight came quantised already
 
 
@@ -182,7 +183,7 @@ class Quantising(Capture):
                 if chosen:
                     note.unfit.add(name)
         for matrix in matrices:
-            note.quantised = True
+            note.quantised.add("".join(matrix.name.partition(".experts")[:2]))
             if not matrix.whole:
                 note.edges.setdefault(matrix.key, []).append(matrix.edge())
             if matrix.format.tensor_wide:
@@ -207,11 +208,18 @@ class Quantising(Capture):
         """The files, with a config that says what is quantised, and how."""
         plain = {name for note in notes for name in note.plain}
         plain |= {alias for alias, name in source.ties.items() if name in plain}
+        quantised, passed = {name for note in notes for name in note.quantised}, any(note.passed for note in notes)
+        if _CONFIG in source.files and _config_in(source.files).get("tie_word_embeddings", True):
+            plain |= {HEAD} - quantised - source.ties.keys()  # a checkpoint or an iterator leaves a tied head out
         modules = sorted(name.removesuffix(".weight") for name in plain if name.endswith(".weight"))
         packed = (name for name in plain if "_linear.weight" in name or not name.endswith(".weight"))
         mixtures = {f"{match[1] or match[2]}.experts" for name in packed if (match := _MIXTURE.match(name))}
         described, unfit = recipe.described(modules, sorted(mixtures)), {name for note in notes for name in note.unfit}
-        quantised, passed = any(note.quantised for note in notes), any(note.passed for note in notes)
+        if mixed := mixtures & quantised:
+            raise WeightsError(
+                f"capture would quantise only some of the matrices in {min(mixed)!r}, which no config can describe. "
+                f"{recipe.needs} Or leave all those experts out with capture.keep."
+            )
         if not (quantised or passed):
             cause = f"{min(unfit)!r} does not fit. {recipe.needs}" if unfit else f"no name matches {self.quantize}."
             raise WeightsError(f"capture found nothing to quantise: {cause}")
@@ -222,6 +230,11 @@ class Quantising(Capture):
             _check_same_format(found := _quantization_in(source.files), described)
             if found and not quantised:
                 return source.files
+            if found and _weight_formats(found) != _weight_formats(described):
+                raise WeightsError(
+                    "capture: some of these weights are quantised already, with other bits or groups than the rest "
+                    "would get. Publish them with capture=default, or give their checkpoint as capture.like."
+                )
             if "scale_fmt" not in found:
                 described.pop("scale_fmt", None)
         if _CONFIG in source.files:
@@ -358,6 +371,11 @@ def _check_same_format(found: Mapping[str, Any], described: Mapping[str, Any]) -
                 f"capture: these weights are quantised already, with {key}={found.get(key)} and not "
                 f"{described.get(key)}. Publish them with capture=default, or give unquantised ones."
             )
+
+
+def _weight_formats(config: Mapping[str, Any]) -> set[tuple[Any, ...]]:
+    formats = filter(None, (group.get("weights") for group in config.get("config_groups", {}).values()))
+    return {tuple(map(each.get, ("num_bits", "strategy", "group_size", "symmetric"))) for each in formats}
 
 
 def _newest_files(history: History) -> dict[str, bytes] | None:

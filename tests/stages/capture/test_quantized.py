@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -139,6 +140,35 @@ def test_what_stays_unquantised_is_listed_in_the_config(tmp_path, caplog):
     assert plain | {"mlp.up_proj"} <= ignored and "mlp.down_proj" not in ignored
     assert "unquantised: 0.mlp.experts.down_proj; mlp.up_proj.weight" in caplog.text
     assert "mlp.up_proj.weight_packed" in captured(weights, scheme="W4A16", group_size=64, files=files)
+
+
+@pytest.mark.parametrize("capture", [Fp8Capture, partial(QuantizedCapture, scheme="W4A16")])
+def test_a_tied_head_is_listed_as_unquantised_whatever_the_source(capture, tmp_path):
+    model = tiny(dtype=torch.bfloat16, tie_word_embeddings=True, **WIDE)
+    model.save_pretrained(tmp_path)
+    expected = described(capture()(model))
+    assert "lm_head" in expected.get("ignore", expected.get("modules_to_not_convert"))
+    for weights in (tmp_path, model.named_parameters()):
+        assert described(capture(files=tmp_path)(weights)) == expected
+
+
+def test_packed_experts_of_which_only_one_projection_fits_are_refused(tmp_path):
+    packed = {"mlp.experts.gate_up_proj": matrix(2, 384, 128), "mlp.experts.down_proj": matrix(2, 128, 192)}
+    settings = {"scheme": "W4A16", "files": folder_with(tmp_path, {"hidden_size": 128})}
+    with pytest.raises(WeightsError, match=r"only some .* 'mlp\.experts'.*capture\.group_size"):
+        captured(packed, **settings)
+    assert "mlp.experts.1.down_proj.weight_packed" in captured(packed, group_size=64, **settings)
+    assert packed.keys() < captured(packed | {NAME: matrix(8, 128)}, keep="*.experts.*", **settings).keys()
+
+
+def test_a_partly_quantised_checkpoint_is_not_completed_with_another_group_size(tmp_path):
+    result = QuantizedCapture(scheme="W4A16", group_size=32, keep="*attn*")(tiny(dtype=torch.bfloat16, **WIDE))
+    tensors = assemble(drain(result))
+    folder = folder_with(tmp_path, json.loads(result.files["config.json"]), tensors)
+    with pytest.raises(WeightsError, match="other bits or groups"):
+        captured(folder, scheme="W4A16")
+    assert "model.layers.0.self_attn.q_proj.weight_packed" in captured(folder, scheme="W4A16", group_size=32)
+    assert bits(captured(folder, like=folder)) == bits(tensors)
 
 
 def test_merged_adapters_are_quantised():
