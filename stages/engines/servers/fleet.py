@@ -168,6 +168,8 @@ class ServerFleet:
         served, newest = follower.served, self.wanted.heads.newest
         if number is None or served is None or newest is None or served.number > newest.number:
             return False
+        if newest.run and served.number >= newest.run.first and served.run != newest.run:
+            return False  # the history was deleted and begun again, so its numbers now mean other weights
         return follower.holds_at_least(number)
 
     def shortfall(self, follower: ServerFollower, version: str, number: int | None) -> str:

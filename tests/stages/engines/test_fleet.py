@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import time
 import urllib.error
 import urllib.request
@@ -105,6 +106,22 @@ def test_a_server_is_ready_for_a_version_only_while_it_holds_that_or_a_later_one
     refit.rollback(*rig.shared, version="v1")
     until(lambda: rig.servers[A].serves(1, "v1") and listed(fleet)[A][1] == "v1")
     assert "A rollback holds it at v1" in fleet.page("/ready", "min_version=v2").text
+
+
+def test_a_version_of_a_deleted_history_does_not_count_for_its_namesake(rig):
+    with refit.publisher(*rig.shared) as publisher:
+        publisher.publish(weights(1))
+    fleet = rig.follow([A])
+    until(lambda: fleet.page("/ready", "min_version=v1").status == 200)
+    with fleet._turn:  # so that the server cannot catch up yet
+        shutil.rmtree(rig.folder / "mount" / "run")
+        rig.publisher().publish(weights(2))
+        assert fleet.page("/ready", "min_version=v1").status == 503
+    until(lambda: fleet.page("/ready", "min_version=v1").status == 200)
+    assert rig.servers[A].serves(2, "v1")
+    with fleet._turn:  # an earlier run of the same history does count
+        rig.publisher().publish(weights(3))
+        assert fleet.page("/ready", "min_version=v1").status == 200
 
 
 def test_a_trainer_waits_for_each_server_but_not_for_one_that_has_left_or_died_or_teaches(rig):
