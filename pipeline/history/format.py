@@ -21,6 +21,7 @@ from refit.pipeline.geometry.placement import Placement
 from refit.pipeline.geometry.tensors import WIDTHS, Schema, is_known, matrix
 from refit.pipeline.history import keys
 from refit.pipeline.history.keys import is_file_name, is_name
+from refit.pipeline.runtime.group import MAX_RANKS
 from refit.pipeline.store import Buffer, Store, check_key, size_of
 
 FORMAT = 1  # of manifests, and of the records beside the log
@@ -34,7 +35,6 @@ MAX_DOCUMENT_BYTES = 256 << 20  # a manifest or a layout, stored or unpacked; al
 MAX_VALUES, MAX_LISTS = 1 << 24, 1 << 22  # in a document: parsed, each takes far more room than its few bytes
 MAX_FILES, MAX_FILES_BYTES = 1024, 1 << 30  # config and tokenizer files of a version
 MAX_TENSORS = 1 << 20
-MAX_RANKS = 1 << 16
 MAX_TILES = 1 << 26  # in a layout
 MAX_CHUNKS = 1 << 24  # in a version
 MAX_MODEL_BYTES = 1 << 48
