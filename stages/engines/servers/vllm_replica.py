@@ -105,7 +105,7 @@ def _take_folder(root: Path) -> Path:
     """The first numbered folder that no running server has locked. What dead servers have left is deleted."""
     root.mkdir(parents=True, exist_ok=True)
     for left in root.glob("*.lock"):
-        if (lock := _lock(left)) is not None:
+        if left.stem.isdecimal() and (lock := _lock(left)) is not None:
             shutil.rmtree(left.with_suffix(""), ignore_errors=True)
             os.close(lock)
     number = next(number for number in itertools.count() if _lock(root / f"{number}.lock") is not None)
@@ -185,6 +185,7 @@ class Replica:
     async def _start(self, app: Any) -> None:
         args, loop = app.state.args, asyncio.get_running_loop()
         config = compose(["command=follow", *args.refit_overrides])
+        self._has_api_key = bool(getattr(args, "api_key", None) or envs.VLLM_API_KEY)
         host = socket.gethostname() if args.host in (None, "", "0.0.0.0", "::") else args.host
         url = f"http://{f'[{host}]' if ':' in host else host}:{args.port}"
         server, self._timeout_s = _ThisServer(url, app.state.engine_client, config.engine), config.timeout_s
@@ -233,7 +234,10 @@ class Replica:
             number, rollbacks = await self._await_version(version, wait_s)
         except (RefitError, UnicodeError) as error:
             status = 400 if isinstance(error, ConfigError | UnicodeError) else 503
-            return await _refusal(status, str(error))(scope, receive, send)
+            # The reason names the store and its versions, and some routes, such as /health, are open to anyone.
+            is_guarded = scope["path"].startswith("/v1/") and scope["method"] != "OPTIONS"
+            reason = str(error) if is_guarded or not self._has_api_key else "That version cannot be served."
+            return await _refusal(status, reason)(scope, receive, send)
 
         started = refused = False
 

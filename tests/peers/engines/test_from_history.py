@@ -169,6 +169,8 @@ def test_replicas_come_die_sleep_and_go_back_and_every_token_is_of_the_version_i
         assert sample(b.url, "../step-2")[0] == sample(b.url, "step-1", wait_s="soon")[0] == 400
         status, refusal = sample(b.url, "step-2", wait_s=0)
         assert status == 503 and "step-2 is not published" in refusal and not early.done()
+        status, refusal = fetch(f"{b.url}/health", None, {"Refit-Min-Version": "step-2", "Refit-Max-Wait": "0"})
+        assert status == 503 and b"step-" not in refusal and str(tmp_path).encode() not in refusal
         rollouts.append((trainer.step(2), early.result()[1]))
 
         joining = threads.submit(start, c)
