@@ -43,7 +43,7 @@ metrics_address: null     # HOST:PORT at which rank 0 serves its metrics to Prom
 
 layout:                   # how a publisher arranges records, so that a tensor-parallel rank reads only its own
   bands: null             # the parts into which each tensor is cut; by default up to 8 if the trainer has several ranks.
-                          # 1 writes format 1, and a number above 1 moves a history of format 1 on to format 2
+                          # 1 leaves tensors uncut
   # Parts of the names of tensors that engines split by column, or hold in full on every rank. Others are split by row.
   by_column: [o_proj, out_proj, down_proj, dense, dense_4h_to_h, fc2, w2, wo, linear_proj, linear_fc2]
   replicated: [gate, router, shared_expert_gate, q_a_proj, kv_a_proj_with_mqa]

@@ -21,7 +21,7 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from refit.pipeline.config.build import build_graph, open_session
-from refit.pipeline.config.compose import instantiate, key_of
+from refit.pipeline.config.compose import compose, instantiate, key_of
 from refit.pipeline.errors import ConfigError, RefitError, seconds, whole_number
 from refit.pipeline.history.format import Entry
 from refit.pipeline.runtime.group import ALONE
@@ -46,7 +46,9 @@ class Page(NamedTuple):
 def without_announcing(overrides: Sequence[str]) -> list[str]:
     """A server's ranks do not know when it serves again, or that its follower has gone. So they tell nobody."""
     kept = [each for each in overrides if key_of(each).partition(".")[0] not in ("announce", "name")]
-    return [*kept, "announce=poll"]
+    # Nothing is added without need: ranks that get other overrides than before must verify their weights anew.
+    polls = compose(kept).announce == compose([]).announce
+    return kept if polls else [*kept, "announce=poll"]
 
 
 class _Member:
