@@ -111,7 +111,8 @@ class PatchBuilder:
                     request.spool = self._context.spool()
                     continue
                 for failure in request.failures:
-                    log.warning("%s came by another route, after: %s", request.version, failure)
+                    # As text: a handler that kept the error would keep this frame, and so the patch's device memory.
+                    log.warning("%s came by another route, after: %s", request.version, str(failure))
                 return prepared
             raise _summary(request.failures, target)
         finally:

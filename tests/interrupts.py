@@ -16,7 +16,7 @@ import refit
 
 SOURCE = str(Path(refit.__file__).parent) + "/"
 
-THREADING = r"/(threading|queue|concurrent/futures/.*|runtime/(threads|pools))\.py$"
+THREADING = r"/(threading|queue|concurrent/futures/.*|runtime/threads)\.py$"
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The slower checks of the Triton kernels that need no GPU: under its interpreter, and through its compiler."""
 
+import gc
 import json
 import os
 import subprocess
@@ -102,7 +103,7 @@ def test_a_step_of_smollm2_or_of_20000_tensors_takes_200_calls_and_10_waits(inte
 def test_an_interrupt_at_any_line_of_a_device_write_is_undone(
     interpreted, untried, monkeypatch, tmp_path, backend, undo
 ):
-    SimulatedDevice(monkeypatch, in_numpy)
+    device = SimulatedDevice(monkeypatch, in_numpy)
     writing = tuple(f"pipeline/memory/{name}.py" for name in ("device", "streams", "fused/patches", "fused/table"))
     with Sweep(tmp_path, undo, overrides=[f"install.backend={backend}"]) as sweep:
         lines = sweep.attempt()
@@ -111,3 +112,6 @@ def test_an_interrupt_at_any_line_of_a_device_write_is_undone(
         assert len(places) > 40
         for at in places:
             sweep.attempt(KeyboardInterrupt, at)
+            gc.collect(1)
+    gc.collect()
+    assert device.held_bytes < 64 << 20
