@@ -111,10 +111,14 @@ class Generator(Actor):
         self.world.demand(len(serving) < 2, f"the ranks of {self.name} serve different versions")
 
     def holds(self, number):
-        name, words = self.truth.log[number][0], self.truth.words(number)
+        """By the entry's number too, since a name may have been used twice."""
+        claim, words = (self.truth.log[number][0], number), self.truth.words(number)
         return all(
-            own.subscriber.version == name and (self.drifted or own.part.holds(words)) and not own.paused
-            for own in self.engines
+            (entry := engine.subscriber.entry) is not None
+            and (entry.version, entry.number) == claim
+            and (self.drifted or engine.part.holds(words))
+            and not engine.paused
+            for engine in self.engines
         )
 
     def _installing(self, action, work, judge=lambda report: None, allowed=lambda error: False, about=""):
