@@ -199,7 +199,7 @@ def _features(rows: Rows) -> str:
     """The model is the same in every row, so its column is left out."""
     caption = f"In brackets is the time in copies of the model; one takes {_ms(rows[0]['copy_seconds'])}."
     caption += " In a long run, snapshots double the bytes that are written."
-    return _table(features.HEADER[1:], (features.line(row)[1:] for row in rows), caption, rows)
+    return _table(features.HEADER[1:], (features.line(row)[1:] for row in rows), caption)
 
 
 def _fanout(rows: Rows) -> str:
