@@ -15,7 +15,7 @@ import refit
 from tests.faults import Faults
 from tests.weights import assert_same_bits, blank, model, step
 
-WINDOW = 256  # a whole number of snapshot periods
+WINDOW = 256  # long enough to hold several snapshots and clean-ups
 
 
 def measure(versions, *overrides, weights=None):
@@ -28,8 +28,7 @@ def measure(versions, *overrides, weights=None):
             for number in range(1, versions + 1):
                 publisher.publish(step(weights, seed=number))
                 subscriber.sync()
-                if number % 8 == 0:
-                    stored = max(stored, _bytes_in(folder))
+                stored = max(stored, _bytes_in(folder))  # at every version, since the peak lasts for only one
                 if number % WINDOW == 0:
                     assert_same_bits(live, weights)
                     calls, faults.calls = len(faults.calls), []
