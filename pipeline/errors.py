@@ -6,10 +6,20 @@ Each check takes the name by which the user knows the value, and returns the val
 import math
 import re
 from collections.abc import Collection
+from importlib import import_module
 from typing import Any
 
 MASK = "***"
-_URL_USER = re.compile(r"""(?<=://)([^/\s"'@]*:[^\s"']*|[^/\s"']+)@""")  # a password may hold a slash
+_HOST_PORT = r"(?:[\w.-]+|\[[\w:.]+\]):\d+\b"
+_USER = r"""[^/\s"'@\[]*:"""  # up to its password, which may hold a slash or an @
+_URL_USER = re.compile(
+    rf"""(?<=://)(?:
+        {_USER}[^\s"']*?(?=@{_HOST_PORT})  # all before a HOST:PORT
+        | (?:(?<=s3://)|(?<=gs://)|(?<=az://)|(?!{_HOST_PORT}/)){_USER}[^\s"']*  # only a bucket never has a port
+        | [^/\s"']+  # a token alone
+    )@""",
+    re.VERBOSE,
+)
 _URL_SECRET = re.compile(r"""([?&][\w-]*(?:sig|signature|token|key|password|secret|credential)=)[^&\s"']+""", re.I)
 
 
@@ -102,10 +112,25 @@ def seconds(name: str, value: Any) -> float:
     return min(value, 1e9)
 
 
+def real_number(name: str, value: Any, least: float = 0) -> float:
+    if not (_is_finite(value) and value >= least):
+        raise ConfigError(f"{name} is {value!r}; it must be a plain number, such as 0.01 or 3e-6, from {least:g} up.")
+    return value
+
+
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ConfigError(f"{name} is {value!r}; it must be one of {', '.join(choices)}.")
     return value
+
+
+def optional_module(name: str, needed_for: str, extra: str) -> Any:
+    """Import a library that only one of our extras installs."""
+    try:
+        return import_module(name)
+    except ImportError as error:
+        advice = f'In a clone of rl-refit: pip install ".[{extra}]"'
+        raise ConfigError(f"{needed_for} needs {name} ({error}). {advice}") from None
 
 
 def _is_finite(value: Any) -> bool:

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from refit.pipeline.addresses import local_path
 from refit.pipeline.cli.terminal import plain, progress_bars, size
 from refit.pipeline.config.build import open_subscriber
 from refit.pipeline.config.operations import by_metadata, open_reader
@@ -27,7 +28,6 @@ from refit.pipeline.history import keys
 from refit.pipeline.runtime.report import InstallReport
 from refit.pipeline.runtime.threads import backoff_s
 from refit.pipeline.subscribing.subscriber import Subscriber
-from refit.stages.backends.stores.directory import local_path
 from refit.stages.engines.folder import FolderEngine, FolderFiles, disk_errors
 
 log = logging.getLogger("refit")

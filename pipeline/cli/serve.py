@@ -14,8 +14,8 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from refit.pipeline.addresses import Address
 from refit.stages.backends.control.server import Server
-from refit.stages.backends.control.settings import Address
 
 DEFAULT_ADDRESS = "127.0.0.1:8001"
 

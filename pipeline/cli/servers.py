@@ -4,11 +4,11 @@ import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
+from refit.pipeline.addresses import Address
 from refit.pipeline.config.compose import compose, instantiate, key_of
 from refit.pipeline.errors import ConfigError
 from refit.stages.engines.servers.http import Server, root_url
@@ -74,17 +74,15 @@ def _expand(typed: str) -> list[str]:
 
 def _resolve(typed: str) -> list[str]:
     """A server may have an address of each family, so IPv6 is used only for a name with no IPv4 address."""
-    name = urlsplit(typed)
-    if not name.hostname or not name.port:
-        raise ValueError("it must be dns://NAME:PORT")
+    name = Address.parse(typed.removeprefix("dns://"), "engine.url: the NAME:PORT of dns://NAME:PORT")
     try:
-        found = socket.getaddrinfo(name.hostname, name.port, type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(*name, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
         if error.errno in (socket.EAI_NONAME, socket.EAI_NODATA):  # as for a headless Service with no pods
             return []
         raise
     hosts = {address[0] for family, *_, address in found if family == socket.AF_INET}
-    return sorted(f"http://{host}:{name.port}" for host in hosts or {f"[{address[0]}]" for *_, address in found})
+    return sorted(f"http://{Address(str(host), name.port)}" for host in hosts or {address[0] for *_, address in found})
 
 
 def rank_overrides(config: DictConfig, uri: str) -> list[str]:

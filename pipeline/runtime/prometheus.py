@@ -9,6 +9,7 @@ from wsgiref.types import WSGIApplication
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, make_wsgi_app
 
+from refit.pipeline.addresses import LOOPBACK, Address
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.runtime.report import InstallReport, PublishReport, Report
 
@@ -79,16 +80,16 @@ class PageServer(ThreadingMixIn, WSGIServer):
     daemon_threads = True
 
     def __init__(self, key: str, address: object, application: WSGIApplication, tls: SSLContext | None = None) -> None:
-        host, _, port = str(address).rpartition(":")
-        host = host or "127.0.0.1"
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        port = str(address).removeprefix(":")
+        listening = Address.parse(f"{LOOPBACK}:{port}" if port.isdigit() else address, key)
+        self.address_family = socket.AF_INET6 if ":" in listening.host else socket.AF_INET
         try:
-            super().__init__((host.strip("[]"), int(port)), _Quiet)
-        except (OSError, ValueError, OverflowError) as error:
+            super().__init__(listening, _Quiet)
+        except OSError as error:
             raise ConfigError(f"Cannot listen on {key}={address}: {error}. Give a free HOST:PORT.") from None
         if tls:  # each handshake is left to its request's thread
             self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
-        self.address = f"{host}:{self.server_port}"
+        self.address = str(Address(listening.host, self.server_port))
         self.set_app(application)
         threading.Thread(target=self.serve_forever, args=(0.1,), name="refit-pages", daemon=True).start()
 

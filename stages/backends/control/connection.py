@@ -10,8 +10,9 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
+from refit.pipeline.addresses import Address
 from refit.pipeline.errors import ConfigError, ConflictError, IntegrityError, MissingError, RefitError, StoreError
-from refit.stages.backends.control.settings import CONTROL, Address, File, Service, authorization, read_certificate
+from refit.stages.backends.control.settings import CONTROL, File, Service, authorization, read_certificate
 
 _Code = grpc.StatusCode
 _ERRORS: dict[grpc.StatusCode, type[RefitError]] = {

@@ -1,13 +1,11 @@
-"""What both ends of the control plane share: the services' names, and checks of addresses, tokens and certificates."""
+"""What both ends of the control plane share: the services' names, and checks of tokens and certificates."""
 
-import ipaddress
 import json
-import re
 import ssl
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Self, TypeAlias
+from typing import TypeAlias
 
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 
@@ -16,32 +14,6 @@ from refit.protos import control_pb2, modelexpress_pb2
 
 File: TypeAlias = str | PathLike[str]
 MAX_PERIOD_S = 86_400.0
-
-_ADDRESS = re.compile(r"(?:(?:grpc|http)://)?(\[[0-9A-Fa-f:.]+\]|[\w.-]+):([0-9]{1,5})/?")
-
-
-@dataclass(frozen=True)
-class Address:
-    host: str  # an IPv6 address keeps its brackets
-    port: int
-
-    @classmethod
-    def parse(cls, text: object, key: str = "control.address") -> Self:
-        match = _ADDRESS.fullmatch(str(text).strip())
-        if not match or int(match[2]) > 65535:
-            shown = re.sub(r"[^/]*@", "...@", str(text))  # what comes before an @ is a secret
-            raise ConfigError(f"{key} is {shown!r}; expected HOST:PORT, such as 127.0.0.1:8001 or [::1]:8001.")
-        return cls(match[1], int(match[2]))
-
-    @property
-    def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host.strip("[]")).is_loopback
-        except ValueError:
-            return self.host.lower() == "localhost"
-
-    def __str__(self) -> str:
-        return f"{self.host}:{self.port}"
 
 
 def read_file(path: File, key: str) -> bytes:

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable
-from urllib.parse import urlsplit
 
+from refit.pipeline.addresses import http_url
 from refit.pipeline.errors import ConfigError, IntegrityError, hide_in_urls
 from refit.pipeline.history.keys import ROOT
 from refit.pipeline.store import check_key
@@ -32,17 +32,8 @@ def split_uri(uri: str, scheme: str, credentials: str) -> tuple[str, str]:
 
 
 def check_endpoint(url: str | None, credentials: str) -> None:
-    if url is None:
-        return
-    if hide_in_urls(f"://{url}") != f"://{url}":
-        raise ConfigError(f"store.endpoint_url must not hold credentials. {credentials}.")
-    try:
-        parts = urlsplit(str(url))
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return
-    except ValueError:
-        pass
-    raise ConfigError(f"store.endpoint_url is {url!r}; it must look like http://HOST:PORT or https://HOST.")
+    if url is not None:
+        http_url(url, "store.endpoint_url", credentials)
 
 
 class CreateOnlyCheck:

@@ -2,17 +2,16 @@
 
 import errno
 import os
-import re
 import stat
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from io import FileIO
-from urllib.parse import unquote
 
 import numpy as np
 
+from refit.pipeline.addresses import local_path
 from refit.pipeline.errors import ConfigError, ConflictError, IntegrityError, MissingError, StoreError
 from refit.pipeline.store import Buffer, Joined, Listed, check_key
 
@@ -236,22 +235,6 @@ class DirectoryStore:
                 raise MissingError(f"{self.path}/{key} was removed while it was being read.") from error
             advice = _ADVICE.get(error.errno or 0, "")
             raise StoreError(f"Cannot {verb} {self.path}/{key}: {error.strerror}.{advice}") from error
-
-
-def local_path(uri: str) -> str:
-    """The absolute path that a plain path, a `~` path or a `file://` URI means, in one spelling."""
-    path = uri
-    if uri[:7].lower() == "file://":
-        host, slash, rest = uri[7:].partition("/")
-        if host not in ("", "localhost"):
-            raise ConfigError(f"{uri} names the host {host!r}. Write file:///absolute/path, or a plain path.")
-        path = unquote(slash + rest)
-    if not path or "\0" in path:
-        raise ConfigError(f"{uri!r} is not a path. Give a folder, such as /shared/run1.")
-    if path == "None" or re.match(r"(s3|gs|az|mooncake|file):/(?!/)", path):  # from f"{None}", and from pathlib
-        raise ConfigError(f"{uri!r} looks like a mistake. If it is a folder's name, write ./{uri}.")
-    path = os.path.expanduser(path)
-    return os.path.realpath(path) if ".." in path.split("/") else os.path.abspath(path)
 
 
 def _is_temporary(key: str) -> bool:

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
 
+from refit.pipeline.addresses import Address
 from refit.pipeline.errors import (
     ConfigError,
     ConflictError,
@@ -349,8 +349,8 @@ def _parse(uri: str) -> tuple[str, int, str]:
     scheme, _, rest = uri.partition("://")
     authority, _, prefix = rest.partition("/")
     prefix = prefix.strip("/")
-    with suppress(ValueError, IntegrityError):
-        master = urlsplit(f"//{authority}")
-        if scheme.lower() == "mooncake" and master.hostname and master.port:
-            return master.hostname, master.port, prefix and check_key(prefix) + "/"
+    with suppress(ConfigError, IntegrityError):
+        master = Address.parse(authority)
+        if scheme.lower() == "mooncake" and master.port:
+            return master.host, master.port, prefix and check_key(prefix) + "/"
     raise ConfigError(f"uri is {uri!r}; a Mooncake store is mooncake://HOST:PORT/PREFIX, with its master's address.")

@@ -8,11 +8,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from http.client import HTTPException
 from typing import Any, ClassVar
-from urllib.parse import urlsplit
 
 import msgspec
 
-from refit.pipeline.errors import ConfigError, RefitError, StoreError, hide_in_urls, one_of, seconds
+from refit.pipeline.addresses import http_url
+from refit.pipeline.errors import ConfigError, RefitError, StoreError, one_of, seconds
 from refit.stages.engines.servers.protocol import ACTION, PROTOCOL, TESTED, ServerStatus, tested
 
 IDENTITY_ASKS = 20  # a balancer that picks one of two servers at random passes them all once in a million times
@@ -280,12 +280,4 @@ def root_url(url: str) -> str:
     """The server's root, from what people paste: host:port, a trailing slash, or an OpenAI base URL."""
     text = str(url or "").strip()
     text = (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")
-    if hide_in_urls(text) != text:  # no request could carry them, and every log line would
-        raise ConfigError("engine.url must not hold credentials. Give the server's key as engine.api_key.")
-    try:
-        parts = urlsplit(text)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query:
-            return text
-    except ValueError:
-        pass
-    raise ConfigError(f"engine.url is {url!r}, but must be the server's address, such as http://127.0.0.1:8000.")
+    return http_url(text, "engine.url", "Give the server's key as engine.api_key")

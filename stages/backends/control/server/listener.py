@@ -17,13 +17,13 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from refit.pipeline.addresses import Address
 from refit.pipeline.errors import ConfigError
 from refit.protos import modelexpress_pb2
 from refit.stages.backends.control.server.database import Code, Refusal
 from refit.stages.backends.control.server.metrics import ServerMetrics
 from refit.stages.backends.control.settings import (
     MODELEXPRESS,
-    Address,
     File,
     Service,
     authorization,

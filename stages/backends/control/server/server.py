@@ -5,13 +5,14 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Self
 
+from refit.pipeline.addresses import Address
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.runtime.prometheus import PageServer
 from refit.stages.backends.control.server.database import Database
 from refit.stages.backends.control.server.dispatch import Dispatch
 from refit.stages.backends.control.server.listener import Listener, authorized, event_loop
 from refit.stages.backends.control.server.metrics import guarded_page
-from refit.stages.backends.control.settings import CONTROL, MODELEXPRESS, Address, File, period
+from refit.stages.backends.control.settings import CONTROL, MODELEXPRESS, File, period
 
 
 class Server:
