@@ -1,35 +1,28 @@
 """A store in Google Cloud Storage or Azure Blob Storage, through obstore."""
 
 import json
+import math
 import os
 import re
 import threading
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from datetime import timedelta
-from importlib.util import find_spec
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from refit.pipeline.errors import (
-    ConfigError,
-    ConflictError,
-    IntegrityError,
-    MissingError,
-    StoreError,
-    one_of,
-    seconds,
-    whole_number,
-)
-from refit.pipeline.store import Buffer, Joined, Listed, check_key, size_of
-from refit.stages.backends.stores.buckets import ATTEMPTS, CreateOnlyCheck, check_endpoint, split_uri
+from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, StoreError, one_of, optional_module
+from refit.pipeline.store import Joined, Listed, check_key
+from refit.stages.backends.stores.buckets import ATTEMPTS, BucketStore
 
+obstore = optional_module("obstore", "A gs:// or az:// uri", "cloud")
 T = TypeVar("T")
 
+_KINDS = {"gs": (obstore.store.GCSStore, "base_url"), "az": (obstore.store.AzureStore, "endpoint")}
 _CREDENTIALS = {
     "gs": "Set GOOGLE_APPLICATION_CREDENTIALS, or run where Google provides them",
     "az": "Set AZURE_STORAGE_ACCOUNT_NAME, and AZURE_STORAGE_ACCOUNT_KEY unless Azure provides an identity",
@@ -46,52 +39,21 @@ _BYTES_PER_SILENCE = 32 << 20  # a server says nothing while it receives, so a w
 _LARGE_BYTES = 256 << 20  # larger writes go one at a time, since each is copied in memory and needs the whole link
 
 
-class CloudStore:
+class CloudStore(BucketStore):
     """Objects under `gs://bucket/prefix` or `az://container/prefix`, with credentials from the cloud's usual places.
 
     Each object is created by one conditional request, since obstore's uploads in parts cannot be conditional.
-    `attempts` is as for `S3Store`.
     """
 
-    can_commit = True
+    _failures = (obstore.exceptions.BaseError, OSError)
 
     def __init__(
         self, uri: str, endpoint_url: str | None = None, attempts: int | None = None, timeout_s: float = 300.0
     ) -> None:
-        self.uri = uri.rstrip("/")
         self._scheme = one_of("The scheme of uri", uri.partition("://")[0].lower(), _CREDENTIALS)
-        self._bucket, self._prefix = split_uri(uri, self._scheme, _CREDENTIALS[self._scheme])
-        check_endpoint(endpoint_url, _CREDENTIALS[self._scheme])
-        self._endpoint_url, self._timeout_s = endpoint_url, seconds("timeout_s", timeout_s)
-        self._attempts = None if attempts is None else whole_number("store.attempts", attempts)
-        if find_spec("obstore") is None:
-            raise ConfigError(f"{self._scheme}:// needs obstore: pip install 'rl-refit[cloud]'.")
-        self._check, self._lock, self._large_write = CreateOnlyCheck(self.uri), threading.Lock(), threading.Lock()
-        self._clients: dict[float, Any] = {}  # by how long each bears silence
-
-    def __repr__(self) -> str:
-        return f"CloudStore({self.uri!r})"
-
-    def put(self, key: str, parts: Sequence[Buffer]) -> None:
-        with self._large_write if size_of(*parts) > _LARGE_BYTES else nullcontext():
-            self._put(key, Joined(parts))
-
-    def _put(self, key: str, data: Joined) -> None:
-        from obstore.exceptions import AlreadyExistsError, PreconditionError
-
-        body = b"".join(data.views)
-
-        def create(client: Any, path: str) -> bool:
-            try:
-                client.put(path, body, mode="create", use_multipart=False)
-            except (AlreadyExistsError, PreconditionError):
-                return False
-            return True
-
-        if self._call("write", key, create, len(body)):
-            self._check.after_creating(key, lambda: self._call("write", key, create, len(body)))
-        elif not data.equals(self, key):  # equal bytes may be those of a try whose answer was lost
-            raise ConflictError(f"{self.uri}/{key} already exists with other bytes; it was left as is.")
+        super().__init__(uri, self._scheme, _CREDENTIALS[self._scheme], endpoint_url, attempts, timeout_s)
+        self._large_write = threading.Lock()
+        self._clients = cache(self._build)  # by how long each bears silence
 
     def get(self, key: str, limit: int) -> bytes:
         def read(client: Any, path: str) -> bytes:
@@ -126,7 +88,7 @@ class CloudStore:
     def list(self, prefix: str) -> Iterator[Listed]:
         folder = self._prefix + (check_key(prefix.removesuffix("/")) if prefix else "")
         pages = self._connect().list(folder.rstrip("/") or None, chunk_size=1000)
-        while page := self._explaining("list", prefix, lambda: next(pages, None)):
+        while page := self._retrying("list", prefix, lambda: next(pages, None)):
             for item in page:
                 if item["path"].startswith(self._prefix + prefix):  # not the marker that a console makes for a folder
                     yield Listed(item["path"][len(self._prefix) :], item["size"], item["last_modified"].timestamp())
@@ -145,58 +107,52 @@ class CloudStore:
         return 0  # a put is one request, and leaves nothing behind
 
     def close(self) -> None:
-        self._clients = {}
+        self._clients.cache_clear()
+
+    def _create(self, key: str, data: Joined) -> bool:
+        def create(client: Any, path: str) -> bool:
+            try:
+                client.put(path, b"".join(data.views), mode="create", use_multipart=False)
+            except (obstore.exceptions.AlreadyExistsError, obstore.exceptions.PreconditionError):
+                return False
+            return True
+
+        with self._large_write if data.size > _LARGE_BYTES else nullcontext():
+            return self._call("write", key, create, data.size)
 
     def _call(self, verb: str, key: str, request: Callable[[Any, str], T], nbytes: int = 0) -> T:
+        path = self._prefix + check_key(key)
+        return self._retrying(verb, key, lambda: request(self._connect(nbytes), path))
+
+    def _attempts_for(self, error: Exception, verb: str) -> float:
         """obstore repeats a request a few times, but never a write that broke off. `put` makes that safe, so we do.
 
-        A request that is still being throttled is begun again too.
+        A request that is still being throttled is begun again too, but a listing that has failed cannot go on.
         """
-        path, deadline, attempt = self._prefix + check_key(key), time.monotonic() + self._timeout_s, 0
-        while True:
-            attempt += 1
-            try:
-                return self._explaining(verb, key, lambda: request(self._connect(nbytes), path))
-            except StoreError as error:
-                throttled = not self._attempts and _THROTTLED.search(str(error))
-                broken_off = verb == "write" and _BROKEN_OFF.search(str(error)) and "retries" not in str(error)
-                pause_s = 1 if throttled else 0.05 * 2 ** min(attempt, 6)
-                may_pass = throttled or (broken_off and attempt < (self._attempts or ATTEMPTS))
-                if not may_pass or time.monotonic() + pause_s >= deadline:
-                    raise
-            time.sleep(pause_s)
+        text = _message(error)
+        if verb != "list" and not self._attempts and _THROTTLED.search(text):
+            return math.inf
+        broken_off = verb == "write" and _BROKEN_OFF.search(text) and "retries" not in text
+        return (self._attempts or ATTEMPTS) if broken_off else 1
 
-    def _explaining(self, verb: str, key: str, request: Callable[[], T]) -> T:
-        from obstore.exceptions import BaseError, NotFoundError, PermissionDeniedError, UnauthenticatedError
-
-        try:
-            return request()
-        except (BaseError, OSError) as error:
-            where, text = f"{self.uri}/{key}", _QUERY.sub("", str(error).partition("\n\nDebug source")[0])
-            if _NO_BUCKET.search(text):
-                cause = "the bucket does not exist. Create it, or check uri and store.endpoint_url."
-            elif isinstance(error, NotFoundError | FileNotFoundError):
-                raise MissingError(f"{where} does not exist.") from None
-            elif isinstance(error, PermissionDeniedError | UnauthenticatedError):
-                cause = f"the credentials were refused. {_CREDENTIALS[self._scheme]}."
-            else:
-                cause = " ".join(text.split())[:1000]
-            raise StoreError(f"Cannot {verb} {where}: {cause}") from None
+    def _explain(self, error: Exception, verb: str, where: str, attempts: int) -> StoreError:
+        cause = _message(error)
+        if _NO_BUCKET.search(cause):
+            cause = "the bucket does not exist. Create it, or check uri and store.endpoint_url."
+        elif isinstance(error, obstore.exceptions.NotFoundError | FileNotFoundError):
+            return MissingError(f"{where} does not exist.")
+        elif isinstance(error, obstore.exceptions.PermissionDeniedError | obstore.exceptions.UnauthenticatedError):
+            cause = f"the credentials were refused. {_CREDENTIALS[self._scheme]}."
+        return StoreError(f"Cannot {verb} {where}: {cause[:1000]}")
 
     def _connect(self, nbytes: int = 0) -> Any:
         """A client for a request that sends `nbytes`."""
-        silence_s = min(min(_SILENCE_S, self._timeout_s / 2) * (1 + nbytes // _BYTES_PER_SILENCE), self._timeout_s)
-        with self._lock:
-            if silence_s not in self._clients:
-                self._clients[silence_s] = self._build(silence_s)
-            return self._clients[silence_s]
+        silence_s = min(_SILENCE_S, self._timeout_s / 2) * (1 + nbytes // _BYTES_PER_SILENCE)
+        return self._clients(min(silence_s, self._timeout_s))
 
-    def _build(self, silence_s: float = _SILENCE_S) -> Any:
-        from obstore.exceptions import BaseError
-        from obstore.store import AzureStore, GCSStore
-
+    def _build(self, silence_s: float) -> Any:
         timeout, endpoint = timedelta(seconds=self._timeout_s), self._endpoint_url
-        kind, endpoint_key = (GCSStore, "base_url") if self._scheme == "gs" else (AzureStore, "endpoint")
+        kind, endpoint_key = _KINDS[self._scheme]
         settings: dict[str, Any] = {
             "config": {endpoint_key: endpoint.rstrip("/")} if endpoint else {},
             "client_options": {
@@ -215,9 +171,13 @@ class CloudStore:
             if self._scheme == "gs" and _needs_google_auth():
                 settings["credential_provider"] = _google_token
             return kind(self._bucket, **settings)
-        except (BaseError, ValueError, OSError) as error:
+        except (obstore.exceptions.BaseError, ValueError, OSError) as error:
             cause = str(error).partition("\n")[0]
             raise ConfigError(f"{self.uri} cannot be opened ({cause}). {_CREDENTIALS[self._scheme]}.") from None
+
+
+def _message(error: Exception) -> str:
+    return " ".join(_QUERY.sub("", str(error).partition("\n\nDebug source")[0]).split())
 
 
 def _needs_google_auth() -> bool:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from queue import Empty, LifoQueue
 from typing import Any
 
 import numpy as np
@@ -94,54 +95,6 @@ class Client:
             ) from None
 
 
-class Pool:
-    def __init__(self, cluster: Cluster, timeout_s: float) -> None:
-        self._cluster, self._timeout_s = cluster, timeout_s
-        self._turns = threading.Semaphore(_CLIENTS)
-        self._idle: list[Client] = []
-        self._lending = threading.Lock()
-        self._lender: Client | None = None
-
-    @contextmanager
-    def client(self) -> Iterator[Client]:
-        """A client for this thread alone. All of its calls share one deadline."""
-        deadline = time.monotonic() + self._timeout_s
-        if not self._turns.acquire(timeout=self._timeout_s):
-            raise StoreError(f"Every Mooncake client of {self._cluster} was busy for {self._timeout_s:g} s.")
-        try:
-            client = self._take(deadline)
-            try:
-                yield client
-            finally:
-                self._idle.append(client)
-        finally:
-            self._turns.release()
-
-    def _take(self, deadline: float) -> Client:
-        with suppress(IndexError):
-            while not (client := self._idle.pop()).child.alive:
-                client.child.kill()
-            client.deadline = deadline
-            return client
-        return Client(self._cluster, deadline)
-
-    def lend(self, segment_bytes: int, deadline: float) -> None:
-        """Keep a holder running. It makes no calls, so no deadline kills it and the objects that it holds."""
-        with self._lending:
-            if not (self._lender and self._lender.child.alive):
-                self._lender = Client(self._cluster, deadline, segment_bytes)
-
-    def close(self) -> None:
-        with self._lending:
-            lender, self._lender = self._lender, None
-        if lender:
-            with suppress(StoreError, DeadlineError):
-                lender.child.ask(("close",), _CLOSE_S)
-            lender.child.kill()
-        while self._idle:
-            self._idle.pop().child.kill()
-
-
 class MooncakeStore:
     """`mooncake://host:port/prefix`. A cache: objects are evicted, and go with the process that holds them.
 
@@ -172,14 +125,19 @@ class MooncakeStore:
             raise ConfigError(f"store.admin_port is {admin_port!r}; it must be the master's --metrics_port.")
         self.uri = uri.rstrip("/")
         self._timeout_s, self._segment_bytes, self._admin = timeout_s, segment_bytes, (master_host, admin_port)
-        self._pool = Pool(Cluster(master_host, master_port, host, protocol, devices, pin), timeout_s)
+        self._cluster = Cluster(master_host, master_port, host, protocol, devices, pin)
+        self._idle = LifoQueue[Client | None]()  # with a None for each client that has not been started
+        for _ in range(_CLIENTS):
+            self._idle.put(None)
+        self._lending = threading.Lock()
+        self._lender: Client | None = None
 
     def put(self, key: str, parts: Sequence[Buffer]) -> None:
         name, data = self._name(key), Joined(parts)
         stored = Joined([_HEADER.pack(_MARK, _FORMAT, time.time()), *data.views])
         deadline = time.monotonic() + self._timeout_s
         while time.monotonic() < deadline:
-            with self._pool.client() as client:
+            with self._client() as client:
                 client.deadline = deadline
                 if self._reserve(client, key, stored.size):
                     return self._write(client, key, stored)
@@ -194,8 +152,7 @@ class MooncakeStore:
         raise StoreError(f"Another writer has not finished {name!r} in {self.uri} after {self._timeout_s:g} s.")
 
     def get(self, key: str, limit: int) -> bytes:
-        self._name(key)
-        with self._pool.client() as client:
+        with self._client() as client:
             size, _ = self._describe(client, key)
             if size > limit:
                 raise IntegrityError(f"{self.uri}/{key} has {size:,} bytes, where at most {limit:,} are expected.")
@@ -204,16 +161,14 @@ class MooncakeStore:
         return out.tobytes()
 
     def read_into(self, key: str, offset: int, out: np.ndarray) -> None:
-        self._name(key)
-        with self._pool.client() as client:
+        with self._client() as client:
             size, _ = self._describe(client, key)
             if out.size and offset + out.size > size:
                 raise IntegrityError(f"{self.uri}/{key} ends at byte {size:,}, before {offset + out.size:,}.")
             self._read(client, key, _HEADER.size + offset, out)
 
     def size(self, key: str) -> int:
-        self._name(key)
-        with self._pool.client() as client:
+        with self._client() as client:
             return self._describe(client, key)[0]
 
     def list(self, prefix: str) -> Iterator[Listed]:
@@ -221,7 +176,7 @@ class MooncakeStore:
             if name.startswith(self._prefix + prefix):
                 key = name.removeprefix(self._prefix)
                 try:
-                    with self._pool.client() as client:
+                    with self._client() as client:
                         size, modified_s = self._describe(client, key)
                 except (MissingError, IntegrityError):  # gone since, or another program's
                     continue
@@ -232,7 +187,7 @@ class MooncakeStore:
         names = [self._name(key) for key in keys]
         for start in range(0, len(names), _BATCH_KEYS):
             batch = names[start : start + _BATCH_KEYS]
-            with self._pool.client() as client:
+            with self._client() as client:
                 codes = client("batch_remove", batch, True)
             for name, code in zip(batch, codes, strict=True):
                 if code not in (0, _NOT_FOUND, _UNFINISHED):
@@ -240,16 +195,43 @@ class MooncakeStore:
 
     def remove(self, key: str) -> None:
         """Remove one object. `ConflictError` if a reader's lease is on it; `MissingError` if there is none."""
-        name = self._name(key)
-        with self._pool.client() as client:
-            if code := client("remove", name):
+        with self._client() as client:
+            if code := client("remove", self._name(key)):
                 raise self._error(key, code)
 
     def sweep(self, older_than_s: float, dry_run: bool = False) -> int:
         return 0  # the master discards unfinished puts by itself
 
     def close(self) -> None:
-        self._pool.close()
+        with self._lending:
+            lender, self._lender = self._lender, None
+        if lender:
+            with suppress(StoreError, DeadlineError):
+                lender.child.ask(("close",), _CLOSE_S)
+        for client in filter(None, [lender, *self._idle.queue]):
+            client.child.kill()
+
+    @contextmanager
+    def _client(self) -> Iterator[Client]:
+        """A client for this thread alone. All of its calls share one deadline."""
+        deadline = time.monotonic() + self._timeout_s
+        try:
+            client = self._idle.get(timeout=self._timeout_s)
+        except Empty:
+            raise StoreError(f"Every Mooncake client of {self._cluster} was busy for {self._timeout_s:g} s.") from None
+        try:
+            if not (client and client.child.alive):
+                client = Client(self._cluster, deadline)
+            client.deadline = deadline
+            yield client
+        finally:
+            self._idle.put(client)
+
+    def _lend(self, segment_bytes: int, deadline: float) -> None:
+        """Keep a holder running. It makes no calls, so no deadline kills it and the objects that it holds."""
+        with self._lending:
+            if not (self._lender and self._lender.child.alive):
+                self._lender = Client(self._cluster, deadline, segment_bytes)
 
     def _name(self, key: str) -> str:
         return self._prefix + check_key(key)
@@ -258,7 +240,7 @@ class MooncakeStore:
         """Start a put; False if the key is taken. Mooncake's plain put would report success and keep the old bytes."""
         name, patience = self._prefix + key, time.monotonic() + min(_EVICTION_S, self._timeout_s / 2)
         if self._segment_bytes:
-            self._pool.lend(self._segment_bytes, client.deadline)
+            self._lend(self._segment_bytes, client.deadline)
         while (code := client("batch_put_session_start", [name], [size])[0]) == _NO_SPACE:
             if time.monotonic() > patience:
                 raise StoreError(
@@ -266,7 +248,7 @@ class MooncakeStore:
                     "store.segment_bytes, or set retention.keep."
                 )
             if self._segment_bytes is None and not self._has_memory(client):
-                self._pool.lend(_SPARE_SEGMENT_BYTES, client.deadline)
+                self._lend(_SPARE_SEGMENT_BYTES, client.deadline)
                 self._segment_bytes = _SPARE_SEGMENT_BYTES
                 patience = time.monotonic() + _EVICTION_S
             else:
@@ -299,7 +281,7 @@ class MooncakeStore:
 
     def _describe(self, client: Client, key: str) -> tuple[int, float]:
         """Size and time. Reading the header also asks the holder, whose death the master learns of only later."""
-        size = client("get_size", self._prefix + key)
+        size = client("get_size", self._name(key))
         if size < 0:
             raise self._error(key, size)
         header = np.zeros(_HEADER.size, np.uint8)

@@ -2,34 +2,31 @@
 
 import logging
 import math
-import random
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from datetime import datetime
 from typing import Any, TypeVar
 
+import boto3
+import botocore.session
 import numpy as np
+from botocore import exceptions
+from botocore.config import Config
+from urllib3.exceptions import HTTPError
 
-from refit.pipeline.errors import (
-    ConfigError,
-    ConflictError,
-    IntegrityError,
-    MissingError,
-    StoreError,
-    one_of,
-    seconds,
-    whole_number,
-)
-from refit.pipeline.runtime.threads import IO_THREADS, Task, Threads, drain
-from refit.pipeline.store import Buffer, Joined, Listed, check_key
-from refit.stages.backends.stores.buckets import ATTEMPTS, CreateOnlyCheck, check_endpoint, split_uri
+from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, StoreError, one_of, whole_number
+from refit.pipeline.runtime.threads import IO_THREADS, ThreadPools
+from refit.pipeline.store import Joined, Listed, check_key
+from refit.stages.backends.stores.buckets import ATTEMPTS, BucketStore
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 _THROTTLED = {"SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded", "TooManyRequests", "429"}
 _TRANSIENT = {"RequestTimeout", "InternalError", "ConditionalRequestConflict", "OperationAborted", "IncompleteBody"}
+_BROKEN_OFF = exceptions.ConnectionError | exceptions.HTTPClientError | exceptions.IncompleteReadError
 _FULL = {"QuotaExceeded", "XMinioStorageFull", "InsufficientStorage", "507"}
 _STALE_CREDENTIALS = {"ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "400"}  # HEAD's answers have no code
 CHECK_KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or store.profile"
@@ -47,10 +44,6 @@ _CAUSES = {
     **dict.fromkeys(_FULL, "the store is full. Free some space, or set retention.keep"),
 }
 
-R = TypeVar("R")
-
-log = logging.getLogger(__name__)
-
 _SMALLEST_PART = 5 << 20  # S3's own limits
 _MOST_PARTS = 10_000
 _PIECE_BYTES = 1 << 20
@@ -64,149 +57,16 @@ class Refused(StoreError):
         self.status, self.code = status, code
 
 
-class S3Client:
-    """Retries are ours, not botocore's, so that they cover the reading of a body and stop at a deadline."""
+class S3Store(BucketStore):
+    """Credentials come from the usual AWS variables, profiles and roles.
 
-    def __init__(
-        self,
-        endpoint_url: str | None,
-        region: str | None,
-        profile: str | None,
-        addressing_style: str,
-        connections: int,
-        attempts: int | None,
-        timeout_s: float,
-    ) -> None:
-        check_endpoint(endpoint_url, CHECK_KEYS)
-        one_of("store.addressing_style", addressing_style, ("auto", "path", "virtual"))
-        self._endpoint_url, self._region, self._profile = endpoint_url, region, profile
-        self._addressing_style, self._connections = addressing_style, connections
-        self.attempts, self.timeout_s = attempts, timeout_s
-        self._client: Any = None
-        self._lock = threading.Lock()
-
-    def call(self, verb: str, where: str, request: Callable[[Any], T]) -> T:
-        """Run `request` on the boto3 client, again after each failure that may pass."""
-        from botocore.exceptions import BotoCoreError, ClientError
-        from urllib3.exceptions import HTTPError
-
-        deadline, attempt, reread = time.monotonic() + self.timeout_s, 0, False
-        while True:
-            attempt += 1
-            try:
-                return request(self._connect())
-            except (BotoCoreError, ClientError, HTTPError, OSError) as error:
-                if isinstance(error, ClientError) and _answer(error)[1] in _STALE_CREDENTIALS and not reread:
-                    reread = True
-                    self.close()  # a client reads its credentials only once, and they may have been renewed since
-                    continue
-                pause_s = min(0.05 * 2 ** min(attempt - 1, 7), 5) * random.uniform(0.5, 1)
-                most = self.attempts or (math.inf if _is_throttled(error) else ATTEMPTS)
-                if attempt >= most or time.monotonic() + pause_s >= deadline or not _may_pass(error):
-                    raise self._explain(error, verb, where, attempt) from error
-            time.sleep(pause_s)
-
-    def close(self) -> None:
-        with self._lock:
-            client, self._client = self._client, None
-        if client is not None:
-            client.close()
-
-    def _connect(self) -> Any:
-        with self._lock:
-            if self._client is None:
-                self._client = self._build()
-            return self._client
-
-    def _build(self) -> Any:
-        import boto3
-        import botocore.session
-        from botocore.config import Config
-
-        core = botocore.session.get_session()
-        # botocore's date parser costs more than the rest of a listing, and we read few dates.
-        core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
-        config = Config(
-            connect_timeout=min(self.timeout_s, 10),
-            read_timeout=min(self.timeout_s, 60),
-            retries={"total_max_attempts": 1, "mode": "standard"},
-            max_pool_connections=self._connections,
-            tcp_keepalive=True,
-            parameter_validation=False,
-            # Readers check our own hashes. Servers' checksums cost a pass over the bytes, and some go unchecked.
-            request_checksum_calculation="when_required",
-            response_checksum_validation="when_required",
-            s3={"addressing_style": self._addressing_style, "payload_signing_enabled": False},
-        )
-        try:
-            session = boto3.Session(botocore_session=core, profile_name=self._profile, region_name=self._region)
-            client = session.client("s3", endpoint_url=self._endpoint_url, config=config)
-        except ValueError as error:
-            raise ConfigError(f"The S3 settings cannot be used: {error}") from error
-        # Waiting for "100 Continue" adds a round trip to every write.
-        client.meta.events.register_last("before-call.s3", _drop_expect)
-        return client
-
-    def _explain(self, error: Exception, verb: str, where: str, attempts: int) -> StoreError:
-        from botocore import exceptions
-
-        server = f" at {self._client.meta.endpoint_url}" if self._client else ""
-        opening = f"Cannot {verb} {where}{server}" + (f" after {attempts} attempts" if attempts > 1 else "")
-        if isinstance(error, exceptions.ClientError):
-            status, code = _answer(error)
-            if code == "NoSuchKey":
-                return MissingError(f"{where} does not exist.")
-            cause = _CAUSES.get(code) or f"the server said {error.response['Error'].get('Message', '')[:200]!r}"
-            return Refused(f"{opening} (HTTP {status}, {code[:60]!r}): {cause}.", status, code)
-        if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
-            self.close()  # a client looks for credentials only once
-            return StoreError(f"{opening}: no credentials were found. {CHECK_KEYS}.")
-        if isinstance(error, exceptions.EndpointConnectionError | exceptions.ConnectTimeoutError):
-            return StoreError(f"{opening}: could not connect. Check that the store is up, and store.endpoint_url.")
-        if isinstance(error, exceptions.ReadTimeoutError | TimeoutError):
-            return StoreError(f"{opening}: the request timed out (timeout_s={self.timeout_s:g}).")
-        return StoreError(f"{opening}: {error}")
-
-
-def _drop_expect(params: dict[str, Any], **_: object) -> None:
-    params["headers"].pop("Expect", None)
-
-
-def _answer(error: Any) -> tuple[int, str]:
-    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    return status, error.response.get("Error", {}).get("Code") or str(status)
-
-
-def _is_throttled(error: Exception) -> bool:
-    """S3 takes minutes to scale a new prefix up, and answers so meanwhile."""
-    from botocore.exceptions import ClientError
-
-    status, code = _answer(error) if isinstance(error, ClientError) else (0, "")
-    return code in _THROTTLED or status == 429
-
-
-def _may_pass(error: Exception) -> bool:
-    from botocore import exceptions
-
-    if isinstance(error, exceptions.ClientError):
-        status, code = _answer(error)
-        return code in _THROTTLED | _TRANSIENT or (status in (408, 429, 500, 502, 503, 504) and code not in _FULL)
-    if isinstance(error, exceptions.BotoCoreError):
-        return isinstance(
-            error, exceptions.ConnectionError | exceptions.HTTPClientError | exceptions.IncompleteReadError
-        )
-    return True
-
-
-class S3Store:
-    """Objects under `s3://bucket/prefix`. Credentials come from the usual AWS variables, profiles and roles.
-
-    An object of more than `part_bytes` is written and read in parts, `connections` at a time. A request is tried up to
-    `attempts` times, and not again once `timeout_s` has passed. By default that is 8 times, but a request that is being
-    throttled is tried until then.
+    An object of more than `part_bytes` is written and read in parts, `connections` at a time. Retries are ours, not
+    botocore's, so that they cover the reading of a body and stop at a deadline.
     """
 
-    can_commit = True
+    _failures = (exceptions.BotoCoreError, exceptions.ClientError, HTTPError, OSError)
+    _overwrite_advice = " It must honour If-None-Match. For Google Cloud Storage, use gs://."
+    _part_bytes: int
 
     def __init__(
         self,
@@ -220,50 +80,13 @@ class S3Store:
         attempts: int | None = None,
         timeout_s: float = 300.0,
     ) -> None:
-        self.uri = uri.rstrip("/")
-        self._bucket, self._prefix = split_uri(uri, "s3", CHECK_KEYS)
+        super().__init__(uri, "s3", CHECK_KEYS, endpoint_url, attempts, timeout_s)
+        self._region, self._profile = region, profile
+        self._addressing_style = one_of("store.addressing_style", addressing_style, ("auto", "path", "virtual"))
         self._part_bytes = whole_number("store.part_bytes", part_bytes, _SMALLEST_PART)
-        self._connections = whole_number("store.connections", connections)
-        attempts = None if attempts is None else whole_number("store.attempts", attempts)
-        most = self._connections + IO_THREADS  # callers' own threads make requests too, beside the pool's
-        self._s3 = S3Client(
-            endpoint_url, region, profile, addressing_style, most, attempts, seconds("timeout_s", timeout_s)
-        )
-        self._check = CreateOnlyCheck(self.uri, " It must honour If-None-Match. For Google Cloud Storage, use gs://.")
-        self._pool: Threads | None = None
+        self._threads = ThreadPools(whole_number("store.connections", connections), math.inf)  # requests have deadlines
+        self._client: Any = None
         self._lock = threading.Lock()
-
-    def __repr__(self) -> str:
-        return f"S3Store({self.uri!r})"
-
-    def put(self, key: str, parts: Sequence[Buffer]) -> None:
-        data = Joined(parts)
-        for tries_left in (2, 1, 0):
-            try:
-                if self._create(key, data):
-                    if data.size <= self._part_bytes:
-                        self._check.after_creating(key, lambda: self._create(key, data))
-                    return
-                # The refusal may answer the retry of a request of ours that took effect, so the bytes decide.
-                if data.equals(self, key):
-                    return
-                raise ConflictError(f"{self._where(key)} already exists with other bytes; it was left as is.")
-            except MissingError:  # an upload that lost a race to one that then failed must be begun again
-                if not tries_left:
-                    raise StoreError(f"Cannot write {self._where(key)}: it is refused, yet does not exist.") from None
-
-    def _create(self, key: str, data: Joined) -> bool:
-        """False if the server says that the key may be taken."""
-        try:
-            if data.size <= self._part_bytes:
-                self._request("write", key, "put_object", Body=b"".join(data.views), IfNoneMatch="*")
-            else:
-                self._put_parts(key, data)
-        except Refused as error:
-            if error.status == 412 or error.code in ("NoSuchUpload", "ConditionalRequestConflict"):
-                return False
-            raise
-        return True
 
     def get(self, key: str, limit: int) -> bytes:
         def request(client: Any) -> bytes | int:
@@ -274,11 +97,11 @@ class S3Store:
                     return self.size(key) if size is None else size
                 return b"".join(self._pieces(body))
 
-        small_or_size = self._s3.call("read", self._where(key), request)
+        small_or_size = self._call("read", key, request)
         if isinstance(small_or_size, bytes):
             return small_or_size
         if small_or_size > limit:
-            raise IntegrityError(f"{self._where(key)} has {small_or_size} bytes; at most {limit} were expected.")
+            raise IntegrityError(f"{self.uri}/{key} has {small_or_size} bytes; at most {limit} were expected.")
         out = np.empty(small_or_size, np.uint8)
         self.read_into(key, 0, out)
         return out.tobytes()
@@ -287,7 +110,7 @@ class S3Store:
         if offset < 0 or (not out.size and self.size(key) < offset):
             raise self._cut_off(key, offset + out.size)
         step = self._part_bytes
-        self._each(lambda at: self._read_range(key, offset + at, out[at : at + step]), range(0, out.size, step))
+        self._threads.map(lambda at: self._read_range(key, offset + at, out[at : at + step]), range(0, out.size, step))
 
     def size(self, key: str) -> int:
         try:
@@ -313,7 +136,7 @@ class S3Store:
                 self._request("delete", key, "delete_object")
 
         # One request a key: servers disagree on the checksum that a batch needs.
-        self._each(remove, [check_key(key) for key in keys])
+        self._threads.map(remove, [check_key(key) for key in keys])
 
     def sweep(self, older_than_s: float, dry_run: bool = False) -> int:
         markers = {"KeyMarker": "NextKeyMarker", "UploadIdMarker": "NextUploadIdMarker"}
@@ -339,26 +162,33 @@ class S3Store:
         return count
 
     def close(self) -> None:
-        with self._lock:
-            pool, self._pool = self._pool, None
-        if pool is not None:
-            pool.close()
-        self._s3.close()
+        self._threads.close()
+        self._disconnect()
+
+    def _create(self, key: str, data: Joined) -> bool:
+        try:
+            if data.size <= self._part_bytes:
+                self._request("write", key, "put_object", Body=b"".join(data.views), IfNoneMatch="*")
+            else:
+                self._put_parts(key, data)
+        except Refused as error:
+            if error.status == 412 or error.code in ("NoSuchUpload", "ConditionalRequestConflict"):
+                return False
+            raise
+        return True
 
     def _put_parts(self, key: str, data: Joined) -> None:
         step = max(self._part_bytes, -(-data.size // _MOST_PARTS))
         upload = self._request("write", key, "create_multipart_upload")["UploadId"]
 
         def send(start: int) -> dict[str, Any]:
-            number, body = start // step + 1, _Body(data, start, min(start + step, data.size))
-            arguments = {**self._address(key), "UploadId": upload, "PartNumber": number}
-            answer = self._s3.call(
-                "write", self._where(key), lambda s3: s3.upload_part(Body=body.rewound(), **arguments)
-            )
+            number, stop = start // step + 1, min(start + step, data.size)
+            part = {**self._address(key), "UploadId": upload, "PartNumber": number}
+            answer = self._call("write", key, lambda client: client.upload_part(Body=_Body(data, start, stop), **part))
             return {"PartNumber": number, "ETag": answer["ETag"]}
 
         try:
-            sent = {"Parts": self._each(send, range(0, data.size, step))}
+            sent = {"Parts": self._threads.map(send, range(0, data.size, step))}
             self._request(
                 "write", key, "complete_multipart_upload", UploadId=upload, MultipartUpload=sent, IfNoneMatch="*"
             )
@@ -377,7 +207,7 @@ class S3Store:
             answer = client.get_object(**self._address(key), Range=f"bytes={offset}-{end - 1}")
             with closing(answer["Body"]) as body:
                 if offset and not answer.get("ContentRange", "").startswith(f"bytes {offset}-"):
-                    raise StoreError(f"Cannot read {self._where(key)}: the server ignores the Range header.")
+                    raise StoreError(f"Cannot read {self.uri}/{key}: the server ignores the Range header.")
                 if answer.get("ContentLength") != out.size:
                     raise self._cut_off(key, end)
                 rest = out.data
@@ -386,7 +216,7 @@ class S3Store:
                     rest = rest[len(piece) :]
 
         try:
-            self._s3.call("read", self._where(key), request)
+            self._call("read", key, request)
         except Refused as error:
             if error.status == 416:
                 raise self._cut_off(key, end) from None
@@ -394,7 +224,7 @@ class S3Store:
 
     def _pieces(self, body: Any) -> Iterator[bytes]:
         """botocore raises if the body is shorter than its header said."""
-        deadline = time.monotonic() + self._s3.timeout_s
+        deadline = time.monotonic() + self._timeout_s
         while piece := body.read(_PIECE_BYTES):
             yield piece
             if time.monotonic() > deadline:
@@ -403,50 +233,103 @@ class S3Store:
     def _pages(self, operation: str, folder: str, markers: dict[str, str]) -> Iterator[dict[str, Any]]:
         arguments = {"Bucket": self._bucket, "Prefix": self._prefix + folder}
         while True:
-            page = self._s3.call("list", self._where(folder), lambda client: getattr(client, operation)(**arguments))
+            page = self._call("list", folder, lambda client: getattr(client, operation)(**arguments))
             yield page
             if not page.get("IsTruncated"):
                 return
             following = {name: page[field] for name, field in markers.items() if page.get(field)}
             if following.items() <= arguments.items():
-                raise StoreError(f"Cannot list {self._where(folder)}: the server gives the same page again and again.")
+                raise StoreError(f"Cannot list {self.uri}/{folder}: the server gives the same page again and again.")
             arguments.update(following)
-
-    def _each(self, work: Callable[[T], R], items: Sequence[T]) -> Sequence[R]:
-        """No thread is left touching the caller's buffers when this returns or raises."""
-        if len(items) <= 1:
-            return [work(item) for item in items]
-        with self._lock:
-            self._pool = pool = self._pool or Threads(self._connections, "refit-s3")
-        tasks: list[Task[Any]] = []
-        failed = False
-
-        def attempt(item: T) -> R | None:
-            nonlocal failed
-            try:
-                return None if failed else work(item)
-            except BaseException:
-                failed = True
-                raise
-
-        try:
-            tasks.extend(pool.start(attempt, item) for item in items)
-            return [task.result(math.inf) for task in tasks]  # each request has its own deadline
-        finally:
-            drain(tasks, math.inf)
 
     def _request(self, verb: str, key: str, operation: str, **arguments: Any) -> Any:
         arguments |= self._address(key)
-        return self._s3.call(verb, self._where(key), lambda client: getattr(client, operation)(**arguments))
+        return self._call(verb, key, lambda client: getattr(client, operation)(**arguments))
 
     def _address(self, key: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + check_key(key)}
 
-    def _where(self, key: str) -> str:
-        return f"s3://{self._bucket}/{self._prefix}{key}"
-
     def _cut_off(self, key: str, end: int) -> IntegrityError:
-        return IntegrityError(f"{self._where(key)} is cut off: it has {self.size(key)} bytes, and {end} were expected.")
+        return IntegrityError(f"{self.uri}/{key} is cut off: it has {self.size(key)} bytes, and {end} were expected.")
+
+    def _call(self, verb: str, key: str, request: Callable[[Any], T]) -> T:
+        """Run `request` on the boto3 client."""
+
+        def attempt() -> T:
+            try:
+                return request(self._connect())
+            except exceptions.ClientError as error:
+                if _answer(error)[1] not in _STALE_CREDENTIALS:
+                    raise
+            self._disconnect()  # a client reads its credentials only once, and they may have been renewed since
+            return request(self._connect())
+
+        return self._retrying(verb, key, attempt)
+
+    def _attempts_for(self, error: Exception, verb: str) -> float:
+        if isinstance(error, exceptions.ClientError):
+            status, code = _answer(error)
+            if code in _THROTTLED or status == 429:  # S3 takes minutes to scale a new prefix up
+                return self._attempts or math.inf
+            may_pass = code in _TRANSIENT or (status in (408, 500, 502, 503, 504) and code not in _FULL)
+        else:
+            may_pass = isinstance(error, _BROKEN_OFF | HTTPError | OSError)
+        return (self._attempts or ATTEMPTS) if may_pass else 1
+
+    def _explain(self, error: Exception, verb: str, where: str, attempts: int) -> StoreError:
+        server = f" at {self._client.meta.endpoint_url}" if self._client else ""
+        opening = f"Cannot {verb} {where}{server}" + (f" after {attempts} attempts" if attempts > 1 else "")
+        if isinstance(error, exceptions.ClientError):
+            status, code = _answer(error)
+            if code == "NoSuchKey":
+                return MissingError(f"{where} does not exist.")
+            cause = _CAUSES.get(code) or f"the server said {error.response['Error'].get('Message', '')[:200]!r}"
+            return Refused(f"{opening} (HTTP {status}, {code[:60]!r}): {cause}.", status, code)
+        if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
+            self._disconnect()  # a client looks for credentials only once
+            return StoreError(f"{opening}: no credentials were found. {CHECK_KEYS}.")
+        if isinstance(error, exceptions.EndpointConnectionError | exceptions.ConnectTimeoutError):
+            return StoreError(f"{opening}: could not connect. Check that the store is up, and store.endpoint_url.")
+        if isinstance(error, exceptions.ReadTimeoutError | TimeoutError):
+            return StoreError(f"{opening}: the request timed out (timeout_s={self._timeout_s:g}).")
+        return StoreError(f"{opening}: {error}")
+
+    def _connect(self) -> Any:
+        with self._lock:
+            if self._client is None:
+                self._client = self._build()
+            return self._client
+
+    def _disconnect(self) -> None:
+        with self._lock:
+            client, self._client = self._client, None
+        if client is not None:
+            client.close()
+
+    def _build(self) -> Any:
+        core = botocore.session.get_session()
+        # botocore's date parser costs more than the rest of a listing, and we read few dates.
+        core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
+        config = Config(
+            connect_timeout=min(self._timeout_s, 10),
+            read_timeout=min(self._timeout_s, 60),
+            retries={"total_max_attempts": 1, "mode": "standard"},
+            max_pool_connections=self._threads.count + IO_THREADS,  # callers' own threads make requests too
+            tcp_keepalive=True,
+            parameter_validation=False,
+            # Readers check our own hashes. Servers' checksums cost a pass over the bytes, and some go unchecked.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+            s3={"addressing_style": self._addressing_style, "payload_signing_enabled": False},
+        )
+        try:
+            session = boto3.Session(botocore_session=core, profile_name=self._profile, region_name=self._region)
+            client = session.client("s3", endpoint_url=self._endpoint_url, config=config)
+        except ValueError as error:
+            raise ConfigError(f"The S3 settings cannot be used: {error}") from error
+        # Waiting for "100 Continue" adds a round trip to every write.
+        client.meta.events.register_last("before-call.s3", _drop_expect)
+        return client
 
 
 class _Body:
@@ -454,10 +337,6 @@ class _Body:
 
     def __init__(self, data: Joined, start: int, stop: int) -> None:
         self._data, self._start, self._size, self._at = data, start, stop - start, 0
-
-    def rewound(self) -> "_Body":
-        self._at = 0
-        return self
 
     def read(self, size: int = -1) -> bytes | memoryview:
         stop = self._size if size < 0 else min(self._at + size, self._size)
@@ -471,6 +350,15 @@ class _Body:
 
     def tell(self) -> int:
         return self._at
+
+
+def _drop_expect(params: dict[str, Any], **_: object) -> None:
+    params["headers"].pop("Expect", None)
+
+
+def _answer(error: Any) -> tuple[int, str]:
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    return status, error.response.get("Error", {}).get("Code") or str(status)
 
 
 def _seconds(timestamp: str) -> float:

@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 import threading
 import uuid
 from contextlib import closing
@@ -165,3 +166,11 @@ def test_workload_identity_federation_gives_the_token(google, tmp_path, monkeypa
         monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "testing")
         CloudStore(f"gs://{BUCKET}/{uuid.uuid4().hex}", google.endpoint, timeout_s=20).put("data", [b"x"])
     assert sent == ["Bearer exchanged"]
+
+
+def test_a_missing_obstore_is_named_with_its_extra(closed_endpoint, monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore", None)
+    monkeypatch.delitem(sys.modules, CloudStore.__module__)
+    monkeypatch.delattr("refit.stages.backends.stores.cloud")
+    with pytest.raises(ConfigError, match=r"needs obstore .*\[cloud\]"):
+        refit.publisher(f"uri=gs://{BUCKET}/run", f"store.endpoint_url={closed_endpoint}")
