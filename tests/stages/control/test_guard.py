@@ -35,6 +35,8 @@ OURS = [
     f"/{service.name}/{method.name}" for service in (CONTROL, MODELEXPRESS) for method in service.descriptor.methods
 ]
 METHODS = OURS + [f"/{service.name}/{method.name}" for service in STANDARD for method in service.descriptor.methods]
+# This call of newer gRPC releases takes an empty request, in which any field is valid and ignored.
+WITH_FIELDS = [method for method in METHODS if method != "/grpc.health.v1.Health/List"]
 
 
 @pytest.fixture(scope="module")
@@ -80,9 +82,13 @@ def test_every_rpc_refuses_an_oversized_message(guarded):
     assert is_up(guarded)
 
 
-@pytest.mark.parametrize("message", [b"\xff" * 20, b"\x0a\x7fcut off", b"\x0a\x02\xff\xfe"])
-def test_every_rpc_refuses_a_malformed_message(guarded, message, caplog):
-    assert outcomes(guarded, METHODS, message) == {Code.INVALID_ARGUMENT: METHODS}
+@pytest.mark.parametrize(
+    ("message", "methods"),
+    [(b"\xff" * 20, METHODS), (b"\x0a\x7fcut off", METHODS), (b"\x0a\x02\xff\xfe", WITH_FIELDS)],
+    ids=["noise", "cut off", "a first field that is not UTF-8"],
+)
+def test_every_rpc_refuses_a_malformed_message(guarded, message, methods, caplog):
+    assert outcomes(guarded, methods, message) == {Code.INVALID_ARGUMENT: methods}
     assert is_up(guarded)
     assert not caplog.records
 
