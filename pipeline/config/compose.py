@@ -102,7 +102,7 @@ def _spelled(key: str, value: object) -> str:
     if isinstance(value, int | float):
         return str(value)
     if isinstance(value, str | os.PathLike):
-        text = re.sub(r"(\\*)\$\{", lambda found: 2 * found[1] + r"\${", os.fspath(value))
+        text = literal(os.fspath(value))
         is_word = text.isascii() and text.isidentifier() and text.lower() not in ("null", "true", "false", "inf", "nan")
         return text if is_word else QuotedString(text, Quote.single).with_quotes()
     if isinstance(value, Mapping):
@@ -112,6 +112,11 @@ def _spelled(key: str, value: object) -> str:
     if isinstance(value, Sequence):
         return f"[{','.join(_spelled(key, item) for item in value)}]"
     raise ConfigError(f"config: {key} is a {type(value).__name__}; give text, a path, a number, a list or a mapping.")
+
+
+def literal(text: str) -> str:
+    """What to put in a config for it to hold `text`, with nothing in that taken for an interpolation."""
+    return re.sub(r"(\\*)\$\{", lambda found: 2 * found[1] + r"\${", text)
 
 
 def quote(overrides: Sequence[str]) -> list[str]:
@@ -130,8 +135,7 @@ def _quoted(override: str) -> str:
         return override
     if key == "capture.files" and value.lower() in ("true", "false"):
         return override
-    literal = re.compile(r"(\\*)\$\{") if is_secret(key) else _NOT_A_REFERENCE
-    escaped = literal.sub(lambda found: 2 * (found[1] or "") + r"\${", value)
+    escaped = literal(value) if is_secret(key) else _NOT_A_REFERENCE.sub(lambda found: literal(found[0]), value)
     return f"{prefix}={QuotedString(escaped, Quote.single).with_quotes()}"
 
 
@@ -368,3 +372,21 @@ def resolved(config: DictConfig, key: str) -> Any:
     with explaining():
         value = OmegaConf.select(config, key)
         return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def absolute_paths(config: DictConfig) -> dict[str, str]:
+    """The local paths that a process with another working folder, or another home, needs spelled out; by key."""
+    paths = {}
+    for key in ("uri", "seed", "model", "spill_dir", "cache_dir", "control.token_file", "control.ca_file"):
+        typed = resolved(config, key)
+        if isinstance(typed, str) and typed.strip() and "://" not in typed:
+            path = os.path.abspath(os.path.expanduser(typed))
+            # What is not here may be a hub id, or on the other machine. A history may just not have begun yet.
+            if path != typed and (key == "uri" or os.path.exists(path)):
+                paths[key] = path
+    return paths
+
+
+def anchor_paths(config: DictConfig) -> None:
+    for key, path in absolute_paths(config).items():
+        OmegaConf.update(config, key, literal(path))

@@ -1,7 +1,6 @@
 """A fleet: a mesh of generators that follow one history, and how it is opened from overrides."""
 
 import logging
-import os
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -11,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from refit.pipeline.config.build import needs_uri, open_store, open_subscriber
-from refit.pipeline.config.compose import Override, compose, instantiate
+from refit.pipeline.config.compose import Override, anchor_paths, compose, instantiate
 from refit.pipeline.config.settings import run_name
 from refit.pipeline.errors import (
     ConfigError,
@@ -21,30 +20,35 @@ from refit.pipeline.errors import (
     NotReadyError,
     RefitError,
     StoreError,
+    whole_number,
 )
 from refit.pipeline.geometry.tensors import listed
-from refit.pipeline.launch.launcher import Launcher, check_count
+from refit.pipeline.launch.launcher import Launcher
 from refit.pipeline.launch.mesh import Mesh
-from refit.pipeline.launch.rank import Lane, Place, Rank, apply
-from refit.pipeline.launch.replica import Futures, Replica, Supervision, mapped
+from refit.pipeline.launch.rank import Lane, Place, Rank, apply, request
+from refit.pipeline.launch.replica import Futures, Replica, Supervision
 from refit.pipeline.runtime.report import InstallReport
 
 if TYPE_CHECKING:
     from refit.pipeline.graph.graph import Graph
-    from refit.pipeline.subscribing.subscriber import Subscriber
     from refit.pipeline.subscribing.transaction import Update
 
 log = logging.getLogger("refit")
+
+_Factory = Callable[[Place], Any]
+_Target = Callable[[Any], Any]
 
 
 class Generator:
     """`stage` runs in the staging lane; all else in the serving lane, so that a call sees one version throughout."""
 
     def __init__(
-        self, factory: Callable[[Place], Any], subscribe: Callable[[Any, Place], "Subscriber"], place: Place
+        self, config: Any, graph: "Graph | None", factory: _Factory, target: _Target | None, suffix: str, place: Place
     ) -> None:
-        self._target = factory(place)
-        self._subscriber = subscribe(self._target, place)
+        config.name = place.name + suffix
+        self._worker = factory(place)
+        weights = target(self._worker) if target else self._worker
+        self._subscriber = open_subscriber(weights, config, graph=graph, group=place.group)
         self._update: Update | None = None
 
     def stage(self, version: str | None) -> tuple[bool, str | None]:
@@ -62,8 +66,8 @@ class Generator:
     def serve(self, function: str | Callable[..., Any], args: tuple, kwargs: Mapping[str, Any]) -> tuple[str, Any]:
         version = self._subscriber.version
         if version is None:
-            raise NotReadyError("it holds no proven version, so it does not serve. Publish one, then call refit().")
-        return version, apply(self._target, function, args, kwargs)
+            raise NotReadyError("it holds no verified version, so it does not serve. Publish one, then call refit().")
+        return version, apply(self._worker, function, args, kwargs)
 
     def close(self) -> None:
         self._subscriber.close()
@@ -93,34 +97,39 @@ class _Progress:
 
 
 class Fleet(Mesh):
-    """Each rank holds `factory(place)`, a subscriber's target, and `subscribe(target, place)`. See `refit.fleet`."""
+    """Made by `refit.fleet`, which describes the arguments. As with any mesh, only `with` waits for the start."""
 
     def __init__(
         self,
-        launcher: Launcher,
-        factory: Callable[[Place], Any],
-        subscribe: Callable[[Any, Place], "Subscriber"],
-        shape: Mapping[str, int] | None = None,
-        *,
-        within: str | Iterable[str] | None = None,
-        name: str = "generator",
-        supervision: Supervision | None = None,
-        on_evicted: Callable[[str], None] = lambda name: None,
+        config: Any,
+        factory: _Factory,
+        shape: Mapping[str, int] | None,
+        target: _Target | None,
+        launcher: Launcher | None,
+        graph: "Graph | None" = None,
+        **mesh_options: Any,
     ) -> None:
-        self._progress = _Progress()
-        self._on_evicted = on_evicted
-        self.resources = ExitStack()  # closed after the replicas
-        worker = partial(Generator, factory, subscribe)
-        super().__init__(launcher, worker, shape, within=within, name=name, supervision=supervision)
+        anchor_paths(config)
+        self._progress, self._control, self._run = _Progress(), None, run_name(config.run, None)
+        # Two fleets of one run must not answer to the same names on the control plane.
+        self._suffix = "" if config.name else f"@{secrets.token_hex(3)}"
+        if config.uri is not None or needs_uri(config, graph):
+            with closing(open_store(config)) as store:  # a bad uri is refused before any process starts
+                self._run = run_name(config.run, store)
+        with ExitStack() as resources:
+            if config.control.address is not None:
+                self._control = resources.enter_context(instantiate(config.control))
+            launcher = launcher or resources.enter_context(instantiate(config.launcher))
+            generator = partial(Generator, config, graph, factory, target, self._suffix)
+            super().__init__(launcher, generator, shape, name=str(config.name or "generator"), **mesh_options)
+            self._resources = resources.pop_all()  # closed after the replicas
 
     def refit(self, version: str | None = None, *, at_once: int | None = None) -> Futures[InstallReport | None]:
         """Bring each replica to `version`, or to the newest. Its result is the install's report; None if it was there.
 
         Replicas stage while they serve. With `at_once`, no more than that many pause for the install at one time.
         """
-        if at_once is not None:
-            check_count("at_once", at_once)
-        turns = nullcontext() if at_once is None else threading.Semaphore(at_once)
+        turns = nullcontext() if at_once is None else threading.Semaphore(whole_number("at_once", at_once))
         with self._lock:
             replicas = self._addressed()
             if any(len(self._ranks(replica)) < len(replica.points) for replica in replicas):
@@ -138,11 +147,10 @@ class Fleet(Mesh):
 
     def call(self, function: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Futures[Served]:
         """Call a method of each model or engine by name, or `function(target, ...)`."""
-        calls = super().call(Generator.serve, function, args, kwargs)
-        return Futures({name: mapped(future, _served) for name, future in calls.items()})
+        return self._send(request(Lane.SERVE, Rank.call, Generator.serve, function, args, kwargs), _served)
 
     def close(self) -> None:
-        with self.resources:
+        with self._resources:
             super().close()
 
     def _refit(self, replica: Replica, version: str | None, turns: AbstractContextManager, number: int = 0) -> Any:
@@ -158,7 +166,7 @@ class Fleet(Mesh):
 
     def _admit(self, replica: Replica) -> None:
         """A newcomer takes no call until it holds what the others do, however many refits begin meanwhile."""
-        replica.stopped.add_done_callback(lambda _: replica.name in self.evicted and self._on_evicted(replica.name))
+        replica.stopped.add_done_callback(lambda _: self._forget_if_evicted(replica.name))
         progress = self._progress
         while True:
             with self._lock:
@@ -183,17 +191,24 @@ class Fleet(Mesh):
         except InstallError:  # the peer that it was reading from may have died; a second try avoids that one
             self._refit(replica, version, nullcontext())
 
+    def _forget_if_evicted(self, name: str) -> None:
+        try:
+            if self._control and name in self.evicted:
+                self._control.forget(self._run, name + self._suffix)
+        except RefitError as error:
+            log.warning("%s is evicted, but publisher.wait counts it until the control plane drops it: %s", name, error)
+
 
 def _served(ranks: list[tuple[str, Any]]) -> Served:
     return Served(ranks[0][0], [value for _, value in ranks])
 
 
 def open_fleet(
-    factory: Callable[[Place], Any],
+    factory: _Factory,
     *overrides: Override,
     shape: Mapping[str, int] | None = None,
     within: str | Iterable[str] | None = None,
-    target: Callable[[Any], Any] | None = None,
+    target: _Target | None = None,
     launcher: Launcher | None = None,
     supervision: Supervision | None = None,
     graph: "Graph | None" = None,
@@ -210,58 +225,5 @@ def open_fleet(
     """
     if not callable(factory):
         raise ConfigError(f"A fleet's first argument is a function that builds a rank's model; found {factory!r:.60}.")
-    options = {"within": within, "supervision": supervision}
-    return start_fleet(compose(overrides), factory, shape, target, launcher, graph, **options).__enter__()
-
-
-def start_fleet(
-    config: Any,
-    factory: Callable[[Place], Any],
-    shape: Mapping[str, int] | None,
-    target: Callable[[Any], Any] | None = None,
-    launcher: Launcher | None = None,
-    graph: "Graph | None" = None,
-    **options: Any,
-) -> Fleet:
-    """As `open_fleet`, from a composed configuration and without waiting."""
-    anchor_paths(config)
-    # Two fleets of one run must not answer to the same names on the control plane.
-    suffix = "" if config.name else f"@{secrets.token_hex(3)}"
-    run = config.run
-    if config.uri is not None or needs_uri(config, graph):
-        with closing(open_store(config)) as store:  # a bad uri is refused before any process starts
-            run = run_name(run, store)
-    with ExitStack() as resources:
-        if config.control.address is not None:
-            control = resources.enter_context(closing(instantiate(config.control)))
-            options["on_evicted"] = partial(_forget, control, run_name(run, None), suffix)
-        launcher = launcher or resources.enter_context(instantiate(config.launcher))
-        subscribe = partial(_subscribe, config, suffix, target, graph)
-        fleet = Fleet(launcher, factory, subscribe, shape, name=str(config.name or "generator"), **options)
-        fleet.resources.enter_context(resources.pop_all())
-    return fleet
-
-
-def anchor_paths(config: Any) -> None:
-    """Make paths absolute: a rank may have another working folder, or another home."""
-    keys = [(config, key) for key in ("uri", "seed", "spill_dir", "model") if key in config]
-    for node, key in [*keys, (config.control, "token_file"), (config.control, "ca_file")]:
-        value = node[key]
-        if isinstance(value, str) and value.strip() and "://" not in value:
-            path = os.path.abspath(os.path.expanduser(value))
-            if key == "uri" or os.path.exists(path):  # otherwise it may be a hub id
-                node[key] = path.replace("${", "\\${")
-
-
-def _subscribe(
-    config: Any, suffix: str, target: Callable[[Any], Any] | None, graph: "Graph | None", worker: Any, place: Place
-) -> "Subscriber":
-    config.name = place.name + suffix
-    return open_subscriber(target(worker) if target else worker, config, graph=graph, group=place.group)
-
-
-def _forget(control: Any, run: str, suffix: str, name: str) -> None:
-    try:
-        control.forget(run, name + suffix)
-    except RefitError as error:
-        log.warning("%s is evicted, but publisher.wait will count it until the control plane drops it: %s", name, error)
+    fleet = Fleet(compose(overrides), factory, shape, target, launcher, graph, within=within, supervision=supervision)
+    return fleet.__enter__()

@@ -6,9 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Protocol, Self, TypeAlias
 
-from refit.pipeline.errors import ConfigError
-
-LOOPBACK = "127.0.0.1"
+from refit.pipeline.errors import ConfigError, whole_number
 
 Index: TypeAlias = int | slice | Sequence[int]
 
@@ -62,13 +60,11 @@ class Shape:
     def __init__(self, sizes: Mapping[str, int], within: str | Iterable[str] | None = None) -> None:
         if not isinstance(sizes, Mapping):
             raise ConfigError(f'shape is {sizes!r}; it must name its dimensions, as in {{"replica": 3, "tp": 2}}.')
-        for name, size in sizes.items():
-            check_count(f"The size of dimension {name!r}", size)
-        self.sizes = dict(sizes)
+        self.sizes = {name: whole_number(f"The size of dimension {name!r}", size) for name, size in sizes.items()}
         inner = {"tp"} & set(sizes) if within is None else {within} if isinstance(within, str) else set(within)
         for name in inner:
             self._check(name)
-        self.inner = {name: size for name, size in sizes.items() if name in inner}
+        self.inner = {name: size for name, size in self.sizes.items() if name in inner}
 
     def replicas(self) -> list[dict[str, int]]:
         return points({name: size for name, size in self.sizes.items() if name not in self.inner})
@@ -78,12 +74,11 @@ class Shape:
 
     def grow(self, count: int) -> list[dict[str, int]]:
         """The coordinates of the new replicas. An index is never used twice, so it means one replica for good."""
-        check_count("The number to add", count)
         first = next((name for name in self.sizes if name not in self.inner), None)
         if first is None:
             raise ConfigError(f"A mesh of shape {self.sizes} is one replica, and has no dimension to grow along.")
         before = self.sizes[first]
-        self.sizes[first] += count
+        self.sizes[first] += whole_number("The number to add", count)
         return [replica for replica in self.replicas() if replica[first] >= before]
 
     def select(self, name: str, index: Index) -> frozenset[int]:
@@ -106,8 +101,3 @@ class Shape:
     def _check(self, name: str) -> None:
         if name not in self.sizes:
             raise ConfigError(f"This mesh has no dimension {name!r}; its shape is {self.sizes}.")
-
-
-def check_count(what: str, count: object) -> None:
-    if not isinstance(count, int) or isinstance(count, bool) or count < 1:
-        raise ConfigError(f"{what} is {count!r}; it must be a whole number, 1 or more.")

@@ -1,27 +1,35 @@
-"""Ranks as processes on this host, started by us or by torchrun."""
+"""Ranks as processes on this host, started by us or by torchrun. This module is also their main program.
 
-import itertools
+Each rank listens on a socket in a folder that only this user can enter, and each request is one connection to it.
+A rank ends when its standard input does: when the driver stops it, or has died.
+"""
+
 import os
-import queue
+import pickle
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from math import prod
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Client, Connection, Listener
+from pathlib import Path
 
 import psutil
 
+from refit.pipeline.addresses import LOOPBACK
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.launch.launcher import LOOPBACK, Launcher, Ranks
+from refit.pipeline.launch.launcher import Launcher, Ranks
+from refit.pipeline.launch.rank import Rank
+from refit.pipeline.launch.replica import running, settle
 
-WORKER = "refit.pipeline.launch.rank_main"
 _GRACE_S = 2.0
+_LONGEST_FOLDER = 96  # a socket's path has room for about 104 bytes
 
 
 class LocalLauncher(Launcher):
@@ -39,7 +47,7 @@ class LocalLauncher(Launcher):
         return _Children(prod(within.values()), self._start)
 
     def _start(self, size: int, folder: str) -> list[subprocess.Popen]:
-        return [self._python(["-m", WORKER, folder], LOCAL_RANK=str(rank)) for rank in range(size)]
+        return [self._python(["-m", __name__, folder], LOCAL_RANK=str(rank)) for rank in range(size)]
 
     def _python(self, arguments: Sequence[str], **variables: str) -> subprocess.Popen:
         # PYTHONSAFEPATH: a file in the working folder must not shadow a package.
@@ -47,28 +55,54 @@ class LocalLauncher(Launcher):
         command = [*self.prefix, sys.executable, *arguments]
         try:
             # A session of its own keeps Ctrl-C for the driver, which then ends its ranks in order.
-            return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
+            return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
         except OSError as error:
             raise ConfigError(
                 f"launcher: cannot run {command[0]!r}: {error.strerror}. Check launcher.prefix."
             ) from None
 
 
+class TorchrunLauncher(LocalLauncher):
+    """Starts a torchrun job on this host for each replica, because one killed rank ends a whole job."""
+
+    def _start(self, size: int, folder: str) -> list[subprocess.Popen]:
+        # torchrun's two TCP stores listen on every interface, whatever address it is given, so it gets neither.
+        rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/rendezvous"]
+        job = [f"--local-addr={LOOPBACK}", "--nnodes=1", f"--nproc-per-node={size}", "--max-restarts=0"]
+        arguments = ["-m", "torch.distributed.run", *rendezvous, *job, "-m", __name__, folder]
+        return [self._python(arguments, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")]
+
+
 class _Children:
-    """One replica: its processes, and a line to each rank."""
+    """The processes of one replica."""
 
     def __init__(self, size: int, start: Callable[[int, str], list[subprocess.Popen]]) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="refit-")
-        self._processes: list[subprocess.Popen] = []
-        self._lines = [_Line(os.path.join(self._folder.name, str(rank)), self._ended) for rank in range(size)]
+        folder = self._folder.name
         try:
-            self._processes = start(size, self._folder.name)
+            if len(os.fsencode(folder)) > _LONGEST_FOLDER:
+                raise ConfigError(f"launcher: {folder} is too long for a socket. Set TMPDIR to a shorter path.")
+            Path(folder, "sys.path").write_bytes(pickle.dumps(sys.path))
+            self._processes = start(size, folder)
         except BaseException:
-            self.stop()
+            self._folder.cleanup()
             raise
 
     def send(self, rank: int, request: bytes) -> Future[bytes]:
-        return self._lines[rank].send(request)
+        """On a thread of its own, since a frozen rank would block the sender until it is killed."""
+        reply, ask = running(), partial(self._ask, os.path.join(self._folder.name, str(rank)), request)
+        threading.Thread(target=settle, args=(reply, ask), name="refit-request", daemon=True).start()
+        return reply
+
+    def _ask(self, path: str, request: bytes) -> bytes:
+        while not (os.path.exists(path) or self._ended()):  # the rank is still starting
+            time.sleep(0.05)
+        try:
+            with Client(path, "AF_UNIX") as rank:
+                rank.send_bytes(request)
+                return rank.recv_bytes()
+        except (OSError, EOFError):
+            raise ConnectionError(self._ended() or "its connection closed") from None
 
     def _ended(self) -> str | None:
         codes = [code for process in self._processes if (code := process.poll()) is not None]
@@ -83,8 +117,8 @@ class _Children:
                 with suppress(psutil.NoSuchProcess):
                     child = psutil.Process(process.pid)
                     family += [child, *child.children(recursive=True)]
-        for line in self._lines:
-            line.hang_up()
+            if process.stdin:
+                process.stdin.close()
         with suppress(subprocess.TimeoutExpired):
             for process in self._processes:
                 process.wait(_GRACE_S)
@@ -97,83 +131,29 @@ class _Children:
         self._folder.cleanup()
 
 
-class _Line:
-    """Numbered requests to one rank. Its own thread writes, since a frozen rank would block the sender."""
+def _answer_requests(folder: Path) -> None:
+    def answer(driver: Connection, reply: Future[bytes]) -> None:
+        with driver, suppress(OSError):
+            driver.send_bytes(reply.result())
 
-    def __init__(self, path: str, ended: Callable[[], str | None]) -> None:
-        try:
-            self._listener = socket.create_server(path, family=socket.AF_UNIX)
-        except OSError as error:
-            advice = " Set TMPDIR to a shorter path." if "too long" in str(error) else ""
-            raise ConfigError(f"launcher: cannot make the socket {path}: {error}.{advice}") from None
-        self._listener.settimeout(0.2)
-        self._ended = ended
-        self._socket: socket.socket | None = None
-        self._outbox: queue.SimpleQueue[tuple[int, bytes] | None] = queue.SimpleQueue()
-        self._waiting: dict[int, Future[bytes]] = {}
-        self._numbers = itertools.count()
-        self._lock = threading.Lock()
-        self._down: str | None = None
-        threading.Thread(target=self._read, name="refit-line", daemon=True).start()
-
-    def send(self, request: bytes) -> Future[bytes]:
-        reply: Future[bytes] = Future()
-        with self._lock:
-            if self._down:
-                reply.set_exception(ConnectionError(self._down))
-            else:
-                self._waiting[number := next(self._numbers)] = reply
-                self._outbox.put((number, request))
-        return reply
-
-    def hang_up(self, why: str = "stopped") -> None:
-        with self._lock:
-            self._down = self._down or why
-            waiting, self._waiting = self._waiting, {}
-            if self._socket:
-                with suppress(OSError):
-                    self._socket.shutdown(socket.SHUT_RDWR)
-        self._outbox.put(None)
-        for reply in waiting.values():
-            reply.set_exception(ConnectionError(self._down))
-
-    def _read(self) -> None:
-        with self._listener:
-            while not (self._socket or self._down or self._ended()):
-                with suppress(TimeoutError):
-                    self._socket = self._listener.accept()[0]
-        if self._socket and not self._down:
-            threading.Thread(target=self._write, args=[self._connection()], name="refit-line", daemon=True).start()
-            with self._connection() as rank, suppress(EOFError, OSError):
-                while True:
-                    number, value = rank.recv()
-                    with self._lock:
-                        reply = self._waiting.pop(number, None)
-                    if reply:
-                        reply.set_result(value)
-        self.hang_up(self._ended() or "its connection closed")
-        if self._socket:
-            with self._lock:
-                self._socket.close()
-
-    def _write(self, rank: Connection) -> None:
-        with rank, suppress(OSError):
-            rank.send(sys.path)
-            for numbered in iter(self._outbox.get, None):
-                rank.send(numbered)
-
-    def _connection(self) -> Connection:
-        assert self._socket is not None
-        self._socket.setblocking(True)
-        return Connection(os.dup(self._socket.fileno()))
+    sys.path[:] = pickle.loads((folder / "sys.path").read_bytes())  # so that what the driver can import, its ranks can
+    rank, name = Rank(), os.environ["LOCAL_RANK"]
+    listener = Listener(f"{folder}/.{name}", "AF_UNIX", backlog=16)
+    os.rename(listener.address, folder / name)  # the driver connects as soon as it sees this name
+    while True:
+        driver = listener.accept()
+        with suppress(OSError, EOFError):
+            rank.submit(driver.recv_bytes()).add_done_callback(partial(answer, driver))
 
 
-class TorchrunLauncher(LocalLauncher):
-    """Starts a torchrun job on this host for each replica, because one killed rank ends a whole job."""
+def _end_with(pipe: int) -> None:
+    os.read(pipe, 1)
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(0)  # without a driver there is nobody to finish a call for
 
-    def _start(self, size: int, folder: str) -> list[subprocess.Popen]:
-        # torchrun's two TCP stores listen on every interface, whatever address it is given, so it gets neither.
-        rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/rendezvous"]
-        job = [f"--local-addr={LOOPBACK}", "--nnodes=1", f"--nproc-per-node={size}", "--max-restarts=0"]
-        arguments = ["-m", "torch.distributed.run", *rendezvous, *job, "-m", WORKER, folder]
-        return [self._python(arguments, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")]
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with, args=[os.dup(0)], daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that the user's code never waits for input
+    _answer_requests(Path(sys.argv[1]))

@@ -49,7 +49,8 @@ class Mesh:
         self._closed = threading.Event()
         self._placed: dict[str, Replica] = {}
         self._admitted: set[str] = set()
-        self.started = self._start(self._shape.replicas())
+        with self._lock:
+            self.started = self._start(self._shape.replicas())
 
     @property
     def shape(self) -> dict[str, int]:
@@ -83,10 +84,12 @@ class Mesh:
 
     def call(self, function: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Futures[Any]:
         """Call a method of each worker by name, or `function(worker, ...)`. A result lists the ranks' values."""
-        message = request(Lane.SERVE, Rank.call, function, *args, **kwargs)
-        return Futures(
-            {r.name: r.submit(Lane.SERVE, dict.fromkeys(self._ranks(r), message)) for r in self._addressed()}
-        )
+        return self._send(request(Lane.SERVE, Rank.call, function, *args, **kwargs))
+
+    def ask(self, method: str, *args: Any) -> list[Any]:
+        """For a mesh of one replica: call a method, wait, and give the ranks' values."""
+        [values] = self.call(method, *args).result().values()
+        return values
 
     def add(self, count: int = 1) -> Futures[None]:
         """Start more replicas. Each gets calls from the moment that its future succeeds."""
@@ -126,11 +129,17 @@ class Mesh:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _send(self, message: bytes, result: Callable[[list], Any] = list) -> Futures[Any]:
+        replicas = self._addressed()
+        return Futures({r.name: r.submit(Lane.SERVE, dict.fromkeys(self._ranks(r), message), result) for r in replicas})
+
     def _start(self, places: list[dict[str, int]]) -> Futures[None]:
-        names = ["-".join([self._name, *map(str, coordinates.values())]) for coordinates in places]
-        new = [Replica(name, at, self._shape, self._supervision) for name, at in zip(names, places, strict=True)]
-        self._placed.update(zip(names, new, strict=True))
-        return Futures({replica.name: replica.job(partial(self._join, replica)) for replica in new})
+        started = {}
+        for coordinates in places:
+            name = "-".join([self._name, *map(str, coordinates.values())])
+            self._placed[name] = replica = Replica(name, coordinates, self._shape, self._supervision)
+            started[name] = replica.job(partial(self._join, replica))
+        return Futures(started)
 
     def _join(self, replica: Replica) -> None:
         try:

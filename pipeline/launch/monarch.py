@@ -10,8 +10,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from refit.pipeline.errors import ConfigError
-from refit.pipeline.launch.launcher import LOOPBACK, Launcher, Ranks, points
+from refit.pipeline.addresses import LOOPBACK
+from refit.pipeline.errors import ConfigError, optional_module
+from refit.pipeline.launch.launcher import Launcher, Ranks, points
 from refit.pipeline.launch.rank import Rank
 
 _MARK = "refit_rank_"  # in the name of every mesh that we spawn
@@ -55,11 +56,7 @@ class MonarchLauncher(Launcher):
 
 
 def _import() -> Any:
-    try:
-        import monarch.actor
-    except ImportError:
-        raise ConfigError('launcher=monarch needs Monarch. In a clone of rl-refit: pip install ".[monarch]"') from None
-    return monarch.actor
+    return optional_module("monarch.actor", "launcher=monarch", "monarch")
 
 
 _preparing = threading.Lock()

@@ -16,8 +16,8 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from refit.pipeline.addresses import LOOPBACK
 from refit.pipeline.errors import ConfigError, RefitError, WorkerError
-from refit.pipeline.launch.launcher import LOOPBACK
 from refit.pipeline.runtime.group import Group
 
 PING = b"?"
@@ -120,9 +120,9 @@ class Rank:
 
 def apply(worker: Any, function: str | Callable[..., Any], args: tuple, kwargs: Mapping[str, Any]) -> Any:
     """Call a method of `worker` by name, or a function with `worker` as its first argument."""
-    return (
-        getattr(worker, function)(*args, **kwargs) if isinstance(function, str) else function(worker, *args, **kwargs)
-    )
+    if isinstance(function, str):
+        return getattr(worker, function)(*args, **kwargs)
+    return function(worker, *args, **kwargs)
 
 
 def request(lane: Lane, function: Callable[..., Any], *args: Any, **kwargs: Any) -> bytes:

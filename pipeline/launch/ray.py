@@ -8,12 +8,13 @@ import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
-from math import inf, prod
+from math import prod
 from pathlib import Path
 from typing import Any
 
-from refit.pipeline.errors import ConfigError, DeadlineError
-from refit.pipeline.launch.launcher import LOOPBACK, Launcher, Ranks
+from refit.pipeline.addresses import LOOPBACK
+from refit.pipeline.errors import ConfigError, DeadlineError, optional_module, seconds
+from refit.pipeline.launch.launcher import Launcher, Ranks
 from refit.pipeline.launch.rank import Rank
 
 log = logging.getLogger("refit")
@@ -30,9 +31,7 @@ class RayLauncher(Launcher):
     def __init__(
         self, address: str | None = None, resources: Mapping[str, float] | None = None, wait_s: float = 300
     ) -> None:
-        if type(wait_s) not in (int, float) or not 0 < wait_s < inf:
-            raise ConfigError(f"launcher.wait_s is {wait_s!r}; it must be a positive, finite number of seconds.")
-        self.address, self.wait_s = address, wait_s
+        self.address, self.wait_s = address, seconds("launcher.wait_s", wait_s)
         self.resources = dict(resources or {})
 
     def open(self) -> None:
@@ -40,8 +39,10 @@ class RayLauncher(Launcher):
         with _lock:
             ray = _import()
             if not ray.is_initialized():
-                address = self.address or os.environ.get("RAY_ADDRESS")
-                _connection.enter_context(_attached(address) if address else private_ray())
+                if address := self.address or os.environ.get("RAY_ADDRESS"):
+                    _attach(ray, address)
+                else:
+                    _connection.enter_context(private_ray())
             _users.add(self)
 
     def place(self, coordinates: Mapping[str, int], within: Mapping[str, int]) -> Ranks:
@@ -75,25 +76,16 @@ _connection = ExitStack()
 _users: set[RayLauncher] = set()
 
 
-@contextmanager
-def _attached(address: str) -> Iterator[None]:
-    ray = _import()
+def _attach(ray: Any, address: str) -> None:
     try:
         ray.init(address=address)
     except (ConnectionError, ValueError) as error:
         raise ConfigError(f"launcher: no Ray cluster answers at {address}: {error}") from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
+    _connection.callback(ray.shutdown)
 
 
 def _import() -> Any:
-    try:
-        import ray
-    except ImportError:
-        raise ConfigError('launcher=ray needs Ray. In a clone of rl-refit: pip install ".[ray]"') from None
-    return ray
+    return optional_module("ray", "launcher=ray", "ray")
 
 
 @contextmanager
@@ -154,13 +146,10 @@ class _Actors:
         self._ray, self._bundles = ray, bundles
         custom = {name: amount for name, amount in resources.items() if name not in ("CPU", "GPU")}
         actor = ray.remote(num_cpus=resources.get("CPU", 0), num_gpus=resources.get("GPU", 0), resources=custom)
-        self._actors = [actor(_RankActor).options(**self._placement(rank)).remote() for rank in range(size)]
-
-    def _placement(self, rank: int) -> dict[str, Any]:
-        if self._bundles is None:
-            return {}
-        strategy = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
-        return {"scheduling_strategy": strategy(self._bundles, placement_group_bundle_index=rank)}
+        self._actors = []
+        for rank in range(size):
+            strategy = bundles and ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(bundles, rank)
+            self._actors.append(actor(_RankActor).options(scheduling_strategy=strategy).remote())
 
     def send(self, rank: int, request: bytes) -> Future[bytes]:
         if not self._ray.is_initialized():  # a call would start a new Ray, with none of our settings

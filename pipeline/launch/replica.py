@@ -9,19 +9,16 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from math import inf
 from typing import Any, TypeVar
 
-from refit.pipeline.errors import ConfigError, DeadlineError, LostError, RefitError
+from refit.pipeline.errors import DeadlineError, LostError, RefitError, seconds
 from refit.pipeline.geometry.tensors import listed
 from refit.pipeline.launch.launcher import Launcher, Ranks, Shape
 from refit.pipeline.launch.rank import PING, Lane, Place, Rank, outcome, request
 
 log = logging.getLogger("refit")
 
-
 T = TypeVar("T")
-U = TypeVar("U")
 
 _TICK_S = 0.25
 _CLOSE_S = 10.0
@@ -90,12 +87,6 @@ def settle(future: Future[T], work: Callable[[], T]) -> None:
         future.set_exception(error)
 
 
-def mapped(source: Future[T], convert: Callable[[T], U]) -> Future[U]:
-    future = running()
-    source.add_done_callback(lambda done: settle(future, lambda: convert(done.result())))
-    return future
-
-
 @dataclass(frozen=True)
 class Supervision:
     """When a replica that has not died is evicted all the same."""
@@ -105,8 +96,7 @@ class Supervision:
 
     def __post_init__(self) -> None:
         for key, value in vars(self).items():
-            if not (isinstance(value, int | float) and 0 < value < inf):
-                raise ConfigError(f"{key} is {value!r}; it must be a positive, finite number of seconds.")
+            seconds(key, value)
 
 
 class Serial:
@@ -175,12 +165,15 @@ class Replica:
 
     def run(self, lane: Lane, function: Callable[..., Any], *args: Any) -> list:
         """Call `function(rank, *args)` on every rank and wait."""
-        return self.submit(lane, dict.fromkeys(range(len(self.points)), request(lane, function, *args))).result()
+        return self.submit(lane, self._to_all(request(lane, function, *args))).result()
 
-    def submit(self, lane: Lane, requests: Mapping[int, bytes]) -> Future[list]:
-        """Send each rank its request once the lane's earlier calls have ended on all ranks."""
+    def submit(self, lane: Lane, requests: Mapping[int, bytes], result: Callable[[list], Any] = list) -> Future:
+        """Send each rank its request once the lane's earlier calls have ended on all ranks.
+
+        The future gives `result` of the ranks' values.
+        """
         future = running()
-        self._lanes[lane].submit(partial(self._exchange, requests, future))
+        self._lanes[lane].submit(partial(self._exchange, requests, result, future))
         return future
 
     def retire(self, why: str) -> None:
@@ -188,9 +181,8 @@ class Replica:
 
         def close_then_stop() -> None:
             if self.pids:
-                closing = dict.fromkeys(range(len(self.points)), request(Lane.SERVE, Rank.close))
                 with suppress(RefitError, TimeoutError):
-                    self.submit(Lane.SERVE, closing).result(_CLOSE_S)
+                    self.submit(Lane.SERVE, self._to_all(request(Lane.SERVE, Rank.close))).result(_CLOSE_S)
             self.stop(why)
 
         threading.Thread(target=close_then_stop, name=f"refit-{self.name}", daemon=True).start()
@@ -217,48 +209,35 @@ class Replica:
         if self.stop(why):
             log.warning("%s is evicted: %s.", self.name, why)
 
-    def _exchange(self, requests: Mapping[int, bytes], future: Future[list]) -> None:
-        values: dict[int, Any] = {}
-        failure: list[RefitError] = []
-
-        def take(rank: int, reply: bytes) -> None:
+    def _exchange(self, requests: Mapping[int, bytes], result: Callable[[list], Any], future: Future) -> None:
+        values, alone = {}, len(self.points) == 1
+        for rank, reply in self._replies(requests, self._supervision.call_timeout_s, "did not end a call"):
             try:
-                values[rank] = outcome(reply, self.name if len(self.points) == 1 else f"{self.name} rank {rank}")
+                values[rank] = outcome(reply, self.name if alone else f"{self.name} rank {rank}")
             except RefitError as error:
-                failure.append(error)
-
-        def report_early() -> None:
-            # Others may be stuck in a collective with the rank that failed: do not keep its error until they give up.
-            # A rank also fails when its peer dies, and that is a loss, so first see that all are alive.
-            if failure and not future.done() and (len(self.points) == 1 or self._ping()):
-                future.set_exception(failure[0])
-
-        self._gather(requests, self._supervision.call_timeout_s, "did not end a call", take, report_early)
-        if future.done():
-            return
+                # Others may be stuck in a collective with this rank: do not keep its error until they give up.
+                # A rank also fails when its peer dies, and that is a loss, so first see that all are alive.
+                if not future.done() and (alone or self._all_alive()):
+                    future.set_exception(error)
         if len(values) == len(requests):
-            future.set_result([values[rank] for rank in requests])
-        else:
+            future.set_result(result([values[rank] for rank in requests]))
+        elif not future.done():
             future.set_exception(LostError(f"{self.name} is out of service: {self.lost.result()}."))
 
     def _watch(self) -> None:
-        while not wait([self.lost], _TICK_S * 2).done:
-            self._ping()
+        while self._all_alive():
+            wait([self.lost], _TICK_S * 2)
 
-    def _ping(self) -> bool:
-        pings = dict.fromkeys(range(len(self.points)), PING)
-        self._gather(pings, self._supervision.frozen_after_s, "is frozen or cut off: it answered no ping")
-        return not self.lost.done()
+    def _all_alive(self) -> bool:
+        pings, frozen = self._to_all(PING), "is frozen or cut off: it answered no ping"
+        answers = list(self._replies(pings, self._supervision.frozen_after_s, frozen))
+        return len(answers) == len(pings) and not self.lost.done()
 
-    def _gather(
-        self,
-        requests: Mapping[int, bytes],
-        timeout_s: float,
-        late: str,
-        take: Callable[[int, bytes], None] = lambda rank, reply: None,
-        then: Callable[[], None] = lambda: None,
-    ) -> None:
-        """Send, and `take` each reply, until all have come or the replica is lost."""
+    def _to_all(self, message: bytes) -> dict[int, bytes]:
+        return dict.fromkeys(range(len(self.points)), message)
+
+    def _replies(self, requests: Mapping[int, bytes], timeout_s: float, late: str) -> Iterator[tuple[int, bytes]]:
+        """Send, and give each rank's reply, until all have come or the replica is lost."""
         if self.lost.done():
             return
         waiting = {self._send(rank, message): rank for rank, message in requests.items()}
@@ -269,11 +248,10 @@ class Replica:
             for reply in sorted(done, key=waiting.__getitem__):
                 rank = waiting.pop(reply)
                 if (error := reply.exception()) is None:
-                    take(rank, reply.result())
+                    yield rank, reply.result()
                 else:
                     first_line = str(error).strip().partition("\n")[0]
                     self._evict(f"rank {rank} died ({first_line.rstrip('.')})")
-            then()
             waited_s += 0 if done else _TICK_S
             if waiting and waited_s >= timeout_s:
                 self._evict(f"rank {min(waiting.values())} {late} in {timeout_s:g} s")

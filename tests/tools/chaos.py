@@ -15,7 +15,6 @@ from functools import partial
 from pathlib import Path
 
 import refit
-from refit.pipeline.cli.demo.command import first
 from refit.pipeline.cli.demo.workers import Sampler, Trainer
 from refit.pipeline.errors import LostError
 from refit.pipeline.launch.local import LocalLauncher
@@ -76,7 +75,7 @@ class Chaos:
         while True:
             version = f"attempt-{len(self.truth) + 1}"
             try:
-                self.truth[version] = first(self.trainer.call("sha256"))
+                self.truth[version] = self.trainer.ask("sha256")[0]
                 self.trainer.call("publish", version).result()
                 self.fleet.refit(at_once=2).survivors()
                 sampled = self.sample()

@@ -22,13 +22,12 @@ from refit.pipeline.cli.bench.contender import Contender, Generator, PlainTorch,
 from refit.pipeline.cli.bench.workload import Figures, Hashes, Workload
 from refit.pipeline.cli.main import own_keys
 from refit.pipeline.config.build import build_graph, needs_uri, open_store
-from refit.pipeline.config.compose import compose, instantiate
+from refit.pipeline.config.compose import anchor_paths, compose, instantiate, key_of, literal
 from refit.pipeline.config.operations import open_reader
 from refit.pipeline.config.secrets import hide_in_override
-from refit.pipeline.errors import ConfigError, IntegrityError
+from refit.pipeline.errors import ConfigError, IntegrityError, whole_number
 from refit.pipeline.geometry.tensors import listed
-from refit.pipeline.launch.fleet import anchor_paths
-from refit.pipeline.launch.launcher import Launcher, check_count
+from refit.pipeline.launch.launcher import Launcher
 from refit.pipeline.launch.mesh import Mesh
 from refit.pipeline.runtime.threads import default_count
 from refit.pipeline.store import Store
@@ -144,7 +143,7 @@ def scratch(name: str, config: DictConfig) -> Iterator[Refit]:
         anchor_paths(config)
         if config.uri is not None:
             open_store(config).close()  # a bad uri is refused under its own name
-            config.uri = f"{config.uri.rstrip('/')}/{unique}".replace("${", "\\${")
+            config.uri = literal(f"{config.uri.rstrip('/')}/{unique}")
             store = stack.enter_context(closing(open_store(config)))
             stack.callback(_remove, store)
         elif needs_uri(config):
@@ -183,7 +182,7 @@ def _measure(config: DictConfig, configs: dict[str, DictConfig], trainers: int, 
     workload = Workload(**{key: config[key] for key in keys}, recorded=_recorded(config))
     _check(config, trainers, tensor_parallel)
     steps = _step_count(config, workload)
-    threads = default_count() if config.workers is None else config.workers
+    threads = default_count() if config.workers is None else whole_number("workers", config.workers, least=0)
     with ExitStack() as stack:
         contenders = [
             stack.enter_context(scratch(name, contender_config)) for name, contender_config in configs.items()
@@ -207,12 +206,14 @@ def _recorded(config: DictConfig) -> DictConfig | None:
     if config.history_uri is None:
         return None
     recorded = copy.deepcopy(config)
-    recorded.uri, recorded.transfer = config.history_uri.replace("${", "\\${"), compose([]).transfer
+    recorded.uri, recorded.transfer = literal(config.history_uri), compose([]).transfer
     anchor_paths(recorded)
     return recorded
 
 
 def _step_count(config: DictConfig, workload: Workload) -> int:
+    if config.steps is not None:
+        whole_number("bench: steps", config.steps)
     if workload.recorded is None:
         return config.steps or _STEPS
     with open_reader(workload.recorded) as reader:
@@ -223,12 +224,9 @@ def _step_count(config: DictConfig, workload: Workload) -> int:
 
 
 def _check(config: DictConfig, trainers: int, tensor_parallel: int) -> None:
-    steps = _STEPS if config.steps is None else config.steps
-    for key, value in (("steps", steps), ("trainers", trainers), ("tensor_parallel", tensor_parallel)):
-        check_count(f"bench: {key}", value)
-    for key, value in (("warmup", config.warmup), ("workers", 0 if config.workers is None else config.workers)):
-        if type(value) is not int or value < 0:
-            raise ConfigError(f"bench: {key} is {value!r}; it must be a whole number, 0 or more.")
+    whole_number("bench: trainers", trainers)
+    whole_number("bench: tensor_parallel", tensor_parallel)
+    whole_number("bench: warmup", config.warmup, least=0)
     try:
         known = torch.device(config.device).type in ("cpu", "cuda") and isinstance(config.device, str)
     except (RuntimeError, TypeError):
@@ -250,13 +248,9 @@ def _compared(config: DictConfig) -> dict[str, DictConfig]:
             more = shlex.split(item)
         except ValueError as error:
             raise ConfigError(f"bench: cannot read an item of compare: {error}.") from None
-        keys = {_key(override) for override in more}
+        keys = {key_of(override) for override in more}
         if clash := [key for key in keys if key.partition(".")[0] in shared]:
             raise ConfigError(f"bench: all of compare share one {clash[0]}. To vary it, use --multirun.")
-        contender = compose([*(each for each in hydra.overrides.task if _key(each) not in keys), *more], folder)
+        contender = compose([*(each for each in hydra.overrides.task if key_of(each) not in keys), *more], folder)
         configs[hide_in_override(item)] = contender
     return configs
-
-
-def _key(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")

@@ -6,9 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from math import inf
 from statistics import fmean
-from typing import Any
 
 from omegaconf import DictConfig
 
@@ -16,12 +14,10 @@ from refit.pipeline.cli.demo.policy import MOST_TOKENS, Rollouts
 from refit.pipeline.cli.demo.workers import Sampler, Trainer
 from refit.pipeline.cli.terminal import count, plain, share, size
 from refit.pipeline.config.build import needs_uri, open_publisher
-from refit.pipeline.config.compose import instantiate
-from refit.pipeline.errors import ConfigError, IntegrityError
-from refit.pipeline.launch.fleet import Fleet, Served, anchor_paths, start_fleet
-from refit.pipeline.launch.launcher import check_count
+from refit.pipeline.config.compose import anchor_paths, instantiate
+from refit.pipeline.errors import ConfigError, IntegrityError, real_number, whole_number
+from refit.pipeline.launch.fleet import Fleet, Served
 from refit.pipeline.launch.mesh import Mesh
-from refit.pipeline.launch.replica import Futures
 from refit.pipeline.runtime.report import PublishReport
 from refit.stages.announce import GrpcAnnounce
 
@@ -38,22 +34,16 @@ class Step:
 
 def train(trainer: Mesh, fleet: Fleet, *, steps: int, rollouts: int, tokens: int) -> Iterator[Step]:
     for step in range(1, steps + 1):
-        report = first(trainer.call("publish"))
-        expected = trainer.call("sha256")
-        installs = fleet.refit(report.version).survivors()
+        report = trainer.ask("publish")[0]
+        installing, expected = fleet.refit(report.version), trainer.ask("sha256")[0]
+        installs = installing.survivors()
         sampled = fleet.call("sample", rollouts, tokens).survivors()
-        check(sampled, report.version, first(expected))
+        check(sampled, report.version, expected)
         groups: list[Rollouts] = [served.value for served in sampled.values()]
         pause = max((install.pause_seconds for install in installs.values() if install), default=0.0)
         yield Step(report, pause, fmean(reward for group in groups for reward in group.rewards), len(groups))
         if step < steps:
             trainer.call("learn", groups).result()
-
-
-def first(calls: Futures[list]) -> Any:
-    """The value of the first rank of a mesh's only replica."""
-    [values] = calls.result().values()
-    return values[0]
 
 
 def check(sampled: dict[str, Served], version: str, expected: str) -> None:
@@ -90,10 +80,8 @@ def demo(config: DictConfig) -> None:
         trainer = Mesh(launcher, factory, {"fsdp": config.trainers}, within="fsdp", name="trainer")
         stack.callback(trainer.close)
         shape = {"replica": config.generators, "tp": config.tensor_parallel}
-        fleet = start_fleet(
-            config, partial(Sampler, model=config.model), shape, lambda sampler: sampler.module, launcher
-        )
-        stack.enter_context(fleet)
+        sampler = partial(Sampler, model=config.model)
+        fleet = stack.enter_context(Fleet(config, sampler, shape, lambda worker: worker.module, launcher))
         trainer.started.result()
         print(_ROW.format("step", "version", "reward", "changed", "sent", "of model", "pause", "exact"), flush=True)
         steps: list[Step] = []
@@ -113,11 +101,8 @@ def _complete(config: DictConfig) -> None:
     if config.learning_rate is None:
         config.learning_rate = 3e-6 if small else 1e-6
     for key in ("steps", "generators", "tensor_parallel", "trainers", "rollouts", "tokens"):
-        check_count(f"demo: {key}", config[key])
-    if type(config.learning_rate) not in (int, float) or not 0 <= config.learning_rate < inf:
-        raise ConfigError(f"demo: learning_rate is {config.learning_rate!r}; it must be a number such as 3e-6.")
-    if config.tokens > MOST_TOKENS:
-        raise ConfigError(f"demo: tokens is {config.tokens}; the most is {MOST_TOKENS}.")
+        whole_number(f"demo: {key}", config[key], most=MOST_TOKENS if key == "tokens" else None)
+    real_number("demo: learning_rate", config.learning_rate)
     if config.trainers > config.rollouts:
         raise ConfigError(f"demo: {config.trainers} trainers need rollouts={config.trainers} or more, one for each.")
     if "dtype" not in config.capture or config.capture.dtype not in (None, "bfloat16"):

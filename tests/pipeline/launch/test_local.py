@@ -42,6 +42,14 @@ def test_a_prefix_that_cannot_run_is_named():
         pass
 
 
+def test_a_temporary_folder_too_long_for_a_socket_is_named(tmp_path, monkeypatch):
+    (long := tmp_path / ("x" * 100)).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(long))
+    with pytest.raises(ConfigError, match="Set TMPDIR"), Mesh(LocalLauncher(), str):
+        pass
+    assert not list(long.iterdir())
+
+
 def test_a_start_that_never_ends_is_given_up():
     stuck = LocalLauncher(prefix=["sh", "-c", "sleep 600", "--"])
     began = time.monotonic()
@@ -53,10 +61,10 @@ def test_a_start_that_never_ends_is_given_up():
 def test_ranks_run_a_scripts_own_functions_and_end_with_a_killed_driver(tmp_path):
     script = tmp_path / "driver.py"
     script.write_text(
-        "import os\n"
+        "import os, sys\n"
         "from refit.pipeline.launch.local import LocalLauncher\n"
         "from refit.pipeline.launch.mesh import Mesh\n"
-        "def factory(place): return os.getpid()\n"
+        "def factory(place): return sys.stdin.read() or os.getpid()\n"
         "with Mesh(LocalLauncher(), factory) as mesh:\n"
         "    print(mesh.call(lambda pid: pid).result()['replica-0'][0], flush=True)\n"
         "    os.kill(os.getpid(), 9)\n"

@@ -69,8 +69,8 @@ def test_planning_reads_only_what_a_rank_needs():
         ("density=5", "0.01 is 1%"),
         ("density=1%", "a plain number"),
         ("size=big", "size is 'big'"),
-        ("steps=0", "1 or more"),
-        ("workers=-1", "0 or more"),
+        ("steps=0", "from 1 up"),
+        ("workers=-1", "from 0 up"),
         ("device=gpu", "cpu, cuda or cuda:N"),
         ("workload=optimizer", "needs model="),
         ("before=a", "go together"),
@@ -85,7 +85,7 @@ def test_planning_reads_only_what_a_rank_needs():
         ("out=/dev/null/x", "cannot write results"),
         ("suite=planning +options.layer=1", "no option layer"),
         ("suite=planning +options.layers=two", "its default is 61"),
-        ("suite=ranks +options.ranks=[0]", "1 or more"),
+        ("suite=ranks +options.ranks=[0]", "from 1 up"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_no_folder(overrides, message, tmp_path):
