@@ -32,7 +32,7 @@ class RefitError(Exception):
     """The base of all our errors. Messages often quote a URL, so its secrets are hidden here, once for all."""
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(hide_in_urls(arg) if isinstance(arg, str) else arg for arg in args))
+        super().__init__(*map(hide_in_urls, map(str, args)))
 
     source: object = None  # the `route.Source` that was lost or damaged, if known, so that a reader can go round it
 

@@ -58,18 +58,15 @@ class PatchBuilder:
     def __init__(self, session: Session, history: History) -> None:
         self._session, self._context, self._history = session, session.context, history
 
-    def measure(self, memory: RankMemory, metrics: Metrics) -> tuple[np.ndarray, np.ndarray]:
+    def measure(self, rank_memory: RankMemory, metrics: Metrics) -> tuple[np.ndarray, np.ndarray]:
         """The digests of this rank's tiles, and of the tensors over all ranks."""
-        tiles: np.ndarray
 
-        def share() -> np.ndarray:
-            nonlocal tiles
+        def local() -> tuple[np.ndarray, np.ndarray]:
             with metrics.timing("check"):
-                tiles = memory.memory.measure(self._context.workers)
-            return memory.share(tiles)
+                tiles = rank_memory.memory.measure(self._context.workers)
+            return tiles, rank_memory.share(tiles)
 
-        live = self._context.group.agree("stage", share, add_up)
-        return tiles, live
+        return self._context.group.agree_and_keep("stage", local, add_up)
 
     def request(self, memory: RankMemory, target: Version, last: Version | None, metrics: Metrics) -> Request:
         """A request for every tensor of `target`, whatever the weights are."""
@@ -87,18 +84,13 @@ class PatchBuilder:
             wire_bytes=target.entry.manifest.size,
         )
 
-    def prepare(
-        self,
-        memory: RankMemory,
-        tiles: np.ndarray,
-        live: np.ndarray,
-        target: Version,
-        last: Version | None,
-        metrics: Metrics,
-    ) -> Prepared:
-        """Try the transfer stage's routes until one gives a patch that leads to `target`'s digests."""
-        request = self.request(memory, target, last, metrics)
-        request.live = np.where(memory.ignored, (last or target).digests, live)
+    def prepare(self, request: Request, tiles: np.ndarray, live: np.ndarray) -> Prepared:
+        """Try the transfer stage's routes until one gives a patch that leads to the target's digests.
+
+        `tiles` and `live` are as `measure` gives them. Only the tensors that differ from the target's are asked for.
+        """
+        target = request.target
+        request.live = np.where(request.rank_memory.ignored, (request.last_verified or target).digests, live)
         request.wanted &= live != target.digests
         if not request.wanted.any():
             return Prepared(request, Route(), Patch([], np.zeros_like(tiles), 0), 0, request.wire_bytes)
@@ -142,14 +134,12 @@ class PatchBuilder:
     def _follow(self, route: Route, request: Request, tiles: np.ndarray) -> Prepared:
         """Have the install stage resolve the route on every rank, and verify the sum of their patches."""
         memory = request.rank_memory
-        patch: Patch
 
-        def local() -> tuple[np.ndarray | None, int, int]:
-            nonlocal patch
+        def local() -> tuple[Patch, tuple[np.ndarray | None, int, int]]:
             patch = resolve(route, self._session.installer, request)
             failing.callback(patch.close)
             share = None if patch.changes is None else memory.share(tiles + patch.changes)
-            return share, patch.changed_bytes, request.wire_bytes
+            return patch, (share, patch.changed_bytes, request.wire_bytes)
 
         def decide(ranks: list[tuple[np.ndarray | None, int, int]]) -> tuple[bool, int, int]:
             shares = [share for share, _, _ in ranks if share is not None]
@@ -159,7 +149,7 @@ class PatchBuilder:
             return verified, sum(rank[1] for rank in ranks), sum(rank[2] for rank in ranks)
 
         with ExitStack() as failing:
-            verified, changed_bytes, wire_bytes = self._context.group.agree("stage", local, decide)
+            patch, (verified, changed_bytes, wire_bytes) = self._context.group.agree_and_keep("stage", local, decide)
             failing.pop_all()
         if not verified:  # it is verified after the write, for which every rank must read its weights
             patch.changes = None

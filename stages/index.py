@@ -5,7 +5,6 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 from weakref import WeakKeyDictionary
 
-import msgspec
 import numpy as np
 
 from refit.pipeline.errors import ConflictError, IntegrityError, MissingError, WeightsError
@@ -25,12 +24,11 @@ from refit.pipeline.history.format import (
     ref,
 )
 from refit.pipeline.history.history import History
-from refit.pipeline.stage import Stage
+from refit.pipeline.stage import Context, Stage
 from refit.pipeline.store import Store, check_key
 
 if TYPE_CHECKING:
     from refit.pipeline.memory.chunk import Sums
-    from refit.pipeline.stage import Context
 
 
 _packed: WeakKeyDictionary[Layout, bytes] = WeakKeyDictionary()
@@ -58,7 +56,7 @@ class Indexer(Stage):
         """
         return None
 
-    def bind(self, context: "Context") -> Self:
+    def bind(self, context: Context) -> Self:
         return self.with_context(context)
 
     def __call__(self, receipts: list[Receipt], sums: "Sums | None", draft: Draft) -> Entry:
@@ -135,7 +133,7 @@ def commit(
     if not draft.snapshot:
         history.log.append(entry)
     elif entry.fingerprint == history.entry(entry.number).fingerprint:
-        history.catalog.put(keys.numbered(keys.SNAPSHOTS, entry.number), [msgspec.json.encode(entry)])
+        history.log.write(keys.SNAPSHOTS, entry)
     else:
         raise IntegrityError(f"The snapshot of {entry.version} does not have that version's digests, and was dropped.")
     return entry, manifest

@@ -4,7 +4,6 @@ import logging
 from contextlib import suppress
 from typing import Self
 
-import msgspec
 from msgspec.structs import replace
 
 from refit.pipeline.errors import ConfigError, ConflictError, MissingError, RefitError
@@ -91,7 +90,7 @@ class Replicate(Stage):
         there = {pin for pin in marks.pins() if pin.copied}
         for pin in wanted - there:
             if floor <= pin.entry.number <= last:
-                marks.pin(*pin)
+                marks.pin(pin)
         if there - wanted:
             marks.remove(there - wanted)
 
@@ -102,7 +101,7 @@ class Replicate(Stage):
         documents = (entry.manifest, manifest.layout, *manifest.files.values(), *manifest.copies.values())
         objects += [(self.context.catalog, key) for key in {document.key for document in documents}]
         self.context.workers.map_io(lambda place: self._transfer(*place), objects)
-        target.put(keys.numbered(folder, entry.number), [msgspec.json.encode(entry)])
+        self._copy.log.write(folder, entry)
         self._copy.complete(manifest, target)
 
     def _transfer(self, source: Store, key: str) -> None:

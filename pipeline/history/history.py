@@ -328,19 +328,6 @@ class History:
             store.put(check_key(key), [at_hand[key] if at_hand else self.read(source)])
 
 
-class NameSearch:
-    """One wait for a name. Each entry is searched once."""
-
-    def __init__(self, history: History, name: str) -> None:
-        self._history, self._name = history, name
-        self._searched = -1  # the highest entry searched
-
-    def look(self, newest: Entry | None) -> Entry | None:
-        above = self._searched if newest and newest.number >= self._searched else -1  # the history may begin again
-        self._searched = newest.number if newest else -1
-        return self._history.find(self._name, newest, above)
-
-
 # A version's records.
 
 

@@ -25,7 +25,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from refit.pipeline.errors import ConflictError, FormatError, IntegrityError, MissingError, StoreError
+from refit.pipeline.errors import ConflictError, IntegrityError, MissingError, StoreError
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import FORMAT, Entry, check_entry, parse
 from refit.pipeline.runtime.threads import IO_THREADS, ThreadPools
@@ -44,7 +44,6 @@ Probed = dict[int, Entry | IntegrityError]  # the entries that exist, or what is
 
 MARKS, PINS, CLEANING = (f"{keys.ROOT}{folder}/" for folder in ("marks", "pins", "cleaning"))
 _PIN_KEY = re.compile(rf"{PINS}(\d{{12}})(-only|)(-copied|)\.json")
-MARKS_FORMAT = 1
 _MAX_MARK_BYTES = 4 << 20
 _RELIST_S = 10  # how often marks are listed, since trying the next number cannot show that the history was replaced
 _MARK_TRIES = 16
@@ -146,11 +145,18 @@ class Log:
         outcomes = self.pools.map_io(attempt, numbers, IO_THREADS)
         return {number: outcome for number, outcome in zip(numbers, outcomes, strict=True) if outcome}
 
+    def readable(self, folder: str, numbers: Sequence[int]) -> dict[int, Entry]:
+        """Those of these entries that are neither lost nor damaged, as the store has them now."""
+        return {number: found for number, found in self.probe(folder, numbers).items() if isinstance(found, Entry)}
+
+    def has(self, folder: str, entry: Entry) -> bool:
+        """Whether the store has just this entry there now."""
+        return self.readable(folder, [entry.number]).get(entry.number) == entry
+
     def read_ahead(self, numbers: Sequence[int]) -> None:
         """Read at once the entries that `entry` is about to be asked for. It is `entry` that reports any damage."""
-        for found in self.probe(keys.LOG, [number for number in numbers if not self.has_read(number)]).values():
-            if isinstance(found, Entry):
-                self._remember(found)
+        for found in self.readable(keys.LOG, [number for number in numbers if not self.has_read(number)]).values():
+            self._remember(found)
 
     def has_read(self, number: int) -> bool:
         return number in self._cache
@@ -174,6 +180,8 @@ class Log:
             self.floor = floor if floor < known else max(self.floor, floor)
             for number in [number for number in self._cache if number < self.floor]:
                 del self._cache[number]
+            if self.floor > known:
+                self._names = {number: name for number, name in self._names.items() if number >= self.floor}
             return self.floor
 
     def entry(self, number: int, below_floor: bool = False) -> Entry:
@@ -195,6 +203,9 @@ class Log:
             return entry
 
         return checked_read(self.store, read)
+
+    def write(self, folder: str, entry: Entry) -> None:
+        self.store.put(keys.numbered(folder, entry.number), [msgspec.json.encode(entry)])
 
     def _read(self, number: int) -> Entry:
         return self._remember(self.read(keys.LOG, number))
@@ -250,8 +261,7 @@ class Log:
 
     def raise_floor(self, number: int, milestones: Collection[Entry] = (), superseded: Collection[int] = ()) -> None:
         """`superseded` are milestones that are known to be so from entries that this log never had."""
-        found = self.probe(keys.LOG, [going for going in self.numbers(keys.LOG) if self.floor <= going < number])
-        going = [entry for entry in found.values() if isinstance(entry, Entry)]
+        going = self.readable(keys.LOG, [old for old in self.numbers(keys.LOG) if self.floor <= old < number]).values()
         self.refresh_floor()  # another clean-up may have removed some of them first, and its mark then tells of those
         before = self.floor_mark()
         names = [entry.version for entry in going if keys.counter_in(entry.version) is None]
@@ -289,7 +299,7 @@ def last_number(known: int, existing: Callable[[Sequence[int]], Collection[int]]
     return known
 
 
-def _superseded(milestones: Collection[Entry], entries: Sequence[Entry]) -> Iterator[int]:
+def _superseded(milestones: Collection[Entry], entries: Collection[Entry]) -> Iterator[int]:
     """The numbers of those milestones that their plain names no longer mean, because of one of `entries`."""
     names, lowest = set[str](), dict[tuple[str, ...], Entry]()  # of the later entries; the second by series
     marked = {milestone.number: milestone for milestone in milestones}
@@ -304,7 +314,7 @@ def _superseded(milestones: Collection[Entry], entries: Sequence[Entry]) -> Iter
 
 
 class Marked(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = MARKS_FORMAT
+    format: int = FORMAT
     hold: Entry | None = None  # whoever follows the newest version serves this one instead
     pins: tuple[Entry, ...] = ()  # those that release 0.1 made
     time_s: float = 0  # of the change, since the epoch
@@ -352,19 +362,16 @@ class Marks:
             return self.known
 
     def change(self, edit: Callable[[Marked], Marked]) -> Marked:
-        """Store `edit(state)`, unless nothing changes. A damaged record is passed over, so this also repairs one."""
+        """Store `edit(state)` if it differs, and give the state before. This also repairs a damaged record."""
         for _ in range(_MARK_TRIES):
             numbers = self._log.numbers(MARKS)
             number, before = self._last_sound(numbers)
             top, after = max(numbers, default=0), edit(before)
-            if after == before and number == top:
+            with contextlib.suppress(ConflictError):
+                if after != before or number != top:
+                    data = msgspec.json.encode(replace(after, time_s=time.time()))
+                    self._store.put(keys.numbered(MARKS, top + 1), [data])
                 return before
-            after = replace(after, time_s=time.time())
-            try:
-                self._store.put(keys.numbered(MARKS, top + 1), [msgspec.json.encode(after)])
-            except ConflictError:
-                continue
-            return after
         raise ConflictError(f"Others keep changing the hold of {self._store.uri}. Try again.")
 
     def pins(self) -> list[Pin]:
@@ -387,10 +394,8 @@ class Marks:
             raise IntegrityError(f"{error} Delete that object, and run `refit pin` again.") from None
         return Pin(entry, bool(found[2]), bool(found[3]))
 
-    def pin(self, entry: Entry, only: bool = False, copied: bool = False) -> Pin:
-        pin = Pin(entry, only, copied)
-        self._store.put(pin.key, [msgspec.json.encode(entry)])
-        return pin
+    def pin(self, pin: Pin) -> None:
+        self._store.put(pin.key, [msgspec.json.encode(pin.entry)])
 
     def remove(self, pins: Collection[Pin]) -> None:
         self._store.delete([pin.key for pin in pins])
@@ -408,7 +413,7 @@ class Marks:
         Clean-up writes its intent and then reads the marks; an operator writes a mark and then calls `doomed`. So at
         least one of the two sees the other, and gives way.
         """
-        self._store.put(keys.numbered(CLEANING, floor), [msgspec.json.encode({"format": MARKS_FORMAT})])
+        self._store.put(keys.numbered(CLEANING, floor), [msgspec.json.encode({"format": FORMAT})])
         marked = any(self._log.floor <= number < floor for number in self.kept())
         if not marked:
             self._log.raise_floor(floor, [pin.entry for pin in self.pins() if pin.entry.number < floor])
@@ -447,6 +452,4 @@ class Marks:
                 check_entry(entry, where)
         except IntegrityError as error:
             raise IntegrityError(f"{error} To write it anew, run `refit rollback` with version= or release=.") from None
-        if marked.format > MARKS_FORMAT:
-            raise FormatError(f"{where} is in format {marked.format}, and this release reads up to {MARKS_FORMAT}.")
         return marked

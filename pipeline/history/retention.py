@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, StoreError
 from refit.pipeline.history import keys
-from refit.pipeline.history.format import Entry, Manifest
+from refit.pipeline.history.format import Entry
 from refit.pipeline.history.history import History, RecordChecksum, read_back
-from refit.pipeline.history.log import CLEANING, Probed
+from refit.pipeline.history.log import CLEANING, Pin, Probed
 from refit.pipeline.store import Listed, Store
 
 log = logging.getLogger("refit")
@@ -82,9 +82,8 @@ class Retention:
         due = list(range(-(-lowest // self.keep_every) * self.keep_every, newest.number + 1, self.keep_every))
         if due and not dry_run:
             pinned = {pin.entry.number for pin in history.marks.pins() if pin.only and not pin.copied}
-            for entry in history.log.probe(keys.LOG, [number for number in due if number not in pinned]).values():
-                if isinstance(entry, Entry):
-                    history.marks.pin(entry, only=True)
+            for entry in history.log.readable(keys.LOG, [number for number in due if number not in pinned]).values():
+                history.marks.pin(Pin(entry, only=True))
         return due
 
     def clean(
@@ -116,7 +115,7 @@ class Retention:
         floor = next((start for start, full in starts if full or is_sound(start)), before)
         snapshots, numbers = history.snapshots(), history.log.numbers(keys.LOG)
         kept = history.workers.map_io(history.entry, [number for number in numbers if number >= floor])
-        used = set(_used(history, [*kept, *(history.snapshot(n) for n in set(snapshots) - damaged if n >= floor)]))
+        used = _used(history, [*kept, *(history.snapshot(n) for n in set(snapshots) - damaged if n >= floor)])
         due = self.mark_milestones(history, newest, dry_run=dry_run) if newest else []
         if floor > before and not dry_run:
             try:
@@ -129,9 +128,11 @@ class Retention:
 
         # Only now are the marks read for milestones: from here on, nobody can make one below the floor.
         below = history.log.probe(keys.LOG, [number for number in numbers if number < floor])
-        milestones = sorted({number for number in (*due, *_marked(history)) if number in below})
-        stay = {number for chain in _chains(milestones, below, snapshots, is_sound) for number in chain}
-        used |= _used_below(history, stay, below, set(snapshots) - damaged)
+        milestones = _chains({*due, *_marked(history)}, below, snapshots, is_sound)
+        stay = {number for chain in milestones.values() for number in chain}
+        staying = [entry for number in stay if isinstance(entry := below[number], Entry)]
+        staying += history.log.readable(keys.SNAPSHOTS, sorted(stay.intersection(snapshots) - damaged)).values()
+        used |= _used(history, staying, tolerant=True)  # the objects of a damaged milestone stay by their number
         old = [number for number in below if number not in stay]
         removed = [entry for number in old if isinstance(entry := below[number], Entry)]
         copies = {key for entry in removed for key in _copies(history, store, entry, used)}
@@ -170,26 +171,25 @@ class Retention:
 def milestones_below_floor(history: History) -> dict[int, list[int]]:
     """The number of each, oldest first, with those of the entries that stay for it and for no earlier one."""
     floor = history.log.floor
-    if not (marked := [number for number in _marked(history) if number < floor]):
+    if not (marked := {number for number in _marked(history) if number < floor}):
         return {}
     below = history.log.probe(keys.LOG, [number for number in history.log.numbers(keys.LOG) if number < floor])
-    milestones = [number for number in marked if number in below]
-    return dict(zip(milestones, _chains(milestones, below, history.snapshots(), lambda _: True), strict=True))
+    return _chains(marked, below, history.snapshots(), lambda _: True)
 
 
-def _marked(history: History) -> list[int]:
+def _marked(history: History) -> set[int]:
     """Whatever is pinned or held below the floor is a milestone."""
     pinned = {pin.entry.number for pin in history.marks.pins()}
     hold = history.marks.known.hold
-    return sorted(pinned | {hold.number} if hold else pinned)
+    return pinned | {hold.number} if hold else pinned
 
 
 def _chains(
-    milestones: Sequence[int], below: Probed, snapshots: Collection[int], is_sound: Callable[[int], bool]
-) -> Iterator[list[int]]:
-    """For each milestone, the entries up to it from a full version, a snapshot, or the milestone before."""
-    numbers, snapshots, start = sorted(below), set(snapshots), 0
-    for milestone in milestones:
+    milestones: set[int], below: Probed, snapshots: Collection[int], is_sound: Callable[[int], bool]
+) -> dict[int, list[int]]:
+    """For each milestone in `below`, the entries up to it from a full version, a snapshot, or the milestone before."""
+    numbers, snapshots, start, chains = sorted(below), set(snapshots), 0, {}
+    for milestone in sorted(milestones & below.keys()):
         stop = bisect_right(numbers, milestone)
         first = stop - 1
         while first > start:
@@ -200,8 +200,8 @@ def _chains(
             if number in snapshots and (number - 1 not in below or is_sound(number)):
                 break
             first -= 1
-        yield numbers[first:stop]
-        start = stop
+        chains[milestone], start = numbers[first:stop], stop
+    return chains
 
 
 def _make_room(
@@ -209,8 +209,7 @@ def _make_room(
 ) -> None:
     """A full disk cannot take a new floor. So delete the weights of the last few of these entries ahead of it."""
     below, freed = history.log.probe(keys.LOG, numbers), 0
-    milestones = [number for number in _marked(history) if number in below]
-    stay = {number for chain in _chains(milestones, below, snapshots, is_sound) for number in chain}
+    stay = {number for chain in _chains(_marked(history), below, snapshots, is_sound).values() for number in chain}
     for number in sorted(below.keys() - stay, reverse=True):
         with contextlib.suppress(MissingError, IntegrityError):
             if freed < _ROOM_BYTES and isinstance(entry := below[number], Entry):
@@ -219,16 +218,19 @@ def _make_room(
                 freed += entry.wire_bytes
 
 
-def _used_below(history: History, stay: Collection[int], below: Probed, snapshots: set[int]) -> set[str]:
-    """Every key that milestones need. A damaged one must not stop all clean-up; its objects stay by their number."""
+def _used(history: History, entries: Sequence[Entry], tolerant: bool = False) -> set[str]:
+    """Every key that these need. Unless `tolerant`, one that cannot be read raises, and nothing is deleted."""
 
-    def used_by(entry: Entry | IntegrityError) -> list[str]:
-        with contextlib.suppress(MissingError, IntegrityError):
-            return _keys_of(entry, history.manifest(entry)) if isinstance(entry, Entry) else []
-        return []
+    def used_by(entry: Entry) -> list[str]:
+        try:
+            manifest = history.manifest(entry)
+        except (MissingError, IntegrityError):
+            if tolerant:
+                return []
+            raise
+        refs = (entry.manifest, manifest.layout, *manifest.files.values(), *manifest.copies.values())
+        return [*(ref.key for ref in refs), *manifest.copies, *(key for part in manifest.parts for key in part.objects)]
 
-    entries = [below[number] for number in stay]
-    entries += history.log.probe(keys.SNAPSHOTS, sorted(snapshots.intersection(stay))).values()
     return {key for found in history.workers.map_io(used_by, entries) for key in found}
 
 
@@ -237,25 +239,6 @@ def _ours(listing: Sequence[Listed], folders: Collection[str]) -> Iterator[Liste
     indexed = {item.key.partition("/")[0] for item in listing if item.key.partition("/")[2] == keys.INDEX}
     theirs = indexed.difference(folders)
     return (item for item in listing if item.key.partition("/")[0] not in theirs)
-
-
-def _used(history: History, entries: Sequence[Entry]) -> Iterator[str]:
-    """Every key that these need. If one cannot be read this raises, and nothing is deleted."""
-    for start in range(0, len(entries), 16):
-        batch = entries[start : start + 16]
-        for entry, manifest in zip(batch, history.workers.map_io(history.manifest, batch), strict=True):
-            yield from _keys_of(entry, manifest)
-
-
-def _keys_of(entry: Entry, manifest: Manifest) -> list[str]:
-    refs = (entry.manifest, manifest.layout, *manifest.files.values(), *manifest.copies.values())
-    return [*(ref.key for ref in refs), *manifest.copies, *(key for part in manifest.parts for key in part.objects)]
-
-
-def _read(history: History, number: int) -> Entry | None:
-    with contextlib.suppress(MissingError, IntegrityError):
-        return history.log.read(keys.LOG, number)
-    return None
 
 
 def _copies(history: History, store: Store, entry: Entry, used: Collection[str]) -> Iterator[str]:
@@ -270,9 +253,9 @@ def _is_sound(history: History, store: Store, number: int, checksums: Mapping[st
     """Its digests were checked as it was written. This checks that the store still has what was written."""
     try:
         snapshot = history.snapshot(number)
-        version, logged = history.version(snapshot), _read(history, number)
+        version, logged = history.version(snapshot), history.log.readable(keys.LOG, [number]).get(number)
         if snapshot.parent is not None or (logged and logged.fingerprint != snapshot.fingerprint):
-            raise IntegrityError("It is no whole copy of that entry.")
+            raise IntegrityError("It is no full copy of that entry.")
         if checksums is not None:
             read_back(history, store, version.manifest, checksums, _CHECKED_BYTES)
     except (MissingError, IntegrityError) as error:

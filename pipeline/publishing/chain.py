@@ -409,8 +409,6 @@ def fill_from_history(
     memory.device_bytes = context.device_bytes
     rank_memory = RankMemory(memory, np.ones(len(memory.tiles), np.uint64), np.zeros(len(flat), bool))
     builder = PatchBuilder(session, session.history)
-    patch = builder.prepare(rank_memory, *builder.measure(rank_memory, metrics), target, None, metrics).patch
-    try:
+    request = builder.request(rank_memory, target, None, metrics)
+    with contextlib.closing(builder.prepare(request, *builder.measure(rank_memory, metrics)).patch) as patch:
         context.group.each("publish", lambda: context.workers.map(lambda write: write.apply(), patch.writes))
-    finally:
-        patch.close()

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,11 +14,12 @@ from refit.pipeline.geometry.tensors import listed
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import DIGESTS, Entry, no_weights
 from refit.pipeline.history.history import History
-from refit.pipeline.history.log import Marked, Pin
+from refit.pipeline.history.log import Pin
 from refit.pipeline.history.retention import milestones_below_floor
 from refit.pipeline.history.route import Router
 
 log = logging.getLogger("refit")
+T = TypeVar("T")
 
 
 def hold(history: History, version: str) -> Entry:
@@ -27,14 +30,8 @@ def hold(history: History, version: str) -> Entry:
         raise no_weights(entry.version, history.uri)
     every_tensor = np.ones(len(target.layout.schema), bool)
     Router(history, target, None, every_tensor).stretches()  # raises unless a new generator can get there
-    before, newest = Marked(), _newest(history)
-
-    def edit(marked: Marked) -> Marked:
-        nonlocal before
-        before = marked
-        return replace(marked, hold=entry, held_after=newest.number, copied=False)
-
-    _keep(history, entry, lambda: history.marks.change(edit), lambda: history.marks.change(lambda _: before))
+    marks, held = history.marks, partial(replace, hold=entry, held_after=_newest(history).number, copied=False)
+    _keep(history, entry, lambda: marks.change(held), undo=lambda before: marks.change(lambda _: before))
     log.info("Followers of %s are held at %s", history.uri, entry.version)
     return entry
 
@@ -43,14 +40,7 @@ def release(history: History) -> Entry | None:
     """Let followers go to the newest version again. Gives the entry at which they were held, if they were."""
     with suppress(IntegrityError):  # this only checks the uri, and a damaged entry also shows that a history is there
         _newest(history)
-    held = None
-
-    def edit(marked: Marked) -> Marked:
-        nonlocal held
-        held = marked.hold
-        return replace(marked, hold=None)
-
-    history.marks.change(edit)
+    held = history.marks.change(partial(replace, hold=None)).hold
     log.info("Followers of %s go to the newest version", history.uri)
     return held
 
@@ -60,12 +50,12 @@ def pin(history: History, version: str, only: bool = False) -> Entry:
     entry, marks = _find(history, version), history.marks
     if only:
         # It is never taken back, since `retention.keep_every` may have made the same pin, in time.
-        _keep(history, entry, lambda: marks.pin(entry, only), lambda: None)
+        _keep(history, entry, lambda: marks.pin(Pin(entry, only)), undo=lambda _: None)
         marks.remove([Pin(entry)])
     elif entry.number < history.log.floor:
         raise MissingError(f"pin: {entry.version} is a milestone already, and versions after it have been deleted.")
     else:
-        _keep(history, entry, lambda: marks.pin(entry), lambda: marks.remove([Pin(entry)]))
+        _keep(history, entry, lambda: marks.pin(Pin(entry)), undo=lambda _: marks.remove([Pin(entry)]))
     return entry
 
 
@@ -93,15 +83,18 @@ def _find(history: History, version: str) -> Entry:
     raise MissingError(f"{history.uri} has no version {name!r}; its newest is {newest.version}. {advice}")
 
 
-def _keep(history: History, entry: Entry, mark: Callable[[], object], undo: Callable[[], object]) -> None:
-    """Mark `entry`, unless a clean-up that is under way has already decided to remove it."""
+def _keep(history: History, entry: Entry, mark: Callable[[], T], undo: Callable[[T], object]) -> None:
+    """Mark `entry`, unless a clean-up that is under way has already decided to remove it.
+
+    If that shows only after the mark was made, `undo` is called with what `mark` gave.
+    """
     marks = history.marks
     if entry.number < history.log.floor and entry.number in milestones_below_floor(history):
         mark()
         return
     if not marks.doomed(entry.number):
-        mark()
+        result = mark()
         if not marks.doomed(entry.number):
             return
-        undo()
+        undo(result)
     raise MissingError(f"{entry.version} is being removed from {history.uri} by clean-up. Choose a later version.")

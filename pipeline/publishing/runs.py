@@ -2,17 +2,14 @@
 
 import logging
 import time
-from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 
-import msgspec
-
-from refit.pipeline.errors import IntegrityError, MissingError, RefitError
+from refit.pipeline.errors import RefitError
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import Draft, Entry, TrainerRun
 from refit.pipeline.history.history import History
-from refit.pipeline.history.log import REMOVED_NAMES
+from refit.pipeline.history.log import REMOVED_NAMES, Pin
 
 log = logging.getLogger("refit")
 
@@ -60,28 +57,25 @@ class RunRecorder:
 
     def _take_over(self, last: Entry) -> None:
         """Say whose history this was, and keep that run's result from this one's clean-up."""
-        history, finished = self._history, False
-        with suppress(MissingError, IntegrityError):
-            finished = history.log.read(keys.ENDED, last.number) == last
-        whose = f"the run of {last.run.trainer!r}" if last.run else "an earlier run"
+        history, run = self._history, last.run
+        whose = f"the run of {run.trainer!r}" if run else "a run of release 0.1"
         ago = timedelta(seconds=round(max(time.time() - last.time_s, 0)))
         found = f"Taking over {history.uri} from {whose}, which published {last.version} {ago} ago"
-        if not finished:
-            log.warning("%s and has not ended normally. If it is still running, give this job another uri.", found)
-        elif last.run and last.number > max(last.run.first, 1) and self._stores_weights:
-            history.marks.pin(last, only=True)
-            log.info("%s and ended. That version is pinned, until `refit pin remove=true` names it.", found)
-        else:  # a run of one version, as `refit publish` makes, is no experiment
+        if ended := history.log.has(keys.ENDED, last):
             log.info("%s and ended.", found)
+        else:
+            state = "has not ended normally" if run else "could not record its end"
+            log.warning("%s and %s. If it is still running, give this job another uri.", found, state)
+        # A run of 0.1 may have ended. A run of one version, as `refit publish` makes, is no experiment.
+        if (ended or not run) and last.number > max(run.first if run else 0, 1) and self._stores_weights:
+            history.marks.pin(Pin(last, only=True))
+            log.info("That version is pinned, until `refit pin remove=true` names it.")
         self._taken_over = last
 
     def finish(self, last: Entry) -> None:
         """Record that the run has ended normally with `last`, if that is its entry and is still in the log."""
-        history = self._history
         try:
-            if last.run and last.run == self._run and history.log.read(keys.LOG, last.number) == last:
-                history.catalog.put(keys.numbered(keys.ENDED, last.number), [msgspec.json.encode(last)])
-        except MissingError:  # the history was deleted, or another run has cleaned up
-            pass
+            if last.run and last.run == self._run and self._history.log.has(keys.LOG, last):
+                self._history.log.write(keys.ENDED, last)
         except RefitError as error:
             log.warning("The end of this run was not recorded, so a later run may clean up %s: %s", last.version, error)

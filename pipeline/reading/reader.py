@@ -5,10 +5,10 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from importlib.util import find_spec
 from itertools import chain, groupby
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 import msgspec
 
@@ -47,7 +47,7 @@ class Opened(Protocol):
     def close(self) -> None: ...
 
 
-class HistoryReader:
+class HistoryReader(AbstractContextManager["HistoryReader"]):
     """Made by `refit.history`. It writes nothing to the store, and no control plane takes it for a generator."""
 
     def __init__(self, opened: Opened, subscribe: Callable[[Any], "Subscriber"]) -> None:
@@ -182,9 +182,6 @@ class HistoryReader:
     def close(self) -> None:
         self._opened.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *error: object) -> None:
         self.close()
 
@@ -195,14 +192,13 @@ class HistoryReader:
         newest, history = self.find(), self.history
         total = newest.number - history.log.floor
         logged = list(tracked(history.entries(newest), "Reading the log", total if total > _LONG_LOG else 0))
-        milestones = history.log.probe(keys.LOG, list(milestones_below_floor(history))).values()
-        return [*(entry for entry in milestones if isinstance(entry, Entry)), *reversed(logged)]
+        return [*history.log.readable(keys.LOG, list(milestones_below_floor(history))).values(), *reversed(logged)]
 
     def rows(self, entries: Sequence[Entry] | None = None) -> list[dict[str, Any]]:
         """`versions()` as plain dicts."""
         entries, history = entries or self.entries(), self.history
         chains = milestones_below_floor(history)
-        snapshots = history.log.probe(keys.SNAPSHOTS, history.snapshots())
+        snapshots = history.log.readable(keys.SNAPSHOTS, history.snapshots())
         hold, pins = history.marks.read().hold, {(pin.entry, pin.only) for pin in history.marks.pins()}
         records = Counter[int]()  # the bytes of pins, and of the marks of runs that ended
         for listed in chain(history.catalog.list(PINS), history.catalog.list(keys.ENDED)):
@@ -212,8 +208,8 @@ class HistoryReader:
         fields = ("number", "version", "parent", "time_s", "fingerprint", "total_bytes", "changed_bytes", "wire_bytes")
         for entry in entries:
             numbers = chains.get(entry.number, [entry.number])  # a milestone is charged for what it is rebuilt from
-            bases = [base for base in history.log.probe(keys.LOG, numbers[:-1]).values() if isinstance(base, Entry)]
-            copies = [copy for number in numbers if isinstance(copy := snapshots.get(number), Entry)]
+            bases = history.log.readable(keys.LOG, numbers[:-1]).values()
+            copies = [snapshots[number] for number in numbers if number in snapshots]
             row = {name: getattr(entry, name) for name in fields} | {
                 "snapshot_bytes": sum(copy.wire_bytes for copy in copies) or None,
                 "stored_bytes": sum(map(_stored_bytes, [entry, *bases, *copies])) + records[entry.number],

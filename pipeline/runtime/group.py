@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from refit.pipeline.errors import ConfigError, DeadlineError, RefitError, StoreError
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # `ALONE` needs no torch
 
 T = TypeVar("T")
 U = TypeVar("U")
+K = TypeVar("K")
 MAX_RANKS = 1 << 16
 _VALUE_BYTES = 4 << 20  # a TCPStore drops the connection of a client that sends over 8 MiB
 
@@ -110,12 +111,14 @@ class Group:
         try:
             if self.rank:
                 self._kv.set(f"{self._round}/{self.rank}", self._pack(mine if raised else (what, mine)))
-                verdict = self._settle(self._follow(what, patience))
+                self._await(self._has_verdict, self.timeout_s * patience + 1)
+                verdict = self._settle(_Failure(self._late(what, "the leader, rank 0,")))  # unless it has answered
             else:
                 try:
                     verdict = mine if raised else decide(self._gather(what, mine))
                 except BaseException as error:
-                    raised, verdict = error, self._failure(what, error, relayed=isinstance(error, RefitError))
+                    raised = error  # one of ours says itself which rank it is from, or is about all of them
+                    verdict = _Failure(error) if isinstance(error, RefitError) else self._failure(what, error)
                 verdict = self._settle(verdict)
         except RuntimeError as error:  # torch's errors, when the process with the store has gone
             raise StoreError(f"{what}: lost contact with the other ranks: {error}") from raised or error
@@ -129,18 +132,23 @@ class Group:
             raise raised
         raise verdict.error from raised
 
+    def agree_and_keep(
+        self, what: str, local: Callable[[], tuple[K, T]], decide: Callable[[list[T]], U]
+    ) -> tuple[K, U]:
+        """Like `agree`, but `local` gives a pair. Its first item is not sent, and comes back beside the verdict."""
+        kept: K
+
+        def send() -> T:
+            nonlocal kept
+            kept, sent = local()
+            return sent
+
+        verdict = self.agree(what, send, decide)
+        return kept, verdict
+
     def each(self, what: str, work: Callable[[], T]) -> T:
         """Run `work` on every rank, and give each its own result, which is not sent. If one raises, all do."""
-        if self.size == 1:
-            return work()
-        result: T
-
-        def local() -> None:
-            nonlocal result
-            result = work()
-
-        self.agree(what, local, list)
-        return result
+        return work() if self.size == 1 else self.agree_and_keep(what, lambda: (work(), None), list)[0]
 
     def leader(self, what: str, work: Callable[[], T], patience: float = 1) -> T:
         """Run `work` on rank 0 once every rank has arrived. All get its result, or all raise."""
@@ -163,10 +171,8 @@ class Group:
         """The store takes bytes, though its type stubs say str."""
         return self.store
 
-    def _failure(self, what: str, error: BaseException, relayed: bool = False) -> "_Failure":
-        if relayed:
-            assert isinstance(error, RefitError)
-            return _Failure(error)
+    def _failure(self, what: str, error: BaseException) -> "_Failure":
+        """This rank's error, as the others are told it."""
         if not isinstance(error, RefitError):
             return _Failure(RefitError(f"{what}: rank {self.rank} raised {type(error).__name__}: {error}"))
         told = type(error)(f"{error} (on rank {self.rank})")
@@ -175,11 +181,11 @@ class Group:
 
     def _gather(self, what: str, mine: T) -> list[T]:
         keys = [f"{self._round}/{rank}" for rank in range(1, self.size)]
-        if not self._await(lambda: self._kv.check(keys) or self._kv.check([f"{self._round}/verdict"]), self.timeout_s):
+        if not self._await(lambda: self._kv.check(keys) or self._has_verdict(), self.timeout_s):
             late = [rank for rank, key in enumerate(keys, 1) if not self._kv.check([key])]
             if late:
                 raise self._late(what, f"rank(s) {late} of {self.size}")
-        if self._kv.check([f"{self._round}/verdict"]):  # a rank has given up, or abstained
+        if self._has_verdict():  # a rank has given up, or abstained
             raise pickle.loads(self._kv.get(f"{self._round}/verdict")).error
         answers = [(what, mine), *(self._unpack(self._kv.get(key)) for key in keys)]
         for answer in answers:
@@ -190,10 +196,8 @@ class Group:
                 raise ConfigError(f"{what}: rank {rank} is in {theirs} instead. Every rank must make the same calls.")
         return [value for _, value in answers]
 
-    def _follow(self, what: str, patience: float) -> "_Failure":
-        """Wait for the verdict, and return what to propose in case there is none."""
-        self._await(lambda: self._kv.check([f"{self._round}/verdict"]), self.timeout_s * patience + 1)
-        return _Failure(self._late(what, "the leader, rank 0,"))
+    def _has_verdict(self) -> bool:
+        return self._kv.check([f"{self._round}/verdict"])
 
     def _settle(self, proposal: Any) -> Any:
         """The first verdict written stands, so a rank that gives up and a leader that is late cannot disagree."""
@@ -250,9 +254,9 @@ class _Parts(list[str]):
     """The keys of a large value's pieces."""
 
 
-class _Failure:
-    def __init__(self, error: RefitError, abstained: bool = False) -> None:
-        self.error, self.abstained = error, abstained
+class _Failure(NamedTuple):
+    error: RefitError
+    abstained: bool = False
 
 
 ALONE = Group(None, 0, 1)

@@ -98,18 +98,15 @@ def late(timeout_s: float) -> DeadlineError:
     return DeadlineError(f"A worker thread did not finish its task in {timeout_s:g} s (timeout_s).")
 
 
-def drain(tasks: Collection[Task[Any]], timeout_s: float) -> None:
+def drain(tasks: Collection[Task[Any]], timeout_s: float, deadline: float | None = None) -> None:
     """Cancel what has not begun and wait for the rest, so that no task outlives the memory that it uses."""
-    deadline = time.monotonic() + timeout_s
-
-    def ended() -> bool:
-        return all(task.wait(deadline - time.monotonic()) for task in [task for task in tasks if not task.cancel()])
-
+    deadline = deadline or time.monotonic() + timeout_s
     try:
-        if not ended():
-            raise late(timeout_s)
+        for task in [task for task in tasks if not task.cancel()]:
+            if not task.wait(deadline - time.monotonic()):
+                raise late(timeout_s)
     except KeyboardInterrupt:  # an undo may come next, and must not meet a write
-        ended()
+        drain(tasks, timeout_s, deadline)
         raise
 
 
@@ -239,67 +236,45 @@ class ThreadPools:
 
         That includes an interrupt of the caller at any line: an undo may come next, and must not meet a write.
         """
-        work = _SharedWork(function, items, min(count, len(items)) - 1 if pool.open else 0)
+        results: list[Any] = [None] * len(items)
+        errors: list[BaseException] = []
+        waiting = enumerate(list(items))  # all threads take from it, which is safe because it is written in C
+
+        def work() -> None:
+            for number, item in waiting:
+                results[number] = function(item)
+
+        def work_as_helper() -> None:
+            try:
+                work()
+            except BaseException as error:
+                deque(waiting, maxlen=0)
+                errors.append(error)
+
+        def stop() -> None:
+            deque(waiting, maxlen=0)
+            drain(helpers, self.timeout_s)  # this also covers any helper that an interrupt kept from being offered
+
+        helpers = [Task(work_as_helper) for _ in range(min(count, len(items)) - 1 if pool.open else 0)]
         try:
-            for gate in work.gates:
-                pool.offer(Task(partial(work.help, gate)))
-            work.run()
-            work.stop(self.timeout_s)
-            if work.errors:
-                raise work.errors[0]
-        except BaseException:
-            work.stop(self.timeout_s)
-            work.errors.clear()  # else the traceback and this frame keep each other, and the chunks, alive
+            try:
+                for helper in helpers:
+                    pool.offer(helper)
+                work()
+            finally:
+                stop()
+            if errors:
+                raise errors[0]
+        except (KeyboardInterrupt, MemoryError):  # it may have come just before `stop` began to wait
+            stop()
             raise
-        return work.results
+        finally:
+            errors.clear()  # else the traceback and this frame keep each other, and the chunks, alive
+        return results
 
     def close(self) -> None:
         self._cpu.close()
         self._io.close()
-
-
-class _SharedWork:
-    """The items of one `map`. A helper thread works only while it holds its gate, and `stop` takes all gates for good.
-
-    So the caller need not know which helpers it had submitted when it was interrupted.
-    """
-
-    def __init__(self, function: Callable[[Any], Any], items: Sequence[Any], helpers: int) -> None:
-        self.results: list[Any] = [None] * len(items)
-        self.errors: list[BaseException] = []
-        self.gates = [threading.RLock() for _ in range(helpers)]  # re-entrant, so that `stop` can be repeated
-        self._function, self._waiting = function, deque(enumerate(items))
-        self._deadline: float | None = None
-
-    def run(self) -> None:
-        while True:
-            try:
-                number, item = self._waiting.popleft()
-            except IndexError:
-                return
-            self.results[number] = self._function(item)
-
-    def help(self, gate: "threading.RLock") -> None:
-        if gate.acquire(blocking=False):
-            try:
-                self.run()
-            except BaseException as error:
-                self._waiting.clear()
-                self.errors.append(error)
-            finally:
-                gate.release()
-
-    def stop(self, timeout_s: float) -> None:
-        """Drop the items that have not begun, and wait for the others, through any further Ctrl-C."""
-        try:
-            self._waiting.clear()
-            self._deadline = self._deadline or time.monotonic() + timeout_s
-            for gate in self.gates:
-                if not gate.acquire(timeout=min(max(self._deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)):
-                    raise late(timeout_s)
-        except KeyboardInterrupt:
-            self.stop(timeout_s)
-            raise
 
 
 class Turns:

@@ -8,10 +8,10 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from enum import Enum, auto
-from typing import Self
 
-from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, IntegrityError, MissingError, RefitError
+from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, RefitError
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import Entry
@@ -32,7 +32,7 @@ class _Order(Enum):
     STOP = auto()
 
 
-class Follower:
+class Follower(AbstractContextManager["Follower"]):
     """Made by `subscriber.follow`. The weights change only inside `install`, which every rank calls together."""
 
     def __init__(
@@ -108,9 +108,6 @@ class Follower:
         if self._thread.is_alive():
             log.warning("The follower was still staging after %g s (timeout_s), and was abandoned.", self._timeout_s)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *error: object) -> None:
         self.close()
 
@@ -132,19 +129,14 @@ class Follower:
                     self._timeout_s,
                 )
 
-    def _in_history(self, entry: Entry) -> bool:
-        try:
-            return entry.foreign or self._history.log.read(keys.LOG, entry.number) == entry
-        except (MissingError, IntegrityError):
-            return False
-
     def _within_lag(self, newest: Entry, installed: bool) -> bool:
         """The weights may be past `newest` only if this call has `installed` something that came after it."""
         entry = self._live.entry
         if entry is None or not self._live.serves(entry):
             return False
         lag = newest.number - entry.number
-        return entry == newest or (lag <= (self._max_lag or 0) and (lag > 0 or installed) and self._in_history(entry))
+        near = lag <= (self._max_lag or 0) and (lag > 0 or installed)
+        return entry == newest or (near and (entry.foreign or self._history.log.has(keys.LOG, entry)))
 
     def _claim(self, behind: bool, deadline: float) -> bool:
         """On the leader: whether to install now. If so, nothing more is staged until `_release`."""

@@ -3,16 +3,16 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from refit.pipeline.errors import ConflictError, DeadlineError, MissingError, RefitError
 from refit.pipeline.graph.graph import Scope
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import DIGESTS, Entry, Version, no_weights
-from refit.pipeline.history.history import Heads, NameSearch
+from refit.pipeline.history.history import Heads
 from refit.pipeline.patching import PatchBuilder
 from refit.pipeline.runtime.prometheus import Exporter
 from refit.pipeline.runtime.report import CheckReport, InstallReport, Metrics
@@ -30,7 +30,7 @@ class _RolledBack(ConflictError):
     """A rollback came after the update was staged."""
 
 
-class Subscriber:
+class Subscriber(AbstractContextManager["Subscriber"]):
     """Made by `refit.subscriber`. `stage` and `install` may be called from different threads; they take turns.
 
     One step is `_stage`, which picks a version and calls `_prepare`, and then `_install`.
@@ -65,24 +65,21 @@ class Subscriber:
 
     def sync(self, version: str | None = None) -> InstallReport | None:
         """Stage and install the newest version, or the one named. None if there was nothing to do."""
-        self._session.check_open()
-        return self._turns.take(self._sync, version)
+        return self._in_turn(self._sync, version)
 
     def stage(self, version: str | None = None) -> Update | None:
         """Fetch and check a version while the engine serves. A named one is waited for, until the deadline.
 
         None if nothing is new. Naming the version already held checks the weights, and repairs any that have drifted.
         """
-        self._session.check_open()
-        return self._turns.take(self._stage, version)
+        return self._in_turn(self._stage, version)
 
     def check(self, version: str | None = None) -> CheckReport:
         """Compare the weights with the digests of the version that `sync(version)` would install, and write nothing.
 
         The weights may have been loaded by any means. A named version is waited for, until the deadline.
         """
-        self._session.check_open()
-        return self._turns.take(self._check, version)
+        return self._in_turn(self._check, version)
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Wait until the newest version is not the one held. False if `timeout_s` passes first."""
@@ -101,8 +98,7 @@ class Subscriber:
 
         No version is claimed until the next `sync` or `stage` has read them. Their loss then gives no warning.
         """
-        self._session.check_open()
-        self._turns.take(self._live.mark_lost)
+        self._in_turn(self._live.mark_lost)
         self._acknowledge()
 
     def follow(self, max_lag: int | None = None) -> Follower:
@@ -124,9 +120,6 @@ class Subscriber:
                     self._follower.close()
                 with suppress(DeadlineError):  # an install that is under way ends first, and no other begins
                     self._installs.take(self._session.refuse_calls)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
@@ -176,18 +169,19 @@ class Subscriber:
                 raise
             claimed = live.entry
             found = live.examine(memory, entry, metrics, reread=self._installer.check_base or entry == claimed)
-            if found.up_to_date:
+            if found is None:
                 if claimed is None:  # weights that were marked as lost are intact
                     self._acknowledge()
                 return None
-            prepared = self._builder.prepare(memory, found.tiles, found.digests, target, live.verified.last, metrics)
+            request = self._builder.request(memory, target, live.verified.last, metrics)
+            prepared = self._builder.prepare(request, found.tiles, found.digests)
         with ExitStack() as failing:
             failing.callback(prepared.patch.close)
             if self._session.branches[Scope.STAGE]:  # one that raises, on any rank, refuses the update
                 self._group.each("stage", partial(self._session.run_branches, Scope.STAGE, prepared.outputs, metrics))
             failing.pop_all()
         transaction = Transaction(prepared, found, time.perf_counter() - start, live, self._session)
-        return Update(transaction, partial(self._turns.take, partial(self._install, follows=follows)))
+        return Update(entry, prepared.patch, partial(self._in_turn, self._install, transaction, follows))
 
     def _install(self, transaction: Transaction, follows: bool) -> InstallReport:
         """Pause, write and resume; then tell the control plane, the metrics, the log and the branches.
@@ -260,12 +254,14 @@ class Subscriber:
 
     def _await_name(self, name: str) -> Entry:
         """The entry of that name, once it is there."""
-        search, newest = NameSearch(self._history, name), None
+        newest, searched = None, -1  # each entry is searched once, unless the history begins again
         for newest, held in self._watch(self._context.timeout_s):
             if held and name == held.unique_name:  # even if the log has lost it
                 return held
-            if found := search.look(newest):
+            top = newest.number if newest else -1
+            if found := self._history.find(name, newest, above=searched if searched <= top else -1):
                 return found
+            searched = top
             if oldest := self._history.outlived_by(name):
                 raise MissingError(f"{name} is no longer in {self._history.uri}: the oldest kept is {oldest.version}.")
         raise DeadlineError(
@@ -281,6 +277,10 @@ class Subscriber:
                 return
 
     # Around every call.
+
+    def _in_turn(self, work: Callable[..., T], *arguments: Any) -> T:
+        self._session.check_open()  # before the wait for a turn, which a forked child could never get
+        return self._turns.take(work, *arguments)
 
     @contextmanager
     def _reporting_failure(self) -> Iterator[None]:

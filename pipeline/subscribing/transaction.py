@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from refit.pipeline.history.history import History
 from refit.pipeline.memory.memory import Memory, RankMemory, fitting, misfit, replica_factors_of, uncovered
 from refit.pipeline.patching import Prepared, add_up, verify
 from refit.pipeline.runtime.report import InstallReport, Metrics
-from refit.pipeline.stage import Change, Engine
+from refit.pipeline.stage import Change, Engine, Patch
 from refit.pipeline.subscribing.settings import check_settings
 
 log = logging.getLogger("refit")
@@ -60,7 +60,6 @@ class Examined:
     digests: np.ndarray  # the digests of the tensors, over all ranks
     drifted: tuple[str, ...]
     serial: int  # `Verified.serial` then
-    up_to_date: bool  # whether every rank already serves the version wanted
 
 
 class LiveWeights:
@@ -108,26 +107,22 @@ class LiveWeights:
 
         With `partial`, the engine may hold more tensors than the version has.
         """
-        version: Version
-        schema: Schema
-        shards: Sequence[Shard]
         known = self._found[1] if self._found else None
 
-        def look() -> bool:
-            """Whether this rank's shards must be checked again."""
-            nonlocal version, schema, shards
+        def look() -> tuple[tuple[Version, Schema, Sequence[Shard]], bool]:
+            """Tells the other ranks whether this one's shards must be checked again."""
             version, last = read(), self.verified.last
             if last is None or last.manifest.files != version.manifest.files:
                 check_settings(self.engine, self.history, last, version)
             schema = known.schema if known and known.schema == version.layout.schema else version.layout.schema
             shards = self.engine.shards(schema)
-            if known is None or schema is not known.schema or self.moved(known, shards):
-                return True
-            if problems := known.split_ties(version.digests):
+            changed = known is None or schema is not known.schema or self.moved(known, shards)
+            if known and not changed and (problems := known.split_ties(version.digests)):
                 self._refuse(version, problems)
-            return False
+            return (version, schema, shards), changed
 
-        if self._group.agree("stage", look, any) or known is None or (known.extra and not partial):
+        (version, schema, shards), changed = self._group.agree_and_keep("stage", look, any)
+        if changed or known is None or (known.extra and not partial):
             known = self._check_shards(version, schema, shards, partial)
             if (last := self.verified.last) and last.layout.schema.differences(schema):
                 self.record(entry=None, last=None)
@@ -136,10 +131,10 @@ class LiveWeights:
             self._group.each("stage", lambda: self._refuse(version, known.split_ties(version.digests)))
         return version, known
 
-    def moved(self, memory: RankMemory, shards: Sequence[Shard]) -> bool:
-        """Whether `shards`, just given by the engine, are no longer where `memory` has them."""
+    def moved(self, known: RankMemory, shards: Sequence[Shard]) -> bool:
+        """Whether `shards`, just given by the engine, are no longer where `known` has them."""
         found = self._found
-        return found is None or found[0] is not shards or found[1] is not memory or memory.memory.moved()
+        return found is None or found[0] is not shards or found[1] is not known or known.memory.moved()
 
     def _refuse(self, version: Version, problems: Sequence[str], extra: Sequence[str] = ()) -> None:
         if problems or extra:
@@ -147,15 +142,13 @@ class LiveWeights:
 
     def _check_shards(self, version: Version, schema: Schema, shards: Sequence[Shard], partial: bool) -> RankMemory:
         """Check that the ranks together hold every tensor of `schema`."""
-        memory: Memory
 
-        def local() -> _RankShards:
-            nonlocal memory
+        def local() -> tuple[Memory, _RankShards]:
             kept, problems, extra = fitting(shards, schema)
-            memory = self._session.stages["install"].memory(schema, kept)
+            memory = self._session.installer.memory(schema, kept)
             memory.device_bytes = self._session.context.device_bytes
             names = {shard.name for shard in shards} if problems else set()
-            return _RankShards(Holding.of(memory.tiles, len(schema)), problems, extra, names)
+            return memory, _RankShards(Holding.of(memory.tiles, len(schema)), problems, extra, names)
 
         def decide(ranks: list[_RankShards]) -> tuple[Placement, np.ndarray, list[str]]:
             placement, named = Placement.of([rank.holding for rank in ranks]), set().union(*(r.names for r in ranks))
@@ -167,30 +160,31 @@ class LiveWeights:
             self._refuse(version, problems + missing, () if partial else extra)
             return placement, ignored, extra
 
-        placement, ignored, extra = self._group.agree("stage", local, decide)
+        memory, (placement, ignored, extra) = self._group.agree_and_keep("stage", local, decide)
         return RankMemory(memory, replica_factors_of(memory.tiles, placement, self._group.rank), ignored, extra)
 
-    def examine(self, memory: RankMemory, wanted: Entry, metrics: Metrics, reread: bool) -> Examined:
-        """Digest the weights and look for drift, in one round. Without `reread`, known digests are trusted."""
-        tiles = None if reread else self.verified.tiles
+    def examine(self, rank_memory: RankMemory, wanted: Entry, metrics: Metrics, reread: bool) -> Examined | None:
+        """Digest the weights and look for drift, in one round. None if every rank already serves `wanted`.
 
-        def local() -> tuple[np.ndarray, list[str], bool]:
-            nonlocal tiles
-            if tiles is None:
+        Without `reread`, known digests are trusted.
+        """
+
+        def local() -> tuple[np.ndarray, tuple[np.ndarray, list[str], bool]]:
+            tiles = self.verified.tiles
+            if reread or tiles is None:
                 with metrics.timing("check"):
-                    tiles = memory.memory.measure(self._session.context.workers)
+                    tiles = rank_memory.memory.measure(self._session.context.workers)
             serving = self.verified.in_service and self.verified.entry == wanted
-            return memory.share(tiles), list(self.engine.drifted_outside_shards()), serving
+            return tiles, (rank_memory.share(tiles), list(self.engine.drifted_outside_shards()), serving)
 
         def combine(ranks: list[tuple[np.ndarray, list[str], bool]]) -> tuple[np.ndarray, list[str], bool]:
             shares, names, serving = zip(*ranks, strict=True)  # after an interrupt, only some ranks may be serving
             return add_up(shares), list(chain(*names)), all(serving)
 
-        digests, outside_shards, all_serve = self._group.agree("stage", local, combine)
-        drifted = self.notice_drift(memory, digests, outside_shards)
+        tiles, (digests, outside_shards, all_serve) = self._group.agree_and_keep("stage", local, combine)
+        drifted = self.notice_drift(rank_memory, digests, outside_shards)
         self.record(maybe_lost=False)
-        assert tiles is not None
-        return Examined(tiles, digests, drifted, self.verified.serial, all_serve and not drifted)
+        return None if all_serve and not drifted else Examined(tiles, digests, drifted, self.verified.serial)
 
     def notice_drift(self, memory: RankMemory, digests: np.ndarray, others: Sequence[str] = ()) -> tuple[str, ...]:
         """Name the tensors that have drifted, by `digests` or among `others`, and stop claiming a version."""
@@ -219,21 +213,19 @@ class Transaction:
         self, prepared: Prepared, found: Examined, stage_seconds: float, live: LiveWeights, session: Session
     ) -> None:
         self.prepared, self._found, self._stage_seconds = prepared, found, stage_seconds
-        self._live, self._engine, self.session = live, live.engine, session
-        self._patch, self._request = prepared.patch, prepared.request
-        self._target, self._memory = self._request.target, self._request.rank_memory
-        self._transfer, self._install = session.transferer, session.installer
+        self._live, self._engine, self._session = live, live.engine, session
+        self._request, self._rank_memory = prepared.request, prepared.request.rank_memory
         self._group, self._workers = session.context.group, session.context.workers
 
     def run(self) -> InstallReport:
-        self.session.check_open()
-        start, live, target = time.perf_counter(), self._live, self._target
+        self._session.check_open()  # `close` may have come while the caller waited for its turn
+        start, live, target = time.perf_counter(), self._live, self._request.target
         self._before = live.verified
         # An engine that is out of service may hold anything, so all its tensors count as changed.
-        self._names = self._memory.names((self._found.digests != target.digests) | (not self._before.in_service))
+        self._names = self._rank_memory.names((self._found.digests != target.digests) | (not self._before.in_service))
         self._group.each("install", self._check_base)
         try:
-            with self._transfer.rewriting():
+            with self._session.transferer.rewriting():
                 paused = time.perf_counter()
                 try:
                     tiles = self._pause_and_write()
@@ -242,21 +234,18 @@ class Transaction:
                     live.record(entry=target.entry, last=target, tiles=tiles)
                 except BaseException as error:
                     outcome = self._undo()
-                    if not isinstance(error, Exception):
-                        raise
-                    message = f"install: {target.entry.version} failed: {_cause(error)}. {outcome}"
-                    raise self._failure(error, message) from error
+                    self._fail(error, f"{target.entry.version} failed", outcome)
                 self._resume()
                 resumed = time.perf_counter()
         finally:
             if live.entry:
-                self._transfer.serving(live.entry, self._memory)
+                self._session.transferer.serving(live.entry, self._rank_memory)
         return self._report(time.perf_counter() - start, resumed - paused)
 
     def _check_base(self) -> None:
         if self._found.serial != self._before.serial:
             why = "another update was installed, or the weights were found to have drifted, after it was staged"
-        elif self._live.moved(self._memory, self._engine.shards(self._memory.schema)):
+        elif self._live.moved(self._rank_memory, self._engine.shards(self._rank_memory.schema)):
             why = "the model's tensors were moved or replaced after it was staged"
         else:
             return
@@ -264,28 +253,26 @@ class Transaction:
 
     def _pause_and_write(self) -> np.ndarray:
         """Gives the new digests of this rank's tiles."""
-        memory, patch = self._memory.memory, self._patch
-        changes = None if self._install.check_result else patch.changes
-        tiles: np.ndarray
+        installer, patch, memory = self._session.installer, self.prepared.patch, self._rank_memory.memory
 
-        def write() -> np.ndarray | None:
-            nonlocal tiles
+        def write() -> tuple[np.ndarray, np.ndarray | None]:
             self._live.record(in_service=False)
             self._engine.pause()
             self._forget_version()
             memory.settle()
             with self._request.metrics.timing("install", patch.changed_bytes):
-                self._install.write_patch(patch, self._request)
+                installer.write_patch(patch, self._request)
                 memory.settle()
-            tiles = memory.measure(self._workers) if changes is None else self._found.tiles + changes
-            return self._memory.share(tiles) if changes is None else None
+            if patch.changes is not None and not installer.check_result:  # staging has verified these digests
+                return self._found.tiles + patch.changes, None
+            tiles = memory.measure(self._workers)
+            return tiles, self._rank_memory.share(tiles)
 
         def decide(shares: list[np.ndarray | None]) -> None:
             if measured := [share for share in shares if share is not None]:
-                verify(self._memory, self._target, measured, "live memory")
+                verify(self._rank_memory, self._request.target, measured, "live memory")
 
-        self._group.agree("install", write, decide)
-        return tiles
+        return self._group.agree_and_keep("install", write, decide)[0]
 
     def _forget_version(self) -> None:
         self._live.record(entry=None, tiles=None, serial=self._before.serial + 1, in_service=False)
@@ -300,13 +287,8 @@ class Transaction:
             self._group.each("install", self._engine.resume)
         except BaseException as error:
             self._forget_version()
-            if not isinstance(error, Exception):
-                raise
-            message = (
-                f"install: the weights are in place, but the engine did not resume: {_cause(error)}. It is out of "
-                "service until a sync succeeds."
-            )
-            raise self._failure(error, message) from error
+            outcome = "It is out of service until a sync succeeds."
+            self._fail(error, "the weights are in place, but the engine did not resume", outcome)
         self._live.record(in_service=True)
 
     def _undo(self) -> str:
@@ -314,8 +296,8 @@ class Transaction:
         before = self._before
 
         def restore() -> np.ndarray:
-            self._install.undo_patch(self._patch, self._request)
-            return self._memory.share(self._memory.memory.measure(self._workers))
+            self._session.installer.undo_patch(self.prepared.patch, self._request)
+            return self._rank_memory.share(self._rank_memory.memory.measure(self._workers))
 
         self._forget_version()
         self._live.record(last=before.last)
@@ -334,22 +316,27 @@ class Transaction:
         version = before.entry.version if before.entry else "the weights that it had"
         return f"The engine is wholly at {version}, and serving."
 
-    def _failure(self, cause: Exception, message: str) -> RefitError:
+    def _fail(self, cause: BaseException, problem: str, outcome: str) -> NoReturn:
+        """Called while `cause` is being handled. Ctrl-C and its like go on as they are."""
+        if not isinstance(cause, Exception):
+            raise
+        message = f"install: {problem}: {_cause(cause)}. {outcome}"
         if isinstance(cause, ConflictError) and self._live.verified.in_service:  # staging again is the cure
-            return ConflictError(message)
-        return InstallMemoryError(message) if isinstance(cause, MemoryError) else InstallError(message)
+            raise ConflictError(message) from cause
+        raise (InstallMemoryError if isinstance(cause, MemoryError) else InstallError)(message) from cause
 
     def _report(self, seconds: float, pause_seconds: float) -> InstallReport:
+        entry = self._request.target.entry
         return InstallReport(
-            version=self._target.entry.version,
-            total_bytes=self._memory.schema.total_bytes,
+            version=entry.version,
+            total_bytes=self._rank_memory.schema.total_bytes,
             changed_bytes=self.prepared.changed_bytes,
             wire_bytes=self.prepared.wire_bytes,
             wire_seconds=self._request.wire_seconds,
             seconds=self._stage_seconds + seconds,
             pause_seconds=pause_seconds,
             repaired=self._found.drifted,
-            metadata=self._request.target.entry.metadata,
+            metadata=entry.metadata,
             _metrics=self._request.metrics,
         )
 
@@ -357,32 +344,29 @@ class Transaction:
 class Update:
     """A version that has been fetched and checked. It can be installed once, on the weights that it was staged for."""
 
-    def __init__(self, transaction: Transaction, install: Callable[[Transaction], InstallReport]) -> None:
-        self.entry = transaction.prepared.request.target.entry
-        self.version: str = self.entry.version
-        self._pending: Transaction | None = transaction
-        self._install = install
+    def __init__(self, entry: Entry, patch: Patch, install: Callable[[], InstallReport]) -> None:
+        self.entry, self.version = entry, entry.version
+        self._install: Callable[[], InstallReport] | None = install  # None once it is installed or discarded
         # Not `__del__`, which would also run after every install, and Python drops a Ctrl-C that lands in one.
-        self._close = weakref.finalize(self, transaction.prepared.patch.close)
+        self._close = weakref.finalize(self, patch.close)
         self._close.atexit = False
 
     def install(self) -> InstallReport:
         """Pause the engine, write, verify and resume. If that fails, the old weights are put back."""
-        pending, self._pending = self._pending, None
-        if pending is None:
+        install, self._install = self._install, None
+        if install is None:
             raise ConflictError(
                 f"install: this update to {self.version} was already installed or discarded. Stage again."
             )
         try:
-            pending.session.check_open()  # before the wait for a turn, which a forked child could never get
-            return self._install(pending)
+            return install()
         finally:
             self._close()
 
     def discard(self) -> None:
         """Free what it holds. Dropping the update does the same."""
-        pending, self._pending = self._pending, None
-        if pending:
+        install, self._install = self._install, None
+        if install:
             self._close()
 
 

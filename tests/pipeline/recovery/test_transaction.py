@@ -11,6 +11,7 @@ from torch.distributed import HashStore
 
 import refit
 from refit.pipeline.errors import InstallMemoryError
+from refit.pipeline.history.history import History
 from refit.pipeline.memory import memory
 from refit.pipeline.memory import memory as rank_memory
 from refit.pipeline.subscribing.transaction import LiveWeights
@@ -136,6 +137,15 @@ def test_memory_counts_as_moved_for_a_stage_that_close_overtakes(history):
     assert not live.moved(known, rig.own)
     rig.subscriber.close()
     assert live.moved(known, rig.own)
+
+
+def test_an_install_that_close_overtakes_does_not_begin(history, monkeypatch):
+    update = (rig := Rig(history)).subscriber.stage()
+    monkeypatch.setattr(History, "held_elsewhere", lambda *_: rig.subscriber.close())  # the last look before a pause
+    with rig.failing("This subscriber is closed", refit.ConfigError):
+        update.install()
+    assert (rig.steps, rig.closed) == ([], 1)
+    assert_same_bits(rig.live, history.truth["v1"])
 
 
 def test_a_patch_that_leads_elsewhere_is_refused_before_the_pause_and_freed(history):
