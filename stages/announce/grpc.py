@@ -11,8 +11,8 @@ from refit.pipeline.stage import Context, GeneratorState
 from refit.stages.announce.poll import PollAnnounce
 
 if TYPE_CHECKING:  # polling does not load gRPC
-    from refit.stages.backends.control.client import Control, Watch
-    from refit.stages.backends.control.heartbeat import GeneratorStatus, Heartbeat, Refresher
+    from refit.stages.backends.control.client import Control, GeneratorStatus, Watch
+    from refit.stages.backends.control.heartbeat import Heartbeat, Refresher
 
 
 class GrpcAnnounce(PollAnnounce):
@@ -58,7 +58,7 @@ class GrpcAnnounce(PollAnnounce):
     def acknowledge(self, state: GeneratorState) -> None:
         with self._lock:
             if self._heartbeat is None:
-                self._heartbeat = self._control.worker(self.context.run, state.generator, "generator", background=True)
+                self._heartbeat = self._control.worker(self.context.run, state.generator, "generator")
         self._heartbeat.acknowledge(state)
 
     def lease(self, entry: Entry) -> AbstractContextManager[object]:

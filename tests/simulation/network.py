@@ -5,8 +5,10 @@ from collections import Counter, deque
 from types import SimpleNamespace
 
 import grpc
+from prometheus_client import CollectorRegistry
 
 from refit.stages.backends.control.server.database import Code, Refusal
+from refit.stages.backends.control.server.listener import rpc_handlers
 from tests.simulation.scheduler import scheduler
 
 listening = {}  # address -> the loop and the handlers of the server there
@@ -49,13 +51,11 @@ def event_loop():
 
 
 class Listener:
-    authorization = None
-
     def __init__(self, address, *protection, **more):
-        self._address = address
+        self._address, self.registry = address, CollectorRegistry()
 
-    def start(self, handlers, services, metrics, max_message_bytes):
-        listening[self._address] = event_loop(), handlers
+    def start(self, services, max_message_bytes):
+        listening[self._address] = event_loop(), list(rpc_handlers(services))
         return self._address
 
     def close(self):

@@ -21,7 +21,6 @@ from refit.pipeline.runtime import group
 from refit.pipeline.runtime import threads as real_threads
 from refit.pipeline.runtime.threads import Threads
 from refit.stages.backends.control import connection, heartbeat
-from refit.stages.backends.control.server import dispatch
 from refit.stages.backends.control.server import server as control_server
 from refit.stages.backends.relay import cache
 from refit.stages.backends.relay import server as relay_server
@@ -116,7 +115,7 @@ def _replacements():
     for module in (control_server, relay_server):
         yield module, "Listener", network.Listener
         yield module, "event_loop", network.event_loop
-    yield dispatch, "ThreadPoolExecutor", threads.InlineExecutor
+    yield control_server, "ThreadPoolExecutor", threads.InlineExecutor
     # Hydra would take longer to compose one configuration than a hundred steps do.
     yield updater, "for_ranks", list
     yield rank, "refit", SimpleNamespace(subscriber=lambda engine, group: scheduler.current.process.subscribe(engine))

@@ -1,6 +1,6 @@
 """Liveness. No new fault strikes and the permanent ones stay; then all who are left must reach the current version."""
 
-from refit.stages.backends.control.heartbeat import CALL_S
+from refit.stages.backends.control.connection import CALL_S
 from tests.pipeline.recovery.world import is_data
 from tests.simulation.generator import Generator
 from tests.simulation.scheduler import scheduler

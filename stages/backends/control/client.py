@@ -4,35 +4,43 @@ import secrets
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import grpc
 import numpy as np
-from google.protobuf.message import Message
 
-from refit.pipeline.errors import ConfigError, RefitError
+from refit.pipeline.errors import RefitError, seconds
 from refit.pipeline.history.format import Entry
-from refit.pipeline.store import Buffer, Listed, Store, check_key
+from refit.pipeline.store import Buffer, Joined, Listed, Store, check_key
 from refit.protos import control_pb2 as pb
-from refit.stages.backends.control.connection import Connection
-from refit.stages.backends.control.heartbeat import (
-    CALL_S,
-    COURTESY_S,
-    RETRY_S,
-    Advert,
-    Advertised,
-    GeneratorStatus,
-    Heartbeat,
-    Lease,
-    Status,
-)
+from refit.stages.backends.control.connection import CALL_S, PATIENCE_S, Connection
+from refit.stages.backends.control.heartbeat import COURTESY_S, RETRY_S, Heartbeat, Lease
 from refit.stages.backends.control.settings import File, period
 
-PATIENCE_S = 30.0  # a server that is away for longer is not just restarting
 _STATES = {pb.WORKER_STATE_READY: "ready", pb.WORKER_STATE_STALE: "stale", pb.WORKER_STATE_CLOSED: "closed"}
+
+
+@dataclass(frozen=True)
+class GeneratorStatus:
+    name: str
+    state: str  # ready, stale (its heartbeats stopped) or closed
+    version: str | None
+    number: int | None
+    fingerprint: str | None
+    pause_seconds: float | None  # of its last install
+    error: str | None  # of its last attempt
+    last_error: str | None  # kept after later installs succeed
+    silent_seconds: float
+
+
+@dataclass(frozen=True)
+class Status:
+    newest: str | None  # the newest version announced
+    number: int | None
+    generators: tuple[GeneratorStatus, ...]
 
 
 class Catalog:
@@ -40,13 +48,12 @@ class Catalog:
 
     can_commit = True
 
-    def __init__(self, connection: Connection, run: str, call_s: float) -> None:
+    def __init__(self, connection: Connection, run: str) -> None:
         self.uri = f"control://{connection.address}/{quote(run, safe='')}"
-        self._connection, self._run, self._call_s = connection, run, call_s
+        self._call, self._run = connection.insist, run
 
     def put(self, key: str, parts: Sequence[Buffer]) -> None:
-        data = b"".join(part.data if isinstance(part, np.ndarray) else part for part in parts)
-        self._call("PutObject", pb.Object(run=self._run, key=check_key(key), data=data))
+        self._call("PutObject", pb.Object(run=self._run, key=check_key(key), data=b"".join(Joined(parts).views)))
 
     def get(self, key: str, limit: int) -> bytes:
         return self._get(key, limit=min(limit, 2**63 - 1)).data
@@ -74,9 +81,6 @@ class Catalog:
 
     def _get(self, key: str, **extent: int) -> pb.Object:
         return self._call("GetObject", pb.GetObjectRequest(run=self._run, key=check_key(key), **extent))
-
-    def _call(self, method: str, request: Message) -> Any:
-        return self._connection.call(method, request, self._call_s, retry=True)
 
 
 class Watch:
@@ -155,17 +159,15 @@ class Control:
         ttl_s: float = 15.0,
         timeout_s: float = PATIENCE_S,
     ) -> None:
-        self.connection = Connection(address, token, token_file, tls, ca_file)
+        patience_s = min(seconds("control.timeout_s", timeout_s), PATIENCE_S)
+        self.connection = Connection(address, token, token_file, tls, ca_file, patience_s=patience_s)
         self.address = str(self.connection.address)
         self.ttl_s = period(ttl_s, "control.ttl_s")
-        if not isinstance(timeout_s, int | float) or not timeout_s > 0:
-            raise ConfigError(f"control.timeout_s is {timeout_s!r}; expected seconds above 0.")
-        self.call_s = min(timeout_s, PATIENCE_S)
         self._brief_s = min(timeout_s, CALL_S)
         self._held: weakref.WeakSet[Heartbeat | Watch | Lease] = weakref.WeakSet()
 
     def store(self, run: str) -> Store:
-        return Catalog(self.connection, run, self.call_s)
+        return Catalog(self.connection, run)
 
     def announce(self, run: str, entry: Entry) -> None:
         version = pb.Version(
@@ -184,30 +186,13 @@ class Control:
     def watch(self, run: str) -> Watch:
         return self._hold(Watch(self.connection, run))
 
-    def worker(
-        self,
-        run: str,
-        name: str,
-        role: str = "trainer",
-        *,
-        ttl_s: float | None = None,
-        heartbeat_s: float | None = None,
-        background: bool = False,
-    ) -> Heartbeat:
-        """Take `name`, from an earlier holder too. With `background`, the server need not be up yet."""
-        ttl_s = self.ttl_s if ttl_s is None else ttl_s
-        worker = self._hold(Heartbeat(self.connection, run, name, role, ttl_s, heartbeat_s, self.call_s))
-        if not background:
-            try:
-                worker.register()
-            except BaseException:
-                worker.close()
-                raise
-        return worker
+    def worker(self, run: str, name: str, role: str = "trainer", heartbeat_s: float | None = None) -> Heartbeat:
+        """Take `name`, from an earlier holder too, with the worker's first message. The server need not be up yet."""
+        return self._hold(Heartbeat(self.connection, run, name, role, self.ttl_s, heartbeat_s))
 
     def forget(self, run: str, name: str) -> None:
         """Drop a worker that will not come back, so that nothing waits for it."""
-        self.connection.call("ForgetWorker", pb.WorkerKey(run=run, name=name), self.call_s, retry=True)
+        self.connection.insist("ForgetWorker", pb.WorkerKey(run=run, name=name))
 
     def status(self, run: str) -> Status:
         reply = self.connection.call("GetStatus", pb.Run(run=run), self._brief_s)
@@ -224,41 +209,22 @@ class Control:
         return Status(newest and newest.name, newest and newest.number, generators)
 
     def sources(
-        self,
-        run: str,
-        kind: str | None = None,
-        number: int | None = None,
-        tables: bool = False,
-        workers: Sequence[str] | None = None,
-    ) -> list[Advertised]:
-        """Every advertisement that matches, stale ones too, in one call; sorted by rank, worker and slot."""
-        if workers is not None and not workers:
-            return []
-        request = pb.ListSourcesRequest(run=run, kind=kind, number=number, tables=tables, workers=workers)
-        sources = [
-            Advertised(
-                *(found.key.worker, found.key.incarnation, found.key.serial, found.ready, found.readers),
-                Advert(**{field.name: getattr(found.advert, field.name) for field in fields(Advert)}),
-            )
-            for found in self.connection.call("ListSources", request, self.call_s, retry=True)
-        ]
-        return sorted(sources, key=lambda source: (source.advert.rank, source.worker, source.advert.slot))
+        self, run: str, kind: str | None = None, tables: bool = False, workers: Sequence[str] = ()
+    ) -> list[pb.Source]:
+        """The advertisements of `workers`, or of all, stale ones too, in one call; sorted by rank, worker and slot."""
+        request = pb.ListSourcesRequest(run=run, kind=kind, tables=tables, workers=workers)
+        sources = self.connection.insist("ListSources", request)
+        return sorted(sources, key=lambda source: (source.advert.rank, source.key.worker, source.key.slot))
 
-    def lease(self, run: str, holder: str, sources: Sequence[Advertised], ttl_s: float | None = None) -> Lease:
+    def lease(self, run: str, holder: str, sources: Sequence[pb.Source]) -> Lease:
         """Lease all of `sources` or none: `MissingError` if one is withdrawn, replaced or stale."""
-        request = self._lease(run, holder, ttl_s)
-        for source in sources:
-            request.sources.add(
-                worker=source.worker, incarnation=source.incarnation, slot=source.advert.slot, serial=source.serial
-            )
-        self.connection.call("AcquireLease", request, self.call_s, retry=True)
-        return self._hold(Lease(self.connection, request, self.call_s))
+        request = self._lease(run, holder, sources=[source.key for source in sources])
+        self.connection.insist("AcquireLease", request)
+        return self._hold(Lease(self.connection, request))
 
     def lease_version(self, run: str, holder: str, number: int) -> Lease:
         """Keep clean-up from a version. Never fails: a server that is away is asked again while it is held."""
-        request = self._lease(run, holder, None)
-        request.number = number
-        return self._hold(Lease(self.connection, request, self.call_s))
+        return self._hold(Lease(self.connection, self._lease(run, holder, number=number)))
 
     def leased(self, run: str) -> set[int]:
         """The numbers of the versions under a lease."""
@@ -267,7 +233,7 @@ class Control:
 
     def close(self) -> None:
         for held in list(self._held):
-            (held.release if isinstance(held, Lease) else held.close)()
+            held.close()
         self.connection.close()
 
     def __enter__(self) -> Self:
@@ -276,16 +242,12 @@ class Control:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __repr__(self) -> str:
-        return f"Control(address={self.address!r})"
-
     def _hold(self, held: _Held) -> _Held:
         self._held.add(held)
         return held
 
-    def _lease(self, run: str, holder: str, ttl_s: float | None) -> pb.Lease:
-        ttl_s = self.ttl_s if ttl_s is None else period(ttl_s, "ttl_s")
-        return pb.Lease(key=pb.LeaseKey(run=run, id=secrets.token_hex(8)), holder=holder, ttl_s=ttl_s)
+    def _lease(self, run: str, holder: str, **what: Any) -> pb.Lease:
+        return pb.Lease(key=pb.LeaseKey(run=run, id=secrets.token_hex(8)), holder=holder, ttl_s=self.ttl_s, **what)
 
 
 def _optional(message: Any, name: str) -> Any:

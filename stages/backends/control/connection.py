@@ -14,6 +14,9 @@ from refit.pipeline.addresses import Address
 from refit.pipeline.errors import ConfigError, ConflictError, IntegrityError, MissingError, RefitError, StoreError
 from refit.stages.backends.control.settings import CONTROL, File, Service, authorization, read_certificate
 
+CALL_S = 5.0  # the deadline of a call that nothing depends on
+PATIENCE_S = 30.0  # a server that is away for longer is not just restarting
+
 _Code = grpc.StatusCode
 _ERRORS: dict[grpc.StatusCode, type[RefitError]] = {
     _Code.NOT_FOUND: MissingError,
@@ -22,16 +25,18 @@ _ERRORS: dict[grpc.StatusCode, type[RefitError]] = {
     _Code.INVALID_ARGUMENT: ConfigError,
     _Code.OUT_OF_RANGE: IntegrityError,
 }
+_AWAY = (_Code.UNAVAILABLE, _Code.CANCELLED)  # a server that is stopping cancels its calls
 _OPTIONS = [
     ("grpc.max_receive_message_length", 1 << 30),
     ("grpc.enable_http_proxy", 0),  # a proxy meant for the internet must not catch a cluster's own traffic
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    # These find a watch whose server vanished without a word. gRPC servers other than ours punish pings this frequent,
+    # but only calls that last this long send any.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
 ]
-# Finds a watch whose server vanished without a word. gRPC servers other than ours punish pings this frequent, but only
-# calls that last this long send any.
-_KEEPALIVE = [("grpc.keepalive_time_ms", 30_000), ("grpc.http2.max_pings_without_data", 0)]
 
 
 class Peer(NamedTuple):
@@ -46,32 +51,32 @@ _CONTROL_PLANE = Peer("control plane", "refit serve", "control.address")
 
 
 class Connection:
-    """Connects on first use, and again by itself after a failure."""
+    """Connects on first use, and again by itself after a failure. `insist` waits `patience_s` for the server."""
 
     def __init__(
         self,
         address: str,
-        token: object,
-        token_file: File | None,
-        tls: bool,
-        ca_file: File | None,
+        token: object = None,
+        token_file: File | None = None,
+        tls: bool = False,
+        ca_file: File | None = None,
         peer: Peer = _CONTROL_PLANE,
+        patience_s: float = PATIENCE_S,
     ) -> None:
-        self.address, self._peer = Address.parse(address, peer.key), peer
+        self.address, self._peer, self._patience_s = Address.parse(address, peer.key), peer, patience_s
         self.answers = True  # False from a call that hangs until one that succeeds
         self._token = (token, token_file)
-        self._metadata()
+        self._metadata()  # checks the token
         roots = None if ca_file is None else read_certificate(ca_file, "control.ca_file")
         self._credentials = grpc.ssl_channel_credentials(roots) if tls or roots else None
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
-        self._methods: dict[str, Any] = {}
         self.closed = False
 
     def call(
-        self, method: str, request: Message, timeout_s: float, *, retry: bool = False, service: Service = CONTROL
+        self, method: str, request: Message, timeout_s: float = CALL_S, service: Service = CONTROL, retry: bool = False
     ) -> Any:
-        """The reply, or the list of replies of a stream. With `retry`, a server that is away is waited for."""
+        """The reply, or the list of replies of a stream."""
         deadline = monotonic() + timeout_s
         descriptor = service.method(method)
         while True:
@@ -81,18 +86,19 @@ class Connection:
                 self.answers = True
                 return reply
             except grpc.RpcError as error:
-                # A server that is stopping cancels its calls.
-                if not (
-                    retry and error.code() in (_Code.UNAVAILABLE, _Code.CANCELLED) and monotonic() < deadline - 0.1
-                ):
-                    raise self.explain(error, timeout_s) from None
+                if not (retry and error.code() in _AWAY and monotonic() < deadline - 0.1):
+                    raise self._explain(error, timeout_s) from None
             sleep(0.05)
+
+    def insist(self, method: str, request: Message) -> Any:
+        """A call that a refit depends on, and that therefore waits out a restart of the server."""
+        return self.call(method, request, self._patience_s, retry=True)
 
     def stream(self, method: str, request: Message) -> Iterator[Any]:
         """A call with no deadline, which its owner ends with `cancel()`. Reading it raises `grpc.RpcError`."""
         return self._start(CONTROL, CONTROL.method(method), request, None)
 
-    def explain(self, error: grpc.RpcError, timeout_s: float = 0.0) -> RefitError:
+    def _explain(self, error: grpc.RpcError, timeout_s: float) -> RefitError:
         code, details, where = error.code(), error.details(), f"The {self._peer.name} at {self.address}"
         if code in _ERRORS:
             return _ERRORS[code](f"{where}: {details}")
@@ -124,21 +130,19 @@ class Connection:
         return [("authorization", header)] if header else []
 
     def _start(self, service: Service, method: MethodDescriptor, request: Message, timeout_s: float | None) -> Any:
-        path = f"/{service.name}/{method.name}"
         try:
             with self._lock:
                 if self.closed:
                     raise ValueError
-                if path not in self._methods:
-                    channel = self._channel = self._channel or self._open()
-                    kind = channel.unary_stream if method.server_streaming else channel.unary_unary
-                    self._methods[path] = kind(path, None, GetMessageClass(method.output_type).FromString)
-            return self._methods[path](request.SerializeToString(), timeout=timeout_s, metadata=self._metadata())
+                channel = self._channel = self._channel or self._open()
+            kind = channel.unary_stream if method.server_streaming else channel.unary_unary
+            send = kind(f"/{service.name}/{method.name}", None, GetMessageClass(method.output_type).FromString)
+            return send(request.SerializeToString(), timeout=timeout_s, metadata=self._metadata())
         except ValueError:  # how gRPC reports a closed channel
             raise StoreError(f"The client of the {self._peer.name} at {self.address} is closed.") from None
 
     def _open(self) -> grpc.Channel:
         target = f"dns:///{self.address}"  # else a host named "unix" would be read as a scheme
         if self._credentials is None:
-            return grpc.insecure_channel(target, _OPTIONS + _KEEPALIVE)
-        return grpc.secure_channel(target, self._credentials, _OPTIONS + _KEEPALIVE)
+            return grpc.insecure_channel(target, _OPTIONS)
+        return grpc.secure_channel(target, self._credentials, _OPTIONS)

@@ -7,7 +7,8 @@ import secrets
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from copy import copy
 from functools import partial
 from itertools import count
 from time import monotonic, sleep
@@ -23,9 +24,7 @@ from refit.stages.backends.control.settings import period
 
 log = logging.getLogger("refit.control")
 
-
 RETRY_S = 0.5
-CALL_S = 5.0  # the deadline of a call that nothing depends on
 COURTESY_S = 2.0  # how long a caller waits for the thread, unless the server is known not to answer
 MAX_ERROR_CHARACTERS = 2000
 
@@ -95,54 +94,6 @@ class Refresher:
             self._failing = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class Advert:
-    """What one rank offers for direct reads. A worker has one for each slot."""
-
-    slot: str = ""
-    kind: str = ""
-    number: int = 0
-    version: str = ""
-    replica: str = ""
-    rank: int = 0
-    tensor_count: int = 0
-    structure: str = ""  # a digest of the table's layout, by which readers reuse their plans
-    note: bytes = field(default=b"", repr=False)  # opaque, and always listed
-    table: bytes | None = field(default=b"", repr=False)  # opaque, listed on request; None keeps the slot's last
-
-
-@dataclass(frozen=True)
-class Advertised:
-    """An advertisement as the server holds it."""
-
-    worker: str
-    incarnation: str  # differs once the worker has restarted
-    serial: int  # differs once it has advertised anew
-    ready: bool  # the worker is alive and has not withdrawn it
-    readers: int
-    advert: Advert
-
-
-@dataclass(frozen=True)
-class GeneratorStatus:
-    name: str
-    state: str  # ready, stale (its heartbeats stopped) or closed
-    version: str | None
-    number: int | None
-    fingerprint: str | None
-    pause_seconds: float | None  # of its last install
-    error: str | None  # of its last attempt
-    last_error: str | None  # kept after later installs succeed
-    silent_seconds: float
-
-
-@dataclass(frozen=True)
-class Status:
-    newest: str | None  # the newest version announced
-    number: int | None
-    generators: tuple[GeneratorStatus, ...]
-
-
 class Heartbeat:
     """Ready while it heartbeats; stale after `close` or `ttl_s` of silence.
 
@@ -150,43 +101,29 @@ class Heartbeat:
     """
 
     def __init__(
-        self,
-        connection: Connection,
-        run: str,
-        name: str,
-        role: str,
-        ttl_s: float,
-        heartbeat_s: float | None,
-        call_s: float,
+        self, connection: Connection, run: str, name: str, role: str, ttl_s: float, heartbeat_s: float | None
     ) -> None:
-        ttl_s = period(ttl_s, "ttl_s")
         heartbeat_s = ttl_s / 3 if heartbeat_s is None else period(heartbeat_s, "heartbeat_s")
         if heartbeat_s >= ttl_s:
             raise ConfigError(
                 f"heartbeat_s is {heartbeat_s:g}; it must be below ttl_s ({ttl_s:g}), best a third of it."
             )
-        self.name, self.incarnation = name, secrets.token_hex(8)
-        self._connection, self._call_s = connection, call_s
-        self._key = pb.WorkerKey(run=run, name=name, incarnation=self.incarnation)
+        self.name, self._connection = name, connection
+        self._key = pb.WorkerKey(run=run, name=name, incarnation=secrets.token_hex(8))
         self._registration = pb.RegisterWorkerRequest(worker=self._key, role=role, ttl_s=ttl_s)
         self._serials = count(1)  # the server orders messages by these, so they may be sent from any thread
         self._registering = threading.Lock()
         self._registered = False
-        self._resend = False  # an advertisement may not have arrived
-        self._adverts: dict[str, tuple[int, Advert]] = {}
-        self._tables: dict[str, bytes] = {}
+        # The latest advertisement of each slot, and under None the latest acknowledgement, each with its method.
+        self._said: dict[str | None, tuple[str, Message]] = {}
+        self._unheard = False  # whether any of these may not have arrived
+        self._tables: dict[str, bytes] = {}  # by slot, those that the server is known to have
         self._last_error: str | None = None
         self._last_pause_s: float | None = None
-        self._said: pb.AcknowledgeRequest | None = None
-        self._heard: pb.AcknowledgeRequest | None = None
         trouble = f"{name} cannot report to the control plane, and will go on trying"
-        self._refresher = Refresher(connection, self._beat, heartbeat_s, trouble, self._part)
+        self._refresher = Refresher(connection, self._beat, heartbeat_s, trouble, self._leave)
         self._pid = os.getpid()
         atexit.register(self.close)  # so that nobody waits for a process that ended without closing
-
-    def register(self) -> None:
-        """Be known to the server before returning. Otherwise that happens in the background."""
-        self._register(self._call_s, retry=True)
 
     def acknowledge(self, state: GeneratorState) -> None:
         """Never fails: a server that is away gets the latest standing when it is back."""
@@ -194,7 +131,7 @@ class Heartbeat:
         self._last_error = error or self._last_error
         if state.pause_seconds is not None:
             self._last_pause_s = state.pause_seconds
-        told = pb.Standing(
+        standing = pb.Standing(
             version=state.version,
             number=state.number,
             fingerprint=state.fingerprint,
@@ -202,23 +139,26 @@ class Heartbeat:
             error=error,
             last_error=self._last_error,
         )
-        self._said = pb.AcknowledgeRequest(worker=self._key, serial=next(self._serials), standing=told)
+        request = pb.AcknowledgeRequest(worker=self._key, serial=next(self._serials), standing=standing)
+        self._said[None] = "Acknowledge", request
+        self._unheard = True
         self._refresher.poke()
 
-    def advertise(self, advert: Advert) -> None:
+    def advertise(self, advert: pb.Advert) -> None:
         """Offer `advert` in place of its slot's last. If this fails, the heartbeat goes on trying."""
-        serial = next(self._serials)
-        if advert.table is not None:
-            self._tables[advert.slot] = advert.table
-        self._adverts[advert.slot] = (serial, replace(advert, table=self._tables.get(advert.slot, b"")))
-        self._call("Advertise", self._offer(serial, advert))
+        request = pb.AdvertiseRequest(worker=self._key, serial=next(self._serials), advert=advert)
+        self._said[advert.slot] = "Advertise", copy(request)
+        if self._tables.pop(advert.slot, None) == advert.table:
+            request.advert.ClearField("table")  # it can be large, and the server keeps the last one
+        self._send(self._connection.insist, "Advertise", request)
+        self._tables[advert.slot] = advert.table
 
     def withdraw(self, slot: str = "", timeout_s: float = 0.0) -> list[str]:
         """Refuse new leases on `slot` and wait up to `timeout_s` for the others to end. Returns who still reads."""
-        self._adverts.pop(slot, None)
+        self._said.pop(slot, None)
         request = pb.WithdrawRequest(worker=self._key, serial=next(self._serials), slot=slot)
         deadline, pause_s = monotonic() + timeout_s, 0.002
-        while (leases := self._call("Withdraw", request).leases) and monotonic() < deadline:
+        while (leases := self._send(self._connection.insist, "Withdraw", request).leases) and monotonic() < deadline:
             sleep(pause_s)
             pause_s = min(pause_s * 1.5, 0.05)
         return sorted({lease.holder for lease in leases})
@@ -228,82 +168,54 @@ class Heartbeat:
         if os.getpid() == self._pid:  # a forked child has no such thread
             self._refresher.stop()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _offer(self, serial: int, advert: Advert) -> pb.AdvertiseRequest:
-        return pb.AdvertiseRequest(worker=self._key, serial=serial, advert=pb.Advert(**vars(advert)))
-
-    def _call(self, method: str, request: Message) -> Any:
+    def _send(self, call: Callable[[str, Message], Any], method: str, request: Message) -> Any:
+        """Register first, and once more if the server turns out to have lost this worker."""
         try:
-            self.register()
-            try:
-                return self._connection.call(method, request, self._call_s, retry=True)
-            except MissingError:
-                self._registered = False
-                self.register()
-                return self._connection.call(method, request, self._call_s, retry=True)
+            with suppress(MissingError):
+                self._register(call)
+                return call(method, request)
+            self._registered = False
+            self._register(call)
+            return call(method, request)
         except RefitError:
-            self._resend = True
+            self._unheard = True
             raise
 
-    def _register(self, timeout_s: float, retry: bool = False) -> None:
-        if self._registered:
-            return
+    def _register(self, call: Callable[[str, Message], Any]) -> None:
         with self._registering:
             if not self._registered:
-                self._connection.call("RegisterWorker", self._registration, timeout_s, retry=retry)
-                self._heard = None
-                self._send_adverts(timeout_s)
+                self._tables.clear()
+                call("RegisterWorker", self._registration)
+                for method, request in list(self._said.values()):
+                    call(method, request)
                 self._registered = True
 
-    def _send_adverts(self, timeout_s: float) -> None:
-        for serial, advert in list(self._adverts.values()):
-            self._connection.call("Advertise", self._offer(serial, advert), timeout_s)
-
     def _beat(self) -> None:
-        self._register(CALL_S)
-        try:
-            self._report()
-        except MissingError:
-            self._registered = False
-            self._register(CALL_S)
-            self._report()
-        if self._resend:
-            self._resend = False
-            try:
-                self._send_adverts(CALL_S)
-            except RefitError:
-                self._resend = True
-                raise
+        """Say again what may not have arrived, which counts as a heartbeat too."""
+        again = []
+        if self._unheard:
+            self._unheard = False  # first, so that nothing which is said meanwhile is missed
+            again = list(self._said.values())
+        for method, request in again or [("Heartbeat", self._key)]:
+            self._send(self._connection.call, method, request)
 
-    def _report(self) -> None:
-        if (said := self._said) is not None and said is not self._heard:
-            self._connection.call("Acknowledge", said, CALL_S)  # counts as a heartbeat
-            self._heard = said
-        else:
-            self._connection.call("Heartbeat", self._key, CALL_S)
-
-    def _part(self) -> None:
-        if self._said is not self._heard:
+    def _leave(self) -> None:
+        if self._unheard and self._said:
             self._beat()
         if self._registered:
-            self._connection.call("CloseWorker", self._key, CALL_S)
+            self._connection.call("CloseWorker", self._key)
 
 
 class Lease:
-    """Renewed on a thread until it is released or dropped; it expires if its holder dies. Made by `Control`."""
+    """Renewed on a thread until it is closed or dropped; it expires if its holder dies. Made by `Control`."""
 
-    def __init__(self, connection: Connection, request: pb.Lease, call_s: float) -> None:
-        self._connection, self._key, self._call_s = connection, request.key, call_s
+    def __init__(self, connection: Connection, request: pb.Lease) -> None:
+        self._connection, self._key = connection, request.key
         # A version's bytes cannot change, so its lease may be taken again after a gap. A source's may not.
         method, message = ("RenewLease", request.key) if request.sources else ("AcquireLease", request)
         # The thread must not refer to self, or a dropped lease would be renewed for ever.
-        renew = partial(connection.call, method, message, CALL_S)
-        release = partial(connection.call, "ReleaseLease", request.key, CALL_S)
+        renew = partial(connection.call, method, message)
+        release = partial(connection.call, "ReleaseLease", request.key)
         self._keeper = Refresher(connection, renew, request.ttl_s / 3, None, release)
         weakref.finalize(self, self._keeper.stop, wait=False)
         if not request.sources:
@@ -311,14 +223,14 @@ class Lease:
 
     def check(self) -> None:
         """`MissingError` unless the lease has held without a break, and its sources are as they were."""
-        if not self._connection.call("RenewLease", self._key, self._call_s, retry=True).intact:
+        if not self._connection.insist("RenewLease", self._key).intact:
             raise MissingError("A leased source has gone, or has moved on to other weights.")
 
-    def release(self) -> None:
+    def close(self) -> None:
         self._keeper.stop()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.release()
+        self.close()

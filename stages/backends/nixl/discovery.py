@@ -22,7 +22,8 @@ from refit.pipeline.errors import (
 from refit.pipeline.geometry.tensors import listed
 from refit.pipeline.history.format import Entry
 from refit.pipeline.stage import Context
-from refit.stages.backends.control import Advertised, Control
+from refit.protos.control_pb2 import Source
+from refit.stages.backends.control import Control
 from refit.stages.backends.nixl.exposure import Endpoint
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ def unpack(data: bytes, kind: type[T]) -> T:
 
 @dataclass(frozen=True, eq=False)
 class Found:
-    source: Advertised
+    source: Source
     table: Table
     note: Note
 
@@ -145,14 +146,14 @@ class Discovery:
             self._fetch_tables(PEER, [source])
             if isinstance(opened := self._open(source, PEER, entry, layout), Found):
                 return opened
-            reasons.append(f"{source.worker} {opened[1]}")
+            reasons.append(f"{source.key.worker} {opened[1]}")
         if others := sum(source.advert.replica != layout for source in current):
             reasons.append(f"{others} rank(s) hold it in another layout")
         if failed := len(current) - len(alike) - others:
             reasons.append(f"{failed} failed an earlier read")
         raise MissingError(f"No peer serves {entry.version} for this rank{': ' if reasons else ''}{listed(reasons)}.")
 
-    def _sweep(self, kind: str) -> list[Advertised]:
+    def _sweep(self, kind: str) -> list[Source]:
         sources = self._control.sources(self._run, kind)
         # A source that has withdrawn will be back with the same structure, unless another has taken its name.
         self._structures[kind] = {source.advert.structure for source in sources}
@@ -160,11 +161,11 @@ class Discovery:
         self._tables = {structure: table for structure, table in self._tables.items() if structure in alive}
         return [source for source in sources if source.ready]
 
-    def _fetch_tables(self, kind: str, sources: Sequence[Advertised]) -> None:
-        if not (workers := [source.worker for source in sources if source.advert.structure not in self._tables]):
+    def _fetch_tables(self, kind: str, sources: Sequence[Source]) -> None:
+        if not (workers := [source.key.worker for source in sources if source.advert.structure not in self._tables]):
             return
         for source in self._control.sources(self._run, kind, tables=True, workers=workers):
-            structure, packed = source.advert.structure, source.advert.table or b""
+            structure, packed = source.advert.structure, source.advert.table
             if source.advert.slot or structure in self._tables:
                 continue
             try:
@@ -173,11 +174,13 @@ class Discovery:
                     raise IntegrityError("it does not match its digest")
                 self._tables[structure] = table
             except (FormatError, IntegrityError) as error:
-                log.warning("The table of %s cannot be read, so no plan is made or reused: %s.", source.worker, error)
+                log.warning(
+                    "The table of %s cannot be read, so no plan is made or reused: %s.", source.key.worker, error
+                )
                 self._tables[structure] = error
 
     def _open(
-        self, source: Advertised, kind: str, entry: Entry, layout: str, broken: Collection[str] = ()
+        self, source: Source, kind: str, entry: Entry, layout: str, broken: Collection[str] = ()
     ) -> Found | tuple[str, str]:
         """The source, or its state and why it will not do."""
         if not source.advert.tensor_count:

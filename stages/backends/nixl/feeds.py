@@ -18,7 +18,7 @@ from refit.pipeline.memory.bits import UNSIGNED
 from refit.pipeline.memory.chunk import Delta, Whole
 from refit.pipeline.runtime.jit import kernel
 from refit.pipeline.stage import Context, Feed, Request
-from refit.stages.backends.control import Lease
+from refit.stages.backends.control.heartbeat import Lease
 from refit.stages.backends.nixl.agent import HOST
 from refit.stages.backends.nixl.discovery import BASE, PATCH, Discovery, Found, control_of
 from refit.stages.backends.nixl.reader import Batch, Reader, Traffic, plan_batches
@@ -67,7 +67,7 @@ class Link:
         except (StoreError, DeadlineError) as error:
             self.broken.add(found.structure)
             version = request.target.entry.version
-            raise type(error)(f"Reading {version} from {found.source.worker} over NIXL failed: {error}.") from None
+            raise type(error)(f"Reading {version} from {found.source.key.worker} over NIXL failed: {error}.") from None
         finally:
             request.metrics.add(found.table.kind, start_ns, traffic.bytes)
             request.wire_bytes += traffic.bytes

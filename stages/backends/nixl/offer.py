@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from refit.pipeline.geometry.tensors import COLS, INTEGERS, ROWS
 from refit.pipeline.history.format import Entry
 from refit.pipeline.memory.memory import Memory, RankMemory
 from refit.pipeline.stage import Context, Patch, Request
-from refit.stages.backends.control import Advert
+from refit.protos.control_pb2 import Advert
 from refit.stages.backends.control.client import Catalog
 from refit.stages.backends.nixl.discovery import COMING, Found, Note, Table, control_of, pack, structure_of
 from refit.stages.backends.nixl.exposure import Exposure, LiveExposure, region_of
@@ -48,13 +48,12 @@ class Offer:
         self._kind, self._group = kind, context.group
         self._drain_s = min(drain_s, context.timeout_s / 2)  # the other ranks wait for this one
         name = f"{context.name}/{kind}/{context.group.rank}"
-        self._worker = control_of(context).worker(context.run, name, kind, heartbeat_s=heartbeat_s, background=True)
+        self._worker = control_of(context).worker(context.run, name, kind, heartbeat_s)
         self.loopback = control_of(context).connection.address.is_loopback  # then so are all who read from it
         self._lock, self._closing = threading.RLock(), threading.Event()
         self._exposure: Exposure | None = None
         self._places = b""
         self._advert: Advert | None = None  # while it is offered
-        self._structure = ""  # of the table that the control plane has
         watched = weakref.WeakMethod(self._revive), self._closing  # so that a dropped publisher frees its memory
         threading.Thread(target=_watch, args=watched, name="refit-nixl-source", daemon=True).start()
 
@@ -105,11 +104,9 @@ class Offer:
             return
         endpoint = self._exposure.endpoint
         table = pack(Table(kind=self._kind, layout=self._advert.replica, endpoint=endpoint, places=self._places))
-        structure = structure_of(table)
+        self._advert.table, self._advert.structure = table, structure_of(table)
         with self._logging_failure():
-            known, self._structure = structure == self._structure, ""
-            self._worker.advertise(replace(self._advert, structure=structure, table=None if known else table))
-            self._structure = structure
+            self._worker.advertise(self._advert)
 
     def _revive(self) -> None:
         with self._lock, self._logging_failure():
@@ -190,7 +187,7 @@ def _tile(memory: Memory, number: int) -> torch.Tensor:
 
 def _plan(boxes: PeerBoxes, found: Found, window_bytes: int) -> tuple[list[_Piece], list[Batch]]:
     rank_memory, regions = boxes.rank_memory, found.table.endpoint.regions
-    damaged = IntegrityError(f"The table of {found.source.worker} does not fit the layout that it names.")
+    damaged = IntegrityError(f"The table of {found.source.key.worker} does not fit the layout that it names.")
     if len(found.table.places) != 32 * len(boxes.order):
         raise damaged
     pieces: list[_Piece] = []
@@ -227,13 +224,13 @@ class PeerWrite:
             probe = plan_batches(found.table.endpoint, np.array([(first.region, first.offset, 1)]), 1)
             list(link.read(found, probe, request, self._device))
         except BaseException:
-            self._lease.release()
+            self._lease.close()
             raise
 
     def patch(self) -> Patch:
         self._request.wire_bytes += sum(piece.size for piece in self._pieces)  # ranks add these up when they stage
         size = sum(piece.target.nbytes for piece in self._pieces)
-        return Patch([self], None, size, self._lease.release)
+        return Patch([self], None, size, self._lease.close)
 
     def apply(self) -> None:
         self._lease.check()
@@ -245,9 +242,9 @@ class PeerWrite:
                 landed = window[start:stop].view(piece.target.dtype)
                 piece.target.copy_(landed.as_strided(piece.target.shape, piece.steps))
             self._request.context.progress("transfer", done := done + int(batch.sizes.sum()), total)
-        self._lease.release()  # the peer need not wait for our proof
+        self._lease.close()  # the peer need not wait for our proof
 
     def undo(self) -> None:
         self._link.broken.add(self._found.structure)
         if self._written:
-            raise InstallError(f"what was read from the peer {self._found.source.worker} cannot be undone")
+            raise InstallError(f"what was read from the peer {self._found.source.key.worker} cannot be undone")

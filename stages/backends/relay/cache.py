@@ -21,6 +21,7 @@ import numpy as np
 import xxhash
 
 from refit.pipeline.errors import ConfigError, whole_number
+from refit.pipeline.runtime.threads import Latch
 
 log = logging.getLogger("refit")
 
@@ -108,9 +109,6 @@ class HostCache:
         except OSError as error:
             raise ConfigError(f"cache_dir={folder} cannot be used: {error.strerror}.") from None
         self._turn = threading.Lock()  # of this process's threads at the ledger
-        self._claims: set[Path] = set()  # those that this process holds
-        self._claims_lock = threading.Lock()
-        self._toucher: threading.Thread | None = None
         self._resting_until = 0.0
 
     def read_into(self, name: str, offset: int, out: np.ndarray, download: Callable[[int, np.ndarray], None]) -> None:
@@ -196,7 +194,7 @@ class HostCache:
         return claim
 
     def _fill(self, claim: Extent, fetch: Callable[[Span], np.ndarray]) -> None:
-        with self._holding(claim.path):
+        with _holding(claim.path):
             data = fetch((claim.start, claim.stop))
             try:
                 claim.write(data)
@@ -205,32 +203,6 @@ class HostCache:
                 pass
             except OSError as error:
                 self._rest(error)
-
-    @contextmanager
-    def _holding(self, path: Path) -> Iterator[None]:
-        try:
-            with self._claims_lock:
-                self._claims.add(path)
-                if not (self._toucher and self._toucher.is_alive()):
-                    self._toucher = threading.Thread(target=self._touch_claims, name="refit-cache", daemon=True)
-                    self._toucher.start()
-            yield
-        finally:
-            with self._claims_lock:
-                self._claims.discard(path)
-            with suppress(OSError):
-                path.unlink()
-
-    def _touch_claims(self) -> None:
-        while True:
-            time.sleep(_STALE_S / 6)
-            with self._claims_lock:
-                if not (paths := list(self._claims)):
-                    self._toucher = None
-                    return
-            for path in paths:
-                with suppress(OSError):
-                    os.utime(path)
 
     def _open_ledger(self) -> int:
         """Each user has a folder that is closed to others, since the store that it copies may be private."""
@@ -307,6 +279,25 @@ def _load(extents: list[Extent], missing: list[Span], load: Callable[[Extent, Sp
                 log.warning("%s is damaged, and is fetched again.", extent.path)
                 extent.path.unlink()
     return missing
+
+
+@contextmanager
+def _holding(claim: Path) -> Iterator[None]:
+    """Keep a claim alive during the block, and then delete it unless it was renamed."""
+    ended = Latch()
+
+    def touch() -> None:
+        while not ended.wait(_STALE_S / 6):
+            with suppress(OSError):
+                os.utime(claim)
+
+    try:
+        threading.Thread(target=touch, name="refit-cache", daemon=True).start()
+        yield
+    finally:
+        ended.set()
+        with suppress(OSError):
+            claim.unlink()
 
 
 def _is_downloading(extent: Extent) -> bool:

@@ -11,7 +11,7 @@ from refit.pipeline.errors import StoreError
 from refit.pipeline.store import Listed
 from refit.protos import relay_pb2 as pb
 from refit.stages.backends.control.connection import Connection, Peer
-from refit.stages.backends.control.settings import File, Service
+from refit.stages.backends.control.settings import Service
 
 RELAY = Service("refit.v1.Relay", pb.DESCRIPTOR.services_by_name["Relay"])
 PIECE_BYTES = 2 << 20  # the most that one request for a range asks
@@ -27,21 +27,13 @@ class RelayClient:
     """The reads of a store, made through a relay. Thread-safe, and connects on first use.
 
     Each answer must come within `patience_s`, and a relay that is still fetching is waited for up to `fetch_s`.
+    `setting` is the key that gave the address, and `access` has the token and TLS settings.
     """
 
     def __init__(
-        self,
-        address: str,
-        uri: str,
-        patience_s: float,
-        fetch_s: float,
-        token: str | None = None,
-        token_file: File | None = None,
-        tls: bool = False,
-        ca_file: File | None = None,
-        setting: str = "relay.address",
+        self, address: str, uri: str, patience_s: float, fetch_s: float, setting: str = "relay.address", **access: Any
     ) -> None:
-        self._connection = Connection(address, token, token_file, tls, ca_file, Peer("relay", "refit relay", setting))
+        self._connection = Connection(address, peer=Peer("relay", "refit relay", setting), **access)
         self.address = str(self._connection.address)
         self._uri, self._call_s, self._fetch_s = uri, patience_s + HOLD_S, fetch_s
         self._slots = threading.Semaphore(_PIECES_IN_FLIGHT)
@@ -64,7 +56,7 @@ class RelayClient:
 
     def news(self, known: str, wait_s: float) -> str:
         request = pb.NewsRequest(uri=self._uri, known=known, wait_s=wait_s)
-        return self._connection.call("News", request, self._call_s, service=RELAY).value
+        return self._connection.call("News", request, self._call_s, RELAY).value
 
     def close(self) -> None:
         self._connection.close()
@@ -90,4 +82,4 @@ class RelayClient:
                 raise
 
     def _call(self, request: pb.RelayRequest) -> pb.RelayReply:
-        return self._connection.call("Read", request, self._call_s, service=RELAY)
+        return self._connection.call("Read", request, self._call_s, RELAY)

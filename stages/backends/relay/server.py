@@ -7,13 +7,11 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from itertools import islice
-from typing import Any, Self
+from typing import Any
 
-import grpc
 import numpy as np
 import xxhash
 
@@ -25,8 +23,7 @@ from refit.pipeline.runtime.threads import ThreadPools
 from refit.pipeline.store import check_key
 from refit.protos import relay_pb2 as pb
 from refit.stages.backends.control.server.database import Code, Refusal, expect
-from refit.stages.backends.control.server.listener import Listener, event_loop
-from refit.stages.backends.control.server.metrics import ServerMetrics
+from refit.stages.backends.control.server.listener import Latest, Listener, event_loop
 from refit.stages.backends.relay.client import HOLD_S, MOST_LISTED, PIECE_BYTES, RELAY
 from refit.stages.backends.relay.store import ReadThroughStore, never_changes
 
@@ -45,12 +42,10 @@ _Question = tuple[int, str, int, int]  # kind, key, offset, length
 
 
 class Watcher:
-    """Looks at the store every `interval_s`, or waits on the relay upstream. Calls `changed` with each new stamp."""
+    """Looks at the store every `interval_s`, or waits on the relay upstream. It keeps `stamp` current."""
 
-    def __init__(
-        self, store: ReadThroughStore, interval_s: float, timeout_s: float, changed: Callable[[str], None]
-    ) -> None:
-        self._store, self._interval_s, self._changed = store, interval_s, changed
+    def __init__(self, store: ReadThroughStore, interval_s: float, timeout_s: float, stamp: Latest[str]) -> None:
+        self._store, self._interval_s, self._stamp, self._loop = store, interval_s, stamp, event_loop()
         self._pools = ThreadPools(1, timeout_s)
         self._history = History(store, self._pools)
         self._fetcher = ThreadPoolExecutor(1, "refit-prefetch")
@@ -90,7 +85,7 @@ class Watcher:
         heads = self._history.poll_heads()
         newest = heads.newest
         self._seen_at = time.monotonic()
-        self._changed(xxhash.xxh3_64_hexdigest(repr(heads).encode()))
+        self._loop.call_soon_threadsafe(self._stamp.set, xxhash.xxh3_64_hexdigest(repr(heads).encode()))
         if newest and newest != self._fetched and not self._closing.is_set():
             if self._fetching:
                 self._fetching.cancel()  # one that has not begun is left to the readers
@@ -124,7 +119,7 @@ class Watcher:
         self._store.read_into(key, offset, np.empty(size, np.uint8))
 
 
-class Relay:
+class Relay(ExitStack):
     """Serves the history in `store` from construction until `close`. `protection` is passed on to `Listener`."""
 
     def __init__(
@@ -135,59 +130,32 @@ class Relay:
         timeout_s: float = 300.0,
         **protection: Any,
     ) -> None:
+        super().__init__()
         if not store.can_commit:
             raise ConfigError(f"A relay needs a store that holds its own log, and {store.uri} does not.")
         interval_s = seconds("interval_s", interval_s)
         listener = Listener(address, "relay.address", "read the weights", **protection)
         self._store, self._loop = store, event_loop()
         self._reads: dict[_Question, asyncio.Task[pb.RelayReply]] = {}  # that a new request may still join
-        self._stamp, self._changed = "", asyncio.Event()
+        self._stamp = Latest("")
         # Apart, so that a look at the log does not queue behind downloads.
         self._downloads, self._looks = (ThreadPoolExecutor(_THREADS, "refit-relay") for _ in range(2))
-        methods = {
-            "Read": (self._read, pb.RelayRequest.FromString),
-            "News": (self._news, pb.NewsRequest.FromString),
-        }
-        handlers = {
-            name: grpc.unary_unary_rpc_method_handler(method, parse, lambda reply: reply.SerializeToString())
-            for name, (method, parse) in methods.items()
-        }
         with ExitStack() as stack:
             for pool in (self._downloads, self._looks):
                 stack.callback(pool.shutdown, wait=False, cancel_futures=True)
-            self._watcher = Watcher(
-                store, interval_s, timeout_s, lambda stamp: self._on_loop(lambda: self._set_stamp(stamp))
-            )
+            self._watcher = Watcher(store, interval_s, timeout_s, self._stamp)
             stack.callback(self._watcher.close)
-            handler = grpc.method_handlers_generic_handler(RELAY.name, handlers)
-            self.address = listener.start([handler], [RELAY], ServerMetrics(tuple), 1 << 16)
+            self.address = listener.start({RELAY: {"Read": self._read, "News": self._news}}, 1 << 16)
             stack.callback(listener.close)
-            self._stack = stack.pop_all()
-
-    def close(self) -> None:
-        self._stack.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _on_loop(self, call: Callable[[], None]) -> None:
-        self._loop.call_soon_threadsafe(call)
-
-    def _set_stamp(self, stamp: str) -> None:
-        if stamp != self._stamp:
-            changed, self._changed, self._stamp = self._changed, asyncio.Event(), stamp
-            changed.set()
+            self.push(stack.pop_all())
 
     async def _news(self, request: pb.NewsRequest, _: object) -> pb.Stamp:
         self._check_uri(request.uri)
-        if request.known == self._stamp and request.wait_s > 0:
+        if request.known == self._stamp.value and request.wait_s > 0:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), min(request.wait_s, HOLD_S))
+                await asyncio.wait_for(self._stamp.changed.wait(), min(request.wait_s, HOLD_S))
         expect(self._watcher.is_current, "it cannot read the store's log", Code.UNAVAILABLE)
-        return pb.Stamp(value=self._stamp)
+        return pb.Stamp(value=self._stamp.value)
 
     async def _read(self, request: pb.RelayRequest, _: object) -> pb.RelayReply:
         self._check_uri(request.uri)

@@ -2,14 +2,14 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, RefitError, seconds
 from refit.pipeline.history import keys
-from refit.pipeline.store import Buffer, Listed, SharedReads, Store, check_key
+from refit.pipeline.store import Listed, SharedReads, Store, check_key
 from refit.stages.backends.relay.cache import HostCache
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ class ReadThroughStore(SharedReads):
         **connection: Any,
     ) -> None:
         self.origin, self.uri, self.can_commit = origin, origin.uri, origin.can_commit
+        self.size, self.put, self.delete, self.sweep = origin.size, origin.put, origin.delete, origin.sweep
         wait_s = seconds("timeout_s", timeout_s) / 4  # for another's download, which leaves time for one of our own
         patience_s = min(seconds("relay.patience_s", patience_s), wait_s)
         self.cache = None if cache_dir is None else HostCache(cache_dir, cache_bytes, wait_s)
@@ -74,18 +75,6 @@ class ReadThroughStore(SharedReads):
 
     def list(self, prefix: str) -> Iterator[Listed]:
         return self._download(prefix, lambda source: source.list(prefix))
-
-    def size(self, key: str) -> int:
-        return self.origin.size(key)
-
-    def put(self, key: str, parts: Sequence[Buffer]) -> None:
-        self.origin.put(key, parts)
-
-    def delete(self, keys: Iterable[str]) -> None:
-        self.origin.delete(keys)
-
-    def sweep(self, older_than_s: float, dry_run: bool = False) -> int:
-        return self.origin.sweep(older_than_s, dry_run)
 
     def close(self) -> None:
         if self._relay:

@@ -105,7 +105,9 @@ def test_of_three_generators_a_killed_and_a_frozen_one_are_named_while_the_third
 def test_a_process_that_exits_without_closing_is_not_waited_for(settings, control, tmp_path):
     code = (
         "import sys; from refit.stages.backends.control import Control\n"
+        "from refit.pipeline.stage import GeneratorState\n"
         "Control(sys.argv[1], ttl_s=600).worker(sys.argv[2], 'gone', 'generator')"
+        ".acknowledge(GeneratorState('gone', None, None))"
     )
     subprocess.run([sys.executable, "-c", code, control.address, tmp_path], check=True, timeout=120)
     assert [(each.name, each.state) for each in control.status(str(tmp_path)).generators] == [("gone", "closed")]

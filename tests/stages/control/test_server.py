@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from refit.pipeline.errors import ConfigError, ConflictError, FormatError
 from refit.pipeline.stage import GeneratorState
 from refit.protos import control_pb2 as pb
-from refit.stages.backends.control import Advert, Control
+from refit.stages.backends.control import Control
 from refit.stages.backends.control.server import Server
 from refit.stages.backends.control.settings import CONTROL, MODELEXPRESS
 from tests.stages.control.process import ServerProcess
@@ -59,7 +59,7 @@ def test_late_and_repeated_announcements_do_not_move_the_newest_back(control, ru
 def test_a_history_that_starts_again_replaces_the_old_one_and_its_departed_generators(control, run, kept):
     for number in kept:
         control.announce(run, entry(number))
-    with control.worker(run, "old", "generator") as old:
+    with closing(control.worker(run, "old", "generator")) as old:
         old.acknowledge(GeneratorState("old", "v1", 1))
     eventually(lambda: control.status(run).generators[0].state == "closed")
     control.announce(run, entry(1, "fresh", time_s=100))
@@ -112,7 +112,7 @@ def test_the_last_pause_and_error_outlast_later_reports(control, run):
 
 def test_a_generator_that_has_gone_is_forgotten_in_time():
     with Server(forget_after_s=0.01) as server, Control(server.address, ttl_s=0.3) as control:
-        with control.worker("run", "g", "generator"):
+        with closing(control.worker("run", "g", "generator")):
             eventually(lambda: control.status("run").generators)
         eventually(lambda: not control.status("run").generators)
 
@@ -121,7 +121,7 @@ def test_a_killed_server_comes_back_with_everything_and_its_downtime_expires_not
     with ServerProcess(tmp_path) as server, Control(server.address, ttl_s=600) as control:
         control.announce("run", entry(1))
         control.store("run").put("log/1", [b"entry"])
-        control.worker("run", "source").advertise(Advert(table=b"table"))
+        control.worker("run", "source").advertise(pb.Advert(table=b"table"))
         with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
             # No client is left to say these again.
             raw, key = Raw(channel, CONTROL), {"run": "run", "name": "g", "incarnation": "1"}

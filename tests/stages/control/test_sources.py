@@ -1,12 +1,14 @@
 import gc
 import math
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import grpc
 import pytest
 
 from refit.pipeline.errors import ConfigError, ConflictError, MissingError
-from refit.stages.backends.control import Advert, Control
+from refit.protos.control_pb2 import Advert, ListSourcesRequest
+from refit.stages.backends.control import Control
 from refit.stages.backends.control.settings import CONTROL
 from tests.stages.control.support import Raw, eventually
 
@@ -15,27 +17,43 @@ def test_sources_are_listed_by_rank_with_tables_only_on_request(control, run):
     for name, rank in (("a", 2), ("b", 0), ("c", 1)):
         control.worker(run, name).advertise(Advert(kind="trainer", number=7, rank=rank, note=b"n", table=name.encode()))
     control.worker(run, "peer").advertise(Advert(kind="peer", number=6))
-    brief, whole = control.sources(run, "trainer"), control.sources(run, number=7, tables=True)
-    assert [(s.worker, s.ready, s.advert.note, s.advert.table) for s in brief] == [(n, True, b"n", b"") for n in "bca"]
+    brief, whole = control.sources(run, "trainer"), control.sources(run, "trainer", tables=True)
+    assert [(s.key.worker, s.ready, s.advert.note, s.advert.table) for s in brief] == [
+        (n, True, b"n", b"") for n in "bca"
+    ]
     assert [source.advert.table for source in whole] == [b"b", b"c", b"a"]
     assert len(control.sources(run)) == 4
-    assert [source.worker for source in control.sources(run, workers=["a", "gone"])] == ["a"]
+    assert len(control.connection.call("ListSources", ListSourcesRequest(run=run, number=7))) == 3
+    assert [source.key.worker for source in control.sources(run, workers=["a", "gone"])] == ["a"]
     assert control.sources(run + "other") == []
 
 
-def test_an_advertisement_without_a_table_keeps_the_last_even_if_the_server_forgot_it(control, run):
-    with control.worker(run, "a") as worker:
-        worker.advertise(Advert(number=1, table=b"table"))
-        for number in (2, 3):
-            worker.advertise(Advert(number=number, table=None))
-            assert [source.advert for source in control.sources(run, tables=True)] == [
-                Advert(number=number, table=b"table")
-            ]
-            control.forget(run, "a")
+def test_a_table_is_sent_once_and_again_to_a_server_that_forgot_it(control, run, monkeypatch):
+    insist, sent = control.connection.insist, []
+
+    def noting(method, request):
+        if method == "Advertise":
+            sent.append(request.advert.HasField("table"))
+        return insist(method, request)
+
+    def advertise(number):
+        worker.advertise(advert := Advert(number=number, table=b"table"))
+        assert [source.advert for source in control.sources(run, tables=True)] == [advert]
+
+    monkeypatch.setattr(control.connection, "insist", noting)
+    worker = control.worker(run, "a", heartbeat_s=14)
+    advertise(1)
+    advertise(2)
+    assert (sent[0], sent[-1]) == (True, False)
+    control.forget(run, "a")
+    advertise(3)
+    control.forget(run, "a")
+    worker.withdraw()  # this registers again, while there is no advertisement to repeat
+    advertise(4)
 
 
 def test_a_source_turns_stale_on_close(control, run):
-    with control.worker(run, "a") as worker:
+    with closing(control.worker(run, "a")) as worker:
         worker.advertise(Advert())
         [source] = control.sources(run)
     eventually(lambda: not control.sources(run)[0].ready)
@@ -69,7 +87,7 @@ def test_a_withdrawal_refuses_new_readers_and_waits_for_the_old(control, run):
     lease.check()
     with ThreadPoolExecutor() as pool:
         drained = pool.submit(worker.withdraw, timeout_s=60)
-        lease.release()
+        lease.close()
         assert drained.result() == []
 
 
@@ -97,16 +115,17 @@ def test_a_reader_learns_that_its_source_did_not_wait(control, run):
 def test_a_dropped_lease_is_released(control, run):
     worker = control.worker(run, "a")
     worker.advertise(Advert())
-    control.lease(run, "reader", control.sources(run), ttl_s=3600)
-    gc.collect()
-    assert worker.withdraw(timeout_s=60) == []
+    with Control(control.address, ttl_s=3600) as reader:
+        reader.lease(run, "reader", control.sources(run))
+        gc.collect()
+        assert worker.withdraw(timeout_s=60) == []
 
 
 def test_a_dead_readers_lease_expires_and_cannot_be_renewed(control, channel, run):
     raw, worker, key = Raw(channel, CONTROL), control.worker(run, "a"), {"run": run, "id": "1"}
     worker.advertise(Advert())
     [source] = control.sources(run)
-    leased = {"worker": "a", "incarnation": source.incarnation, "serial": source.serial}
+    leased = {"worker": "a", "incarnation": source.key.incarnation, "serial": source.key.serial}
     assert not isinstance(raw.AcquireLease(key=key, holder="dead", ttl_s=0.1, sources=[leased]), grpc.StatusCode)
     assert worker.withdraw(timeout_s=60) == []
     assert raw.RenewLease(**key) == grpc.StatusCode.NOT_FOUND
@@ -115,10 +134,11 @@ def test_a_dead_readers_lease_expires_and_cannot_be_renewed(control, channel, ru
 def test_a_restarted_source_takes_over_its_name_and_voids_old_leases(control, run):
     old = control.worker(run, "a")
     old.advertise(Advert(slot="old"))
-    lease = control.lease(run, "reader", control.sources(run))
+    lease = control.lease(run, "reader", [first := control.sources(run)[0]])
     new = control.worker(run, "a")
     new.advertise(Advert(slot="new"))
-    assert [(source.incarnation, source.advert.slot) for source in control.sources(run)] == [(new.incarnation, "new")]
+    [second] = control.sources(run)
+    assert second.advert.slot == "new" and second.key.incarnation != first.key.incarnation
     with pytest.raises(MissingError):
         lease.check()
     with pytest.raises(ConflictError, match="taken the name 'a'"):

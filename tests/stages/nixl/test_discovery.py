@@ -9,7 +9,8 @@ import pytest
 
 from refit.pipeline.errors import DeadlineError, MissingError
 from refit.pipeline.history.format import Entry, Ref
-from refit.stages.backends.control import Advert, Control
+from refit.protos.control_pb2 import Advert
+from refit.stages.backends.control import Control
 from refit.stages.backends.control.server import Server
 from refit.stages.backends.nixl.discovery import COMING, PEER, TRAINER, Discovery, Note, Table, pack, structure_of
 from refit.stages.backends.nixl.exposure import Endpoint, Region
@@ -50,7 +51,7 @@ class Run:
 
     def trainers(self, ranks, wait_s=30):
         found = self.discovery.trainers(V7, "L", range(ranks), wait_s)
-        return {rank: each.source.worker for rank, each in found.items()}
+        return {rank: each.source.key.worker for rank, each in found.items()}
 
 
 def table_of(agent, kind=TRAINER, layout="L", address=4096):
@@ -133,8 +134,8 @@ def test_a_trainer_that_has_moved_on_or_closed_is_not_waited_for(run):
 
 
 def test_a_source_that_stops_heartbeating_turns_stale(run):
-    with Control(run.control.address) as own:
-        run.workers["a"] = own.worker(run.name, "a", ttl_s=1)
+    with Control(run.control.address, ttl_s=1) as own:
+        run.workers["a"] = own.worker(run.name, "a")
         run.offer("a")
         own.connection.close()
         deadline = time.monotonic() + 30
@@ -155,4 +156,4 @@ def test_the_least_busy_peer_of_the_same_layout_is_picked(run):
     for _ in range(3):
         picked.append(run.discovery.peer(V7, "L").source)
         leases.append(run.control.lease(run.name, "reader", picked[-1:]))
-    assert sorted(source.worker for source in picked) == ["a", "b", "c"]
+    assert sorted(source.key.worker for source in picked) == ["a", "b", "c"]

@@ -75,7 +75,7 @@ def test_a_relay_serves_only_its_own_history(run):
     run.step()
     (run.folder / "store/notes.txt").write_text("private")
     address, entry = run.relay(token="secret").address, "_refit/log/000000000001.json"
-    with closing(RelayClient(address, run.uri, 30, 30, "secret")) as client:
+    with closing(RelayClient(address, run.uri, 30, 30, token="secret")) as client:
         assert client.get(entry, 10_000) == (run.folder / "store" / entry).read_bytes()
         for key in ("notes.txt", "../store/notes.txt", "_refit/../notes.txt", f"{run.uri}/notes.txt"):
             for call in (client.get, lambda key, size: client.read_into(key, 0, np.empty(size, np.uint8))):
@@ -83,7 +83,7 @@ def test_a_relay_serves_only_its_own_history(run):
                     call(key, 1)
         with pytest.raises(ConfigError):
             client.list("")
-    with closing(RelayClient(address, run.uri + "2", 30, 30, "secret")) as client:
+    with closing(RelayClient(address, run.uri + "2", 30, 30, token="secret")) as client:
         for call in (lambda: client.get(entry, 10_000), lambda: client.news("", 0)):
             with pytest.raises(ConflictError, match=f"serves {run.uri}, not"):
                 call()

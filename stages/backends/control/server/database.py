@@ -11,10 +11,7 @@ from typing import Any
 import grpc
 
 from refit.pipeline.errors import ConfigError, FormatError
-from refit.stages.backends.control.settings import (
-    MAX_PERIOD_S,
-    File,
-)
+from refit.stages.backends.control.settings import MAX_PERIOD_S, File
 
 FORMAT = 1
 TICK_S = 1.0  # a running server makes a transaction at least this often

@@ -1,10 +1,13 @@
-"""The control plane's own calls: versions, workers, sources of memory and their leases, and small objects."""
+"""The control plane's own calls: versions, workers, sources of memory and their leases, and small objects.
+
+A handler is a plain function of the database and a request, named after its method. None stands for the empty reply.
+"""
 
 from math import isfinite
 from typing import Any
 
 from refit.protos import control_pb2 as pb
-from refit.stages.backends.control.server.database import Code, Database, expect, require, require_ttl
+from refit.stages.backends.control.server.database import Code, Database, Refusal, expect, require, require_ttl
 
 STAGING, READY, RELEASING = pb.VERSION_STATE_STAGING, pb.VERSION_STATE_READY, pb.VERSION_STATE_RELEASING
 _SOURCES = (
@@ -50,8 +53,8 @@ def create_version(db: Database, request: pb.Version) -> pb.Version:
 def get_version(db: Database, request: pb.VersionKey | pb.UpdateVersionRequest) -> pb.Version:
     require(request, "run")
     known = find_version(db, request.run, request.number)
-    expect(known, f"run {request.run!r} has no entry {request.number}.", Code.NOT_FOUND)
-    assert known is not None
+    if known is None:
+        raise Refusal(Code.NOT_FOUND, f"run {request.run!r} has no entry {request.number}.")
     return known
 
 
@@ -69,16 +72,10 @@ def update_version(db: Database, request: pb.UpdateVersionRequest) -> pb.Version
     return version
 
 
-def release_versions(db: Database, request: pb.VersionKey) -> pb.Empty:
+def release_versions(db: Database, request: pb.VersionKey) -> None:
     require(request, "run")
     db.run("UPDATE versions SET state = ? WHERE run = ? AND number < ?", RELEASING, request.run, request.number)
     db.changed_runs.add(request.run)
-    return pb.Empty()
-
-
-def tidy_versions(db: Database) -> None:
-    held = "SELECT 1 FROM leases WHERE leases.run = versions.run AND leases.number = versions.number"
-    db.run(f"DELETE FROM versions WHERE state = ? AND NOT EXISTS ({held})", RELEASING)
 
 
 def worker_state(db: Database, worker: Any) -> pb.WorkerState:
@@ -91,7 +88,7 @@ def find_worker(db: Database, run: str, name: str) -> Any:
     return db.one("SELECT * FROM workers WHERE run = ? AND name = ?", run, name)
 
 
-def register_worker(db: Database, request: pb.RegisterWorkerRequest) -> pb.Empty:
+def register_worker(db: Database, request: pb.RegisterWorkerRequest) -> None:
     key = request.worker
     require(key, "run", "name", "incarnation")
     require(request, "role")
@@ -101,10 +98,10 @@ def register_worker(db: Database, request: pb.RegisterWorkerRequest) -> pb.Empty
         "INSERT OR IGNORE INTO workers (run, name, incarnation, role, ttl) VALUES (?, ?, ?, ?, ?)",
         *(key.run, key.name, key.incarnation, request.role, request.ttl_s),
     )
-    return heartbeat(db, key)
+    heartbeat(db, key)
 
 
-def heartbeat(db: Database, key: pb.WorkerKey) -> pb.Empty:
+def heartbeat(db: Database, key: pb.WorkerKey) -> None:
     """Also the check that begins each of a worker's other calls."""
     require(key, "run", "name", "incarnation")
     known = find_worker(db, key.run, key.name)
@@ -114,29 +111,22 @@ def heartbeat(db: Database, key: pb.WorkerKey) -> pb.Empty:
             f"another process has taken the name {key.name!r} in run {key.run!r}. Give each its own name=.",
             Code.ALREADY_EXISTS,
         )
-        expect(False, f"{key.name!r} is not registered in run {key.run!r}.", Code.NOT_FOUND)
+        raise Refusal(Code.NOT_FOUND, f"{key.name!r} is not registered in run {key.run!r}.")
     db.run("UPDATE workers SET expires = ? + ttl WHERE run = ? AND name = ?", db.now, key.run, key.name)
-    return pb.Empty()
 
 
-def close_worker(db: Database, key: pb.WorkerKey) -> pb.Empty:
+def close_worker(db: Database, key: pb.WorkerKey) -> None:
     require(key, "run", "name", "incarnation")
-    db.run(
-        "UPDATE workers SET closed = 1 WHERE run = ? AND name = ? AND incarnation = ?",
-        key.run,
-        key.name,
-        key.incarnation,
-    )
-    return pb.Empty()
+    worker = (key.run, key.name, key.incarnation)
+    db.run("UPDATE workers SET closed = 1 WHERE run = ? AND name = ? AND incarnation = ?", *worker)
 
 
-def forget_worker(db: Database, key: pb.WorkerKey) -> pb.Empty:
+def forget_worker(db: Database, key: pb.WorkerKey) -> None:
     require(key, "run", "name")
     db.run("DELETE FROM workers WHERE run = ? AND name = ?", key.run, key.name)
-    return pb.Empty()
 
 
-def acknowledge(db: Database, request: pb.AcknowledgeRequest) -> pb.Empty:
+def acknowledge(db: Database, request: pb.AcknowledgeRequest) -> None:
     key, standing = request.worker, request.standing
     heartbeat(db, key)
     expect(standing.ByteSize() <= 65_536, "A standing may take 64 KiB at most.")
@@ -144,7 +134,6 @@ def acknowledge(db: Database, request: pb.AcknowledgeRequest) -> pb.Empty:
         "UPDATE workers SET serial = ?1, standing = ?2 WHERE run = ?3 AND name = ?4 AND serial < ?1",
         *(request.serial, standing.SerializeToString(), key.run, key.name),
     )
-    return pb.Empty()
 
 
 def get_status(db: Database, request: pb.Run) -> pb.Status:
@@ -160,23 +149,18 @@ def get_status(db: Database, request: pb.Run) -> pb.Status:
     return status
 
 
-def tidy_workers(db: Database, forget_after_s: float) -> None:
-    db.run("DELETE FROM workers WHERE expires < ?", db.now - forget_after_s)
-
-
-def advertise(db: Database, request: pb.AdvertiseRequest) -> pb.Empty:
+def advertise(db: Database, request: pb.AdvertiseRequest) -> None:
     key, advert = request.worker, request.advert
     heartbeat(db, key)
     slot = (key.run, key.name, advert.slot)
     known = db.one("SELECT serial FROM adverts WHERE run = ? AND worker = ? AND slot = ?", *slot)
     if known and known["serial"] > request.serial:
-        return pb.Empty()  # overtaken by a later advertisement, or by its withdrawal
+        return  # overtaken by a later advertisement, or by its withdrawal
     if advert.HasField("table"):
         db.run("REPLACE INTO tables VALUES (?, ?, ?, ?)", *slot, advert.table)
         advert.ClearField("table")
     values = (request.serial, advert.kind, advert.number, advert.SerializeToString())
     db.run("REPLACE INTO adverts VALUES (?, ?, ?, ?, ?4, ?, ?, ?)", *slot, *values)
-    return pb.Empty()
 
 
 def withdraw(db: Database, request: pb.WithdrawRequest) -> pb.Leases:
@@ -213,13 +197,13 @@ def list_sources(db: Database, request: pb.ListSourcesRequest) -> list[pb.Source
     return sources
 
 
-def acquire_lease(db: Database, request: pb.Lease) -> pb.Empty:
+def acquire_lease(db: Database, request: pb.Lease) -> None:
     run, lease = request.key.run, request.key.id
     require(request.key, "run", "id")
     require(request, "holder")
     require_ttl(request.ttl_s)
     if _renew(db, request.key):
-        return pb.Empty()
+        return
     number = request.number if request.HasField("number") else None
     version = None if number is None else find_version(db, run, number)
     expect(not version or version.state != RELEASING, f"entry {number} is being released.", Code.NOT_FOUND)
@@ -235,7 +219,6 @@ def acquire_lease(db: Database, request: pb.Lease) -> pb.Empty:
             Code.NOT_FOUND,
         )
         db.run("REPLACE INTO reads VALUES (?, ?, ?, ?, ?, ?)", run, lease, *source)
-    return pb.Empty()
 
 
 def renew_lease(db: Database, key: pb.LeaseKey) -> pb.RenewLeaseResponse:
@@ -245,19 +228,14 @@ def renew_lease(db: Database, key: pb.LeaseKey) -> pb.RenewLeaseResponse:
     return pb.RenewLeaseResponse(intact=all(_unchanged(db, key.run, *read) for read in reads))
 
 
-def release_lease(db: Database, key: pb.LeaseKey) -> pb.Empty:
+def release_lease(db: Database, key: pb.LeaseKey) -> None:
     require(key, "run", "id")
     db.run("DELETE FROM leases WHERE run = ? AND id = ?", key.run, key.id)
-    return pb.Empty()
 
 
 def list_leases(db: Database, request: pb.Run) -> pb.Leases:
     require(request, "run")
     return _leases(db.all("SELECT * FROM leases WHERE run = ? AND expires > ?", request.run, db.now))
-
-
-def tidy_sources(db: Database) -> None:
-    db.run("DELETE FROM leases WHERE expires <= ?", db.now)
 
 
 def _renew(db: Database, key: pb.LeaseKey) -> int:
@@ -282,26 +260,19 @@ def _readers(db: Database, run: str, worker: str, incarnation: str, slot: str) -
 
 
 def _leases(rows: list[Any]) -> pb.Leases:
-    return pb.Leases(
-        leases=[
-            pb.Lease(
-                key=pb.LeaseKey(run=row["run"], id=row["id"]),
-                holder=row["holder"],
-                ttl_s=row["ttl"],
-                number=row["number"],
-            )
-            for row in rows
-        ]
-    )
+    reply = pb.Leases()
+    for row in rows:
+        key = pb.LeaseKey(run=row["run"], id=row["id"])
+        reply.leases.add(key=key, holder=row["holder"], ttl_s=row["ttl"], number=row["number"])
+    return reply
 
 
-def put_object(db: Database, request: pb.Object) -> pb.Empty:
+def put_object(db: Database, request: pb.Object) -> None:
     require(request, "run", "key")
     run, key, data = request.run, request.key, request.data
     if not db.run("INSERT OR IGNORE INTO objects VALUES (?, ?, ?, ?)", run, key, db.now, data):
         [same] = db.one("SELECT data = ? FROM objects WHERE run = ? AND key = ?", data, run, key)
         expect(same, f"{key} of run {run!r} already exists, with other bytes.", Code.ALREADY_EXISTS)
-    return pb.Empty()
 
 
 def get_object(db: Database, request: pb.GetObjectRequest) -> pb.Object:
@@ -331,8 +302,14 @@ def list_objects(db: Database, request: pb.ListObjectsRequest) -> list[pb.Object
     return [pb.Objects(objects=[pb.Object(**row) for row in rows[at : at + PAGE]]) for at in range(0, len(rows), PAGE)]
 
 
-def delete_objects(db: Database, request: pb.DeleteObjectsRequest) -> pb.Empty:
+def delete_objects(db: Database, request: pb.DeleteObjectsRequest) -> None:
     require(request, "run")
     for key in request.keys:
         db.run("DELETE FROM objects WHERE run = ? AND key = ?", request.run, key)
-    return pb.Empty()
+
+
+def tidy(db: Database, forget_after_s: float) -> None:
+    db.run("DELETE FROM leases WHERE expires <= ?", db.now)
+    held = "SELECT 1 FROM leases WHERE leases.run = versions.run AND leases.number = versions.number"
+    db.run(f"DELETE FROM versions WHERE state = ? AND NOT EXISTS ({held})", RELEASING)
+    db.run("DELETE FROM workers WHERE expires < ?", db.now - forget_after_s)

@@ -4,24 +4,26 @@ import asyncio
 import hmac
 import ssl
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from functools import cache
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, Generic, TypeVar
+from wsgiref.types import StartResponse, WSGIEnvironment
 
 import grpc
-from google.protobuf import descriptor_pb2, descriptor_pool
+from google.protobuf import descriptor_pb2, descriptor_pool, text_format
 from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
+from prometheus_client import CollectorRegistry, Counter, Histogram, make_wsgi_app
 
 from refit.pipeline.addresses import Address
 from refit.pipeline.errors import ConfigError
 from refit.protos import modelexpress_pb2
 from refit.stages.backends.control.server.database import Code, Refusal
-from refit.stages.backends.control.server.metrics import ServerMetrics
 from refit.stages.backends.control.settings import (
     MODELEXPRESS,
     File,
@@ -31,6 +33,8 @@ from refit.stages.backends.control.settings import (
     read_file,
 )
 
+T = TypeVar("T")
+
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # else a second server on the port would silently take half of the calls
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
@@ -39,9 +43,35 @@ _OPTIONS = [
     ("grpc.server.max_pending_requests", 20_000),  # a whole fleet calls at once after a restart
     ("grpc.server.max_pending_requests_hard_limit", 40_000),
 ]
+_UNARY, _STREAMING = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+
+Services = Mapping[Service, Mapping[str, Callable[[Any, Any], Awaitable[Any]]]]  # each one's methods, by name
 
 
-def authorized(expected: str | None, given: str | bytes) -> bool:
+class Latest(Generic[T]):
+    """A value that calls wait on. They share it and have no queues, so a stalled one costs the others nothing."""
+
+    def __init__(self, value: T) -> None:
+        self.value, self.changed = value, asyncio.Event()
+
+    def set(self, value: T) -> None:
+        if value != self.value:
+            changed, self.changed, self.value = self.changed, asyncio.Event(), value
+            changed.set()
+
+
+def rpc_handlers(services: Services) -> Iterator[grpc.GenericRpcHandler]:
+    """A method takes a request and its context. If it has a stream of replies, it writes them to the context."""
+    for service, methods in services.items():
+        handlers = {}
+        for method in service.descriptor.methods:
+            request, reply = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
+            kind = _STREAMING if method.server_streaming else _UNARY
+            handlers[method.name] = kind(methods[method.name], request.FromString, reply.SerializeToString)
+        yield grpc.method_handlers_generic_handler(service.name, handlers)
+
+
+def _authorized(expected: str | None, given: str | bytes) -> bool:
     offered = given if isinstance(given, bytes) else given.encode(errors="replace")
     return expected is None or hmac.compare_digest(offered, expected.encode())
 
@@ -49,12 +79,15 @@ def authorized(expected: str | None, given: str | bytes) -> bool:
 class Guard(grpc.aio.ServerInterceptor):
     """Checks the token before a message is read, parses it, turns a `Refusal` into a status, and counts the call."""
 
-    def __init__(self, authorization: str | None, metrics: ServerMetrics) -> None:
-        self._authorization, self._metrics = authorization, metrics
+    def __init__(self, authorization: str | None, registry: CollectorRegistry) -> None:
+        self._authorization = authorization
+        self._calls = Counter("refit_calls", "Finished calls.", ["method", "code"], registry=registry)
+        self._seconds = Histogram("refit_call_seconds", "Time to answer a unary call.", ["method"], registry=registry)
+        self._denied = Counter("refit_unauthenticated_calls", "Calls without the right token.", registry=registry)
         self._guarded: dict[str, grpc.RpcMethodHandler] = {}
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
-        if not authorized(self._authorization, dict(details.invocation_metadata or ()).get("authorization", "")):
+        if not _authorized(self._authorization, dict(details.invocation_metadata or ()).get("authorization", "")):
             return grpc.stream_stream_rpc_method_handler(self._deny)
         if details.method not in self._guarded:
             if (handler := await continuation(details)) is None:
@@ -63,7 +96,7 @@ class Guard(grpc.aio.ServerInterceptor):
         return self._guarded[details.method]
 
     async def _deny(self, _: object, context: Any) -> None:
-        self._metrics.unauthenticated.inc()
+        self._denied.inc()
         await context.abort(Code.UNAUTHENTICATED, "The bearer token is missing or wrong.")
 
     def _guard(self, method: str, handler: Any) -> grpc.RpcMethodHandler:
@@ -79,7 +112,7 @@ class Guard(grpc.aio.ServerInterceptor):
             started = perf_counter()
             async with self._answering(method, context):
                 reply = await handler.unary_unary(parse(data), context)
-                self._metrics.seconds.labels(method).observe(perf_counter() - started)
+                self._seconds.labels(method).observe(perf_counter() - started)
                 return reply
 
         async def streaming(data: Any, context: Any) -> None:
@@ -95,10 +128,8 @@ class Guard(grpc.aio.ServerInterceptor):
                     await replies  # it writes for itself
 
         if not handler.response_streaming:
-            return grpc.unary_unary_rpc_method_handler(unary, None, handler.response_serializer)
-        kind = (
-            grpc.stream_stream_rpc_method_handler if handler.request_streaming else grpc.unary_stream_rpc_method_handler
-        )
+            return _UNARY(unary, None, handler.response_serializer)
+        kind = grpc.stream_stream_rpc_method_handler if handler.request_streaming else _STREAMING
         return kind(streaming, None, handler.response_serializer)
 
     @asynccontextmanager
@@ -111,7 +142,7 @@ class Guard(grpc.aio.ServerInterceptor):
             outcome = refusal.code.name
             await context.abort(refusal.code, refusal.details[:2000])
         finally:
-            self._metrics.calls.labels(method, outcome).inc()
+            self._calls.labels(method, outcome).inc()
 
 
 class Listener:
@@ -129,29 +160,24 @@ class Listener:
         allow_anonymous: bool = False,
     ) -> None:
         self._address, self._risk, self._allow_anonymous = Address.parse(address, key), risk, allow_anonymous
-        self.authorization = authorization(token, token_file)
+        self._authorization = authorization(token, token_file)
         self.check_exposure(self._address)
         self._credentials, self.tls = _credentials(cert_file, key_file)
+        self.registry = CollectorRegistry()  # of metrics
 
     def check_exposure(self, address: Address) -> None:
-        if not address.is_loopback and self.authorization is None and self._allow_anonymous is not True:
+        if not address.is_loopback and self._authorization is None and self._allow_anonymous is not True:
             raise ConfigError(
                 f"Refusing to listen on {address} with no token: anyone who can reach it could {self._risk}. "
                 "Set control.token_file or control.token, or say allow_anonymous=true."
             )
 
-    def start(
-        self,
-        handlers: Sequence[grpc.GenericRpcHandler],
-        services: Sequence[Service],
-        metrics: ServerMetrics,
-        max_message_bytes: int,
-    ) -> str:
+    def start(self, services: Services, max_message_bytes: int) -> str:
         """Serve until `close`. Gives the address, with the port that was chosen if it was 0."""
 
         async def start() -> str:
             options = [*_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)]
-            guard = Guard(self.authorization, metrics)
+            guard, handlers = Guard(self._authorization, self.registry), list(rpc_handlers(services))
             self._grpc = server = grpc.aio.server(handlers=handlers, interceptors=[guard], options=options)
             healthy = health.aio.HealthServicer()
             health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
@@ -170,6 +196,13 @@ class Listener:
             return str(Address(self._address.host, port))
 
         return _on_loop(start())
+
+    def metrics_page(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        """A WSGI application, whose requests need the token too."""
+        if _authorized(self._authorization, environ.get("HTTP_AUTHORIZATION", "")):
+            return make_wsgi_app(self.registry)(environ, start_response)
+        start_response("401 Unauthorized", [("WWW-Authenticate", "Bearer")])
+        return [b""]
 
     def close(self) -> None:
         _on_loop(self._grpc.stop(grace=None))  # watches never end, and clients repeat whatever else was cut short
@@ -205,21 +238,12 @@ def _credentials(
     return grpc.ssl_server_credentials([(key, certificate)]), tls
 
 
-def _wire_descriptors(services: Sequence[Service]) -> descriptor_pool.DescriptorPool:
+def _wire_descriptors(services: Iterable[Service]) -> descriptor_pool.DescriptorPool:
     """For reflection: a pool of our own, in which ModelExpress's service can have its real name."""
     pool = descriptor_pool.DescriptorPool()
     ours, theirs = modelexpress_pb2.DESCRIPTOR.package, MODELEXPRESS.name.rpartition(".")[0]
-    for source in (
-        *(service.descriptor.file for service in services),
-        health_pb2.DESCRIPTOR,
-        reflection_pb2.DESCRIPTOR,
-    ):
-        file = descriptor_pb2.FileDescriptorProto.FromString(source.serialized_pb)
-        file.package = file.package.replace(ours, theirs)
-        for field in (field for message in file.message_type for field in message.field if field.type_name):
-            field.type_name = field.type_name.replace(ours, theirs)
-        for method in (method for service in file.service for method in service.method):
-            method.input_type = method.input_type.replace(ours, theirs)
-            method.output_type = method.output_type.replace(ours, theirs)
-        pool.Add(file)
+    files = [service.descriptor.file for service in services]
+    for file in (*files, health_pb2.DESCRIPTOR, reflection_pb2.DESCRIPTOR):
+        text = text_format.MessageToString(descriptor_pb2.FileDescriptorProto.FromString(file.serialized_pb))
+        pool.Add(text_format.Parse(text.replace(ours, theirs), descriptor_pb2.FileDescriptorProto()))
     return pool

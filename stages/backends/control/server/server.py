@@ -1,67 +1,178 @@
-"""The control plane's life: its state, its services and its metrics."""
+"""The control plane: it connects gRPC methods to their handlers, and the database to watchers and metrics.
+
+All handlers run on one thread, so the event loop never waits for the disk.
+"""
 
 import asyncio
-from contextlib import ExitStack
+import logging
+import re
+import sqlite3
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Self
+from types import ModuleType
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from google.protobuf.descriptor import MethodDescriptor
+from prometheus_client import Gauge
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from refit.pipeline.addresses import Address
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.runtime.prometheus import PageServer
-from refit.stages.backends.control.server.database import Database
-from refit.stages.backends.control.server.dispatch import Dispatch
-from refit.stages.backends.control.server.listener import Listener, authorized, event_loop
-from refit.stages.backends.control.server.metrics import guarded_page
+from refit.protos import control_pb2 as pb
+from refit.stages.backends.control.server import handlers, modelexpress
+from refit.stages.backends.control.server.database import TICK_S, Code, Database, Refusal, require
+from refit.stages.backends.control.server.listener import Latest, Listener, event_loop
 from refit.stages.backends.control.settings import CONTROL, MODELEXPRESS, File, period
 
+log = logging.getLogger("refit.control")
+_T = TypeVar("_T")
 
-class Server:
-    """Serves from construction until `close`. With no `state` file, its state lasts as long as it does."""
+# What no client would say again after a loss of power. Heartbeats restore the rest, and the log outranks announcements.
+_DURABLE = {
+    handlers.put_object,
+    modelexpress.create_weight_version,
+    modelexpress.update_weight_version_state,
+    modelexpress.delete_weight_version,
+    modelexpress.create_weight_version_shard,
+}
+
+
+class Server(ExitStack, Collector):
+    """Serves from construction until `close`. With no `state` file, its state lasts as long as it does.
+
+    `protection` is passed on to `Listener`.
+    """
 
     def __init__(
         self,
         address: str = "127.0.0.1:0",
         *,
         state: File | None = None,
-        token: str | None = None,
-        token_file: File | None = None,
-        cert_file: File | None = None,
-        key_file: File | None = None,
-        allow_anonymous: bool = False,
         metrics_address: str | None = None,
         max_message_bytes: int = 64 << 20,
         forget_after_s: float = 600.0,
+        **protection: Any,
     ) -> None:
-        risk = "change what generators load"
-        listener = Listener(address, "control.address", risk, token, token_file, cert_file, key_file, allow_anonymous)
+        super().__init__()
+        listener = Listener(address, "control.address", "change what generators load", **protection)
         scrape = None if metrics_address is None else Address.parse(metrics_address, "metrics_address")
         if scrape:
             listener.check_exposure(scrape)
         if not isinstance(max_message_bytes, int) or not 1024 <= max_message_bytes <= 512 << 20:
             raise ConfigError(f"max_message_bytes is {max_message_bytes!r}; expected 1024 to {512 << 20}.")
-        forget_after_s = period(forget_after_s, "forget_after_s")
+        self._forget_after_s = period(forget_after_s, "forget_after_s")
+        self._loop = event_loop()
+        self._newest = WeakValueDictionary[str, Latest[pb.Newest | None]]()  # by run, while a watcher holds it
+        self._watchers = Gauge("refit_watchers", "Open watch streams.", registry=listener.registry)
+        listener.registry.register(self)
+        services = {
+            service: {method.name: self._method(method, module) for method in service.descriptor.methods}
+            for service, module in ((CONTROL, handlers), (MODELEXPRESS, modelexpress))
+        }
         with ExitStack() as stack:
-            database = Database(state)
-            stack.callback(database.close)
-            dispatch = Dispatch(database, event_loop(), forget_after_s)
-            stack.callback(dispatch.close)
-            services = (CONTROL, MODELEXPRESS)
-            self.address = listener.start(dispatch.handlers(), services, dispatch.metrics, max_message_bytes)
+            self._db = Database(state)
+            stack.callback(self._db.close)
+            self._thread = stack.enter_context(ThreadPoolExecutor(1, "refit-database"))
+            self.address = listener.start(services, max_message_bytes)
             stack.callback(listener.close)
-            stack.callback(asyncio.run_coroutine_threadsafe(dispatch.keep_tidy(), event_loop()).cancel)
+            stack.callback(asyncio.run_coroutine_threadsafe(self._keep_tidy(), self._loop).cancel)
             self.metrics_address = None
             if scrape:
-                page = guarded_page(dispatch.metrics, partial(authorized, listener.authorization))
-                endpoint = PageServer("metrics_address", scrape, page, listener.tls)
-                stack.callback(endpoint.close)
-                self.metrics_address = endpoint.address
-            self._stack = stack.pop_all()
+                page = PageServer("metrics_address", scrape, listener.metrics_page, listener.tls)
+                stack.callback(page.close)
+                self.metrics_address = page.address
+            self.push(stack.pop_all())
 
-    def close(self) -> None:
-        self._stack.close()
+    def collect(self) -> list[GaugeMetricFamily]:
+        """Prometheus calls this at each scrape."""
+        return self._submit(_gauges).result()
 
-    def __enter__(self) -> Self:
-        return self
+    def _method(self, method: MethodDescriptor, module: ModuleType) -> Callable[[Any, Any], Awaitable[Any]]:
+        if method.name == "Watch":
+            return self._watch
+        handler = getattr(module, re.sub(r"(?<=.)([A-Z])", r"_\1", method.name).lower())
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        async def unary(request: Any, _: object) -> Any:
+            reply = await self._run(lambda db: handler(db, request), handler in _DURABLE)
+            return pb.Empty() if reply is None else reply
+
+        async def stream(request: Any, context: Any) -> None:
+            for reply in await unary(request, context):
+                await context.write(reply)
+
+        return stream if method.server_streaming else unary
+
+    async def _watch(self, request: pb.Run, context: Any) -> None:
+        require(request, "run")
+        newest = self._newest.setdefault(request.run, Latest(None))
+        with self._watchers.track_inprogress():
+            if newest.value is None:
+                await self._run(lambda db: db.changed_runs.add(request.run))
+            while True:
+                changed = newest.changed
+                await context.write(newest.value)
+                await changed.wait()
+
+    async def _keep_tidy(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            with suppress(Refusal):  # logged, and tried again
+                await self._run(partial(handlers.tidy, forget_after_s=self._forget_after_s))
+                await self._run(modelexpress.tidy)
+
+    async def _run(self, work: Callable[[Database], _T], durable: bool = False) -> _T:
+        try:
+            return await asyncio.wrap_future(self._submit(work, durable))
+        except sqlite3.Error as error:
+            log.error("The control plane cannot use its state file: %s", error)
+            raise Refusal(Code.UNAVAILABLE, f"the server cannot use its state file: {error}") from None
+
+    def _submit(self, work: Callable[[Database], _T], durable: bool = False) -> Future[_T]:
+        def transact() -> _T:
+            with self._db.transaction(durable):
+                result = work(self._db)
+            # From this thread, so that watchers hear in the order of commits, even if the caller has gone.
+            for run in self._db.changed_runs:
+                newest = pb.Newest(version=handlers.newest_version(self._db, run))
+                self._loop.call_soon_threadsafe(self._tell, run, newest)
+            return result
+
+        return self._thread.submit(transact)
+
+    def _tell(self, run: str, newest: pb.Newest) -> None:
+        if watched := self._newest.get(run):
+            watched.set(newest)
+
+
+def _gauges(db: Database) -> list[GaugeMetricFamily]:
+    newest = GaugeMetricFamily("refit_newest_number", "Log number of the newest version.", labels=["run"])
+    leases = GaugeMetricFamily("refit_leases", "Live read leases.", labels=["run"])
+    states = GaugeMetricFamily("refit_generators", "Generators by state.", labels=["run", "state"])
+    each = ["run", "generator"]
+    lag = GaugeMetricFamily("refit_generator_lag_versions", "Versions behind the newest.", labels=each)
+    pause = GaugeMetricFamily("refit_generator_pause_seconds", "Pause of the last install.", labels=each)
+    failing = GaugeMetricFamily("refit_generator_failing", "1 if the last attempt to install failed.", labels=each)
+    for [run] in db.all("SELECT run FROM workers UNION SELECT run FROM versions"):
+        status = handlers.get_status(db, pb.Run(run=run))
+        if status.HasField("newest"):
+            newest.add_metric([run], status.newest.number)
+        leases.add_metric([run], db.one("SELECT count(*) FROM leases WHERE run = ? AND expires > ?", run, db.now)[0])
+        tally = Counter[int](generator.state for generator in status.generators)
+        for name, state in pb.WorkerState.items()[1:]:
+            states.add_metric([run, name.removeprefix("WORKER_STATE_").lower()], tally[state])
+        for generator in status.generators:
+            labels, standing = [run, generator.name], generator.standing
+            if generator.state == pb.WORKER_STATE_CLOSED:
+                continue
+            failing.add_metric(labels, bool(standing.error))
+            if standing.HasField("number"):
+                lag.add_metric(labels, max(0, status.newest.number - standing.number))
+            if standing.HasField("pause_seconds"):
+                pause.add_metric(labels, standing.pause_seconds)
+    return [newest, leases, states, lag, pause, failing]
