@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
@@ -34,40 +34,6 @@ def metrics_of(report: Any) -> dict[str, float]:
     }
 
 
-class TrainerLog:
-    """Adds metrics to a transformers Trainer's training logs, which go to W&B, TensorBoard and the console.
-
-    Each is the mean over the versions since the last log. A callback's `on_log` would come too late for this, because
-    the Trainer calls its loggers first.
-    """
-
-    def __init__(self) -> None:
-        self._trainer: Any = None
-        self._values: defaultdict[str, list[float]] = defaultdict(list)
-
-    def attach(self, trainer: Any) -> None:
-        if trainer is None:
-            raise ConfigError(
-                "Refit's trainer integration was not called by a transformers or TRL trainer, whose log takes its "
-                "metrics. In a loop of your own, use refit.publisher."
-            )
-        if trainer is self._trainer:
-            return
-        self._trainer, log = trainer, trainer.log
-
-        def with_metrics(logs: dict[str, float], *arguments: Any, **options: Any) -> Any:
-            if "loss" in logs or "train_loss" in logs:
-                logs = logs | {key: fmean(values) for key, values in self._values.items()}
-                self._values.clear()
-            return log(logs, *arguments, **options)
-
-        trainer.log = with_metrics
-
-    def add(self, metrics: Mapping[str, float]) -> None:
-        for key, value in metrics.items():
-            self._values[key].append(value)
-
-
 class Adapter:
     """Opens a publisher at the first version, and does what the options ask for after each."""
 
@@ -85,7 +51,8 @@ class Adapter:
         self.quorum = None if quorum is None else whole_number("quorum", quorum)
         self.wait = wait or quorum is not None
         self._publisher: Any = None
-        self._log = TrainerLog()
+        self._logged_trainer: Any = None
+        self._metrics: defaultdict[str, list[float]] = defaultdict(list)  # since the trainer's last log
 
     def close(self) -> None:
         """Free the publisher and its copy of the weights. The next version opens another."""
@@ -97,6 +64,28 @@ class Adapter:
         if self._publisher is None:
             self._publisher = refit.publisher(*self.overrides, graph=self.graph, group=self._group)
         return self._publisher
+
+    def _log_into(self, trainer: Any) -> None:
+        """Add the mean of each metric to a Trainer's training logs, which go to W&B, TensorBoard and the console.
+
+        A callback's `on_log` would come too late for this, because the Trainer calls its loggers first.
+        """
+        if trainer is None:
+            raise ConfigError(
+                "Refit's trainer integration was not called by a transformers or TRL trainer, whose log takes its "
+                "metrics. In a loop of your own, use refit.publisher."
+            )
+        if trainer is self._logged_trainer:
+            return
+        self._logged_trainer, log = trainer, trainer.log
+
+        def with_metrics(logs: dict[str, float], *arguments: Any, **options: Any) -> Any:
+            if "loss" in logs or "train_loss" in logs:
+                logs = logs | {key: fmean(values) for key, values in self._metrics.items()}
+                self._metrics.clear()
+            return log(logs, *arguments, **options)
+
+        trainer.log = with_metrics
 
     def _published(self, report: Any, is_main: bool, metrics: dict[str, float] | None = None) -> None:
         """Every rank that publishes calls this. `metrics` are logged in place of the report's."""
@@ -110,4 +99,5 @@ class Adapter:
                 for key, value in (("refit/lag", generator.lag), ("refit/pause_seconds", generator.pause_seconds)):
                     if value is not None:
                         metrics[key] = max(value, metrics.get(key, 0))
-            self._log.add(metrics)
+            for key, value in metrics.items():
+                self._metrics[key].append(value)

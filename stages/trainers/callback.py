@@ -1,7 +1,6 @@
 """A callback that publishes from any transformers or TRL Trainer."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 from refit.pipeline.config.compose import Override
@@ -13,7 +12,6 @@ try:
     from transformers import TrainerCallback
 except ImportError:
     raise ConfigError('RefitCallback needs transformers. In a clone of rl-refit: pip install ".[hf]"') from None
-
 
 log = logging.getLogger("refit")
 
@@ -29,17 +27,8 @@ class RefitCallback(Adapter, TrainerCallback):
         on_published: called with each report, on the main process, before training goes on.
     """
 
-    def __init__(
-        self,
-        *overrides: Override,
-        every: int = 1,
-        version: str | None = None,
-        wait: bool = False,
-        on_published: Callable[[Any], object] | None = None,
-        graph: Any = None,
-        quorum: int | None = None,
-    ) -> None:
-        super().__init__(*overrides, wait=wait, quorum=quorum, on_published=on_published, graph=graph)
+    def __init__(self, *overrides: Override, every: int = 1, version: str | None = None, **options: Any) -> None:
+        super().__init__(*overrides, **options)
         self.every, self.version = whole_number("every", every), version
         if version is not None and self._name(0) == self._name(1):
             raise ConfigError(
@@ -51,7 +40,7 @@ class RefitCallback(Adapter, TrainerCallback):
         self.close()  # a run that raised never reached its end
         use_tokenizer(model, given.get("processing_class"))
         trainer = calling_object("callback_handler")
-        self._log.attach(trainer)
+        self._log_into(trainer)
         if state.is_world_process_zero and not hasattr(trainer, "_refit"):
             self._warn_if_off_policy(args)
         self._publish(model, state, self._name(state.global_step))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import repeat
 from typing import Any, TypeVar
 
 import torch
@@ -17,70 +18,13 @@ from refit.pipeline.errors import ConfigError, IntegrityError, one_of
 from refit.pipeline.geometry.tensors import listed
 from refit.stages.backends.weights.sources import use_tokenizer
 from refit.stages.engines.servers import VllmServer
+from refit.stages.engines.servers.offline import OfflineLlm
 from refit.stages.engines.servers.updater import ServerUpdater
 from refit.stages.trainers.adapter import Adapter, calling_object, metrics_of
 
 log = logging.getLogger("refit")
 
 T = TypeVar("T", bound=type)
-
-
-class _Servers:
-    """The vLLM servers that TRL samples from. Only the main process talks to them, to all at once."""
-
-    def __init__(self, urls: Sequence[str], overrides: Sequence[Override]) -> None:
-        servers = [VllmServer(url, timeout_s=compose(overrides).timeout_s) for url in urls]
-        self._updaters = [ServerUpdater(server, overrides) for server in servers]
-        self.dtype: str = servers[0].settings()["model_config"]["dtype"]
-
-    def sync(self, version: str) -> Any:
-        """Raises unless every server holds it, since a router may pick any. Gives the report of the longest pause."""
-        reports = self._each(lambda updater: updater.update(version))
-        return max(filter(None, reports), key=lambda report: report.pause_seconds, default=None)
-
-    def check(self, version: str) -> Any:
-        """The report of the server that differs most."""
-        reports = self._each(lambda updater: updater.check(version))
-        return max(reports, key=lambda report: (not report.matches, len(report.differing)))
-
-    def close(self) -> None:
-        """The servers keep their weights, and whatever they need for the next update."""
-
-    def _each(self, work: Callable[[ServerUpdater], Any]) -> list[Any]:
-        first, *others = self._updaters
-        with ThreadPoolExecutor(max(len(others), 1), "refit-server") as threads:
-            rest = threads.map(work, others)
-            return [work(first), *rest]  # on this thread, where Ctrl-C arrives
-
-
-class _Colocated:
-    """The `LLM` in this process. With sleep mode on, TRL discards its weights after each batch of samples."""
-
-    def __init__(self, generation: Any, overrides: Sequence[Override]) -> None:
-        self._generation, self._overrides = generation, overrides
-        self._subscriber: Any = None
-
-    def sync(self, version: str) -> Any:
-        generation = self._generation
-        if generation.enable_sleep_mode:
-            if torch.accelerator.is_available():
-                torch.accelerator.empty_cache()  # vLLM needs the memory that training has freed
-            generation.llm.wake_up(tags=["weights"])
-            generation._llm_weights_sleeping = False
-        return self._opened().sync(version)
-
-    def check(self, version: str) -> Any:
-        return self._opened().check(version)
-
-    def close(self) -> None:
-        subscriber, self._subscriber = self._subscriber, None
-        if subscriber is not None:
-            subscriber.close()
-
-    def _opened(self) -> Any:
-        if self._subscriber is None:
-            self._subscriber = refit.subscriber(self._generation.llm, *self._overrides)
-        return self._subscriber
 
 
 class TrlSync(Adapter):
@@ -92,11 +36,11 @@ class TrlSync(Adapter):
         self._trainer, self._audit, self._is_main = trainer, audit, trainer.accelerator.is_main_process
         self._step: int | None = None  # the last one published
         super().__init__(*overrides, **options)
-        self._engine, dtype = self._connect(servers)
+        self._updaters, dtype = self._connect(servers)
         if self.graph is None:  # the user's overrides come last, and win
             self.overrides = (f"capture.dtype={dtype}", *(["graph=audit"] if audit else []), *overrides)
         self._opened()  # so that a bad setting is reported before training starts
-        self._log.attach(trainer)
+        self._log_into(trainer)
         use_tokenizer(trainer.model, trainer.processing_class)
 
     def sync(self, trl_sync: Callable[[], object]) -> None:
@@ -107,7 +51,7 @@ class TrlSync(Adapter):
             trl_sync()
             start += time.perf_counter() - published  # that time is TRL's
         metrics = {"refit/wire_bytes": report.wire_bytes} if self._audit else metrics_of(report)  # an audit has no diff
-        if self._engine is not None:
+        if self._updaters:
             metrics |= self._checked(report.version) if self._audit else self._installed(report.version)
         self._published(report, self._is_main, metrics | {"refit/seconds": time.perf_counter() - start})
 
@@ -119,24 +63,26 @@ class TrlSync(Adapter):
             if self.on_published and self._is_main:
                 self.on_published(report)
 
-    def close(self) -> None:
-        try:
-            if self._engine is not None:
-                self._engine.close()
-        finally:
-            super().close()
-
     def _publish(self) -> Any:
         trainer = self._trainer
         self._step = trainer.state.global_step
         return self._opened().publish(trainer.model_wrapped, metadata={"step": self._step})
 
     def _installed(self, version: str) -> dict[str, float]:
-        report = self._engine.sync(version)
-        return {"refit/pause_seconds": report.pause_seconds if report else 0, "refit/lag": 0}
+        """Raises unless every server holds it, since a router may pick any."""
+        generation = getattr(self._trainer, "vllm_generation", None)
+        if generation and generation.mode == "colocate" and generation.enable_sleep_mode:  # its weights were discarded
+            if torch.accelerator.is_available():
+                torch.accelerator.empty_cache()  # vLLM needs the memory that training has freed
+            generation.llm.wake_up(tags=["weights"])
+            generation._llm_weights_sleeping = False
+        pauses = [report.pause_seconds for report in self._on_each(ServerUpdater.update, version) if report]
+        return {"refit/pause_seconds": max(pauses, default=0), "refit/lag": 0}
 
     def _checked(self, version: str) -> dict[str, float]:
-        report = self._engine.check(version)
+        """Goes by the server that differs most."""
+        reports = self._on_each(ServerUpdater.check, version)
+        report = max(reports, key=lambda report: (not report.matches, len(report.differing)))
         if not report.matches:
             faults = (
                 f"{name!r} is still {report.stale[name]}'s" if name in report.stale else f"{name!r} differs"
@@ -151,11 +97,17 @@ class TrlSync(Adapter):
             log.warning("%s", message)
         return {"refit/differing_tensors": len(report.differing), "refit/unchecked_tensors": len(report.unchecked)}
 
-    def _connect(self, servers: Sequence[str]) -> tuple[Any, str]:
-        """This rank's way to vLLM, if it has one, and the dtype that vLLM serves."""
+    def _on_each(self, call: Callable[[ServerUpdater, str], Any], version: str) -> list[Any]:
+        first, *others = self._updaters
+        with ThreadPoolExecutor(max(len(others), 1), "refit-server") as threads:
+            rest = threads.map(call, others, repeat(version))
+            return [call(first, version), *rest]  # on this thread, where Ctrl-C arrives and a colocated `LLM` runs
+
+    def _connect(self, urls: Sequence[str]) -> tuple[list[ServerUpdater], str]:
+        """What this rank updates, and the dtype that vLLM serves. Only the main process talks to servers."""
         from accelerate.utils import broadcast_object_list
 
-        trainer, engine, dtype = self._trainer, None, None
+        trainer, servers, dtype = self._trainer, [], None
         generation = getattr(trainer, "vllm_generation", None)
         if generation is None and not hasattr(trainer, "rollout_worker"):
             raise ConfigError(
@@ -163,17 +115,18 @@ class TrlSync(Adapter):
                 "Set use_vllm=True, or publish with RefitCallback."
             )
         if generation is not None and generation.mode == "colocate":
-            if servers:
+            if urls:
                 raise ConfigError("with_refit: servers= is for vllm_mode='server', and this trainer is colocated.")
             dtype = generation.llm.llm_engine.model_config.dtype
-            return _Colocated(generation, self.overrides), str(dtype).removeprefix("torch.")
+            return [ServerUpdater(OfflineLlm(generation.llm), self.overrides)], str(dtype).removeprefix("torch.")
         if self._is_main:
             if generation is None:
                 trainer.vllm_client.wait_for_server_ready()
             url = trainer.vllm_client.server_url if generation is None else generation.vllm_client.base_url
-            engine = _Servers(servers or [url], self.overrides)
-            dtype = engine.dtype
-        return engine, broadcast_object_list([dtype])[0].removeprefix("torch.")
+            servers = [VllmServer(each, timeout_s=compose(self.overrides).timeout_s) for each in urls or [url]]
+            dtype = servers[0].settings()["model_config"]["dtype"]
+        updaters = [ServerUpdater(server, self.overrides) for server in servers]
+        return updaters, broadcast_object_list([dtype])[0].removeprefix("torch.")
 
 
 def with_refit(
@@ -279,7 +232,7 @@ class RefitWeightTransfer(Adapter):
 
     def init_weight_transfer(self) -> None:
         callback = calling_object("_trainer")  # TRL calls from one of its callbacks
-        self._log.attach(callback and callback._trainer)
+        self._log_into(callback and callback._trainer)
         self._opened()
 
     def pause(self) -> None:

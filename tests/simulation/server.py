@@ -1,5 +1,7 @@
 """A toy inference server with real ranks in it, and the loop of `refit follow` in a process beside it."""
 
+from contextlib import suppress
+
 import numpy as np
 import torch
 
@@ -91,13 +93,26 @@ class Server(Actor):
 
     def _follow(self):
         world, session = self.world, self.world.session("subscriber", self, shares_reads=True)
-        wanted = Wanted(session.history)
-        self.follower = ServerFollower(ServerUpdater(Client(self), []), wanted, self.random.choice([0, 5, None]))
-        self.follower.run(
-            lambda report: world.step("server: follower installs", report.version),
-            lambda timeout_s: session.announcer.wait(wanted.entry.number if wanted.entry else -1, timeout_s),
-            lambda: world.step("server: follower tries and fails", self.follower.problem),
-        )
+        wanted = Wanted(session.history, on_change=lambda: follower.news.set())
+        follower = ServerFollower(ServerUpdater(Client(self), []), wanted, self.random.choice([0, 5, None]))
+
+        def watch():
+            while True:
+                with suppress(refit.RefitError):
+                    session.announcer.wait(wanted.entry.number if wanted.entry else -1, 0.5)
+                    wanted()
+                    continue
+                scheduler.sleep(1)
+
+        def observe(outcome):
+            if isinstance(outcome, refit.RefitError):
+                world.step("server: follower tries and fails", follower.problem)
+            elif outcome:
+                world.step("server: follower installs", outcome.version)
+
+        self.follower = follower
+        scheduler.spawn(watch)
+        follower.run(observe)
 
     @property
     def unfollowed(self):

@@ -87,6 +87,9 @@ class Event:
         self._set = True
         scheduler.wake(self._waiters)
 
+    def clear(self):
+        self._set = False
+
     def wait(self, timeout=None):
         return scheduler.until(self.is_set, timeout, self._waiters)
 

@@ -8,8 +8,9 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -17,12 +18,15 @@ from urllib.parse import quote
 import refit
 from refit.pipeline.errors import ConfigError, InstallError, RefitError
 from refit.pipeline.geometry.tensors import listed
+from refit.pipeline.history.format import Entry
+from refit.pipeline.runtime.report import InstallReport
 from refit.stages.backends.weights.checkpoints import open_checkpoint
 from refit.stages.backends.weights.documents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from refit.stages.backends.weights.modules import tower_of
 from refit.stages.engines.folder import FolderEngine, disk_errors
 from refit.stages.engines.servers.http import RefusedError, Server
-from refit.stages.engines.servers.updater import Installed, ServerUpdater, Serving, never
+from refit.stages.engines.servers.protocol import ServerStatus
+from refit.stages.engines.servers.updater import Installed, ServerUpdater, Serving, Turn
 
 # PEFT's options that make an adapter more than the product of two matrices.
 _VARIANTS = (
@@ -39,13 +43,7 @@ class AdapterUpdater(ServerUpdater):
     """
 
     def __init__(
-        self,
-        server: Server,
-        overrides: Sequence[str],
-        turn: AbstractContextManager[Any] | None = None,
-        *,
-        name: str,
-        folder: str | os.PathLike[str],
+        self, server: Server, overrides: Sequence[str], turn: Turn = nullcontext, *, name: str, folder: str | Path
     ) -> None:
         super().__init__(server, (), turn)
         server.check_adapter_mode()
@@ -54,38 +52,29 @@ class AdapterUpdater(ServerUpdater):
         self._subscriber = refit.subscriber(FolderEngine(self._folder / "newest"), *overrides, group=refit.ALONE)
         self._loaded: tuple[str, str] | None = None  # a unique name, and the folder that the server took it from
 
-    def update(self, version: str, unless: Callable[[], bool] = never) -> Installed | None:
+    def update(self, version: str, unless: Callable[[], bool] = lambda: False) -> Installed | None:
         start, before = time.perf_counter(), self.server.adapter_folder(self.name)
         fetched = self._subscriber.sync(version)
         entry = self._subscriber.entry
         assert entry is not None  # a sync that is given a name installs that version, or raises
-        version = entry.version
         if fetched is None and self._loaded == (entry.unique_name, before):
             return None
         self.server.check_flush(self.server.ask("status"))
         try:
-            folder = self._freeze(version)
-            with self._pausing(unless) as pause:
-                self._load(folder, before)
-                self._loaded = entry.unique_name, folder
-                self.server.label(entry.label)
-                pause.status = self.server.ask("status")
+            load = partial(self._load, entry, self._freeze(entry.version), before)
+            _, pause_seconds = self._in_pause(load, unless)
         finally:
             self._tidy(keep={before, self._loaded and self._loaded[1]})
-        report = Installed(
-            version=version,
-            total_bytes=fetched.total_bytes if fetched else 0,
-            changed_bytes=fetched.changed_bytes if fetched else 0,
-            wire_bytes=fetched.wire_bytes if fetched else 0,
-            wire_seconds=fetched.wire_seconds if fetched else 0,
-            seconds=pause.ended - start,
-            pause_seconds=pause.seconds,
-            write_seconds=pause.seconds,
+        nothing = dict.fromkeys(["total_bytes", "changed_bytes", "wire_bytes", "wire_seconds", "seconds"], 0)
+        return self._report(
+            fetched or InstallReport(version=entry.version, pause_seconds=0, **nothing),  # type: ignore[arg-type]
+            seconds=time.perf_counter() - start,
+            pause_seconds=pause_seconds,
+            write_seconds=pause_seconds,
             in_place=0,
             reloaded=("the adapter",),
             mirrored="servers load adapters from files",
         )
-        return self._logged(report)
 
     def serving(self, timeout_s: float | None = None) -> Serving:
         installing, loaded = self._installing, self._loaded
@@ -127,7 +116,7 @@ class AdapterUpdater(ServerUpdater):
             return [repr(name) for name in tensors if tower_of(name)]
         return [repr(name) for name in tensors if not _APPLIED.search(name)]
 
-    def _load(self, folder: str, before: str | None) -> None:
+    def _load(self, entry: Entry, folder: str, before: str | None) -> ServerStatus:
         try:
             self.server.load_adapter(self.name, folder)
         except RefusedError as error:
@@ -136,6 +125,9 @@ class AdapterUpdater(ServerUpdater):
                     self.server.load_adapter(self.name, before)
             kind = InstallError if before else ConfigError
             raise kind(f"{error} The server must be able to read {folder}. {self.server.ADAPTER_SETUP}") from None
+        self._loaded = entry.unique_name, folder
+        self.server.label(entry.label)
+        return self.server.ask("status")
 
     def _tidy(self, keep: set[str | None]) -> None:
         for folder in self._folder.glob("loaded/*"):

@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
@@ -35,6 +35,7 @@ from refit.stages.engines.servers.updater import Installed, ServerUpdater
 log = logging.getLogger("refit")
 
 WATCH_S = 0.5  # the longest wait between looks at the history
+TURN_S = 30.0  # for which one server's pause may keep the others waiting
 
 
 class Page(NamedTuple):
@@ -51,44 +52,25 @@ def without_announcing(overrides: Sequence[str]) -> list[str]:
     return kept if polls else [*kept, "announce=poll"]
 
 
-class _Member:
-    """One server of a fleet. To the control plane it is one generator, whose word its follower gives."""
+class _Member(ServerFollower):
+    """One server of a fleet. To the control plane it is one generator, called `name`, whose word its follower gives."""
 
-    follower: ServerFollower
+    index: int
+    name: str
     thread: threading.Thread
-
-    def __init__(self, index: int, name: str, open_announcer: Callable[[], Any]) -> None:
-        self.index, self.name, self._open_announcer = index, name, open_announcer
-        self.news = threading.Event()  # wakes its thread
-        self.errors = 0
-        self.pause_seconds: float | None = None  # of the last install
-        self.failure: Exception | None = None  # that ended its thread
-        self._announcer: Any = None
-        self._acknowledged: GeneratorState | None = None
-
-    @property
-    def announcer(self) -> Any:
-        self._announcer = self._announcer or self._open_announcer()
-        return self._announcer
+    announcer: Any
+    acknowledged: GeneratorState | None = None
+    errors = 0
+    pause_seconds: float | None = None  # of the last install
+    failure: Exception | None = None  # that ended its thread
 
     def acknowledge(self) -> None:
-        entry = self.follower.served
+        entry = self.served
         version, number, fingerprint = (entry.version, entry.number, entry.fingerprint) if entry else (None, None, None)
-        problem = self.follower.problem
-        state = GeneratorState(self.name, version, number, self.pause_seconds, problem, fingerprint=fingerprint)
-        if state != self._acknowledged:
+        state = GeneratorState(self.name, version, number, self.pause_seconds, self.problem, fingerprint=fingerprint)
+        if state != self.acknowledged:
             self.announcer.acknowledge(state)
-            self._acknowledged = state
-
-    def withdraw(self) -> None:
-        """Stop counting as a generator, so that no trainer waits for this server."""
-        announcer, self._announcer, self._acknowledged = self._announcer, None, None
-        if announcer:
-            announcer.close()
-
-    def stop(self) -> None:
-        self.follower.stop.set()
-        self.news.set()
+            self.acknowledged = state
 
 
 class ServerFleet:
@@ -103,7 +85,7 @@ class ServerFleet:
         if (config.adapter is None) != (config.adapter_dir is None):
             raise ConfigError("follow: give both adapter=NAME and adapter_dir=DIR, a folder that the servers can read.")
         self._config, self._changing, self._on_change = config, changing, on_change
-        self._turn = threading.Semaphore(whole_number("max_paused", config.max_paused))
+        self._turns = threading.Semaphore(whole_number("max_paused", config.max_paused))
         self._max_stale_s = config.max_stale_s and seconds("max_stale_s", config.max_stale_s)
         self._members: dict[str, _Member] = {}  # by URL; replaced, and never changed, so that any thread may read it
         self._leaving: list[_Member] = []
@@ -131,7 +113,7 @@ class ServerFleet:
 
     @property
     def followers(self) -> list[ServerFollower]:
-        return [member.follower for member in self._members.values()]
+        return list(self._members.values())
 
     @property
     def failures(self) -> list[Exception]:
@@ -146,9 +128,9 @@ class ServerFleet:
                 member.stop()
                 self._leaving.append(member)
         members = {url: member for url, member in self._members.items() if url in urls}
-        busy = members.keys() | {member.follower.url for member in self._leaving}  # one follower for each at a time
+        busy = members.keys() | {member.url for member in self._leaving}  # one follower for each at a time
         joining = [self._member(server_at(url), overrides, len(urls) == 1) for url in urls if url not in busy]
-        self._members = members | {member.follower.url: member for member in joining}
+        self._members = members | {member.url: member for member in joining}
         for member in joining:
             member.thread.start()
 
@@ -209,24 +191,43 @@ class ServerFleet:
         return self.wanted.entry
 
     def _member(self, server: Server, overrides: Sequence[str], alone: bool) -> _Member:
-        config, name = self._config, self._generator_name(server.url, alone)
-        context = replace(self._session.context, name=name)
-        member = _Member(next(self._indices), name, lambda: instantiate(config.announce).bind(context))
-        overrides = without_announcing(overrides)
+        config, overrides, turn = self._config, without_announcing(overrides), partial(self._turn, server)
         updater = (
-            ServerUpdater(server, overrides, self._turn)
+            ServerUpdater(server, overrides, turn)
             if config.adapter is None
-            else AdapterUpdater(server, overrides, self._turn, name=str(config.adapter), folder=config.adapter_dir)
+            else AdapterUpdater(server, overrides, turn, name=str(config.adapter), folder=config.adapter_dir)
         )
-        member.follower = ServerFollower(
-            updater,
-            self._wanted_entry,
-            self._max_stale_s,
-            lease=lambda entry: member.announcer.lease(entry),
-            rolled_back=self.wanted.rolled_back,
-        )
+
+        def lease(entry: Entry) -> AbstractContextManager[object]:
+            return member.announcer.lease(entry)
+
+        member = _Member(updater, self._wanted_entry, self._max_stale_s, lease, self.wanted.rolled_back)
+        member.index, member.name = next(self._indices), self._generator_name(server.url, alone)
+        member.announcer = self._announcer_for(member)
         member.thread = threading.Thread(target=self._follow, args=(member,), name="refit-follow", daemon=True)
         return member
+
+    def _announcer_for(self, member: _Member) -> Any:
+        return instantiate(self._config.announce).bind(replace(self._session.context, name=member.name))
+
+    @contextmanager
+    def _turn(self, server: Server) -> Iterator[None]:
+        """Wait until `server` may be paused. If it then hangs, it forfeits its turn, and the others go on."""
+        ended = threading.Event()
+
+        def release() -> None:
+            while not ended.wait(TURN_S):
+                if not server.may_be_draining(TURN_S):
+                    log.warning("%s has been paused for over %g s. The others no longer wait.", server.url, TURN_S)
+                    break
+            self._turns.release()
+
+        self._turns.acquire()
+        threading.Thread(target=release, name="refit-turn", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
 
     def _generator_name(self, url: str, alone: bool) -> str:
         if (name := self._config.name) is not None:
@@ -235,43 +236,35 @@ class ServerFleet:
         return f"{socket.gethostname()}/{url}" if is_local else url
 
     def _follow(self, member: _Member) -> None:
-        def installed(report: Installed) -> None:
-            member.pause_seconds = report.pause_seconds
-            self.exporter.report(report)
-            self.on_install(member.follower.url, report)
+        try:
+            member.run(partial(self._observe, member), patient=self._changing)
+        except Exception as error:
+            member.problem, member.max_stale_s = f"Refit has stopped following it: {error}", 0  # so it is not ready
+            member.failure = error
+            if self._changing or len(self.failures) < len(self._members):
+                log.error("No longer following %s: %s", member.url, error)
+        finally:
+            with closing(member.updater):
+                member.announcer.close()
 
-        def wait(timeout_s: float) -> None:
-            self._tell(member)
-            member.news.wait(timeout_s)
-            member.news.clear()
-
-        def failed() -> None:
+    def _observe(self, member: _Member, outcome: Installed | RefitError | None) -> None:
+        if isinstance(outcome, RefitError):
             member.errors += 1
             self.exporter.failed("install")
-            self._tell(member)
-
-        with ExitStack() as leaving:
-            leaving.callback(member.follower.updater.close)
-            leaving.callback(member.withdraw)
-            try:
-                member.follower.run(installed, wait, failed, patient=self._changing)
-            except Exception as error:
-                member.follower.give_up(error)
-                member.failure = error
-                if self._changing or len(self.failures) < len(self._members):
-                    log.error("No longer following %s: %s", member.follower.url, error)
-
-    def _tell(self, member: _Member) -> None:
-        """A server that is held at one version, or at every Nth, is no generator that a trainer should wait for."""
+        elif outcome:
+            member.pause_seconds = outcome.pause_seconds
+            self.exporter.report(outcome)
+            self.on_install(member.url, outcome)
         self._on_change()
         self.exporter.lag(max(map(self._lag, self.followers), default=0))
-        control, answered_at = self._session.context.control, member.follower.answered_at
-        if answered_at is None or self.wanted.named or self.wanted.every:
-            return
-        if control and member.follower.unreachable and time.monotonic() - answered_at > control.ttl_s:
-            member.withdraw()
-        else:
+        if member.answered_at is None or self.wanted.named or self.wanted.every:
+            return  # a server that is held at one version, or at every Nth, is no generator to wait for
+        control = self._session.context.control
+        if not (control and member.unreachable and time.monotonic() - member.answered_at > control.ttl_s):
             member.acknowledge()
+        elif member.acknowledged:  # nor is one that has gone, until it answers again
+            member.announcer.close()
+            member.announcer, member.acknowledged = self._announcer_for(member), None
 
     def _lag(self, follower: ServerFollower) -> int:
         wanted, reached = self.wanted.entry, follower.reached
@@ -289,10 +282,10 @@ class ServerFleet:
             return Page(400 if isinstance(error, ConfigError) else 503, f"{error}\n")
 
         def unready(member: _Member, ask: bool = True) -> str | None:
-            reason = member.follower.unready(ask)
-            if reason or minimum is None or self.meets(member.follower, number):
+            reason = member.unready(ask)
+            if reason or minimum is None or self.meets(member, number):
                 return reason
-            return self.shortfall(member.follower, minimum, number)
+            return self.shortfall(member, minimum, number)
 
         members = self._members
         if path == "/servers":
@@ -315,14 +308,14 @@ class ServerFleet:
         return [text.encode()]
 
     def _row(self, member: _Member, unready: str | None) -> dict[str, Any]:
-        entry = member.follower.served
+        entry = member.served
         return {
             "index": member.index,
-            "url": member.follower.url,
+            "url": member.url,
             "version": entry and entry.label,
             "number": entry and entry.number,
             "metadata": entry.metadata if entry else {},
-            "state": "down" if member.follower.unreachable else "unready" if unready else "ready",
+            "state": "down" if member.unreachable else "unready" if unready else "ready",
             "reason": unready,
         }
 
@@ -335,9 +328,9 @@ class ServerFleet:
         pause = gauge("refit_server_pause_seconds", "The pause of its last install.")
         errors = counter("refit_server_errors", "Attempts that failed.")
         for url, member in self._members.items():
-            ready.add_metric([url], member.follower.unready(ask=False) is None)
-            lag.add_metric([url], self._lag(member.follower))
-            stale.add_metric([url], member.follower.stale_s)
+            ready.add_metric([url], member.unready(ask=False) is None)
+            lag.add_metric([url], self._lag(member))
+            stale.add_metric([url], member.stale_s)
             errors.add_metric([url], member.errors)
             if member.pause_seconds is not None:
                 pause.add_metric([url], member.pause_seconds)

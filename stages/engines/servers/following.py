@@ -22,10 +22,9 @@ from refit.pipeline.history.history import Heads, History
 from refit.pipeline.history.keys import version_name
 from refit.pipeline.runtime.threads import backoff_s
 from refit.stages.engines.servers.http import UnreachableError
-from refit.stages.engines.servers.updater import Installed, ServerUpdater, Serving, StoppedError, WithdrawnError
+from refit.stages.engines.servers.updater import Installed, ServerUpdater, Serving, WithdrawnError
 
 log = logging.getLogger(__name__)
-
 
 CHECK_S = 2.0  # between looks at a server that is current, which is how a restart or a sleep is noticed
 MOST_BACKOFF_S = 30.0
@@ -137,7 +136,8 @@ class ServerFollower:
     ) -> None:
         self.updater, self.wanted, self.max_stale_s, self._lease = updater, wanted, max_stale_s, lease
         self._rolled_back = rolled_back
-        self.url, self.stop = updater.server.url, updater.stop
+        self.url = updater.server.url
+        self.news = threading.Event()  # set it when another entry may be wanted, to have the next step at once
         self.reached: Entry | None = None  # the last entry that the server was brought to
         self.served: Entry | None = None  # the same, while the server is known to hold it still
         self.problem: str | None = None  # why the last attempt failed
@@ -160,30 +160,18 @@ class ServerFollower:
         served, heading_for = self.served, self._heading_for
         return served is not None and min(served.number, (heading_for or served).number) >= number
 
-    def run(
-        self,
-        installed: Callable[[Installed], None],
-        wait: Callable[[float], None],
-        failed: Callable[[], None] = lambda: None,
-        patient: bool = False,
-    ) -> None:
-        """Follow until `stop` is set. `wait(timeout_s)` returns early when there may be a new version.
+    def run(self, observe: Callable[[Installed | RefitError | None], None], patient: bool = False) -> None:
+        """Follow until `stop`, and give `observe` the outcome of each step.
 
         Unless it is `patient`, it gives up on a server that has never answered within the server's `timeout_s`.
         """
-        timeout_s = self.updater.server.timeout_s
-        deadline, failures, checked_at, seen = time.monotonic() + timeout_s, 0, -math.inf, None
+        timeout_s, stopped = self.updater.server.timeout_s, self.updater.stop.is_set
+        deadline, failures = time.monotonic() + timeout_s, 0
         try:
-            while not self.stop.is_set():
+            while not stopped():
                 try:
-                    if failures or time.monotonic() - checked_at > CHECK_S or seen != (seen := self._read()):
-                        report = self.step()
-                        failures, checked_at = 0, time.monotonic()
-                        if report:
-                            installed(report)
-                    wait(CHECK_S / 4)
-                except StoppedError:
-                    break
+                    observe(self.step())
+                    failures, rest_s = 0, CHECK_S
                 except (ConfigError, WeightsError, FormatError):  # trying again cannot help
                     raise
                 except RefitError as error:
@@ -191,15 +179,22 @@ class ServerFollower:
                     if away and not patient and self.answered_at is None and time.monotonic() > deadline:
                         raise DeadlineError(f"{error} Gave up after {timeout_s:g} s.") from None
                     failures += 1
-                    failed()
+                    observe(error)
                     if not away or failures % 30 == 1:
                         log.warning("%s Trying again.", error if self.url in str(error) else f"{self.url}: {error}")
-                    self._back_off(1 if away else backoff_s(failures, 1, MOST_BACKOFF_S))
+                    rest_s = 1 if away else backoff_s(failures, 1, MOST_BACKOFF_S)
+                self.news.wait(rest_s)
+                self.news.clear()
             if failures and self.answered_at:  # an answer may have been lost in the pause, and there is no next step
                 self.updater.try_to_settle()
         finally:
-            if self.answered_at and (self.stop.is_set() or self.reached is None):  # after a failure, it stays guarded
+            if self.answered_at and (stopped() or self.reached is None):  # after a failure, it stays guarded
                 self.updater.unfollow()
+
+    def stop(self) -> None:
+        """End `run`, from any thread. An install that is under way is finished, and the server resumed."""
+        self.updater.stop.set()
+        self.news.set()
 
     def step(self) -> Installed | None:
         """Bring the server to the wanted version, if it is awake and not there."""
@@ -233,10 +228,6 @@ class ServerFollower:
             reason = "Nothing has been published yet." if self._empty else f"The engine {lost}has not caught up yet."
             return serving.unready or problem or reason
         return problem if self.max_stale_s is not None and self.stale_s >= self.max_stale_s else None
-
-    def give_up(self, error: Exception) -> None:
-        """Record that nothing follows this server any more, so that it is not ready."""
-        self.problem, self.max_stale_s = f"Refit has stopped following it: {error}", 0
 
     def _look(self) -> Serving:
         try:
@@ -278,14 +269,3 @@ class ServerFollower:
             if self.max_stale_s != 0:
                 self.problem = f"The history cannot be read: {error}"
             raise
-
-    def _back_off(self, seconds: float) -> None:
-        """Wait before trying the same version again. Another one, such as a rollback, is tried at once."""
-        deadline = time.monotonic() + seconds
-        try:
-            failed = self.wanted()
-            while not self.stop.wait(min(1.0, deadline - time.monotonic())) and time.monotonic() < deadline:
-                if self.wanted() != failed:
-                    return
-        except RefitError:
-            self.stop.wait(deadline - time.monotonic())

@@ -6,6 +6,7 @@ import urllib.error
 import urllib.request
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from http.client import HTTPException
 from typing import Any, ClassVar
 
@@ -125,6 +126,12 @@ class Server(ABC):
         if release.partition("+")[0] not in TESTED.get(self.NAME, ()):
             facts.append("a release that Refit is not tested with, so it is tried out before the first pause")
         return ", ".join(facts)
+
+    def may_be_draining(self, timeout_s: float) -> bool:
+        """Whether its pause waits for requests to finish, which may take minutes, and it still answers."""
+        with suppress(RefitError):
+            return self.mode == "wait" and bool(self.ask("status", timeout_s))
+        return False
 
     def check_flush(self, status: ServerStatus) -> None:
         """Refuse a server that would go on using what older weights computed, although it is flushed."""

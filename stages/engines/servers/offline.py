@@ -6,7 +6,7 @@ Its workers may be other processes, so the real subscribers live in them, and ar
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import compose
@@ -17,7 +17,7 @@ from refit.stages.engines.servers.http import Server
 from refit.stages.engines.servers.updater import Installed, ServerUpdater
 
 
-class _OfflineLlm(Server):
+class OfflineLlm(Server):
     """An `LLM` runs only inside its `generate`, so there is nothing to pause. What is left is to flush its caches."""
 
     NAME = "vLLM"
@@ -65,17 +65,18 @@ class LlmUpdate:
         """The workers free it at the next stage."""
 
 
-class LlmSubscriber:
+class LlmSubscriber(ExitStack):
     """Has a `Subscriber`'s methods, less `follow`. Call them between calls of `generate`, on the same thread.
 
     Every `sync` reads the live weights, so after a sleep it restores what was lost, with or without a new version.
+    The workers' subscribers stay open for the next one, and close with the LLM.
     """
 
     def __init__(self, llm: Any, overrides: Sequence[str]) -> None:
-        self._updater = ServerUpdater(_OfflineLlm(llm), overrides)
+        super().__init__()
+        self._updater = ServerUpdater(OfflineLlm(llm), overrides)
         self._updater.settle()  # fails here if the workers lack the plug-in
-        self._closing = ExitStack()
-        self._session = self._closing.enter_context(open_history(compose(overrides)))
+        self._session = self.enter_context(open_history(compose(overrides)))
         self._staged: object = None
 
     @property
@@ -114,16 +115,6 @@ class LlmSubscriber:
 
     def follow(self, max_lag: int | None = None) -> NoReturn:
         raise ConfigError("An LLM cannot be called from a background thread. Call sync() between calls of generate().")
-
-    def close(self) -> None:
-        """The workers' subscribers stay open for the next one, and close with the LLM."""
-        self._closing.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def _name(self, version: str | None) -> str | None:
         self._session.check_open()

@@ -4,10 +4,10 @@ Another release is refused only if it lacks something that Refit uses. Differenc
 the interface, never at the release's number.
 """
 
-import inspect
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
 import msgspec
@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 TESTED = {"vLLM": ("0.33.0", "0.36.0"), "SGLang": ("0.5.23", "1.0.1")}
 MISMATCHES = (ImportError, AttributeError, TypeError, NotImplementedError)  # what a changed interface raises
+_ERRORS = {name: kind for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, RefitError)}
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -32,8 +33,7 @@ class Failure(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        ours = (kind.__name__ for kind in type(error).__mro__ if getattr(errors, kind.__name__, None) is kind)
-        kind = next(ours, None)
+        kind = next((kind.__name__ for kind in type(error).__mro__ if kind in _ERRORS.values()), None)
         return cls(kind, str(error)) if kind else cls("RefitError", f"{type(error).__name__}: {error}")
 
 
@@ -106,10 +106,7 @@ class ServerStatus:
             return
         replicas = sorted({rank.replica for rank, found in zip(self.ranks, failures, strict=True) if found == first})
         where = f"{'Replicas' if len(replicas) > 1 else 'Replica'} {', '.join(map(str, replicas))}: "
-        kind = getattr(errors, first.kind, RefitError)
-        if not (isinstance(kind, type) and issubclass(kind, RefitError)):
-            kind = RefitError
-        raise kind((where if len(self.replicas) > 1 else "") + first.message)
+        raise _ERRORS.get(first.kind, RefitError)((where if len(self.replicas) > 1 else "") + first.message)
 
 
 def _agreed(values: Sequence[T]) -> T | None:
@@ -131,6 +128,14 @@ def unsupported(engine: str, cause: Exception) -> ConfigError:
     )
 
 
+def waits_for_refit(load_format: object, model: object) -> bool:
+    """Whether an engine starts with dummy weights from a folder that `refit pull` made, and so must start paused.
+
+    Other engines with dummy weights are left alone: they may be a benchmark's, or get their weights by other means.
+    """
+    return load_format == "dummy" and Path(str(model), ".refit", "state.json").exists()
+
+
 @contextmanager
 def importing(engine: str) -> Iterator[None]:
     """Turn the error from an interface that has changed into one that names the release."""
@@ -138,20 +143,3 @@ def importing(engine: str) -> Iterator[None]:
         yield
     except MISMATCHES as error:
         raise unsupported(engine, error) from error
-
-
-def attention_hook_arguments(layer: Any, vllm_config: Any) -> tuple[Any, ...]:
-    """In vLLM 0.33, an attention layer's `process_weights_after_loading` takes a dtype. In 0.35 it takes nothing."""
-    takes_dtype = "act_dtype" in inspect.signature(layer.process_weights_after_loading).parameters
-    return (vllm_config.model_config.dtype,) if takes_dtype else ()
-
-
-def sglang_refusal(runner: Any) -> str | None:
-    """Why SGLang itself would not let this model's weights be written. Only 1.0 has a public way to ask."""
-    updater = runner.weight_updater
-    if hasattr(updater, "load_rejection"):
-        return updater.load_rejection("refit follow")
-    from sglang.srt.model_executor.model_runner_components import weight_updater
-
-    updater._assert_weight_cache_inactive("refit follow")
-    return weight_updater._unsupported_derived_weight_cache_error(runner.model)

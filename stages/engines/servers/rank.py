@@ -4,8 +4,11 @@ import logging
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import msgspec
 import torch
 from torch import nn
 
@@ -14,6 +17,7 @@ from refit.pipeline.errors import ConfigError, ConflictError, RefitError, Weight
 from refit.pipeline.geometry.tensors import Schema, Shard, listed
 from refit.pipeline.runtime.group import Group
 from refit.pipeline.runtime.report import CheckReport, InstallReport
+from refit.pipeline.runtime.threads import Task
 from refit.pipeline.stage import Change, Engine
 from refit.stages.engines.loader.host import Host
 from refit.stages.engines.loader.mapping import ModelMapping
@@ -24,8 +28,6 @@ from refit.stages.engines.servers.updater import check_plain
 
 log = logging.getLogger(__name__)
 
-
-__all__ = ["Host", "ServedEngine"]
 MOST_NAMES = 64  # in a status, which is asked for every few seconds
 AGREE_S = 300.0
 
@@ -164,18 +166,15 @@ class ServerRank:
 
     def __init__(self, host: Host, device: torch.device, group: Group | None = None, dummy: bool = False) -> None:
         self.engine = ServedEngine(host)
-        self._host = host
         self._device, self._ranks = device, Group.of(group, "served", AGREE_S)
         self._answers = self._ranks.channel("answers")
         self._thread = ThreadPoolExecutor(1, "refit-stage")
         self._installer, self._checker = _Opened(self.engine, group), _Opened(self.engine, group)
         self._checks: dict[str, Future[Any]] = {}  # the latest, by its driver's ticket
-        self._ticket: str | None = None
         self._job: Future[None] | None = None
         self._update: Any = None
         self._rehearsed: tuple[str | None] | None = None  # how the engine was written at the last rehearsal
-        self._instance = uuid.uuid4().hex
-        self._asleep = self._claimed = self._followed = self._paused_by_refit = False
+        self._state = RankStatus(instance=uuid.uuid4().hex, release=release(host.name))  # what every answer repeats
         self._lost = dummy  # the weights may be garbage, and no version has been verified since
 
     def answer(self, request: Mapping[str, Any], **from_engine: Any) -> dict[str, Any]:
@@ -193,22 +192,16 @@ class ServerRank:
         job_error = job.exception() if job and not busy else None
         entry = subscriber.entry if subscriber else None
         self._lost &= entry is None
-        status = RankStatus(
-            instance=self._instance,
-            release=release(self._host.name),
+        status = msgspec.structs.replace(
+            self._state,
             error=failure,
             installed=report if isinstance(report, InstallReport) else None,
             checked=report if isinstance(report, CheckReport) else None,
             version=entry.unique_name if entry else None,
             version_label=entry.label if entry else None,
-            claimed=self._claimed,
             in_service=self._in_service,
-            asleep=self._asleep,
-            followed=self._followed,
-            paused_by_refit=self._paused_by_refit,
             paths=self.engine.paths,
             mirrored=self.engine.mirrored,
-            ticket=self._ticket,
             busy=busy,
             staged=job is not None and not busy and not job_error and self._update is not None,
             rehearsed=self._rehearsed == (self.engine.mirrored,),
@@ -220,7 +213,7 @@ class ServerRank:
     @property
     def _in_service(self) -> bool:
         """Lost weights stop only a server that is followed. Whoever drives another may restore them by other means."""
-        return self.engine.whole and not (self._lost and self._followed)
+        return self.engine.whole and not (self._lost and self._state.followed)
 
     def gather(self, answer: dict[str, Any]) -> list[dict[str, Any]]:
         """Every rank's answer to an install, for an engine that passes on only one."""
@@ -232,19 +225,25 @@ class ServerRank:
         self._rehearse("sync")
         self._install("sync")
 
+    def hold(self) -> None:
+        """The engine has started paused, on dummy weights. Whoever first brings a version resumes it."""
+        self._state.followed = self._state.paused_by_refit = True
+
     def sleep(self) -> None:
         """Call before the engine gives up the memory of its weights. Returns once nothing of ours reads them."""
-        self._ticket, self._job = None, None
-        self._after_jobs(self._forget_weights)
-        self._asleep = self._lost = True
+        self._abandon_update()
+        if subscriber := self._installer.subscriber:
+            subscriber.mark_weights_lost()
+        self._state.asleep = self._lost = True
 
     def wake(self) -> None:
         """The memory is back, but no version is claimed until staging has checked what it holds."""
-        self._asleep = False
+        self._state.asleep = False
 
     def close(self) -> None:
-        self._ticket, self._job = None, None
-        self._after_jobs(self._close)
+        self._abandon_update()
+        self._installer.close()
+        self._checker.close()
 
     def _carry_out(self, request: Mapping[str, Any]) -> InstallReport | CheckReport | None:
         if request.get("protocol") != PROTOCOL:
@@ -258,23 +257,19 @@ class ServerRank:
             case "rehearse":
                 self._rehearse(request["ticket"])
             case "mark":  # kept here so that a new driver can tell a dead one's pause from an operator's
-                self._paused_by_refit = request["paused_by_refit"]
+                self._state.paused_by_refit = request["paused_by_refit"]
             case "follow":
-                self._followed = request["followed"]
+                self._state.followed = request["followed"]
             case "waking":  # the engine stays paused if this rank is out of service, and the follower resumes it
-                self._paused_by_refit |= not self._in_service
+                self._state.paused_by_refit |= not self._in_service
             case "install":
                 return self._install(request["ticket"])
             case "check":
-                self._start_check(request["ticket"], request["overrides"], request["version"])
+                overrides, version = self._admitted(request["overrides"]), request["version"]
+                self._checks = {request["ticket"]: self._submit(lambda: self._checker.open(overrides).check(version))}
             case "checked":
                 return self._checked(request["ticket"])
         return None
-
-    def _start_check(self, ticket: str, overrides: Sequence[str], version: str) -> None:
-        check_plain(overrides)
-        self._check_awake()
-        self._checks = {ticket: self._submit(lambda: self._checker.open(overrides).check(version))}
 
     def _checked(self, ticket: str) -> CheckReport | None:
         if (job := self._checks.get(ticket)) is None:
@@ -282,12 +277,15 @@ class ServerRank:
         return job.result() if job.done() else None
 
     def _start(self, ticket: str, overrides: Sequence[str], version: str | None) -> None:
+        self._state.ticket, self._job = ticket, self._submit(self._stage, self._admitted(overrides), version)
+
+    def _admitted(self, overrides: Sequence[str]) -> list[str]:
         check_plain(overrides)
         self._check_awake()
-        self._ticket, self._job = ticket, self._submit(self._stage, list(overrides), version)
+        return list(overrides)
 
     def _check_awake(self) -> None:
-        if self._asleep:
+        if self._state.asleep:
             raise ConflictError("The engine is asleep, so its weights can be neither read nor written. Wake it first.")
 
     def _submit(self, work: Callable[..., Any], *arguments: Any) -> Future[Any]:
@@ -303,13 +301,15 @@ class ServerRank:
 
         return self._thread.submit(job)
 
-    def _after_jobs(self, work: Callable[[], None]) -> None:
-        try:
-            done = self._thread.submit(work)
-        except RuntimeError:  # the interpreter is exiting, and has already waited for the thread
-            work()
-        else:
-            done.result()  # the jobs before it are bounded by the subscriber's own deadlines
+    def _wait_until_idle(self) -> None:
+        """The jobs are bounded by the subscribers' own deadlines."""
+        with suppress(RuntimeError):  # the interpreter is exiting, and has already waited for the thread
+            self._thread.submit(lambda: None).result()
+
+    def _abandon_update(self) -> None:
+        self._state.ticket, self._job = None, None
+        self._wait_until_idle()
+        self._drop()
 
     def _stage(self, overrides: list[str], version: str | None) -> None:
         self._drop()
@@ -336,7 +336,7 @@ class ServerRank:
 
     def _await_job(self, ticket: str) -> None:
         self._check_awake()
-        if self._job is None or ticket != self._ticket:
+        if self._job is None or ticket != self._state.ticket:
             raise ConflictError(
                 "Another update was staged meanwhile, or the engine has slept. Run only one `refit follow` for each "
                 "server."
@@ -349,16 +349,11 @@ class ServerRank:
         The calls are made here, between forward passes. The ranks then compare outcomes in the background.
         """
         self._await_job(ticket)
-        outcome: Future[None] = Future()
-        try:
-            with importing(self._host.name):
-                self.engine.rehearse()
-            outcome.set_result(None)
-        except Exception as error:
-            outcome.set_exception(error)
+        rehearsal = Task(importing(self.engine.host.name)(self.engine.rehearse))
+        rehearsal.run(Exception)
 
         def compare() -> None:
-            self._ranks.each("rehearse", outcome.result)
+            self._ranks.each("rehearse", partial(rehearsal.result, 0))
             self._rehearsed = (self.engine.mirrored,)
 
         self._job = self._submit(compare)
@@ -368,27 +363,17 @@ class ServerRank:
         self._job = None
         if self._update is None:
             return None
-        self._after_jobs(lambda: None)  # a check may still be reading the weights
+        self._wait_until_idle()  # a check may still be reading the weights
         try:
             self.engine.paused = True
             report = self._update.install()
         finally:
             self.engine.paused = False
             self._drop()
-        self._claimed = True
+        self._state.claimed = True
         return report
 
     def _drop(self) -> None:
         update, self._update = self._update, None
         if update is not None:
             update.discard()
-
-    def _forget_weights(self) -> None:
-        self._drop()
-        if subscriber := self._installer.subscriber:
-            subscriber.mark_weights_lost()
-
-    def _close(self) -> None:
-        self._drop()
-        self._installer.close()
-        self._checker.close()

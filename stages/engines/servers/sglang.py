@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from refit.pipeline.errors import ConfigError
-from refit.stages.engines.servers.protocol import ACTION, PROTOCOL, failed, importing
+from refit.stages.engines.servers.protocol import ACTION, PROTOCOL, failed, importing, waits_for_refit
 
 _IN_RANKS = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _IN_FRONT = "sglang.srt.managers.tokenizer_control_mixin.TokenizerControlMixin"
@@ -25,6 +25,7 @@ _built: dict[Any, dict[str, Any]] = {}  # by module: its parameters before any l
 
 def register() -> None:
     hooks: dict[str, Callable[..., Any]] = {
+        "sglang.srt.managers.tokenizer_manager.TokenizerManager.init_weight_update": _start,
         f"{_IN_FRONT}.check_weights": _pass_on,
         f"{_IN_FRONT}.resume_memory_occupation": _wake,
         f"{_IN_RANKS}.check_weights": _answer,
@@ -50,6 +51,13 @@ def _note_parameters(original: Callable[..., Any], *arguments: Any, **options: A
                 stand_in.__class__, stand_in.__dict__ = type(parameter), vars(parameter).copy()
                 _built.setdefault(module, {})[name] = stand_in
     return model
+
+
+def _start(original: Callable[..., None], front: Any) -> None:
+    """The front process holds every request for as long as it counts as paused."""
+    original(front)
+    if waits_for_refit(front.server_args.load_format, front.server_args.model_path):
+        front.is_pause = True
 
 
 def _pass_on(original: Callable[..., Any], front: Any, request: Any, *rest: Any, **options: Any) -> Any:
@@ -149,12 +157,15 @@ def _rank_of(manager: Any) -> Any:
 
         with importing("SGLang"):
             runner = manager.tp_worker.model_runner
-            if runner.server_args.enable_eplb or runner.server_args.elastic_ep_backend:
+            arguments = runner.server_args
+            if arguments.enable_eplb or arguments.elastic_ep_backend:
                 raise ConfigError(
                     "Refit cannot follow an SGLang server that moves its experts, with expert load balancing "
                     "(--enable-eplb) or elastic expert parallelism (--elastic-ep-backend)."
                 )
             drafts = manager.draft_worker.weight_update_runners() if manager.draft_worker else ()
             host = SglangHost(runner, _built, [draft for _, draft in drafts])
-        _ranks[id(manager)] = ServerRank(host, host.device, dummy=runner.server_args.load_format == "dummy")
+        _ranks[id(manager)] = ServerRank(host, host.device, dummy=arguments.load_format == "dummy")
+        if waits_for_refit(arguments.load_format, arguments.model_path):
+            _ranks[id(manager)].hold()
     return _ranks[id(manager)]

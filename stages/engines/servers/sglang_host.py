@@ -15,10 +15,11 @@ from refit.stages.backends.weights.checkpoints import already_here
 from refit.stages.engines.loader.copies import Kind
 from refit.stages.engines.loader.host import Host, free_device_bytes
 from refit.stages.engines.loader.layouts import dressed, keeps_layout
-from refit.stages.engines.servers.protocol import importing, sglang_refusal
+from refit.stages.engines.servers.protocol import importing
 
 with importing("SGLang"):
     from sglang.srt.layers.quantization.base_config import QuantizeMethodBase
+    from sglang.srt.model_executor.model_runner_components import weight_updater
     from sglang.srt.model_loader import loader
     from sglang.srt.model_loader.utils import set_default_torch_dtype
 
@@ -34,7 +35,7 @@ class SglangHost(Host):
     name = "SGLang"
 
     def __init__(self, runner: Any, built: Built, drafts: Sequence[Any] = ()) -> None:
-        if refusal := sglang_refusal(runner):
+        if refusal := _refusal(runner):
             raise ConfigError(refusal)
         config, arguments = runner.model_config, runner.server_args
         self.model = runner.model
@@ -147,6 +148,15 @@ class SglangHost(Host):
             torch.no_grad(),
         ):
             yield
+
+
+def _refusal(runner: Any) -> str | None:
+    """Why SGLang itself would not let this model's weights be written. Only 1.0 has a public way to ask."""
+    updater = runner.weight_updater
+    if hasattr(updater, "load_rejection"):
+        return updater.load_rejection("refit follow")
+    updater._assert_weight_cache_inactive("refit follow")
+    return weight_updater._unsupported_derived_weight_cache_error(runner.model)
 
 
 def _loads_alike(built: torch.Tensor, now: torch.Tensor | None) -> bool:

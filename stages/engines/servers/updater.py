@@ -6,21 +6,22 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from refit.pipeline.config.compose import Override, as_strings, compose, resolved
 from refit.pipeline.errors import ConfigError, ConflictError, RefitError
 from refit.pipeline.geometry.tensors import listed
 from refit.pipeline.runtime.report import CheckReport, InstallReport
 from refit.stages.engines.servers.http import Server, UnreachableError
-from refit.stages.engines.servers.protocol import ServerStatus
+from refit.stages.engines.servers.protocol import RankStatus, ServerStatus
+
+if TYPE_CHECKING:
+    from refit.pipeline.config.compose import Override
 
 log = logging.getLogger(__name__)
-
 
 PATHS = ("uri", "seed", "spill_dir", "cache_dir", "control.token_file", "control.ca_file")
 _PLAIN = re.compile(r"(?!hydra)([a-z][\w.]*|\+branches)=[^{]*", re.DOTALL)
@@ -28,8 +29,11 @@ LEAVE_S = 5.0
 UNPROVEN = "unproven"  # a server's label when its ranks are not all known to hold one version
 
 
-def for_ranks(given: Sequence[Override]) -> list[str]:
+def for_ranks(given: Sequence["Override"]) -> list[str]:
     """The same overrides with local paths made absolute, because the ranks have another working directory."""
+    # Every process of an engine imports this module with the plug-in, and should not load Hydra for that.
+    from refit.pipeline.config.compose import as_strings, compose, resolved
+
     overrides = as_strings(given)
     check_plain(overrides)
     config = compose(overrides)
@@ -87,47 +91,29 @@ class Serving:
     asleep: bool = False
 
 
-@dataclass
-class _Pause:
-    began: float
-    ended: float = field(init=False)
-    status: ServerStatus = field(init=False)
-
-    @property
-    def seconds(self) -> float:
-        return self.ended - self.began
-
-
-def never() -> bool:
-    return False
-
-
-class StoppedError(RefitError):
-    """`stop` was set before the server was paused."""
-
-
 class WithdrawnError(RefitError):
-    """The staged version was no longer wanted when its turn came, so the server was not paused."""
+    """The update was stopped, or its version no longer wanted, before the server was paused."""
+
+
+Turn = Callable[[], AbstractContextManager[object]]
 
 
 class ServerUpdater:
     """Drives one server, from the caller's process. `overrides` open the subscribers in the server's ranks.
 
-    It holds no state that matters: after a restart of either side, the next call finds out what to do. Updaters that
-    share a `turn`, such as a semaphore, hold it while their server is paused.
+    It holds no state that matters: after a restart of either side, the next call finds out what to do. It holds a
+    `turn` while its server is paused.
     """
 
-    def __init__(
-        self, server: Server, overrides: Sequence[Override], turn: AbstractContextManager[Any] | None = None
-    ) -> None:
-        self.server, self.overrides, self._turn = server, for_ranks(overrides), turn or nullcontext()
+    def __init__(self, server: Server, overrides: Sequence["Override"], turn: Turn = nullcontext) -> None:
+        self.server, self.overrides, self._turn = server, for_ranks(overrides), turn
         self.stop = threading.Event()  # set it to give up an update that is still being staged
         self._ticket = uuid.uuid4().hex  # marks our updates in the ranks; a restarted server has lost it
         self._label: str | None = None  # the last that we gave the server
         self._installing = False
         self._noted: set[str] = set()
 
-    def update(self, version: str, unless: Callable[[], bool] = never) -> Installed | None:
+    def update(self, version: str, unless: Callable[[], bool] = lambda: False) -> Installed | None:
         """Return once the server serves `version`, verified in every rank. Gives None if it held that already.
 
         If it raises, the server goes on serving what it had, unless the error says that it is out of service. A server
@@ -136,7 +122,7 @@ class ServerUpdater:
         install = self.stage(version, unless)
         return install() if install else None
 
-    def stage(self, version: str, unless: Callable[[], bool] = never) -> Callable[[], Installed] | None:
+    def stage(self, version: str, unless: Callable[[], bool] = lambda: False) -> Callable[[], Installed] | None:
         """The part of `update` that needs no pause. Gives the function that does the rest, if there is any to do."""
         start = time.perf_counter()
         status = self._stage(version)
@@ -149,21 +135,35 @@ class ServerUpdater:
         return partial(self._install, status.version, start, unless)
 
     def _install(self, held: str | None, start: float, unless: Callable[[], bool]) -> Installed:
-        with self._pausing(unless, back_to=held) as pause:
-            pause.status = self.server.ask("install", ticket=self._ticket)
-        return self._logged(self._report(pause.status, pause.ended - start, pause.seconds))
+        status, pause_seconds = self._in_pause(partial(self.server.ask, "install", ticket=self._ticket), unless, held)
+        reports = [rank.installed for rank in status.ranks if rank.installed]
+        paths = [rank.paths for rank in status.ranks if rank.paths]
+        for note in sorted({note for rank in paths for note in rank["notes"]} - self._noted):
+            log.warning("%s: %s", self.server.url, note)
+            self._noted.add(note)
+        in_place, reloaded = sum(rank["in_place_bytes"] for rank in paths), sum(rank["loader_bytes"] for rank in paths)
+        return self._report(
+            max(reports, key=lambda report: report.pause_seconds),
+            seconds=time.perf_counter() - start,
+            pause_seconds=pause_seconds,
+            repaired=tuple(sorted({name for report in reports for name in report.repaired})),
+            in_place=in_place / max(in_place + reloaded, 1),
+            reloaded=tuple(sorted({name for rank in paths for name in rank["loader_names"]})),
+            mirrored=next((rank.mirrored for rank in status.ranks if rank.mirrored), None),
+        )
+
+    def _report(self, written: InstallReport, **changes: Any) -> Installed:
+        """Turn the report of whoever wrote the weights into the server's, and log it."""
+        report = replace(Installed(**vars(written), write_seconds=written.pause_seconds), **changes)
+        log.info("%s serves %s", self.server.url, report)
+        return report
 
     def check(self, version: str) -> CheckReport:
         """Compare the live weights of every replica with `version`'s digests. Nothing is paused or written."""
         overrides = [each for each in self.overrides if not each.startswith("announce")]  # it is no generator
-        self.server.ask("check", ticket=self._ticket, overrides=overrides, version=version)
-        start = time.monotonic()
-        while True:
-            ranks = self.server.ask("checked", ticket=self._ticket).ranks
-            reports = [rank.checked for rank in ranks if rank.checked]
-            if len(reports) == len(ranks):
-                break
-            self._nap(start)
+        status = self.server.ask("check", ticket=self._ticket, overrides=overrides, version=version)
+        ranks = self._poll(status, "checked", lambda rank: rank.checked is None).ranks
+        reports = [rank.checked for rank in ranks if rank.checked]
         if any(report != reports[0] for report in reports):
             wrong = sorted({rank.replica for rank in ranks if rank.checked and not rank.checked.matches})
             log.warning("%s: the replicas disagree. Those that do not match are %s.", self.server.url, wrong)
@@ -218,9 +218,7 @@ class ServerUpdater:
             status = self.server.ask("status")
             if back_to and status.in_service and all(rank.version for rank in status.ranks) and not status.version:
                 try:
-                    self._await(
-                        self.server.ask("stage", ticket=self._ticket, overrides=self.overrides, version=back_to)
-                    )
+                    self._await(self._begin_staging(back_to))
                     status = self.server.ask("install", ticket=self._ticket)
                 except RefitError as error:
                     log.warning("The replicas of %s hold different versions: %s", self.server.url, error)
@@ -232,12 +230,15 @@ class ServerUpdater:
     def close(self) -> None:
         """Nothing to free: the subscribers stay open in the ranks, for the next updater."""
 
+    def _begin_staging(self, version: str) -> ServerStatus:
+        return self.server.ask("stage", ticket=self._ticket, overrides=self.overrides, version=version)
+
     def _stage(self, version: str) -> ServerStatus:
         try:
-            status = self.server.ask("stage", ticket=self._ticket, overrides=self.overrides, version=version)
+            status = self._begin_staging(version)
             self.server.check_flush(status)
             status = self._await(status)
-        except (UnreachableError, StoppedError):
+        except (UnreachableError, WithdrawnError):
             raise
         except RefitError:
             self.try_to_settle()  # staging may have found that the weights have drifted
@@ -248,35 +249,35 @@ class ServerUpdater:
 
     def _await(self, status: ServerStatus) -> ServerStatus:
         """Wait for the work in the ranks' background, which ends within their subscribers' own deadlines."""
-        start = time.monotonic()
-        while any(rank.busy for rank in status.ranks):
-            self._nap(start)
-            status = self.server.ask("status")
+        status = self._poll(status, "status", lambda rank: rank.busy)
         status.raise_first([rank.job_error for rank in status.ranks])
         if status.ticket != self._ticket:
             raise ConflictError(f"{self.server.url} has restarted or slept meanwhile, or has another follower.")
         return status
 
-    def _nap(self, waiting_since: float) -> None:
-        if self.stop.wait(min(0.5, max(0.01, (time.monotonic() - waiting_since) / 10))):
-            raise StoppedError
+    def _poll(self, status: ServerStatus, command: str, busy: Callable[[RankStatus], bool]) -> ServerStatus:
+        start = time.monotonic()
+        while any(map(busy, status.ranks)):
+            if self.stop.wait(min(0.5, max(0.01, (time.monotonic() - start) / 10))):
+                raise WithdrawnError
+            status = self.server.ask(command, ticket=self._ticket)
+        return status
 
-    @contextmanager
-    def _pausing(self, unless: Callable[[], bool], back_to: str | None = None) -> Iterator["_Pause"]:
-        """Keep the server paused for a block, which must leave the ranks' last answers in the pause's `status`."""
-        with self._turn:
-            if self.stop.is_set():
-                raise StoppedError
-            if unless():
+    def _in_pause(
+        self, write: Callable[[], ServerStatus], unless: Callable[[], bool], back_to: str | None = None
+    ) -> tuple[ServerStatus, float]:
+        """Call `write` with the server paused. Gives its result, and the seconds from the pause to the resume."""
+        with self._turn():
+            if self.stop.is_set() or unless():
                 raise WithdrawnError
             self._installing = True
             try:
                 if not self.server.is_paused():
                     self.server.ask("mark", paused_by_refit=True)
-                pause = _Pause(time.perf_counter())
+                began = time.perf_counter()
                 self.server.pause()
-                yield pause
-                pause.ended = self._settle(pause.status, relabel=True)
+                status = write()
+                return status, self._settle(status, relabel=True) - began
             except BaseException:
                 self.try_to_settle(back_to)  # else the next call does
                 raise
@@ -304,29 +305,3 @@ class ServerUpdater:
         if resume:
             self.server.ask("mark", paused_by_refit=False)
         return resumed
-
-    def _logged(self, report: Installed) -> Installed:
-        log.info("%s serves %s", self.server.url, report)
-        return report
-
-    def _report(self, status: ServerStatus, seconds: float, pause_seconds: float) -> Installed:
-        reports = [rank.installed for rank in status.ranks if rank.installed]
-        paths = [rank.paths for rank in status.ranks if rank.paths]
-        for note in sorted({note for rank in paths for note in rank["notes"]} - self._noted):
-            log.warning("%s: %s", self.server.url, note)
-            self._noted.add(note)
-        in_place, reloaded = sum(rank["in_place_bytes"] for rank in paths), sum(rank["loader_bytes"] for rank in paths)
-        slowest = max(reports, key=lambda report: report.pause_seconds)
-        measured: dict[str, Any] = {each.name: getattr(slowest, each.name) for each in fields(InstallReport)}
-        measured |= {
-            "seconds": seconds,
-            "pause_seconds": pause_seconds,
-            "repaired": tuple(sorted({name for report in reports for name in report.repaired})),
-        }
-        return Installed(
-            **measured,
-            write_seconds=slowest.pause_seconds,
-            in_place=in_place / max(in_place + reloaded, 1),
-            reloaded=tuple(sorted({name for rank in paths for name in rank["loader_names"]})),
-            mirrored=next((rank.mirrored for rank in status.ranks if rank.mirrored), None),
-        )

@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from refit.pipeline.errors import ConfigError
-from refit.stages.engines.servers.protocol import MISMATCHES, PROTOCOL, failed, importing, unsupported
+from refit.stages.engines.servers.protocol import MISMATCHES, PROTOCOL, failed, importing, unsupported, waits_for_refit
 
 _CONNECTORS_WITHOUT_CACHE = ("HiSparseConnector", "ExampleHiddenStatesConnector")
 # Another server may still write old KV to these after a reset. Mooncake's reset would also delete a history there.
 _SHARED_CONNECTORS = ("MooncakeStoreConnector", "UMBPStoreConnector", "LMCacheMPConnector", "FlexKVConnectorV1")
-_workers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # those that have our weight-transfer back end
+workers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # those that have our weight-transfer back end
 
 
 def register() -> None:
@@ -29,7 +29,7 @@ def register() -> None:
         from vllm.v1.worker.worker_base import WorkerBase
 
         if not hasattr(WorkerBase, "refit"):
-            WeightTransferEngineFactory.register_engine("refit", f"{__package__}.vllm_backend", "RefitBackend")
+            WeightTransferEngineFactory.register_engine("refit", f"{__package__}.vllm_trainer", "RefitBackend")
             WeightTransferTrainerFactory.register_engine("refit", f"{__package__}.vllm_trainer", "RefitTrainerEngine")
             _around(WorkerBase, "__init__", _init)
             _around(EngineCore, "collective_rpc", _ask_workers)
@@ -38,11 +38,6 @@ def register() -> None:
             WorkerBase.refit = _answer  # what --worker-extension-cls does, but that takes one class and may be in use
     except MISMATCHES as error:  # raising would stop servers that do not use Refit
         logging.getLogger(__name__).warning("%s", unsupported("vLLM", error))
-
-
-def worker_with(vllm_config: Any) -> Any:
-    """This process's worker for a configuration. vLLM does not give a back end the worker that owns it."""
-    return next(worker for worker in _workers if worker.vllm_config is vllm_config)
 
 
 def rank_of(worker: Any) -> Any:
@@ -59,7 +54,7 @@ def rank_of(worker: Any) -> Any:
                     "Refit cannot follow a vLLM server with --load-format ipc_cache. Its weights are a daemon's "
                     "memory, which other engines use too."
                 )
-            host = VllmHost(worker.get_model(), config, worker)
+            host = VllmHost(worker, worker.get_model(), config.model_config)
             # The group is all of torch.distributed: one replica of a dense model, and every replica of a MoE, whose
             # experts are spread over them.
             worker.refit_rank = ServerRank(host, worker.device, dummy=config.load_config.load_format == "dummy")
@@ -136,7 +131,7 @@ def _answer(worker: Any, request: str, sleeping: Sequence[str] = ()) -> dict[str
 def _init(original: Callable[..., None], worker: Any, *arguments: Any, **options: Any) -> None:
     original(worker, *arguments, **options)
     if getattr(worker.vllm_config.weight_transfer_config, "backend", None) == "refit":
-        _workers.add(worker)
+        workers.add(worker)
 
 
 def _sleep(rank: Any, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -196,6 +191,8 @@ def _from_cli_args(original: Callable[..., Any], cls: type, args: Any) -> Any:
         from refit.stages.engines.servers.vllm_replica import start_from_history
 
         start_from_history(args)
+    elif waits_for_refit(getattr(args, "load_format", None), getattr(args, "model", None)):
+        args.middleware = [*getattr(args, "middleware", ()), f"{__package__}.vllm_replica.StartPaused"]
     return original(cls, args)
 
 

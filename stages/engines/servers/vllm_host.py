@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial, wraps
 from typing import Any
 
@@ -13,7 +13,7 @@ from refit.stages.backends.weights.checkpoints import already_here
 from refit.stages.engines.loader.copies import Kind
 from refit.stages.engines.loader.host import Host, free_device_bytes
 from refit.stages.engines.loader.trace import trace, twin_of
-from refit.stages.engines.servers.protocol import attention_hook_arguments, importing
+from refit.stages.engines.servers.protocol import importing
 
 with importing("vLLM"):
     from vllm.config import set_current_vllm_config
@@ -34,24 +34,19 @@ _RELOAD_LAYERS = 3  # vLLM reckons that a reload takes so many times the memory 
 
 
 class VllmHost(Host):
-    """With `worker`, the draft model of speculative decoding is updated too."""
-
     name = "vLLM"
 
-    def __init__(self, model: Any, config: Any, worker: Any = None) -> None:
-        self.model, self.config, self._worker = model, config, worker
-        self._model_config = self._config_of_model()
+    def __init__(self, worker: Any, model: Any, model_config: Any) -> None:
+        self.model, self.config, self._worker, self._model_config = model, worker.vllm_config, worker, model_config
         self.checkpoint = already_here(self._model_config.model, self._model_config.revision)
-        self.local_ranks = config.parallel_config.local_world_size
+        self.local_ranks = self.config.parallel_config.local_world_size
         self._attention = [layer for layer in model.modules() if is_deferred_attention_layer(layer)]
         self._heads = [layer for layer in model.modules() if isinstance(_method(layer), UnquantizedEmbeddingMethod)]
 
-    def _config_of_model(self) -> Any:
-        return self.config.model_config
-
     def drafts(self) -> Sequence[Host]:
-        draft = self._worker.get_draft_model() if self._worker and self.config.speculative_config else None
-        return [] if draft is None else [_DraftHost(draft, self.config, self._worker)]
+        speculative = self.config.speculative_config
+        draft = self._worker.get_draft_model() if speculative else None
+        return [] if draft is None else [_DraftHost(self._worker, draft, speculative.draft_model_config)]
 
     def unprocessed(self, module: nn.Module) -> Mapping[str, torch.Tensor]:
         """vLLM has recorded them for its own reloads, which leave their loaders wrapped."""
@@ -101,11 +96,8 @@ class VllmHost(Host):
                     parameter.weight_loader = _noting(parameter.weight_loader, partial(passed_by.discard, path))
         if failure or not passed_by or trace(self, kinds, twin).failure:
             return None
-        if passed_by:
-            return (
-                f"its reload does not reach {min(passed_by)!r}. Start it from a checkpoint, with --moe-backend triton."
-            )
-        return None
+        advice = "Start it from a checkpoint, with --moe-backend triton."
+        return f"its reload does not reach {min(passed_by)!r}. {advice}" if passed_by else None
 
     def lacks_memory(self, modules: Sequence[nn.Module], paused: bool) -> str | None:
         layers = (get_layerwise_info(layer).restore_metadata[0] for module in modules for layer in module.modules())
@@ -124,16 +116,14 @@ class VllmHost(Host):
 
     def _kv_cache(self) -> Any:
         """The kind that takes all free memory, and can lend it; or None."""
-        return getattr(self._worker.model_runner, "extensible_kv_cache", None) if self._worker else None
-
-    def _borrowed_memory(self, modules: Sequence[nn.Module]) -> AbstractContextManager[object]:
-        if (cache := self._kv_cache()) is None:
-            return nullcontext()
-        part, reclaimable = nn.ModuleList(modules), self._worker._kv_cache_reclaimable
-        return kv_cache_lent_for_weight_update(cache, part, reclaimable=reclaimable, fail_if_short=False)
+        return getattr(self._worker.model_runner, "extensible_kv_cache", None)
 
     def reload(self, weights: Iterator[tuple[str, torch.Tensor]], modules: Sequence[nn.Module]) -> None:
-        with self._borrowed_memory(modules):
+        borrowed = nullcontext()
+        if (cache := self._kv_cache()) is not None:
+            part, reclaimable = nn.ModuleList(modules), self._worker._kv_cache_reclaimable
+            borrowed = kv_cache_lent_for_weight_update(cache, part, reclaimable=reclaimable, fail_if_short=False)
+        with borrowed:
             self._reload(self.model, weights, modules)
 
     def rehearse_reload(self, empty: nn.Module) -> None:
@@ -163,13 +153,12 @@ class VllmHost(Host):
                     weight_utils.finalize_model_weights(self.model)
             for layer in self._attention:  # MLA keeps its projections in a second form, which that may leave alone
                 if not has_hooks or layer._parameters:
-                    layer.process_weights_after_loading(*attention_hook_arguments(layer, self.config))  # type: ignore[operator]
+                    hook: Any = layer.process_weights_after_loading
+                    takes_dtype = "act_dtype" in inspect.signature(hook).parameters  # before 0.35
+                    hook(**{"act_dtype": self.config.model_config.dtype} if takes_dtype else {})
 
 
 class _DraftHost(VllmHost):
-    def _config_of_model(self) -> Any:
-        return self.config.speculative_config.draft_model_config
-
     def rederive(self, plain: Collection[nn.Module]) -> None:
         super().rederive(plain)
         if follow_target := getattr(self._worker.model_runner, "on_target_weights_replaced", None):

@@ -15,10 +15,11 @@ import os
 import shutil
 import socket
 import time
+from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ from refit.stages.engines.servers.fleet import ServerFleet, without_announcing
 from refit.stages.engines.servers.following import Wanted
 from refit.stages.engines.servers.http import RefusedError, UnreachableError, VllmServer
 from refit.stages.engines.servers.protocol import importing
-from refit.stages.engines.servers.updater import for_ranks
+from refit.stages.engines.servers.updater import ServerUpdater, for_ranks
 
 with importing("vLLM"):
     from prometheus_client import REGISTRY
@@ -131,9 +132,11 @@ class _ThisServer(VllmServer):
 
     SETUP = "VLLM_PLUGINS must allow refit."
 
-    def __init__(self, url: str, client: Any, settings: Any) -> None:
-        super().__init__(url, settings.mode, settings.flush, timeout_s=settings.timeout_s)
-        self._client, self._loop = client, asyncio.get_running_loop()
+    def __init__(self, app: Any, mode: str | None = None, flush: bool = False, timeout_s: float = 600) -> None:
+        args = app.state.args
+        host = socket.gethostname() if args.host in (None, "", "0.0.0.0", "::") else args.host
+        super().__init__(f"http://{f'[{host}]' if ':' in host else host}:{args.port}", mode, flush, None, timeout_s)
+        self._client, self._loop = app.state.engine_client, asyncio.get_running_loop()
 
     def _call(self, call: Coroutine[Any, Any, Any], timeout_s: float | None = None) -> Any:
         try:
@@ -162,47 +165,60 @@ class _ThisServer(VllmServer):
         self._call(self._client.resume_generation())
 
 
-class Replica:
-    """ASGI middleware that starts the follower with the server, which listens only once its weights are verified."""
-
-    _fleet: ServerFleet
+class _AtStartup(ABC):
+    """ASGI middleware that awaits `_start` once the engine is up, and before the server listens."""
 
     def __init__(self, app: Any) -> None:
-        self._app = app
-        self._changed = asyncio.Event()  # is set, and replaced, whenever a waiting request should look again
-        self._looks = ThreadPoolExecutor(1, "refit-demand")  # one look at the store serves all who are queued here
+        self._app, self._at_shutdown = app, ExitStack()
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Send) -> None:
         async def send_lifespan(message: Mapping[str, Any]) -> None:
             if message["type"] == "lifespan.startup.complete":
                 await self._start(scope["app"])
-            elif hasattr(self, "_fleet"):
-                self._fleet.stop()
+            else:
+                self._at_shutdown.close()
             await send(message)
 
         await self._app(scope, receive, send_lifespan if scope["type"] == "lifespan" else send)
+
+    @abstractmethod
+    async def _start(self, app: Any) -> None: ...
+
+
+class StartPaused(_AtStartup):
+    """Pauses a server with dummy weights as its follower would, so that it answers nothing before that one comes."""
+
+    async def _start(self, app: Any) -> None:
+        await asyncio.to_thread(ServerUpdater(_ThisServer(app), []).follow)
+
+
+class Replica(_AtStartup):
+    """Starts the follower with the server, which listens only once its weights are verified."""
 
     async def _start(self, app: Any) -> None:
         args, loop = app.state.args, asyncio.get_running_loop()
         config = compose(["command=follow", *args.refit_overrides])
         self._has_api_key = bool(getattr(args, "api_key", None) or envs.VLLM_API_KEY)
-        host = socket.gethostname() if args.host in (None, "", "0.0.0.0", "::") else args.host
-        url = f"http://{f'[{host}]' if ':' in host else host}:{args.port}"
-        server, self._timeout_s = _ThisServer(url, app.state.engine_client, config.engine), config.timeout_s
+        self._timeout_s = config.timeout_s
+        self._changed = asyncio.Event()  # is set, and replaced, whenever a waiting request should look again
+        self._looks = ThreadPoolExecutor(1, "refit-demand")  # one look at the store serves all who are queued here
+        server = _ThisServer(app, config.engine.mode, config.engine.flush, config.engine.timeout_s)
 
         def on_change() -> None:
             with suppress(RuntimeError):  # the loop has ended
                 loop.call_soon_threadsafe(self._wake_requests)
 
         self._fleet = fleet = ServerFleet(config, on_change=on_change)
+        self._at_shutdown.callback(fleet.stop)
         fleet.keep([server.url], lambda _: server, _readers_overrides(args.refit_overrides))
         (self._follower,), deadline = fleet.followers, time.monotonic() + self._timeout_s
         while self._follower.served is None:
             if fleet.failures:
                 raise fleet.failures[0]
-            if not await self._await_change(deadline):
+            if time.monotonic() > deadline:
                 reason = self._follower.unready(ask=False)
                 raise DeadlineError(f"No version was verified within {self._timeout_s:g} s (timeout_s). {reason}")
+            await asyncio.sleep(0.02)
         REGISTRY.register(fleet.exporter.registry)
         app.add_route(PAGES + "/{page:path}", self._page)
         # Around the router, and so inside the middleware that checks the API key.
@@ -215,14 +231,6 @@ class Replica:
     def _wake_requests(self) -> None:
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
-
-    async def _await_change(self, deadline: float) -> bool:
-        """False once the deadline has passed."""
-        if (left := deadline - time.monotonic()) <= 0:
-            return False
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), min(left, 1))
-        return True
 
     async def _admit(self, app: Any, scope: dict[str, Any], receive: Any, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -268,10 +276,10 @@ class Replica:
                 raise DeadlineError(f"{self._fleet.uri} did not answer, so {version} cannot be looked up.") from None
             if number is not None and self._fleet.meets(self._follower, number):
                 return number, rollbacks
-            if time.monotonic() >= arrived + wait_s:
+            if (left_s := arrived + wait_s - time.monotonic()) <= 0:
                 raise DeadlineError(f"{self._fleet.shortfall(self._follower, version, number)} Waited {wait_s:g} s.")
-            if changed is self._changed:
-                await self._await_change(arrived + wait_s)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(changed.wait(), min(left_s, 1))
 
 
 def _wait_s(header: str | None, timeout_s: float) -> float:

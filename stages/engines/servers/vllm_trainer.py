@@ -1,5 +1,6 @@
-"""The trainer's half of the weight-transfer back end "refit", for frameworks that use vLLM's trainer-side factory."""
+"""The weight-transfer back end "refit", for frameworks that use vLLM's trainer-side factory or its update routes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -7,7 +8,7 @@ import refit
 from refit.pipeline.errors import ConfigError
 from refit.stages.engines.servers.protocol import importing
 from refit.stages.engines.servers.updater import for_ranks
-from refit.stages.engines.servers.vllm import register
+from refit.stages.engines.servers.vllm import rank_of, register, workers
 
 with importing("vLLM"):
     from vllm.distributed.weight_transfer import base
@@ -64,3 +65,43 @@ class RefitTrainerEngine(base.TrainerWeightTransferEngine):
     def shutdown(self) -> None:
         if self._publisher:
             self._publisher.close()
+
+
+# The other half runs in the server's workers.
+
+
+@dataclass
+class InitInfo(base.WeightTransferInitInfo):
+    overrides: list[str] = field(default_factory=list)
+
+
+@dataclass
+class UpdateInfo(base.WeightTransferUpdateInfo):
+    version: str | None = None
+
+
+class RefitBackend(base.WeightTransferEngine):
+    """vLLM's own update routes fetch and install in one call. `refit follow` stages first, through the `refit` RPC."""
+
+    init_info_cls, update_info_cls = InitInfo, UpdateInfo
+    supports_draft_weight_update = False
+    _overrides: Sequence[str] = ()
+
+    def init_transfer_engine(self, init_info: InitInfo) -> None:
+        self._overrides = init_info.overrides
+
+    def start_weight_update(self) -> None:
+        """Nothing to do: an install is one transaction."""
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self.receive_weights(self.parse_update_info(update_info))  # the base class then needs an accelerator
+
+    def receive_weights(self, update_info: UpdateInfo) -> None:
+        worker = next(each for each in workers if each.vllm_config is self.vllm_config)  # vLLM does not say which
+        rank_of(worker).sync(self._overrides, update_info.version)
+
+    def finish_weight_update(self) -> None:
+        """Nothing to do: an install is one transaction."""
+
+    def shutdown(self) -> None:
+        """Nothing to do: the subscriber is closed with the worker."""

@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import random
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -20,7 +22,7 @@ from safetensors.torch import load_file, save_file
 import refit
 from refit.stages.engines.servers.updater import ServerUpdater
 from tests.peers.engines.models import checkpoints
-from tests.peers.engines.servers import KEY, OPENER, SERVERS, Server, free_port
+from tests.peers.engines.servers import KEY, OPENER, ROOT, SERVERS, Server, free_port
 
 
 def naming(*servers):
@@ -54,6 +56,14 @@ def following(folder, *overrides):
             process.terminate()
             process.send_signal(signal.SIGCONT)  # a test may have frozen it
         assert process.wait(60) == 0
+
+
+def from_the_readme(history, port):
+    """What follows `vllm serve` in the README's first example, and its training loop, for this history and port."""
+    page = (ROOT / "README.md").read_text().replace("/shared/run1", str(history)).replace(":8000", f":{port}")
+    return shlex.split(re.search(r"```sh\nvllm serve (.*)\n```", page)[1]), re.search(r"(?s)```python\n(.*?)```", page)[
+        1
+    ]
 
 
 def fetch(url, body, headers):

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import shlex
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +16,8 @@ import refit
 from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import compose
 from tests.peers.engines.models import CONFIGS
-from tests.peers.engines.rig import fetch, router
-from tests.peers.engines.servers import ENVIRONMENT, KEY, PROMPT, ROOT, Vllm, until
+from tests.peers.engines.rig import fetch, from_the_readme, router
+from tests.peers.engines.servers import ENVIRONMENT, KEY, PROMPT, Vllm, until
 from tests.stages.trainers.models import save_tiny_llama
 
 pytestmark = pytest.mark.timeout(900)
@@ -42,18 +41,9 @@ def train_step(model, rollouts):
 """
 
 
-class WithTokenizer(Vllm):
-    def command(self, model, extra):
-        arguments, environment = super().command(model, extra)
-        return [word for word in arguments if word != "--skip-tokenizer-init"], environment
-
-
 def test_the_readmes_two_processes_train_on_policy(tmp_path):
-    page = (ROOT / "README.md").read_text().replace("/shared/run1", str(tmp_path / "run"))
-    program, verb, uri, *flags = shlex.split(re.search(r"```sh\n(vllm .*)\n```", page)[1])
-    assert (program, verb) == ("vllm", "serve")
-    with ThreadPoolExecutor() as threads, WithTokenizer(tmp_path) as server:
-        loop = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace(":8000", f":{server.port}")
+    with ThreadPoolExecutor() as threads, Vllm(tmp_path, tokenizer=True) as server:
+        (uri, *flags), loop = from_the_readme(tmp_path / "run", server.port)
         command = [server.python(), "-c", YOUR_CODE + loop, save_tiny_llama(tmp_path / "base", hidden_size=64)]
         with subprocess.Popen(command, env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE, text=True) as trainer:
             variables = {"VLLM_SERVER_DEV_MODE": "0", "VLLM_CACHE_ROOT": str(tmp_path / "cache")}

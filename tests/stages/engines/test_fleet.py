@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -113,13 +114,13 @@ def test_a_version_of_a_deleted_history_does_not_count_for_its_namesake(rig):
         publisher.publish(weights(1))
     fleet = rig.follow([A])
     until(lambda: fleet.page("/ready", "min_version=v1").status == 200)
-    with fleet._turn:  # so that the server cannot catch up yet
+    with fleet._turns:  # so that the server cannot catch up yet
         shutil.rmtree(rig.folder / "mount" / "run")
         rig.publisher().publish(weights(2))
         assert fleet.page("/ready", "min_version=v1").status == 503
     until(lambda: fleet.page("/ready", "min_version=v1").status == 200)
     assert rig.servers[A].serves(2, "v1")
-    with fleet._turn:  # an earlier run of the same history does count
+    with fleet._turns:  # an earlier run of the same history does count
         rig.publisher().publish(weights(3))
         assert fleet.page("/ready", "min_version=v1").status == 200
 
@@ -144,6 +145,30 @@ def test_a_trainer_waits_for_each_server_but_not_for_one_that_has_left_or_died_o
     assert [metric(fleet, "lag_versions", url) for url in (A, dying)] == [0, 1]
     assert [metric(fleet, "ready", url) for url in (A, dying)] == [1, 0]
     assert metric(fleet, "errors_total", dying) > 0 and metric(fleet, "stale_seconds", dying) > 0
+
+
+@pytest.mark.parametrize("mode", ["keep", "wait"])
+def test_a_server_that_hangs_in_its_pause_forfeits_its_turn_but_not_one_that_drains(rig, monkeypatch, caplog, mode):
+    monkeypatch.setattr("refit.stages.engines.servers.fleet.TURN_S", 0.01)
+    publisher, hung, thawed, asked = rig.publisher(), threading.Event(), threading.Event(), []
+    fleet = rig.follow([A])
+    rig.stack.callback(thawed.set)
+    slow = rig.servers[A]
+    slow.mode, slow.pause = mode, lambda: (hung.set(), thawed.wait(120))
+    slow.answered = lambda command: hung.is_set() and asked.append(command)
+    publisher.publish(weights(1))
+    assert hung.wait(60)
+    rig.keep(fleet, [A, B])
+    if mode == "wait":  # it keeps its turn for as long as it answers
+        until(lambda: len(asked) > 20)
+        assert rig.servers[B].pauses == 0
+        rig.kill(A)
+    until(lambda: rig.servers[B].serves(1, "v1"))
+    assert f"{A} has been paused for over" in caplog.text and not slow.host.holds(weights(1))
+    vars(slow).pop("_ask", None), thawed.set()
+    until(lambda: slow.serves(1, "v1"))
+    fleet.close()
+    assert fleet._turns.acquire(timeout=60) and not fleet._turns.acquire(blocking=False)  # none was returned twice
 
 
 def test_the_guides_alerts_name_metrics_that_a_follower_has(rig):

@@ -25,7 +25,7 @@ def test_an_old_vllm_still_starts_and_its_log_names_the_release(caplog):
 
 def test_choosing_the_back_end_in_an_old_vllm_names_both_releases():
     with pytest.raises(ConfigError, match=r"vLLM 0\.4\.1.*tested with vLLM 0\.33\.0 and 0\.36\.0"):
-        importlib.import_module("refit.stages.engines.servers.vllm_backend")
+        importlib.import_module("refit.stages.engines.servers.vllm_trainer")
 
 
 def test_an_old_sglang_is_named_at_start_up():

@@ -127,7 +127,7 @@ def test_an_engine_whose_interface_has_changed_is_found_before_the_first_pause(s
     publish(1)
     setattr(server.host, call, lambda new, arguments: None)
     with pytest.raises(ConfigError, match=r"cannot work with vLLM.*missing . required"):
-        follower.run(print, lambda *_: None)
+        follower.run(print)
     assert server.pauses == 0 and server.serves(0, "default")
 
 
@@ -207,7 +207,7 @@ def test_an_engine_without_its_weights_stays_paused_until_they_are_verified(serv
 
 def test_an_engine_whose_follower_has_left_is_not_held_after_a_sleep(server, follower, publish):
     publish(1)
-    follower.run(lambda report: follower.stop.set(), lambda *_: None)
+    follower.run(lambda report: follower.stop())
     server.sleep()
     assert server.ask("waking").in_service
 
@@ -270,7 +270,7 @@ def test_servers_that_share_a_turn_are_paused_one_at_a_time(tmp_path, uri, publi
             paused.append(sum(each.paused for each in servers))
 
         server.pause = pause
-        ServerUpdater(server, [uri], turn).update("v1")
+        ServerUpdater(server, [uri], lambda: turn).update("v1")
         server.close()
 
     with ThreadPoolExecutor(3) as threads:
@@ -284,23 +284,23 @@ def test_following_installs_until_it_is_stopped(server, follower, publish):
 
     def installed(report):
         versions.append(report.version)
-        publish(2) if len(versions) == 1 else follower.stop.set()
+        (publish(2), follower.news.set()) if len(versions) == 1 else follower.stop()
 
-    follower.run(installed, lambda *_: None)
+    follower.run(installed)
     assert versions == ["v1", "v2"] and server.serves(2, "v2")
 
 
 def test_following_ends_when_the_model_does_not_fit(server, follower, publish):
     publish(1, stranger=torch.ones(2))
     with pytest.raises(WeightsError, match="stranger"):
-        follower.run(print, lambda *_: None)
+        follower.run(print)
     assert server.pauses == 0
 
 
 def test_a_server_that_never_answers_is_named_at_the_deadline(closed_endpoint):
     follower = ServerFollower(ServerUpdater(VllmServer(closed_endpoint, timeout_s=0.01), []), lambda: None)
     with pytest.raises(DeadlineError, match=closed_endpoint):
-        follower.run(print, lambda *_: None)
+        follower.run(print)
 
 
 @pytest.mark.parametrize(
