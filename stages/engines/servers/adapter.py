@@ -46,7 +46,8 @@ class AdapterUpdater(ServerUpdater):
         self, server: Server, overrides: Sequence[str], turn: Turn = nullcontext, *, name: str, folder: str | Path
     ) -> None:
         super().__init__(server, (), turn)
-        server.check_adapter_mode()
+        if (mode := server.ADAPTER_MODE) not in (None, server.mode):
+            raise ConfigError(f"{server.NAME} cannot replace an adapter that requests use. Give engine.mode={mode}.")
         self.name = name
         self._folder = Path(folder).expanduser().absolute() / quote(f"{name}@{server.url}", safe="")
         self._subscriber = refit.subscriber(FolderEngine(self._folder / "newest"), *overrides, group=refit.ALONE)

@@ -39,6 +39,7 @@ class Server(ABC):
     MODES: ClassVar[tuple[str, ...]]  # the first is the default
     SETUP: ClassVar[str]
     ADAPTER_SETUP: ClassVar[str] = ""
+    ADAPTER_MODE: ClassVar[str | None] = None  # the only one in which it can replace an adapter
     IGNORED_ADAPTER_OPTIONS: ClassVar[tuple[str, ...]] = ()  # of PEFT's, beside those that no server honours
     WITHOUT_FLUSH: ClassVar[str] = " Or give engine.flush=false, and send the version as each request's cache_salt."
     _instance: str | None = None  # of the server that last answered
@@ -152,9 +153,6 @@ class Server(ABC):
                 raise
             raise ConfigError(f"Refit cannot drive this server, and has not paused it. {error} {self.SETUP}") from None
 
-    def check_adapter_mode(self) -> None:  # noqa: B027
-        """Refuse a `mode` in which this server cannot replace an adapter."""
-
     def applies_tower_adapters(self) -> bool:
         """Whether it applies an adapter to a vision or audio tower, and not only to the language model."""
         return False
@@ -242,6 +240,7 @@ class SglangServer(Server):
     MODES = ("retract", "in_place", "abort")
     SETUP = f"Install rl-refit beside SGLang (tested: {tested(NAME)}) and restart it; SGLANG_PLUGINS must allow refit."
     ADAPTER_SETUP = "It needs --enable-lora, with a --max-lora-rank and --lora-target-modules that cover the adapter."
+    ADAPTER_MODE = "abort"
     IGNORED_ADAPTER_OPTIONS = ("rank_pattern", "alpha_pattern", "modules_to_save", "use_rslora")
 
     def _ask(self, request: str, timeout_s: float | None) -> list[dict[str, Any]]:
@@ -272,10 +271,6 @@ class SglangServer(Server):
 
     def resume(self) -> None:
         self._post("/continue_generation", {"torch_empty_cache": False})
-
-    def check_adapter_mode(self) -> None:
-        if self.mode != "abort":
-            raise ConfigError("SGLang cannot replace an adapter under requests that use it. Give engine.mode=abort.")
 
     def load_adapter(self, name: str, folder: str) -> None:
         if self.adapter_folder(name):
