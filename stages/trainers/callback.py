@@ -4,15 +4,11 @@ import logging
 from typing import Any
 
 from refit.pipeline.config.compose import Override
-from refit.pipeline.errors import ConfigError, whole_number
+from refit.pipeline.errors import ConfigError, optional_module, whole_number
 from refit.stages.backends.weights.sources import use_tokenizer
 from refit.stages.trainers.adapter import Adapter, calling_object
 
-try:
-    from transformers import TrainerCallback
-except ImportError:
-    raise ConfigError('RefitCallback needs transformers. In a clone of rl-refit: pip install ".[hf]"') from None
-
+TrainerCallback: Any = optional_module("transformers", "RefitCallback", "hf").TrainerCallback
 log = logging.getLogger("refit")
 
 

@@ -1,7 +1,6 @@
 """Brings a running server to a version: stage while it serves, then pause, install, label and resume."""
 
 import logging
-import os
 import re
 import threading
 import time
@@ -32,16 +31,11 @@ UNPROVEN = "unproven"  # a server's label when its ranks are not all known to ho
 def for_ranks(given: Sequence["Override"]) -> list[str]:
     """The same overrides with local paths made absolute, because the ranks have another working directory."""
     # Every process of an engine imports this module with the plug-in, and should not load Hydra for that.
-    from refit.pipeline.config.compose import as_strings, compose, resolved
+    from refit.pipeline.config.compose import absolute_paths, as_strings, compose
 
     overrides = as_strings(given)
     check_plain(overrides)
-    config = compose(overrides)
-    typed = {key: str(resolved(config, key) or "") for key in PATHS}
-    paths = {key: os.path.expanduser(path) for key, path in typed.items() if path and "://" not in path}
-    # A path that is not here may be one on the server's machine. A history may just not have begun yet.
-    absolute = {key: os.path.abspath(path) for key, path in paths.items() if key == "uri" or os.path.exists(path)}
-    changed = {key: path for key, path in absolute.items() if path != typed[key]}
+    changed = absolute_paths(compose(overrides))
     kept = [override for override in overrides if override.partition("=")[0] not in changed]
     return [*kept, *(f"{key}={path}" for key, path in changed.items())]
 

@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import refit
+from refit.pipeline.addresses import Address
 from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import as_strings, compose, instantiate, key_of
 from refit.pipeline.errors import ConfigError, DeadlineError, RefitError
@@ -135,7 +136,7 @@ class _ThisServer(VllmServer):
     def __init__(self, app: Any, mode: str | None = None, flush: bool = False, timeout_s: float = 600) -> None:
         args = app.state.args
         host = socket.gethostname() if args.host in (None, "", "0.0.0.0", "::") else args.host
-        super().__init__(f"http://{f'[{host}]' if ':' in host else host}:{args.port}", mode, flush, None, timeout_s)
+        super().__init__(f"http://{Address(host, args.port)}", mode, flush, None, timeout_s)
         self._client, self._loop = app.state.engine_client, asyncio.get_running_loop()
 
     def _call(self, call: Coroutine[Any, Any, Any], timeout_s: float | None = None) -> Any:
