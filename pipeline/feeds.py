@@ -28,7 +28,7 @@ class LocalFeed(Feed):
 
     @classmethod
     def of(cls, shards: Sequence[Shard], chunk_bytes: int) -> "LocalFeed":
-        """With a new layout."""
+        """With a new layout, in which rank 0 has all the chunks."""
         schema, held = combine([Claim.of(list(map(box_of, shards)), {})])
         return cls(lay_out(schema, held, chunk_bytes, False), shards)
 
@@ -38,12 +38,21 @@ class LocalFeed(Feed):
             self._readers[rank] = source.reader(self._shards)
         return self._readers[rank]
 
-    def digests(self, workers: ThreadPools) -> np.ndarray:
+    def digests(
+        self, workers: ThreadPools, rank: int = 0, copy: Callable[[int, Bits], None] | None = None
+    ) -> np.ndarray:
+        """The share that `rank`'s chunks have in each tensor's digest. `copy` is given each chunk as it is read."""
+        grid, read = self.layout.grid(rank), self.reader(rank)
+
+        def digest(chunk: int) -> np.ndarray:
+            bits = read(chunk)
+            if copy:
+                copy(chunk, bits)
+            return digest_pieces(grid.pieces_of(chunk), bits)
+
         digests = np.zeros(len(self.layout.schema), np.uint64)
-        for rank in range(self.layout.placement.ranks):
-            grid, read = self.layout.grid(rank), self.reader(rank)
-            sums = workers.map(lambda n, g=grid, r=read: digest_pieces(g.pieces_of(n), r(n)), range(len(grid)))  # type: ignore[misc]
-            np.add.at(digests, grid.pieces[:, TENSOR], np.concatenate([np.empty(0, np.uint64), *sums]))
+        for chunk, sums in enumerate(workers.map(digest, range(len(grid)))):
+            np.add.at(digests, grid.pieces_of(chunk)[:, TENSOR], sums)
         return digests
 
     def fetch(self, windows: Sequence[Window]) -> None:

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from refit.pipeline.graph.runner import Session
     from refit.pipeline.history.history import History
     from refit.pipeline.publishing.publisher import Publisher
-    from refit.pipeline.runtime.prometheus import Exporter
     from refit.pipeline.stage import Context, Progress
     from refit.pipeline.store import Store
     from refit.pipeline.subscribing.subscriber import Subscriber
@@ -89,7 +88,7 @@ def open_session(
         session = Session(graph, context, resources)
         if (path := resolved(config, "trace")) is not None:
             session.trace = Timeline(str(path), f"{role} {context.name}, rank {context.group.rank}").add
-        session.take_over(resources.pop_all())
+        session.resources = resources.pop_all()
         return session
 
 
@@ -126,14 +125,12 @@ def _graph(config: DictConfig, graph: Any) -> "Graph":
     return graph or build_graph(config)
 
 
-def _exporter(config: DictConfig, session: "Session", failing: ExitStack) -> "Exporter | None":
+def _serve_metrics(config: DictConfig, session: "Session") -> None:
     from refit.pipeline.runtime.prometheus import Exporter
 
-    if session.context.group.rank or (address := resolved(config, "metrics_address")) is None:
-        return None
-    exporter = Exporter(address)
-    failing.callback(exporter.close)
-    return exporter
+    if session.context.group.rank == 0 and (address := resolved(config, "metrics_address")) is not None:
+        session.exporter = Exporter(address)
+        session.resources.callback(session.exporter.close)
 
 
 def open_publisher(
@@ -149,8 +146,8 @@ def open_publisher(
         session = open_session(config, "publisher", graph, group, progress)
         failing.callback(session.close)
         snapshots["mode"] = snapshots["mode"] or session.stages["upload"].snapshots
-        exporter = _exporter(config, session, failing)
-        publisher = Publisher(graph, session, retention, Snapshots(**snapshots), exporter)
+        _serve_metrics(config, session)
+        publisher = Publisher(graph, session, retention, Snapshots(**snapshots))
         failing.pop_all()
         return publisher
 
@@ -168,7 +165,8 @@ def open_subscriber(
     with ExitStack() as failing:
         session = open_session(config, "subscriber", _graph(config, graph), group, progress, shares_reads=True)
         failing.callback(session.close)
-        subscriber = Subscriber(target, session, _exporter(config, session, failing))
+        _serve_metrics(config, session)
+        subscriber = Subscriber(target, session)
         failing.pop_all()
         return subscriber
 

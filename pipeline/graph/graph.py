@@ -111,7 +111,7 @@ SLOTS = tuple(_SLOTS)
 _GIVEN: dict[str, type] = {"capture": Chunk, "base": Chunk, "draft": Draft}
 _BY_NAME = {"chunk": "capture", "base": "base", "draft": "draft", "delta": "diff", "record": "encode"}
 _BY_NAME |= {"records": "encode", "sums": "checksum", "receipt": "upload", "receipts": "upload", "entry": "index"}
-# The sources on a generator. It makes the request from the index's entry; the report is the install's second output.
+# What a generator's nodes can read, by the name that `wiring` uses: its type, and from when on it exists.
 _ON_GENERATOR: dict[str, tuple[type, Scope]] = {
     "index.request": (Request, Scope.STAGE),
     "transfer": (Route, Scope.STAGE),
@@ -134,7 +134,7 @@ _FIXED_WIRES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Node:
     name: str
     stage: Any
@@ -313,12 +313,12 @@ class Graph:
 
     def _repr_svg_(self) -> str:
         """The draft is left out: it describes the version, and carries no weights."""
-        boxes = {"capture": Box(Scope.CHUNK.label, self["capture"], [])}
+        boxes = {"capture": NodeBox(Scope.CHUNK.label, self["capture"], [])}
         if any(node.reads("base") for node in self.nodes.values()):
-            boxes["base"] = Box(None, "last version", [])
+            boxes["base"] = NodeBox(None, "last version", [])
         for node in self.in_order():
             sources = dict.fromkeys(self.giver(source) for _, source in node.inputs if source != "draft")
-            boxes[node.name] = Box(node.scope.label, node.stage, list(sources))
+            boxes[node.name] = NodeBox(node.scope.label, node.stage, list(sources))
         return graph_svg(boxes, [scope.label for scope in Scope])
 
 
@@ -326,7 +326,7 @@ class Graph:
 
 
 @dataclass
-class Box:
+class NodeBox:
     scope: str | None  # picks the colour
     content: object  # a stage, or some text
     sources: list[str]
@@ -340,7 +340,7 @@ class Box:
         return content if isinstance(content, str) else getattr(content, "__name__", type(content).__name__)
 
 
-def graph_svg(boxes: dict[str, Box], scopes: Sequence[str]) -> str:
+def graph_svg(boxes: dict[str, NodeBox], scopes: Sequence[str]) -> str:
     """Left to right, each box one column after the last of its sources, which must come before it in `boxes`."""
     fills: dict[str | None, str] = dict(zip(scopes, _FILLS, strict=True))
     width, height = _place(boxes)
@@ -359,13 +359,13 @@ def graph_svg(boxes: dict[str, Box], scopes: Sequence[str]) -> str:
         shapes.append(f'<text x="{x + 17}" y="{height + 10}" font-size="11">{label}</text>')
     height += _GAP
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewNodeBox="0 0 {width} {height}" '
         f'font-family="sans-serif" font-size="12" fill="#0f172a"><rect width="{width}" height="{height}" fill="white"/>'
         f"{''.join(shapes)}</svg>"
     )
 
 
-def _place(boxes: dict[str, Box]) -> tuple[int, int]:
+def _place(boxes: dict[str, NodeBox]) -> tuple[int, int]:
     depths: dict[str, int] = {}
     for name, box in boxes.items():
         depths[name] = 1 + max((depths[source] for source in box.sources), default=-1)
@@ -379,7 +379,7 @@ def _place(boxes: dict[str, Box]) -> tuple[int, int]:
     return x - _GAP + _MARGIN, max(box.y for box in boxes.values()) + _HEIGHT + _GAP
 
 
-def _arrow(source: Box, target: Box) -> str:
+def _arrow(source: NodeBox, target: NodeBox) -> str:
     """One that skips a column runs in the lane between two rows, so that it passes behind no box."""
     (x0, y0), (x1, y1) = (source.x + source.width, source.y + _HEIGHT // 2), (target.x, target.y + _HEIGHT // 2)
     bend, path = _GAP // 2, f"M{x0} {y0}"

@@ -24,9 +24,9 @@ from refit.pipeline.memory.bits import Bits, address_of
 from refit.pipeline.memory.chunk import Chunk, Content, Delta, Record, Scanned, Whole
 from refit.pipeline.memory.chunker import Filled, Job
 from refit.pipeline.runtime.group import ALONE
+from refit.pipeline.runtime.prometheus import Exporter
 from refit.pipeline.runtime.report import Metrics, Report
-from refit.pipeline.runtime.spool import Spool
-from refit.pipeline.runtime.threads import Task, ThreadPools
+from refit.pipeline.runtime.threads import Task
 from refit.pipeline.stage import AnnounceSlot, Context, Decoder, InstallSlot, TransferSlot, UploadSlot
 from refit.pipeline.store import Buffer
 
@@ -40,46 +40,35 @@ class Run:
     It keeps the chunks' outputs, so that the last two can be tried again.
     """
 
-    def __init__(self, nodes: Mapping[str, Node], draft: Draft, spool: Spool, metrics: Metrics) -> None:
-        self.draft, self.spool, self.metrics = draft, spool, metrics
+    def __init__(
+        self, nodes: Mapping[str, Node], draft: Draft, context: Context, metrics: Metrics, defer: bool = False
+    ) -> None:
+        """With `defer`, sparse deltas are encoded only in `run_rank_nodes`, so that the trainer need not wait."""
+        self.draft, self.spool, self._context, self._metrics = draft, context.spool(), context, metrics
+        self.changed_bytes = np.zeros(len(draft.grid), np.int64)  # of each chunk
         self._by_scope = {scope: [node for node in nodes.values() if node.scope == scope] for scope in Scope}
+        chunk_nodes = self._by_scope[Scope.CHUNK]
         wanted = {source for node in nodes.values() if node.scope > Scope.CHUNK for _, source in node.inputs}
-        self._kept: dict[str, list[Any]] = {
-            n.name: [None] * len(draft.grid) for n in self._by_scope[Scope.CHUNK] if n.name in wanted
-        }
-        self._changed = np.zeros(len(draft.grid), np.int64)
-        self._early, self._late = (
-            self._by_scope[Scope.CHUNK],
-            list[Node](),
-        )  # the late ones wait until the trainer is free
+        self._kept: dict[str, list[Any]] = {n.name: [None] * len(draft.grid) for n in chunk_nodes if n.name in wanted}
+        self._late = _needing_only_deltas(chunk_nodes) if defer else []  # these wait until the trainer is free
+        self._early = [node for node in chunk_nodes if node not in self._late]
         self._waiting: dict[int, Delta] = {}  # by chunk, the deltas that have yet to go through the late nodes
-        self._workers: ThreadPools | None = None  # set if deltas are to wait
-
-    @property
-    def changed_bytes(self) -> int:
-        return int(self._changed.sum())
 
     def chunks(
         self,
         jobs: Iterator[Job],
-        context: Context,
-        workers: ThreadPools,
-        base: Sequence[Bits] | None,
         then: Callable[[int, Values], None],
         eager: bool,
-        defer: bool = False,
+        base: Sequence[Bits] | None = None,
         scan: Callable[[int, Filled], Content] | None = None,
     ) -> None:
         """Run the chunk nodes (diff, checksum and encode), and `then` on each chunk's outputs.
 
         `scan` is the diff stage's pass over what a job gives. Without one, the jobs must give plain bits.
         With `eager` the jobs cost nothing until they run. Otherwise each holds a filled chunk, so the caller's thread
-        makes only a few ahead of the workers. With `defer`, sparse deltas are encoded only in `run_rank_nodes`, so that
-        this call ends, and the trainer is free, as soon as the weights have been read.
+        makes only a few ahead of the workers.
         """
-        if defer and (late := _needing_only_deltas(self._by_scope[Scope.CHUNK])):
-            self._early = [node for node in self._by_scope[Scope.CHUNK] if not any(node is other for other in late)]
-            self._late, self._workers = late, workers
+        context, workers = self._context, self._context.workers
         grid, lock, done = self.draft.grid, threading.Lock(), 0
         sizes = (grid.sizes * grid.widths).tolist()
         total = sum(sizes)
@@ -88,10 +77,10 @@ class Run:
             nonlocal done
             start_ns = time.perf_counter_ns()
             number, content = job[0], cast(Content, job[1]())
-            self.metrics.add("capture", start_ns, sizes[number])
+            self._metrics.add("capture", start_ns, sizes[number])
             if scan:
                 start_ns, content = time.perf_counter_ns(), scan(number, content)
-                self.metrics.add("diff", start_ns)
+                self._metrics.add("diff", start_ns)
             chunk = Chunk(content, grid.pieces_of(number), self.draft.layout.schema)
             then(number, self._chunk(number, chunk, Chunk(base[number], chunk.pieces, chunk.schema) if base else None))
             with lock:
@@ -125,8 +114,8 @@ class Run:
         values: Values = {"capture": chunk, "base": base, "draft": self.draft}
         self._visit(self._early, values)
         delta: Delta = values["diff"]
-        self._changed[number] = delta.changed_bytes
-        if self._workers and delta.positions is not None:
+        self.changed_bytes[number] = delta.changed_bytes
+        if self._late and delta.positions is not None:
             self._waiting[number] = self.keep(number, values)
         else:
             self._visit(self._late, values)
@@ -191,35 +180,31 @@ class Run:
     def _call(self, node: Node, arguments: Values) -> Any:
         start_ns = time.perf_counter_ns()
         result = node.stage(**arguments)
-        self.metrics.add(node.name, start_ns, getattr(result, "nbytes", 0) or getattr(result, "wire_bytes", 0))
+        self._metrics.add(node.name, start_ns, getattr(result, "nbytes", 0) or getattr(result, "wire_bytes", 0))
         return result
 
     def run_rank_nodes(self) -> Values:
         """Encode any deferred deltas, then run upload and the per-rank branches. Returns what the leader needs."""
-        if self._workers:
-            self._workers.map(self._encode_deferred, sorted(self._waiting, key=lambda n: -len(self._waiting[n].values)))
-        values: Values = {"draft": self.draft}
-        for node in self._by_scope[Scope.RANK]:
-            arguments = {}
-            for port, source in node.inputs:
-                chunked = self._kept.get(source)
-                arguments[port.name] = values[source] if chunked is None else chunked if port.many else _merged(chunked)
-            values[node.name] = self._call(node, arguments)
+        if self._waiting:
+            largest_first = sorted(self._waiting, key=lambda number: -len(self._waiting[number].values))
+            self._context.workers.map(self._encode_deferred, largest_first)
+        values = self._run_scope(Scope.RANK, self.draft, self._kept)
         wanted = {source for node in self._by_scope[Scope.VERSION] for _, source in node.inputs} - {"draft"}
         sent = {name: _merged(kept) for name, kept in self._kept.items() if name in wanted}
         return sent | {name: value for name, value in values.items() if name in wanted | {"upload"}}
 
     def run_leader_nodes(self, draft: Draft, ranks: list[Values]) -> Values:
         """Run index, which commits the version, then announce and the per-version branches."""
+        return self._run_scope(Scope.VERSION, draft, {name: [rank[name] for rank in ranks] for name in ranks[0]})
+
+    def _run_scope(self, scope: Scope, draft: Draft, collected: Mapping[str, list[Any]]) -> Values:
+        """`collected` has the outputs of the scope before, which a port takes as a list, or else merged into one."""
         values: Values = {"draft": draft}
-        for node in self._by_scope[Scope.VERSION]:
+        for node in self._by_scope[scope]:
             arguments = {}
             for port, source in node.inputs:
-                if source in values:
-                    arguments[port.name] = values[source]
-                else:
-                    parts = [rank[source] for rank in ranks]
-                    arguments[port.name] = parts if port.many else _merged(parts)
+                parts = collected.get(source)
+                arguments[port.name] = values[source] if parts is None else parts if port.many else _merged(parts)
             values[node.name] = self._call(node, arguments)
         return values
 
@@ -248,10 +233,11 @@ class Session:
     """Binds the stages that its role runs, and adds each to `resources`, which closes them."""
 
     def __init__(self, graph: Graph, context: Context, resources: ExitStack) -> None:
-        self.context, self._resources, self._closed = context, resources, False
+        self.context, self.resources, self._closed = context, resources, False
         self._pid = os.getpid()
         self.history = History(context.catalog, context.workers)
         self.trace: Callable[[Report], None] = lambda report: None
+        self.exporter: Exporter | None = None  # on the leader, if metrics are served
         self.stages: dict[str, Any] = {}
         branches = [node for name, node in graph.generator_nodes.items() if name not in SLOTS]
         if context.role == "publisher":  # it also rebuilds its base with the transfer and install stages
@@ -278,7 +264,7 @@ class Session:
     def _bind(self, stage: Any, context: Context) -> Any:
         bound = stage.bind(context) if hasattr(stage, "bind") else stage
         if hasattr(bound, "close"):
-            self._resources.callback(bound.close)
+            self.resources.callback(bound.close)
         return bound
 
     def run_branches(self, scope: Scope, outputs: dict[str, Any], metrics: Metrics) -> None:
@@ -286,10 +272,6 @@ class Session:
         for node in self.branches[scope]:
             with metrics.timing(node.name):
                 outputs[node.name] = self.stages[node.name](**{port.name: outputs[s] for port, s in node.inputs})
-
-    def take_over(self, resources: ExitStack) -> None:
-        """Once start-up has succeeded, `close` closes these."""
-        self._resources = resources
 
     @property
     def forked(self) -> bool:
@@ -315,4 +297,4 @@ class Session:
 
     def close(self) -> None:
         self.refuse_calls()
-        self._resources.close()
+        self.resources.close()

@@ -11,26 +11,12 @@ import torch
 from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.geometry.layout import Claim, Grid, Layout, combine, lay_out
 from refit.pipeline.geometry.placement import Placement
-from refit.pipeline.geometry.tensors import (
-    CHUNK,
-    COL,
-    COLS,
-    INTEGERS,
-    OFFSET,
-    ROW,
-    ROWS,
-    TENSOR,
-    Box,
-    Captured,
-    Schema,
-    Shard,
-    box_of,
-)
+from refit.pipeline.geometry.tensors import DTYPES, INTEGERS, Box, Captured, Schema, Shard, box_of
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history.format import DIGESTS, check_limits
 from refit.pipeline.memory.bits import Bits, to_host, to_torch
 from refit.pipeline.memory.chunk import Content, Delta, Op, Scanned
-from refit.pipeline.memory.chunker import Chunker, Job, Scanner, flattened
+from refit.pipeline.memory.chunker import Chunker, Scanner, flattened
 from refit.pipeline.memory.streams import finish_current
 from refit.pipeline.publishing.checks import NonFiniteCheck, ReplicaCheck, replicated_names
 from refit.pipeline.publishing.gather import Gather
@@ -75,12 +61,11 @@ class Base:
                 workers.map(lambda item: frozen.save_old_bits(*item), deltas)
             workers.map(apply, self._scanner.advance(self.chunks, deltas) if self._device else deltas)
 
-    def tiles(self) -> list[tuple[int, int, int, torch.Tensor]]:
-        """Each piece as (tensor, row, column, a 2-D integer view of it)."""
-        return [
-            (p[TENSOR], p[ROW], p[COL], self._tensors[p[CHUNK]][p[OFFSET] :][: p[ROWS] * p[COLS]].view(p[ROWS], -1))
-            for p in self.grid.pieces.tolist()
-        ]
+    def shards(self, flat: Schema) -> Iterator[Shard]:
+        """A view of each piece, as a shard of `flat`: the schema with every tensor shaped as a matrix."""
+        for tensor, row, rows, col, cols, offset, chunk in self.grid.pieces.tolist():
+            view = self._tensors[chunk][offset:][: rows * cols].view(rows, cols).view(DTYPES[flat.dtypes[tensor]])
+            yield Shard(flat.names[tensor], view, flat.shapes[tensor], (row, col))
 
 
 class Frozen:
@@ -116,7 +101,7 @@ class ChunkPlan:
     grid: Grid
     chunker: Chunker
     scanner: Scanner
-    gather: Gather | None  # if tensors must travel to be whole
+    gather: Gather | None  # if the format needs each tensor on one rank, and it is not there already
     device: torch.device | None  # of chunks and of the base; None for numpy arrays on the host
     files_rank: int  # whose config and tokenizer are published
     replicated: frozenset[str]  # the tensors that several ranks hold a copy of
@@ -126,12 +111,12 @@ class ChunkPlan:
     def agree(cls, captured: Captured, session: Session, streamed: bool) -> "ChunkPlan":
         """Every rank calls this together, with weights that are in place. If `streamed`, later ones will not be."""
         context, history, diff = session.context, session.history, session.stages["diff"]
-        group, shards, boxes = context.group, flattened(captured), list[Box]()
+        group, shards = context.group, flattened(captured)
         whole_tensors, digests_only = session.uploader.whole_tensors, session.encoder.name == DIGESTS
 
-        def claim() -> tuple[Claim, bool]:
-            boxes.extend(map(box_of, shards))
-            return Claim.of(boxes, captured.ties), bool(captured.files)
+        def claim() -> tuple[list[Box], tuple[Claim, bool]]:
+            boxes = list(map(box_of, shards))
+            return boxes, (Claim.of(boxes, captured.ties), bool(captured.files))
 
         def earlier_names() -> Sequence[str]:
             newest = history.newest()
@@ -147,7 +132,7 @@ class ChunkPlan:
             files_rank = next((rank for rank, (_, files) in enumerate(ranks) if files), 0)
             return layout, held, files_rank
 
-        layout, held, files_rank = group.agree("publish", claim, decide)
+        boxes, (layout, held, files_rank) = group.agree_and_keep("publish", claim, decide)
         schema, grid = layout.schema, layout.grid(group.rank)
         gather, replicated = None, replicated_names(schema, held)
         if replicated:  # every step checks this too, but only once it has uploaded
@@ -162,12 +147,6 @@ class ChunkPlan:
         scanner = diff.scanner(chunker, home, context) if backend else Scanner(chunker)
         nonfinite = NonFiniteCheck(schema)
         return cls(layout, schema, grid, chunker, scanner, gather, device, files_rank, replicated, nonfinite)
-
-    def jobs(self, captured: Captured, base: Sequence[Bits] | None, spool: Spool) -> Iterator[Job]:
-        """Begin to read the weights, given the base's chunks for a delta. With a gather, all ranks must call it."""
-        if self.gather:
-            captured = Captured(self.gather(self.gather.reader(flattened(captured))))
-        return self.scanner.jobs(captured, base, spool)
 
 
 def _devices(

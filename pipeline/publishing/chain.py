@@ -25,7 +25,7 @@ from refit.pipeline.errors import (
     whole_number,
 )
 from refit.pipeline.feeds import LocalFeed
-from refit.pipeline.geometry.tensors import DTYPES, TENSOR, Captured, Shard, listed, matrix
+from refit.pipeline.geometry.tensors import Captured, Shard, listed, matrix
 from refit.pipeline.graph.graph import Node
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history import keys
@@ -43,7 +43,6 @@ from refit.pipeline.history.format import (
 )
 from refit.pipeline.history.history import History, LeaderReads
 from refit.pipeline.memory.chunk import Delta, Sums
-from refit.pipeline.memory.digest import digest_pieces
 from refit.pipeline.memory.memory import RankMemory
 from refit.pipeline.patching import PatchBuilder, SeedRest, add_up, seed_shards
 from refit.pipeline.publishing.base import Base, ChunkPlan
@@ -204,8 +203,11 @@ class Chain:
                 )
 
     def _read_seed(self) -> np.ndarray:
+        """Read this rank's part of the seed, and no other, into the base. Gives its share of the seed's digests."""
+        context = self._context
         with self._upload.rewriting(None):
-            return fill_from_seed(self._session, self.plan, self.base)
+            seed = LocalFeed(self.plan.layout, seed_shards(self._session.capture_seed, context, self.plan.schema))
+            return seed.digests(context.workers, context.group.rank, self.base.write if self.base else None)
 
     def _restore(self, entry: Entry, shards: Sequence[Shard]) -> bool:
         """Bring the base to `entry`. If stored data does not allow that, the next version is full."""
@@ -222,7 +224,7 @@ class Chain:
                     fill_from_history(self._session, self.plan, self.base, version, None if was_valid else shards)
                 self._base_valid = True
         except (MissingError, IntegrityError, ConfigError, FormatError) as error:
-            log.warning("The next version is whole, because %s could not be rebuilt: %s", entry.version, error)
+            log.warning("The next version is full, because %s could not be rebuilt: %s", entry.version, error)
             return False
         return True
 
@@ -304,9 +306,6 @@ class Chain:
             return None
         return replace(_full_copy(self._newest_draft, self._newest_draft.number), snapshot=True, stored=self.tip.shared)
 
-    def snapshot_started(self) -> None:
-        self.tip = self.tip.snapshotted()
-
 
 def commit_without_branches(index: Node, draft: Draft, receipts: list[Receipt], sums: Sums) -> Entry:
     """Commit a seed or a snapshot through the index stage. A port that a branch feeds gets None."""
@@ -326,7 +325,7 @@ def read_tip(history: History, most_hops: float) -> tuple[Tip, Manifest | None]:
     try:
         newest = history.newest()
     except IntegrityError as error:
-        log.warning("The next version is whole, because the newest entry cannot be read: %s", error)
+        log.warning("The next version is full, because the newest entry cannot be read: %s", error)
         return _last_readable(history), None
     if newest is None:
         return Tip(), None
@@ -371,24 +370,6 @@ def _last_readable(history: History) -> Tip:
     return Tip(unreadable=max(top, 1))
 
 
-def fill_from_seed(session: Session, plan: ChunkPlan, base: Base | None) -> np.ndarray:
-    """Read this rank's part of the seed, and no other, into the base. Gives its share of the seed's digests."""
-    context, layout, grid = session.context, plan.layout, plan.grid
-    shards = seed_shards(session.capture_seed, context, layout.schema)
-    read = LocalFeed(layout, shards).reader(context.group.rank)
-
-    def take(chunk: int) -> np.ndarray:
-        bits = read(chunk)
-        if base:
-            base.write(chunk, bits)
-        return digest_pieces(grid.pieces_of(chunk), bits)
-
-    digests = np.zeros(len(layout.schema), np.uint64)
-    for chunk, sums in enumerate(context.workers.map(take, range(len(grid)))):
-        np.add.at(digests, grid.pieces_of(chunk)[:, TENSOR], sums)
-    return digests
-
-
 def fill_from_history(
     session: Session, plan: ChunkPlan, base: Base, target: Version, shards: Sequence[Shard] | None
 ) -> None:
@@ -401,11 +382,7 @@ def fill_from_history(
         read = plan.chunker.reader(shards)
         context.workers.map(lambda chunk: base.write(chunk, read(chunk)), range(len(base.grid)))
     flat = replace(schema, shapes=tuple(map(matrix, schema.shapes)))
-    tiles = [
-        Shard(flat.names[tensor], bits.view(DTYPES[flat.dtypes[tensor]]), flat.shapes[tensor], (row, col))
-        for tensor, row, col, bits in base.tiles()
-    ]
-    memory = session.installer.memory(flat, tiles)
+    memory = session.installer.memory(flat, list(base.shards(flat)))
     memory.device_bytes = context.device_bytes
     rank_memory = RankMemory(memory, np.ones(len(memory.tiles), np.uint64), np.zeros(len(flat), bool))
     builder = PatchBuilder(session, session.history)

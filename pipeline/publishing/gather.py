@@ -48,16 +48,17 @@ class Gather:
         for piece in grid.pieces.tolist():
             self._pieces[piece[TENSOR]].append(piece)
 
-    def reader(self, shards: Sequence[Shard]) -> Callable[[int], Bits]:
-        """Check one step's shards. All ranks must have passed this before any starts to gather."""
-        return self._chunker.reader(shards)
+    def check(self, shards: Sequence[Shard]) -> None:
+        """All ranks must have passed this with one step's shards before any starts to gather."""
+        self._chunker.reader(shards)
 
     def disconnect(self) -> None:
         """Every rank calls this after a failed step, which may have left transfers half done on some."""
         self._gloo = None
 
-    def __call__(self, read: Callable[[int], Bits]) -> Iterator[list[Shard]]:
+    def __call__(self, shards: Sequence[Shard]) -> Iterator[list[Shard]]:
         """Every rank calls this together. It gives this rank's tensors, a round at a time."""
+        read = self._chunker.reader(shards)
         try:
             self._gloo = self._gloo or self._group.bulk()
             for moves in self._rounds:
@@ -68,7 +69,6 @@ class Gather:
 
     def _round(self, moves: list[tuple[int, int, np.ndarray]], read: Callable[[int], Bits]) -> list[Shard]:
         rank, schema, gloo = self._group.rank, self._schema, self._gloo
-        assert gloo is not None
         transfers, arrivals, wholes = [], [], []
         for tensor, owner, senders in moves:
             width = int(schema.widths[tensor])

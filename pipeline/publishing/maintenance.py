@@ -13,7 +13,7 @@ from functools import partial
 import msgspec
 import numpy as np
 
-from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, RefitError
+from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, RefitError, hide_in_urls
 from refit.pipeline.graph.graph import Node
 from refit.pipeline.graph.runner import Run, Session, Values
 from refit.pipeline.history import keys
@@ -24,9 +24,7 @@ from refit.pipeline.memory.chunk import Sums
 from refit.pipeline.memory.digest import digest_pieces
 from refit.pipeline.publishing.base import Base, Frozen
 from refit.pipeline.publishing.chain import Snapshots, Tip, commit_without_branches
-from refit.pipeline.runtime.prometheus import Exporter
 from refit.pipeline.runtime.report import Metrics
-from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.runtime.threads import Task, ThreadPools, Threads
 
 log = logging.getLogger("refit")
@@ -123,18 +121,11 @@ def _without_branches(nodes: Mapping[str, Node]) -> dict[str, Node]:
 class Maintenance:
     """One background thread, so that clean-up never meets this publisher's own unfinished snapshot."""
 
-    def __init__(
-        self,
-        session: Session,
-        nodes: Mapping[str, Node],
-        retention: Retention,
-        snapshots: Snapshots,
-        exporter: Exporter | None,
-    ) -> None:
+    def __init__(self, session: Session, nodes: Mapping[str, Node], retention: Retention, snapshots: Snapshots) -> None:
         self._session, self._context = session, session.context
         self._index, self._snapshot_nodes = nodes["index"], _without_branches(nodes)
         self._retention = replace(retention, grace_s=max(retention.grace_s, _IN_FLIGHT_S))
-        self._snapshots, self._exporter = snapshots, exporter
+        self._snapshots, self._exporter = snapshots, session.exporter
         self._history = History(self._context.catalog, self._context.workers)
         self.losses = LossFinder(session, self._history)
         self._in_store = session.uploader.uses_store
@@ -170,18 +161,24 @@ class Maintenance:
         """On the leader, while generators fail to reach `tip`: whether something is lost that a snapshot replaces."""
         if not (self._looks and self._snapshots.mode == "beside" and self.idle):
             return False
-        self._thread.start(self._logged, None, partial(self.losses.look, tip)).wait(self._context.timeout_s)
+        self._start(partial(self.losses.look, tip)).wait(self._context.timeout_s)
         return self.losses.breaks(tip)
 
     def snapshot(self, base: Base, draft: Draft) -> None:
         """Every rank calls this at the same version, before its base moves on."""
-        spool = Spool(min(self._context.memory_bytes, _SNAPSHOT_MEMORY_BYTES), self._context.spill_dir)
-        base.frozen = frozen = Frozen(base, spool)
-        self._snapshot = self._thread.start(self._logged, "snapshot", partial(self._write, base, frozen, draft, spool))
+        context = replace(
+            self._context,
+            workers=ThreadPools(0, self._context.timeout_s),
+            memory_bytes=min(self._context.memory_bytes, _SNAPSHOT_MEMORY_BYTES),
+            progress=lambda activity, done, total: None,
+        )
+        run = Run(self._snapshot_nodes, draft, context, Metrics())
+        base.frozen = frozen = Frozen(base, run.spool)
+        failure = f"The snapshot of {draft.version} failed"
+        self._snapshot = self._start(partial(self._write, base, frozen, run), "snapshot", failure)
 
-    def _write(self, base: Base, frozen: Frozen, draft: Draft, spool: Spool) -> None:
-        start, grid, sums = time.perf_counter(), draft.grid, list[Sums]()
-        run = Run(self._snapshot_nodes, draft, spool, Metrics())
+    def _write(self, base: Base, frozen: Frozen, run: Run) -> None:
+        start, draft, grid, sums = time.perf_counter(), run.draft, run.draft.grid, list[Sums]()
 
         def digest(chunk: int, values: Values) -> None:
             """Digest what a reader will decode, not what went in."""
@@ -191,9 +188,7 @@ class Maintenance:
 
         def upload() -> tuple[Receipt, Sums]:
             try:
-                jobs = ((chunk, partial(frozen.read, chunk)) for chunk in range(len(grid)))
-                quiet = replace(self._context, progress=lambda activity, done, total: None)
-                run.chunks(jobs, quiet, ThreadPools(0, self._context.timeout_s), None, digest, eager=True)
+                run.chunks(((chunk, partial(frozen.read, chunk)) for chunk in range(len(grid))), digest, eager=True)
             finally:
                 base.frozen = None
             return run.run_rank_nodes()["upload"], Sums.merge(sums)
@@ -205,11 +200,11 @@ class Maintenance:
 
         try:
             wire_bytes = self._group.agree("snapshot", upload, commit, patience=2)
-        except Exception as error:
+        except Exception:
             self._retry_at = draft.number + min(2**self._failures, _LONGEST_RETRY)
             self._failures += 1
             self._remove(draft)
-            raise RefitError(f"The snapshot of {draft.version} failed, and will be tried again: {error}") from error
+            raise
         self._failures, self._last_snapshot_bytes = 0, wire_bytes
         self.written.append(wire_bytes)
         self.losses.forget(draft.number)
@@ -231,18 +226,15 @@ class Maintenance:
         """On the leader, after each commit and any call of `snapshot`: look for a hold and lost objects; clean up."""
         self._tip, every = tip, self._retention.keep_every
         if every and tip.entry and tip.entry.number // every > self._marked // every:
-            self._thread.start(self._logged, "cleanup", partial(self._mark_milestones, tip.entry))
+            self._start(partial(self._mark_milestones, tip.entry), "cleanup", "Pinning a milestone failed")
         if not (self._tidying and self._tidying.waiting):
-            self._tidying = self._thread.start(self._logged, None, self._look)
+            self._tidying = self._start(self._look)
             if self._retention.keep is not None:
-                self._tidying = self._thread.start(self._logged, "cleanup", self._clean)
+                self._tidying = self._start(self._clean, "cleanup", "Clean-up failed")
 
     def _mark_milestones(self, newest: Entry) -> None:
-        try:
-            self._history.log.refresh_floor()
-            self._retention.mark_milestones(self._history, newest, self._marked)
-        except RefitError as error:
-            raise RefitError(f"Pinning a milestone failed, and will be tried again: {error}") from error
+        self._history.log.refresh_floor()
+        self._retention.mark_milestones(self._history, newest, self._marked)
         self._marked = newest.number
 
     def _look(self) -> None:
@@ -258,33 +250,35 @@ class Maintenance:
         history, announcer, retention = self._history, self._session.announcer, self._retention
         start, newest, context = time.perf_counter(), self._tip.entry, self._context
         assert newest is not None
-        try:
-            floor = history.log.refresh_floor()
-            if next(retention.starts(history, newest, searched=self._searched), None) is None:
-                self._searched = retention.oldest(newest, floor)
-                return
-            leased = announcer.leased()
-            if next(retention.starts(history, newest, [*leased, *history.marks.kept()]), None) is None:
-                return
-            checksums = context.checksums if self._in_store else None
-            cleaned = retention.clean(history, context.store, leased, checksums=checksums)
-            announcer.release(cleaned.floor)
-        except Exception as error:
-            raise RefitError(f"Clean-up failed, and will be tried again after a later version: {error}") from error
+        floor = history.log.refresh_floor()
+        if next(retention.starts(history, newest, searched=self._searched), None) is None:
+            self._searched = retention.oldest(newest, floor)
+            return
+        leased = announcer.leased()
+        if next(retention.starts(history, newest, [*leased, *history.marks.kept()]), None) is None:
+            return
+        checksums = context.checksums if self._in_store else None
+        cleaned = retention.clean(history, context.store, leased, checksums=checksums)
+        announcer.release(cleaned.floor)
         if cleaned.objects:
             seconds = time.perf_counter() - start
             if self._exporter:
                 self._exporter.done("cleanup", seconds, cleaned.nbytes)
             log.info("Cleaned up %d version(s): %s bytes in %.3f s", cleaned.versions, f"{cleaned.nbytes:,}", seconds)
 
-    def _logged(self, activity: str | None, task: Callable[[], None]) -> None:
-        """The failure of an `activity` is counted and logged as a warning; that of a mere search is not."""
-        try:
-            task()
-        except Exception as error:
-            log.log(logging.WARNING if activity else logging.DEBUG, "%s", error)
-            if activity and self._exporter:
-                self._exporter.failed(activity)
+    def _start(self, work: Callable[[], None], activity: str = "", failure: str = "A search failed") -> Task[None]:
+        """The failure of an `activity` is counted, and logged as a warning; that of a mere search is not."""
+
+        def logged() -> None:
+            try:
+                work()
+            except Exception as error:
+                level = logging.WARNING if activity else logging.DEBUG
+                log.log(level, "%s, and will be tried again: %s", failure, hide_in_urls(str(error)))
+                if activity and self._exporter:
+                    self._exporter.failed(activity)
+
+        return self._thread.start(logged)
 
     def finish(self) -> bool:
         """Wait for all that has been started; False if the deadline passed."""

@@ -4,14 +4,13 @@
 """
 
 import logging
-import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -31,9 +30,8 @@ from refit.pipeline.publishing.chain import Chain, Snapshots, Tip
 from refit.pipeline.publishing.checks import Finding, ReplicaCheck, RoundTrip, known_lossless
 from refit.pipeline.publishing.maintenance import Maintenance
 from refit.pipeline.publishing.quorum import GeneratorLag, await_generators, generator_lags
-from refit.pipeline.runtime.prometheus import Exporter
 from refit.pipeline.runtime.report import Metrics, PublishReport
-from refit.pipeline.runtime.threads import Latch, start_thread
+from refit.pipeline.runtime.threads import Latch, Task, start_thread
 
 log = logging.getLogger("refit")
 
@@ -91,10 +89,11 @@ class Step:
             captured = self._replicas.watching(captured)
 
         self.draft = draft = chain.draft(name, {} if metadata is None else checked_metadata(metadata))
-        self._run = run = Run(self._nodes, draft, self._context.spool(), self._metrics)
+        self._run = run = Run(self._nodes, draft, self._context, self._metrics, defer)
         base_chunks = base.chunks if base and draft.base is not None else None
         with self._metrics.timing("diff" if plan.scanner.batched else "capture"):
-            jobs = plan.jobs(captured, base_chunks, run.spool)
+            source = Captured(plan.gather(flattened(captured))) if plan.gather else captured
+            jobs = plan.scanner.jobs(source, base_chunks, run.spool)
         into_base = draft.base is None and chain.release_base()
         policy = "allow" if digests_only else captured.nonfinite
         nonfinite: list[Finding] = []
@@ -108,8 +107,7 @@ class Step:
                 self._deltas.append((chunk, run.keep(chunk, values)))
 
         scan = partial(plan.scanner.scan, base=base_chunks, spool=run.spool)
-        eager = in_place(captured) and not plan.gather
-        run.chunks(jobs, self._context, self._context.workers, base_chunks, keep, eager, defer, scan)
+        run.chunks(jobs, keep, eager=in_place(source), base=base_chunks, scan=scan)
         if plan.device and not plan.scanner.batched:  # a stage may have left reads of the trainer's weights queued
             synchronize({plan.device})
 
@@ -133,7 +131,7 @@ class Step:
             chain.allocate(weights, captured, streamed)
         captured = chain.seed_rest.added_to(captured) if chain.seed_rest else captured
         if gather := chain.plan.gather:  # no rank may start to send before all have checked their shards
-            self._group.each("stage", lambda: gather.reader(flattened(captured)))
+            self._group.each("stage", lambda: gather.check(flattened(captured)))
         if not chain.tip_is_current:
             self._maintenance.restart()
             if gather:
@@ -183,8 +181,8 @@ class Step:
             self._session.uploader.check(draft)
             self._checked = True
         names = (draft.version, draft.attempt, draft.reserved_folder or draft.version, draft.base or "")
-        values = run.run_rank_nodes()
-        return _Uploaded(names, values, run.changed_bytes, self._files, self._replica_hashes, self._maintenance.idle)
+        values, changed_bytes = run.run_rank_nodes(), int(run.changed_bytes.sum())
+        return _Uploaded(names, values, changed_bytes, self._files, self._replica_hashes, self._maintenance.idle)
 
     def _index(self, ranks: list[_Uploaded]) -> tuple[Tip, bool]:
         chain, maintenance = self._chain, self._maintenance
@@ -242,25 +240,18 @@ class _Outcome(Future[PublishReport]):
         return error
 
 
-class Publisher:
+class Publisher(AbstractContextManager["Publisher"]):
     """Made by `refit.publisher`. Call it from one thread at a time."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        session: Session,
-        retention: Retention,
-        snapshots: Snapshots,
-        exporter: Exporter | None = None,
-    ) -> None:
-        self._session, self._context, self._exporter = session, session.context, exporter
+    def __init__(self, graph: Graph, session: Session, retention: Retention, snapshots: Snapshots) -> None:
+        self._session, self._context, self._exporter = session, session.context, session.exporter
         stages, diff = session.stages, session.stages["diff"]
         if session.encoder.name != DIGESTS and not (known_lossless(diff) and known_lossless(session.encoder)):
             check = RoundTrip(diff, session.encoder)
             graph, stages = graph.add("round-trip", check), {**stages, "round-trip": check}
         self._nodes = graph.bound(stages)
         self._chain = Chain(session, self._nodes, snapshots)
-        self._maintenance = Maintenance(session, self._nodes, retention, snapshots, self._exporter)
+        self._maintenance = Maintenance(session, self._nodes, retention, snapshots)
         self._step: Step | None = None  # the one under way
         self._staged: StagedVersion | None = None  # the caller's handle on it, if it came from `stage`
         self._async: Latch | None = None  # set when the future of `publish_async` is done
@@ -314,29 +305,27 @@ class Publisher:
 
         An error that nobody takes from the future is raised by the next step, `wait` or `close`.
         """
-        future, claim = _Outcome(), threading.Lock()  # whoever takes `claim` must end the step
 
         def finish() -> None:
             try:
-                if claim.acquire(blocking=False):
-                    future.set_result(self._end(step.commit()))
+                future.set_result(self._end(step.commit()))
             except BaseException as error:
                 self._drop(error)
                 log.warning("%s was not published: %s", step.draft.version, error)
                 self._failed = future
                 future.set_exception(error)
 
-        ended = Latch()
+        future, ended, finishing = _Outcome(), Latch(), Task(finish)
         future.add_done_callback(lambda _: ended.set())
         future.set_running_or_notify_cancel()
         step, name = self._begin(version)
         try:
             step.stage(weights, name, metadata, defer=True)
             self._async = ended
-            start_thread("refit-publish", finish)
+            start_thread("refit-publish", finishing.run)
             return future
         except BaseException as error:
-            if claim.acquire(blocking=False):
+            if finishing.cancel():  # else it has begun, and will end the step
                 self._async = None
                 self._drop(error)
             raise
@@ -361,14 +350,9 @@ class Publisher:
         if self._exporter:
             self._exporter.report(report)
         if self._context.group.rank == 0:
-            kind = "whole" if report.base is None else f"{report.changed_bytes:,} bytes changed since {report.base}"
-            log.info(
-                "Published %s: %s, %s bytes sent in %.3f s",
-                report.version,
-                kind,
-                f"{report.wire_bytes:,}",
-                report.seconds,
-            )
+            kind = "in full" if report.base is None else f"{report.changed_bytes:,} bytes changed since {report.base}"
+            sent = f"{report.wire_bytes:,} bytes sent"
+            log.info("Published %s: %s, %s in %.3f s", report.version, kind, sent, report.seconds)
             if report.base is not None and 2 * report.changed_bytes > report.total_bytes and not self._seen_dense_delta:
                 self._warn_of_master_weights(report)
         return report
@@ -404,7 +388,7 @@ class Publisher:
             self._raise_uncollected("wait")
         chain, start, seconds = self._chain, time.monotonic(), self._context.deadline_s(timeout_s)
         name = None if version is None else keys.version_name(version, self._context.store.uri)
-        copy = chain.snapshot_draft()
+        copy, patience = chain.snapshot_draft(), 1 + seconds / self._context.timeout_s
 
         def can_repair() -> bool:
             return copy is not None and self._maintenance.can_repair(chain.tip)
@@ -413,12 +397,10 @@ class Publisher:
             return await_generators(self._session, chain.tip.entry, name, quorum, start, seconds, can_repair)
 
         # No later version will come to replace a lost object while the trainer waits here, so a snapshot must.
-        while (
-            served := self._context.group.leader("wait", until_served, 1 + seconds / self._context.timeout_s)
-        ) is None:
+        while (served := self._context.group.leader("wait", until_served, patience)) is None:
             if copy and chain.base:
                 self._maintenance.snapshot(chain.base, copy)
-                chain.snapshot_started()
+                chain.tip = chain.tip.snapshotted()
             copy = None
         return served
 
@@ -436,8 +418,6 @@ class Publisher:
             with ExitStack() as stack:
                 stack.callback(vars(self).update, _step=None, _staged=None)
                 stack.callback(self._chain.close)
-                if self._exporter:
-                    stack.callback(self._exporter.close)
                 stack.callback(self._session.close)
                 stack.callback(self._maintenance.close)
                 self._await_async()
@@ -446,9 +426,6 @@ class Publisher:
                         self._failed.result()
                     if self._chain.tip_is_current and self._chain.tip.entry:
                         self._chain.runs.finish(self._chain.tip.entry)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, error_type: type | None, *details: object) -> None:
         self._close(normally=error_type is None)

@@ -36,9 +36,9 @@ class Subscriber(AbstractContextManager["Subscriber"]):
     One step is `_stage`, which picks a version and calls `_prepare`, and then `_install`.
     """
 
-    def __init__(self, target: Any, session: Session, exporter: Exporter | None = None) -> None:
+    def __init__(self, target: Any, session: Session) -> None:
         self._session, self._context, self._group = session, session.context, session.context.group
-        self._installer, self._exporter = session.installer, exporter
+        self._installer, self._exporter = session.installer, session.exporter
         self._history = session.transferer.history(session.history)
         self._builder = PatchBuilder(session, self._history)
         self._live = LiveWeights(self._installer.engine(target), session, self._history)
@@ -112,8 +112,6 @@ class Subscriber(AbstractContextManager["Subscriber"]):
     def close(self) -> None:
         if not self._session.closed:
             with ExitStack() as stack:
-                if self._exporter:
-                    stack.callback(self._exporter.close)
                 stack.callback(self._session.close)
                 stack.callback(self._live.close)
                 if self._follower:

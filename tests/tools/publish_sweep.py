@@ -44,6 +44,8 @@ class Sweep(ExitStack):
         self.staged = None
         if self.way == "restart":
             self.publisher.close()
+            # Each restart makes a milestone, and thousands of them would slow every clean-up.
+            self.world.store.delete(self.world.keys("_refit/pins/*"))
             self.publisher = self.world.publisher(**self.settings)
 
     def call(self):
