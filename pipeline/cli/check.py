@@ -1,12 +1,4 @@
-"""Compare weights with a published version, bit for bit, and write nothing.
-
-    refit check uri=s3://bucket/run1 checkpoint=out/step-10
-    refit check uri=s3://bucket/run1 checkpoint=out/step-10 version=v10 json=true
-    refit check uri=s3://bucket/run1 engine=vllm engine.url=http://127.0.0.1:8000
-
-Only the version's digests are fetched. It names each tensor that differs, with the earlier version that the tensor
-holds if there is one, and then exits 1. It also exits 1 if it could not compare most of the model.
-"""
+"""`refit check`, for a checkpoint or for running servers."""
 
 import json
 from dataclasses import asdict
@@ -24,7 +16,16 @@ from refit.stages.backends.weights.checkpoints import open_checkpoint
 from refit.stages.engines.servers.updater import ServerUpdater
 
 
-def run(config: DictConfig) -> None:
+def check(config: DictConfig) -> None:
+    """Compare weights with a published version, bit for bit, and write nothing.
+
+        refit check uri=s3://bucket/run1 checkpoint=out/step-10
+        refit check uri=s3://bucket/run1 checkpoint=out/step-10 version=v10 json=true
+        refit check uri=s3://bucket/run1 engine=vllm engine.url=http://127.0.0.1:8000
+
+    Only the version's digests are fetched. It names each tensor that differs, with the earlier version that the tensor
+    holds if there is one, and then exits 1. It also exits 1 if it could not compare most of the model.
+    """
     names_server = names_a_server()
     if bool(config.checkpoint) == names_server:
         raise ConfigError(

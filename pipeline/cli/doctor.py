@@ -1,11 +1,4 @@
-"""Check in a few seconds what would otherwise fail hours into a run, and say how to fix it.
-
-    refit doctor uri=s3://bucket/run1
-    refit doctor uri=s3://bucket/run1 control.address=HOST:PORT engine=vllm engine.url=http://127.0.0.1:8000
-
-Run it on the host, and with the overrides, of the trainer or the generator. It writes one small object to the store and
-removes it again. It exits 1 if a check fails; a warning is something that works, but may hurt later.
-"""
+"""`refit doctor`, and its checks."""
 
 import os
 import secrets
@@ -19,6 +12,7 @@ import numpy as np
 import psutil
 from omegaconf import DictConfig
 
+from refit.pipeline.addresses import local_path, scheme_of
 from refit.pipeline.cli.servers import names_a_server, servers_in
 from refit.pipeline.cli.terminal import count, plain, size
 from refit.pipeline.config.build import needs_uri, open_store
@@ -35,7 +29,15 @@ class _Concern(Exception):
     """Something that works now, but may hurt later."""
 
 
-def run(config: DictConfig) -> None:
+def doctor(config: DictConfig) -> None:
+    """Check in a few seconds what would otherwise fail hours into a run, and say how to fix it.
+
+        refit doctor uri=s3://bucket/run1
+        refit doctor uri=s3://bucket/run1 control.address=HOST:PORT engine=vllm engine.url=http://127.0.0.1:8000
+
+    Run it on the host, and with the overrides, of the trainer or the generator. It writes one small object to the store
+    and removes it again. It exits 1 if a check fails; a warning is something that works, but may hurt later.
+    """
     failed = 0
     for name, check in _Checks(config).each():
         try:
@@ -69,8 +71,8 @@ class _Checks:
             yield "history", self._history
         places = {"uri": config.uri, "spill_dir": config.spill_dir or tempfile.gettempdir()}
         for key, path in (places | {"cache_dir": config.cache_dir}).items():
-            if path is not None and "://" not in path.removeprefix("file://"):
-                yield f"room: {key}", partial(self._room, key, os.path.expanduser(path.removeprefix("file://")))
+            if path and scheme_of(path) == "file":
+                yield f"room: {key}", partial(self._room, key, local_path(path))
         yield "kernel cache", _kernel_cache
         for server in servers_in(config) if names_a_server() else ():
             yield "engine", partial(server.examine, config.timeout_s)

@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 import tempfile
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -45,18 +46,14 @@ _NO_LOGGING_SETUP = ("hydra/hydra_logging=none", "hydra/job_logging=none")
 class Invocation:
     """A command with its flags. Launchers send it to the processes that run its jobs."""
 
-    command: str
-    config_dir: str | None
-    config_name: str | None
-    show: str | None  # the part of the config to print in place of running: job, hydra or all
-    package: str | None
-    resolve: bool
+    flags: Namespace
+    module: str  # which holds the command's function
     secrets: set[str]  # values that no message may show; each job that is composed adds its own
 
     def compose(self, overrides: Sequence[str]) -> DictConfig:
         if "command" in map(key_of, overrides):
             raise ConfigError("config: the command is the first argument, not a key.")
-        job = compose_job([f"command={self.command}", *overrides], self.config_dir, self.config_name)
+        job = compose_job([f"command={self.flags.command}", *overrides], self.flags.config_dir, self.flags.config_name)
         values = (OmegaConf.select(job, key, throw_on_resolution_failure=False) for key in secret_keys(job))
         self.secrets.update(str(value) for value in values if value)
         return job
@@ -64,19 +61,19 @@ class Invocation:
     def run(self, job: DictConfig) -> Any:
         """Gives what the command returns, which is the value that a sweeper such as Optuna optimises."""
         with _as_current(job), explaining():
-            if self.show:
+            if self.flags.cfg:
                 return self._print(job)
             config = without_hydra(job)
             self._find_own_modules(config)
-            return import_module(f"refit.pipeline.cli.{self.command}").run(config)
+            return getattr(import_module(self.module), self.flags.command)(config)
 
-    def print_info(self, topic: str, job: DictConfig) -> None:
+    def print_info(self, job: DictConfig) -> None:
         overrides = [*job.hydra.overrides.hydra, *_shown_overrides(job)]
         root = logging.getLogger()
         with own_hydra() as composer, explaining(), redirect_stdout(io.StringIO()) as captured, ExitStack() as stack:
             stack.callback(setattr, root, "handlers", root.handlers[:])  # Hydra prints through the root logger
             stack.callback(root.setLevel, root.level)
-            composer.show_info(topic, main_config(self.config_name, self.config_dir), overrides)
+            composer.show_info(self.flags.info, main_config(self.flags.config_name, self.flags.config_dir), overrides)
         print(redact(captured.getvalue(), self.secrets), end="")
 
     def _print(self, job: DictConfig) -> None:
@@ -85,17 +82,17 @@ class Invocation:
         shown.hydra.job.override_dirname = ",".join(sorted(shown.hydra.overrides.task))
         del shown.hydra.help, shown.hydra.hydra_help
         parts = {"job": without_hydra(shown), "hydra": OmegaConf.masked_copy(shown, "hydra"), "all": shown}
-        shown = parts[str(self.show)]
-        if self.package not in (None, "_global_"):
-            if self.package not in dict(walk(shown)):
-                raise ConfigError(f"config: there is no key {self.package}.")
-            shown = OmegaConf.select(shown, str(self.package))
-        text = OmegaConf.to_yaml(shown, resolve=self.resolve).rstrip() if OmegaConf.is_config(shown) else str(shown)
-        print(hide_in_urls(text))
+        shown = parts[self.flags.cfg]
+        if self.flags.package not in (None, "_global_"):
+            if self.flags.package not in dict(walk(shown)):
+                raise ConfigError(f"config: there is no key {self.flags.package}.")
+            shown = OmegaConf.select(shown, self.flags.package)
+        text = OmegaConf.to_yaml(shown, resolve=self.flags.resolve) if OmegaConf.is_config(shown) else str(shown)
+        print(hide_in_urls(text.rstrip()))
 
     def _find_own_modules(self, config: DictConfig) -> None:
         """A `_target_` may name a module in the working directory or the config folder. Only then are they searched."""
-        folders = [os.path.abspath(os.path.expanduser(folder)) for folder in (".", self.config_dir) if folder]
+        folders = [os.path.abspath(os.path.expanduser(folder)) for folder in (".", self.flags.config_dir) if folder]
         for key, target in walk(config):
             module = str(target).partition(".")[0]
             if key.endswith("_target_") and module.isidentifier() and not (module in sys.modules or find_spec(module)):
@@ -120,21 +117,21 @@ def _as_current(job: DictConfig) -> Iterator[None]:
         HydraConfig.instance().cfg = before
 
 
-def run_jobs(invocation: Invocation, typed: Sequence[str], multirun: bool, info: str | None = None) -> None:
+def run_jobs(invocation: Invocation, typed: Sequence[str], multirun: bool) -> None:
     """A sweep is asked for by `multirun`, or by an experiment that sets `hydra.mode`."""
     overrides = [_as_sweep(override) if multirun else quote([override])[0] for override in typed]
     swept = [override for override in overrides if _parsed(override).is_sweep_override()]
     fixed = [override for override in overrides if override not in swept]
     job = invocation.compose(fixed)
     built_in = all(job.hydra[part]._target_.startswith("hydra._internal.") for part in ("sweeper", "launcher"))
-    if info:
-        invocation.print_info(info, job)
+    if invocation.flags.info:
+        invocation.print_info(job)
     elif not (multirun or job.hydra.mode == RunMode.MULTIRUN):
         if swept:
             key = key_of(swept[0])
             raise ConfigError(f"config: {key} has several values. Add --multirun, or write a list: {key}=[a,b].")
         invocation.run(job)
-    elif invocation.show and not built_in:  # a plug-in chooses its jobs as it goes
+    elif invocation.flags.cfg and not built_in:  # a plug-in chooses its jobs as it goes
         invocation.run(job)
     elif built_in and (experiments := next((one for one in swept if key_of(one) == "experiment"), None)):
         for choice in _choices(experiments):  # each may have a sweep of its own
@@ -157,14 +154,14 @@ def _sweep(invocation: Invocation, job: DictConfig, overrides: Sequence[str]) ->
     masks = [f"++{key}='{MASK}'" for key in secret_keys(job) if not key.startswith("hydra.")]
     shown = [
         *(override for override in _NO_LOGGING_SETUP if key_of(override) not in given),
-        f"command={invocation.command}",
+        f"command={invocation.flags.command}",
         *(_protected(override) for override in (*texts, *overrides) if override not in withheld),
         *masks,
     ]
     task = _Task(invocation, withheld, masks)
     with own_hydra() as composer, explaining(overrides):
-        name = main_config(invocation.config_name, invocation.config_dir)
-        composer.multirun(name, task, searching(shown, invocation.config_dir), with_log_configuration=False)
+        name = main_config(invocation.flags.config_name, invocation.flags.config_dir)
+        composer.multirun(name, task, searching(shown, invocation.flags.config_dir), with_log_configuration=False)
 
 
 @dataclass(frozen=True)

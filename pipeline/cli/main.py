@@ -1,6 +1,6 @@
 """The `refit` command: its arguments, its help, and how a failure reaches the user.
 
-A command NAME is conf/command/NAME.yaml, with its keys, and the module or package NAME here, with `run(config)`.
+A command NAME is conf/command/NAME.yaml, with its keys, and the function NAME(config), whose docstring is its help.
 """
 
 import argparse
@@ -24,6 +24,15 @@ from refit.pipeline.errors import MASK, ConfigError, RefitError, hide_in_urls
 _HERE = Path(__file__).parent
 _CONF = _HERE.parents[1] / "conf"
 
+_MODULE_OF = {  # where each command's function is
+    **dict.fromkeys(["publish", "pull"], "checkpoints"),
+    **dict.fromkeys(["inspect", "report", "graph"], "looking"),
+    **dict.fromkeys(["rollback", "pin", "gc"], "upkeep"),
+    **dict.fromkeys(["serve", "status", "relay"], "services"),
+    **{command: command for command in ["check", "verify", "doctor"]},
+    **{"follow": "servers", "demo": "demo.command", "bench": "bench.command"},
+}
+
 _COMMON = """\
   uri=DIR | s3://BUCKET/PREFIX | gs://... | az://... | mooncake://HOST:PORT/PREFIX
   graph={graphs}
@@ -41,7 +50,7 @@ _FLAGS = """\
 
 
 def command_names() -> list[str]:
-    return sorted(path.stem for path in (_CONF / "command").glob("*.yaml") if _source(path.stem).exists())
+    return sorted(_MODULE_OF)
 
 
 def own_keys(command: str) -> str:
@@ -72,13 +81,11 @@ def usage(command: str) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def _source(command: str) -> Path:
-    package = _HERE / command / "__init__.py"
-    return package if package.exists() else _HERE / f"{command}.py"
-
-
 def _docstring(command: str) -> str:
-    return ast.get_docstring(ast.parse(_source(command).read_bytes())) or ""
+    """Read from the source, since importing a command may take seconds."""
+    module = ast.parse((_HERE / f"{_MODULE_OF[command].replace('.', '/')}.py").read_bytes())
+    [function] = [node for node in module.body if isinstance(node, ast.FunctionDef) and node.name == command]
+    return ast.get_docstring(function) or ""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -134,10 +141,8 @@ def _run(flags: argparse.Namespace, secrets: set[str]) -> None:
     secrets.update(secrets_in(flags.overrides))
     if flags.verbose:
         logging.getLogger("refit").setLevel(logging.INFO)
-    invocation = Invocation(
-        flags.command, flags.config_dir, flags.config_name, flags.cfg, flags.package, flags.resolve, secrets
-    )
-    run_jobs(invocation, flags.overrides, flags.multirun, flags.info)
+    module = f"refit.pipeline.cli.{_MODULE_OF[flags.command]}"
+    run_jobs(Invocation(flags, module, secrets), flags.overrides, flags.multirun)
 
 
 def _check(flags: argparse.Namespace, unknown: Sequence[str]) -> None:

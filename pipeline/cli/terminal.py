@@ -1,14 +1,19 @@
 """What commands print. Names come from stored data, so nothing in them may act on the terminal."""
 
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 
 def plain(text: object) -> str:
     """`text` with escapes in place of control characters, line ends included."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+
+
+def say(text: object) -> None:
+    print(plain(text), flush=True)
 
 
 def size(nbytes: float) -> str:
@@ -65,3 +70,13 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
 
     with bars:
         yield advance
+
+
+@contextmanager
+def on_signals(handler: Callable[..., object], *numbers: int) -> Iterator[None]:
+    """Only the main thread gets signals, so on any other this does nothing."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield

@@ -1,12 +1,4 @@
-"""Rebuild every stored version, and verify it against the trainer's digests.
-
-    refit verify uri=s3://bucket/run1
-    refit verify uri=s3://bucket/run1 version=v7     that one, and those that it is rebuilt from
-    refit verify uri=s3://bucket/run1 seed=base      a history that starts from a seed needs it
-
-Every stored record is read, snapshots too, and each fault is named. It holds one copy of the model: in memory up
-to `memory_bytes`, and in `spill_dir` beyond.
-"""
+"""`refit verify`, and the replay of stored versions into scratch memory."""
 
 import logging
 import zlib
@@ -18,7 +10,8 @@ from typing import NamedTuple
 
 from omegaconf import DictConfig
 
-from refit.pipeline.cli.terminal import count, plain, progress_bars
+from refit.pipeline import patching
+from refit.pipeline.cli.terminal import count, progress_bars, say
 from refit.pipeline.config.operations import open_reader
 from refit.pipeline.errors import IntegrityError, MissingError, WeightsError
 from refit.pipeline.graph.runner import Session
@@ -26,7 +19,6 @@ from refit.pipeline.history import keys
 from refit.pipeline.history.format import Entry, Version
 from refit.pipeline.history.history import History
 from refit.pipeline.history.retention import milestones_below_floor
-from refit.pipeline.patching import PatchBuilder, resolve, verify
 from refit.pipeline.reading.changes import Scratch
 from refit.pipeline.runtime.report import Metrics
 from refit.pipeline.stage import Leg, Request, Route
@@ -43,7 +35,16 @@ class _Step(NamedTuple):
     by_snapshot: bool = False  # its base is not rebuilt, so the snapshot that follows is its proof
 
 
-def run(config: DictConfig) -> None:
+def verify(config: DictConfig) -> None:
+    """Rebuild every stored version, and verify it against the trainer's digests.
+
+        refit verify uri=s3://bucket/run1
+        refit verify uri=s3://bucket/run1 version=v7     that one, and those that it is rebuilt from
+        refit verify uri=s3://bucket/run1 seed=base      a history that starts from a seed needs it
+
+    Every stored record is read, snapshots too, and each fault is named. It holds one copy of the model: in memory up
+    to `memory_bytes`, and in `spill_dir` beyond.
+    """
     faults, unproven, proven = list[str](), 0, list[_Step]()
     with open_reader(config) as reader, progress_bars() as progress:
         history = reader.history
@@ -68,7 +69,7 @@ def run(config: DictConfig) -> None:
                     continue  # clean-up removed it meanwhile
                 verdict = f"FAILED: {error}"
                 faults.append(str(error))
-            print(plain(f"{name}{step.suffix}: {verdict}"), flush=True)
+            say(f"{name}{step.suffix}: {verdict}")
     if faults or unproven:
         raise IntegrityError(
             f"verify: {len(faults):,} failed, {unproven:,} could not be rebuilt, {len(proven):,} proven."
@@ -83,7 +84,7 @@ def _check_foreign(history: History, last: Entry, only: bool) -> None:
     entries = [last] if only else list(history.entries(last))[::-1]
     for entry in entries:
         history.version(entry)
-        print(plain(f"{entry.version}: ok"), flush=True)
+        say(f"{entry.version}: ok")
     print(f"Rebuilt {count(len(entries), 'version')} of another tool. Only tensors that it gave checksums are checked.")
 
 
@@ -111,7 +112,7 @@ class Replay:
         self._session, self._context, self._history = session, session.context, history
         self._scratch = Scratch(self._context.spool())
         self._live = LiveWeights(self._scratch, session, history)
-        self._builder = PatchBuilder(session, history)
+        self._builder = patching.PatchBuilder(session, history)
         self._held: Version | None = None  # what the scratch memory is verified to be
         self._sound_files: set[object] = set()
 
@@ -128,7 +129,8 @@ class Replay:
         if based or not (decoder and decoder.needs_base):
             self._apply(self._builder.request(memory, version, held, Metrics()))
         if based:
-            verify(memory, version, [memory.share(memory.memory.measure(self._context.workers))], self._history.uri)
+            digests = memory.share(memory.memory.measure(self._context.workers))
+            patching.verify(memory, version, [digests], self._history.uri)
         self._check_companions(version, based, newest)
         self._held = version if based else None
         return based
@@ -137,7 +139,7 @@ class Replay:
         """Apply the target's own records, and no others."""
         transfer, install = self._session.stages["transfer"], self._session.stages["install"]
         route = Route([Leg([transfer.feed(request, request.target)], request.wanted)])
-        with closing(resolve(route, install, request)) as patch:
+        with closing(patching.resolve(route, install, request)) as patch:
             install.write_patch(patch, request)
 
     def _check_companions(self, version: Version, rebuilt: bool, newest: bool) -> None:

@@ -7,11 +7,12 @@ it moves float32 masters and rounds them. It never picks positions at random.
 import functools
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
-from refit.pipeline.errors import ConfigError
+from refit.pipeline.errors import ConfigError, optional_module
 from refit.pipeline.memory.bits import integers
 from refit.stages.backends.weights.checkpoints import locate, open_checkpoint
 
@@ -39,7 +40,7 @@ def step(weights: Mapping[str, torch.Tensor], sigma: float, random: np.random.Ge
 
     With `every`, an element that would keep its value has its last bit flipped.
     """
-    for tensor in _distinct(weights):
+    for tensor in _distinct(weights).values():
         if not tensor.is_floating_point():
             continue
         for block in tensor.detach().view(-1).split(_BLOCK):
@@ -54,7 +55,7 @@ def sigma_for(weights: Mapping[str, torch.Tensor], density: float) -> float:
     """The sigma at which a step changes this share of the floating-point elements, up to 99%."""
     if type(density) not in (int, float) or not 0 < density <= 1:
         raise ConfigError(f"density is {density!r}; it must be a share above 0 and at most 1, such as 0.01.")
-    floats = [tensor.detach().reshape(-1) for tensor in _distinct(weights) if tensor.is_floating_point()]
+    floats = [tensor.detach().reshape(-1) for tensor in _distinct(weights).values() if tensor.is_floating_point()]
     stride = sum(map(len, floats)) // (2 * _BLOCK) | 1
     samples: dict[str, list[torch.Tensor]] = {}
     for tensor in floats:
@@ -96,10 +97,7 @@ def synthetic_tensors(nbytes: float, tensors: int, seed: int = 0) -> Iterator[tu
 
 def checkpoint(source: str) -> Weights:
     """A folder's, file's or hub model's tensors as memory maps, with each tied one under its first name only."""
-    first: dict[object, tuple[str, torch.Tensor]] = {}
-    for name, tensor in open_checkpoint(source)[0].items():
-        first.setdefault(_identity(tensor), (name, tensor))
-    return dict(first.values())
+    return _distinct(open_checkpoint(source)[0])
 
 
 def alternating(before: str, after: str) -> Iterator[Weights]:
@@ -119,14 +117,7 @@ def optimized(model: str, learning_rate: float = 1e-6, seed: int = 0) -> Iterato
 
     The loss is next-token prediction on random tokens. The masters start spread, as they are well into a run.
     """
-    try:
-        from transformers import AutoModelForCausalLM
-    except ImportError:
-        raise ConfigError("Optimizer steps need transformers: pip install 'rl-refit[hf]'") from None
-    try:
-        network = AutoModelForCausalLM.from_pretrained(locate(model), dtype=torch.float32)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"{model} does not load as a language model: {str(error).splitlines()[0]}") from None
+    network = pretrained("AutoModelForCausalLM", str(locate(model)), dtype=torch.float32)
     random = np.random.default_rng(seed)
     for parameter in network.parameters():
         for block in parameter.detach().view(-1).split(_BLOCK):
@@ -140,11 +131,20 @@ def optimized(model: str, learning_rate: float = 1e-6, seed: int = 0) -> Iterato
         optimizer.zero_grad()
 
 
+def pretrained(auto_class: str, model: str, **options: object) -> Any:
+    transformers = optional_module("transformers", f"model={model}", "hf")
+    transformers.logging.disable_progress_bar()
+    try:
+        return getattr(transformers, auto_class).from_pretrained(model, **options)
+    except (OSError, ValueError) as error:
+        cause, advice = str(error).partition("\n")[0], "Give the hub id or folder of a causal language model."
+        raise ConfigError(f"model={model} cannot be loaded: {cause} {advice}") from None
+
+
 def copied(weights: Mapping[str, torch.Tensor]) -> Weights:
     """New, contiguous tensors with the same ties."""
-    copies = {
-        _identity(tensor): tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in _distinct(weights)
-    }
+    distinct = _distinct(weights).values()
+    copies = {_identity(tensor): tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in distinct}
     return {name: copies[_identity(tensor)] for name, tensor in weights.items()}
 
 
@@ -152,11 +152,12 @@ def _identity(tensor: torch.Tensor) -> object:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _distinct(weights: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
-    first: dict[object, torch.Tensor] = {}
-    for tensor in weights.values():
-        first.setdefault(_identity(tensor), tensor)
-    return list(first.values())
+def _distinct(weights: Mapping[str, torch.Tensor]) -> Weights:
+    """With each tied tensor under its first name only."""
+    first: dict[object, str] = {}
+    for name, tensor in weights.items():
+        first.setdefault(_identity(tensor), name)
+    return {name: weights[name] for name in first.values()}
 
 
 def _masters(block: torch.Tensor, random: np.random.Generator) -> torch.Tensor:

@@ -31,7 +31,7 @@ def settle(config: DictConfig) -> None:
         raise ConfigError("config: an experiment's file must start with the line `# @package _global_`.")
     for key, value in values.items():
         if isinstance(value, str) and "${" in value:
-            if not (_SIZE_KEY.fullmatch(key) or isinstance(_defaults().get(key), bool)):
+            if not (_SIZE_KEY.fullmatch(key) or key == "version" or isinstance(_defaults().get(key), bool)):
                 continue
             value = OmegaConf.select(config, key)
         if (settled := _settled(key, value)) is not value:
@@ -58,6 +58,8 @@ def _settled(key: str, value: Any) -> Any:
     if isinstance(value, str) and _SIZE_KEY.fullmatch(key) and (found := _SIZE.fullmatch(value.strip())):
         power = " kmgt".index((found[2] or " ").lower())
         return int(Decimal(found[1]) * (1024 if found[3] else 1000) ** power)
+    if key == "version" and type(value) in (int, float):  # as a YAML file gives `version: 7`
+        return str(value)
     if key not in _defaults():
         return value
     if isinstance(value, str) and key.endswith("_bytes"):

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import refit
 from refit.pipeline.cli.demo.workers import Sampler, Trainer
+from refit.pipeline.config.compose import compose
 from refit.pipeline.errors import LostError
 from refit.pipeline.launch.local import LocalLauncher
 from refit.pipeline.launch.mesh import Mesh
@@ -68,7 +69,7 @@ class Chaos:
 
     def start_trainer(self) -> None:
         overrides = (*self.overrides, "capture.dtype=bfloat16", "retention.keep=10")
-        factory = partial(Trainer, model=None, learning_rate=3e-6, publisher=lambda place: refit.publisher(*overrides))
+        factory = partial(Trainer, config=compose(["command=demo", "learning_rate=3e-6", *overrides]))
         self.trainer = self.stack.enter_context(Mesh(LocalLauncher(), factory, name="trainer"))
 
     def step(self) -> None:

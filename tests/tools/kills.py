@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from refit.pipeline.cli import pull
+from refit.pipeline.cli.checkpoints import pull
 from refit.pipeline.config.build import open_publisher
 from refit.pipeline.config.compose import compose
 from refit.pipeline.history.history import History
@@ -75,7 +75,7 @@ class Trial:
     def round(self) -> None:
         """Two kills. Each process first shows that it is not stuck, except when it is to die early."""
         self.step += 1000
-        alive = [publisher := Child(self.publish_for_ever), puller := Child(lambda: pull.run(self.pulling))]
+        alive = [publisher := Child(self.publish_for_ever), puller := Child(lambda: pull(self.pulling))]
         try:
             early = self.chance.random() < 0.25
             for child in [] if early else alive:

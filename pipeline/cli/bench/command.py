@@ -25,7 +25,19 @@ _SUITES = {
 
 
 def bench(config: DictConfig) -> float | None:
-    """Gives the median of the `objective` column for the job's own configuration, for a sweeper to optimise."""
+    """Measure a configuration between two processes, check every bit, and save the results as Parquet.
+
+        refit bench                                         a synthetic model at 1% changed: no download or server
+        refit bench model=HuggingFaceTB/SmolLM2-135M-Instruct uri=s3://bucket/scratch
+        refit bench "compare=['graph=xor_delta','graph=full']"     several configurations, step by step in one run
+        refit bench --multirun density=0.002,0.01,0.25,1 workers=1,2
+        refit bench workload=pair before=ckpt/step-100 after=ckpt/step-101
+        refit bench workload=history history_uri=runs/a link_mbps=100 "compare=['encode=compact']"
+        refit bench suite=ranks                             or planning, watchers, nixl
+
+    Times are medians, shown beside an in-memory copy of the model on the same threads. With a uri, the benchmark works
+    in a new folder under it, and removes that folder afterwards.
+    """
     if not isinstance(config.suite, str) or config.suite not in _SUITES:
         raise ConfigError(f"bench: suite is {config.suite!r}; the suites are {', '.join(_SUITES)}.")
     module, _, name = _SUITES[config.suite].rpartition(".")

@@ -1,7 +1,5 @@
 """The demo's set-up, its loop (publish, refit, sample, check, learn), and what it prints."""
 
-import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,14 +10,13 @@ from omegaconf import DictConfig
 
 from refit.pipeline.cli.demo.policy import MOST_TOKENS, Rollouts
 from refit.pipeline.cli.demo.workers import Sampler, Trainer
+from refit.pipeline.cli.services import provide_for_trial
 from refit.pipeline.cli.terminal import count, plain, share, size
-from refit.pipeline.config.build import needs_uri, open_publisher
-from refit.pipeline.config.compose import anchor_paths, instantiate
+from refit.pipeline.config.compose import instantiate
 from refit.pipeline.errors import ConfigError, IntegrityError, real_number, whole_number
 from refit.pipeline.launch.fleet import Fleet, Served
 from refit.pipeline.launch.mesh import Mesh
 from refit.pipeline.runtime.report import PublishReport
-from refit.stages.announce import GrpcAnnounce
 
 _ROW = "{:>4}  {:<8}{:>6}  {:>8}  {:>9}  {:>9}  {:>9}  {}"
 
@@ -57,26 +54,27 @@ def check(sampled: dict[str, Served], version: str, expected: str) -> None:
 
 
 def demo(config: DictConfig) -> None:
-    _complete(config)
-    kept = config.uri
-    with ExitStack() as stack:
-        if config.uri is None and needs_uri(config):
-            config.uri = stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-demo-"))
-        if config.control.address is None and _needs_control_plane(config):
-            from refit.stages.backends.control.server import Server
+    """Run a real RL loop, and check at every step that the generators hold exactly the trainer's weights.
 
-            os.environ.setdefault("UCX_NET_DEVICES", "lo")  # all ranks are here, and NIXL has no authentication
-            config.control.address = stack.enter_context(Server()).address
+        refit demo                                        a small model of our own: no download, server or GPU
+        refit demo model=HuggingFaceTB/SmolLM2-135M-Instruct steps=5
+        refit demo uri=runs/demo                          keep the history, for inspect, verify and pull
+        refit demo trainers=2 tensor_parallel=2           FSDP2 shards to tensor-parallel ranks
+        refit demo graph=nixl                             memory to memory; starts its own control plane
+        refit demo launcher=ray generators=3              or torchrun, or monarch
+
+    The trainer takes policy-gradient steps (AdamW, fp32 masters) on rollouts that bf16 generators sample in other
+    processes. The reward is the share of digits in the text. A mismatch of one bit fails the command.
+    """
+    _complete(config)
+    kept, control_plane = config.uri, config.control.address
+    with ExitStack() as stack:
+        provide_for_trial(config, stack)
+        if config.control.address != control_plane:
             print(f"Started a control plane on {config.control.address}.")
-        anchor_paths(config)
         print(_introduction(config), flush=True)
         launcher = stack.enter_context(instantiate(config.launcher))
-        factory = partial(
-            Trainer,
-            model=config.model,
-            learning_rate=config.learning_rate,
-            publisher=lambda place: open_publisher(config, group=place.group),
-        )
+        factory = partial(Trainer, config=config)
         trainer = Mesh(launcher, factory, {"fsdp": config.trainers}, within="fsdp", name="trainer")
         stack.callback(trainer.close)
         shape = {"replica": config.generators, "tp": config.tensor_parallel}
@@ -108,10 +106,6 @@ def _complete(config: DictConfig) -> None:
     if "dtype" not in config.capture or config.capture.dtype not in (None, "bfloat16"):
         raise ConfigError("demo: its generators are bfloat16, so leave capture and capture.dtype at their defaults.")
     config.capture.dtype = "bfloat16"
-
-
-def _needs_control_plane(config: DictConfig) -> bool:
-    return not needs_uri(config) or isinstance(instantiate(config.announce), GrpcAnnounce)
 
 
 def _introduction(config: DictConfig) -> str:

@@ -2,15 +2,15 @@
 
 import hashlib
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from refit.pipeline.errors import ConfigError
+from refit.pipeline.cli.workloads import pretrained
 
 ALPHABET = string.ascii_lowercase + string.digits + " :"
 HEADS = 12  # so that 1, 2, 3, 4, 6 or 12 ranks can share them
@@ -86,61 +86,28 @@ class Rollouts:
     weights: str  # the `sha256` of the weights that sampled them
 
 
-class Policy(Protocol):
+@dataclass(frozen=True)
+class Policy:
     module: nn.Module
     prompt: list[int]
     heads: int  # of keys and values: tensor-parallel ranks must share them evenly
-
-    def logits(self, tokens: torch.Tensor, cache: Any = None) -> tuple[torch.Tensor, Any]: ...
-
-    def decode(self, tokens: Sequence[int]) -> str: ...
+    logits: Callable[..., tuple[torch.Tensor, Any]]  # from tokens and a cache, their logits and the next cache
+    decode: Callable[[Sequence[int]], str]
 
 
 def load(model: str | None, dtype: torch.dtype, seed: int) -> Policy:
     torch.manual_seed(seed)
-    return _Tiny(dtype) if model is None else _Pretrained(model, dtype)
+    if model is None:
+        tiny = TinyDecoder().to(dtype)
+        return Policy(tiny, [ALPHABET.index(":")], HEADS, tiny, lambda tokens: "".join(ALPHABET[t] for t in tokens))
 
-
-class _Tiny:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.module: nn.Module = TinyDecoder().to(dtype)
-        self.prompt = [ALPHABET.index(":")]
-        self.heads = HEADS
-
-    def logits(self, tokens: torch.Tensor, cache: Any = None) -> tuple[torch.Tensor, Any]:
-        return self.module(tokens, cache)
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return "".join(ALPHABET[token] for token in tokens)
-
-
-class _Pretrained:
-    def __init__(self, model: str, dtype: torch.dtype) -> None:
-        try:
-            import transformers
-        except ImportError:
-            raise ConfigError(
-                f'model={model} needs transformers. In a clone of rl-refit: pip install ".[hf]"'
-            ) from None
-        transformers.logging.disable_progress_bar()
-        try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-            self.module = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
-        except (OSError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
-            raise ConfigError(
-                f"model={model} cannot be loaded: {cause} Give the hub id or folder of a causal language model."
-            ) from None
-        config = self.module.config
-        self.prompt = self._tokenizer("Things that I have counted today:").input_ids
-        self.heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", 1)
-
-    def logits(self, tokens: torch.Tensor, cache: Any = None) -> tuple[torch.Tensor, Any]:
-        output = self.module(input_ids=tokens, past_key_values=cache, use_cache=not torch.is_grad_enabled())
+    def logits(tokens: torch.Tensor, cache: Any = None) -> tuple[torch.Tensor, Any]:
+        output = module(input_ids=tokens, past_key_values=cache, use_cache=not torch.is_grad_enabled())
         return output.logits, output.past_key_values
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens)
+    tokenizer, module = pretrained("AutoTokenizer", model), pretrained("AutoModelForCausalLM", model, dtype=dtype)
+    heads = getattr(module.config, "num_key_value_heads", None) or getattr(module.config, "num_attention_heads", 1)
+    return Policy(module, tokenizer("Things that I have counted today:").input_ids, heads, logits, tokenizer.decode)
 
 
 def sha256(parameters: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype | None = None) -> str:

@@ -1,19 +1,17 @@
 """The demo's two sides: policy gradient with AdamW on fp32 master weights, and a bf16 model that samples rollouts."""
 
 import zlib
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import torch
+from omegaconf import DictConfig
 from torch import nn
 
 from refit.pipeline.cli.demo.policy import Policy, Rollouts, load, reward, sha256
+from refit.pipeline.config.build import open_publisher
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.launch.rank import Place
 from refit.pipeline.runtime.report import PublishReport
-
-if TYPE_CHECKING:
-    from refit.pipeline.publishing.publisher import Publisher
 
 _BY_OUTPUT = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _BY_INPUT = ("o_proj", "down_proj")
@@ -22,15 +20,13 @@ _BY_INPUT = ("o_proj", "down_proj")
 class Trainer:
     """One rank. Several ranks shard the model with FSDP2, and each publishes its own shard."""
 
-    def __init__(
-        self, place: Place, *, model: str | None, learning_rate: float, publisher: Callable[[Place], "Publisher"]
-    ) -> None:
+    def __init__(self, place: Place, config: DictConfig) -> None:
         self._place = place
-        self._policy = load(model, torch.float32, seed=0)
+        self._policy = load(config.model, torch.float32, seed=0)
         if place.size > 1:
             _shard(self._policy.module, place.size)
-        self._optimizer = torch.optim.AdamW(self._policy.module.parameters(), lr=learning_rate, weight_decay=0.0)
-        self._publisher = publisher(place)
+        self._optimizer = torch.optim.AdamW(self._policy.module.parameters(), lr=config.learning_rate, weight_decay=0)
+        self._publisher = open_publisher(config, group=place.group)
 
     def learn(self, groups: Sequence[Rollouts]) -> None:
         """One step on this rank's share of the rollouts, each weighted by how far it beat the mean."""

@@ -14,7 +14,6 @@ from refit.pipeline.config.compose import compose, instantiate
 from refit.stages.backends.control.server import Server
 from refit.stages.backends.relay.server import Relay
 from refit.pipeline.config.build import open_store
-import refit.pipeline.cli.relay, refit.pipeline.cli.serve
 
 uri = sys.argv[1]
 config = compose([uri])

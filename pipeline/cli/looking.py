@@ -1,29 +1,32 @@
-"""Show a history and its sizes, or where one version changes the model.
-
-    refit inspect uri=s3://bucket/run1                       a line for each version
-    refit inspect uri=s3://bucket/run1 tensors=true top=10   the newest version's costliest tensors
-    refit inspect uri=s3://bucket/run1 version=v7 json=true  that version's tensors, for a program
-
-The first form reads only the log. `version=step=40` finds a version by its metadata.
-"""
+"""The commands that only look: at a history, or at a graph."""
 
 import json
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
 
-from refit.pipeline.cli.terminal import count, plain, share, size, table
+from refit.pipeline.cli.terminal import count, plain, say, share, size, table
+from refit.pipeline.config.build import build_graph, open_store
 from refit.pipeline.config.operations import open_reader
-from refit.pipeline.errors import ConfigError
+from refit.pipeline.errors import ConfigError, StoreError, whole_number
 from refit.pipeline.reading.reader import HistoryReader
 
 _Row = dict[str, Any]
 
 
-def run(config: DictConfig) -> None:
-    if config.top is not None and (type(config.top) is not int or config.top < 1):
-        raise ConfigError(f"inspect: top is {config.top!r}; it must be a whole number from 1 up, or null.")
+def inspect(config: DictConfig) -> None:
+    """Show a history and its sizes, or where one version changes the model.
+
+        refit inspect uri=s3://bucket/run1                       a line for each version
+        refit inspect uri=s3://bucket/run1 tensors=true top=10   the newest version's costliest tensors
+        refit inspect uri=s3://bucket/run1 version=v7 json=true  that version's tensors, for a program
+
+    The first form reads only the log. `version=step=40` finds a version by its metadata.
+    """
+    if config.top is not None:
+        whole_number("inspect: top", config.top)
     with open_reader(config) as reader:
         if config.tensors or config.version is not None:
             _by_tensor(reader, config)
@@ -43,7 +46,7 @@ def _by_version(reader: HistoryReader, config: DictConfig) -> None:
     for line, note in zip(lines, ["notes" * any(notes), *notes], strict=True):
         print(f"{line.ljust(len(lines[0]))}  {plain(note)}".rstrip())
     if held := next((row for row in rows if row["held"]), None):
-        print(plain(f"A rollback holds followers at {held['version']}."))
+        say(f"A rollback holds followers at {held['version']}.")
     versions, newest = count(len(rows), "version"), rows[-1]
     stored = size(sum(row["stored_bytes"] for row in rows))
     if not newest["fingerprint"]:
@@ -107,6 +110,50 @@ def _by_tensor(reader: HistoryReader, config: DictConfig) -> None:
         print(table(["tensor", "type", "size", "changed", "stored", "of version"], cells, left=2))
     (version,) = reader.rows([entry])
     summary = f"{len(changed):,} of {count(len(tensors), 'tensor')} changed, stored in {size(stored)}"
-    print(plain(f"{entry.version} ({_kind(version)}): {summary}."))
+    say(f"{entry.version} ({_kind(version)}): {summary}.")
     if notes := _notes(version):
-        print(plain(notes))
+        say(notes)
+
+
+def report(config: DictConfig) -> None:
+    """Write one HTML page about a run: change by layer and step, bytes, metadata, runs, holds and snapshots.
+
+        refit report uri=s3://bucket/run1 out=run1.html
+
+    The page needs no server and no network. Its heat maps read `columns` versions at most, however long the run is.
+    """
+    out = Path(str(config.out or "")).expanduser()
+    if "://" in str(config.out) or out.is_dir():
+        raise ConfigError(f"report: out is {config.out!r}; it must be a local file, such as run1.html.")
+    with open_reader(config) as reader:
+        page = reader.report(config.columns).html.encode()
+    _write(out, page)
+    say(f"Wrote {out} ({size(len(page))}).")
+
+
+def graph(config: DictConfig) -> None:
+    """Draw the graph and check that its stages fit. Moves no bytes.
+
+        refit graph
+        refit graph graph=xor_delta checksum=xxh3
+        refit graph --config-dir my_conf encode=mine out=graph.svg
+
+    Each line is a node: its stage, how often it runs, and where each of its ports is wired from.
+    """
+    built = build_graph(config)
+    if config.uri is not None:
+        open_store(config).close()  # a store checks its settings when it is built, and connects only when it is used
+    print(built)
+    if config.out is not None:
+        path = Path(str(config.out)).expanduser()
+        if path.suffix != ".svg":
+            raise ConfigError(f"out={config.out} must end in .svg.")
+        _write(path, built._repr_svg_().encode())
+
+
+def _write(path: Path, data: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+    except OSError as error:
+        raise StoreError(f"Cannot write {path}: {error.strerror}.") from None
