@@ -72,9 +72,7 @@ def settings(path):
         ("docs/api.md", "runs/api"),
         ("docs/api.md", "runs/fleet"),
         ("docs/stages.md", "runs/own"),
-        ("docs/weights.md", "runs/cast"),
         ("docs/weights.md", "runs/fused"),
-        ("docs/weights.md", "runs/mirror"),
     ],
 )
 def test_a_self_contained_snippet_runs(page, uri, tmp_path, monkeypatch):

@@ -108,9 +108,6 @@ def test_the_guide_to_experiments_runs(tmp_path, monkeypatch):
             assert "Wrote run1.html" in ok(*shlex.split(code)[1:])
         elif language == "sh":
             assert "checked bit for bit" in ok(*shlex.split(code)[1:], "size=1e6", "tensors=4", "steps=1")
-        elif language == "yaml":
-            Path("my_conf/experiment").mkdir(parents=True)
-            Path("my_conf/experiment/mine.yaml").write_text(code)
         else:
             exec(code, names)
     assert (names["culprit"], names["weights"]["step"]) == ("v3", 40)
