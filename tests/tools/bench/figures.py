@@ -12,7 +12,6 @@ import torch
 
 from refit.pipeline.cli.bench.results import medians
 from refit.pipeline.cli.terminal import size
-from tests.tools.bench import features
 from tests.tools.bench.charts import LABELS, draw
 from tests.tools.bench.fanout import LABELS as FANOUT_LABELS
 
@@ -28,8 +27,8 @@ def write(part: str, rows: Rows, root: Path) -> list[Path]:
         if source != part:
             return found[0]
         figure, measured_on = render(rows), rows[0]["machine"]
-        # The page's own text names the usual machine, so only a table from another one says where it was measured.
-        if "|---" in figure and measured_on not in " ".join(MARKED.sub("", found.string).split()):
+        # The page's own text names the usual machine, so only a figure from another one says where it was measured.
+        if not found[2].endswith("-summary") and measured_on not in " ".join(MARKED.sub("", found.string).split()):
             figure += f"\n\nMeasured on {measured_on}."
         return f"{found[1]}{figure}\n{found[3]}"
 
@@ -71,12 +70,12 @@ def _steps(rows: Rows) -> str:
 
 
 def _contenders(rows: Rows) -> str:
-    """Each contender's times, also in copies of the model, and how much longer it takes than the first."""
+    """Each contender's bytes and times, and how much longer it takes than the first."""
     found = medians(rows)
     ours = next(iter(found.values()))
     lines = [
         [LABELS.get(name, name), size(row["wire_bytes"]), size(row["written_bytes"])]
-        + [f"{_ms(row[key])} ({row[key] / row['copy_seconds']:.2f})" for key in _TIMES]
+        + [_ms(row[key]) for key in _TIMES]
         + [f"{row['seconds'] / ours['seconds']:.1f}x"]
         for name, row in found.items()
     ]
@@ -85,25 +84,25 @@ def _contenders(rows: Rows) -> str:
         f"{size(ours['total_bytes'])} of weights, {ours['changed_bytes'] / ours['total_bytes']:.2%} changed. "
         f"{_steps(rows)} One copy takes {_ms(ours['copy_seconds'])}{host}."
     )
-    return _table(["", "Sent", "With snapshots", *_TIMES.values(), "Against the first"], lines, caption)
+    return _table(["", "Sent", "With snapshots", *_TIMES.values(), "Ratio"], lines, caption)
 
 
 _TIMES = {"stage_seconds": "Trainer blocked", "pause_seconds": "Generator's pause", "seconds": "End to end"}
 
 
 def _cases(rows: Rows, title: str, memory: bool = False) -> str:
-    """A line for each case and contender."""
+    """A line for each case and contender. A size that all the models share is given once, below the table."""
     sides = ("trainer", "generator") if memory else ()
+    sizes = list(dict.fromkeys(size(row["total_bytes"]) for row in rows))
     lines = [
-        [case, LABELS[name], size(row["total_bytes"]), size(row["wire_bytes"]), size(row["written_bytes"])]
+        [case if name == "sparse_delta" else f"{case}, `graph={name}`", size(row["wire_bytes"])]
         + [_ms(row[key]) for key in _TIMES]
         + [size(row[f"{side}_memory_bytes"]) for side in sides]
         for case in dict.fromkeys(row["case"] for row in rows)
         for name, row in medians([row for row in rows if row["case"] == case]).items()
     ]
-    header = [title, "", "Model", "Sent", "With snapshots", *_TIMES.values()]
-    header += [f"{side.title()}'s memory" for side in sides]
-    return _table(header, lines, _steps(rows))
+    header = [title, "Sent", *_TIMES.values(), *(f"{side.title()}'s memory" for side in sides)]
+    return _table(header, lines, f"{' and '.join(sizes)} of weights. {_steps(rows)}")
 
 
 def _headline_summary(rows: Rows) -> str:
@@ -133,7 +132,7 @@ def _vllm(rows: Rows) -> str:
         [LABELS.get(name, f"`{name}`"), size(row["wire_bytes"]), *(_ms(row[key]) for key in times)]
         for name, row in medians(rows).items()
     ]
-    return _table(["", "Sent", *times.values()], lines, f"{_steps(rows)} Snapshots double what Refit writes.")
+    return _table(["", "Sent", *times.values()], lines, _steps(rows))
 
 
 def _reload(rows: Rows) -> str:
@@ -144,33 +143,40 @@ def _reload(rows: Rows) -> str:
     }
     lines = [[row["engine"], row["way"], *(_ms(row[key]) for key in times)] for row in rows]
     total = rows[0]["total_bytes"]
-    caption = [f"{size(total)} of weights, {rows[0]['changed_bytes'] / total:.2%} changed."]
-    caption += [f"Medians of {rows[0]['rounds']} steps."]
-    caption += [
-        f"In {ours['engine']}, Refit writes {theirs['write_seconds'] / ours['write_seconds']:.1f} times as fast, and "
-        f"takes {ours['memory_bytes'] / total:.2f} of the weights' size in extra host memory."
-        for ours, theirs in zip(rows[::2], rows[1::2], strict=True)
-    ]
-    return _table(["Engine", "Updated by", *times.values()], lines, " ".join(caption))
+    memory = max(ours["memory_bytes"] for ours in rows[::2])
+    caption = (
+        f"{size(total)} of weights, {rows[0]['changed_bytes'] / total:.2%} changed. Medians of {rows[0]['rounds']} "
+        f"steps. Refit takes {memory / total:.2f} of the weights' size in extra host memory."
+    )
+    return _table(["Engine", "Updated by", *times.values()], lines, caption)
 
 
 def _replica(rows: Rows) -> str:
-    found = medians(rows)
-    lines = [
-        [
-            f"A {way}",
-            f"{row['seconds']:.1f} s",
-            size(row["read_bytes"]) if row["read_bytes"] else "",
-            size(row["memory_bytes"]),
-        ]
-        for way, row in found.items()
-    ]
-    ours = found["history"]
-    caption = (
-        f"{size(ours['total_bytes'])} of weights. At any of {ours['versions']:.0f} versions, a new generator read at "
-        f"most {ours['most_read_bytes'] / ours['total_bytes']:.2f} times that."
+    ours, usual = (medians(rows)[way] for way in ("history", "checkpoint"))
+    return _prose(
+        f"From a history it first answers after {ours['seconds']:.1f} s, and from a checkpoint after "
+        f"{usual['seconds']:.1f} s. Its host memory peaks at {size(ours['memory_bytes'])} and "
+        f"{size(usual['memory_bytes'])}. It reads {size(ours['read_bytes'])} for {size(ours['total_bytes'])} of "
+        f"weights; at any of {ours['versions']:.0f} versions, a new generator read at most "
+        f"{ours['most_read_bytes'] / ours['total_bytes']:.2f} times the weights."
     )
-    return _table(["Started from", "First answer", "Read from the store", "Peak host memory"], lines, caption)
+
+
+def _span(values: Iterable[float], show: Callable[[float], str]) -> str:
+    """The least and the greatest value, or just one if they look the same."""
+    ordered = sorted(values)
+    return " to ".join(dict.fromkeys(map(show, (ordered[0], ordered[-1]))))
+
+
+def _models(rows: Rows) -> str:
+    plain = [row for row in rows if row["model"] != "fp8"]
+    (fp8,) = (row for row in rows if row["model"] == "fp8")
+    return _prose(
+        f"In {len(plain)} architectures of {_span((row['total_bytes'] for row in plain), size)}, a rank's extra memory "
+        f"is {_span((row['memory_share'] for row in plain), '{:.1%}'.format)} of the weights, and in an FP8 model of "
+        f"{size(fp8['total_bytes'])} it is {fp8['memory_share']:.1%}. Loading Refit's code and tracing the loader take "
+        f"another {_span((row['fixed_bytes'] for row in rows), size)}, once."
+    )
 
 
 def _vllm_summary(rows: Rows) -> str:
@@ -196,10 +202,27 @@ def _ranks(rows: Rows) -> str:
 
 
 def _features(rows: Rows) -> str:
-    """The model is the same in every row, so its column is left out."""
-    caption = f"In brackets is the time in copies of the model; one takes {_ms(rows[0]['copy_seconds'])}."
-    caption += " In a long run, snapshots double the bytes that are written."
-    return _table(features.HEADER[1:], (features.line(row)[1:] for row in rows), caption)
+    (command,) = (row for row in rows if row["feature"] == "inspect")
+    times = {"stage_seconds": "Trainer blocked", "generator_seconds": "Publish to install", "seconds": "End to end"}
+    lines = [
+        [f"{row['feature']}, {100 * row['density']:g}%", f"{row['wire_bytes'] / 1e6:.2f} MB"]
+        + [_ms(row[key]) for key in times]
+        for row in rows
+        if row is not command
+    ]
+    caption = (
+        f"A waiting generator wakes within {max(row['waking_seconds'] or 0 for row in rows) * 1e3:.0f} ms. "
+        f"`refit inspect` takes {_ms(command['seconds'])}. One copy takes {_ms(rows[0]['copy_seconds'])}."
+    )
+    return _table(["Case, and share changed", "Sent", *times.values()], lines, caption)
+
+
+def _audit(rows: Rows) -> str:
+    (row,) = rows
+    return _prose(
+        f"A step stores {size(row['stored_bytes'])}. The trainer's publish takes {_ms(row['publish_seconds'])}, the "
+        f"generator's check {_ms(row['check_seconds'])}, and one copy {_ms(row['copy_seconds'])}."
+    )
 
 
 def _fanout(rows: Rows) -> str:
@@ -208,15 +231,12 @@ def _fanout(rows: Rows) -> str:
 
 def _region(rows: Rows) -> str:
     direct, relayed = rows
-    lines = [
-        [label, f"{row['seconds']:.1f} s", f"{row['link_bytes'] / row['delta_bytes']:.2f}"]
-        for label, row in (("The store", direct), ("A relay beside them", relayed))
-    ]
-    caption = (
-        f"Through the relay, all are current {direct['seconds'] / relayed['seconds']:.1f} times sooner. The delta is "
-        f"{size(direct['delta_bytes'])}, and a round trip takes {_ms(direct['round_trip_seconds'])}."
+    return _prose(
+        f"Reading the store, all are current after {direct['seconds']:.1f} s, and the link carries "
+        f"{direct['link_bytes'] / direct['delta_bytes']:.2f} deltas of {size(direct['delta_bytes'])}. With a relay "
+        f"beside them, that is {relayed['seconds']:.1f} s and {relayed['link_bytes'] / relayed['delta_bytes']:.2f} "
+        f"deltas. A round trip takes {_ms(direct['round_trip_seconds'])}."
     )
-    return _table(["Generators read", "All are current after", "Deltas on the link"], lines, caption)
 
 
 def _cell(key: str, value: object) -> str:
@@ -251,16 +271,7 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
         _columns(layout="Layout", first_seconds="First sync", stage_seconds="Staging", pause_seconds="Pause"),
     ),
     "replica": ("replica", _replica),
-    "models": (
-        "models",
-        _columns(
-            model="Model",
-            total_bytes="Weights",
-            memory_bytes="Extra host memory",
-            memory_share="Of the weights",
-            fixed_bytes="Code and trace, once",
-        ),
-    ),
+    "models": ("models", _models),
     "dense": ("dense", lambda rows: _cases(rows, "Changed")),
     "large": ("large", lambda rows: _cases(rows, "Size", memory=True)),
     "small": ("small", lambda rows: _cases(rows, "Held in")),
@@ -270,9 +281,9 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
         _columns(
             sideways=True,
             trainer_layout="The trainer holds",
-            trainer_plan_seconds="Planning, once: on a trainer rank",
-            leader_plan_seconds="Planning, once: extra on its leader",
-            generator_plan_seconds="Planning, once: on a generator rank",
+            trainer_plan_seconds="Planning on a trainer rank",
+            leader_plan_seconds="Extra on its leader",
+            generator_plan_seconds="Planning on a generator rank",
             layout_once_bytes="Layout, read once",
             manifest_each_step_bytes="Manifest, read by each replica at each step",
             generator_shard_bytes="A generator rank's weights",
@@ -280,18 +291,7 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
             delta_read_bytes="The records that hold that share",
         ),
     ),
-    "audit": (
-        "audit",
-        _columns(
-            sideways=True,
-            stored_bytes="Stored for a step",
-            publish_seconds="The trainer's publish",
-            check_seconds="The generator's check",
-            copy_seconds="An in-memory copy",
-            publish_copies="The publish, in copies",
-            check_copies="The check, in copies",
-        ),
-    ),
+    "audit": ("audit", _audit),
     "features": ("features", _features),
     "history": (
         "history",
@@ -302,7 +302,6 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
             step_bytes="Stored for a step, with snapshots",
             snapshots="Snapshots",
             growth="The store's growth, over the deltas",
-            reported="The reported total, over the store's size",
             bisection="Read by a bisection of 256 versions, over their deltas",
         ),
     ),
@@ -312,7 +311,6 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
             format="Format",
             total_bytes="Weights",
             wire_bytes="Sent for a step",
-            against_bf16="Against bf16",
             stage_seconds="Trainer blocked",
         ),
     ),
@@ -327,13 +325,11 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
         _columns(
             transport="Transport",
             method="Method",
-            bytes="Bytes",
+            bytes="Sent",
             wire_seconds="On the wire",
-            trainer_seconds="Trainer",
-            generator_seconds="Generator",
-            seconds="In all",
+            seconds="End to end",
             pause_seconds="Pause",
-            idle_core_share="Of a core, when idle",
+            idle_core_share="Idle CPU",
         ),
     ),
 }
