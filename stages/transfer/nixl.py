@@ -7,14 +7,23 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Self
 
-from refit.pipeline.errors import ConfigError, DeadlineError, MissingError, RefitError, StoreError
+from refit.pipeline.errors import (
+    ConfigError,
+    DeadlineError,
+    MissingError,
+    RefitError,
+    StoreError,
+    seconds,
+    whole_number,
+)
 from refit.pipeline.history.format import Entry, Version, fingerprint
 from refit.pipeline.history.history import History
 from refit.pipeline.memory.memory import RankMemory
 from refit.pipeline.stage import Context, Feed, Leg, Patch, Request, Route
 from refit.stages.backends.nixl.discovery import PEER, TRAINER
 from refit.stages.backends.nixl.feeds import Link, PatchFeed, ShardFeed
-from refit.stages.backends.nixl.offer import Offer, PeerBoxes, PeerWrite, has_store, positive
+from refit.stages.backends.nixl.offer import Offer, has_store
+from refit.stages.backends.nixl.peers import PeerBoxes, PeerWrite
 from refit.stages.transfer.store import Transferer
 
 log = logging.getLogger(__name__)
@@ -32,6 +41,11 @@ class NixlTransfer(Transferer):
     `peers_while_serving`. With `serve`, this generator is a peer to others.
     """
 
+    _link: Link | None = None
+    _offer: Offer | None = None
+    _boxes: PeerBoxes | None = None  # of the engine's present memory
+    _exposed: PeerBoxes | None = None  # those that `_offer` serves
+
     def __init__(
         self,
         store: Transferer | None = None,
@@ -46,29 +60,20 @@ class NixlTransfer(Transferer):
         names = sources.split(",") if isinstance(sources, str) else sources if isinstance(sources, Sequence) else []
         if not names or any(name not in _SOURCES for name in names) or len(set(names)) < len(names):
             raise ConfigError(f"transfer.sources is {sources!r}; give some of [peer,trainer,store], each once.")
-        for key, value, least in (("window_bytes", window_bytes, 64), ("gap_bytes", gap_bytes, 0)):
-            if type(value) is not int or value < least:
-                raise ConfigError(f"transfer.{key} is {value!r}; it must be a whole number of bytes from {least} up.")
         self.store, self.sources, self.peers_while_serving, self.serve = store, list(names), peers_while_serving, serve
-        self.stall_s, self.drain_s = positive(stall_s, "transfer.stall_s"), positive(drain_s, "transfer.drain_s")
-        self.window_bytes, self.gap_bytes = window_bytes, gap_bytes
+        self.stall_s, self.drain_s = seconds("transfer.stall_s", stall_s), seconds("transfer.drain_s", drain_s)
+        self.window_bytes = whole_number("transfer.window_bytes", window_bytes, 64)
+        self.gap_bytes = whole_number("transfer.gap_bytes", gap_bytes, 0)
 
     def bind(self, context: Context) -> Self:
-        bound = super().bind(context)
-        bound._open(context)
-        return bound
-
-    def _open(self, context: Context) -> None:
-        self.store = self.store.bind(context) if self.store and has_store(context) else None
-        self._boxes: PeerBoxes | None = None
-        self._exposed: PeerBoxes | None = None
-        self._link: Link | None = None
-        self._offer: Offer | None = None
+        bound = self.with_context(context)
+        bound.store = self.store.bind(context) if self.store and has_store(context) else None
         if context.role == "subscriber":  # a restarted publisher rebuilds its base only from the store
-            if self.sources == [_STORE] and not self.store:
+            if self.sources == [_STORE] and not bound.store:
                 raise ConfigError("transfer.sources has only the store, and there is no uri. Give one, or add trainer.")
-            self._link = Link(context, self.window_bytes, self.gap_bytes, self.stall_s)
-            self._offer = Offer(context, PEER, self.drain_s) if self.serve else None
+            bound._link = Link(context, self.window_bytes, self.gap_bytes, self.stall_s)
+            bound._offer = Offer(context, PEER, self.drain_s) if self.serve else None
+        return bound
 
     def history(self, indexed: History) -> History:
         return self.store.history(indexed) if self.store else indexed
@@ -81,8 +86,8 @@ class NixlTransfer(Transferer):
         if link is None:
             yield from self.store(request) if self.store else [Route(failure=MissingError(_NO_STORE))]
             return
-        last = request.last_verified is not None and not self.peers_while_serving
-        for source in sorted(self.sources, key=lambda source: last and source == PEER):
+        peers_last = request.last_verified is not None and not self.peers_while_serving
+        for source in sorted(self.sources, key=lambda source: peers_last and source == PEER):
             if source == TRAINER:
                 yield Route.planned(self._from_trainer, link, request, deadline, True, ())
             elif source == PEER:

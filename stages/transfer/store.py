@@ -9,12 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from refit.pipeline.errors import (
-    MissingError,
-    RefitError,
-    StoreError,
-    whole_number,
-)
+from refit.pipeline.errors import MissingError, RefitError, StoreError, whole_number
 from refit.pipeline.feeds import LocalVersion
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.history.format import DIGESTS, SEED, Entry, Version, no_weights

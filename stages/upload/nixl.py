@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 import torch
 
+from refit.pipeline.errors import real_number, seconds
 from refit.pipeline.geometry.tensors import TENSOR
 from refit.pipeline.history.format import Draft, Entry, Part, Receipt
 from refit.pipeline.memory.chunk import Record
@@ -14,8 +15,8 @@ from refit.pipeline.memory.streams import synchronize
 from refit.pipeline.runtime.child import SharedMemory
 from refit.pipeline.stage import Context
 from refit.stages.backends.nixl.discovery import TRAINER
-from refit.stages.backends.nixl.exposure import Exposure, LiveExposure, SharedExposure, installed_package
-from refit.stages.backends.nixl.offer import Offer, has_store, positive
+from refit.stages.backends.nixl.exposure import LiveExposure, SharedExposure, installed_package
+from refit.stages.backends.nixl.offer import Offer, has_store
 from refit.stages.upload.objects import Uploader
 
 _LEAST_PATCH_BYTES = 1 << 20
@@ -29,6 +30,10 @@ class NixlUpload(Uploader):
     """
 
     serves_base = True
+    _offer: Offer
+    _device = torch.device("cpu")  # of the base
+    _patch = np.empty(0, np.uint8)
+    _pending: tuple[Draft, list[Record]] | None = None  # what the next commit will serve
 
     def __init__(
         self,
@@ -38,26 +43,18 @@ class NixlUpload(Uploader):
         heartbeat_s: float | None = None,
     ) -> None:
         self.store, self.heartbeat_s = store, heartbeat_s
-        self.patch_share, self.drain_s = (
-            positive(patch_share, "upload.patch_share"),
-            positive(drain_s, "upload.drain_s"),
-        )
+        self.patch_share = real_number("upload.patch_share", patch_share)
+        self.drain_s = seconds("upload.drain_s", drain_s)
         self.whole_tensors = bool(store and store.whole_tensors)
 
     def bind(self, context: Context) -> Self:
         installed_package()
         bound = self.with_context(context)
-        bound._open(context)
+        bound.store = store = self.store.bind(context) if self.store and has_store(context) else None
+        bound.snapshots = store.snapshots if store else "never"
+        bound.uses_store = bool(store and store.uses_store)
+        bound._offer = Offer(context, TRAINER, self.drain_s, self.heartbeat_s)
         return bound
-
-    def _open(self, context: Context) -> None:
-        self._device = torch.device("cpu")
-        self._patch = np.empty(0, np.uint8)
-        self._pending: tuple[Draft, list[Record]] | None = None  # what the next commit will serve
-        self.store = self.store.bind(context) if self.store and has_store(context) else None
-        self.snapshots = self.store.snapshots if self.store else "never"
-        self.uses_store = bool(self.store and self.store.uses_store)
-        self._offer = Offer(context, TRAINER, self.drain_s, self.heartbeat_s)
 
     def check(self, draft: Draft) -> None:
         if self.store:
@@ -65,17 +62,13 @@ class NixlUpload(Uploader):
 
     def allocate(self, nbytes: int, device: torch.device) -> torch.Tensor:
         patch = SharedMemory(max(int(nbytes * self.patch_share), _LEAST_PATCH_BYTES))
-        exposure: Exposure
         if device.type == "cpu":
             memory = SharedMemory(max(nbytes, 1))
-            base, exposure = (
-                torch.from_numpy(memory.array),
-                SharedExposure([memory, patch], self.context.timeout_s, self._offer.loopback),
-            )
+            base = torch.from_numpy(memory.array)
+            self._offer.expose(SharedExposure([memory, patch], self.context.timeout_s, self._offer.loopback))
         else:
             base = torch.empty(max(nbytes, 1), dtype=torch.uint8, device=device)
-            exposure = LiveExposure([base, torch.from_numpy(patch.array)], self._offer.loopback)
-        self._offer.expose(exposure)
+            self._offer.expose(LiveExposure([base, torch.from_numpy(patch.array)], self._offer.loopback))
         self._patch, self._device = patch.array, base.device
         return base[:nbytes]
 

@@ -17,15 +17,15 @@ from refit.pipeline.geometry.tensors import Shard, box_of
 from refit.pipeline.history.format import FOREIGN, MAX_DOCUMENT_BYTES, Entry, Manifest, Part, Ref, Version
 from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.stage import Context
-from refit.stages.backends.foreign.listing import ForeignVersion, Listing, Stored
+from refit.stages.backends.foreign.listing import Listing, ServerRecord, Stored
 from refit.stages.backends.foreign.local_copy import LocalCopy
 from refit.stages.backends.weights.checkpoints import open_checkpoint
 from refit.stages.backends.weights.documents import PATTERNS
 from refit.stages.backends.weights.modules import HEAD
 
 
-class _MirrorFeed(LocalFeed):
-    """Hands out copies, as the mirror may move on before a staged update is installed."""
+class _CopyingFeed(LocalFeed):
+    """Hands out copies, as the local copy may move on before a staged update is installed."""
 
     def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:
         whole = super().delta(window, base)
@@ -33,13 +33,13 @@ class _MirrorFeed(LocalFeed):
 
 
 class ForeignHistory:
-    """A foreign version's digests are taken from the mirror, once the writer's checksums have passed there."""
+    """A foreign version's digests are taken from the local copy, once the writer's checksums have passed there."""
 
     def __init__(self, context: Context, seed_version: str | None = None) -> None:
         self._context, self._uri = context, context.store.uri
         seed_id = None if seed_version is None else str(seed_version)
         self._listing = Listing(context.store, context.workers, self._look_up, seed_id)
-        self._mirror = LocalCopy(self._listing, context.workers, self._seed_tensors, context.spill_dir)
+        self._copy = LocalCopy(self._listing, context.workers, self._seed_tensors, context.spill_dir)
         self._files: tuple[Stored | None, dict[str, bytes]] = None, {}
 
     def newest(self) -> Entry | None:
@@ -61,11 +61,11 @@ class ForeignHistory:
             raise MissingError(
                 f"{entry.version} was removed from {self._uri}, or written anew, while it was being read."
             )
-        tensors = self._mirror.load(stored)
+        tensors = self._copy.load(stored)
         ties = self._ties(tensors)
         shards = [Shard(name, tensor) for name, tensor in tensors.items() if name not in ties]
         schema, held = combine([Claim.of(list(map(box_of, shards)), ties)])
-        feed = _MirrorFeed(lay_out(schema, held, self._context.chunk_bytes, False), shards)
+        feed = _CopyingFeed(lay_out(schema, held, self._context.chunk_bytes, False), shards)
         self._read_files()
         manifest = Manifest(
             version=entry.version,
@@ -76,7 +76,7 @@ class ForeignHistory:
             digests=feed.digests(self._context.workers).astype("<u8").tobytes(),
             parts=(Part(),),
         )
-        return LocalVersion(entry, manifest, feed.layout, feed, self._mirror.wire_bytes, self._mirror.wire_seconds)
+        return LocalVersion(entry, manifest, feed.layout, feed, self._copy.wire_bytes, self._copy.wire_seconds)
 
     def files(self) -> dict[str, bytes]:
         return dict(self._files[1])
@@ -96,27 +96,26 @@ class ForeignHistory:
     def _ties(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
         """A tied head that the seed spells out follows its embedding, unless the history writes to it too."""
         seed = self._seed[0]
-        if HEAD not in seed or (HEAD in tensors and not self._mirror.is_seeds(HEAD)):
+        if HEAD not in seed or (HEAD in tensors and not self._copy.is_seeds(HEAD)):
             return {}
         return next(({HEAD: name} for name, tensor in seed.items() if name != HEAD and tensor is seed[HEAD]), {})
 
     def _read_files(self) -> None:
         """Config and tokenizer: those beside the full version, if it has any, over the seed's."""
-        whole, store = self._mirror.whole, self._context.store
-        if whole is not None and whole != self._files[0]:
-            keys = (
-                {item.key.removeprefix(f"{whole.folder}/"): item.key for item in store.list(f"{whole.folder}/")}
-                if whole.folder
-                else {}
-            )
-            names = [n for n in keys if "/" not in n and any(fnmatchcase(n, pattern) for pattern in PATTERNS)]
-            self._files = whole, self._seed[1] | {name: store.get(keys[name], MAX_DOCUMENT_BYTES) for name in names}
+        full, store = self._copy.full, self._context.store
+        if full is None or full == self._files[0]:
+            return
+        files = dict(self._seed[1])
+        for item in store.list(f"{full.folder}/") if full.folder else ():
+            name = item.key.removeprefix(f"{full.folder}/")
+            if "/" not in name and any(fnmatchcase(name, pattern) for pattern in PATTERNS):
+                files[name] = store.get(item.key, MAX_DOCUMENT_BYTES)
+        self._files = full, files
 
-    def _look_up(self, name: str) -> ForeignVersion | None:
+    def _look_up(self, name: str) -> ServerRecord | None:
         if self._context.control is None:
             return None
-        from refit.protos import modelexpress_pb2 as pb  # so that a store alone does not load gRPC
-        from refit.stages.backends.control.modelexpress import Registry
+        from refit.stages.backends.control.modelexpress import SEED, STAGING, Registry  # a store alone needs no gRPC
 
         try:
             record = Registry(self._context.control, self._context.name).get(name, timeout_s=2.0)
@@ -124,8 +123,7 @@ class ForeignHistory:
             return None
         if record is None:
             return None
-        seed = record.payload_format == pb.WEIGHT_PAYLOAD_FORMAT_FULL_TENSOR
-        return ForeignVersion(record.object_storage.uri, record.state != pb.WEIGHT_VERSION_STATE_STAGING, seed)
+        return ServerRecord(record.object_storage.uri, record.state != STAGING, record.payload_format == SEED)
 
 
 def _ref(stored: Stored) -> Ref:

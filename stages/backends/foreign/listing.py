@@ -4,11 +4,13 @@ What is read is not trusted.
 """
 
 import re
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -22,7 +24,6 @@ from refit.stages.backends.weights.checkpoints import stored_header
 
 ENCODINGS, CHECKSUMS = ("xor", "overwrite"), ("adler32", "xxh3-128", "blake3")
 SLIME_FOLDER = re.compile(r"weight_v([0-9]{1,15})")
-_T = TypeVar("_T")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,15})")
 _SHARD = re.compile(r".*-([0-9]+)-of-([0-9]+)\.safetensors")
 
@@ -50,8 +51,8 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Span:
-    """An entry of a shard."""
+class ShardEntry:
+    """A tensor, or its delta, in a safetensors file."""
 
     name: str
     dtype: str
@@ -117,44 +118,40 @@ def shards_of(store: Store, version: Stored) -> Mapping[str, list[str] | None]:
     return shards
 
 
-def spans_of(store: Store, key: str, names: list[str] | None, version: Stored) -> list[Span]:
+def entries_of(store: Store, key: str, names: list[str] | None, version: Stored) -> list[ShardEntry]:
     """A shard's entries, in the order of their bytes."""
     where, size = f"{store.uri}/{key}", store.size(key)
     try:
-        entries, checksums, start = stored_header(store, key, size)
+        header, checksums, start = stored_header(store, key, size)
     except ValueError as error:
         raise IntegrityError(f"{where} is damaged: {error}.") from None
-    spans = []
-    for name in entries if names is None else names:
-        if name not in entries or (version.checksum and name not in checksums):
+    entries = []
+    for name in header if names is None else names:
+        if name not in header or (version.checksum and name not in checksums):
             raise IntegrityError(f"{where} lacks {name!r} or its checksum, though the index lists it there.")
-        dtype, shape, first, end = entries[name]
+        dtype, shape, first, end = header[name]
         if dtype not in DTYPES:
             raise FormatError(f"{where} has {name!r} in the dtype {dtype!r}, which this release does not know.")
         if prod(length or 1 for length in shape) > MAX_MODEL_BYTES:
             raise IntegrityError(f"{where} is damaged: {name!r} has the shape {shape}.")
         if end - first != prod(shape) * DTYPES[dtype].itemsize or start + end > size:
             raise IntegrityError(f"{where} is cut off or damaged: the bytes of {name!r} are not all there.")
-        spans.append(Span(name, dtype, shape, start + first, end - first, checksums.get(name)))
-    if sum(span.size for span in spans) > size:
+        entries.append(ShardEntry(name, dtype, shape, start + first, end - first, checksums.get(name)))
+    if sum(entry.size for entry in entries) > size:
         raise IntegrityError(f"{where} is damaged: its entries overlap.")
-    return sorted(spans, key=lambda span: span.start)
+    return sorted(entries, key=lambda entry: entry.start)
 
 
 def _read_index(store: Store, folder: str) -> _Index:
     key = f"{folder}/{INDEX}"
-    return _decode(store.get(key, MAX_DOCUMENT_BYTES).removeprefix(b"\xef\xbb\xbf"), _Index, f"{store.uri}/{key}")
-
-
-def _decode(data: Any, kind: type[_T], where: str) -> _T:
     try:
-        return msgspec.json.decode(data, type=kind)
+        return msgspec.json.decode(store.get(key, MAX_DOCUMENT_BYTES).removeprefix(BOM_UTF8), type=_Index)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-        raise IntegrityError(f"{where} is damaged: {error}.") from None
+        raise IntegrityError(f"{store.uri}/{key} is damaged: {error}.") from None
 
 
 @dataclass(frozen=True)
-class ForeignVersion:
+class ServerRecord:
     """What a ModelExpress server knows of a version."""
 
     uri: str  # of its index
@@ -163,16 +160,12 @@ class ForeignVersion:
 
 
 class Listing:
-    """`look_up` asks a ModelExpress server about an id. `seed_version` is the seed's id, where that is not plain."""
+    """`look_up` asks a ModelExpress server about an id. `seed_id` is the seed's, where that is not plain."""
 
     def __init__(
-        self,
-        store: Store,
-        workers: ThreadPools,
-        look_up: Callable[[str], ForeignVersion | None] = lambda name: None,
-        seed_version: str | None = None,
+        self, store: Store, workers: ThreadPools, look_up: Callable[[str], ServerRecord | None], seed_id: str | None
     ) -> None:
-        self.store, self._workers, self._look_up, self._seed_version = store, workers, look_up, seed_version
+        self.store, self._workers, self._look_up, self._seed_id = store, workers, look_up, seed_id
         self.versions: list[Stored] = []  # oldest first
         self.sizes: Counter[str | None] = Counter()  # of each folder's objects
         self._described: dict[Listed, Stored] = {}
@@ -191,9 +184,8 @@ class Listing:
         # Deeper folders may be other runs, and are read only when a server points to them.
         indexes = [listed for key, listed in self._indexes.items() if key.count("/") == 1]
         new = [index for index in indexes if index not in self._described]
-        known = self._described | dict(
-            zip(new, self._workers.map_io(lambda i: describe(self.store, i), new), strict=True)
-        )
+        described = self._workers.map_io(partial(describe, self.store), new)
+        known = self._described | dict(zip(new, described, strict=True))
         self._described = {index: known[index] for index in indexes if not known[index].damage}
         found = [*(known[index] for index in indexes), *self._unindexed(objects)]
         self.versions = _ordered([replace(each, name=self._ids.get(each.identity, each.name)) for each in found])
@@ -249,7 +241,7 @@ class Listing:
         key = self._key(record) if record and not record.seed else None
         return self._recorded(name, key) if key else self.find(name)
 
-    def _key(self, record: ForeignVersion) -> str | None:
+    def _key(self, record: ServerRecord) -> str | None:
         prefix = self.store.uri.rstrip("/") + "/"
         return record.uri.removeprefix(prefix) if record.uri.startswith(prefix) else None
 
@@ -273,8 +265,8 @@ class Listing:
 
     def _is_seed(self, base: str, absent: set[str]) -> bool:
         """A base that was deleted must not pass for the seed: tensors that later deltas leave alone would be stale."""
-        if self._seed_version is not None:
-            return self._same(base, self._seed_version)
+        if self._seed_id is not None:
+            return self._same(base, self._seed_id)
         first, numbered = self.versions[0], _NUMBERED.fullmatch(base)
         if numbered and (child := _NUMBERED.fullmatch(first.name)) and child[1] == numbered[1]:
             return int(numbered[2]) == 0

@@ -45,22 +45,16 @@ class Agent:
         # way, the two share one list and the process crashes as it exits; loaded first, the system's keeps to itself.
         with suppress(OSError):
             ctypes.CDLL("libnl-route-3.so.200")
-        api = importlib.import_module(f"{package}._api")
-        self._native = native = api.nixlBind
-        try:
-            # The public wrapper fixes the delay at zero, and its progress thread then spins while idle.
-            config = native.nixlAgentConfig()
-            config.useProgThread, config.pthrDelay = serving, IDLE_POLL_US
-            config.syncMode = native.NIXL_THREAD_SYNC_STRICT
-            self._agent = native.nixlAgent(self.name, config)
-        except (AttributeError, TypeError):
-            strict = api.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT
-            config = api.nixl_agent_config(enable_prog_thread=serving, backends=[], sync_mode=strict)
-            self._agent = api.nixl_agent(self.name, config).agent
+        self._native = native = importlib.import_module(f"{package}._api").nixlBind
+        config = native.nixlAgentConfig()  # the public wrapper fixes the delay at zero, and then spins while idle
+        config.useProgThread, config.pthrDelay = serving, IDLE_POLL_US
+        config.syncMode = native.NIXL_THREAD_SYNC_STRICT
+        self._agent = native.nixlAgent(self.name, config)
         settings = TCP_SEGMENTS | ({"NET_DEVICES": "lo"} if loopback else {})
         tuning = ",".join(f"{key}={value}" for key, value in settings.items() if f"UCX_{key}" not in os.environ)
         self._agent.createBackend("UCX", {"engine_config": tuning})
         self._connected: set[str] = set()
+        self._mapped: list[np.ndarray] = []  # the parent's shared memory
         self._windows: dict[int, tuple[int, int]] = {}  # the address and device of each
         self._reads: dict[int, tuple[str, Any]] = {}  # by window: the source and handle of the read under way
 
@@ -77,6 +71,19 @@ class Agent:
         """Memory that reads can land in, known from now on by the number `window`."""
         self.register([(address, size, device)])
         self._windows[window] = (address, device)
+
+    def map_window(self, window: int, descriptor: int, offset: int, size: int) -> None:
+        """`add_window`, for a part of the parent's shared memory."""
+        self.add_window(window, self._map(descriptor, offset, size), size, HOST)
+
+    def expose(self, memories: Sequence[tuple[int, int]]) -> tuple[str, bytes, list[tuple[int, int, int]]]:
+        """Let others read the parent's shared (descriptor, size). Gives this agent's name, metadata and regions."""
+        regions = [(self._map(descriptor, 0, size), size, HOST) for descriptor, size in memories]
+        self.register(regions)
+        return self.name, self.metadata(), regions
+
+    def ping(self) -> None:
+        """Only its answer matters."""
 
     def start_read(
         self, window: int, name: str, metadata: bytes, remote: tuple[np.ndarray, int], places: np.ndarray
@@ -126,6 +133,10 @@ class Agent:
         for name in self._connected - set(names) - {name for name, _ in self._reads.values()}:
             self._disconnect(name)
 
+    def _map(self, descriptor: int, offset: int, size: int) -> int:
+        self._mapped.append(np.frombuffer(mmap.mmap(descriptor, size, offset=offset), np.uint8))
+        return int(self._mapped[-1].ctypes.data)
+
     def _end_read(self, window: int) -> None:
         with suppress(Exception):
             self._agent.releaseXferReq(self._reads.pop(window)[1])
@@ -144,43 +155,20 @@ class Agent:
         return self._native.DRAM_SEG if device == HOST else self._native.VRAM_SEG
 
 
-class Shared:
-    """An agent over memory that the parent process shares with it. The parent calls its methods by name."""
-
-    def start(self, package: str, serving: bool, loopback: bool) -> None:
-        self._agent, self._mapped = Agent(package, serving, loopback), list[np.ndarray]()
-
-    def expose(self, memories: Sequence[tuple[int, int]]) -> tuple[str, bytes, list[tuple[int, int, int]]]:
-        """Let others read these (descriptor, size). Gives the agent's name, its metadata and the regions."""
-        regions = [(self._map(descriptor, 0, size), size, HOST) for descriptor, size in memories]
-        self._agent.register(regions)
-        return self._agent.name, self._agent.metadata(), regions
-
-    def map_window(self, window: int, descriptor: int, offset: int, size: int) -> None:
-        self._agent.add_window(window, self._map(descriptor, offset, size), size, HOST)
-
-    def ping(self) -> None:
-        pass
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._agent, name)
-
-    def _map(self, descriptor: int, offset: int, size: int) -> int:
-        self._mapped.append(np.frombuffer(mmap.mmap(descriptor, size, offset=offset), np.uint8))
-        return int(self._mapped[-1].ctypes.data)
-
-
 def answer(parent: Connection) -> None:
-    """Make the parent's calls until it goes. Each answer is an error, or else a result."""
-    shared = Shared()
+    """Start an agent, and make the parent's calls on it until the parent goes. Each answer is (error, result)."""
     try:
         while True:
             method, *arguments = parent.recv()
+            failure = result = None
             try:
-                reply = None, getattr(shared, method)(*arguments)
+                if method == "start":
+                    agent = Agent(*arguments)
+                else:
+                    result = getattr(agent, method)(*arguments)
             except Exception as error:  # NIXL's errors share no base
-                reply = repr(error), None  # type: ignore[assignment]
-            parent.send(reply)
+                failure = repr(error)
+            parent.send((failure, result))
     except (EOFError, OSError):
         os._exit(0)  # with no destructors, which would unmap memory that is being read
 

@@ -28,7 +28,6 @@ from refit.stages.backends.nixl.exposure import Endpoint
 
 log = logging.getLogger(__name__)
 
-
 FORMAT = 1
 TRAINER, PEER = "trainer", "peer"
 COMING = "coming"  # the slot in which a trainer names the version that it is about to serve

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -30,15 +31,6 @@ class Endpoint(msgspec.Struct, frozen=True):
     agent: str
     metadata: bytes
     regions: tuple[Region, ...]
-
-
-class Exposure(Protocol):
-    endpoint: Endpoint
-
-    def revive(self) -> bool:
-        """Serve again if the agent has died or hangs; whether `endpoint` changed."""
-
-    def close(self) -> None: ...
 
 
 def installed_package() -> str:
@@ -74,19 +66,23 @@ def region_of(tensor: torch.Tensor) -> Region:
 class ChildAgent(Child):
     """An agent in a process of its own, since UCX over TCP aborts a process when the other end dies at a bad moment."""
 
-    def __init__(
-        self, job: str, memories: Sequence[SharedMemory], serving: bool, loopback: bool, timeout_s: float = 0
-    ) -> None:
-        package = installed_package()
-        super().__init__(f"The process that {job} over NIXL", agent.__file__, memories)
+    def __init__(self, memories: Sequence[SharedMemory], serving: bool, loopback: bool, timeout_s: float = 0) -> None:
+        """If it is `serving`, others can read `memories` at `endpoint`."""
+        package, start_s = installed_package(), max(timeout_s, _START_S)
+        job = "serves" if serving else "reads"
+        super().__init__(f"The process that {job} weights over NIXL", agent.__file__, memories)
         try:
-            self.call("start", package, serving, loopback, timeout_s=max(timeout_s, _START_S))
+            self.call("start", package, serving, loopback, timeout_s=start_s)
+            if serving:
+                shared = [(memory.descriptor, memory.size) for memory in memories]
+                name, metadata, regions = self.call("expose", shared, timeout_s=start_s)
+                self.endpoint = Endpoint(name, metadata, tuple(Region(*region) for region in regions))
         except StoreError as error:
             self.kill()
             raise _cannot_start(str(error)) from None
 
     def call(self, method: str, *arguments: object, timeout_s: float = _CALL_S) -> Any:
-        """A method of `agent.Shared`. Raises `StoreError` if it fails, or if the process has ended."""
+        """A method of `Agent`. Raises `StoreError` if it fails, or if the process has ended."""
         error, result = self.ask((method, *arguments), timeout_s)
         if error:
             raise StoreError(error)
@@ -97,26 +93,19 @@ class SharedExposure:
     """Shared memory, served by a child process that is replaced if it dies."""
 
     def __init__(self, memories: Sequence[SharedMemory], timeout_s: float, loopback: bool = True) -> None:
-        self._memories, self._timeout_s, self._loopback = memories, timeout_s, loopback
-        self._start()
+        self._start = partial(ChildAgent, memories, serving=True, loopback=loopback, timeout_s=timeout_s)
+        self._child, self._ping_s = self._start(), min(timeout_s, _CALL_S)
 
-    def _start(self) -> None:
-        self._child = ChildAgent(
-            "serves weights", self._memories, serving=True, loopback=self._loopback, timeout_s=self._timeout_s
-        )
-        memories = [(memory.descriptor, memory.size) for memory in self._memories]
-        try:
-            name, metadata, regions = self._child.call("expose", memories, timeout_s=max(self._timeout_s, _START_S))
-        except StoreError as error:
-            self._child.kill()
-            raise _cannot_start(str(error)) from None
-        self.endpoint = Endpoint(name, metadata, tuple(Region(*region) for region in regions))
+    @property
+    def endpoint(self) -> Endpoint:
+        return self._child.endpoint
 
     def revive(self) -> bool:
+        """Serve again if the child has died or hangs; whether `endpoint` changed."""
         try:
-            self._child.call("ping", timeout_s=min(self._timeout_s, _CALL_S))
+            self._child.call("ping", timeout_s=self._ping_s)
         except (StoreError, TimeoutError):
-            self._start()
+            self._child = self._start()
             return True
         return False
 
@@ -135,9 +124,9 @@ class LiveExposure:
         self._agent: Agent | None = start_agent(serving=True, loopback=loopback, regions=regions)
         self.endpoint = Endpoint(self._agent.name, self._agent.metadata(), regions)
 
-    def revive(self) -> bool:
-        return False
-
     def close(self) -> None:
         self._agent = None
         self._storages = []
+
+
+Exposure = SharedExposure | LiveExposure

@@ -1,7 +1,7 @@
 """Reading others' memory, with deadlines, through windows that can be abandoned.
 
-Reads go through a lane: `HostLane` into host memory, or `DeviceLane` into a GPU. Each lane has `add_window(size)`, and
-`call(method, ...)` for the reading methods of `Agent`, and takes one caller at a time.
+Reads go through an agent: a `HostAgent` into host memory, or a `DeviceAgent` into a GPU. Each has `add_window(size)`,
+and `call(method, ...)` for the reading methods of `Agent`, and takes one caller at a time.
 """
 
 import ctypes
@@ -27,32 +27,22 @@ _SPIN_S = 0.05  # polling is what moves the bytes over TCP, so only a slow read 
 _SLICE_S = 0.005  # how long one thread polls before another gets its turn
 
 
-class HostLane:
+class HostAgent(ChildAgent):
     """Reads into host memory are made by a child process, so that a dying source cannot abort the generator."""
 
     def __init__(self, loopback: bool) -> None:
         self._memory, self._end = SharedMemory(0), 0  # the file grows, and each window is a part of it
-        self._child = ChildAgent("reads weights", [self._memory], serving=False, loopback=loopback)
-
-    @property
-    def alive(self) -> bool:
-        return self._child.alive
+        super().__init__([self._memory], serving=False, loopback=loopback)
 
     def add_window(self, size: int) -> tuple[int, torch.Tensor]:
         descriptor, offset = self._memory.descriptor, self._end
         self._end += size + -size % mmap.ALLOCATIONGRANULARITY
         os.ftruncate(descriptor, self._end)
-        self._child.call("map_window", offset, descriptor, offset, size)
+        self.call("map_window", offset, descriptor, offset, size)
         return offset, torch.frombuffer(mmap.mmap(descriptor, size, offset=offset), dtype=torch.uint8)
 
-    def call(self, method: str, *arguments: object) -> Any:
-        return self._child.call(method, *arguments)
 
-    def close(self) -> None:
-        self._child.kill()
-
-
-class DeviceLane:
+class DeviceAgent:
     """Reads into a GPU's memory are made in this process, which owns that memory."""
 
     alive = True
@@ -74,7 +64,7 @@ class DeviceLane:
         except Exception as error:  # NIXL's errors share no base
             raise StoreError(repr(error)) from None
 
-    def close(self) -> None:
+    def kill(self) -> None:
         del self._agent
         self._windows = []
 
@@ -142,7 +132,7 @@ class _Window:
 
     number: int
     tensor: torch.Tensor
-    lane: "HostLane | DeviceLane"
+    agent: HostAgent | DeviceAgent
     stalled_on: str | None = None  # the source of a read that was given up, and that may still land
 
 
@@ -155,7 +145,7 @@ class Reader:
 
     def __init__(self, window_bytes: int, loopback: bool = True) -> None:
         self.window_bytes, self._loopback = window_bytes, loopback
-        self._lanes: dict[int, HostLane | DeviceLane] = {HOST: HostLane(loopback)}
+        self._agents: dict[int, HostAgent | DeviceAgent] = {HOST: HostAgent(loopback)}
         self._lock = threading.Lock()
         self._free: list[_Window] = []
         self._abandoned: list[_Window] = []
@@ -178,40 +168,41 @@ class Reader:
             with self._lock:
                 (self._abandoned if window.stalled_on else self._free).append(window)
 
-    def keep_only(self, agents: Collection[str]) -> None:
-        """Drop the connections to all other agents, which have gone or been replaced."""
+    def keep_only(self, sources: Collection[str]) -> None:
+        """Drop the connections to all other sources, which have gone or been replaced."""
         with self._lock:
             self._settle()
-            for lane in self._lanes.values():
-                with suppress(StoreError, DeadlineError):  # a lane that has ended has no connections
-                    lane.call("keep_only", set(agents))
+            for agent in self._agents.values():
+                with suppress(StoreError, DeadlineError):  # an agent that has ended has no connections
+                    agent.call("keep_only", set(sources))
 
     def close(self) -> None:
         with self._lock:
             self._settle()
-            for lane in self._lanes.values():
-                if any(window.lane is lane for window in self._abandoned):
+            for agent in self._agents.values():
+                if any(window.agent is agent for window in self._abandoned):
                     # Never freed, not even at exit: the window can still be written, and ending an agent in
                     # mid-read can abort the source.
-                    ctypes.pythonapi.Py_IncRef(ctypes.py_object(lane))
+                    ctypes.pythonapi.Py_IncRef(ctypes.py_object(agent))
                 else:
-                    lane.close()
-            self._lanes, self._free, self._abandoned = {}, [], []
+                    agent.kill()
+            self._agents, self._free, self._abandoned = {}, [], []
 
     def _take(self, size: int, device: int) -> _Window:
         with self._lock:
             self._settle()
-            if device not in self._lanes or not self._lanes[device].alive:
-                self._lanes[device] = HostLane(self._loopback) if device == HOST else DeviceLane(device, self._loopback)
-            lane = self._lanes[device]
+            agent = self._agents.get(device)
+            if agent is None or not agent.alive:
+                agent = HostAgent(self._loopback) if device == HOST else DeviceAgent(device, self._loopback)
+                self._agents[device] = agent
             for window in self._free:
-                if window.lane is lane and window.tensor.numel() >= size:
+                if window.agent is agent and window.tensor.numel() >= size:
                     self._free.remove(window)
                     return window
             # Sizes double, so that ever larger ranges leave few windows behind.
             size = self.window_bytes if size <= self.window_bytes else 1 << (size - 1).bit_length()
             with torch.inference_mode(False):
-                return _Window(*lane.add_window(size), lane)
+                return _Window(*agent.add_window(size), agent)
 
     def _fill(self, window: _Window, endpoint: Endpoint, batch: Batch, timeout_s: float, traffic: Traffic) -> None:
         name, started = endpoint.agent, time.perf_counter()
@@ -222,7 +213,7 @@ class Reader:
                 raise StoreError("it has still not answered an earlier read")
             window.stalled_on = name  # until the read is seen to end, so that Ctrl-C sets the window aside too
             try:
-                window.lane.call("start_read", window.number, name, endpoint.metadata, remote, places)
+                window.agent.call("start_read", window.number, name, endpoint.metadata, remote, places)
             except StoreError as error:
                 window.stalled_on = None
                 raise StoreError(f"it cannot be reached ({error})") from None
@@ -241,7 +232,7 @@ class Reader:
 
     def _poll(self, window: _Window, spin_s: float) -> bool:
         try:
-            if window.lane.call("poll", window.number, spin_s):
+            if window.agent.call("poll", window.number, spin_s):
                 window.stalled_on = None
         except (StoreError, DeadlineError) as error:
             window.stalled_on = None
@@ -249,10 +240,10 @@ class Reader:
         return window.stalled_on is None
 
     def _settle(self) -> None:
-        """Take back the windows of abandoned reads that have ended, and drop those of lanes that have."""
+        """Take back the windows of abandoned reads that have ended, and drop those of agents that have."""
         for window in self._abandoned:
             with suppress(StoreError):
                 self._poll(window, 0)
         ended = [window for window in self._abandoned if not window.stalled_on]
         self._abandoned = [window for window in self._abandoned if window.stalled_on]
-        self._free = [window for window in (*self._free, *ended) if window.lane.alive]
+        self._free = [window for window in (*self._free, *ended) if window.agent.alive]

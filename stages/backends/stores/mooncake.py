@@ -1,7 +1,6 @@
 """Payloads in a Mooncake cluster's memory, reached through a pool of child processes."""
 
 import http.client
-import math
 import socket
 import struct
 import threading
@@ -23,6 +22,8 @@ from refit.pipeline.errors import (
     IntegrityError,
     MissingError,
     StoreError,
+    seconds,
+    whole_number,
 )
 from refit.pipeline.runtime.child import Child, SharedMemory
 from refit.pipeline.store import Buffer, Joined, Listed, check_key
@@ -45,15 +46,14 @@ _EVICTION_S = 2.0  # the master makes room in the background, after it has refus
 
 @dataclass(frozen=True)
 class Cluster:
-    master_host: str
-    master_port: int
-    host: str | None
+    master: Address
+    host: str | None  # this client's address
     protocol: str
     devices: str
     pin: bool
 
     def __str__(self) -> str:
-        return f"{self.master_host}:{self.master_port}"
+        return str(self.master)
 
 
 class Client:
@@ -62,8 +62,7 @@ class Client:
     def __init__(self, cluster: Cluster, deadline: float, segment_bytes: int = 0) -> None:
         self.deadline = deadline
         try:  # Mooncake itself would retry for over a minute
-            master = (cluster.master_host, cluster.master_port)
-            with socket.create_connection(master, max(deadline - time.monotonic(), 0.01)) as probe:
+            with socket.create_connection(cluster.master, max(deadline - time.monotonic(), 0.01)) as probe:
                 host = cluster.host or probe.getsockname()[0]
         except OSError as error:
             raise StoreError(f"No Mooncake master answers at {cluster} ({error}). Start `mooncake_master`.") from None
@@ -75,8 +74,8 @@ class Client:
         if isinstance(answer, str):
             self.child.kill()
             raise ConfigError(
-                f"mooncake:// needs the Mooncake package ({answer}). Run `pip install 'rl-refit[mooncake]'`; "
-                "it needs the system's libibverbs."
+                f"mooncake:// needs the Mooncake package ({answer}). In a clone of rl-refit: "
+                "pip install '.[mooncake]'; it needs the system's libibverbs."
             )
         code, self.address = answer
         if code:
@@ -116,16 +115,11 @@ class MooncakeStore:
         pin: bool = False,
         admin_port: int = 9003,
     ) -> None:
-        master_host, master_port, self._prefix = _parse(uri)
-        if not (isinstance(timeout_s, int | float) and 0 < timeout_s < math.inf):
-            raise ConfigError(f"timeout_s is {timeout_s!r}; it must be a positive number of seconds.")
-        if not (segment_bytes is None or (isinstance(segment_bytes, int) and segment_bytes >= 0)):
-            raise ConfigError(f"store.segment_bytes is {segment_bytes!r}; it must be a count of bytes, or null.")
-        if not (isinstance(admin_port, int) and 0 < admin_port < 65536):
-            raise ConfigError(f"store.admin_port is {admin_port!r}; it must be the master's --metrics_port.")
-        self.uri = uri.rstrip("/")
-        self._timeout_s, self._segment_bytes, self._admin = timeout_s, segment_bytes, (master_host, admin_port)
-        self._cluster = Cluster(master_host, master_port, host, protocol, devices, pin)
+        master, self._prefix = _parse(uri)
+        self.uri, self._timeout_s = uri.rstrip("/"), seconds("timeout_s", timeout_s)
+        self._segment_bytes = None if segment_bytes is None else whole_number("store.segment_bytes", segment_bytes, 0)
+        self._admin = master.host, whole_number("store.admin_port", admin_port, 1, 65535)
+        self._cluster = Cluster(master, host, protocol, devices, pin)
         self._idle = LifoQueue[Client | None]()  # with a None for each client that has not been started
         for _ in range(_CLIENTS):
             self._idle.put(None)
@@ -327,12 +321,12 @@ class MooncakeStore:
         return StoreError(f"A call on {where} failed with Mooncake code {code}. Check that the master is up.")
 
 
-def _parse(uri: str) -> tuple[str, int, str]:
+def _parse(uri: str) -> tuple[Address, str]:
     scheme, _, rest = uri.partition("://")
     authority, _, prefix = rest.partition("/")
     prefix = prefix.strip("/")
     with suppress(ConfigError, IntegrityError):
         master = Address.parse(authority)
         if scheme.lower() == "mooncake" and master.port:
-            return master.host, master.port, prefix and check_key(prefix) + "/"
+            return master, prefix and check_key(prefix) + "/"
     raise ConfigError(f"uri is {uri!r}; a Mooncake store is mooncake://HOST:PORT/PREFIX, with its master's address.")

@@ -13,6 +13,7 @@ import zstandard
 import refit
 from refit.pipeline.cli.main import main
 from refit.pipeline.errors import FormatError, IntegrityError, MissingError, StoreError, WeightsError
+from refit.stages.backends.foreign import local_copy
 from tests.faults import Faults
 from tests.stages.foreign.writers import (
     CHECKSUMS,
@@ -167,6 +168,20 @@ def test_a_delta_given_up_halfway_leaves_no_trace_in_another_version(root, targe
             subscriber.sync()
         subscriber.sync("v2")
         assert bits(target) == bits(VERSIONS[2])
+
+
+def test_a_tensor_that_an_interrupt_left_half_changed_is_rebuilt(root, target, overrides, monkeypatch):
+    def interrupted(packed, limit):
+        yield from blocks(packed, limit)
+        raise KeyboardInterrupt
+
+    blocks = local_copy._blocks
+    modelexpress_delta(root, 1, VERSIONS)
+    with refit.subscriber(target, *overrides, "workers=0") as subscriber:
+        with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+            patched.setattr(local_copy, "_blocks", interrupted)
+            subscriber.sync()
+        assert (subscriber.sync().version, bits(target)) == ("v1", bits(VERSIONS[1]))
 
 
 def test_a_staged_update_keeps_its_bits_when_a_later_one_is_staged(root, target, subscriber):
