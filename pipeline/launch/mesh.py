@@ -86,9 +86,9 @@ class Mesh:
         """Call a method of each worker by name, or `function(worker, ...)`. A result lists the ranks' values."""
         return self._send(request(Lane.SERVE, Rank.call, function, *args, **kwargs))
 
-    def ask(self, method: str, *args: Any) -> list[Any]:
-        """For a mesh of one replica: call a method, wait, and give the ranks' values."""
-        [values] = self.call(method, *args).result().values()
+    def ask(self, function: str | Callable[..., Any], *args: Any) -> list[Any]:
+        """For a mesh of one replica: `call`, wait, and give the ranks' values."""
+        [values] = self.call(function, *args).result().values()
         return values
 
     def add(self, count: int = 1) -> Futures[None]:

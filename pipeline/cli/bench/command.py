@@ -2,25 +2,25 @@
 
 import inspect
 from collections.abc import Callable
-from importlib import import_module
 from statistics import median
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+import msgspec
+from omegaconf import DictConfig
 
-from refit.pipeline.cli.bench import results
-from refit.pipeline.cli.bench.results import table_of_ranks, table_of_rows, table_of_steps
+from refit.pipeline.cli.bench import nixl, planning, results, steps, watchers
 from refit.pipeline.cli.bench.workload import Figures
 from refit.pipeline.cli.terminal import count, plain
+from refit.pipeline.config.compose import resolved
 from refit.pipeline.errors import ConfigError, one_of
 
-# Each suite's function, in refit.pipeline.cli. One that has a `config` parameter gets the job's.
-_SUITES = {
-    "steps": "bench.steps.measure",
-    "ranks": "bench.steps.measure_ranks",
-    "planning": "bench.planning.measure",
-    "watchers": "bench.watchers.measure",
-    "nixl": "bench.nixl.measure",
+# Each suite's function, and how its rows are shown. A function that has a `config` parameter gets the job's.
+_SUITES: dict[str, tuple[Callable[..., list[Figures]], Callable[[list[Figures]], str]]] = {
+    "steps": (steps.measure, results.table_of_steps),
+    "ranks": (steps.measure_ranks, results.table_of_ranks),
+    "planning": (planning.measure, results.table_of_rows),
+    "watchers": (watchers.measure, results.table_of_rows),
+    "nixl": (nixl.measure, results.table_of_rows),
 }
 
 
@@ -38,17 +38,14 @@ def bench(config: DictConfig) -> float | None:
     Times are medians, shown beside an in-memory copy of the model on the same threads. With a uri, the benchmark works
     in a new folder under it, and removes that folder afterwards.
     """
-    if not isinstance(config.suite, str) or config.suite not in _SUITES:
-        raise ConfigError(f"bench: suite is {config.suite!r}; the suites are {', '.join(_SUITES)}.")
-    module, _, name = _SUITES[config.suite].rpartition(".")
-    measure = getattr(import_module(f"refit.pipeline.cli.{module}"), name)
+    measure, tabulate = _SUITES[one_of("bench: suite", config.suite, _SUITES)]
     arguments = _arguments(measure, config)
     path = results.reserve(config.out, config.suite)
     rows = measure(**arguments)
     results.save([{"config": results.described(config)} | row for row in rows], path)
-    print({"steps": table_of_steps, "ranks": table_of_ranks}.get(config.suite, table_of_rows)(rows))
+    print(tabulate(rows))
     print(f"\nSaved {count(len(rows), 'row')} to {plain(path)}.")
-    if config.objective is None:
+    if config.objective is None:  # otherwise a sweeper optimises its median for the job's own configuration
         return None
     first_rows = [row for row in rows if row.get("contender") == rows[0].get("contender")]
     figures = [name for name, value in first_rows[0].items() if isinstance(value, int | float)]
@@ -57,16 +54,17 @@ def bench(config: DictConfig) -> float | None:
 
 
 def _arguments(measure: Callable[..., list[Figures]], config: DictConfig) -> dict[str, Any]:
-    """The options, each of the type of its default."""
-    parameters = inspect.signature(measure).parameters
-    defaults = {name: parameter.default for name, parameter in parameters.items() if name != "config"}
+    """The options, checked against the annotations of the suite's function."""
+    parameters = dict(inspect.signature(measure).parameters)
+    arguments = {"config": config} if parameters.pop("config", None) else {}
     if not isinstance(config.options, DictConfig):
         raise ConfigError(f"bench: options is {config.options!r}; give each as +options.NAME=VALUE.")
-    options: Any = OmegaConf.to_container(config.options, resolve=True)
-    for name, value in options.items():
-        if name not in defaults:
-            raise ConfigError(f"bench: suite={config.suite} has no option {name}; it has {list(defaults) or 'none'}.")
-        kind = type(defaults[name])
-        if type(value) not in {float: (int, float), tuple: (list,)}.get(kind, (kind,)):  # type: ignore[call-overload]
-            raise ConfigError(f"bench: options.{name} is {value!r}; its default is {defaults[name]!r}.")
-    return options | ({"config": config} if "config" in parameters else {})
+    for name, value in resolved(config, "options").items():
+        if (parameter := parameters.get(name)) is None:
+            raise ConfigError(f"bench: suite={config.suite} has no option {name}; it has {list(parameters) or 'none'}.")
+        try:
+            arguments[name] = msgspec.convert(value, parameter.annotation)
+        except msgspec.ValidationError as error:
+            problem = f"{error}; its default is {parameter.default!r}"
+            raise ConfigError(f"bench: options.{name} is {value!r}. {problem}.") from None
+    return arguments

@@ -5,25 +5,23 @@ Each round runs every method once, so all meet the same noise. The bare read has
 
 import math
 import time
-from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
-from statistics import median
-from typing import Any
+from typing import Annotated, Any, Literal
 
+import msgspec
 import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
-import xxhash
 
 from refit.pipeline import api
-from refit.pipeline.cli import workloads
-from refit.pipeline.errors import ConfigError, IntegrityError
+from refit.pipeline.cli.bench import results
+from refit.pipeline.cli.bench.workload import Count, Figures, Hashes, Held, Positive, Workload
+from refit.pipeline.errors import IntegrityError
 from refit.pipeline.launch.local import LocalLauncher
 from refit.pipeline.launch.mesh import Mesh
 from refit.pipeline.launch.rank import Place
-from refit.pipeline.memory.bits import integers
 from refit.pipeline.runtime.group import ALONE
 from refit.stages.backends.control.server import Server
 from refit.stages.backends.nixl.agent import HOST
@@ -31,42 +29,38 @@ from refit.stages.backends.nixl.exposure import Endpoint, LiveExposure, region_o
 
 _TRANSPORTS = {"tcp": "tcp,self", "default": "all"}  # UCX_TLS; by default, two local processes copy across memory
 _METHODS = {"whole": (), "delta": ("diff=sparse", "encode=planes")}
-_WAIT_S = 600.0
 
 
 class _Side:
     """Rank 0 is the trainer and rank 1 the generator, which has one copy of the model for each method."""
 
-    def __init__(self, address: str, size: float, tensors: int, density: float, place: Place) -> None:
-        self._trains, self._opened = place.rank == 0, ExitStack()
-        self._weights = workloads.synthetic(size, tensors)
-        self._flat = torch.ones(sum(tensor.nbytes for tensor in self._weights.values()), dtype=torch.uint8)
-        shared = ("graph=nixl", f"control.address={address}")
-        self._ends: dict[str, Any] = {}
-        if self._trains:
-            self._sigma, self._random = workloads.sigma_for(self._weights, density), np.random.default_rng(0)
+    def __init__(self, address: str, workload: Workload, place: Place) -> None:
+        self._opened, self._held = ExitStack(), Held(0, 1, "cpu")
+        self._steps = workload.steps(self._held)
+        self.step()
+        self._flat = torch.ones(self._held.nbytes, dtype=torch.uint8)  # for the bare read
+        if place.rank == 0:
             self._exposure = LiveExposure([self._flat])
         else:
-            self._targets = {name: {n: torch.zeros_like(t) for n, t in self._weights.items()} for name in _METHODS}
             self._agent = start_agent(serving=False, loopback=True)
             self._agent.add_window(0, *region_of(self._flat))
-        for name, method_overrides in _METHODS.items():
-            opener = api.publisher if self._trains else partial(api.subscriber, self._targets[name])
-            self._ends[name] = self._opened.enter_context(
-                opener(*shared, f"run={name}", *method_overrides, group=ALONE)
-            )
+        self._ends: dict[str, Any] = {}
+        self._copies = {method: self._held if place.rank == 0 else Held(0, 1, "cpu") for method in _METHODS}
+        for method, held in self._copies.items():
+            if place.rank:
+                held.add_zeros(self._held.specs)
+            open_end = partial(api.subscriber, held.tensors) if place.rank else api.publisher
+            overrides = ("graph=nixl", f"control.address={address}", f"run={method}", *_METHODS[method])
+            self._ends[method] = self._opened.enter_context(open_end(*overrides, group=ALONE))
 
     def endpoint(self) -> Endpoint:
         return self._exposure.endpoint
 
-    def connect(self, endpoint: Endpoint) -> None:
-        self._source = endpoint
-
     def step(self) -> None:
-        workloads.step(self._weights, self._sigma, self._random)
+        next(self._steps)
 
     def publish(self, method: str) -> float:
-        return self._ends[method].publish(self._weights).seconds
+        return self._ends[method].publish(self._held.tensors).seconds
 
     def sync(self, method: str) -> dict[str, float]:
         start = time.perf_counter()
@@ -78,8 +72,8 @@ class _Side:
             "pause_seconds": report.pause_seconds,
         }
 
-    def read_bare(self) -> dict[str, float]:
-        source, places = self._source, np.array([(0, self._flat.nbytes)])
+    def read_bare(self, source: Endpoint) -> dict[str, float]:
+        places = np.array([(0, self._flat.nbytes)])
         remote, start = (np.array([source.regions[0].address]), HOST), time.perf_counter()
         self._agent.start_read(0, source.agent, source.metadata, remote, places)
         self._agent.poll(0, math.inf)  # the mesh's call has the deadline
@@ -90,14 +84,13 @@ class _Side:
         """Tensor by tensor into live weights, as trainers do it: all of it is pause, and nothing is checked."""
         dist.barrier()
         start = time.perf_counter()
-        for tensor in self._weights.values():
+        for tensor in self._held.tensors.values():
             dist.broadcast(tensor.view(torch.uint8), 0)
         seconds = time.perf_counter() - start
         return {"bytes": self._flat.nbytes, "wire_seconds": seconds, "pause_seconds": seconds, "seconds": seconds}
 
-    def hashes(self) -> set[str]:
-        copies = [self._weights] if self._trains else self._targets.values()
-        return {"".join(xxhash.xxh3_64_hexdigest(integers(t).numpy().data) for t in copy.values()) for copy in copies}
+    def hashes(self) -> list[Hashes]:
+        return [held.hashes(1) for held in self._copies.values()]
 
     def idle(self, seconds: float) -> float:
         """The share of a core that this process uses, with all its agents, heartbeats and children."""
@@ -111,58 +104,46 @@ class _Side:
 
 
 def measure(
-    size: float = 256e6,
-    tensors: int = 256,
-    density: float = 0.01,
-    steps: int = 7,
-    idle_s: float = 3.0,
-    transports: tuple[str, ...] = tuple(_TRANSPORTS),
-) -> list[dict[str, Any]]:
+    size: Positive = 256e6,
+    tensors: Count = 256,
+    density: Positive = 0.01,
+    steps: Count = 7,
+    idle_s: Positive = 3.0,
+    transports: Annotated[tuple[Literal["tcp", "default"], ...], msgspec.Meta(min_length=1)] = ("tcp", "default"),
+) -> list[Figures]:
     """A row of medians for each transport and method. `seconds` is from the trainer's call to the generator serving."""
-    if steps < 1 or idle_s <= 0 or not transports or not set(transports) <= _TRANSPORTS.keys():
-        raise ConfigError(f"bench: steps and idle_s must be above 0, and transports some of {list(_TRANSPORTS)}.")
+    workload = Workload(size=size, tensors=tensors, density=density)
     rows = []
     for transport in transports:
         launcher = LocalLauncher(prefix=["env", f"UCX_TLS={_TRANSPORTS[transport]}", "UCX_NET_DEVICES=lo"])
-        with Server() as server, launcher:
-            factory = partial(_Side, server.address, size, tensors, density)
-            with Mesh(launcher, factory, {"side": 2}, within="side") as mesh:
-                samples = _rounds(mesh, steps)
-                idle = max(_call(mesh, "idle", idle_s))
-        medians = {
-            name: {key: median(s[key] for s in measured) for key in measured[0]} for name, measured in samples.items()
-        }
+        with Server() as server, Mesh(launcher, partial(_Side, server.address, workload), {"tp": 2}) as mesh:
+            medians = results.medians(_rounds(mesh, steps), "method")
+            idle = max(mesh.ask("idle", idle_s))
         for method, typical in medians.items():
-            row: dict[str, Any] = {"transport": transport, "method": method}
-            row |= dict.fromkeys(medians["whole"]) | typical
+            row = {"transport": transport} | dict.fromkeys(medians["whole"]) | typical
             row["wire_speed_of_bare"] = _speed(typical) / _speed(medians["bare read"])
             row["time_of_whole"] = typical["seconds"] / medians["whole"]["seconds"]
             rows.append(row | {"idle_core_share": idle if method in _METHODS else None})
     return rows
 
 
-def _rounds(mesh: Mesh, steps: int) -> dict[str, list[dict[str, float]]]:
-    trainer, generator = mesh.slice(side=0), mesh.slice(side=1)
-    _call(generator, "connect", *_call(trainer, "endpoint"))
-    samples: dict[str, list[dict[str, float]]] = defaultdict(list)
-    for _ in range(steps + 2):
-        _call(trainer, "step")
-        samples["bare read"] += _call(generator, "read_bare")
-        samples["gloo broadcast"].append(_call(mesh, "broadcast")[1])
+def _rounds(mesh: Mesh, steps: int) -> list[Figures]:
+    trainer, generator = mesh.slice(tp=0), mesh.slice(tp=1)
+    [endpoint] = trainer.ask("endpoint")
+    rows = []
+    for number in range(steps + 2):
+        trainer.ask("step")
+        measured = {"bare read": generator.ask("read_bare", endpoint)[0], "gloo broadcast": mesh.ask("broadcast")[1]}
         for method in _METHODS:
-            (published,), (synced,) = _call(trainer, "publish", method), _call(generator, "sync", method)
-            samples[method].append(
-                synced | {"trainer_seconds": published, "seconds": published + synced["generator_seconds"]}
-            )
-        sent, held = _call(mesh, "hashes")
+            [published], [synced] = trainer.ask("publish", method), generator.ask("sync", method)
+            seconds = published + synced["generator_seconds"]
+            measured[method] = synced | {"trainer_seconds": published, "seconds": seconds}
+        sent, held = mesh.ask("hashes")
         if sent != held:
             raise IntegrityError("bench: the generator does not hold the trainer's weights.")
-    return {method: taken[2:] for method, taken in samples.items()}  # the first two connect, plan and load kernels
-
-
-def _call(mesh: Mesh, method: str, *arguments: object) -> list[Any]:
-    (values,) = mesh.call(method, *arguments).result(_WAIT_S).values()
-    return values
+        if number >= 2:  # the first two connect, plan and load kernels
+            rows += [{"method": method} | figures for method, figures in measured.items()]
+    return rows
 
 
 def _speed(row: dict[str, float]) -> float:

@@ -1,7 +1,7 @@
 """Planning for a trillion-parameter mixture of experts, from metadata alone: no weight of it exists.
 
 The layout, the plan and the manifest are made by the code that a run uses. Records are given the sizes that a real
-chunk has at 1% changed; digests and seals are random, as real ones are.
+chunk has at 1% changed; digests and checksums are random, as real ones are.
 """
 
 import time
@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from refit.pipeline.cli import workloads
-from refit.pipeline.cli.bench.workload import Figures
-from refit.pipeline.errors import ConfigError
+from refit.pipeline.cli.bench.workload import Count, Figures
+from refit.pipeline.config.compose import resolved
+from refit.pipeline.errors import whole_number
 from refit.pipeline.geometry.layout import BandSettings, Claim, Layout, combine, lay_out, tiles_of
 from refit.pipeline.geometry.placement import Holding
 from refit.pipeline.geometry.plan import plan
@@ -40,15 +41,11 @@ class _Kind:
 
 
 def measure(
-    config: DictConfig, layers: int = 61, experts: int = 384, trainers: int = 256, generators: int = 128
+    config: DictConfig, layers: Count = 61, experts: Count = 384, trainers: Count = 256, generators: Count = 128
 ) -> list[Figures]:
     """A row for experts placed whole on trainer ranks, and one for the worst case: every tensor split over all."""
-    if min(layers, experts, trainers, generators) < 1:
-        raise ConfigError("bench: layers, experts, trainers and generators must each be 1 or more.")
-    chunk_bytes = config.chunk_bytes
-    if type(chunk_bytes) is not int or not 1 << 20 <= chunk_bytes <= MAX_CHUNK_BYTES:
-        raise ConfigError(f"bench: chunk_bytes is {chunk_bytes!r}; planning takes a whole number, 1 MiB to 256 MiB.")
-    settings = BandSettings(**OmegaConf.to_container(config.layout))  # type: ignore[arg-type]
+    chunk_bytes = whole_number("bench: for planning, chunk_bytes", config.chunk_bytes, 1 << 20, MAX_CHUNK_BYTES)
+    settings = BandSettings(**resolved(config, "layout"))
 
     def arranged(claims: list[Claim]) -> Layout:
         layout = lay_out(*combine(claims), chunk_bytes, False)
@@ -70,9 +67,9 @@ def _measure(
     arranged: Callable[[list[Claim]], Layout],
 ) -> Figures:
     def trained(kind: _Kind, rank: int) -> Rectangle | None:
-        return (
-            _placed(kind, rank, trainers, experts) if whole and kind.expert is not None else _cut(kind, rank, trainers)
-        )
+        if whole and kind.expert is not None:
+            return _placed(kind, rank, trainers, experts)
+        return _cut(kind, rank, trainers)
 
     def served(kind: _Kind) -> Rectangle | None:
         if kind.expert is not None:

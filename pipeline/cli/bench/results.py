@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from omegaconf import DictConfig, OmegaConf
 
+from refit.pipeline.addresses import scheme_of
 from refit.pipeline.cli.bench.workload import Figures
 from refit.pipeline.cli.terminal import count, share, size, table
 from refit.pipeline.config.build import needs_uri
@@ -58,8 +58,7 @@ def described(config: DictConfig) -> str:
 
 def facts(config: DictConfig) -> Figures:
     """What a sweep most often varies, as columns of their own."""
-    scheme = re.match(r"(\w+)://", config.uri or "")
-    store = scheme[1].lower() if scheme else "file" if config.uri or needs_uri(config) else "none"
+    store = scheme_of(config.uri) if config.uri or needs_uri(config) else "none"
     stages = {slot: config[slot]._target_.rpartition(".")[2] for slot in ("diff", "encode", "upload", "launcher")}
     return stages | {"store": store, "workload": config.workload, "model": config.model, "config": described(config)}
 

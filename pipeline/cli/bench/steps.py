@@ -11,49 +11,49 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
 
 import torch
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from refit.pipeline.addresses import scheme_of
 from refit.pipeline.cli.bench import results
 from refit.pipeline.cli.bench.contender import Contender, Generator, PlainTorch, Refit, SlowFolder, Trainer
-from refit.pipeline.cli.bench.workload import Figures, Hashes, Workload
+from refit.pipeline.cli.bench.workload import Count, Figures, Hashes, Workload
 from refit.pipeline.cli.main import own_keys
-from refit.pipeline.config.build import build_graph, needs_uri, open_store
+from refit.pipeline.cli.services import provide_for_trial
+from refit.pipeline.config.build import needs_uri, open_store
 from refit.pipeline.config.compose import anchor_paths, compose, instantiate, key_of, literal
 from refit.pipeline.config.operations import open_reader
 from refit.pipeline.config.secrets import hide_in_override
-from refit.pipeline.errors import ConfigError, IntegrityError, whole_number
+from refit.pipeline.errors import ConfigError, IntegrityError, real_number, whole_number
 from refit.pipeline.geometry.tensors import listed
 from refit.pipeline.launch.launcher import Launcher
 from refit.pipeline.launch.mesh import Mesh
 from refit.pipeline.runtime.threads import default_count
 from refit.pipeline.store import Store
-from refit.stages.announce import GrpcAnnounce
 from refit.stages.backends.stores.directory import DirectoryStore
 
 _STEPS = 7
 _PRIMER = Workload(size=8e6, tensors=4)  # loads the kernels and clients, whose memory no model's size explains
 
 
-class BenchRunner:
+class BenchRunner(ExitStack):
     """A trainer's ranks and a generator's, which can run one benchmark after another."""
 
     def __init__(self, launcher: Launcher, trainers: int = 1, tensor_parallel: int = 1, device: str = "cpu") -> None:
+        def start(side: type, ranks: int) -> Mesh:
+            factory, name = partial(side, device=device), side.__name__.lower()
+            return starting.enter_context(closing(Mesh(launcher, factory, {"tp": ranks}, name=name)))
+
+        super().__init__()
         self._parts = math.lcm(trainers, tensor_parallel)
         self._facts = {"trainers": trainers, "tensor_parallel": tensor_parallel, "device": device}
-        with ExitStack() as stack:
-            meshes = []
-            for side, ranks in ((Trainer, trainers), (Generator, tensor_parallel)):
-                name = side.__name__.lower()
-                meshes.append(Mesh(launcher, partial(side, device=device), {"rank": ranks}, within="rank", name=name))
-                stack.callback(meshes[-1].close)
-            for mesh in meshes:
-                mesh.started.result()
-            self._trainer, self._generator = (partial(_call, mesh) for mesh in meshes)
-            self._stack = stack.pop_all()
+        with ExitStack() as starting:
+            self._trainer, self._generator = start(Trainer, trainers), start(Generator, tensor_parallel)
+            self._trainer.started.result()
+            self._generator.started.result()
+            self.push(starting.pop_all())
 
     def run(
         self, workload: Workload, contenders: Sequence[Contender], steps: int, threads: int, warmup: int = 1
@@ -61,9 +61,9 @@ class BenchRunner:
         """A row for each contender and step. The first version, which is whole, and `warmup` steps have none."""
         with ExitStack() as stack:
             for side in (self._trainer, self._generator):
-                stack.callback(side, "close")
-            specs = self._trainer("open", workload, contenders, threads)[0]
-            self._generator("open", specs, contenders)
+                stack.callback(side.ask, "close")
+            specs = self._trainer.ask("open", workload, contenders, threads)[0]
+            self._generator.ask("open", specs, contenders)
             rows = [row for number in range(1 + warmup + steps) for row in self._step(number, contenders)]
         total = sum(math.prod(shape) * dtype.itemsize for dtype, shape in specs.values())
         facts = self._facts | {"total_bytes": total, "tensors": len(specs), "threads": max(threads, 1)}
@@ -71,39 +71,25 @@ class BenchRunner:
             facts |= {"trainer_memory_bytes": None, "generator_memory_bytes": None}
         return [row | facts for row in rows if row["step"] > warmup]
 
-    def close(self) -> None:
-        self._stack.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _step(self, number: int, contenders: Sequence[Contender]) -> Iterator[Figures]:
         if number:
-            self._trainer("step")
-        ranks = self._trainer("yardsticks")
+            self._trainer.ask("step")
+        ranks = self._trainer.ask("yardsticks")
         shared = {key: (max if key.endswith("seconds") else sum)(rank[key] for rank in ranks) for key in ranks[0]}
         for name in (contender.name for contender in contenders):
-            sent = _slowest(self._trainer("move", name, number))
-            received = _slowest(self._generator("move", name, number))
-            expected, errors = zip(*self._trainer("published", name, self._parts), strict=True)
-            differences = _joined(expected) ^ _joined(self._generator("hashes", name, self._parts))
+            sent = _slowest(self._trainer.ask("move", name, number))
+            received = _slowest(self._generator.ask("move", name, number))
+            expected, errors = zip(*self._trainer.ask("published", name, self._parts), strict=True)
+            differences = _joined(expected) ^ _joined(self._generator.ask("hashes", name, self._parts))
             if wrong := sorted({tensor for (tensor, _), _ in differences}):
                 raise IntegrityError(f"bench: after step {number} of {name}, the generator differs in {listed(wrong)}.")
             for side in (self._trainer, self._generator):
-                side("settle" if number else "trim")
+                side.ask("settle" if number else "trim")
             yield {"contender": name, "step": number} | shared | _row(sent, received) | _slowest(errors)
 
 
 def _joined(ranks: Sequence[Hashes]) -> set[tuple[tuple[str, int], str]]:
     return {item for rank in ranks for item in rank.items()}
-
-
-def _call(mesh: Mesh, method: str, *arguments: object) -> list[Any]:
-    (ranks,) = mesh.call(method, *arguments).result().values()
-    return ranks
 
 
 def _slowest(ranks: Sequence[Figures]) -> Figures:
@@ -127,7 +113,7 @@ def measure(config: DictConfig) -> list[Figures]:
     return _measure(config, _compared(config), config.trainers, config.tensor_parallel)
 
 
-def measure_ranks(config: DictConfig, ranks: Sequence[int] = (1, 2, 4)) -> list[Figures]:
+def measure_ranks(config: DictConfig, ranks: tuple[Count, ...] = (1, 2, 4)) -> list[Figures]:
     """The same model on more and more ranks, on both sides."""
     if config.compare or config.workload != "stepped" or not ranks:
         raise ConfigError("bench: suite=ranks counts memory, so it takes workload=stepped, no compare, and some ranks.")
@@ -138,32 +124,23 @@ def measure_ranks(config: DictConfig, ranks: Sequence[int] = (1, 2, 4)) -> list[
 def scratch(name: str, config: DictConfig) -> Iterator[Refit]:
     """A contender with a new, empty history, and a control plane if it needs one. Both end with the block."""
     config, unique = copy.deepcopy(config), f"bench-{secrets.token_hex(6)}"
-    announce = build_graph(config)["announce"]
     with ExitStack() as stack:
-        anchor_paths(config)
         if config.uri is not None:
             open_store(config).close()  # a bad uri is refused under its own name
             config.uri = literal(f"{config.uri.rstrip('/')}/{unique}")
             store = stack.enter_context(closing(open_store(config)))
             stack.callback(_remove, store)
-        elif needs_uri(config):
-            config.uri = stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-bench-"))
+        provide_for_trial(config, stack)
         if config.get("link_mbps") is not None:
             _slow_down(config)
-        logged = needs_uri(config) and not str(config.uri).startswith("mooncake://")
-        if config.control.address is None and (not logged or isinstance(announce, GrpcAnnounce)):
-            from refit.stages.backends.control.server import Server
-
-            config.control.address = stack.enter_context(Server()).address
-            os.environ.setdefault("UCX_NET_DEVICES", "lo")  # all ranks are here, and NIXL has no authentication
         config.run = unique
         yield Refit(name, config)
 
 
 def _slow_down(config: DictConfig) -> None:
-    if type(config.link_mbps) not in (int, float) or not 0 < config.link_mbps < math.inf:
+    if real_number("bench: link_mbps", config.link_mbps) == 0:
         raise ConfigError(f"bench: link_mbps is {config.link_mbps!r}; it must be a number above 0, such as 100.")
-    if not needs_uri(config) or "://" in config.uri.removeprefix("file://"):
+    if not needs_uri(config) or scheme_of(config.uri) != "file":
         raise ConfigError("bench: link_mbps slows a folder down. Give no bucket as uri, and a graph that uses a store.")
     with open_dict(config):
         config.store.schemes.file._target_ = f"{SlowFolder.__module__}.{SlowFolder.__name__}"
@@ -184,9 +161,7 @@ def _measure(config: DictConfig, configs: dict[str, DictConfig], trainers: int, 
     steps = _step_count(config, workload)
     threads = default_count() if config.workers is None else whole_number("workers", config.workers, least=0)
     with ExitStack() as stack:
-        contenders = [
-            stack.enter_context(scratch(name, contender_config)) for name, contender_config in configs.items()
-        ]
+        contenders = [stack.enter_context(scratch(*named)) for named in configs.items()]
         rivals = []
         if config.device != "cpu" and config.suite == "steps" and trainers == tensor_parallel:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-bench-"))

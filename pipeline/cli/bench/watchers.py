@@ -6,22 +6,26 @@ another. Further watchers in a stopped process show whether a stalled one delays
 """
 
 import asyncio
-import multiprocessing
+import gc
 import os
-import resource
 import signal
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from queue import SimpleQueue
 
 import grpc
 import numpy as np
 
-from refit.pipeline.errors import ConfigError, DeadlineError, StoreError
+from refit.pipeline.cli.bench.workload import Count, Figures, Positive
+from refit.pipeline.cli.services import allow_many_sockets
+from refit.pipeline.launch.local import LocalLauncher
+from refit.pipeline.launch.mesh import Mesh
+from refit.pipeline.launch.rank import Place
+from refit.pipeline.launch.replica import Supervision
 from refit.protos import control_pb2 as pb
 from refit.stages.backends.control import Control
 from refit.stages.backends.control.server import Server
@@ -31,30 +35,35 @@ RUN, TTL_S = "bench", 15.0
 
 
 def measure(
-    watchers: int = 1000, rounds: int = 20, stalled: int = 100, timeout_s: float = 120.0
-) -> list[dict[str, Any]]:
+    watchers: Count = 1000, rounds: Count = 20, stalled: Count = 100, timeout_s: Positive = 120
+) -> list[Figures]:
     """Two rows: without stalled watchers, and with them. Rounds of the two alternate, so they meet the same noise."""
-    if min(watchers, rounds, stalled) < 1:
-        raise ConfigError(f"watchers, rounds and stalled must each be 1 or more, not {watchers}, {rounds}, {stalled}.")
+
+    def start(name: str, factory: Callable[[Place], object]) -> Mesh:
+        patient = Supervision(frozen_after_s=1e9, call_timeout_s=timeout_s)
+        mesh = stack.enter_context(Mesh(LocalLauncher(), factory, {}, name=name, supervision=patient))
+        mesh.ask(lambda _: gc.freeze())  # so that no collection walks the objects of torch, which every rank imports
+        return mesh
+
+    allow_many_sockets()
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="refit-"))
-        address = _receive(stack.enter_context(_process(_serve, Path(folder, "state")))[0], timeout_s)
+        [address] = start("server", lambda _: Server(state=f"{folder}/state")).ask(lambda server: server.address)
         control = stack.enter_context(Control(address))
         delays: dict[int, list[float]] = {0: [], stalled: []}
         # The same live watchers follow two runs, and only the second has the stalled ones too.
         runs = {0: RUN, stalled: f"{RUN}-stalled"}
-        frozen, pid = stack.enter_context(_process(_watch, address, stalled, [runs[stalled]], "stalled"))
-        _receive(frozen, timeout_s)
+        [pid] = start("stalled", partial(_watch, address, stalled, [runs[stalled]])).pids["stalled"]
         os.kill(pid, signal.SIGSTOP)
-        live, _ = stack.enter_context(_process(_watch, address, watchers, list(runs.values()), "live"))
-        _receive(live, timeout_s)
+        stack.callback(os.kill, pid, signal.SIGCONT)
+        live = start("live", partial(_watch, address, watchers, list(runs.values())))
         for number in range(rounds + 1):  # round 0 is a warm-up
             for count, run in runs.items():
                 time.sleep(0.1)
                 version = pb.Version(run=run, number=number, name=f"v{number}", state=pb.VERSION_STATE_READY)
                 started = time.monotonic()  # one clock for all processes of a machine
                 control.connection.call("CreateVersion", version, timeout_s)
-                times = _receive(live, timeout_s)
+                [times] = live.ask("get")
                 delays[count] += [woken - started for woken in times if number]
     return [
         {
@@ -68,54 +77,20 @@ def measure(
     ]
 
 
-@contextmanager
-def _process(work: Callable[..., None], *arguments: object) -> Iterator[tuple[Connection, int]]:
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_begin, args=(work, theirs, *arguments), daemon=True)
-    process.start()
-    theirs.close()
-    try:
-        yield ours, process.pid or 0
-    finally:
-        process.kill()
-        process.join()
-
-
-def _begin(work: Callable[..., None], *arguments: object) -> None:
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    work(*arguments)
-
-
-def _receive(pipe: Connection, timeout_s: float) -> Any:
-    if not pipe.poll(timeout_s):
-        raise DeadlineError(f"The benchmark's watchers did not all answer within {timeout_s:g} s.")
-    try:
-        return pipe.recv()
-    except EOFError:
-        raise StoreError("A process of the benchmark died; its error is above.") from None
-
-
-def _serve(pipe: Connection, state: Path) -> None:
-    with Server(state=state) as server:
-        pipe.send(server.address)
-        pipe.poll(None)  # until the parent ends
-
-
-def _watch(pipe: Connection, address: str, count: int, runs: list[str], prefix: str) -> None:
-    woken: list[float] = []
+def _watch(address: str, count: int, runs: list[str], place: Place) -> SimpleQueue[list[float]]:
+    """Start `count` watchers, and return once all are connected. The queue gets the times at which each round woke."""
+    rounds, woken = SimpleQueue[list[float]](), list[float]()
 
     async def follow(channel: grpc.aio.Channel, run: str, expected: int) -> None:
         watch = channel.unary_stream(f"/{CONTROL.name}/Watch", pb.Run.SerializeToString, pb.Newest.FromString)
         async for newest in watch(pb.Run(run=run), wait_for_ready=True):
             woken.append(time.monotonic())
             if len(woken) == (count if newest.HasField("version") else expected):
-                pipe.send(woken)
+                rounds.put(woken.copy())
                 woken.clear()
 
     async def beat(channel: grpc.aio.Channel, index: int) -> None:
-        key = pb.WorkerKey(run=runs[0], name=f"{prefix}-{index}", incarnation="1")
+        key = pb.WorkerKey(run=runs[0], name=f"{place.name}-{index}", incarnation="1")
         registration = pb.RegisterWorkerRequest(worker=key, role="generator", ttl_s=TTL_S)
         await channel.unary_unary(f"/{CONTROL.name}/RegisterWorker")(
             registration.SerializeToString(), wait_for_ready=True
@@ -133,4 +108,6 @@ def _watch(pipe: Connection, address: str, count: int, runs: list[str], prefix: 
             *(beat(channel, index) for index, channel in enumerate(channels)),
         )
 
-    asyncio.run(everyone())
+    threading.Thread(target=asyncio.run, args=[everyone()], daemon=True).start()
+    rounds.get()
+    return rounds

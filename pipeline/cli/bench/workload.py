@@ -5,16 +5,17 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 import xxhash
+from msgspec import Meta
 from omegaconf import DictConfig
 
 from refit.pipeline.cli import workloads
 from refit.pipeline.config.operations import open_reader
-from refit.pipeline.errors import ConfigError
+from refit.pipeline.errors import ConfigError, one_of, real_number
 from refit.pipeline.geometry.tensors import Shard
 from refit.pipeline.memory.bits import integers
 
@@ -22,6 +23,10 @@ Specs = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 Hashes = dict[tuple[str, int], str]  # by tensor and first row
 
 Figures = dict[str, Any]
+
+# For the options of suites, which are checked against their annotations.
+Count = Annotated[int, Meta(ge=1)]
+Positive = Annotated[float, Meta(gt=0)]
 
 
 class Held:
@@ -124,8 +129,7 @@ class Workload:
     recorded: DictConfig | None = None  # for `history`: the job's configuration, with `history_uri` as its uri
 
     def __post_init__(self) -> None:
-        if self.workload not in ("stepped", "optimizer", "pair", "history"):
-            raise ConfigError(f"bench: workload is {self.workload!r}; it must be stepped, optimizer, pair or history.")
+        one_of("bench: workload", self.workload, ("stepped", "optimizer", "pair", "history"))
         if (self.recorded is None) == (self.workload == "history"):
             raise ConfigError("bench: workload=history and history_uri=URI go together.")
         if self.workload == "optimizer" and self.model is None:
@@ -133,8 +137,7 @@ class Workload:
         if {self.before is None, self.after is None} != {self.workload != "pair"}:
             raise ConfigError("bench: workload=pair, before=CHECKPOINT and after=CHECKPOINT go together.")
         for key in ("size", "density", "learning_rate", *(["sigma"] if self.sigma is not None else [])):
-            if type(value := getattr(self, key)) not in (int, float) or not 0 <= value < math.inf:
-                raise ConfigError(f"bench: {key} is {value!r}; it must be a plain number, such as 0.01 or 256e6.")
+            real_number(f"bench: {key}", getattr(self, key))
         if not 0 < self.density <= 1:
             raise ConfigError(f"bench: density is {self.density}; it must be above 0 and at most 1, where 0.01 is 1%.")
 
@@ -145,11 +148,10 @@ class Workload:
                 held.load(weights.items())
                 yield
             return
-        held.load(
-            workloads.checkpoint(self.model).items()
-            if self.model
-            else workloads.synthetic_tensors(self.size, self.tensors)
-        )
+        if self.model:
+            held.load(workloads.checkpoint(self.model).items())
+        else:
+            held.load(workloads.synthetic_tensors(self.size, self.tensors))
         sigma = workloads.sigma_for(held.tensors, self.density) if self.sigma is None else self.sigma
         random = np.random.default_rng(held.rank)
         stepping = {name: tensor for name, tensor in held.tensors.items() if tensor.ndim or held.ranks == 1}

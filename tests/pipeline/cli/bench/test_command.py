@@ -65,7 +65,7 @@ def test_planning_reads_only_what_a_rank_needs():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("suite=step", "the suites are steps"),
+        ("suite=step", "one of steps"),
         ("density=5", "0.01 is 1%"),
         ("density=1%", "a plain number"),
         ("size=big", "size is 'big'"),
@@ -85,7 +85,9 @@ def test_planning_reads_only_what_a_rank_needs():
         ("out=/dev/null/x", "cannot write results"),
         ("suite=planning +options.layer=1", "no option layer"),
         ("suite=planning +options.layers=two", "its default is 61"),
-        ("suite=ranks +options.ranks=[0]", "from 1 up"),
+        ("suite=ranks +options.ranks=[0]", ">= 1"),
+        ("suite=watchers +options.rounds=0", ">= 1"),
+        ("suite=nixl +options.transports=[udp]", "its default is ('tcp', 'default')"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_no_folder(overrides, message, tmp_path):
