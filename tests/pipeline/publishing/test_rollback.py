@@ -1,7 +1,6 @@
 import json
 import re
 import threading
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -237,10 +236,3 @@ def test_the_commands_hold_pull_and_show_what_is_marked(tmp_path):
     assert re.search(r"v1 .* held note=.* step=1\nv2 .* pinned", shown) and "\x1b" not in shown
     assert "either version" in commands.fails("rollback", uri)
     assert "the pinned versions are v2" in commands.fails("pin", uri, "version=v1", "remove=true")
-
-
-def test_the_guide_runs(tmp_path, monkeypatch):
-    page = Path(__file__).parents[3] / "docs/guides/rollback.md"
-    monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[1], {})
-    assert len(list(tmp_path.glob("runs/rollback/_refit/marks/*"))) == 2

@@ -189,7 +189,7 @@ def _vllm_summary(rows: Rows) -> str:
 
 def _ranks(rows: Rows) -> str:
     lines = [
-        [ranks, size(row["trainer_shard_bytes"])]
+        [ranks]
         + [
             cell
             for side in ("trainer", "generator")
@@ -198,7 +198,7 @@ def _ranks(rows: Rows) -> str:
         for ranks, row in medians(rows, "trainers").items()
     ]
     sides = [f"{side}'s {what}" for side in ("Trainer", "Generator") for what in ("CPU time", "memory")]
-    return _table(["Ranks", "Shard", *sides], lines, _steps(rows))
+    return _table(["Ranks", *sides], lines, _steps(rows))
 
 
 def _features(rows: Rows) -> str:
@@ -208,7 +208,7 @@ def _features(rows: Rows) -> str:
         [f"{row['feature']}, {100 * row['density']:g}%", f"{row['wire_bytes'] / 1e6:.2f} MB"]
         + [_ms(row[key]) for key in times]
         for row in rows
-        if row is not command
+        if row["feature"] not in ("inspect", "waking", "one behind")  # the last two only repeat a plain step
     ]
     caption = (
         f"A waiting generator wakes within {max(row['waking_seconds'] or 0 for row in rows) * 1e3:.0f} ms. "
@@ -223,6 +223,30 @@ def _audit(rows: Rows) -> str:
         f"A step stores {size(row['stored_bytes'])}. The trainer's publish takes {_ms(row['publish_seconds'])}, the "
         f"generator's check {_ms(row['check_seconds'])}, and one copy {_ms(row['copy_seconds'])}."
     )
+
+
+def _history(rows: Rows) -> str:
+    return _prose(
+        " ".join(
+            f"At {row['changed_share']:.1%} changed, a delta has {size(row['delta_bytes'])}, the store grows by "
+            f"{row['growth']:.2f} times the deltas, and a bisection reads {row['bisection']:.2f} times the deltas."
+            for row in rows
+        )
+    )
+
+
+def _nixl(rows: Rows) -> str:
+    """The table is of TCP. UCX's default transport copies within the host, so only its totals are given."""
+    times = {"wire_seconds": "On the wire", "seconds": "End to end", "pause_seconds": "Pause"}
+    tcp = [row for row in rows if row["transport"] == "tcp"]
+    local = {row["method"]: _ms(row["seconds"]) for row in rows if row["transport"] == "default"}
+    idle = _span((row["idle_core_share"] for row in rows if row["idle_core_share"] is not None), "{:.1%}".format)
+    caption = (
+        f"Copying directly between the processes, as UCX does by default, a bare read takes {local['bare read']}, "
+        f"`whole` {local['whole']} and `delta` {local['delta']}. Idle, Refit uses {idle} of a core."
+    )
+    lines = ([row["method"], size(row["bytes"]), *(_ms(row[key]) for key in times)] for row in tcp)
+    return _table(["Over TCP", "Sent", *times.values()], lines, caption)
 
 
 def _fanout(rows: Rows) -> str:
@@ -244,7 +268,7 @@ def _cell(key: str, value: object) -> str:
         return value or ""
     if key.endswith(("seconds", "bytes")):
         return _ms(value) if key.endswith("seconds") else size(value)
-    return f"{value:.1%}" if key.endswith("share") else f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
 
 
 def _columns(sideways: bool = False, **titles: str) -> Callable[[Rows], str]:
@@ -293,18 +317,7 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
     ),
     "audit": ("audit", _audit),
     "features": ("features", _features),
-    "history": (
-        "history",
-        _columns(
-            sideways=True,
-            changed_share="Changed at each step",
-            delta_bytes="A delta",
-            step_bytes="Stored for a step, with snapshots",
-            snapshots="Snapshots",
-            growth="The store's growth, over the deltas",
-            bisection="Read by a bisection of 256 versions, over their deltas",
-        ),
-    ),
+    "history": ("history", _history),
     "quantised": (
         "quantised",
         _columns(
@@ -320,16 +333,5 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
         "watchers",
         _columns(stalled="Stalled watchers", median_seconds="Median", p99_seconds="99th percentile"),
     ),
-    "nixl": (
-        "nixl",
-        _columns(
-            transport="Transport",
-            method="Method",
-            bytes="Sent",
-            wire_seconds="On the wire",
-            seconds="End to end",
-            pause_seconds="Pause",
-            idle_core_share="Idle CPU",
-        ),
-    ),
+    "nixl": ("nixl", _nixl),
 }
