@@ -93,7 +93,7 @@ class _Progress:
     begun: int = 0
     reached: int = 0  # the last that succeeded on some replica: one that fails everywhere sets no goal
     version: str | None = None  # where that went; None for the newest
-    under_way: Futures = field(default_factory=lambda: Futures({}))  # the last one begun
+    under_way: Futures = field(default_factory=Futures)  # the last one begun
 
 
 class Fleet(Mesh):

@@ -26,7 +26,7 @@ from refit.pipeline.addresses import LOOPBACK
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.launch.launcher import Launcher, Ranks
 from refit.pipeline.launch.rank import Rank
-from refit.pipeline.launch.replica import running, settle
+from refit.pipeline.launch.replica import in_background
 
 _GRACE_S = 2.0
 _LONGEST_FOLDER = 96  # a socket's path has room for about 104 bytes
@@ -90,9 +90,7 @@ class _Children:
 
     def send(self, rank: int, request: bytes) -> Future[bytes]:
         """On a thread of its own, since a frozen rank would block the sender until it is killed."""
-        reply, ask = running(), partial(self._ask, os.path.join(self._folder.name, str(rank)), request)
-        threading.Thread(target=settle, args=(reply, ask), name="refit-request", daemon=True).start()
-        return reply
+        return in_background(partial(self._ask, os.path.join(self._folder.name, str(rank)), request))
 
     def _ask(self, path: str, request: bytes) -> bytes:
         while not (os.path.exists(path) or self._ended()):  # the rank is still starting

@@ -134,12 +134,12 @@ class Mesh:
         return Futures({r.name: r.submit(Lane.SERVE, dict.fromkeys(self._ranks(r), message), result) for r in replicas})
 
     def _start(self, places: list[dict[str, int]]) -> Futures[None]:
-        started = {}
+        started = Futures[None]()
         for coordinates in places:
             name = "-".join([self._name, *map(str, coordinates.values())])
             self._placed[name] = replica = Replica(name, coordinates, self._shape, self._supervision)
             started[name] = replica.job(partial(self._join, replica))
-        return Futures(started)
+        return started
 
     def _join(self, replica: Replica) -> None:
         try:

@@ -67,7 +67,7 @@ class Rank:
             function, args, kwargs = cloudpickle.loads(message)
             return cloudpickle.dumps((function(self, *args, **kwargs), None))
         except BaseException as error:  # a sys.exit() in user code is its error too
-            return cloudpickle.dumps((None, _Failure.of(error)))
+            return cloudpickle.dumps((None, _described(error)))
 
     def identify(self) -> tuple[int, object]:
         """This process's id, and a value that is equal for ranks on one host."""
@@ -141,33 +141,26 @@ def outcome(reply: bytes, who: str) -> Any:
     except Exception as error:
         raise WorkerError(f"{who} returned something that this process cannot unpickle: {error!r}") from error
     if failure is not None:
-        raise failure.rebuilt(who)
+        raise _rebuilt(who, *failure)
     return value
 
 
-@dataclass(frozen=True)
-class _Failure:
+def _described(error: BaseException) -> tuple[str, str, bytes]:
     """An exception as text, with the object itself apart: not every exception survives pickling."""
+    pickled = b""
+    with suppress(Exception):
+        pickled = cloudpickle.dumps(error)
+    return f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)), pickled
 
-    summary: str
-    trace: str
-    pickled: bytes
 
-    @classmethod
-    def of(cls, error: BaseException) -> "_Failure":
-        pickled = b""
-        with suppress(Exception):
-            pickled = cloudpickle.dumps(error)
-        return cls(f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)), pickled)
-
-    def rebuilt(self, who: str) -> RefitError:
-        original = None
-        with suppress(Exception):
-            original = cloudpickle.loads(self.pickled)
-        if isinstance(original, RefitError):  # ours keep their class, which says what the caller can do
-            original.args = (f"{who}: {original}",)
-            return original
-        error = WorkerError(f"{who} raised {self.summary}")
-        error.__cause__ = original
-        error.add_note(self.trace)
-        return error
+def _rebuilt(who: str, summary: str, trace: str, pickled: bytes) -> RefitError:
+    original = None
+    with suppress(Exception):
+        original = cloudpickle.loads(pickled)
+    if isinstance(original, RefitError):  # ours keep their class, which says what the caller can do
+        original.args = (f"{who}: {original}",)
+        return original
+    error = WorkerError(f"{who} raised {summary}")
+    error.__cause__ = original
+    error.add_note(trace)
+    return error

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import logging
-import queue
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -24,23 +23,11 @@ _TICK_S = 0.25
 _CLOSE_S = 10.0
 
 
-class Futures(Mapping[str, Future[T]]):
+class Futures(dict[str, Future[T]]):
     """A `concurrent.futures.Future` for each replica, by name, and the same methods for all of them at once.
 
     Supervision ends every future, so a wait with no `timeout` ends too. A wait that times out cancels nothing.
     """
-
-    def __init__(self, futures: Mapping[str, Future[T]]) -> None:
-        self._futures = dict(futures)
-
-    def __getitem__(self, name: str) -> Future[T]:
-        return self._futures[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._futures)
-
-    def __len__(self) -> int:
-        return len(self._futures)
 
     def done(self) -> bool:
         return all(future.done() for future in self.values())
@@ -57,8 +44,8 @@ class Futures(Mapping[str, Future[T]]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Wait for all, and return the first replica's error if there is one."""
-        finished = dict(self.as_completed(timeout))
-        return next((error for name in self if (error := finished[name].exception()) is not None), None)
+        errors = {name: future.exception() for name, future in self.as_completed(timeout)}
+        return next((errors[name] for name in self if errors[name] is not None), None)
 
     def result(self, timeout: float | None = None) -> dict[str, T]:
         """Wait for all, and return every replica's result, or raise the first one's error."""
@@ -79,12 +66,21 @@ def running() -> Future:
     return future
 
 
-def settle(future: Future[T], work: Callable[[], T]) -> None:
-    """Give `future` the result or the error of `work`."""
-    try:
-        future.set_result(work())
-    except Exception as error:
-        future.set_exception(error)
+def in_background(work: Callable[[], T], after: Future | None = None) -> Future[T]:
+    """Run `work` on a new thread, once `after` is done. Unlike an executor's, it lets the program end."""
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    future, thread = running(), threading.Thread(target=run, name="refit-replica", daemon=True)
+    if after is None:
+        thread.start()
+    else:
+        after.add_done_callback(lambda _: thread.start())
+    return future
 
 
 @dataclass(frozen=True)
@@ -97,32 +93,6 @@ class Supervision:
     def __post_init__(self) -> None:
         for key, value in vars(self).items():
             seconds(key, value)
-
-
-class Serial:
-    """Runs work in order on one thread. Unlike an executor's, that thread never keeps the program from ending."""
-
-    def __init__(self, name: str) -> None:
-        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._ended = False
-        threading.Thread(target=self._run, name=name, daemon=True).start()
-
-    def submit(self, work: Callable[[], None]) -> None:
-        """After `end`, `work` runs on the caller's thread, so that it can still fail its future."""
-        with self._lock:
-            if not self._ended:
-                return self._queue.put(work)
-        work()
-
-    def end(self) -> None:
-        with self._lock:
-            self._ended = True
-            self._queue.put(None)
-
-    def _run(self) -> None:
-        for work in iter(self._queue.get, None):
-            work()
 
 
 class Replica:
@@ -139,19 +109,21 @@ class Replica:
         self._supervision = supervision
         self._ranks: Future[Ranks] = running()
         self._lock = threading.Lock()
-        self._lanes = {lane: Serial(f"refit-{name}") for lane in Lane}
-        self._jobs = Serial(f"refit-{name}")
+        self._last: dict[Lane | None, Future] = {}  # the latest work in each lane, and under None the latest job
 
-    def job(self, work: Callable[[], Any]) -> Future:
-        """Run `work`, which may make several calls, after this replica's earlier jobs."""
-        future = running()
-        self._jobs.submit(partial(settle, future, work))
-        return future
+    def job(self, work: Callable[[], Any], lane: Lane | None = None) -> Future:
+        """Run `work`, which may make several calls, after this replica's earlier jobs; or after a lane's calls."""
+        with self._lock:
+            self._last[lane] = in_background(work, after=self._last.get(lane))
+            return self._last[lane]
 
     def start(self, launcher: Launcher, factory: Callable[[Place], Any]) -> None:
         """Returns once every rank has built its worker."""
-        settle(self._ranks, lambda: launcher.place(self.coordinates, self._within))
-        self._ranks.result()
+        try:
+            self._ranks.set_result(launcher.place(self.coordinates, self._within))
+        except Exception as error:
+            self._ranks.set_exception(error)
+            raise
         timeout_s = self._supervision.call_timeout_s
         pids, hosts = zip(*self.run(Lane.SERVE, Rank.identify), strict=True)
         self.pids = list(pids)
@@ -161,7 +133,7 @@ class Replica:
         built = self.submit(Lane.SERVE, {rank: build(rank, address, timeout_s) for rank in range(len(self.points))})
         built.result()
         # Only now: loading a large library can hold the interpreter for longer than a ping may take.
-        threading.Thread(target=self._watch, name=f"refit-{self.name}", daemon=True).start()
+        in_background(self._watch)
 
     def run(self, lane: Lane, function: Callable[..., Any], *args: Any) -> list:
         """Call `function(rank, *args)` on every rank and wait."""
@@ -173,7 +145,7 @@ class Replica:
         The future gives `result` of the ranks' values.
         """
         future = running()
-        self._lanes[lane].submit(partial(self._exchange, requests, result, future))
+        self.job(partial(self._exchange, requests, result, future), lane)
         return future
 
     def retire(self, why: str) -> None:
@@ -185,7 +157,7 @@ class Replica:
                     self.submit(Lane.SERVE, self._to_all(request(Lane.SERVE, Rank.close))).result(_CLOSE_S)
             self.stop(why)
 
-        threading.Thread(target=close_then_stop, name=f"refit-{self.name}", daemon=True).start()
+        in_background(close_then_stop)
 
     def stop(self, why: str) -> bool:
         """Fail all calls and end the processes in the background. False if that had already begun."""
@@ -193,9 +165,7 @@ class Replica:
             if self.lost.done():
                 return False
             self.lost.set_result(why)
-        for serial in (*self._lanes.values(), self._jobs):
-            serial.end()
-        threading.Thread(target=self._end_processes, name=f"refit-{self.name}", daemon=True).start()
+        in_background(self._end_processes)
         return True
 
     def _end_processes(self) -> None:
