@@ -29,8 +29,8 @@ _MODULE_OF = {  # where each command's function is
     **dict.fromkeys(["inspect", "report", "graph"], "looking"),
     **dict.fromkeys(["rollback", "pin", "gc"], "upkeep"),
     **dict.fromkeys(["serve", "status", "relay"], "services"),
-    **{command: command for command in ["check", "verify", "doctor"]},
-    **{"follow": "servers", "demo": "demo.command", "bench": "bench.command"},
+    **dict.fromkeys(["follow", "check"], "servers"),
+    **{"verify": "verify", "doctor": "doctor", "demo": "demo.command", "bench": "bench.command"},
 }
 
 _COMMON = """\

@@ -33,7 +33,7 @@ from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.version import VersionBase
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
@@ -59,6 +59,7 @@ _SCHEME, _ROOT = "refit-file", "refit_with_user_config"
 _PACKAGE = re.compile(r"#\s*@package\s+(\S+)\s*(#.*)?")
 
 OURS = "refit.conf"
+PATH_KEYS = ("uri", "seed", "spill_dir", "cache_dir", "control.token_file", "control.ca_file")
 
 _PLACE = re.compile(r"(uri|seed|run|name|control\.address|store\.endpoint_url)='(?!(?i:none|true|false)')([^'\\$]+)'")
 _HOST_STATE = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)  # the singletons that composing changes
@@ -131,6 +132,8 @@ def _quoted(override: str) -> str:
         )
     prefix, equals, value = override.partition("=")
     key = key_of(override)
+    if value.strip("'\"") == MISSING:  # OmegaConf cannot hold this as text, and it must not pass as null
+        raise ConfigError(f"config: {key} is ???, Hydra's mark for a value yet to be given. Give one, or null.")
     if not (equals and (_TEXT_KEY.fullmatch(key) or is_secret(key))) or _LEFT_TO_HYDRA.fullmatch(value):
         return override
     if key == "capture.files" and value.lower() in ("true", "false"):
@@ -377,7 +380,7 @@ def resolved(config: DictConfig, key: str) -> Any:
 def absolute_paths(config: DictConfig) -> dict[str, str]:
     """The local paths that a process with another working folder, or another home, needs spelled out; by key."""
     paths = {}
-    for key in ("uri", "seed", "model", "spill_dir", "cache_dir", "control.token_file", "control.ca_file"):
+    for key in (*PATH_KEYS, "model"):
         typed = resolved(config, key)
         if isinstance(typed, str) and typed.strip() and "://" not in typed:
             path = os.path.abspath(os.path.expanduser(typed))

@@ -7,7 +7,7 @@ import difflib
 import logging
 import re
 from collections.abc import Mapping
-from decimal import Decimal
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,6 @@ from refit.pipeline.errors import ConfigError
 
 _CONF = Path(__file__).parents[2] / "conf"
 _SIZE_KEY = re.compile(r".*_bytes|size")
-_SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?)\s*(?:(?:([kmgt])(i?))?b)?", re.IGNORECASE)
 _OPTIONAL_PLACE = re.compile(r"trace|.*(_dir|_file|address)")
 
 
@@ -55,9 +54,8 @@ def _settled(key: str, value: Any) -> Any:
         )
     if isinstance(default, bool) and not isinstance(value, bool):  # the word "no" would count as true
         raise ConfigError(f"config: {key} is {value!r}; it must be true or false.")
-    if isinstance(value, str) and _SIZE_KEY.fullmatch(key) and (found := _SIZE.fullmatch(value.strip())):
-        power = " kmgt".index((found[2] or " ").lower())
-        return int(Decimal(found[1]) * (1024 if found[3] else 1000) ** power)
+    if isinstance(value, str) and _SIZE_KEY.fullmatch(key) and (size := _size(value)) is not None:
+        return size
     if key == "version" and type(value) in (int, float):  # as a YAML file gives `version: 7`
         return str(value)
     if key not in _defaults():
@@ -72,6 +70,19 @@ def _settled(key: str, value: Any) -> Any:
         if str(value).lower() in ("false", "none"):
             return None
     return value
+
+
+def _size(text: str) -> int | None:
+    import pydantic  # only now, as it takes longer than some commands do
+
+    class Size(pydantic.ByteSize):
+        """Strict, since its base would read "1,5GB" as one byte, and guess that 4G is not 4GiB."""
+
+        byte_string_re = re.compile(pydantic.ByteSize.byte_string_pattern + r"(?<=[bB])\s*$")
+
+    with suppress(pydantic.ValidationError):
+        return int(pydantic.TypeAdapter(pydantic.FiniteFloat | Size).validate_python(text))
+    return None
 
 
 def _check_is_read(key: str, values: Mapping[str, Any]) -> None:

@@ -110,6 +110,10 @@ def test_sizes_and_counts_are_read_alike_under_every_key():
         ("+retention.kep=5", "Did you mean retention.keep"),
         ("+timeout=5", "Did you mean timeout_s"),
         ("memory_bytes=4G", "such as 4GiB"),
+        ("memory_bytes='1,5GB'", "such as 4GiB"),
+        ("memory_bytes='4 GiB each'", "such as 4GiB"),
+        ("memory_bytes='inf'", "such as 4GiB"),
+        ("seed=???", r"seed is .* yet to be given"),
         ("trace=true", "must be a path"),
     ],
 )
@@ -182,6 +186,7 @@ def test_a_section_of_a_program_s_own_config_stands_for_its_overrides(tmp_path):
         ({"retention": {"kep": 3}}, "Did you mean retention.keep"),
         ({"capture": {"dtype": torch.bfloat16}}, "capture.dtype is a dtype"),
         (OmegaConf.create({"uri": "???"}), "uri: Missing mandatory value"),
+        ({"control": {"token": "???"}}, r"control.token is .* yet to be given"),
         (OmegaConf.create({"uri": "${absent}"}), "absent"),
     ],
 )
@@ -190,6 +195,6 @@ def test_a_mistake_in_a_mapping_is_named(mapping, words):
         compose([mapping])
 
 
-@pytest.mark.parametrize("typed", ["'4000000'", "'4e6'", "4e6", "4MB"])
+@pytest.mark.parametrize("typed", ["'4000000'", "'4e6'", "4e6", "4MB", "4mb", "' 4 MB '", "0.004GB", "4_000_000"])
 def test_a_size_may_be_a_number_in_quotes(typed):
     assert compose([f"cache_bytes={typed}"]).cache_bytes == 4_000_000

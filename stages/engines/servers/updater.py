@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-PATHS = ("uri", "seed", "spill_dir", "cache_dir", "control.token_file", "control.ca_file")
 _PLAIN = re.compile(r"(?!hydra)([a-z][\w.]*|\+branches)=[^{]*", re.DOTALL)
 LEAVE_S = 5.0
 UNPROVEN = "unproven"  # a server's label when its ranks are not all known to hold one version

@@ -113,6 +113,12 @@ def test_a_users_main_config_builds_on_ours(tmp_path):
     assert "no config 'absent'" in fails("pull", "-cd", tmp_path, "-cn", "absent")
 
 
+def test_a_version_that_a_file_gives_as_a_number_is_a_name(project):
+    write(project, "mine", "uri: run\nversion: 7\n")
+    assert "Published 7:" in ok("publish", "-cd", ".", "-cn", "mine", f"checkpoint={save(project / 'saved', 1)}")
+    assert "7 is pinned" in ok("pin", "-cd", ".", "-cn", "mine")
+
+
 def test_a_users_own_keys_and_those_of_other_commands_pass(tmp_path):
     write(tmp_path, "mine", "urls: {mine: /data}\nuri: ${urls.mine}/run\ncheckpoint: x\nnotes: y\n")
     ran = run("graph", "-cd", tmp_path, "-cn", "mine", "+ready_address=here")
