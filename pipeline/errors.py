@@ -28,6 +28,11 @@ def hide_in_urls(text: str) -> str:
     return _URL_SECRET.sub(rf"\1{MASK}", _URL_USER.sub(f"{MASK}@", text))
 
 
+def printable(text: object) -> str:
+    """The text with escapes in place of control characters, line ends included. Names come from stored data."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+
+
 class RefitError(Exception):
     """The base of all our errors. Messages often quote a URL, so its secrets are hidden here, once for all."""
 

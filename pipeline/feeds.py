@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refit.pipeline.geometry.layout import Claim, Layout, combine, lay_out
+from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tensors import TENSOR, Shard, box_of
 from refit.pipeline.history.format import Version
@@ -25,12 +25,6 @@ class LocalFeed(Feed):
     def __init__(self, layout: Layout, shards: Sequence[Shard]) -> None:
         self.layout, self._shards = layout, shards
         self._readers: dict[int, Callable[[int], Bits]] = {}
-
-    @classmethod
-    def of(cls, shards: Sequence[Shard], chunk_bytes: int) -> "LocalFeed":
-        """With a new layout, in which rank 0 has all the chunks."""
-        schema, held = combine([Claim.of(list(map(box_of, shards)), {})])
-        return cls(lay_out(schema, held, chunk_bytes, False), shards)
 
     def reader(self, rank: int) -> Callable[[int], Bits]:
         if rank not in self._readers:

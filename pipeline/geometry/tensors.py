@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from refit.pipeline.errors import WeightsError
+from refit.pipeline.errors import WeightsError, printable
 
 _TYPES = {  # by safetensors' name: torch's name, and the bytes in one element
     "BOOL": ("bool", 1),
@@ -256,5 +256,4 @@ class Schema:
 def listed(phrases: Iterable[str], most: int = 8) -> str:
     """Join the first few phrases for a message, and count the rest. Control characters in them are escaped."""
     every = list(phrases)
-    shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in "; ".join(every[:most]))
-    return shown + (f"; and {len(every) - most} more" if len(every) > most else "")
+    return printable("; ".join(every[:most])) + (f"; and {len(every) - most} more" if len(every) > most else "")

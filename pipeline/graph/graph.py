@@ -27,9 +27,9 @@ _HEIGHT, _GAP, _MARGIN, _LETTER = 40, 24, 12, 7
 class Port:
     name: str
     kinds: tuple[type, ...]  # any of these; none means anything
-    many: bool  # a list: of all this rank's chunks, or of all ranks
-    optional: bool  # may stay unwired
-    nullable: bool  # takes None
+    many: bool = False  # a list: of all this rank's chunks, or of all ranks
+    optional: bool = False  # may stay unwired
+    nullable: bool = False  # takes None
 
     def accepts(self, kinds: Sequence[type]) -> bool:
         return not self.kinds or all(issubclass(kind, self.kinds) for kind in kinds)
@@ -111,27 +111,18 @@ SLOTS = tuple(_SLOTS)
 _GIVEN: dict[str, type] = {"capture": Chunk, "base": Chunk, "draft": Draft}
 _BY_NAME = {"chunk": "capture", "base": "base", "draft": "draft", "delta": "diff", "record": "encode"}
 _BY_NAME |= {"records": "encode", "sums": "checksum", "receipt": "upload", "receipts": "upload", "entry": "index"}
-# What a generator's nodes can read, by the name that `wiring` uses: its type, and from when on it exists.
-_ON_GENERATOR: dict[str, tuple[type, Scope]] = {
-    "index.request": (Request, Scope.STAGE),
-    "transfer": (Route, Scope.STAGE),
-    "install": (Patch, Scope.STAGE),
-    "install.report": (InstallReport, Scope.INSTALL),
+# What a generator's nodes can read, by its name in `wiring`: its type, from when on it exists, and its usual port.
+_ON_GENERATOR: dict[str, tuple[type, Scope, str]] = {
+    "index.request": (Request, Scope.STAGE, "request"),
+    "transfer": (Route, Scope.STAGE, "route"),
+    "install": (Patch, Scope.STAGE, "patch"),
+    "install.report": (InstallReport, Scope.INSTALL, "report"),
 }
-_BY_NAME_ON_GENERATOR = {
-    "request": "index.request",
-    "route": "transfer",
-    "patch": "install",
-    "report": "install.report",
-}
+_BY_NAME_ON_GENERATOR = {port: source for source, (_, _, port) in _ON_GENERATOR.items()}
 # The install transaction cannot be rewired, so these two stages have the ports of their contracts.
-_FIXED_WIRES = {
-    "transfer": ((Port("request", (Request,), False, False, False), "index.request"),),
-    "install": (
-        (Port("legs", (Leg,), True, False, False), "transfer"),
-        (Port("request", (Request,), False, False, False), "index.request"),
-    ),
-}
+_REQUEST_WIRE = Port("request", (Request,)), "index.request"
+_LEGS_WIRE = Port("legs", (Leg,), many=True), "transfer"
+_FIXED_WIRES = {"transfer": (_REQUEST_WIRE,), "install": (_LEGS_WIRE, _REQUEST_WIRE)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,7 +150,7 @@ class Graph:
         self._check_stages()
         self._outputs: dict[str, tuple[type, ...]] = {name: (kind,) for name, kind in _GIVEN.items()}
         self._outputs |= {name: output_types(stages[name]) for name in stages if name not in _GIVEN}
-        self._outputs |= {name: (kind,) for name, (kind, _) in _ON_GENERATOR.items()}
+        self._outputs |= {name: (kind,) for name, (kind, _, _) in _ON_GENERATOR.items()}
         wires = {name: self._wire(name) for name in stages if name != "capture"}
         try:
             sorter = graphlib.TopologicalSorter({n: [self.giver(source) for _, source in wires[n]] for n in wires})
@@ -263,7 +254,7 @@ class Graph:
         if port.name in _BY_NAME or port.name in self._outputs:
             return _BY_NAME.get(port.name, port.name)
         offers = {slot: _GIVEN.get(slot) or _SLOTS[slot][1] for slot in (*SLOTS[:6], "draft") if slot != name}
-        offers |= {source: kind for source, (kind, _) in _ON_GENERATOR.items()}
+        offers |= {source: kind for source, (kind, _, _) in _ON_GENERATOR.items()}
         fitting = [source for source, kind in offers.items() if any(issubclass(taken, kind) for taken in port.kinds)]
         if len(fitting) == 1:
             return fitting[0]
@@ -271,7 +262,7 @@ class Graph:
 
     def _generator_scope(self, name: str, wires: tuple[tuple[Port, str], ...]) -> Scope | None:
         """None for a node of the publisher."""
-        scopes = {source: scope for source, (_, scope) in _ON_GENERATOR.items()}
+        scopes = {source: scope for source, (_, scope, _) in _ON_GENERATOR.items()}
         scopes |= {node.name: node.scope for node in self.generator_nodes.values()}
         if not any(source in scopes for _, source in wires):
             return None

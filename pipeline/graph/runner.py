@@ -95,7 +95,7 @@ class Run:
 
         def wait_until_at_most(count: int) -> None:
             while len(running) > count:
-                workers.result(running[0])  # it stays listed, so that it is still waited for after an interrupt
+                running[0].result(workers.timeout_s)  # it stays listed, to be waited for after an interrupt too
                 running.popleft()
 
         try:

@@ -42,7 +42,7 @@ MIN_CHUNK_BYTES, MAX_CHUNK_BYTES = 8, 256 << 20
 
 T = TypeVar("T")
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_MODEL_BYTES)]
-_RECORD = np.dtype([("object", "<u4"), ("offset", "<i8"), ("size", "<u4"), ("seal", "<u4")])
+_RECORD = np.dtype([("object", "<u4"), ("offset", "<i8"), ("size", "<u4"), ("checksum", "<u4")])
 
 
 class Ref(msgspec.Struct, frozen=True):
@@ -148,7 +148,7 @@ class Part(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, objects: list[str], records: list[tuple[int, int, int, int]]) -> "Part":
-        """From each chunk's (object, offset, size, seal); size 0 is no change."""
+        """From each chunk's (object, offset, size, checksum); size 0 is no change."""
         table = np.array(records, _RECORD)
         if not table["size"].any():
             return cls()
@@ -156,7 +156,7 @@ class Part(msgspec.Struct, frozen=True):
         return cls(tuple(objects), table.view(np.uint8).reshape(len(table), -1).T.tobytes())
 
     def records(self) -> np.ndarray:
-        """A row for each chunk, with the fields `object`, `offset`, `size` and `seal`; no rows if none changed."""
+        """A row for each chunk, with the fields `object`, `offset`, `size` and `checksum`; no rows if none changed."""
         if len(self.table) % _RECORD.itemsize:
             raise IntegrityError("its table of records is cut off")
         table = np.frombuffer(self.table, np.uint8).reshape(_RECORD.itemsize, -1).T.copy().view(_RECORD)[:, 0]

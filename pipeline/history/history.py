@@ -22,7 +22,6 @@ from refit.pipeline.history.format import (
     Entry,
     Manifest,
     Ref,
-    TrainerRun,
     Version,
     check_manifest,
     fingerprint,
@@ -57,12 +56,6 @@ class Heads(NamedTuple):
     def current(self) -> Entry | None:
         """The entry that followers are to serve."""
         return self.held or self.newest
-
-
-class RunSummary(NamedTuple):
-    run: TrainerRun | None  # None for all the entries of release 0.1
-    last: Entry
-    finished: bool  # whether its publisher was closed normally
 
 
 class LeaderReads(NamedTuple):
@@ -205,14 +198,14 @@ class History:
         if newest is None:
             return None
         if number is not None and number <= newest.number:
-            exact = self._milestone(number) if number < self.log.floor else self._entry_if_sound(number)
+            exact = self._milestones().get(number) if number < self.log.floor else self._entry_if_sound(number)
             if exact and exact.version == name:
                 return exact
         if decisive := self._decisive(version, newest, above):
             return decisive if decisive.version == version else None
         if not above < 0 < self.log.floor:
             return None
-        named = [pin.entry for pin in self.marks.pins() if pin.only and pin.entry.version == version]
+        named = [entry for entry in self._milestones().values() if entry.version == version]
         self.log.refresh_floor()  # clean-up may just have removed what would have decided
         return named[-1] if named and named[-1].number not in self.log.floor_mark().superseded else None
 
@@ -226,8 +219,9 @@ class History:
                 return entry
         return None
 
-    def _milestone(self, number: int) -> Entry | None:
-        return next((pin.entry for pin in self.marks.pins() if pin.only and pin.entry.number == number), None)
+    def _milestones(self) -> dict[int, Entry]:
+        """By number, oldest first."""
+        return {pin.entry.number: pin.entry for pin in self.marks.pins() if pin.only}
 
     def superseded_note(self, version: str) -> str:
         """For an error about a name that was not found: how to ask for an earlier version of that name, if any."""
@@ -248,14 +242,6 @@ class History:
             if not removed or self._decisive(version, self.log.head or self.entry(floor)):
                 return None
         return self.entry(floor)
-
-    def runs(self) -> list[RunSummary]:
-        """The runs that have an entry at or above the floor, oldest first."""
-        ended, last, found = self.log.numbers(keys.ENDED), self.newest(), []
-        while last:
-            found.append(RunSummary(last.run, last, last.number in ended))
-            last = next(self.between(last.run.first - 1, -1), None) if last.run else None
-        return found[::-1]
 
     def manifest(self, entry: Entry) -> Manifest:
         where = f"{self.uri}/{entry.manifest.key}"
@@ -337,7 +323,7 @@ class StoredRecord(NamedTuple):
     key: str
     offset: int
     nbytes: int
-    seal: int
+    checksum: int
     size: int
     width: int
 
@@ -373,7 +359,7 @@ class RecordReader:
                     f"{manifest.version} in {origin} was written by the {kind} stage {name!r}, which this "
                     f"subscriber does not have. Give it the publisher's {kind} stage, or upgrade rl-refit."
                 )
-        self._decoder, self._checksum = context.decoders[manifest.encoding], context.checksums[manifest.checksum]
+        self._decoder, self._checksummer = context.decoders[manifest.encoding], context.checksums[manifest.checksum]
         self._version, self._origin, self._tables = version, origin, dict[int, np.ndarray]()
         self.whole, self.needs_base = manifest.base is None, self._decoder.needs_base
 
@@ -389,20 +375,20 @@ class RecordReader:
     def find(self, rank: int, chunk: int, size: int, width: int) -> StoredRecord | None:
         """The record of a chunk of `size` elements; None if the chunk does not change."""
         table = self.table(rank)
-        number, offset, nbytes, seal = table[chunk].item() if chunk < len(table) else (0, 0, 0, 0)
+        number, offset, nbytes, checksum = table[chunk].item() if chunk < len(table) else (0, 0, 0, 0)
         if (self.whole and not nbytes) or 0 < len(table) <= chunk:
             raise self._damaged(f"it has no record for chunk {chunk} of rank {rank}")
         if nbytes > 16 * size * width + 65536:
             raise self._damaged(f"it gives {nbytes:,} bytes for a chunk of {size * width:,}")
         if not nbytes:
             return None
-        return StoredRecord(self._version.manifest.parts[rank].objects[number], offset, nbytes, seal, size, width)
+        return StoredRecord(self._version.manifest.parts[rank].objects[number], offset, nbytes, checksum, size, width)
 
     def decode(self, record: StoredRecord, data: np.ndarray, base: Callable[[], np.ndarray], where: str) -> "Delta":
         """`where` names the place that `data` was read from."""
         try:
-            if self._checksum.seal(data) != record.seal:
-                raise IntegrityError(f"its {self._checksum.name} does not match")
+            if self._checksummer.seal(data) != record.checksum:
+                raise IntegrityError(f"its {self._checksummer.name} does not match")
             delta = self._decoder.decode(data, record.size, record.width, None if self.whole else base)
             if self.whole and (delta.op.name != "SET" or delta.positions is not None):
                 raise IntegrityError("it is a delta, in a full version")
@@ -447,21 +433,21 @@ def read_back(
     Of a version over `most_bytes`, an even sample of about that size is read; with 0, no record is.
     """
     records = [
-        (part.objects[number], offset, size, seal)
+        (part.objects[number], offset, size, checksum)
         for part in manifest.parts
-        for number, offset, size, seal in part.records().tolist()
+        for number, offset, size, checksum in part.records().tolist()
         if size
     ]
     ends = {key: offset + size for key, offset, size, _ in sorted(records)}
     for (key, end), size in zip(ends.items(), history.workers.map_io(store.size, list(ends)), strict=True):
         if size < end:
             raise IntegrityError(f"{store.uri}/{key} is cut off.")
-    if most_bytes and (checksum := checksums.get(manifest.checksum)):
+    if most_bytes and (checksummer := checksums.get(manifest.checksum)):
         sample = records[:: 1 + sum(record[2] for record in records) // most_bytes]
         fitting = bisect_right(list(accumulate(record[2] for record in sample)), 1.5 * most_bytes)
         for span in byte_ranges((record[:3] for record in sample[:fitting]), 0, _REQUEST_BYTES):
             data = np.empty(min(span.stop - span.start, 2 * MAX_CHUNK_BYTES), np.uint8)
             store.read_into(span.key, span.start, data)
-            for _, offset, size, seal in map(sample.__getitem__, span.members):
-                if checksum.seal(data[offset - span.start :][:size]) != seal:
+            for _, offset, size, checksum in map(sample.__getitem__, span.members):
+                if checksummer.seal(data[offset - span.start :][:size]) != checksum:
                     raise IntegrityError(f"{store.uri}/{span.key} has a damaged record.")

@@ -110,6 +110,7 @@ class Retention:
                 damaged.add(snapshot)
             return snapshot not in damaged
 
+        # Choose the new floor, and see what the versions from there on use. Only then is it raised.
         before = history.log.floor
         starts = self.starts(history, newest, [*leased, *marks.kept()]) if newest else ()
         floor = next((start for start, full in starts if full or is_sound(start)), before)
@@ -146,6 +147,8 @@ class Retention:
         records |= {keys.numbered(keys.SNAPSHOTS, n) for n in snapshots if goes(n) or n in damaged}
         records |= {keys.numbered(keys.ENDED, n) for n in history.log.numbers(keys.ENDED) if n < floor}
         records |= {keys.numbered(CLEANING, n) for n in history.log.numbers(CLEANING) if n <= floor}  # after a crash
+
+        # Of what was listed, delete what belongs to the entries that go, and the debris of attempts that never ended.
         read = {entry.number for entry in kept}
         folders = {entry.version for entry in removed} | {key.partition("/")[0] for key in used | copies}
         objects = debris = nbytes = 0

@@ -143,7 +143,7 @@ class ReplicaCheck:
 
     def watching(self, captured: Captured) -> Captured:
         """The same weights. If they come from an iterator, each bucket is read as it passes."""
-        if in_place(captured) or not self._names:
+        if in_place(captured):
             return captured
 
         def buckets() -> Iterator[Sequence[Shard]]:

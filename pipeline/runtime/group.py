@@ -34,7 +34,8 @@ class Group:
             raise ConfigError(f"A group needs a store and 0 <= rank < size; found rank {rank} of {size}.")
         if size > MAX_RANKS:
             raise ConfigError(f"This group has {size:,} ranks; the limit is {MAX_RANKS:,}.")
-        self.store, self.rank, self.size = store, rank, size
+        self.rank, self.size = rank, size
+        self.store: Any = store  # it takes bytes, though its type stubs say str
         self.timeout_s = 300.0
         self._channels: Counter[str] = Counter()
         self._round = self._tidied = 0
@@ -68,13 +69,13 @@ class Group:
             return self.channel(name, timeout_s)
         try:
             while True:
-                count = self._kv.add(f"refit/{name}/opened/{self.rank}", 1)
-                if not self._kv.check([mark := f"refit/{name}/abandoned/{count}"]):
+                count = self.store.add(f"refit/{name}/opened/{self.rank}", 1)
+                if not self.store.check([mark := f"refit/{name}/abandoned/{count}"]):
                     break
         except RuntimeError as error:
             raise StoreError(f"{name}: lost contact with the other ranks: {error}") from error
         channel = self.channel(f"{name}{count}", timeout_s)
-        channel._abandon = partial(self._kv.set, mark, "1")
+        channel._abandon = partial(self.store.set, mark, "1")
         return channel
 
     def close(self) -> None:
@@ -91,7 +92,7 @@ class Group:
 
         self._channels[name] += 1
         prefix = f"refit/{name}/{self._channels[name]}"
-        channel = Group(self.store and PrefixStore(prefix, self.store), self.rank, self.size)
+        channel = Group(PrefixStore(prefix, self.store), self.rank, self.size)
         channel.timeout_s = self.timeout_s if timeout_s is None else timeout_s
         return channel
 
@@ -110,7 +111,7 @@ class Group:
         self._round, self.abstained = self._round + 1, False
         try:
             if self.rank:
-                self._kv.set(f"{self._round}/{self.rank}", self._pack(mine if raised else (what, mine)))
+                self.store.set(f"{self._round}/{self.rank}", self._pack(mine if raised else (what, mine)))
                 self._await(self._has_verdict, self.timeout_s * patience + 1)
                 verdict = self._settle(_Failure(self._late(what, "the leader, rank 0,")))  # unless it has answered
             else:
@@ -164,12 +165,7 @@ class Group:
             self._round += 1
             with contextlib.suppress(RuntimeError):
                 self._settle(_Failure(self._failure("", error).error, abstained=True))
-                self._kv.set(f"{self._round}/{self.rank}", pickle.dumps(self._failure("", error)))
-
-    @property
-    def _kv(self) -> Any:
-        """The store takes bytes, though its type stubs say str."""
-        return self.store
+                self.store.set(f"{self._round}/{self.rank}", pickle.dumps(self._failure("", error)))
 
     def _failure(self, what: str, error: BaseException) -> "_Failure":
         """This rank's error, as the others are told it."""
@@ -181,13 +177,13 @@ class Group:
 
     def _gather(self, what: str, mine: T) -> list[T]:
         keys = [f"{self._round}/{rank}" for rank in range(1, self.size)]
-        if not self._await(lambda: self._kv.check(keys) or self._has_verdict(), self.timeout_s):
-            late = [rank for rank, key in enumerate(keys, 1) if not self._kv.check([key])]
+        if not self._await(lambda: self.store.check(keys) or self._has_verdict(), self.timeout_s):
+            late = [rank for rank, key in enumerate(keys, 1) if not self.store.check([key])]
             if late:
                 raise self._late(what, f"rank(s) {late} of {self.size}")
         if self._has_verdict():  # a rank has given up, or abstained
-            raise pickle.loads(self._kv.get(f"{self._round}/verdict")).error
-        answers = [(what, mine), *(self._unpack(self._kv.get(key)) for key in keys)]
+            raise pickle.loads(self.store.get(f"{self._round}/verdict")).error
+        answers = [(what, mine), *(self._unpack(self.store.get(key)) for key in keys)]
         for answer in answers:
             if isinstance(answer, _Failure):
                 raise answer.error
@@ -197,11 +193,11 @@ class Group:
         return [value for _, value in answers]
 
     def _has_verdict(self) -> bool:
-        return self._kv.check([f"{self._round}/verdict"])
+        return self.store.check([f"{self._round}/verdict"])
 
     def _settle(self, proposal: Any) -> Any:
         """The first verdict written stands, so a rank that gives up and a leader that is late cannot disagree."""
-        return self._unpack(self._kv.compare_set(f"{self._round}/verdict", "", self._pack(proposal)))
+        return self._unpack(self.store.compare_set(f"{self._round}/verdict", "", self._pack(proposal)))
 
     def _pack(self, value: Any) -> bytes:
         data, parts = pickle.dumps(value), _Parts()
@@ -210,12 +206,12 @@ class Group:
         for start in range(0, len(data), _VALUE_BYTES):
             parts.append(key := f"{self._round}/{self.rank}/{start}")
             self._parts.append((self._round, key))
-            self._kv.set(key, data[start : start + _VALUE_BYTES])
+            self.store.set(key, data[start : start + _VALUE_BYTES])
         return pickle.dumps(parts)
 
     def _unpack(self, data: bytes) -> Any:
         value = pickle.loads(data)
-        return pickle.loads(b"".join(map(self._kv.get, value))) if isinstance(value, _Parts) else value
+        return pickle.loads(b"".join(map(self.store.get, value))) if isinstance(value, _Parts) else value
 
     def _late(self, what: str, who: str) -> DeadlineError:
         return DeadlineError(
@@ -237,9 +233,9 @@ class Group:
         """Every rank took part in this round, so none needs an earlier one's keys."""
         with contextlib.suppress(RuntimeError):
             for past in range(self._tidied + 1, self._round):
-                self._kv.delete_key(f"{past}/{self.rank or 'verdict'}")
+                self.store.delete_key(f"{past}/{self.rank or 'verdict'}")
             while self._parts and self._parts[0][0] < self._round:
-                self._kv.delete_key(self._parts.pop(0)[1])
+                self.store.delete_key(self._parts.pop(0)[1])
         self._tidied = self._round - 1
 
     def bulk(self) -> Any:
@@ -247,7 +243,7 @@ class Group:
         from torch.distributed import ProcessGroupGloo
 
         store = self.channel(f"bulk{self._round}").store  # a rank that missed an earlier call still meets the others
-        return ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=self.timeout_s))  # type: ignore[arg-type]
+        return ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=self.timeout_s))
 
 
 class _Parts(list[str]):

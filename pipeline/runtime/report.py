@@ -12,13 +12,13 @@ import socket
 import threading
 import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from html import escape
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from refit.pipeline.errors import ConfigError
+from refit.pipeline.errors import ConfigError, printable
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -69,27 +69,6 @@ class Metrics:
         return table.rename_columns(["stage", "calls", "seconds", "bytes"])
 
 
-def report_html(fields: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> str:
-    """A report's fields, and each stage's row of metrics with its time as a bar."""
-    figures = [
-        f"<tr><th>{escaped(key)}</th><td>{escaped(_figure(key, value, fields['total_bytes']))}</td></tr>"
-        for key, value in fields.items()
-        if not key.startswith("_") and value not in ((), {})
-    ]
-    longest = max((row["seconds"] for row in rows), default=0) or 1
-    stages = [
-        f"<tr><td>{escaped(row['stage'])}</td><td>{row['calls']:,}</td><td>{row['bytes']:,}</td>"
-        f'<td>{row["seconds"] * 1e3:,.1f}</td><td><div style="background:#3b82f6;height:10px;'
-        f'width:{round(100 * row["seconds"] / longest)}px"></div></td></tr>'
-        for row in rows
-    ]
-    heads = "<tr><th>stage</th><th>calls</th><th>bytes</th><th>ms, over threads</th><th></th></tr>"
-    return (
-        f'<div style="display:flex;gap:2em;align-items:flex-start"><table>{"".join(figures)}</table>'
-        f"<table>{heads}{''.join(stages)}</table></div>"
-    )
-
-
 def _figure(key: str, value: object, total_bytes: int) -> str:
     if isinstance(value, int | float) and key.endswith("seconds"):
         return f"{value * 1e3:,.1f} ms"
@@ -100,7 +79,7 @@ def _figure(key: str, value: object, total_bytes: int) -> str:
 
 def escaped(text: str) -> str:
     """XML has no place for control characters, even escaped."""
-    return escape("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text))
+    return escape(printable(text))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +103,25 @@ class Report:
         return self._metrics.events()
 
     def _repr_html_(self) -> str:
-        return report_html(vars(self), self.metrics.to_pylist())
+        """The fields, and each stage's row of metrics with its time as a bar."""
+        figures = [
+            f"<tr><th>{key}</th><td>{escaped(_figure(key, value, self.total_bytes))}</td></tr>"
+            for key, value in vars(self).items()
+            if not key.startswith("_") and value not in ((), {})
+        ]
+        rows = self.metrics.to_pylist()
+        longest = max((row["seconds"] for row in rows), default=0) or 1
+        stages = [
+            f"<tr><td>{escaped(row['stage'])}</td><td>{row['calls']:,}</td><td>{row['bytes']:,}</td>"
+            f'<td>{row["seconds"] * 1e3:,.1f}</td><td><div style="background:#3b82f6;height:10px;'
+            f'width:{round(100 * row["seconds"] / longest)}px"></div></td></tr>'
+            for row in rows
+        ]
+        heads = "<tr><th>stage</th><th>calls</th><th>bytes</th><th>ms, over threads</th><th></th></tr>"
+        return (
+            f'<div style="display:flex;gap:2em;align-items:flex-start"><table>{"".join(figures)}</table>'
+            f"<table>{heads}{''.join(stages)}</table></div>"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +156,7 @@ class Timeline:
 
     def __init__(self, path: str | os.PathLike[str], who: str) -> None:
         """`who` labels this side's tracks."""
-        self._path, self._who = os.path.abspath(os.path.expanduser(path)), who
+        self._path = os.path.abspath(os.path.expanduser(path))
         self._process = zlib.crc32(f"{socket.gethostname()} {os.getpid()} {who}".encode()) >> 1
         try:
             self._append([{"ph": "M", "name": "process_name", "pid": self._process, "args": {"name": who}}])
@@ -174,7 +171,7 @@ class Timeline:
             logging.getLogger("refit").warning("%s is not in %s: %s.", report.version, self._path, error.strerror)
 
     def _events(self, report: Report) -> Iterator[dict[str, Any]]:
-        """The full version on the first track, and each thread's calls on one of its own."""
+        """The version's entire span on the first track, and each thread's calls on one of its own."""
         calls = report.events.to_pylist()
         if not calls:
             return

@@ -225,9 +225,6 @@ class ThreadPools:
     def start_io(self, function: Callable[..., U], *args: Any) -> Task[U]:
         return self._io.start(function, *args)
 
-    def result(self, task: Task[U]) -> U:
-        return task.result(self.timeout_s)
-
     def drain(self, tasks: Collection[Task[Any]]) -> None:
         drain(tasks, self.timeout_s)
 

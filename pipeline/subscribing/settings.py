@@ -17,12 +17,7 @@ _CONFIG = "config.json"
 # Keys that do not change what a model computes from given weights. Dtypes and quantisation are checked on the tensors.
 _HARMLESS = (
     *("_*", "*_version", "architectures", "auto_map", "model_type", "id2label", "label2id"),
-    *(
-        "dtype",
-        "torch_dtype",
-        "quantization_config",
-        "max_position_embeddings",
-    ),
+    *("dtype", "torch_dtype", "quantization_config", "max_position_embeddings"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
     *("use_cache", "cache_implementation", "return_dict", "output_attentions", "output_hidden_states"),
     *("*dropout*", "*pdrop", "*jitter*", "*loss*", "output_router_logits", "init*", "gradient_checkpointing"),

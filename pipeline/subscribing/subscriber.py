@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from refit.pipeline.errors import ConflictError, DeadlineError, MissingError, RefitError
@@ -269,10 +270,7 @@ class Subscriber(AbstractContextManager["Subscriber"]):
         )
 
     def _watch(self, seconds: float) -> Iterator[Heads]:
-        for heads in self._history.watch(self._session.announcer.wait, seconds):
-            yield heads
-            if self._session.closed:
-                return
+        return takewhile(lambda _: not self._session.closed, self._history.watch(self._session.announcer.wait, seconds))
 
     # Around every call.
 

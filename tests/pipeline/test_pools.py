@@ -90,14 +90,14 @@ def test_with_no_threads_the_caller_does_all():
 def test_a_signal_at_any_moment_leaves_no_lock_held_and_every_thread_of_use():
     def use(workers):
         tasks = [workers.start(time.sleep, 0.001) for _ in range(3)]
-        workers.result(tasks[0])
+        tasks[0].result(10)
         workers.drain(tasks)
         workers.map(time.sleep, [0.001] * 2)
 
     def both_threads_work(workers):
         both = threading.Barrier(2, timeout=10)
         tasks = [workers.start(both.wait) for _ in range(2)]
-        met.extend(sorted(map(workers.result, tasks)))
+        met.extend(sorted(task.result(10) for task in tasks))
 
     for at in itertools.count():
         with closing(ThreadPools(2, 10)) as workers:

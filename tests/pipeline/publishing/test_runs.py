@@ -11,6 +11,7 @@ from refit.pipeline.history import log as history_log
 from refit.pipeline.publishing import rollback
 from refit.pipeline.publishing.quorum import await_generators
 from refit.pipeline.stage import GeneratorState
+from tests.pipeline.recovery.world import runs_in
 from tests.weights import assert_same_bits, model
 
 
@@ -102,7 +103,7 @@ def test_a_publisher_says_whose_history_it_takes_over_and_the_log_tells_the_runs
     with pytest.raises(refit.ConflictError):
         world.advance(live)
     live.close()
-    runs = [(run.trainer, run.first, last.number, finished) for run, last, finished in history(world).runs()]
+    runs = [(run.trainer, run.first, last.number, finished) for run, last, finished in runs_in(history(world))]
     assert runs == [
         ("finishes", 1, 2, True),
         ("crashes", 3, 4, False),
@@ -118,7 +119,7 @@ def test_a_commit_whose_answer_was_lost_does_not_begin_a_run(world, caplog):
     with pytest.raises(refit.StoreError):
         world.advance(publisher)
     assert world.advance(publisher).version == "v3"
-    assert len(history(world).runs()) == 1 and not caplog.text
+    assert len(runs_in(history(world))) == 1 and not caplog.text
 
 
 def test_only_a_finished_run_of_several_versions_has_its_last_one_pinned(world):

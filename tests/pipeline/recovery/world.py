@@ -11,6 +11,7 @@ import refit
 from refit.pipeline.config.compose import compose
 from refit.pipeline.config.settings import open_context
 from refit.pipeline.graph.runner import Session
+from refit.pipeline.history import keys
 from refit.pipeline.history.retention import Retention
 from refit.pipeline.publishing.chain import Snapshots
 from tests.faults import Faults, FaultyStore
@@ -28,6 +29,12 @@ def graph_named(name, *overrides):
 
 def is_data(key):
     return key.endswith((".bin", ".safetensors"))
+
+
+def runs_in(history):
+    """Each run that has an entry left, oldest first: its record, its last entry, and whether it ended normally."""
+    lasts = {entry.run: entry for entry in reversed(list(history.entries()))}
+    return [(run, last, history.log.has(keys.ENDED, last)) for run, last in lasts.items()]
 
 
 class World:
