@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,8 +63,8 @@ class PatchBuilder:
 
         def local() -> tuple[np.ndarray, np.ndarray]:
             with metrics.timing("check"):
-                tiles = rank_memory.memory.measure(self._context.workers)
-            return tiles, rank_memory.share(tiles)
+                tile_digests = rank_memory.memory.measure(self._context.workers)
+            return tile_digests, rank_memory.share(tile_digests)
 
         return self._context.group.agree_and_keep("stage", local, add_up)
 
@@ -84,20 +84,20 @@ class PatchBuilder:
             wire_bytes=target.entry.manifest.size,
         )
 
-    def prepare(self, request: Request, tiles: np.ndarray, live: np.ndarray) -> Prepared:
+    def prepare(self, request: Request, tile_digests: np.ndarray, digests: np.ndarray) -> Prepared:
         """Try the transfer stage's routes until one gives a patch that leads to the target's digests.
 
-        `tiles` and `live` are as `measure` gives them. Only the tensors that differ from the target's are asked for.
+        The digests are the live weights', as `measure` gives them. Only the tensors that differ are asked for.
         """
         target = request.target
-        request.live = np.where(request.rank_memory.ignored, (request.last_verified or target).digests, live)
-        request.wanted &= live != target.digests
+        request.live = np.where(request.rank_memory.ignored, (request.last_verified or target).digests, digests)
+        request.wanted &= digests != target.digests
         if not request.wanted.any():
-            return Prepared(request, Route(), Patch([], np.zeros_like(tiles), 0), 0, request.wire_bytes)
+            return Prepared(request, Route(), Patch([], np.zeros_like(tile_digests), 0), 0, request.wire_bytes)
         try:
             for route in self._routes(request):
                 try:
-                    prepared = self._follow(route, request, tiles)
+                    prepared = self._follow(route, request, tile_digests)
                 except ROUTE_ERRORS as error:
                     request.failures.append(error)
                     request.spool = self._context.spool()
@@ -120,9 +120,10 @@ class PatchBuilder:
                 routes = routes or iter(self._session.transferer(request))
                 route = next(routes, None)
             except BaseException as error:  # this rank has no more routes, so the others are told to stop as well
-                stop = RefitError(f"transfer: {type(error).__name__}: {error}")
-                final = isinstance(error, RefitError) and not isinstance(error, ROUTE_ERRORS)
-                group.abstain(cast(RefitError, error) if final else stop)
+                if isinstance(error, RefitError) and not isinstance(error, ROUTE_ERRORS):
+                    group.abstain(error)
+                else:  # the error of a route would only make them try the next
+                    group.abstain(RefitError(f"transfer: {type(error).__name__}: {error}"))
                 raise
             if route is None:
                 return
@@ -131,14 +132,14 @@ class PatchBuilder:
             if damaged and not bypassed and group.agree("stage", SharedReads.of(store).bypass, any):
                 routes, bypassed = None, True
 
-    def _follow(self, route: Route, request: Request, tiles: np.ndarray) -> Prepared:
+    def _follow(self, route: Route, request: Request, tile_digests: np.ndarray) -> Prepared:
         """Have the install stage resolve the route on every rank, and verify the sum of their patches."""
         memory = request.rank_memory
 
         def local() -> tuple[Patch, tuple[np.ndarray | None, int, int]]:
             patch = resolve(route, self._session.installer, request)
             failing.callback(patch.close)
-            share = None if patch.changes is None else memory.share(tiles + patch.changes)
+            share = None if patch.changes is None else memory.share(tile_digests + patch.changes)
             return patch, (share, patch.changed_bytes, request.wire_bytes)
 
         def decide(ranks: list[tuple[np.ndarray | None, int, int]]) -> tuple[bool, int, int]:

@@ -307,21 +307,23 @@ def combine(claims: Sequence[Claim], earlier: Callable[[], Sequence[str]] = tupl
     return schema, placement
 
 
-def whole_owners(schema: Schema, held: Placement) -> list[int]:
+def _choose_owners(schema: Schema, claimed: Placement) -> list[int]:
     """A rank for each tensor, balanced by size: one that has all of it, if any does."""
-    load = np.zeros(held.ranks, np.int64)
+    load = np.zeros(claimed.ranks, np.int64)
     owners = [0] * len(schema)
-    everyone = np.arange(held.ranks)
-    complete = [np.array(next(iter(copies.values()))) if len(copies) == 1 else everyone for copies in held.holders]
+    everyone = np.arange(claimed.ranks)
+    complete = [np.array(next(iter(copies.values()))) if len(copies) == 1 else everyone for copies in claimed.holders]
     for tensor in np.argsort(-schema.nbytes, kind="stable").tolist():
-        ranks = complete[held.table_of[tensor]]
+        ranks = complete[claimed.table_of[tensor]]
         owners[tensor] = owner = int(ranks[load[ranks].argmin()])
         load[owner] += schema.nbytes[tensor]
     return owners
 
 
-def lay_out(schema: Schema, held: Placement, chunk_bytes: int, whole_tensors: bool) -> Layout:
+def lay_out(schema: Schema, claimed: Placement, chunk_bytes: int, whole_tensors: bool) -> Layout:
     """Share out the publishing. With `whole_tensors`, each tensor goes to one rank, and has chunks of its own."""
     if whole_tensors:
-        return Layout(schema, Placement.whole(schema, whole_owners(schema, held), held.ranks), chunk_bytes, False)
-    return Layout(schema, held.without_replicas(schema), chunk_bytes, True)
+        return Layout(
+            schema, Placement.on_owners(schema, _choose_owners(schema, claimed), claimed.ranks), chunk_bytes, False
+        )
+    return Layout(schema, claimed.without_replicas(schema), chunk_bytes, True)

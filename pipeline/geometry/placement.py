@@ -58,8 +58,8 @@ class Placement:
         return cls(len(holdings), tables, table_of)
 
     @classmethod
-    def whole(cls, schema: Schema, owners: Sequence[int], ranks: int) -> "Placement":
-        """Each tensor whole on its owner."""
+    def on_owners(cls, schema: Schema, owners: Sequence[int], ranks: int) -> "Placement":
+        """All of each tensor on its owner."""
         seen: dict[tuple[int, int, int], int] = {}
         keys = ((owner, *matrix(shape)) for owner, shape in zip(owners, schema.shapes, strict=True))
         table_of = np.array([seen.setdefault(key, len(seen)) for key in keys], np.int64)

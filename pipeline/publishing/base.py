@@ -123,23 +123,23 @@ class ChunkPlan:
             return history.version(newest).layout.schema.names if newest else ()
 
         def decide(ranks: list[tuple[Claim, bool]]) -> tuple[Layout, Placement, int]:
-            schema, held = combine([claim for claim, _ in ranks], earlier_names)
-            layout, bands = lay_out(schema, held, context.chunk_bytes, whole_tensors), context.band_settings
+            schema, claimed = combine([claim for claim, _ in ranks], earlier_names)
+            layout, bands = lay_out(schema, claimed, context.chunk_bytes, whole_tensors), context.band_settings
             if layout.packed and not digests_only:
                 count = bands.count(schema.total_bytes, group.size, layout.chunk_bytes, context.memory_bytes)
                 layout = replace(layout, bands=bands.choose(schema, count, streamed) if count > 1 else None)
             check_limits(layout, "publish: the model", WeightsError)
             files_rank = next((rank for rank, (_, files) in enumerate(ranks) if files), 0)
-            return layout, held, files_rank
+            return layout, claimed, files_rank
 
-        boxes, (layout, held, files_rank) = group.agree_and_keep("publish", claim, decide)
+        boxes, (layout, claimed, files_rank) = group.agree_and_keep("publish", claim, decide)
         schema, grid = layout.schema, layout.grid(group.rank)
-        gather, replicated = None, replicated_names(schema, held)
+        gather, replicated = None, replicated_names(schema, claimed)
         if replicated:  # every step checks this too, but only once it has uploaded
             check = ReplicaCheck(schema, replicated)
             group.agree("publish", partial(check.hashes, shards), check.compare)
         if group.size > 1 and whole_tensors:
-            gather = Gather(layout, held, boxes, group, min(_GATHER_BYTES, context.memory_bytes // 4))
+            gather = Gather(layout, claimed, boxes, group, min(_GATHER_BYTES, context.memory_bytes // 4))
             gather = gather if gather.needed else None
         backend = diff.backend if slot_of(diff) == "diff" else None  # None for a plain callable, which has no scanner
         home, device = _devices(shards, backend, getattr(diff, "base", None) == "device", digests_only)

@@ -79,7 +79,8 @@ class NonFiniteCheck:
         for tensor, count, in_mask in findings:
             counts[tensor] += count
             masks[tensor] += in_mask
-        if new := counts - (masks if self._known is None else self._known) if full else +counts:
+        expected = masks if self._known is None else self._known
+        if new := (counts - expected if full else +counts):  # either keeps only the counts above 0
             names = listed(repr(self._schema.names[tensor]) for tensor in sorted(new))
             found = f"{new.total():,} elements of {names} have become NaN or infinite in {version}"
             if policy == "refuse":
@@ -123,10 +124,10 @@ def _suspects(bits: np.ndarray, positions: np.ndarray, pieces: np.ndarray, tests
     return found[:count]
 
 
-def replicated_names(schema: Schema, held: Placement) -> frozenset[str]:
+def replicated_names(schema: Schema, claimed: Placement) -> frozenset[str]:
     """The tensors of which some box is held by several ranks."""
-    copied = [any(len(ranks) > 1 for ranks in copies.values()) for copies in held.holders]
-    tables = zip(schema.names, held.table_of.tolist(), strict=True)
+    copied = [any(len(ranks) > 1 for ranks in copies.values()) for copies in claimed.holders]
+    tables = zip(schema.names, claimed.table_of.tolist(), strict=True)
     return frozenset(name for name, table in tables if copied[table] and not name.endswith(_BY_RANK))
 
 

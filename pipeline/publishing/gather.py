@@ -1,4 +1,4 @@
-"""Bringing each tensor whole to its owner, for the formats that need that. Nothing else moves weights between ranks."""
+"""Bringing all of a tensor to its owner, for the formats that need that. Nothing else moves weights between ranks."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +20,9 @@ from refit.pipeline.runtime.group import Group
 class Gather:
     """Tensors travel in rounds. In one, a rank receives at most `bucket_bytes`, or a single larger tensor."""
 
-    def __init__(self, layout: Layout, held: Placement, boxes: Sequence[Box], group: Group, bucket_bytes: int) -> None:
+    def __init__(
+        self, layout: Layout, claimed: Placement, boxes: Sequence[Box], group: Group, bucket_bytes: int
+    ) -> None:
         self._schema, self._group = layout.schema, group
         self._gloo: Any = None
         schema = layout.schema
@@ -30,7 +32,7 @@ class Gather:
         for tensor, size in enumerate(schema.nbytes.tolist()):
             if size:
                 owner = int(layout.placement.tables[layout.placement.table_of[tensor]][0, 0])
-                copies = held.holders[held.table_of[tensor]].items()
+                copies = claimed.holders[claimed.table_of[tensor]].items()
                 senders = np.array([(owner if owner in ranks else ranks[0], *box) for box, ranks in copies])
                 self.needed |= bool((senders[:, 0] != owner).any())
                 if load[owner] and load[owner] + size > bucket_bytes:
@@ -42,7 +44,7 @@ class Gather:
             (schema.names[t], schema.dtypes[t], schema.shapes[t], (0,) * len(schema.shapes[t]), schema.shapes[t])
             for t in layout.placement.tiles(group.rank)[:, TENSOR].tolist()
         ]
-        grid = cut(held.tiles(group.rank), schema.widths, layout.chunk_bytes, False)
+        grid = cut(claimed.tiles(group.rank), schema.widths, layout.chunk_bytes, False)
         self._chunker = Chunker(schema, grid, boxes)
         self._pieces: dict[int, list[list[int]]] = defaultdict(list)  # of this rank's shards, by tensor
         for piece in grid.pieces.tolist():
@@ -65,19 +67,18 @@ class Gather:
                 yield self._round(moves, read)
         except RuntimeError as error:
             self._gloo = None
-            raise StoreError(f"publish: gathering whole tensors from the other ranks failed: {error}") from error
+            raise StoreError(f"publish: gathering entire tensors from the other ranks failed: {error}") from error
 
     def _round(self, moves: list[tuple[int, int, np.ndarray]], read: Callable[[int], Bits]) -> list[Shard]:
         rank, schema, gloo = self._group.rank, self._schema, self._gloo
-        transfers, arrivals, wholes = [], [], []
+        transfers, arrivals, gathered = [], [], []
         for tensor, owner, senders in moves:
             width = int(schema.widths[tensor])
             if owner == rank:
                 rows, cols = matrix(schema.shapes[tensor])
-                whole = torch.empty(rows, cols * width, dtype=torch.uint8, device="cpu")
-                wholes.append(
-                    Shard(schema.names[tensor], whole.view(DTYPES[schema.dtypes[tensor]]).view(schema.shapes[tensor]))
-                )
+                entire = torch.empty(rows, cols * width, dtype=torch.uint8, device="cpu")
+                typed = entire.view(DTYPES[schema.dtypes[tensor]]).view(schema.shapes[tensor])
+                gathered.append(Shard(schema.names[tensor], typed))
             for sender, row, rows, col, cols in senders.tolist():
                 if rank not in (sender, owner):
                     continue
@@ -91,9 +92,9 @@ class Gather:
                 if sender != owner:
                     transfers.append(gloo.send([part], owner, 0) if sender == rank else gloo.recv([part], sender, 0))
                 if owner == rank:
-                    arrivals.append((whole[row : row + rows, col * width : (col + cols) * width], part))
+                    arrivals.append((entire[row : row + rows, col * width : (col + cols) * width], part))
         for transfer in transfers:
             transfer.wait(timedelta(seconds=self._group.timeout_s))
         for place, part in arrivals:
             place.copy_(part)
-        return wholes
+        return gathered

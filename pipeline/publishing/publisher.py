@@ -150,11 +150,11 @@ class Step:
             if self._committed is None:
                 self._awaited = False
                 self._committed = self._group.agree("publish", self._upload, self._index, patience=2)
-            tip, snapshot = self._committed
+            tip, snapshot_due = self._committed
             with self._metrics.timing("commit") if chain.base else nullcontext():
                 chain.advance(self.draft, tip, self._deltas)
-            if snapshot and chain.base and maintenance.idle and (copy := chain.snapshot_draft()):
-                maintenance.snapshot(chain.base, copy)
+            if snapshot_due and chain.base and maintenance.idle and (snapshot := chain.snapshot_draft()):
+                maintenance.snapshot(chain.base, snapshot)
             if self._group.rank == 0:
                 maintenance.tidy(tip)
             chain.tip_is_current = True
@@ -388,20 +388,20 @@ class Publisher(AbstractContextManager["Publisher"]):
             self._raise_uncollected("wait")
         chain, start, seconds = self._chain, time.monotonic(), self._context.deadline_s(timeout_s)
         name = None if version is None else keys.version_name(version, self._context.store.uri)
-        copy, patience = chain.snapshot_draft(), 1 + seconds / self._context.timeout_s
+        snapshot, patience = chain.snapshot_draft(), 1 + seconds / self._context.timeout_s
 
         def can_repair() -> bool:
-            return copy is not None and self._maintenance.can_repair(chain.tip)
+            return snapshot is not None and self._maintenance.can_repair(chain.tip)
 
         def until_served() -> list[str] | None:
             return await_generators(self._session, chain.tip.entry, name, quorum, start, seconds, can_repair)
 
         # No later version will come to replace a lost object while the trainer waits here, so a snapshot must.
         while (served := self._context.group.leader("wait", until_served, patience)) is None:
-            if copy and chain.base:
-                self._maintenance.snapshot(chain.base, copy)
+            if snapshot and chain.base:
+                self._maintenance.snapshot(chain.base, snapshot)
                 chain.tip = chain.tip.snapshotted()
-            copy = None
+            snapshot = None
         return served
 
     def generators(self) -> list[GeneratorLag]:

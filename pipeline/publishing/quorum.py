@@ -79,8 +79,9 @@ def await_generators(
         except StoreError as error:  # the control plane may be restarting
             found = str(error)
         else:
-            there, behind, silent = _sorted(states, serves, quorum)
-            if len(there) >= quorum if quorum else there and not behind:
+            there, behind, silent = _by_progress(states, serves, quorum)
+            enough = len(there) >= quorum if quorum else there and not behind
+            if enough:
                 if silent and not quorum:
                     names = listed(state.generator for state in silent)
                     log.warning("Did not wait for generators that have stopped answering: %s.", names)
@@ -107,7 +108,7 @@ def await_generators(
         time.sleep(min(max(waited / 10, 0.002), 0.25))
 
 
-def _sorted(
+def _by_progress(
     states: Sequence[GeneratorState], serves: Callable[[GeneratorState], bool], quorum: int | None
 ) -> tuple[list[GeneratorState], list[GeneratorState], list[GeneratorState]]:
     """Those that count as there, the other live ones, and those that do not answer.
@@ -125,7 +126,6 @@ def _sorted(
 
 
 def _described(state: GeneratorState, entry: Entry) -> str:
-    held = state.version or "no version"
     other = " of another history" * (state.alive and state.number is not None and state.number >= entry.number)
-    notes = [f"at {held}{other}", "" if state.alive else "not answering", state.error]
+    notes = [f"at {state.version or 'no version'}{other}", "" if state.alive else "not answering", state.error]
     return f"{state.generator} ({', '.join(filter(None, notes))})"

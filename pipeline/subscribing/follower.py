@@ -43,18 +43,18 @@ class Follower(AbstractContextManager["Follower"]):
         self._live, self._history, self._announcer = live, live.history, session.announcer
         self._turns, self._stage_newest, self._max_lag, self._session = turns, stage, max_lag, session
         group, self._timeout_s = session.context.group, session.context.timeout_s
-        self._orders, self._visits = group.channel("follow"), group.channel("visit")
+        self._background_ranks, self._host_ranks = group.channel("follow"), group.channel("visit")
         self._nap_s = min(1.0, self._timeout_s / 4)
         self._lock = threading.RLock()  # entered directly: a signal inside `Condition.__enter__` would leave it held
         self._state = threading.Condition(self._lock)
         self._update: Update | None = None
         self._closing = self._stopped = False
         # These count only on the leader.
-        self._staging = self._claimed = False
+        self._staging = self._claimed = False  # `_claimed` while the host installs, so that nothing is staged
         self._wanted = False  # the host came while an update was being staged, so that one waits for it
-        self._replaced = 0
+        self._replaced = 0  # how often the staged update was replaced by a newer one since the host last took one
         self._error: Exception | None = None
-        self._hurry = False
+        self._hurry = False  # the host is waiting, so the pause after a failure is cut short
         self._thread = threading.Thread(target=self._run, name="refit-follow", daemon=True)
         self._thread.start()
 
@@ -77,9 +77,9 @@ class Follower(AbstractContextManager["Follower"]):
             raise ConfigError("This follower is closed.")
         self._session.check_open()
         self._release()  # an interrupt may have ended the last call before it could
-        self._visits.agree("follow", self._notice_move, self._recheck_if_moved, patience=2)
+        self._host_ranks.agree("follow", self._notice_move, self._recheck_if_moved, patience=2)
         deadline, report, bounded = time.monotonic() + self._timeout_s, None, self._max_lag is not None
-        newest, held = self._visits.leader("follow", self._history.heads, patience=2) if bounded else (None, None)
+        newest, held = self._host_ranks.leader("follow", self._history.heads, patience=2) if bounded else (None, None)
 
         def behind() -> bool:
             if newest and held and (still := self._history.heads().held):  # a rollback allows no lag
@@ -89,12 +89,12 @@ class Follower(AbstractContextManager["Follower"]):
 
         while True:
             try:
-                if not self._visits.leader("follow", lambda: self._claim(behind(), deadline), patience=2):
+                if not self._host_ranks.leader("follow", lambda: self._claim(behind(), deadline), patience=2):
                     return report
                 report = self._take() or report
             finally:
                 self._release()
-            if newest is None or not self._visits.leader("follow", behind, patience=2):
+            if newest is None or not self._host_ranks.leader("follow", behind, patience=2):
                 return report
 
     def close(self) -> None:
@@ -175,7 +175,7 @@ class Follower(AbstractContextManager["Follower"]):
             return update
 
         try:
-            return self._turns.take(lambda: self._visits.each("follow", staged).install())
+            return self._turns.take(lambda: self._host_ranks.each("follow", staged).install())
         except ConflictError as error:  # the engine is serving, and the cure is to stage again
             log.warning("%s", error)
             return None
@@ -196,7 +196,7 @@ class Follower(AbstractContextManager["Follower"]):
         try:
             while True:
                 try:
-                    order = self._orders.agree("follow", lambda: self._closing, self._decide, patience=2)
+                    order = self._background_ranks.agree("follow", lambda: self._closing, self._decide, patience=2)
                     if order is _Order.STOP:
                         return
                     if order is _Order.STAGE:
@@ -234,6 +234,7 @@ class Follower(AbstractContextManager["Follower"]):
         return _Order.REST
 
     def _parked(self) -> bool:
+        """Whether the background thread must wait for the host before it stages again."""
         return self._claimed or (self._usable() and (self._wanted or self._replaced >= _REPLACEMENTS))
 
     def _usable(self) -> bool:

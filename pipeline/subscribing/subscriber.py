@@ -167,19 +167,19 @@ class Subscriber(AbstractContextManager["Subscriber"]):
                 live.notice_move()  # weights that cannot be read now must not go on claiming their version
                 raise
             claimed = live.entry
-            found = live.examine(memory, entry, metrics, reread=self._installer.check_base or entry == claimed)
-            if found is None:
+            examined = live.examine(memory, entry, metrics, reread=self._installer.check_base or entry == claimed)
+            if examined is None:
                 if claimed is None:  # weights that were marked as lost are intact
                     self._acknowledge()
                 return None
             request = self._builder.request(memory, target, live.verified.last, metrics)
-            prepared = self._builder.prepare(request, found.tiles, found.digests)
+            prepared = self._builder.prepare(request, examined.tile_digests, examined.digests)
         with ExitStack() as failing:
             failing.callback(prepared.patch.close)
             if self._session.branches[Scope.STAGE]:  # one that raises, on any rank, refuses the update
                 self._group.each("stage", partial(self._session.run_branches, Scope.STAGE, prepared.outputs, metrics))
             failing.pop_all()
-        transaction = Transaction(prepared, found, time.perf_counter() - start, live, self._session)
+        transaction = Transaction(prepared, examined, time.perf_counter() - start, live, self._session)
         return Update(entry, prepared.patch, partial(self._in_turn, self._install, transaction, follows))
 
     def _install(self, transaction: Transaction, follows: bool) -> InstallReport:

@@ -37,7 +37,7 @@ class Verified:
 
     entry: Entry | None = None  # the version that they are
     last: Version | None = None  # the version that they last were, even if they have drifted since
-    tiles: np.ndarray | None = None  # the digests of this rank's tiles, while they are known
+    tile_digests: np.ndarray | None = None  # of this rank's tiles, while they are known
     serial: int = 0  # rises whenever they may have changed, which makes earlier updates stale
     in_service: bool = True  # false from just before a pause until the engine is known to have resumed
     maybe_lost: bool = False  # their memory was freed or replaced: `entry` is not claimed until they are read
@@ -56,8 +56,8 @@ class _RankShards(NamedTuple):
 class Examined:
     """What the weights were found to be, just before a patch was made for them."""
 
-    tiles: np.ndarray  # the digests of this rank's tiles
-    digests: np.ndarray  # the digests of the tensors, over all ranks
+    tile_digests: np.ndarray  # of this rank's tiles
+    digests: np.ndarray  # of the tensors, over all ranks
     drifted: tuple[str, ...]
     serial: int  # `Verified.serial` then
 
@@ -71,7 +71,7 @@ class LiveWeights:
     def __init__(self, engine: Engine, session: Session, history: History, incomplete: bool = False) -> None:
         self.engine, self.history, self._session, self._incomplete = engine, history, session, incomplete
         self._group = session.context.group
-        self._found: tuple[Sequence[Shard], RankMemory] | None = None  # as the engine gave them, and as checked
+        self._fitted: tuple[Sequence[Shard], RankMemory] | None = None  # as the engine gave them, and as checked
         self.verified = Verified()
 
     @property
@@ -88,11 +88,11 @@ class LiveWeights:
         self.verified = replace(self.verified, **changes)
 
     def mark_lost(self) -> None:
-        self.record(maybe_lost=True, tiles=None, serial=self.verified.serial + 1)
+        self.record(maybe_lost=True, tile_digests=None, serial=self.verified.serial + 1)
 
     def notice_move(self) -> bool:
         """On this rank alone: if the engine's tensors now lie in other memory, mark them as lost, and say so."""
-        memory = self._found[1] if self._found and self.entry else None
+        memory = self._fitted[1] if self._fitted and self.entry else None
         if memory is None:
             return False
         moved = True  # also if the engine cannot give its shards, which staging will report
@@ -107,7 +107,7 @@ class LiveWeights:
 
         With `partial`, the engine may hold more tensors than the version has.
         """
-        known = self._found[1] if self._found else None
+        known = self._fitted[1] if self._fitted else None
 
         def look() -> tuple[tuple[Version, Schema, Sequence[Shard]], bool]:
             """Tells the other ranks whether this one's shards must be checked again."""
@@ -126,15 +126,15 @@ class LiveWeights:
             known = self._check_shards(version, schema, shards, partial)
             if (last := self.verified.last) and last.layout.schema.differences(schema):
                 self.record(entry=None, last=None)
-            self.record(tiles=None)
-            self._found = shards, known
+            self.record(tile_digests=None)
+            self._fitted = shards, known
             self._group.each("stage", lambda: self._refuse(version, known.split_ties(version.digests)))
         return version, known
 
     def moved(self, known: RankMemory, shards: Sequence[Shard]) -> bool:
         """Whether `shards`, just given by the engine, are no longer where `known` has them."""
-        found = self._found
-        return found is None or found[0] is not shards or found[1] is not known or known.memory.moved()
+        fitted = self._fitted
+        return fitted is None or fitted[0] is not shards or fitted[1] is not known or known.memory.moved()
 
     def _refuse(self, version: Version, problems: Sequence[str], extra: Sequence[str] = ()) -> None:
         if problems or extra:
@@ -170,21 +170,21 @@ class LiveWeights:
         """
 
         def local() -> tuple[np.ndarray, tuple[np.ndarray, list[str], bool]]:
-            tiles = self.verified.tiles
-            if reread or tiles is None:
+            tile_digests = self.verified.tile_digests
+            if reread or tile_digests is None:
                 with metrics.timing("check"):
-                    tiles = rank_memory.memory.measure(self._session.context.workers)
+                    tile_digests = rank_memory.memory.measure(self._session.context.workers)
             serving = self.verified.in_service and self.verified.entry == wanted
-            return tiles, (rank_memory.share(tiles), list(self.engine.drifted_outside_shards()), serving)
+            return tile_digests, (rank_memory.share(tile_digests), list(self.engine.drifted_outside_shards()), serving)
 
         def combine(ranks: list[tuple[np.ndarray, list[str], bool]]) -> tuple[np.ndarray, list[str], bool]:
             shares, names, serving = zip(*ranks, strict=True)  # after an interrupt, only some ranks may be serving
             return add_up(shares), list(chain(*names)), all(serving)
 
-        tiles, (digests, outside_shards, all_serve) = self._group.agree_and_keep("stage", local, combine)
+        tile_digests, (digests, outside_shards, all_serve) = self._group.agree_and_keep("stage", local, combine)
         drifted = self.notice_drift(rank_memory, digests, outside_shards)
         self.record(maybe_lost=False)
-        return None if all_serve and not drifted else Examined(tiles, digests, drifted, self.verified.serial)
+        return None if all_serve and not drifted else Examined(tile_digests, digests, drifted, self.verified.serial)
 
     def notice_drift(self, memory: RankMemory, digests: np.ndarray, others: Sequence[str] = ()) -> tuple[str, ...]:
         """Name the tensors that have drifted, by `digests` or among `others`, and stop claiming a version."""
@@ -192,14 +192,14 @@ class LiveWeights:
         measured = memory.names(digests != verified.last.digests) if verified.last else ()
         drifted = tuple(dict.fromkeys([*measured, *others]))
         if drifted and verified.entry:
-            self.record(entry=None, tiles=None, serial=verified.serial + 1)
+            self.record(entry=None, tile_digests=None, serial=verified.serial + 1)
             if not verified.maybe_lost:  # a loss that was expected is no reason to warn
                 names = listed(map(repr, drifted))
                 log.warning("The weights have drifted from %s in %s.", verified.entry.version, names)
         return drifted
 
     def close(self) -> None:
-        self._found = None
+        self._fitted = None
         self.engine.close()
 
 
@@ -210,9 +210,9 @@ class Transaction:
     _names: Sequence[str]  # the tensors that it changes
 
     def __init__(
-        self, prepared: Prepared, found: Examined, stage_seconds: float, live: LiveWeights, session: Session
+        self, prepared: Prepared, examined: Examined, stage_seconds: float, live: LiveWeights, session: Session
     ) -> None:
-        self.prepared, self._found, self._stage_seconds = prepared, found, stage_seconds
+        self.prepared, self._examined, self._stage_seconds = prepared, examined, stage_seconds
         self._live, self._engine, self._session = live, live.engine, session
         self._request, self._rank_memory = prepared.request, prepared.request.rank_memory
         self._group, self._workers = session.context.group, session.context.workers
@@ -222,16 +222,17 @@ class Transaction:
         start, live, target = time.perf_counter(), self._live, self._request.target
         self._before = live.verified
         # An engine that is out of service may hold anything, so all its tensors count as changed.
-        self._names = self._rank_memory.names((self._found.digests != target.digests) | (not self._before.in_service))
+        changed = (self._examined.digests != target.digests) | (not self._before.in_service)
+        self._names = self._rank_memory.names(changed)
         self._group.each("install", self._check_base)
         try:
             with self._session.transferer.rewriting():
                 paused = time.perf_counter()
                 try:
-                    tiles = self._pause_and_write()
+                    tile_digests = self._pause_and_write()
                     with self._request.metrics.timing("refresh"):
                         self._group.each("install", lambda: self._refresh(target))
-                    live.record(entry=target.entry, last=target, tiles=tiles)
+                    live.record(entry=target.entry, last=target, tile_digests=tile_digests)
                 except BaseException as error:
                     outcome = self._undo()
                     self._fail(error, f"{target.entry.version} failed", outcome)
@@ -243,7 +244,7 @@ class Transaction:
         return self._report(time.perf_counter() - start, resumed - paused)
 
     def _check_base(self) -> None:
-        if self._found.serial != self._before.serial:
+        if self._examined.serial != self._before.serial:
             why = "another update was installed, or the weights were found to have drifted, after it was staged"
         elif self._live.moved(self._rank_memory, self._engine.shards(self._rank_memory.schema)):
             why = "the model's tensors were moved or replaced after it was staged"
@@ -264,9 +265,9 @@ class Transaction:
                 installer.write_patch(patch, self._request)
                 memory.settle()
             if patch.changes is not None and not installer.check_result:  # staging has verified these digests
-                return self._found.tiles + patch.changes, None
-            tiles = memory.measure(self._workers)
-            return tiles, self._rank_memory.share(tiles)
+                return self._examined.tile_digests + patch.changes, None
+            tile_digests = memory.measure(self._workers)
+            return tile_digests, self._rank_memory.share(tile_digests)
 
         def decide(shares: list[np.ndarray | None]) -> None:
             if measured := [share for share in shares if share is not None]:
@@ -275,7 +276,7 @@ class Transaction:
         return self._group.agree_and_keep("install", write, decide)[0]
 
     def _forget_version(self) -> None:
-        self._live.record(entry=None, tiles=None, serial=self._before.serial + 1, in_service=False)
+        self._live.record(entry=None, tile_digests=None, serial=self._before.serial + 1, in_service=False)
 
     def _refresh(self, version: Version | None) -> None:
         torch.clear_autocast_cache()  # it has casts of the old weights
@@ -302,7 +303,7 @@ class Transaction:
         self._forget_version()
         self._live.record(last=before.last)
         try:
-            intact = np.array_equal(self._group.agree("undo", restore, add_up), self._found.digests)
+            intact = np.array_equal(self._group.agree("undo", restore, add_up), self._examined.digests)
             if not before.in_service:
                 return "The engine is still out of service."
             self._group.each("undo", lambda: self._refresh(before.last if before.entry and intact else None))
@@ -335,7 +336,7 @@ class Transaction:
             wire_seconds=self._request.wire_seconds,
             seconds=self._stage_seconds + seconds,
             pause_seconds=pause_seconds,
-            repaired=self._found.drifted,
+            repaired=self._examined.drifted,
             metadata=entry.metadata,
             _metrics=self._request.metrics,
         )
