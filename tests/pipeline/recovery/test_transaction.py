@@ -25,7 +25,7 @@ CHANGED, FILES = ("dense", "sparse"), {"notes.json": b"{}"}
 class Rig(refit.Engine):
     """A generator that holds v1 of two versions. It notes each step, and runs what `faults` has for it, in turn."""
 
-    def __init__(self, world, start="v1", bits=None, edit=None, group=None, seed=None, **settings):
+    def __init__(self, world, start="v1", bits=None, edit=None, group=None, seed=None, reroute=None, **settings):
         self.world, self.steps, self.changes, self.faults, self.served = world, [], [], {}, []
         self.live = cloned(bits or world.truth["v1"])
         self.own = [refit.Shard(name, tensor) for name, tensor in self.live.items()]
@@ -49,6 +49,10 @@ class Rig(refit.Engine):
                 super().undo_patch(patch, request)
 
         class Transfer(refit.Transferer):
+            def __call__(self, request):
+                routes = super().__call__(request)
+                return iter([reroute(next(routes), request)]) if reroute else routes
+
             def serving(self, entry, rank_memory):
                 rig.served.append(entry.version)
 
@@ -154,6 +158,29 @@ def test_a_patch_that_leads_elsewhere_is_refused_before_the_pause_and_freed(hist
         rig.subscriber.sync()
     assert rig.steps == [] and rig.closed
     rig.assert_holds("v1")
+
+
+def test_a_route_that_could_not_be_planned_gives_its_own_error(history):
+    rig = Rig(history, reroute=lambda route, request: refit.Route(failure=refit.StoreError("No peer answers.")))
+    with rig.failing("^No peer answers. Nothing was written.$", refit.StoreError):
+        rig.subscriber.sync()
+    rig.assert_holds("v1")
+
+
+def test_a_route_may_bring_its_own_patch(history):
+    rig = Rig(history, reroute=lambda route, request: refit.Route(patch=InPlaceInstall()(route.legs, request)))
+    rig.subscriber.sync()
+    rig.assert_holds("v2")
+
+
+def test_a_routes_feeds_are_closed_before_the_pause(history):
+    def watched(route, request):
+        for feed in route.legs[0].feeds:
+            feed.close = lambda: rig.note("close")
+        return route
+
+    (rig := Rig(history, reroute=watched)).subscriber.sync()
+    assert rig.steps[:2] == [("close", "v1"), ("pause", "v1")]
 
 
 def test_a_failed_proof_names_the_seed(history, tmp_path):
