@@ -8,18 +8,16 @@ from torch import nn
 
 from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.geometry.tensors import Schema, Shard, listed
-from refit.pipeline.stage import Change
 from refit.stages.backends.weights.boxes import shards_of
-from refit.stages.backends.weights.modules import Walk
 from refit.stages.backends.weights.mosaic import Mosaic
 from refit.stages.backends.weights.pretrained import linked, links_into
 from refit.stages.backends.weights.sources import Patterns
-from refit.stages.engines.module import MemoryWatch, Watched, check_writable, config_of
+from refit.stages.engines.module import TensorEngine
 
 Layout: TypeAlias = Callable[[Mapping[str, Any]], Mapping[str, Any] | Iterable[tuple[str, Any]]]
 
 
-class MappedEngine(Watched):
+class MappedEngine(TensorEngine):
     """Patches go straight into `target`, a module or a mapping of tensors, wherever `layout` says that they belong.
 
     `layout` is given the checkpoint's tensors by name, and returns or yields this rank's, made of them:
@@ -36,31 +34,16 @@ class MappedEngine(Watched):
     def __init__(
         self, target: nn.Module | Mapping[str, torch.Tensor], layout: Layout, ignore: str | Iterable[str] = ()
     ) -> None:
-        super().__init__()
+        super().__init__(target)
         if not isinstance(target, nn.Module | Mapping):
             raise ConfigError(f"Cannot map into a {type(target).__name__}. Give a module or a mapping of tensors.")
-        self.target = target
         self.layout = layout
         self.ignore = Patterns("ignore", ignore)
-        self._sharded: list[Any] = []
 
     def ignores(self, name: str) -> bool:
         return self.ignore[name]
 
-    def model_config(self) -> Mapping[str, Any]:
-        return config_of(self.target) if isinstance(self.target, nn.Module) else {}
-
-    def refresh(self, change: Change) -> None:
-        for module in self._sharded:  # FSDP keeps a gathered copy after a forward pass
-            module.reshard()
-
-    def _find(self, schema: Schema) -> tuple[list[Shard], MemoryWatch]:
-        walk = None
-        if isinstance(self.target, nn.Module):
-            walk = Walk(self.target)
-            check_writable(self.target, walk)
-            self._sharded = walk.sharded
-        tensors: Any = self.target if walk is None else walk.tensors
+    def _shards_in(self, tensors: Mapping[str, Any], model: nn.Module | None, schema: Schema) -> list[Shard]:
         made = self._run(schema)
         if unknown := [name for name in made if name not in tensors]:
             raise WeightsError(f"The layout makes tensors that the engine does not have: {listed(map(repr, unknown))}.")
@@ -72,7 +55,7 @@ class MappedEngine(Watched):
                 found += linked(name, value, links_into(name, tuple(value.shape), made[name], schema))
             elif id(value) not in filled:
                 found += shards_of(name, value)
-        return found, MemoryWatch([tensors] if walk is None else walk.holders, tensors.values())
+        return found
 
     def _run(self, schema: Schema) -> dict[str, Mosaic]:
         made: dict[str, Mosaic] = {}

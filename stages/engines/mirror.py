@@ -1,22 +1,32 @@
-"""Engines that transform their weights: patches go into a host mirror, and the engine's own loader reads that."""
+"""Mirrors: host copies of what a rank loads, which take the patches and are then read by the engine's own loader.
 
+`MirrorEngine` is for a loader that the user gives. `loader.served` mirrors single tensors of vLLM and SGLang.
+"""
+
+import contextlib
+import mmap
 import os
 import re
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from math import prod
+from pathlib import Path
 from typing import TypeAlias
 
+import psutil
 import torch
 
-from refit.pipeline.errors import ConfigError, InstallError
+from refit.pipeline.errors import ConfigError, InstallError, WeightsError
 from refit.pipeline.geometry.tensors import DTYPES, Schema, Shard, listed
 from refit.pipeline.stage import Change, Engine
 from refit.stages.backends.weights.checkpoints import open_checkpoint
-from refit.stages.engines.loader.box_mirror import BoxMirror, check_scales
 from refit.stages.engines.loader.copies import Box, Kind
 
 Needs: TypeAlias = Callable[[str, tuple[int, ...]], bool | tuple[slice, ...]]
 _LAYER = re.compile(r"(?:.*?\.)??\d+(?=\.)")
+_WEIGHT_SCALE = re.compile(r"(?!.*(input|output|activation|_act$))(?!(act|[qkv]|kv|prob)_scale).*scale.*")
+_COPIED_BYTES = 4 << 20
 
 
 def same_layer(name: str) -> str:
@@ -61,8 +71,8 @@ class MirrorEngine(Engine):
         self.initial = initial
         self._lock = threading.Lock()
         self._schema: Schema | None = None
-        self._mirror = BoxMirror(compact=False)
-        self._stored: dict[str, str] = {}  # each name that this rank needs -> the name that it is tied to, or itself
+        self._mirror: dict[str, torch.Tensor] = {}  # by each name that this rank needs; tied names share a tensor
+        self._blank: set[str] = set()  # names whose mirror began as zeros, not as what the engine held
         self._shards: list[Shard] = []
         self._groups: list[list[str]] = []
         self._pending: set[str] = set()  # names for which the engine may not hold what the mirror does
@@ -77,11 +87,11 @@ class MirrorEngine(Engine):
             return self._shards
 
     def ignores(self, name: str) -> bool:
-        return name not in self._stored
+        return name not in self._mirror
 
     def mark_weights_lost(self) -> None:
         """Make the next install give `load` everything, even if it is of the version already held."""
-        self._lost_names = set(self._stored)
+        self._lost_names = set(self._mirror)
 
     def drifted_outside_shards(self) -> Sequence[str]:
         return sorted(self._lost_names)
@@ -90,33 +100,29 @@ class MirrorEngine(Engine):
         assert self._schema is not None
         changed = set(change.names)
         changed |= {alias for alias, name in self._schema.ties.items() if name in changed}
-        self._pending |= (changed | self._lost_names) & self._stored.keys()
-        if change.version is None:
-            if lost := {name for name in self._given if self._stored[name] in self._mirror.blank}:
-                raise InstallError(
-                    f"The engine's first weights cannot be put back ({listed(sorted(lost), 3)}), as the mirror never "
-                    "had them. Install again; to make a first install undoable, give MirrorEngine initial=."
-                )
-            due = set(self._given)
-        else:
-            due = set(self._pending)
+        self._pending |= (changed | self._lost_names) & self._mirror.keys()
+        if change.version is None and (lost := self._given & self._blank):
+            raise InstallError(
+                f"The engine's first weights cannot be put back ({listed(sorted(lost), 3)}), as the mirror never "
+                "had them. Install again; to make a first install undoable, give MirrorEngine initial=."
+            )
+        due = set(self._given if change.version is None else self._pending)
         for bucket in self._buckets(due):
             self._given.update(bucket)
             self._pending.update(bucket)
-            self.load([(name, self._mirror.full(self._stored[name])) for name in bucket])
+            self.load([(name, lent(self._mirror[name])) for name in bucket])
         self._pending -= {name for group in self._groups if not due.isdisjoint(group) for name in group}
         self._lost_names &= self._pending
 
     def close(self) -> None:
-        self._schema, self._mirror, self._stored, self._shards = None, BoxMirror(compact=False), {}, []
+        self._schema, self._mirror, self._shards = None, {}, []
 
     def _buckets(self, due: Collection[str]) -> Iterator[list[str]]:
-        assert self._schema is not None
         bucket: list[str] = []
         filled = 0
         for group in self._groups:
             if any(name in due for name in group):
-                size = sum(int(self._schema.nbytes[self._schema.index[name]]) for name in group)
+                size = sum(self._mirror[name].nbytes for name in group)
                 if bucket and self.bucket_bytes is not None and filled + size > self.bucket_bytes:
                     yield bucket
                     bucket, filled = [], 0
@@ -125,29 +131,27 @@ class MirrorEngine(Engine):
             yield bucket
 
     def _allocate(self, schema: Schema) -> None:
+        """Each box lies in a whole tensor, so that `load` is given it with no copy."""
         boxes, groups = dict[str, Box](), dict[Hashable, list[str]]()
-        wanted: dict[str, tuple[Kind, list[Box]]] = {}
-        initial = (
-            open_checkpoint(self.initial)[0] if isinstance(self.initial, str | os.PathLike) else self.initial or {}
-        )
-        stored = {name: schema.names[position] for name, position in sorted(schema.index.items())}
-        start = {}
-        for name, home in stored.items():
-            kind = Kind(DTYPES[schema.dtypes[schema.index[name]]], schema.shapes[schema.index[name]])
-            if (needed := self.needs(name, kind.shape) if self.needs else True) is not False and needed is not None:
-                boxes[name] = _box(name, needed, kind.shape)
-                wanted.setdefault(home, (kind, []))[1].append(boxes[name])
+        for name, at in sorted(schema.index.items()):
+            needed = self.needs(name, schema.shapes[at]) if self.needs else True
+            if needed is not False and needed is not None:
+                boxes[name] = _box(name, needed, schema.shapes[at])
                 groups.setdefault(self.companions(name), []).append(name)
-                if (first := initial.get(name, initial.get(home))) is not None and (first.dtype, first.shape) == kind:
-                    start[home] = first
         check_scales(schema, boxes)
-        mirror = BoxMirror(compact=False)
-        mirror.keep(wanted, start, 1, "its engine is a MirrorEngine")
-        self._mirror, self._stored, self._groups = mirror, {name: stored[name] for name in boxes}, list(groups.values())
-        self._shards = [
-            Shard(name, mirror.pieces[stored[name]][box], wanted[stored[name]][0].shape, box.offset)
-            for name, box in boxes.items()
-        ]
+        kinds = {at: Kind(DTYPES[schema.dtypes[at]], schema.shapes[at]) for at in map(schema.index.__getitem__, boxes)}
+        parts = (Kind(kinds[schema.index[name]].dtype, box.size) for name, box in boxes.items())
+        check_room(parts, 1, "its engine is a MirrorEngine")
+        tensors = dict(zip(kinds, untouched_zeros(list(kinds.values())), strict=True))
+        mirror = {name: tensors[schema.index[name]] for name in boxes}
+        initial = open_checkpoint(self.initial)[0] if isinstance(self.initial, str | os.PathLike) else self.initial
+        start = {schema.index[name]: tensor for name, tensor in (initial or {}).items() if name in schema.index}
+        start = {at: tensor for at, tensor in start.items() if (tensor.dtype, tensor.shape) == kinds.get(at)}
+        self._blank = {name for name in boxes if schema.index[name] not in start}
+        for name in boxes.keys() - self._blank:
+            boxes[name].of(mirror[name]).copy_(boxes[name].of(start[schema.index[name]].detach()))
+        self._shards = [Shard(n, box.of(mirror[n]), tuple(mirror[n].shape), box.offset) for n, box in boxes.items()]
+        self._mirror, self._groups = mirror, list(groups.values())
         self._pending, self._given = set(boxes), self._given & boxes.keys()
 
 
@@ -161,3 +165,58 @@ def _box(name: str, box: object, shape: Sequence[int]) -> Box:
         raise ConfigError(f"needs gave {box!r} for {name!r} {tuple(shape)}. Give True, False or a tuple of slices.")
     ranges = [range(size)[where[dim] if dim < len(where) else slice(None)] for dim, size in enumerate(shape)]
     return Box(tuple(each.start for each in ranges), tuple(map(len, ranges)))
+
+
+def lent(tensor: torch.Tensor) -> torch.Tensor:
+    """Some loaders write to the norms and biases that they get, so small tensors are copied."""
+    return tensor.clone() if tensor.nbytes <= _COPIED_BYTES else tensor.detach()
+
+
+def untouched_zeros(kinds: Sequence[Kind]) -> list[torch.Tensor]:
+    """A tensor for each dtype and shape, in one anonymous map whose pages take memory only once they are written."""
+    sizes = [-(-dtype.itemsize * prod(shape) // 64) * 64 for dtype, shape in kinds]
+    pages = mmap.mmap(-1, sum(sizes) + 64, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return [
+        torch.frombuffer(pages, dtype=dtype, count=prod(shape), offset=end - size).view(shape)
+        if size
+        else torch.empty(shape, dtype=dtype, device="cpu")
+        for (dtype, shape), size, end in zip(kinds, sizes, accumulate(sizes), strict=True)
+    ]
+
+
+def check_scales(schema: Schema, wanted: Collection[str]) -> None:
+    """A loader keeps its old value for what it is not given, so an FP8 weight without its own scale is refused."""
+    scaled = {name.rpartition(".")[0] for name in schema.names if _WEIGHT_SCALE.fullmatch(name.rpartition(".")[2])}
+    bare = [
+        name
+        for name in sorted(wanted)
+        if schema.dtypes[schema.index[name]].startswith(("F8_E4", "F8_E5"))
+        and len(schema.shapes[schema.index[name]]) > 1
+        and name.rpartition(".")[0] not in scaled
+    ]
+    if bare:
+        raise WeightsError(
+            f"FP8 weights were published without their scales: {listed(map(repr, bare))}. Nothing was written. "
+            "Publish each weight's scale beside it, as capture=fp8 does."
+        )
+
+
+def free_bytes() -> int:
+    """The host memory that this process can still take, within its container's limit."""
+    found = [psutil.virtual_memory().available]
+    with contextlib.suppress(OSError, IndexError, ValueError):  # the limit may be "max"
+        group = Path("/sys/fs/cgroup")
+        used = int(re.findall(r"^anon (\d+)", (group / "memory.stat").read_text(), re.MULTILINE)[0])
+        found.append(int((group / "memory.max").read_text()) - used)
+    return min(found)
+
+
+def check_room(parts: Iterable[Kind], ranks: int, reason: str | None) -> None:
+    """Running out of memory would end the engine, so refuse first."""
+    size = sum(dtype.itemsize * prod(shape) for dtype, shape in parts)
+    if size and size * ranks > (free := free_bytes()):
+        raise WeightsError(
+            f"This rank needs a mirror of {size / 1e9:.3g} GB in host memory, because {reason}. With {ranks} rank(s) "
+            f"on this machine that is more than the {free / 1e9:.3g} GB that are free. Nothing was written. Give the "
+            "engine more memory, or choose a back end of it that keeps these weights as they are loaded."
+        )

@@ -17,14 +17,14 @@ from refit.stages.backends.weights.boxes import Boxes, boxes, is_dtensor, resolv
 from refit.stages.backends.weights.modules import EXTRA_STATE, Quantised, Walk, bare_name, is_pretrained, is_unmerged
 
 
-class MemoryWatch:
-    """Tells whether some dicts still hold the same objects, and some tensors the same memory.
+class _MemoryWatch:
+    """Tells whether some views of dicts still show the same objects, and some tensors the same memory.
 
     It is asked inside the pause, so no Python code runs for each tensor.
     """
 
-    def __init__(self, holders: Sequence[Mapping[str, Any]], tensors: Iterable[object]) -> None:
-        self._views = [holder.values() for holder in holders]
+    def __init__(self, views: Sequence[Iterable[object]], tensors: Iterable[object]) -> None:
+        self._views = views
         self._values = list(chain.from_iterable(self._views))
         every = list(tensors)
         self._plain: list[Any] = [tensor for tensor in every if not is_dtensor(tensor)]
@@ -41,22 +41,27 @@ class MemoryWatch:
         )
 
 
-class Watched(Engine):
-    """Finds the shards again only when the schema or the memory has changed.
+class TensorEngine(Engine):
+    """A module's parameters and persistent buffers, the tensors of a mapping, or a list of shards.
 
-    The shards keep their memory alive, so a tensor that has moved cannot be back at its old address.
+    A transformers model takes what `from_pretrained` would read. The shards are found again only when the schema or
+    the memory has changed. They keep their memory alive, so a tensor that has moved cannot be back at its old address.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, target: Any) -> None:
+        self.target = target
         self._lock = threading.Lock()
         self._schema: Schema | None = None
-        self._watch: MemoryWatch | None = None
+        self._watch: _MemoryWatch | None = None
         self._shards: Sequence[Shard] = ()
+        self._ignored: set[str] = set()
+        self._sharded: list[Any] = []
+        self._tuners: list[Any] = []
 
     def shards(self, schema: Schema) -> Sequence[Shard]:
         with self._lock:
             same_schema = schema is self._schema or schema == self._schema
-            if not (self._watch and same_schema and self._watch.holds()) or self._rearranged():
+            if not (self._watch and same_schema and self._watch.holds()) or any(map(is_unmerged, self._tuners)):
                 self._watch = None
                 found, watch = self._find(schema)
                 if list(map(_identity, found)) != list(map(_identity, self._shards)):
@@ -65,15 +70,42 @@ class Watched(Engine):
             self._schema = schema
             return self._shards
 
+    def ignores(self, name: str) -> bool:
+        return name in self._ignored
+
+    def model_config(self) -> Mapping[str, Any]:
+        return config_of(self.target) if isinstance(self.target, nn.Module) else {}
+
+    def refresh(self, change: Change) -> None:
+        for module in self._sharded:  # FSDP keeps a gathered copy after a forward pass
+            module.reshard()
+
     def close(self) -> None:
         self._watch, self._shards = None, ()
 
-    def _rearranged(self) -> bool:
-        """Whether the shards must be found again, for a reason that the watch cannot see."""
-        return False
+    def _find(self, schema: Schema) -> tuple[list[Shard], _MemoryWatch]:
+        target = self.target
+        if isinstance(target, nn.Module):
+            walk = Walk(target)
+            _check_writable(target, walk)
+            self._sharded, self._tuners = walk.sharded, walk.tuners
+            found = self._shards_in(walk.tensors, walk.root, schema)
+            behind = chain(target.parameters(), target.buffers()) if walk.custom else ()  # of a hook's views
+            return found, _MemoryWatch(
+                [holder.values() for holder in walk.holders], chain(walk.tensors.values(), behind)
+            )
+        if isinstance(target, Mapping):
+            if odd := [name for name in target if not isinstance(name, str)]:
+                raise WeightsError(f"A tensor's name must be a string, but one is {odd[0]!r:.60}.")
+            tensors = {name: value for name, value in target.items() if not name.endswith(EXTRA_STATE)}
+            return self._shards_in(tensors, None, schema), _MemoryWatch([target, target.values()], tensors.values())
+        return [shard for given in target for shard in resolved(given)], _MemoryWatch([], (s.tensor for s in target))
 
-    def _find(self, schema: Schema) -> tuple[list[Shard], MemoryWatch]:
-        raise NotImplementedError
+    def _shards_in(self, tensors: Mapping[str, Any], model: nn.Module | None, schema: Schema) -> list[Shard]:
+        if model is not None and is_pretrained(model):
+            links, self._ignored = pretrained.loaded_links(model, tensors, schema)
+            return [shard for name, value in tensors.items() for shard in pretrained.linked(name, value, links[name])]
+        return [shard for name, value in tensors.items() for shard in shards_of(_as_published(name, schema), value)]
 
 
 def _identity(shard: Shard) -> tuple[object, ...]:
@@ -85,52 +117,14 @@ def as_engine(target: object) -> Engine:
     """The engine that writes into `target`."""
     if isinstance(target, Engine):
         return target
-    if isinstance(target, nn.Module):
-        return ModuleEngine(target)
-    if isinstance(target, Mapping):
-        return MappingEngine(target)
+    if isinstance(target, nn.Module | Mapping):
+        return TensorEngine(target)
     if isinstance(target, Sequence) and not isinstance(target, str) and all(isinstance(s, Shard) for s in target):
-        return _ShardsEngine(target)
+        return TensorEngine(list(target))
     raise ConfigError(
         f"Cannot install into a {type(target).__name__}. Give a module, a mapping of names to tensors, "
         "a list of refit.Shard, or a refit.Engine."
     )
-
-
-class ModuleEngine(Watched):
-    """A module's parameters and persistent buffers. A transformers model takes what `from_pretrained` would read."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-        self._ignored: set[str] = set()
-        self._sharded: list[Any] = []
-        self._tuners: list[Any] = []
-
-    def ignores(self, name: str) -> bool:
-        return name in self._ignored
-
-    def model_config(self) -> Mapping[str, Any]:
-        return config_of(self.module)
-
-    def refresh(self, change: Change) -> None:
-        for module in self._sharded:  # FSDP keeps a gathered copy after a forward pass
-            module.reshard()
-
-    def _rearranged(self) -> bool:
-        return any(map(is_unmerged, self._tuners))
-
-    def _find(self, schema: Schema) -> tuple[list[Shard], MemoryWatch]:
-        walk = Walk(self.module)
-        check_writable(self.module, walk)
-        self._sharded, self._tuners = walk.sharded, walk.tuners
-        if is_pretrained(walk.root):
-            links, self._ignored = pretrained.loaded_links(walk.root, walk.tensors, schema)
-            found = [s for name, value in walk.tensors.items() for s in pretrained.linked(name, value, links[name])]
-        else:
-            found = _under_published_names(walk.tensors, schema)
-        behind = chain(self.module.parameters(), self.module.buffers()) if walk.custom else ()  # of a hook's views
-        return found, MemoryWatch(walk.holders, chain(walk.tensors.values(), behind))
 
 
 def config_of(model: nn.Module) -> Mapping[str, Any]:
@@ -139,7 +133,7 @@ def config_of(model: nn.Module) -> Mapping[str, Any]:
     return next((config.to_dict() for config in configs if hasattr(config, "to_diff_dict")), {})  # type: ignore[union-attr]
 
 
-def check_writable(module: nn.Module, walk: Walk) -> None:
+def _check_writable(module: nn.Module, walk: Walk) -> None:
     """Refuse a module that would not compute with what is written into the walk's tensors."""
     if walk.adapted:
         raise WeightsError(
@@ -163,48 +157,14 @@ def check_writable(module: nn.Module, walk: Walk) -> None:
         )
 
 
-class MappingEngine(Watched):
-    """The tensors of a mapping. They are written in place; the mapping itself is never changed."""
-
-    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        super().__init__()
-        self.tensors = tensors
-        self._names: list[str] = []
-
-    def _rearranged(self) -> bool:
-        return list(self.tensors) != self._names
-
-    def _find(self, schema: Schema) -> tuple[list[Shard], MemoryWatch]:
-        self._names = list(self.tensors)
-        if odd := [name for name in self._names if not isinstance(name, str)]:
-            raise WeightsError(f"A tensor's name must be a string, but one is {odd[0]!r:.60}.")
-        tensors = {name: value for name, value in self.tensors.items() if not name.endswith(EXTRA_STATE)}
-        found = _under_published_names(tensors, schema)
-        return found, MemoryWatch([self.tensors], tensors.values())
-
-
-class _ShardsEngine(Watched):
-    def __init__(self, shards: Sequence[Shard]) -> None:
-        super().__init__()
-        self._given = list(shards)
-
-    def _find(self, schema: Schema) -> tuple[list[Shard], MemoryWatch]:
-        found = [shard for given in self._given for shard in resolved(given)]
-        return found, MemoryWatch([], [shard.tensor for shard in self._given])
-
-
-def _under_published_names(tensors: Mapping[str, object], schema: Schema) -> list[Shard]:
+def _as_published(name: str, schema: Schema) -> str:
     """A wrapper's marks in a name are dropped, unless the version has them too."""
-
-    def published(name: str) -> str:
-        if name in schema.index:
-            return name
-        spelled = bare = bare_name(name)
-        while spelled not in schema.index and spelled.startswith("module."):
-            spelled = spelled.removeprefix("module.")
-        return spelled if spelled in schema.index else bare
-
-    return [shard for name, value in tensors.items() for shard in shards_of(published(name), value)]
+    if name in schema.index:
+        return name
+    spelled = bare = bare_name(name)
+    while spelled not in schema.index and spelled.startswith("module."):
+        spelled = spelled.removeprefix("module.")
+    return spelled if spelled in schema.index else bare
 
 
 def _storages(name: str, value: object) -> list[int]:

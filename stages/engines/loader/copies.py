@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,7 +10,7 @@ from refit.pipeline.geometry.tensors import Dims, Scatter, Shard
 from refit.pipeline.memory.bits import integers
 
 MOST_BOXES = 4096  # that one copy may be cut into; past this a mirror is the cheaper way
-SLAB_ELEMENTS = 1 << 22  # compared at a time, which bounds the memory that a comparison takes
+_SLAB_ELEMENTS = 1 << 20  # compared at a time, which bounds the memory that a comparison takes
 
 
 class NotBoxesError(Exception):
@@ -55,14 +55,22 @@ class Copy(NamedTuple):
         """The box in live memory, as if it were a tensor of its own."""
         return Shard(self.name, self.view(owner), scatter=self.scatter)
 
+    def read(self, owner: torch.Tensor) -> torch.Tensor:
+        """The box's values. They are live memory itself, unless they are scattered."""
+        memory, index = self._indexed(owner)
+        return memory[index].view(self.dtype or owner.dtype)
+
     def write(self, owner: torch.Tensor, values: torch.Tensor) -> None:
-        view = self.view(owner)
+        memory, index = self._indexed(owner)
+        memory[index] = integers(values.to(self.view(owner)))
+
+    def _indexed(self, owner: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        view = integers(self.view(owner))
         if self.scatter is None:
-            view.copy_(values)
-            return
+            return view, ...
         index = torch.from_numpy(self.scatter.rows[:, None] + self.scatter.cols)
-        matrices = integers(view).as_strided((*view.shape[:-2], int(index.max()) + 1), (*view.stride()[:-2], 1))
-        matrices[..., index.to(view.device)] = integers(values.to(view))
+        matrices = view.as_strided((*view.shape[:-2], int(index.max()) + 1), (*view.stride()[:-2], 1))
+        return matrices, (..., index.to(view.device))
 
 
 def widens(source: torch.dtype, target: torch.dtype) -> bool:
@@ -83,18 +91,13 @@ def are_powers_of_two(scales: torch.Tensor) -> bool:
 def shuffled(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> bool:
     """Whether live tensors together hold the very values that were loaded, but most of them in other places."""
     balance, moved, count = torch.zeros(3, dtype=torch.int64, device="cpu"), 0, 0
-    for mine, theirs in (slab for pair in pairs for slab in _slabs(*pair)):
-        moved, count = moved + int((mine != theirs).sum()), count + mine.numel()
-        for sign, bits in ((1, mine.long()), (-1, theirs.long())):
-            balance += sign * torch.stack([(bits**power).sum() for power in (1, 2, 3)])
+    for live, loaded in map(torch.atleast_1d, pairs):
+        rows = max(1, _SLAB_ELEMENTS // live[0].numel())
+        for mine, theirs in zip(live.split(rows), loaded.split(rows), strict=True):
+            mine, theirs = integers(mine.cpu()).long(), integers(theirs.to(live.dtype)).long()
+            moved, count = moved + int((mine != theirs).sum()), count + mine.numel()
+            balance += torch.stack([(mine**power - theirs**power).sum() for power in (1, 2, 3)])
     return moved > 0.75 * count and not balance.any()
-
-
-def _slabs(live: torch.Tensor, loaded: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    live, loaded = torch.atleast_1d(live), torch.atleast_1d(loaded)
-    rows = max(1, SLAB_ELEMENTS // live[0].numel())
-    for mine, theirs in zip(live.split(rows), loaded.split(rows), strict=True):
-        yield integers(mine.cpu()), integers(theirs.to(live.dtype))
 
 
 def cut(shape: Dims, first: int, start: int, axes: Sequence[tuple[int, int, int]]) -> Iterator[tuple[Box, int, Dims]]:

@@ -5,9 +5,10 @@ is only a claim. It is used once the live weights, read through it, equal what t
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from math import prod
 
 import numpy as np
@@ -19,7 +20,7 @@ from refit.pipeline.memory.bits import integers, to_host, to_torch
 from refit.stages.engines.loader.copies import Box, Copy, widens
 from refit.stages.engines.loader.host import Host, free_device_bytes
 from refit.stages.engines.loader.trace import NoAddresses, twin_of
-from refit.stages.engines.loader.watch import digests, storage_of
+from refit.stages.engines.loader.watch import Digests, digests, storage_of
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ BASE = 16  # of the digits
 _SPARE_EXPERTS = 2  # enough to show the step from one expert to the next
 _MOST_ELEMENTS = 1 << 28  # in a spare module
 _COPIES, _FP8_COPIES = 4, 12  # that post-processing may hold: of a spare, and of one matrix as it requantises that
+_FEW = 4  # a parameter with no more values for each expert has the scales of entire matrices
 _LOWEST_EXPONENT = 119  # of the digits of wide floats, as float32 stores it
 
 
@@ -112,26 +114,39 @@ class Exponents:
         return (exponents[:, :-1].int() << 23).view(torch.float32).reshape(self.shape)
 
 
+Tensors = dict[str, torch.Tensor]
 Layout = Moved | Exponents | None  # None for a parameter that stays as it is loaded
 
 
 class Probe:
     """Runs the engine's post-processing on spares of one module. `loaded` has its parameters before that."""
 
-    def __init__(self, host: Host, module: nn.Module, loaded: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, host: Host, module: nn.Module, loaded: Tensors) -> None:
         self._host, self._module, self._loaded = host, module, loaded
         self._device = getattr(module, next(iter(loaded))).device
         self._experts = max((len(tensor) for tensor in loaded.values() if tensor.ndim == 3), default=0)
         self._shapes = {name: self._spare_shape(tensor) for name, tensor in loaded.items()}
-        self.is_fp8 = any(tensor.dtype == torch.float8_e4m3fn for tensor in loaded.values())
-        self.has_run = False
-        self.layouts: dict[str, Layout] = {}  # by parameter; none, unless they explain all that depends on the weights
-        self.changed: list[str] = []  # the parameters that post-processing has been seen to change
+        self.forms = {name: form_of(getattr(module, name)) for name in loaded}  # in the module that serves
+        self.layouts: dict[str, Layout] = {}  # by parameter; none, unless they explain all that depends on those
+        self.scalars: Collection[str] = ()  # the parameters that `layouts` leaves out, as new values come from them
+        self.changed: list[str] | None = None  # the parameters that post-processing changes, once that has been seen
         self.failure: str | None = None  # why their layouts cannot be used
+        self._is_fp8 = any(tensor.dtype == torch.float8_e4m3fn for tensor in loaded.values())
+        # Whether post-processing changes FP8 weights whose scales are not powers of two, or may do so.
+        self.rounds_scales = self._is_fp8
+        with suppress(Exception):
+            self.rounds_scales = self._is_fp8 and self._weights_after(1) != self._weights_after(0.3)
 
     def run(self) -> None:
+        """Explain all parameters, or else all but the tiny ones, such as a global scale that the engine inverts."""
+        self._attempt(())
+        scalars = [name for name, tensor in self._loaded.items() if tensor.numel() <= _FEW * max(self._experts, 1)]
+        if self.failure and 0 < len(scalars) < len(self._loaded):
+            self._attempt(scalars)
+
+    def _attempt(self, scalars: Collection[str]) -> None:
         try:
-            self.layouts = self._learn()
+            self.layouts, self.scalars, self.failure = self._learn(scalars), scalars, None
         except NotLearnedError as error:
             self.failure = str(error)
         except NotImplementedError:
@@ -140,39 +155,29 @@ class Probe:
             log.debug("Post-processing a spare %s failed.", type(self._module).__name__, exc_info=True)
             self.failure = f"its post-processing of a spare module raised {type(error).__name__}: {error!s:.200}"
 
-    def _learn(self) -> dict[str, Layout]:
+    def _learn(self, scalars: Collection[str]) -> dict[str, Layout]:
         noise = np.random.default_rng(0).integers(BASE, size=4099, dtype=np.uint8)
-        given = {name: self._filled(name, noise) for name in self._loaded}
-        results, others = self._run(given)
-        self.has_run = True
-        self.changed = changed = [name for name in given if not is_unchanged(given[name], results[name])]
-        sources = {name: np.zeros(1, np.int32) for name in changed}
-        for place in range(max((_places(given[name].numel()) for name in changed), default=1)):
-            digits = np.arange(BASE, dtype=np.uint8)
-            given = {
-                name: self._filled(name, digits.repeat(min(BASE**place, prod(shape))) if name in changed else noise[1:])
-                for name, shape in self._shapes.items()
-            }
-            results, others_now = self._run(given)
+        fixed = {name: self._filled(name, noise, 0.3) for name in scalars}  # unequal, and no powers of two
+        given = {name: self._filled(name, noise) for name in self._loaded if name not in fixed}
+        results, others = self._run(given, fixed)
+        self.changed = [name for name in given if not _is_unchanged(given[name], results[name])]
+        sources = {name: np.zeros(1, np.int32) for name in self.changed}
+        for place in reversed(range(max((_places(given[name].numel()) for name in sources), default=1))):
+            for name, tensor in given.items():
+                digits = np.arange(BASE, dtype=np.uint8)[: tensor.numel() // BASE**place + 1]
+                digits = digits.repeat(min(BASE**place, tensor.numel())) if name in sources else noise[1:]
+                given[name] = self._filled(name, digits)
+            results, others_now = self._run(given, fixed)
             if derived := [name for name in others | others_now if others.get(name) != others_now.get(name)]:
                 raise NotLearnedError(f"it derives {derived[0]!r} from the weights")
-            for name in changed:
-                digit = _digits(results[name], given[name].dtype)
-                sources[name] = np.where((digit < 0) | (sources[name] < 0), -1, sources[name] + digit * BASE**place)
-        return dict.fromkeys(given) | {name: self._layout(name, sources[name], results[name]) for name in changed}
+            for name in sources:
+                sources[name] = sources[name] * BASE + _digits(results[name], given[name].dtype)  # padding is negative
+        return dict.fromkeys(given) | {name: self._layout(name, sources[name], results[name]) for name in sources}
 
-    @cached_property
-    def rounds_scales(self) -> bool:
-        """Whether post-processing changes FP8 weights whose scales are not powers of two, or may do so."""
-        try:
-            return self.is_fp8 and not all(map(torch.equal, self._weights_after(1), self._weights_after(0.3)))
-        except Exception:
-            return True
-
-    def _weights_after(self, factor: float) -> list[torch.Tensor]:
-        given = {name: self._filled(name, np.zeros(1, np.uint8)) for name in self._loaded}
-        given = {name: tensor * factor if tensor.dtype == torch.float32 else tensor for name, tensor in given.items()}
-        return [_flat(result) for name, result in self._run(given)[0].items() if given[name].itemsize == 1]
+    def _weights_after(self, factor: float) -> Digests:
+        given = {name: self._filled(name, np.zeros(1, np.uint8), factor) for name in self._loaded}
+        results, _ = self._run(given, {})
+        return digests({name: [result] for name, result in results.items() if given[name].itemsize == 1})
 
     def _has_experts(self, tensor: torch.Tensor) -> bool:
         return self._experts >= _SPARE_EXPERTS and tensor.shape[:1] == (self._experts,)
@@ -180,18 +185,19 @@ class Probe:
     def _spare_shape(self, tensor: torch.Tensor) -> Dims:
         return (_SPARE_EXPERTS, *tensor.shape[1:]) if self._has_experts(tensor) else tuple(tensor.shape)
 
-    def _filled(self, name: str, digits: np.ndarray) -> torch.Tensor:
-        """A parameter for a spare, on the host, which holds `digits` over and over."""
+    def _filled(self, name: str, digits: np.ndarray, factor: float = 1) -> torch.Tensor:
+        """A parameter for a spare, on the host, which holds `digits` over and over. `factor` scales float32."""
         dtype, shape = self._loaded[name].dtype, self._shapes[name]
         if sum(map(prod, self._shapes.values())) > _MOST_ELEMENTS:
             raise NotLearnedError(f"{name!r} is too large to try")
-        values = to_host(integers(_alphabet(dtype)))[digits[: prod(shape)]]
+        alphabet = _alphabet(dtype) * factor if dtype == torch.float32 else _alphabet(dtype)
+        values = to_host(integers(alphabet))[digits[: prod(shape)]]
         return to_torch(np.tile(values, -(-prod(shape) // len(values)))[: prod(shape)].reshape(shape)).view(dtype)
 
-    def _run(self, given: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict[str, object]]:
+    def _run(self, given: Tensors, fixed: Tensors) -> tuple[Tensors, dict[str, object]]:
         """What post-processing makes of each parameter in `given`, and all the other values that it leaves."""
         needed = _COPIES * sum(tensor.nbytes for tensor in given.values())
-        needed += _FP8_COPIES * self.is_fp8 * max(prod(tensor.shape[-2:]) for tensor in given.values())
+        needed += _FP8_COPIES * self._is_fp8 * max(prod(tensor.shape[-2:]) for tensor in given.values())
         if needed > free_device_bytes(self._device):
             raise NotLearnedError(f"learning how takes {needed / 1e9:.2g} GB of device memory, which must be left free")
         spare = twin_of(self._module, self._host.unprocessed)
@@ -199,20 +205,21 @@ class Probe:
         for held in (spare._parameters, spare._buffers):
             for name, stand_in in held.items():
                 if stand_in is not None:
-                    value = given[name] if name in given else getattr(self._module, name, None)
+                    value = (given | fixed).get(name, getattr(self._module, name, None))
                     value = torch.zeros_like(stand_in, device="cpu") if value is None else value
                     if id(stand_in) not in made:
                         made[id(stand_in)] = stand_in, dressed(value.detach().to(self._device, copy=True), stand_in)
                     held[name] = made[id(stand_in)][1]  # type: ignore[assignment]
-        for name, value in vars(spare).items():
-            if "experts" in name and type(value) is int and value == self._experts >= _SPARE_EXPERTS:
-                vars(spare)[name] = _SPARE_EXPERTS
+        shared = {id(value) for _, value in _values(self._module, set())}  # with the module that serves
+        for holder in (spare, *(value for _, value in _values(spare, set(shared), depth=0))):
+            for name, value in getattr(holder, "__dict__", {}).items():
+                if "experts" in name and type(value) is int and value == self._experts >= _SPARE_EXPERTS:
+                    vars(holder)[name] = _SPARE_EXPERTS
         with torch.no_grad(), NoAddresses():
             self._host.post_process(spare)
         results = {name: getattr(spare, name).detach().as_subclass(torch.Tensor) for name in given}
         storages, others = set(map(storage_of, results.values())), dict[str, object]()
-        shared = dict(_values(self._module, set()))  # with the module that serves
-        for path, value in _values(spare, set(map(id, shared.values()))):
+        for path, value in _values(spare, shared):
             if isinstance(value, float):
                 others[path] = value.hex()
             elif isinstance(value, torch.Tensor) and storage_of(value) not in storages:
@@ -220,7 +227,7 @@ class Probe:
         return {name: _on_host(result) for name, result in results.items()}, others
 
     def _layout(self, name: str, sources: np.ndarray, result: torch.Tensor) -> Moved | Exponents:
-        """`sources` has, for each element of `result`, its index in the loaded parameter, or -1."""
+        """`sources` has, for each element of `result`, its index in the loaded parameter, or a negative number."""
         loaded, live, count = self._loaded[name], getattr(self._module, name), prod(self._shapes[name])
         experts, spares = (self._experts, _SPARE_EXPERTS) if self._has_experts(loaded) else (1, 1)
         alike = live.dtype == result.dtype and live.numel() * spares == result.numel() * experts
@@ -233,7 +240,7 @@ class Probe:
         view = result.view(loaded.dtype)
         offsets = torch.arange(_extent(view), dtype=torch.int32, device="cpu").as_strided(view.shape, view.stride())
         places = np.full(count + 1, -1, np.int32)  # the last takes whatever comes from nowhere
-        places[sources] = offsets.reshape(-1).numpy()
+        places[np.maximum(sources, -1, out=sources)] = offsets.reshape(-1).numpy()
         matrices = places[:-1].reshape(spares, -1, loaded.shape[-1] if loaded.ndim > (spares > 1) else 1)
         moved = _separated(matrices, loaded.dtype)
         reach = (experts - 1) * moved.step + int(matrices[0].max()) + 1
@@ -276,7 +283,7 @@ def _digits(result: torch.Tensor, dtype: torch.dtype) -> np.ndarray:
     dtype = torch.uint8 if _is_exponents(result, dtype) else dtype
     bits, alphabet = to_host(integers(_flat(result).view(dtype))), to_host(integers(_alphabet(dtype)))
     shift = max(8 * dtype.itemsize - 16, 0)
-    table = np.full(1 << 16, -1, np.int32)
+    table = np.full(1 << 16, -1, np.int8)
     table[alphabet >> shift] = np.arange(BASE)
     digits = table[bits >> shift]
     if (bits != np.append(alphabet, bits.dtype.type(0))[digits]).any():
@@ -324,6 +331,10 @@ def dressed(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return values
 
 
+def form_of(tensor: torch.Tensor) -> object:
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
 def keeps_layout(loaded: torch.Tensor, now: torch.Tensor) -> bool:
     """Whether each element of `now` lies where the loader has put it in `loaded`."""
     return (
@@ -333,5 +344,5 @@ def keeps_layout(loaded: torch.Tensor, now: torch.Tensor) -> bool:
     )
 
 
-def is_unchanged(loaded: torch.Tensor, now: torch.Tensor) -> bool:
+def _is_unchanged(loaded: torch.Tensor, now: torch.Tensor) -> bool:
     return keeps_layout(loaded, now) and torch.equal(integers(loaded.to(now.dtype)), integers(now))

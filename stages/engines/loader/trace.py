@@ -1,16 +1,13 @@
-"""Ask an engine's own loader where each checkpoint tensor lands, by running it on stand-ins and writing nothing.
-
-A trace speaks of names, which are the checkpoint's tensors, and of owners, which are the model's.
-"""
+"""Ask an engine's own loader where each checkpoint tensor lands, by running it on stand-ins and writing nothing."""
 
 import traceback
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import accumulate, chain
 from types import CellType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -140,13 +137,38 @@ class Computed(NamedTuple):
 
 @dataclass
 class Trace:
+    kinds: dict[str, Kind]  # all that the loader was given
     copies: list[Copy] = field(default_factory=list)
     computed: list[tuple[str, Computed]] = field(default_factory=list)  # each with the owner that takes the result
     fills: dict[str, float | None] = field(default_factory=dict)  # owner -> the constant in its padding, if known
     filled_with: set[tuple[str, str]] = field(default_factory=set)  # a name, and an owner whose padding its load fills
-    layouts: dict[str, torch.Tensor] = field(default_factory=dict)  # each owner as the loader sees it, with no memory
+    owners: dict[str, torch.Tensor] = field(default_factory=dict)  # each as the loader sees it, with no memory
     failure: str | None = None  # why nothing is known, if so
     culprit: str | None = None  # the name that was being loaded then
+
+    @cached_property
+    def copies_of(self) -> dict[str, list[Copy]]:
+        return self._copies_by(lambda copy: copy.name)
+
+    @cached_property
+    def copies_into(self) -> dict[str, list[Copy]]:
+        return self._copies_by(lambda copy: copy.owner)
+
+    def _copies_by(self, key: Callable[[Copy], str]) -> dict[str, list[Copy]]:
+        groups: dict[str, list[Copy]] = {}
+        for copy in self.copies:
+            groups.setdefault(key(copy), []).append(copy)
+        return groups
+
+    def only(self, names: Collection[str], foreign: Collection[str] = ()) -> Self:
+        """The part that concerns `names`, less what reaches the owners in `foreign`."""
+        return replace(
+            self,
+            copies=[copy for copy in self.copies if copy.name in names and copy.owner not in foreign],
+            computed=[(o, c) for o, c in self.computed if o not in foreign and all(n in names for n, _ in c.reads)],
+            fills={owner: value for owner, value in self.fills.items() if owner not in foreign},
+            filled_with={(name, owner) for name, owner in self.filled_with if name in names and owner not in foreign},
+        )
 
 
 class _Source(NamedTuple):
@@ -177,27 +199,30 @@ _Origin = _Source | _Joined | _Constant | _Owner | Computed
 class Recorder(TorchDispatchMode):
     """Knows where the contents of each storage come from. It never lets an operation write to the model's memory."""
 
-    def __init__(self, twin: Iterable[tuple[str, torch.Tensor]], live: Iterable[tuple[str, torch.Tensor]]) -> None:
+    def __init__(self, kinds: Mapping[str, Kind], twin: nn.Module, model: nn.Module) -> None:
         super().__init__()
         self.current: str | None = None
-        self._trace = Trace()
+        self._trace = Trace(dict(kinds))
         self._origins: dict[StorageWeakRef, _Origin] = {}
         self._inspected: list[Computed] = []  # what the loader has turned into Python numbers, for the current name
         self._unplaced: set[str] = set()  # names that it has inspected, and that have not reached an owner
-        for name, tensor in twin:
+        for name, tensor in tensors_of(twin):
             if self._origin(tensor) is None:
                 self._note(tensor, _Owner(name, not tensor.is_meta))
-                self._trace.layouts[name] = _meta(tensor)
-        for name, tensor in live:  # a loader can still reach these through objects that the twin shares
+                self._trace.owners[name] = _meta(tensor)
+        for name, tensor in tensors_of(model):  # a loader can still reach these through objects that the twin shares
             if self._origin(tensor) is None:
                 self._note(tensor, _Owner(name, False))
+        self._sources = [_Source(name, torch.empty(k.shape, dtype=k.dtype, device="meta")) for name, k in kinds.items()]
+        for source in self._sources:
+            self._note(source.whole, source)
 
-    def stand_in(self, name: str, kind: Kind) -> torch.Tensor:
-        tensor = torch.empty(kind.shape, dtype=kind.dtype, device="meta")
-        return self._note(tensor, _Source(name, tensor)).detach()
-
-    def begin(self, name: str | None) -> None:
-        self.current, self._inspected = name, []
+    def stand_ins(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """For the loader to read. `current` is the one that it has taken last."""
+        for source in self._sources:
+            self.current, self._inspected = source.name, []
+            yield source.name, source.whole.detach()
+        self.current, self._inspected = None, []
 
     def kept(self, owner: str, tensor: torch.Tensor) -> None:
         """Note a tensor that the model holds after loading. The loader may have assigned it rather than copied."""
@@ -208,7 +233,7 @@ class Recorder(TorchDispatchMode):
         found = self._trace
         placed = {copy.name for copy in found.copies} | {name for _, c in found.computed for name, _ in c.reads}
         if lost := self._unplaced - placed:
-            return Trace(failure=f"what its loader does with {min(lost)!r} depends on the values")
+            return Trace(found.kinds, failure=f"what its loader does with {min(lost)!r} depends on the values")
         found.copies = list(dict.fromkeys(found.copies))
         return found
 
@@ -314,7 +339,7 @@ class Recorder(TorchDispatchMode):
         source = source.expand(target.shape)
         count = len(self._trace.copies)
         try:
-            if target.dtype != self._trace.layouts[owner].dtype:
+            if target.dtype != self._trace.owners[owner].dtype:
                 raise NotBoxesError
             self._copy(source, owner, int(target.storage_offset()), target.stride())
         except NotBoxesError:
@@ -364,22 +389,15 @@ def _box_in(whole: torch.Tensor, view: torch.Tensor) -> Box:
 def trace(host: Host, kinds: Mapping[str, Kind], twin: nn.Module | None = None) -> Trace:
     """What `load_weights` would do with tensors of these kinds. It is safe while the model serves."""
     twin = twin_of(host.model, host.unprocessed) if twin is None else twin
-    recorder = Recorder(tensors_of(twin), tensors_of(host.model))
-    stand_ins = {name: recorder.stand_in(name, kind) for name, kind in kinds.items()}
-
-    def weights() -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in stand_ins.items():
-            recorder.begin(name)
-            yield name, tensor
-        recorder.begin(None)
-
+    recorder = Recorder(kinds, twin, host.model)
     try:
         with torch.no_grad(), NoAddresses(), recorder:
-            twin.load_weights(weights())  # type: ignore[operator]
+            twin.load_weights(recorder.stand_ins())  # type: ignore[operator]
     except Exception as error:
         at = f" at {recorder.current!r}" if recorder.current else ""
         why = f"{error!s:.300}" or traceback.extract_tb(error.__traceback__)[-1].line  # a bare assert has no text
-        return Trace(failure=f"its loader raised {type(error).__name__}{at}: {why}", culprit=recorder.current)
+        failure = f"its loader raised {type(error).__name__}{at}: {why}"
+        return Trace(dict(kinds), failure=failure, culprit=recorder.current)
     for path, module in twin.named_modules():
         held = {**vars(module), **module._parameters, **module._buffers}
         for name in held.keys() - {"_parameters", "_buffers", "_modules"}:

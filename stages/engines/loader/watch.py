@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import product
-from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,7 +81,7 @@ class Constant(NamedTuple):
     owner: str
     view: torch.Tensor
     value: float
-    columns: torch.Tensor | EllipsisType = ...  # of `view`, if only some are meant
+    part: Any = ...  # an index into `view`, if only some of it is meant
 
     @property
     def bits(self) -> int:
@@ -92,14 +91,10 @@ class Constant(NamedTuple):
         return bool((self.read() == self.bits).all())
 
     def read(self) -> torch.Tensor:
-        return integers(self.view)[self._index]
+        return integers(self.view)[self.part]
 
     def write(self, bits: torch.Tensor | int) -> None:
-        integers(self.view)[self._index] = bits
-
-    @property
-    def _index(self) -> Any:
-        return ... if self.columns is ... else (..., self.columns)
+        integers(self.view)[self.part] = bits
 
 
 class Unloaded:

@@ -19,9 +19,9 @@ from refit.pipeline.runtime.group import Group
 from refit.pipeline.runtime.report import CheckReport, InstallReport
 from refit.pipeline.runtime.threads import Task
 from refit.pipeline.stage import Change, Engine
+from refit.stages.engines.loader.evidence import Evidence
 from refit.stages.engines.loader.host import Host
-from refit.stages.engines.loader.mapping import ModelMapping
-from refit.stages.engines.loader.model import LiveReader, ServedModel
+from refit.stages.engines.loader.served import LiveReader, ServedModel
 from refit.stages.engines.module import config_of
 from refit.stages.engines.servers.protocol import PROTOCOL, Failure, Paths, RankStatus, importing, release
 from refit.stages.engines.servers.updater import check_plain
@@ -42,9 +42,9 @@ class ServedEngine(Engine):
         self.mirrored: str | None = None  # why some tensors go through a mirror and the loader, if any do
         self.untraced: str | None = None  # why all do, as whole tensors
         self.paths: Paths = {"in_place_bytes": 0, "loader_bytes": 0, "loader_names": [], "notes": []}
-        mappings = [ModelMapping(host), *(ModelMapping(draft, host) for draft in host.drafts())]
-        self._models = [ServedModel(mapping, self._note) for mapping in mappings]
-        self._reader = LiveReader(mappings)
+        evidence = [Evidence(host), *(Evidence(draft, host) for draft in host.drafts())]
+        self._models = [ServedModel(each, self._note) for each in evidence]
+        self._reader = LiveReader(evidence)
         self._schema: Schema | None = None
         self._shards: Sequence[Shard] = ()
         self._parts: list[Sequence[Shard]] = []  # each model's shards, as they were joined
@@ -53,7 +53,7 @@ class ServedEngine(Engine):
     def shards(self, schema: Schema) -> Sequence[Shard]:
         known, self._schema = self._schema, None
         for model in self._models:
-            if (schema is not known and schema != known) or model.plan.moved():
+            if (schema is not known and schema != known) or model.paths.moved():
                 model.prepare(schema)
             model.check_memory(self.paused)  # an install asks for the shards again, before it writes
         self._schema = schema
@@ -65,7 +65,7 @@ class ServedEngine(Engine):
 
     def ignores(self, name: str) -> bool:
         """The engine may skip what it skipped in its own checkpoint, such as MTP layers when it has no draft model."""
-        if known := name in self._models[0].mapping.saved_kinds():
+        if known := name in self._models[0].evidence.saved_trace.kinds:
             self._skipped.add(name)
         return known
 
@@ -101,7 +101,7 @@ class ServedEngine(Engine):
 
     def mirror_whole_tensors(self, reason: str | None) -> None:
         """From the next stage on, use no trace; or with None, use it again."""
-        self._models[0].mapping.untraced, self._schema = reason, None
+        self._models[0].evidence.untraced, self._schema = reason, None
 
     def _note(self, note: str) -> None:
         if note not in self.paths["notes"]:
@@ -109,23 +109,22 @@ class ServedEngine(Engine):
             self.paths["notes"] = [*self.paths["notes"], note]
 
     def _describe(self) -> None:
-        plans = [model.plan for model in self._models]
-        groups = [(group, plan.landing.published) for plan in plans for group in plan.mirrored]
-        names = sorted({name for group, published in groups for name in group.names & published})
-        mirrors = [pieces for model in self._models for pieces in model.mirror.pieces.values()]
-        reason = groups[0][0].reason if groups else None
+        chosen = [model.paths for model in self._models]
+        names = sorted({name for paths in chosen for name in paths.not_in_place & paths.trace.published})
+        mirrors = [pieces for model in self._models for pieces in model.mirror.values()]
+        reason = next((reload.reason for paths in chosen for reload in paths.mirrored), None)
         if reason and reason != self.mirrored:
             log.warning("Refit installs %s through a host mirror and the loader, because %s.", listed(names, 3), reason)
-        self.mirrored, self.untraced = reason, plans[0].landing.trace.failure
+        self.mirrored, self.untraced = reason, chosen[0].trace.failure
         self.paths = self.paths | {
             "in_place_bytes": sum(
-                {p.tensor.data_ptr(): p.tensor.nbytes for plan in plans for p in plan.pieces}.values()
+                {s.tensor.data_ptr(): s.tensor.nbytes for paths in chosen for s in paths.shards}.values()
             ),
             "loader_bytes": sum(piece.nbytes for pieces in mirrors for piece in pieces.values()),
             "loader_names": names[:MOST_NAMES],
         }
         for model in self._models[1:]:
-            if failure := model.mapping.failure():
+            if failure := model.evidence.saved_trace.failure:
                 self._note(f"The draft model's own weights are not updated, because {failure}.")
 
 

@@ -257,6 +257,72 @@ def test_an_engine_that_does_not_requantise_takes_any_scales_in_place(tmp_path):
     assert host.reloads == 0
 
 
+def test_no_spare_is_post_processed_in_the_pause(tmp_path):
+    host, uri = Repacking(tmp_path, weights(0, scale=1), lambda module: None), f"uri={tmp_path / 'run'}"
+    with refit.publisher(uri) as publisher, refit.subscriber(ServedEngine(host), uri) as subscriber:
+        update, spares = subscriber.stage(publisher.publish(weights(1, scale=0.7)).version), []
+        host.post_process = spares.append
+        update.install()
+    assert spares == [] and host.holds(weights(1, scale=0.7))
+
+
+def invert_scales(module):
+    """As for NVFP4: the bytes are only moved, and new values come from a scale of the entire matrix."""
+    module.weight.data, module.scale.data = module.weight.data.flip(1), 1 / module.scale.data
+    module.register_buffer("alpha", module.scale.data.amax(1))
+
+
+def with_scales_of(scaled, tensors):
+    return tensors | {name: tensor for name, tensor in scaled.items() if "scale" in name}
+
+
+def test_weights_stay_in_place_beside_scalars_that_the_engine_computes_with(tmp_path):
+    host = Repacking(tmp_path, weights(0, scale=0.7), invert_scales)
+    with following(host, tmp_path) as follow:
+        follow(first := weights(1, scale=0.7))
+        host.reloads = 0
+        follow(second := with_scales_of(first, weights(2, scale=0.7)))
+        assert host.reloads == 0
+        follow(third := second | {"1.2.up.scale": torch.full((1, 1), 0.123)})
+        assert host.reloads == 1
+        host.sleep()
+        assert follow.subscriber.sync("v3").repaired and host.holds(third)
+    assert follow.engine.paths["loader_bytes"] == 2 * EXPERTS * 2 * 4
+
+
+def test_a_reload_from_live_memory_that_fails_half_way_is_undone(tmp_path):
+    def failing_once(module):
+        if faults:
+            faults.pop().untyped_storage().fill_(7)
+            raise RuntimeError("out of memory")
+        invert_scales(module)
+
+    faults = []
+    host = Repacking(tmp_path, weights(0, scale=0.7), failing_once)
+    with following(host, tmp_path) as follow:
+        follow(weights(1, scale=0.7))
+        faults.append(host.model[0].weight.data)  # as an engine does that loads into the memory that serves
+        with pytest.raises(InstallError, match=r"out of memory.*at v1, and serving"):
+            follow(weights(2, scale=0.7))
+    assert host.holds(weights(1, scale=0.7))
+
+
+def test_weights_that_depend_on_rare_values_of_their_scalars_move_to_a_mirror(tmp_path):
+    def process(module):
+        if module.scale.max() > 1000:
+            module.weight.data = (module.weight.float() / 2).to(module.weight.dtype)
+        invert_scales(module)
+
+    host = Repacking(tmp_path, weights(0, scale=0.7), process)
+    with following(host, tmp_path) as follow:
+        follow(weights(1, scale=0.7))
+        with pytest.raises(InstallError, match=r"through a mirror, because it changes.*at v1, and serving"):
+            follow(weights(2, scale=1e7))
+        assert host.holds(weights(1, scale=0.7))
+        for seed in (2, 3):
+            follow(weights(seed, scale=1e7))
+
+
 @pytest.mark.parametrize("fault", ["cannot work", "no memory", "no memory in the pause"])
 def test_a_reload_that_would_fail_is_refused_with_nothing_written(tmp_path, fault):
     host, advice = Repacking(tmp_path, weights(0), replacing(skew)), "it cannot. Use --flag."

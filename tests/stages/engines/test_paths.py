@@ -10,7 +10,7 @@ from torch import nn
 
 import refit
 from refit.pipeline.errors import InstallError, WeightsError
-from refit.stages.engines.loader import box_mirror
+from refit.stages.engines import mirror
 from refit.stages.engines.servers.rank import ServedEngine
 from tests.stages.engines.layered_server import LayeredHost, holding, weights
 
@@ -110,8 +110,8 @@ def test_a_reload_that_leaves_out_the_shuffle_of_a_cold_start_is_not_served(foll
 
 
 def test_a_mirror_that_would_not_fit_is_refused_before_it_is_made(follow, tmp_path, monkeypatch):
-    assert box_mirror.free_bytes() > 0
-    monkeypatch.setattr(box_mirror, "free_bytes", lambda: 3000)
+    assert mirror.free_bytes() > 0
+    monkeypatch.setattr(mirror, "free_bytes", lambda: 3000)
     host = LayeredHost(tmp_path, weights(0), repacks=True)
     host.local_ranks = 2
     with pytest.raises(WeightsError, match=r"mirror of 2.06e-06 GB.*'mlp.down' differs.*2 rank"):
