@@ -1,7 +1,8 @@
 """Learn how an engine's post-processing rearranges a module, by running it on a spare one filled with known values.
 
-Each element of the spare holds one digit of its own index, and a few passes spell out the whole index. What is learned
-is only a claim. It is used once the live weights, read through it, equal what the engine was given.
+The elements in the first row and the first column of a spare are numbered, and a few passes spell out those numbers, a
+digit at a time. Noise then shows whether all other rows and columns move alike. What is learned is still only a claim.
+It is used once the live weights, read through it, equal what the engine was given.
 """
 
 import logging
@@ -29,6 +30,9 @@ _SPARE_EXPERTS = 2  # enough to show the step from one expert to the next
 _MOST_ELEMENTS = 1 << 28  # in a spare module
 _COPIES, _FP8_COPIES = 4, 12  # that post-processing may hold: of a spare, and of one matrix as it requantises that
 _FEW = 4  # a parameter with no more values for each expert has the scales of entire matrices
+_NOISE = np.random.default_rng(0).integers(BASE, size=4099, dtype=np.uint8)  # a prime, so that no two rows are alike
+_ROWS = 64  # compared at a time
+_DROPPED = -(1 << 40)  # in place of the term of a row or column that post-processing drops
 _LOWEST_EXPONENT = 119  # of the digits of wide floats, as float32 stores it
 
 
@@ -156,23 +160,44 @@ class Probe:
             self.failure = f"its post-processing of a spare module raised {type(error).__name__}: {error!s:.200}"
 
     def _learn(self, scalars: Collection[str]) -> dict[str, Layout]:
-        noise = np.random.default_rng(0).integers(BASE, size=4099, dtype=np.uint8)
-        fixed = {name: self._filled(name, noise, 0.3) for name in scalars}  # unequal, and no powers of two
-        given = {name: self._filled(name, noise) for name in self._loaded if name not in fixed}
-        results, others = self._run(given, fixed)
-        self.changed = [name for name in given if not _is_unchanged(given[name], results[name])]
-        sources = {name: np.zeros(1, np.int32) for name in self.changed}
-        for place in reversed(range(max((_places(given[name].numel()) for name in sources), default=1))):
-            for name, tensor in given.items():
-                digits = np.arange(BASE, dtype=np.uint8)[: tensor.numel() // BASE**place + 1]
-                digits = digits.repeat(min(BASE**place, tensor.numel())) if name in sources else noise[1:]
-                given[name] = self._filled(name, digits)
-            results, others_now = self._run(given, fixed)
+        fixed = {name: self._filled(name, _NOISE, 0.3) for name in scalars}  # unequal, and no powers of two
+        noise = {name: self._filled(name, _NOISE) for name in self._loaded if name not in fixed}
+        results, others = self._run(noise, fixed)
+        self.changed = [name for name in noise if not _is_unchanged(noise[name], results[name])]
+        numbered = {name: self._to_number(name, results[name]) for name in self.changed}
+        seen: dict[str, list[np.ndarray]] = {name: [] for name in numbered}
+        for place in range(len(np.base_repr(max(map(len, numbered.values()), default=0), BASE))):
+            spelled, others_now = self._run({n: self._spelling(n, numbered.get(n), place) for n in noise}, fixed)
             if derived := [name for name in others | others_now if others.get(name) != others_now.get(name)]:
                 raise NotLearnedError(f"it derives {derived[0]!r} from the weights")
-            for name in sources:
-                sources[name] = sources[name] * BASE + _digits(results[name], given[name].dtype)  # padding is negative
-        return dict.fromkeys(given) | {name: self._layout(name, sources[name], results[name]) for name in sources}
+            for name in seen:
+                positions, digits = _digits(spelled.pop(name), noise[name].dtype, len(numbered[name]))
+                seen[name].append(np.stack([positions, digits * BASE**place]))
+        return dict.fromkeys(noise) | {
+            name: self._layout(name, seen[name], noise[name], results[name]) for name in seen
+        }
+
+    def _matrices(self, name: str) -> Dims:
+        """The shape of a spare's parameter, as experts, rows and columns."""
+        loaded = self._loaded[name]
+        spares = _SPARE_EXPERTS if self._has_experts(loaded) else 1
+        cols = loaded.shape[-1] if loaded.ndim > (spares > 1) else 1
+        return spares, prod(self._shapes[name]) // spares // cols, cols
+
+    def _to_number(self, name: str, result: torch.Tensor) -> np.ndarray:
+        """The first column and row, and the last expert's first element. Of packed scales, all the first expert's."""
+        spares, rows, cols = self._matrices(name)
+        if _is_exponents(result, self._loaded[name].dtype):
+            return np.arange(rows * cols)
+        return np.concatenate([np.arange(rows) * cols, np.arange(1, cols), np.arange(1, spares) * rows * cols])
+
+    def _spelling(self, name: str, numbered: np.ndarray | None, place: int) -> torch.Tensor:
+        """Holds one digit of the numbers from 1 on, and elsewhere the digit 0. With nothing numbered, new noise."""
+        if numbered is None:
+            return self._filled(name, _NOISE[1:])
+        digits = np.zeros(prod(self._shapes[name]), np.uint8)
+        digits[numbered] = np.arange(1, len(numbered) + 1) // BASE**place % BASE
+        return self._filled(name, digits)
 
     def _weights_after(self, factor: float) -> Digests:
         given = {name: self._filled(name, np.zeros(1, np.uint8), factor) for name in self._loaded}
@@ -191,8 +216,8 @@ class Probe:
         if sum(map(prod, self._shapes.values())) > _MOST_ELEMENTS:
             raise NotLearnedError(f"{name!r} is too large to try")
         alphabet = _alphabet(dtype) * factor if dtype == torch.float32 else _alphabet(dtype)
-        values = to_host(integers(alphabet))[digits[: prod(shape)]]
-        return to_torch(np.tile(values, -(-prod(shape) // len(values)))[: prod(shape)].reshape(shape)).view(dtype)
+        values = np.tile(to_host(integers(alphabet))[digits], -(-prod(shape) // len(digits)))
+        return to_torch(values[: prod(shape)].reshape(shape)).view(dtype)
 
     def _run(self, given: Tensors, fixed: Tensors) -> tuple[Tensors, dict[str, object]]:
         """What post-processing makes of each parameter in `given`, and all the other values that it leaves."""
@@ -224,44 +249,47 @@ class Probe:
                 others[path] = value.hex()
             elif isinstance(value, torch.Tensor) and storage_of(value) not in storages:
                 others[path] = digests({path: [value]})[path]
+        vars(spare).clear()  # its loaders refer back to it, so its memory would otherwise wait for a garbage collection
         return {name: _on_host(result) for name, result in results.items()}, others
 
-    def _layout(self, name: str, sources: np.ndarray, result: torch.Tensor) -> Moved | Exponents:
-        """`sources` has, for each element of `result`, its index in the loaded parameter, or a negative number."""
-        loaded, live, count = self._loaded[name], getattr(self._module, name), prod(self._shapes[name])
-        experts, spares = (self._experts, _SPARE_EXPERTS) if self._has_experts(loaded) else (1, 1)
+    def _layout(self, name: str, seen: list[np.ndarray], noise: torch.Tensor, result: torch.Tensor) -> Layout:
+        """Each of `seen` has positions in the result, and what its pass adds to their numbers. `result` is `noise`'s."""
+        loaded, live, (spares, rows, cols) = self._loaded[name], getattr(self._module, name), self._matrices(name)
+        experts, count = self._experts if spares > 1 else 1, len(self._to_number(name, result))
+        every, amounts = np.concatenate(seen, axis=1)
+        positions, inverse = np.unique(every, return_inverse=True)
+        numbers = np.bincount(inverse, amounts).astype(np.int64) - 1
         alike = live.dtype == result.dtype and live.numel() * spares == result.numel() * experts
-        if not alike or not 0 <= sources.max() < count:
+        if not alike or not 0 <= numbers.max(initial=-1) < count:
             raise NotLearnedError(f"it computes new values for {name!r}")
         if _is_exponents(result, loaded.dtype):
-            first, count = sources.reshape(spares, -1)[0], count // spares
-            first = torch.from_numpy(np.where((first < 0) | (first >= count), count, first).astype(np.int32))
-            return Exponents(tuple(loaded.shape), count, first.to(self._device))
-        view = result.view(loaded.dtype)
-        offsets = torch.arange(_extent(view), dtype=torch.int32, device="cpu").as_strided(view.shape, view.stride())
-        places = np.full(count + 1, -1, np.int32)  # the last takes whatever comes from nowhere
-        places[np.maximum(sources, -1, out=sources)] = offsets.reshape(-1).numpy()
-        matrices = places[:-1].reshape(spares, -1, loaded.shape[-1] if loaded.ndim > (spares > 1) else 1)
-        moved = _separated(matrices, loaded.dtype)
-        reach = (experts - 1) * moved.step + int(matrices[0].max()) + 1
-        repeats = np.count_nonzero(matrices >= 0) != np.count_nonzero(sources >= 0)
-        if repeats or reach > _extent(live.view(loaded.dtype)):
+            sources = np.full(result.nbytes, count, np.int32)
+            sources[positions] = numbers
+            return Exponents(tuple(loaded.shape), count, torch.tensor(sources.reshape(spares, -1)[0]).to(self._device))
+        view, places = result.view(loaded.dtype), np.full(count, _DROPPED)
+        places[numbers] = np.dot(view.stride(), np.unravel_index(positions, view.shape))
+        step, across = int(places[-1] - places[0]) * (spares > 1), np.append(places[0], places[rows : rows + cols - 1])
+        moved = Moved(loaded.dtype, step, places[:rows], across - places[0])
+        repeats = len(np.unique(numbers)) < len(numbers)
+        if not repeats and not _moves_alike(moved, noise.view(spares, rows, cols), view):
+            raise NotLearnedError("it does not move all rows, and all columns, alike")
+        kept = spares * np.count_nonzero(moved.rows >= 0) * np.count_nonzero(across >= 0)
+        reach = (experts - 1) * step + moved.rows.max() + moved.cols.max() + 1
+        if repeats or kept != integers(view).count_nonzero() or reach > _extent(live.view(loaded.dtype)):
             raise NotLearnedError(f"it keeps elements of {name!r} in several places")
         return moved
 
 
-def _separated(places: np.ndarray, dtype: torch.dtype) -> Moved:
-    """Split the place of each element into a term for the expert, one for the row and one for the column."""
-    row, col = np.unravel_index(np.argmax(places[0] >= 0), places[0].shape)
-    origin, dropped = int(places[0, row, col]), -(1 << 40)
-    rows, cols = (np.where(line < 0, dropped, line.astype(np.int64)) for line in (places[0, :, col], places[0, row]))
-    moved = Moved(dtype, int(places[-1, row, col]) - origin, rows, cols - origin)
-    for expert, found in enumerate(places):
-        for at in range(0, len(rows), 256):
-            expected = expert * moved.step + rows[at : at + 256, None] + moved.cols
-            if moved.step < 0 or not np.array_equal(found[at : at + 256], np.maximum(expected, -1)):
-                raise NotLearnedError("it does not move all rows, and all columns, alike")
-    return moved
+def _moves_alike(moved: Moved, given: torch.Tensor, result: torch.Tensor) -> bool:
+    """Whether `result` holds each element of the matrices `given` where `moved` says."""
+    memory = to_host(integers(result).as_strided((_extent(result),), (1,)))
+    for expert, matrix in enumerate(to_host(integers(given))):
+        for at in range(0, len(matrix), _ROWS):
+            places = expert * moved.step + moved.rows[at : at + _ROWS, None] + moved.cols
+            found = memory.take(places, mode="clip")
+            if min(moved.step, moved.rows[0]) < 0 or ((found != matrix[at : at + _ROWS]) & (places >= 0)).any():
+                return False
+    return True
 
 
 @cache
@@ -278,22 +306,14 @@ def _alphabet(dtype: torch.dtype) -> torch.Tensor:
     return (2.0 ** (digits + _LOWEST_EXPONENT - 127)).to(dtype)
 
 
-def _digits(result: torch.Tensor, dtype: torch.dtype) -> np.ndarray:
-    """The digit in each element of `result`, which was loaded as `dtype`; -1 for padding."""
-    dtype = torch.uint8 if _is_exponents(result, dtype) else dtype
+def _digits(result: torch.Tensor, dtype: torch.dtype, numbered: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where `result`, which was loaded as `dtype`, holds neither padding nor the digit 0, and the digits there."""
+    dtype, most = (torch.uint8, result.nbytes) if _is_exponents(result, dtype) else (dtype, BASE * numbered)
     bits, alphabet = to_host(integers(_flat(result).view(dtype))), to_host(integers(_alphabet(dtype)))
-    shift = max(8 * dtype.itemsize - 16, 0)
-    table = np.full(1 << 16, -1, np.int8)
-    table[alphabet >> shift] = np.arange(BASE)
-    digits = table[bits >> shift]
-    if (bits != np.append(alphabet, bits.dtype.type(0))[digits]).any():
+    marked = (bits != alphabet[0]) & (bits != 0)
+    if np.count_nonzero(marked) > most or not np.isin(bits[marked], alphabet).all():
         raise NotLearnedError("it computes new values")
-    return digits
-
-
-def _places(count: int) -> int:
-    """How many digits the indices of `count` elements have."""
-    return len(np.base_repr(count - 1, BASE))
+    return np.flatnonzero(marked), (bits[marked, None] == alphabet).argmax(1)
 
 
 def _is_exponents(result: torch.Tensor, loaded: torch.dtype) -> bool:

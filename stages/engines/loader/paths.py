@@ -154,13 +154,13 @@ class TensorPaths:
             around, loaded, layout = found.around(owner), trace.owners.get(owner), evidence.layouts.get(owner)
             explained = found.holders(owner) if evidence.explains(owner, live) else []
             reason = next(filter(None, (host.transforms(module) for module in around if module not in explained)), None)
-            if owner in evidence.scalars:
-                reason = f"it computes new values from {owner!r}"
             if not explained and loaded is not None and not (owner in live and keeps_layout(loaded, live[owner])):
                 reason = reason or f"it repacks {owner!r} after loading"
             if layout and not (explained and found.of_owner[owner].owners.isdisjoint(derived)):
                 reason = reason or f"it rearranges {owner!r} after its loader has derived another tensor from it"
-            if reason:
+            if owner in evidence.scalars:
+                found.mirror(owner, f"it computes new values from {owner!r}", found.holders(owner))
+            elif reason:
                 found.mirror(owner, reason, around)
             elif owner in rewritten:
                 found.mirror(owner, rewritten[owner], found.holders(owner))
@@ -178,7 +178,7 @@ class TensorPaths:
         # Whatever the loader is given arrives in its first layout, so a module that is rearranged is processed again.
         for owner in trace.copies_into:
             if evidence.layouts.get(owner) and (reason := found.of_owner[owner].reason):
-                found.mirror(owner, reason, found.around(owner))
+                found.mirror(owner, reason, found.holders(owner) if owner in sound else found.around(owner))
         reloads = [r for r in dict.fromkeys(found.of_owner.values()) if r.names and (r.reason or r.owners & derived)]
         for reload in reloads:
             inner = {child for module in reload.modules for child in module.modules() if child is not module}

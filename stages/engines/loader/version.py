@@ -137,7 +137,7 @@ def _check_quantisation(host: Host, version: Mapping[str, Kind], saved: Mapping[
             advice = f"Publish with capture=quantized capture.like={host.checkpoint}"
             if scale[2].endswith("scale_inv"):
                 advice = "Publish with capture=fp8"
-            elif scale[2].endswith("scales"):  # GPTQ's, AWQ's or gpt-oss's own layout
+            elif scale[2].endswith(".scales"):  # GPTQ's or AWQ's layout
                 advice = "No capture makes its format. Start it from a pulled version of capture=quantized"
             raise WeightsError(
                 f"The engine's {scale[1]!r} is quantised, and the version does not hold it in that format. "

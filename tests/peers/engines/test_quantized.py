@@ -90,7 +90,7 @@ def followed(request, tmp_path_factory):
 def test_vllm_follows_three_versions_and_a_rollback_and_equals_a_cold_start(served, followed):
     outcome = followed[served]
     assert outcome["error"] is None, outcome["error"]
-    assert outcome["in_place"] == 1 or "FP8" not in served.upper()
+    assert outcome["in_place"] >= (1 if "FP8" in served.upper() else 0.99) or "W4A16" in served, outcome
     assert ("capture=fp8" if served.endswith("fp8") else "capture=quantized capture.like=") in outcome["refusal"]
     if "moe" in served:
         assert outcome["experts_error"] < rounding(served)

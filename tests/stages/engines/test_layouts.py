@@ -1,5 +1,6 @@
 """Refit learns how an engine rearranges a module, checks that against the live weights, and then writes in place."""
 
+import gc
 import re
 from abc import ABC
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import refit
 from refit.pipeline.errors import InstallError, WeightsError
@@ -167,6 +169,25 @@ def test_learning_leaves_the_kernel_of_the_module_that_serves_alone(tmp_path):
     assert host.reloads == 0 and all(
         each.quant_method.kernel.data_ptr() == each.weight.data_ptr() for each in host.model
     )
+
+
+def test_spares_are_freed_without_a_garbage_collection(tmp_path):
+    def process(module):
+        module.weight.weight_loader = module.forward  # as in the engines, a parameter refers back to its module
+        module.weight.data = module.weight.data.flip(1)
+        alive.append(sum(not spare.expired() for spare in spares))
+        spares.append(StorageWeakRef(module.weight.untyped_storage()))
+
+    spares, alive = [], []
+    host = Repacking(tmp_path, weights(0), process)
+    host.post_process, host.process, spares[:], alive[:] = process, replacing(lambda weight: weight.flip(1)), [], []
+    gc.disable()
+    try:
+        with following(host, tmp_path) as follow:
+            follow(weights(1))
+    finally:
+        gc.enable()
+    assert alive == [0, 1, 1]  # what became of the first is kept, to check the layout against
 
 
 def skew(weight):
