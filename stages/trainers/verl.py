@@ -16,7 +16,7 @@ from refit.pipeline.config.compose import Override, as_strings
 from refit.pipeline.errors import ConfigError, DeadlineError, WeightsError, seconds
 from refit.pipeline.geometry.tensors import Shard
 from refit.stages.backends.weights.sources import Patterns
-from refit.stages.engines.mirror import MirrorEngine
+from refit.stages.engines.loader.mirror import MirrorEngine
 from refit.stages.trainers.adapter import calling_object, metrics_of
 
 try:

@@ -253,7 +253,7 @@ class Probe:
         return {name: _on_host(result) for name, result in results.items()}, others
 
     def _layout(self, name: str, seen: list[np.ndarray], noise: torch.Tensor, result: torch.Tensor) -> Layout:
-        """Each of `seen` has positions in the result, and what its pass adds to their numbers. `result` is `noise`'s."""
+        """Each of `seen` has positions, and what one pass adds to their numbers. `noise` has become `result`."""
         loaded, live, (spares, rows, cols) = self._loaded[name], getattr(self._module, name), self._matrices(name)
         experts, count = self._experts if spares > 1 else 1, len(self._to_number(name, result))
         every, amounts = np.concatenate(seen, axis=1)

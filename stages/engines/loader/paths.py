@@ -14,9 +14,9 @@ from refit.stages.engines.loader.copies import halves, padding, widens
 from refit.stages.engines.loader.evidence import Evidence, Live
 from refit.stages.engines.loader.host import Host
 from refit.stages.engines.loader.layouts import Exponents, Moved, keeps_layout
+from refit.stages.engines.loader.mirror import check_scales
 from refit.stages.engines.loader.trace import tensors_of
 from refit.stages.engines.loader.watch import Constant, storage_of
-from refit.stages.engines.mirror import check_scales
 
 MOST_CAST = 0.01  # the share of a version's bytes that may need a cast by the loader; more is a mistake in the set-up
 

@@ -10,9 +10,9 @@ from refit.pipeline.geometry.tensors import Schema, Shard, listed
 from refit.pipeline.stage import Change, Engine
 from refit.stages.engines.loader.copies import Box, Kind, are_powers_of_two
 from refit.stages.engines.loader.evidence import Evidence, Live
+from refit.stages.engines.loader.mirror import check_room, lent, untouched_zeros
 from refit.stages.engines.loader.paths import Reload, TensorPaths
 from refit.stages.engines.loader.watch import Constant, Digests, RuntimeCopies, Unloaded, carried, differing, digests
-from refit.stages.engines.mirror import check_room, lent, untouched_zeros
 
 Pieces = Mapping[Box, torch.Tensor]  # the boxes of one name that this rank's loader reads
 Saved = Callable[[], Live]  # opens the engine's checkpoint, which few installs need

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import refit
-from refit.stages.engines.mirror import MirrorEngine, same_layer
+from refit.stages.engines.loader.mirror import MirrorEngine, same_layer
 from tests.stages.weights.ranks import on_ranks
 from tests.stages.weights.samples import GRAPHS, bits
 

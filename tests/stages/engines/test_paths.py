@@ -10,7 +10,7 @@ from torch import nn
 
 import refit
 from refit.pipeline.errors import InstallError, WeightsError
-from refit.stages.engines import mirror
+from refit.stages.engines.loader import mirror
 from refit.stages.engines.servers.rank import ServedEngine
 from tests.stages.engines.layered_server import LayeredHost, holding, weights
 

@@ -1,6 +1,6 @@
 """Mirrors: host copies of what a rank loads, which take the patches and are then read by the engine's own loader.
 
-`MirrorEngine` is for a loader that the user gives. `loader.served` mirrors single tensors of vLLM and SGLang.
+`MirrorEngine` is for a loader that the user gives. `served` mirrors single tensors of vLLM and SGLang.
 """
 
 import contextlib
