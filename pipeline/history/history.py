@@ -361,7 +361,7 @@ class RecordReader:
                 )
         self._decoder, self._checksummer = context.decoders[manifest.encoding], context.checksums[manifest.checksum]
         self._version, self._origin, self._tables = version, origin, dict[int, np.ndarray]()
-        self.whole, self.needs_base = manifest.base is None, self._decoder.needs_base
+        self.full, self.needs_base = manifest.base is None, self._decoder.needs_base
 
     def table(self, rank: int) -> np.ndarray:
         """As `Part.records` gives it, for one of the trainer's ranks."""
@@ -376,7 +376,7 @@ class RecordReader:
         """The record of a chunk of `size` elements; None if the chunk does not change."""
         table = self.table(rank)
         number, offset, nbytes, checksum = table[chunk].item() if chunk < len(table) else (0, 0, 0, 0)
-        if (self.whole and not nbytes) or 0 < len(table) <= chunk:
+        if (self.full and not nbytes) or 0 < len(table) <= chunk:
             raise self._damaged(f"it has no record for chunk {chunk} of rank {rank}")
         if nbytes > 16 * size * width + 65536:
             raise self._damaged(f"it gives {nbytes:,} bytes for a chunk of {size * width:,}")
@@ -389,8 +389,8 @@ class RecordReader:
         try:
             if self._checksummer.seal(data) != record.checksum:
                 raise IntegrityError(f"its {self._checksummer.name} does not match")
-            delta = self._decoder.decode(data, record.size, record.width, None if self.whole else base)
-            if self.whole and (delta.op.name != "SET" or delta.positions is not None):
+            delta = self._decoder.decode(data, record.size, record.width, None if self.full else base)
+            if self.full and (delta.op.name != "SET" or delta.positions is not None):
                 raise IntegrityError("it is a delta, in a full version")
         except IntegrityError as error:
             raise IntegrityError(f"{where}, of {self._version.entry.version}, has a damaged record: {error}.") from None

@@ -171,29 +171,23 @@ class Router:
     def _entry(self, number: int) -> Entry | None:
         if number == self._target.entry.number:
             return self._target.entry
-        if self._to_milestone and number >= 0:
-            return self._below_floor(number)
-        if number < self._history.log.floor:  # the last verified version may be the base of the oldest that is kept
-            return self._last.entry if self._last and self._last.entry.number == number else None
-        if number < 0 or Source("entry", number) in self._avoid:
+        log, last = self._history.log, self._last.entry if self._last else None
+        # Clean-up leaves the entries that a milestone is rebuilt from. The milestone's own digests vouch for them.
+        lowest = 0 if self._to_milestone else log.floor
+        if number < lowest:  # the last verified version may be the base of the oldest that is kept
+            return last if last and last.number == number else None
+        if Source("entry", number) in self._avoid:
             return None
-        if not self._history.log.has_read(number):
-            self._history.log.read_ahead(self._window(number))
-        with blaming(Source("entry", number)):
-            return self._history.entry(number)
-
-    def _below_floor(self, number: int) -> Entry | None:
-        """Clean-up leaves the entries that a milestone is rebuilt from. The milestone's own digests vouch for them."""
-        if not self._history.log.has_read(number):
-            self._history.log.read_ahead(range(number, max(number - IO_THREADS, -1), -1))
-        with suppress(MissingError, IntegrityError):
-            return self._history.log.entry(number, below_floor=True)
-        return None
-
-    def _window(self, top: int) -> range:
-        """The entries from `top` down that are worth reading together, so that a long walk takes few round trips."""
-        last = self._last.entry.number if self._last and self._last.entry.number <= top else 0
-        return range(top, max(top - IO_THREADS + 1, self._history.log.floor, last) - 1, -1)
+        if not log.has_read(number):  # read several together, so that a long walk takes few round trips
+            near = last.number if last and last.number <= number else 0
+            log.read_ahead(range(number, max(number - IO_THREADS + 1, lowest, near) - 1, -1))
+        try:
+            with blaming(Source("entry", number)):
+                return log.entry(number, below_floor=self._to_milestone)
+        except (MissingError, IntegrityError):
+            if self._to_milestone:  # clean-up has removed all that it does not need
+                return None
+            raise
 
     def _likely_walk(self, top: int) -> Iterator[Entry]:
         """The entries from `top` down, as far as they have been read and the live weights or a full one may lie."""

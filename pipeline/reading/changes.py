@@ -123,7 +123,7 @@ class ChangeCounter:
         """The changed elements in each piece of a chunk; NaN if its record does not tell without the base."""
         pieces, size, width = grid.pieces_of(chunk), int(grid.sizes[chunk]), int(grid.widths[chunk])
         unknown, store = np.full(len(pieces), np.nan), self._context.store
-        if not reader or reader.whole or reader.needs_base or not (record := reader.find(rank, chunk, size, width)):
+        if not reader or reader.full or reader.needs_base or not (record := reader.find(rank, chunk, size, width)):
             return unknown
         store.read_into(record.key, record.offset, data := np.empty(record.nbytes, np.uint8))
         delta = reader.decode(record, data, lambda: np.zeros(size, f"u{width}"), f"{store.uri}/{record.key}")

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from refit.pipeline.errors import IntegrityError, MissingError, whole_number
+from refit.pipeline.errors import IntegrityError, MissingError, hide_in_urls, whole_number
 from refit.pipeline.geometry.tensors import Schema
 from refit.pipeline.history.format import Entry
 from refit.pipeline.reading.changes import ChangeCounter
@@ -48,20 +48,23 @@ def draw(
 ) -> Page:
     """`rows` are the entries' rows in the table of versions."""
     sampled = _sample(entries, whole_number("report: columns", columns))
-    heat, failures = _Heat(), list[str]()
+    heat: _Heat | None = None  # if the history has had several models, this is of the latest
+    failures = []
     for start, stop, position in tracked(sampled, "Counting changes"):
         try:
             changes = counter.count(entries[position])
-            heat.add((start, stop, position), changes.schema, changes.changed)
+            if heat is None or heat.schema != changes.schema:
+                heat = _Heat(changes.schema)
+            heat.add((start, stop, position), changes.changed)
         except (MissingError, IntegrityError) as error:
             logging.getLogger("refit").warning("The heat maps leave out %s: %s", entries[position].version, error)
             failures.append(entries[position].version)
     data = {
-        "uri": re.sub(r"(?<=://)[^/]*@", "", uri),
+        "uri": hide_in_urls(uri),
         "versions": {name: [row[name] for row in rows] for name in rows[0] if name not in ("metadata", "fingerprint")},
         "metadata": _metadata([entry.metadata for entry in entries]),
         "unreadable": failures,
-        **heat.described(),
+        **(heat.described() if heat else {"columns": []}),
     }
     text = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return Page(files(__package__).joinpath("page.html").read_text("utf-8").replace("__DATA__", text))
@@ -89,27 +92,10 @@ def _metadata(notes: Sequence[dict[str, Any]]) -> list[tuple[str, list[Any]]]:
 
 
 class _Heat:
-    """The share of the elements that changed, by layer, by kind of tensor, and for single tensors over all columns.
+    """The share of one model's elements that changed: by layer, by kind of tensor, and for single tensors."""
 
-    If the history has had several models, this is of the latest.
-    """
-
-    def __init__(self) -> None:
-        self._schema: Schema | None = None
-
-    def add(self, column: tuple[int, int, int], schema: Schema, changed: np.ndarray) -> None:
-        if schema is not self._schema and schema != self._schema:
-            self._begin(schema)
-        known = np.where(np.isnan(changed), 0, self._elements)
-        changed = np.nan_to_num(changed)
-        self._columns.append(column)
-        self._totals += (changed, known)
-        for labels, row_of, cells in self._maps.values():
-            counts, sizes = (np.bincount(row_of, weights, len(labels)).tolist() for weights in (changed, known))
-            cells.append([float(f"{a / b:.3g}") if b else None for a, b in zip(counts, sizes, strict=True)])
-
-    def _begin(self, schema: Schema) -> None:
-        self._schema, self._elements = schema, schema.nbytes // schema.widths
+    def __init__(self, schema: Schema) -> None:
+        self.schema, self._elements = schema, schema.nbytes // schema.widths
         self._columns: list[tuple[int, int, int]] = []
         self._totals = np.zeros((2, len(schema)))  # changed elements, and those for which that is known
         layers = [name[: found.end()] if (found := _INDEX.search(name)) else name for name in schema.names]
@@ -119,10 +105,17 @@ class _Heat:
             "kinds": (*_rows(kinds, _MAX_KINDS), []),
         }
 
+    def add(self, column: tuple[int, int, int], changed: np.ndarray) -> None:
+        known = np.where(np.isnan(changed), 0, self._elements)
+        changed = np.nan_to_num(changed)
+        self._columns.append(column)
+        self._totals += (changed, known)
+        for labels, row_of, cells in self._maps.values():
+            counts, sizes = (np.bincount(row_of, weights, len(labels)).tolist() for weights in (changed, known))
+            cells.append([float(f"{a / b:.3g}") if b else None for a, b in zip(counts, sizes, strict=True)])
+
     def described(self) -> dict[str, Any]:
-        if self._schema is None:
-            return {"columns": []}
-        schema, (changed, known) = self._schema, self._totals
+        schema, (changed, known) = self.schema, self._totals
         shares = changed / np.maximum(known, 1)
         top = [
             (schema.names[tensor][:_MAX_TEXT], schema.describe(tensor), shares[tensor])

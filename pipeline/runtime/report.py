@@ -13,7 +13,7 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from html import escape
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -190,24 +190,21 @@ class Timeline:
 
     def _append(self, events: list[dict[str, Any]]) -> None:
         lines = "".join(f",\n{json.dumps(event, separators=(',', ':'))}" for event in events).encode()
-        with self._locked() as file:
+        os.makedirs(os.path.dirname(self._path), exist_ok=True)
+        with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+            _lock(file)
             head = file.read(len(_START))
             if head and head != _START:
                 raise OSError(0, "it exists and is not a trace")
             file.seek(-len(_END), os.SEEK_END) if head else file.write(_START)
             file.write(lines + _END)
 
-    @contextmanager
-    def _locked(self) -> Iterator[BinaryIO]:
-        deadline = time.monotonic() + _LOCK_S
-        os.makedirs(os.path.dirname(self._path), exist_ok=True)
-        with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
-            while True:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    if time.monotonic() > deadline:
-                        raise
-                    time.sleep(0.002)
-            yield file
+
+def _lock(file: BinaryIO) -> None:
+    """Until the file is closed. `flock` has no deadline of its own."""
+    deadline = time.monotonic() + _LOCK_S
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.002)
+    raise OSError(0, "another process keeps it locked")

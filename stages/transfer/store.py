@@ -137,7 +137,7 @@ class RecordFeed(Feed):
         self._request, self._transport, self._range_bytes = request, transport, transport.range_bytes
         self._name = type(transport).__name__
         self._reader = reader = RecordReader(request.context, version, request.history.uri)
-        self.layout, self.whole, self.needs_base = version.layout, reader.whole, reader.needs_base
+        self.layout, self.whole, self.needs_base = version.layout, reader.full, reader.needs_base
         self._source = source_of(version.entry)
         # Each chunk's record, the read that brings it, and its offset in what that gives.
         self._records: dict[Window, tuple[StoredRecord, Task[np.ndarray], int]] = {}
