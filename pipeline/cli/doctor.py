@@ -74,7 +74,7 @@ class _Checks:
             if path and scheme_of(path) == "file":
                 yield f"room: {key}", partial(self._room, key, local_path(path))
         yield "kernel cache", _kernel_cache
-        for server in servers_in(config) if names_a_server() else ():
+        for server in servers_in(config) if names_a_server(config) else ():
             yield "engine", partial(server.examine, config.timeout_s)
 
     def _store(self) -> str:

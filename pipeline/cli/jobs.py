@@ -50,10 +50,14 @@ class Invocation:
     module: str  # which holds the command's function
     secrets: set[str]  # values that no message may show; each job that is composed adds its own
 
+    def main_config(self) -> str:
+        with explaining():
+            return main_config(self.flags.config_name, self.flags.config_dir)
+
     def compose(self, overrides: Sequence[str]) -> DictConfig:
         if "command" in map(key_of, overrides):
             raise ConfigError("config: the command is the first argument, not a key.")
-        job = compose_job([f"command={self.flags.command}", *overrides], self.flags.config_dir, self.flags.config_name)
+        job = compose_job([f"command={self.flags.command}", *overrides], self.flags.config_dir, self.main_config())
         values = (OmegaConf.select(job, key, throw_on_resolution_failure=False) for key in secret_keys(job))
         self.secrets.update(str(value) for value in values if value)
         return job
@@ -73,7 +77,7 @@ class Invocation:
         with own_hydra() as composer, explaining(), redirect_stdout(io.StringIO()) as captured, ExitStack() as stack:
             stack.callback(setattr, root, "handlers", root.handlers[:])  # Hydra prints through the root logger
             stack.callback(root.setLevel, root.level)
-            composer.show_info(self.flags.info, main_config(self.flags.config_name, self.flags.config_dir), overrides)
+            composer.show_info(self.flags.info, self.main_config(), overrides)
         print(redact(captured.getvalue(), self.secrets), end="")
 
     def _print(self, job: DictConfig) -> None:
@@ -160,8 +164,8 @@ def _sweep(invocation: Invocation, job: DictConfig, overrides: Sequence[str]) ->
     ]
     task = _Task(invocation, withheld, masks)
     with own_hydra() as composer, explaining(overrides):
-        name = main_config(invocation.flags.config_name, invocation.flags.config_dir)
-        composer.multirun(name, task, searching(shown, invocation.flags.config_dir), with_log_configuration=False)
+        shown = searching(shown, invocation.flags.config_dir)
+        composer.multirun(invocation.main_config(), task, shown, with_log_configuration=False)
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ def check(config: DictConfig) -> None:
     Only the version's digests are fetched. It names each tensor that differs, with the earlier version that the tensor
     holds if there is one, and then exits 1. It also exits 1 if it could not compare most of the model.
     """
-    names_server = names_a_server()
+    names_server = names_a_server(config)
     if bool(config.checkpoint) == names_server:
         raise ConfigError(
             "check: give either checkpoint=DIR (or a file, or a hub id), or engine=vllm|sglang engine.url=URL."
@@ -144,9 +144,10 @@ def _lines(report: CheckReport) -> list[str]:
     ]
 
 
-def names_a_server() -> bool:
-    """Whether the user asked for one, in a command that also works without."""
-    return any(key_of(typed).startswith("engine") for typed in HydraConfig.get().overrides.task)
+def names_a_server(config: DictConfig) -> bool:
+    """Whether the user asked for one, in an override or in a file, in a command that also works without."""
+    typed = any(key_of(override).startswith("engine") for override in HydraConfig.get().overrides.task)
+    return typed or config.engine.url != compose(["command=check"]).engine.url
 
 
 class ServerList:

@@ -296,10 +296,9 @@ def _remembered(overrides: tuple[str, ...]) -> bytes:
     return pickle.dumps(without_hydra(compose_job(overrides)))
 
 
-def compose_job(overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None) -> DictConfig:
-    """The checked configuration, with Hydra's own section. `config_name` is a file in `config_dir`, laid over ours."""
+def compose_job(overrides: Sequence[str], config_dir: str | None = None, name: str = "config") -> DictConfig:
+    """The checked configuration, with Hydra's own section. `name` comes from `main_config`."""
     with _hydra_lock, own_hydra() as composer, explaining(overrides):
-        name = main_config(config_name, config_dir)
         try:
             job = hydra.compose(name, searching(quote(overrides), config_dir), return_hydra_config=True)
         except HydraException as error:
@@ -314,6 +313,13 @@ def compose_job(overrides: Sequence[str], config_dir: str | None = None, config_
         keep_unknown_references(job, overrides)
         settle(job)
         return job
+
+
+def compose_like_job(overrides: Sequence[str]) -> DictConfig:
+    """The configuration from the same files of the user's as that of the running command, with other overrides."""
+    job = HydraConfig.get()
+    places = [override for override in job.overrides.hydra if key_of(override) == "hydra.searchpath"]
+    return without_hydra(compose_job([*places, *overrides], name=str(job.job.config_name)))
 
 
 def without_hydra(job: DictConfig) -> DictConfig:

@@ -1,12 +1,9 @@
-"""A way of moving weights as a benchmark drives it, with each of its two sides in processes of its own."""
+"""The ways of moving weights that a benchmark compares. Each has a sending and a receiving end."""
 
-import ctypes
-import gc
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,27 +14,22 @@ import torch
 from omegaconf import DictConfig
 from safetensors.torch import load_file, save_file
 
-from refit.pipeline.cli.bench.workload import Figures, Hashes, Held, Specs, Workload
-from refit.pipeline.cli.bench.yardsticks import Yardsticks
+from refit.pipeline.cli.bench.workload import Figures, Held
 from refit.pipeline.config.build import build_graph, open_publisher, open_subscriber
 from refit.pipeline.errors import InstallError
 from refit.pipeline.geometry.tensors import Captured, Shard
 from refit.pipeline.graph.graph import Graph
-from refit.pipeline.launch.rank import Place
 from refit.pipeline.memory.bits import integers
 from refit.pipeline.memory.chunker import flattened, in_place
 from refit.pipeline.publishing.chain import Snapshots
 from refit.pipeline.runtime.group import Group
 from refit.pipeline.runtime.report import Report
-from refit.pipeline.runtime.threads import ThreadPools
 from refit.pipeline.stage import Context
 from refit.pipeline.store import Buffer, size_of
 from refit.stages.backends.stores.directory import DirectoryStore
 
 # Moves version number `n`, from 0 up. The caller times it, and then calls its result for more figures.
 Move = Callable[[int], Callable[[], Figures]]
-
-_QUIET_S, _PATIENCE_S = 0.02, 60.0
 
 
 class Contender(Protocol):
@@ -157,110 +149,12 @@ def _stages(report: Report) -> dict[str, float]:
     return {row["stage"]: row["seconds"] for row in report.metrics.to_pylist()}
 
 
-class _Side:
-    def __init__(self, place: Place, device: str) -> None:
-        self._place, self._device = place, device
-        self._stack = ExitStack()
-        self._moves: dict[str, tuple[Held, Move]] = {}
-        self._resident: int | None = None
-
-    def move(self, name: str, number: int) -> Figures:
-        held, move = self._moves[name]
-        held.synchronize()
-        with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
-        cpu, start = time.process_time(), time.perf_counter()
-        figures = move(number)
-        held.synchronize()
-        seconds, cpu, peak = time.perf_counter() - start, time.process_time() - cpu, _memory("VmHWM")
-        extra = None if peak is None or self._resident is None else max(peak - self._resident, 0)
-        return {"seconds": seconds, "cpu_seconds": cpu, "memory_bytes": extra, "shard_bytes": held.nbytes, **figures()}
-
-    def settle(self) -> None:
-        """Wait for background work, such as a snapshot, so that it is not charged to whatever is timed next."""
-        deadline = time.monotonic() + _PATIENCE_S
-        while time.monotonic() < deadline:
-            cpu = time.process_time()
-            time.sleep(_QUIET_S)
-            if time.process_time() - cpu < _QUIET_S / 10:
-                return
-
-    def trim(self) -> None:
-        """Give freed memory back, so that what stays resident is what is in use."""
-        gc.collect()
-        with suppress(OSError, AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)
-
-    def close(self) -> None:
-        self._moves.clear()
-        self._stack.close()
-
-    def _held(self) -> Held:
-        return Held(self._place.rank, self._place.size, self._device)
-
-    def _start_counting(self) -> None:
-        self.trim()
-        self._resident = _memory("VmRSS")
-
-
-class Trainer(_Side):
-    def open(self, workload: Workload, contenders: Sequence[Contender], threads: int) -> Specs:
-        held, workers = self._held(), ThreadPools(threads, _PATIENCE_S * 10)
-        self._stack.callback(workers.close)
-        self._stack.callback(vars(self).update, _steps=None, _yardsticks=None)
-        self._steps = workload.steps(held)
-        self.step()
-        self._yardsticks = Yardsticks(held, workers)
-        self._start_counting()
-        for contender in contenders:
-            self._moves[contender.name] = held, self._stack.enter_context(contender.sending(held, self._place.group))
-        return held.specs
-
-    def step(self) -> None:
-        next(self._steps)
-        self._true_hashes: Hashes | None = None
-
-    def move(self, name: str, number: int) -> Figures:
-        figures = super().move(name, number)
-        self._published: list[Shard] | None = figures.pop("published", None)
-        return figures
-
-    def published(self, name: str, parts: int) -> tuple[Hashes, Figures]:
-        """What the generator must hold after the last move, and how far that is from the true weights."""
-        held = self._moves[name][0]
-        sent = held if self._published is None else held.as_published(self._published)
-        self._published, self._true_hashes = None, self._true_hashes or held.hashes(parts)
-        return self._true_hashes if sent is held else sent.hashes(parts), sent.error_from(held)
-
-    def yardsticks(self) -> Figures:
-        return self._yardsticks.measure()
-
-
-class Generator(_Side):
-    def open(self, specs: Specs, contenders: Sequence[Contender]) -> None:
-        """Each contender gets weights of its own, all zeros, so that none passes on another's work."""
-        helds = [self._held() for _ in contenders]
-        for held in helds:
-            held.add_zeros(specs)
-        self._start_counting()
-        for contender, held in zip(contenders, helds, strict=True):
-            self._moves[contender.name] = held, self._stack.enter_context(contender.receiving(held, self._place.group))
-
-    def hashes(self, name: str, parts: int) -> Hashes:
-        return self._moves[name][0].hashes(parts)
-
-
-def _memory(field: str) -> int | None:
-    """Bytes, where Linux tells them."""
-    with suppress(OSError):
-        if found := re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text()):
-            return int(found[1]) * 1024
-    return None
-
-
 @dataclass(frozen=True)
 class PlainTorch:
-    """Positions and values go through a file in `folder`. Each generator rank reads the like trainer rank's file."""
+    """A sparse sync that anyone can write in ten lines. It verifies nothing and syncs no file.
+
+    Positions and values go through a file in `folder`. Each generator rank reads the like trainer rank's file.
+    """
 
     folder: Path
     threads: int

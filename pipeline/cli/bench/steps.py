@@ -18,12 +18,13 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from refit.pipeline.addresses import scheme_of
 from refit.pipeline.cli.bench import results
-from refit.pipeline.cli.bench.contender import Contender, Generator, PlainTorch, Refit, SlowFolder, Trainer
+from refit.pipeline.cli.bench.contender import Contender, PlainTorch, Refit, SlowFolder
+from refit.pipeline.cli.bench.sides import Generator, Trainer
 from refit.pipeline.cli.bench.workload import Count, Figures, Hashes, Workload
 from refit.pipeline.cli.main import own_keys
 from refit.pipeline.cli.services import provide_for_trial
 from refit.pipeline.config.build import needs_uri, open_store
-from refit.pipeline.config.compose import anchor_paths, compose, instantiate, key_of, literal
+from refit.pipeline.config.compose import anchor_paths, compose, compose_like_job, instantiate, key_of, literal
 from refit.pipeline.config.operations import open_reader
 from refit.pipeline.config.secrets import hide_in_override
 from refit.pipeline.errors import ConfigError, IntegrityError, real_number, whole_number
@@ -216,7 +217,6 @@ def _compared(config: DictConfig) -> dict[str, DictConfig]:
     if not OmegaConf.is_list(config.compare) or not all(isinstance(item, str) for item in config.compare):
         raise ConfigError("""bench: compare is a list of overrides, as in "compare=['graph=full','workers=1']".""")
     configs = {str(hydra.runtime.choices["graph"]): config}
-    folder = next((place.partition("://")[2] for place in hydra.searchpath), None)
     shared = {"launcher", *OmegaConf.create(own_keys("bench"))}
     for item in config.compare:
         try:
@@ -226,6 +226,6 @@ def _compared(config: DictConfig) -> dict[str, DictConfig]:
         keys = {key_of(override) for override in more}
         if clash := [key for key in keys if key.partition(".")[0] in shared]:
             raise ConfigError(f"bench: all of compare share one {clash[0]}. To vary it, use --multirun.")
-        contender = compose([*(each for each in hydra.overrides.task if key_of(each) not in keys), *more], folder)
-        configs[hide_in_override(item)] = contender
+        kept = [each for each in hydra.overrides.task if key_of(each) not in keys]
+        configs[hide_in_override(item)] = compose_like_job([*kept, *more])
     return configs

@@ -60,3 +60,9 @@ def test_every_failure_is_reported_and_not_only_the_first(tmp_path, closed_endpo
 
 def test_it_needs_a_uri():
     assert "Give uri=" in fails("doctor")
+
+
+def test_a_server_that_only_a_file_names_is_checked(tmp_path, closed_endpoint):
+    (tmp_path / "mine.yaml").write_text(f"uri: {tmp_path}/run\nengine: {{url: '{closed_endpoint}'}}\n")
+    ran = run("doctor", "--config-dir", tmp_path, "--config-name", "mine", "timeout_s=1")
+    assert ran.status == 1 and "FAILED  engine" in ran.out

@@ -47,6 +47,13 @@ def test_a_recorded_run_is_replayed_through_other_graphs_no_faster_than_the_link
     assert "the history has 5" in fails("bench", "workload=history", "history_uri=run", "steps=4")
 
 
+def test_the_configurations_that_are_compared_have_the_settings_of_the_users_file(tmp_path):
+    (tmp_path / "mine.yaml").write_text("encode: {level: 3}\nsize: 1MB\ntensors: 2\nsteps: 1\ncompare: [workers=1]\n")
+    ok("bench", "--config-dir", ".", "--config-name", "mine")
+    configs = [json.loads(config) for config in pq.read_table("results/steps")["config"].to_pylist()]
+    assert [(config["encode"]["level"], config["workers"]) for config in configs] == [(3, None), (3, 1)]
+
+
 def test_a_password_in_a_url_is_not_saved():
     described = results.described(compose(["command=bench", "store.endpoint_url=http://me:hunter2@127.0.0.1:9"]))
     assert json.loads(described)["store"]["endpoint_url"] == "http://***@127.0.0.1:9"
