@@ -5,7 +5,7 @@ Each check takes the name by which the user knows the value, and returns the val
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from importlib import import_module
 from typing import Any
 
@@ -31,6 +31,12 @@ def hide_in_urls(text: str) -> str:
 def printable(text: object) -> str:
     """The text with escapes in place of control characters, line ends included. Names come from stored data."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    return hide_in_urls(text)
 
 
 class RefitError(Exception):

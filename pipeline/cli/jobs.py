@@ -35,8 +35,8 @@ from refit.pipeline.config.compose import (
     searching,
     without_hydra,
 )
-from refit.pipeline.config.secrets import hide_in_override, hide_secrets, is_secret, redact, secret_keys, walk
-from refit.pipeline.errors import MASK, ConfigError, hide_in_urls
+from refit.pipeline.config.secrets import hide_in_override, hide_secrets, is_secret, secret_keys, walk
+from refit.pipeline.errors import MASK, ConfigError, hide_in_urls, redact
 
 # Refit prints the lines of Hydra's loggers with its own, so Hydra is told to leave `logging` alone.
 _NO_LOGGING_SETUP = ("hydra/hydra_logging=none", "hydra/job_logging=none")

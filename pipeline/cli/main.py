@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from refit.pipeline.cli.terminal import plain
-from refit.pipeline.errors import MASK, ConfigError, RefitError, hide_in_urls
+from refit.pipeline.errors import ConfigError, RefitError, redact
 
 _HERE = Path(__file__).parent
 _CONF = _HERE.parents[1] / "conf"
@@ -197,9 +197,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _safe(text: str, secrets: set[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, MASK)
-    return "\n".join(map(plain, hide_in_urls(text).rstrip().split("\n")))
+    return "\n".join(map(plain, redact(text, secrets).rstrip().split("\n")))
 
 
 @contextmanager

@@ -1,38 +1,39 @@
-"""From a configuration to objects. Importing this loads neither torch nor any stage."""
+"""From a configuration to objects. Whatever loads torch is imported only where it is needed."""
 
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
-from refit.pipeline.errors import ConfigError
+from refit.pipeline.addresses import scheme_of
+from refit.pipeline.config.compose import instantiate, resolved
+from refit.pipeline.errors import ConfigError, seconds, whole_number
+from refit.pipeline.geometry.layout import BandSettings
+from refit.pipeline.history.format import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
+from refit.pipeline.history.history import History
+from refit.pipeline.history.retention import Retention
+from refit.pipeline.runtime.group import ALONE, Group
+from refit.pipeline.runtime.report import Timeline
+from refit.pipeline.runtime.spool import LEAST_DEVICE_BYTES
+from refit.pipeline.runtime.threads import ThreadPools, default_count
+from refit.pipeline.stage import Context, Progress, slot_of
+from refit.pipeline.store import Store
 
 if TYPE_CHECKING:
     from refit.pipeline.graph.graph import Graph
     from refit.pipeline.graph.runner import Session
-    from refit.pipeline.history.history import History
     from refit.pipeline.publishing.publisher import Publisher
-    from refit.pipeline.stage import Context, Progress
-    from refit.pipeline.store import Store
     from refit.pipeline.subscribing.subscriber import Subscriber
 
-from refit.pipeline.config.compose import instantiate, resolved
+log = logging.getLogger("refit")
 
-_SETTINGS = (
-    "run",
-    "name",
-    "seed",
-    "timeout_s",
-    "workers",
-    "chunk_bytes",
-    "memory_bytes",
-    "device_bytes",
-    "spill_dir",
-    "layout",
-)
+_CHUNKS_IN_BUDGET = 8
 
 
 def build_graph(config: DictConfig) -> "Graph":
@@ -51,13 +52,12 @@ def needs_uri(config: DictConfig, graph: "Graph | None" = None) -> bool:
     return bool((graph or build_graph(config))["upload"].uses_store)
 
 
-def open_store(config: DictConfig, uri: str | None = None) -> "Store":
+def open_store(config: DictConfig, uri: str | None = None) -> Store:
     """The store that the scheme of `uri` picks."""
     uri = resolved(config, "uri") if uri is None else uri
     if not isinstance(uri, str) or not uri.strip():
         raise ConfigError(f"config: uri is {uri!r}. Give uri=DIRECTORY or uri=s3://bucket/prefix.")
-    found = re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", uri)
-    scheme = found[1].lower() if found else "file"
+    scheme = scheme_of(uri)
     if scheme not in config.store.schemes:
         raise ConfigError(
             f"config: the scheme of uri={uri} is unknown; the schemes are {', '.join(config.store.schemes)}."
@@ -66,12 +66,93 @@ def open_store(config: DictConfig, uri: str | None = None) -> "Store":
     return instantiate(config.store.schemes[scheme], _partial_=True)(uri=uri)
 
 
+def _connect(config: DictConfig, upload: Any, resources: ExitStack, shares_reads: bool) -> tuple[Store | None, Any]:
+    """The store and the control plane's client, where there is one."""
+    store = control = None
+    if resolved(config, "control.address") is not None:
+        control = resources.enter_context(closing(instantiate(config.control)))
+    if resolved(config, "uri") is not None or upload.uses_store:
+        store = open_store(config)
+        if shares_reads and any(resolved(config, key) is not None for key in ("relay.address", "relay.cache_dir")):
+            store = instantiate(config.relay, _partial_=True)(store)  # neither has connected, if this fails
+        resources.callback(store.close)
+    return store, control
+
+
+def open_context(
+    role: Any,
+    config: DictConfig,
+    store: Store | None,
+    control: Any,
+    stages: Sequence[Any],
+    group: Any,
+    progress: Progress | None,
+    resources: ExitStack,
+) -> Context:
+    """Check the top-level settings. Among `stages`, a later decoder or checksum replaces an earlier of its name."""
+
+    def whole(key: str, least: int, most: int = 1 << 60) -> int:
+        return whole_number(f"config: {key}", setting(key), least, most)
+
+    setting = partial(resolved, config)
+    timeout_s = seconds("config: timeout_s", setting("timeout_s"))
+    group = Group.of(group, role, timeout_s)  # first, so that a rank which fails below stays in step with the others
+    resources.callback(group.close)
+    threads = default_count() if setting("workers") is None else whole("workers", 0, 1024)
+    memory_bytes = whole("memory_bytes", MIN_CHUNK_BYTES * _CHUNKS_IN_BUDGET)
+    spill_dir = setting("spill_dir") and os.path.expanduser(setting("spill_dir"))
+    if spill_dir and not os.path.isdir(spill_dir):
+        raise ConfigError(f"config: spill_dir={spill_dir} is not a folder.")
+    run = run_name(setting("run"), store)
+    catalog = next((stage.catalog(run) for stage in stages if slot_of(stage) == "index"), None)
+    if catalog:
+        resources.callback(catalog.close)
+    elif role == "publisher" and store is None and setting("run") is None and control is not None:
+        log.warning("With no uri and no run=, every such job on this control plane shares one history.")
+    catalog = _able_to_commit(catalog or store, control, run)
+    return Context(
+        role=role,
+        store=store or catalog,
+        catalog=catalog,
+        open_store=partial(open_store, config),
+        control=control,
+        run=run,
+        name=str(setting("name") or f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"),
+        seed=setting("seed") and str(setting("seed")),
+        timeout_s=timeout_s,
+        group=group,
+        workers=resources.enter_context(closing(ThreadPools(threads, timeout_s))),
+        chunk_bytes=min(whole("chunk_bytes", MIN_CHUNK_BYTES, MAX_CHUNK_BYTES), memory_bytes // _CHUNKS_IN_BUDGET),
+        memory_bytes=memory_bytes,
+        device_bytes=whole("device_bytes", LEAST_DEVICE_BYTES),
+        spill_dir=spill_dir,
+        band_settings=BandSettings(**setting("layout")),
+        decoders={stage.name: stage for stage in stages if slot_of(stage) == "encode"},
+        checksums={stage.name: stage for stage in stages if slot_of(stage) == "checksum"},
+        progress=progress or Context.progress,
+    )
+
+
+def _able_to_commit(catalog: Store | None, control: Any, run: str) -> Store:
+    if catalog is not None and catalog.can_commit:
+        return catalog
+    if control is None:
+        reason = f"{catalog.uri} cannot commit safely" if catalog else "this graph has no uri"
+        raise ConfigError(f"config: {reason}, so its log lives in the control plane. Give control.address=HOST:PORT.")
+    return control.store(run)
+
+
+def run_name(run: object, store: Store | None) -> str:
+    """By default the uri names the history, so that two on one control plane stay apart."""
+    return str(run) if run is not None else store.uri if store else "default"
+
+
 def open_session(
     config: DictConfig,
     role: str,
     graph: "Graph",
     group: Any = None,
-    progress: "Progress | None" = None,
+    progress: Progress | None = None,
     shares_reads: bool = False,
 ) -> "Session":
     """Connects to nothing that a stage does not connect to, and closes what it opened if it fails.
@@ -79,42 +160,17 @@ def open_session(
     Only with `shares_reads` are a cache and a relay used: whoever writes, checks or cleans must see the store itself.
     """
     from refit.pipeline.graph.runner import Session
-    from refit.pipeline.runtime.report import Timeline
 
     known = [*map(instantiate, config.decoders.values()), *map(instantiate, config.checksums.values())]
     with ExitStack() as resources:
+        store, control = _connect(config, graph["upload"], resources, shares_reads)
         stages = [*known, *graph.stages.values()]
-        context = _open_context(config, role, stages, graph["upload"], group, resources, progress, shares_reads)
+        context = open_context(role, config, store, control, stages, group, progress, resources)
         session = Session(graph, context, resources)
         if (path := resolved(config, "trace")) is not None:
             session.trace = Timeline(str(path), f"{role} {context.name}, rank {context.group.rank}").add
         session.resources = resources.pop_all()
         return session
-
-
-def _open_context(
-    config: DictConfig,
-    role: str,
-    stages: list[Any],
-    upload: Any,
-    group: Any,
-    resources: ExitStack,
-    progress: "Progress | None" = None,
-    shares_reads: bool = False,
-) -> "Context":
-    from refit.pipeline.config.settings import open_context
-
-    settings = {key: resolved(config, key) for key in _SETTINGS} | {"open_store": partial(open_store, config)}
-    control = store = None
-    if resolved(config, "control.address") is not None:
-        control = instantiate(config.control)
-        resources.callback(control.close)
-    if resolved(config, "uri") is not None or upload.uses_store:
-        store = open_store(config)
-        if shares_reads and any(resolved(config, key) is not None for key in ("relay.address", "relay.cache_dir")):
-            store = instantiate(config.relay, _partial_=True)(store)  # neither has connected, if this fails
-        resources.callback(store.close)
-    return open_context(role, settings, store, control, stages, group, progress, resources)
 
 
 def _graph(config: DictConfig, graph: Any) -> "Graph":
@@ -134,9 +190,8 @@ def _serve_metrics(config: DictConfig, session: "Session") -> None:
 
 
 def open_publisher(
-    config: DictConfig, *, graph: "Graph | None" = None, group: Any = None, progress: "Progress | None" = None
+    config: DictConfig, *, graph: "Graph | None" = None, group: Any = None, progress: Progress | None = None
 ) -> "Publisher":
-    from refit.pipeline.history.retention import Retention
     from refit.pipeline.publishing.chain import Snapshots
     from refit.pipeline.publishing.publisher import Publisher
 
@@ -158,7 +213,7 @@ def open_subscriber(
     *,
     graph: "Graph | None" = None,
     group: Any = None,
-    progress: "Progress | None" = None,
+    progress: Progress | None = None,
 ) -> "Subscriber":
     from refit.pipeline.subscribing.subscriber import Subscriber
 
@@ -171,16 +226,9 @@ def open_subscriber(
         return subscriber
 
 
-@contextmanager
-def open_history(config: DictConfig) -> Iterator["Session"]:
+def open_history(config: DictConfig) -> "closing[Session]":
     """For commands that read or clean a history: `.history`, `.context.store` and `.announcer`."""
-    from refit.pipeline.runtime.group import ALONE
-
-    session = open_session(config, "subscriber", build_graph(config), ALONE)
-    try:
-        yield session
-    finally:
-        session.close()
+    return closing(open_session(config, "subscriber", build_graph(config), ALONE))
 
 
 class OpenLog(ExitStack):
@@ -190,15 +238,13 @@ class OpenLog(ExitStack):
     """
 
     def __init__(self, config: DictConfig) -> None:
-        from refit.pipeline.history.history import History
-        from refit.pipeline.runtime.group import ALONE
-
         super().__init__()
         self._config, self.upload, self.closed = config, instantiate(config.upload), False
         self.callback(setattr, self, "closed", True)
         stages = [*map(instantiate, [*config.checksums.values(), config.checksum, config.index])]
         with ExitStack() as failing:
-            self.context = _open_context(config, "subscriber", stages, self.upload, ALONE, failing)
+            store, control = _connect(config, self.upload, failing, shares_reads=False)
+            self.context = open_context("subscriber", config, store, control, stages, ALONE, None, failing)
             self.history = History(self.context.catalog, self.context.workers)
             self.push(failing.pop_all())
 
@@ -207,6 +253,6 @@ class OpenLog(ExitStack):
         return self.enter_context(open_history(self._config))
 
     @cached_property
-    def followed(self) -> "History":
+    def followed(self) -> History:
         """The history that a subscriber would follow, which is another tool's if there is no log of ours."""
         return self.history if self.history.newest() else self.session.transferer.history(self.session.history)

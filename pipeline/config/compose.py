@@ -37,9 +37,9 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from refit.pipeline.config.secrets import is_secret, redact, secrets_in, walk
+from refit.pipeline.config.secrets import is_secret, secrets_in, walk
 from refit.pipeline.config.values import settle, similar_keys
-from refit.pipeline.errors import ConfigError, RefitError
+from refit.pipeline.errors import ConfigError, RefitError, redact
 
 # Hydra's grammar rejects =, ~, accents and brackets in a value, and reads 1.10 as 1.1. So the values of keys that hold
 # text (paths, URIs, names and versions) are quoted before Hydra sees them.

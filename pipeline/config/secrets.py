@@ -45,12 +45,6 @@ def secrets_in(overrides: Iterable[str]) -> set[str]:
     return {value for key, _, value in pairs if is_secret(key) and value not in ("", "null")}
 
 
-def redact(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, MASK)
-    return hide_in_urls(text)
-
-
 def walk(config: DictConfig) -> Iterator[tuple[str, object]]:
     """Every dotted key with its value, unresolved."""
     pending = [("", OmegaConf.to_container(config))]

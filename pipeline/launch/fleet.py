@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from refit.pipeline.config.build import needs_uri, open_store, open_subscriber
+from refit.pipeline.config.build import needs_uri, open_store, open_subscriber, run_name
 from refit.pipeline.config.compose import Override, anchor_paths, compose, instantiate
-from refit.pipeline.config.settings import run_name
 from refit.pipeline.errors import (
     ConfigError,
     DeadlineError,

@@ -5,8 +5,10 @@ from collections import Counter
 from contextlib import ExitStack
 from functools import cache
 
+from omegaconf import OmegaConf
+
 import refit
-from refit.pipeline.config.settings import open_context
+from refit.pipeline.config.build import open_context
 from refit.pipeline.graph.runner import Session
 from refit.stages.announce import GrpcAnnounce, PollAnnounce
 from refit.stages.backends.control import Control
@@ -92,6 +94,5 @@ class World:
         stages = [graph_named(name)[slot] for name in GRAPHS for slot in ("encode", "checksum")]
         settings = SETTINGS | {"name": actor.name, "seed": self.seed, "timeout_s": TIMEOUT_S} | settings
         stages += self.graph.stages.values()
-        return Session(
-            self.graph, open_context(role, settings, store, control, stages, group, None, resources), resources
-        )
+        context = open_context(role, OmegaConf.create(settings), store, control, stages, group, None, resources)
+        return Session(self.graph, context, resources)

@@ -8,8 +8,8 @@ from functools import cache
 from omegaconf import OmegaConf
 
 import refit
+from refit.pipeline.config.build import open_context
 from refit.pipeline.config.compose import compose
-from refit.pipeline.config.settings import open_context
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history import keys
 from refit.pipeline.history.retention import Retention
@@ -18,8 +18,8 @@ from tests.faults import Faults, FaultyStore
 from tests.pipeline.recovery.memory_store import MemoryStore
 from tests.weights import GRAPHS, assert_same_bits, blank, cloned, model, step
 
-SETTINGS = OmegaConf.to_container(compose(["name=test", "timeout_s=60", "workers=0", "chunk_bytes=8192"]))
-SETTINGS["open_store"] = None
+_COMPOSED = OmegaConf.to_container(compose(["name=test", "timeout_s=60", "workers=0", "chunk_bytes=8192"]))
+SETTINGS = {key: value for key, value in _COMPOSED.items() if key == "layout" or not isinstance(value, dict)}
 
 
 @cache
@@ -52,7 +52,8 @@ class World:
         store = FaultyStore(self.store.uri, self.store, faults or self.faults)
         stages = [graph_named(name)[slot] for name in GRAPHS for slot in ("encode", "checksum")]
         stages += graph.stages.values()
-        context = open_context(role, SETTINGS | settings, store, None, stages, group or refit.ALONE, None, resources)
+        config = OmegaConf.create(SETTINGS | settings)
+        context = open_context(role, config, store, None, stages, group or refit.ALONE, None, resources)
         return Session(graph, context, resources)
 
     def publisher(self, keep=None, every=None, mode=None, graph=None, keep_every=None, **settings):
