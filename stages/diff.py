@@ -1,6 +1,7 @@
 """The diff stage: how a chunk differs from its base. Bits are compared, never floats, so NaN and -0.0 are exact."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,6 @@ from refit.pipeline.runtime.jit import inlined, kernel, ones, pointer, prefetch_
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.stage import Context, Stage
 
-Differences = tuple[int, np.ndarray | None, np.ndarray]
 _BATCH = 1 << 16  # the elements that the scan casts and compares at a time
 _NO_DIGITS = KEY_DIGITS[:0]  # tells the scan to take no digests
 
@@ -48,6 +48,9 @@ class ScanningDiff(Stage):
     slot = "diff"
     backend = "auto"  # the `diff.backend` setting
 
+    def __init__(self, backend: str = "auto") -> None:
+        self.backend = one_of("diff.backend", backend, BACKENDS)
+
     def scanner(self, chunker: Chunker, home: torch.device, context: Context) -> Scanner:
         """The pass over weights that are on the device `home`."""
         on_host = HostScanner(chunker)
@@ -60,7 +63,7 @@ class _FromBase(ScanningDiff):
     def __init__(self, base: str = "host", backend: str = "auto") -> None:
         """With `base="device"` the base is kept, and compared, where the weights are."""
         self.base = one_of("diff.base", base, ("host", "device"))
-        self.backend = one_of("diff.backend", backend, BACKENDS)
+        super().__init__(backend)
 
 
 class SparseDiff(_FromBase):
@@ -72,11 +75,10 @@ class SparseDiff(_FromBase):
     lossless = True
 
     def __call__(self, chunk: Chunk, base: Chunk) -> Delta:
-        size = chunk.size
-        count, positions, values = _differing_chunk(chunk, base.bits, Op.ADD)
-        if positions is None and _unrelated(chunk, base.bits):
-            return Delta(size, chunk.host_bits, None, Op.SET, count)
-        return Delta(size, values, positions, Op.ADD, count)
+        delta = _differing_chunk(chunk, base.bits, Op.ADD)
+        if not delta.sparse and _unrelated(chunk, base.bits):
+            return replace(delta, values=chunk.host_bits, op=Op.SET)
+        return delta
 
 
 class XorDiff(_FromBase):
@@ -85,18 +87,13 @@ class XorDiff(_FromBase):
     lossless = True
 
     def __call__(self, chunk: Chunk, base: Chunk) -> XorDelta:
-        size = chunk.size
-        count, positions, values = _differing_chunk(chunk, base.bits, Op.XOR)
-        return XorDelta(size, values, positions, Op.XOR, count)
+        return XorDelta(**vars(_differing_chunk(chunk, base.bits, Op.XOR)))
 
 
 class WholeDiff(ScanningDiff):
     """No difference is taken and no base is kept: every version is a full one."""
 
     lossless = True
-
-    def __init__(self, backend: str = "auto") -> None:
-        self.backend = one_of("diff.backend", backend, BACKENDS)
 
     def __call__(self, chunk: Chunk) -> Whole:
         return Whole.of(chunk)
@@ -137,36 +134,41 @@ class HostScanner(Scanner):
         return Scanned(size, width, by_piece(digests, spans, pieces), source, None, base[chunk], changes, count)
 
 
-def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> Differences:
-    """How many elements differ, their positions, and the values that `op` takes to change them, on the host.
-
-    If there are over `most`, the positions are None and there is a value for every element.
-    """
+def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> Delta:
+    """The delta that takes `old` to `new` by `op`, on the host. It is dense if over `most` elements differ."""
     if isinstance(new, torch.Tensor):
         assert isinstance(old, torch.Tensor)
         at = (new != old).nonzero().view(-1)
         if len(at) > most:
-            return len(at), None, to_host(_values(new, old, op))
-        return len(at), to_host(at.int()), to_host(_values(new[at], old[at], op))
+            return _delta(len(new), new, old, None, op, len(at))
+        return _delta(len(new), new[at], old[at], to_host(at.int()), op)
     if not new.flags.c_contiguous:
         raise ValueError("cannot compare bits that are not flat")
     span = flat_spans(np.array([[0, 0, 1, 0, len(new), 0, 0]], np.int64), new, np.array([len(new)]))
     count, changes, _ = _compare(span, new.itemsize, old, most, _NO_DIGITS)
-    positions, old, new = changes or (None, old, new)
-    return count, positions, _values(new, old, op)
+    return _listed(changes, op) if changes else _delta(len(new), new, old, None, op, count)
 
 
-def _differing_chunk(chunk: Chunk, old: Bits, op: Op) -> Differences:
+def _differing_chunk(chunk: Chunk, old: Bits, op: Op) -> Delta:
     """`differing` for a chunk. It is read again only if the pass compared it with another base, or there was none."""
     content, most = chunk.content, chunk.size // SPARSE
     if not isinstance(content, Scanned):
         return differing(content, old, most, op)
     if content.base is old and content.changes:
-        positions, were, are = content.changes
-        return len(positions), positions, _values(are, were, op)
+        return _listed(content.changes, op)
     if content.base is old and content.changed is not None:
-        return content.changed, None, _values(content.on_host(), to_host(old), op)
+        return _delta(content.size, content.on_host(), to_host(old), None, op, content.changed)
     return differing(content.on_host(), to_host(old), most, op)
+
+
+def _listed(changes: Changes, op: Op) -> Delta:
+    delta, new = changes
+    return delta if op is Op.ADD else _delta(delta.size, new, new - delta.values, delta.positions, op)
+
+
+def _delta(size: int, new: Any, old: Any, positions: np.ndarray | None, op: Op, changed: int | None = None) -> Delta:
+    values = new if op is Op.SET else new - old if op is Op.ADD else new ^ old
+    return Delta(size, to_host(values), positions, op, changed)
 
 
 def _compare(
@@ -177,12 +179,8 @@ def _compare(
     size = spans[:, ROWS] @ spans[:, COLS]
     if not old.flags.c_contiguous or (size, size * width) != (len(old), old.nbytes):
         raise ValueError(f"cannot compare {size} elements with {len(old)}: both must be flat and alike")
-    count, found, digests = _scan(spans, old, most, LANE_TYPES[width], digits, master_nan())
-    return count, Changes(*found) if count <= most else None, digests
-
-
-def _values(new: Any, old: Any, op: Op) -> Any:
-    return new if op is Op.SET else new - old if op is Op.ADD else new ^ old
+    count, (positions, steps, new), digests = _scan(spans, old, most, LANE_TYPES[width], digits, master_nan())
+    return count, Changes(Delta(len(old), steps, positions, Op.ADD), new) if count <= most else None, digests
 
 
 @intrinsic
@@ -217,7 +215,7 @@ def _scan(
     cast = np.empty(_BATCH, old.dtype)
     masks, starts = np.empty(_BATCH + 1, np.uint64), np.empty(_BATCH + 1, np.uint32)
     room = max(most, 0)
-    positions, olds, news = np.empty(room + 4, np.uint32), np.empty(room, old.dtype), np.empty(room, old.dtype)
+    positions, steps, news = np.empty(room + 4, np.uint32), np.empty(room, old.dtype), np.empty(room, old.dtype)
     digests = np.zeros(len(spans), np.uint64)
     count = offset = 0
     for number, span in enumerate(spans):
@@ -231,14 +229,14 @@ def _scan(
             used, found, digest = _mark_changes(after, before, masters, nan, span, first, like, digits, masks, starts)
             digests[number] += digest
             if count + found <= most:
-                places, were, are = positions[count:], olds[count:], news[count:]
+                places, added, are = positions[count:], steps[count:], news[count:]
                 _list_positions(masks[:used], starts, places)
                 for at in range(found):
                     place = places[at]
-                    were[at], are[at], places[at] = before[place], after[place], place + offset
+                    added[at], are[at], places[at] = after[place] - before[place], after[place], place + offset
             count, offset = count + found, offset + size
     kept = count if count <= most else 0
-    return count, (positions[:kept].copy(), olds[:kept].copy(), news[:kept].copy()), digests
+    return count, (positions[:kept].copy(), steps[:kept].copy(), news[:kept].copy()), digests
 
 
 @inlined

@@ -182,9 +182,9 @@ class Resolver:
         room = window.size // _DENSE if first and last else -1  # how many more changes may be merged; below 0, none
         for feed in feeds:
             delta = feed.delta(window, bits)
-            mergeable = delta.positions is not None and (not sparse or delta.op is sparse[0].op)
-            room = room - len(delta.values) if mergeable else -1
-            if delta.op is Op.SET and delta.positions is None:
+            mergeable = delta.sparse and (not sparse or delta.op is sparse[0].op)
+            room = room - delta.count if mergeable else -1
+            if delta.op is Op.SET and not delta.sparse:
                 unapplied.clear()
                 copy = delta.values if delta.values.flags.writeable or feed is feeds[-1] else delta.values.copy()
                 continue
@@ -217,10 +217,7 @@ class Resolver:
         return _area(spans) == window.size and not self._rank_memory.repeated[spans[:, TILE]].any()
 
     def _sparse(self, spans: np.ndarray, delta: Delta) -> Resolved | None:
-        assert delta.positions is not None
-        if not len(delta.positions):
-            return None
-        return self._memory.resolve(spans, delta.positions, delta.values, int(delta.op), self._request.spool)
+        return self._memory.resolve(spans, delta, self._request.spool) if delta.count else None
 
     def _absolute(self, task: _Task, new: np.ndarray) -> Resolved | None:
         """Write what differs from `new`, so that even after a full download the pause follows the change."""
@@ -232,9 +229,8 @@ class Resolver:
         self._memory.read(spans, old)
         # `old` shows one copy of a box that is held twice, so such boxes are written in full.
         most = -1 if self._rank_memory.repeated[spans[:, TILE]].any() else area // _DENSE
-        count, positions, values = differing(new, old, most)
-        if positions is not None:
-            return self._sparse(spans, Delta(window.size, values, positions))
+        if (delta := differing(new, old, most)).sparse:
+            return self._sparse(spans, delta)
         source = flat_spans(spans, new, spans[:, STRIDE])
         digests = digest_spans(source, window.width)
         if covers:
@@ -245,7 +241,7 @@ class Resolver:
                 table[:, OFFSET], table[:, STRIDE] = np.cumsum(sizes) - sizes, table[:, COLS]
             move(source, values := spool.allocate(area * window.width).view(UNSIGNED[window.width]), READ)
         write = self._memory.dense(spans, values, digests)
-        return Resolved(write, spans[:, TILE], digests - self._memory.digest(spans), count * window.width)
+        return Resolved(write, spans[:, TILE], digests - self._memory.digest(spans), delta.changed_bytes)
 
     def _make_shadow(self) -> None:
         tiles, widths = self._memory.tiles, self._memory.widths

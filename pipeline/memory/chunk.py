@@ -3,25 +3,28 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple, TypeAlias
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
 from refit.pipeline.geometry.tensors import COLS, ROWS, TENSOR, Schema, Shard, box_of, matrix
-from refit.pipeline.memory.bits import Bits, combined, integers, to_host, to_torch
+from refit.pipeline.memory.bits import UNSIGNED, Bits, combined, integers, to_host, to_torch
 from refit.pipeline.memory.digest import digest_pieces
 from refit.pipeline.runtime.jit import AHEAD, kernel, prefetch, prefetchable, width_of
 from refit.pipeline.store import Buffer, size_of
 
 SPARSE = 8  # a chunk's changes are listed if at most one element in so many has changed
+GAP_BYTES = 4
+STRETCH = 1024  # changes between two of a delta's `milestones`
+NO_PLANE, _NO_POSITIONS = np.frombuffer(b"", np.uint8), np.empty(0, np.uint32)
 
 
 class Changes(NamedTuple):
-    """The elements of a chunk whose bits differ from the base's. All three arrays are on the host."""
+    """The elements of a chunk whose bits differ from the base's, on the host."""
 
-    positions: np.ndarray  # ascending uint32
-    old: np.ndarray
+    delta: "Delta"  # sparse, and by `Op.ADD`
     new: np.ndarray
 
 
@@ -124,6 +127,16 @@ class Delta:
     op: Op = Op.SET
     changed: int | None = None  # how many elements differ, if fewer than there are values
 
+    # `count` and `sparse` never make `Planes` work out its arrays.
+
+    @property
+    def count(self) -> int:
+        return len(self.values)
+
+    @property
+    def sparse(self) -> bool:
+        return self.positions is not None
+
     @property
     def changed_bytes(self) -> int:
         return (len(self.values) if self.changed is None else self.changed) * self.values.itemsize
@@ -131,6 +144,10 @@ class Delta:
     @property
     def nbytes(self) -> int:
         return self.values.nbytes + (0 if self.positions is None else self.positions.nbytes)
+
+    def joined(self) -> "Delta":
+        """The same delta, with its arrays at hand."""
+        return self
 
     def apply(self, bits: Bits) -> None:
         """Turn the base's bits into the new ones, in place."""
@@ -152,6 +169,64 @@ class Delta:
             np.copyto(bits, self.values)
         else:
             (np.add if self.op is Op.ADD else np.bitwise_xor)(bits, self.values, out=bits)
+
+
+class Planes(Delta):
+    """A delta as it is stored, and as a device makes and takes it. It is joined only if its arrays are asked for.
+
+    A plane holds the lowest byte of every value, or the next, and so on. Four more hold the gaps: how many elements are
+    skipped before each position. A plane that would be all zero is empty. Alike bytes compress better side by side.
+    """
+
+    rows: tuple[np.ndarray, ...]
+    width: int
+    count: int = 0
+    sparse: bool = True
+
+    def __new__(cls, *_: Any, **fields: Any) -> Any:
+        """`dataclasses.replace` passes the arrays, and gets a plain delta."""
+        return Delta(**fields) if "values" in fields else super().__new__(cls)
+
+    def __init__(self, size: int, rows: Sequence[np.ndarray], count: int, op: Op, sparse: bool = True) -> None:
+        for row in rows:
+            row.flags.writeable = False  # the kernels take arrays of one type
+        vars(self).update(size=size, rows=tuple(rows), width=len(rows) - GAP_BYTES, count=count, op=op, sparse=sparse)
+
+    @classmethod
+    def of(cls, delta: Delta) -> "Planes":
+        if isinstance(delta, Planes):
+            return cls(delta.size, delta.rows, delta.count, delta.op, delta.sparse)
+        rows = _split(delta.values, int(delta.op), delta.positions if delta.sparse else _NO_POSITIONS)
+        return cls(delta.size, rows, delta.count, delta.op, delta.sparse)
+
+    def joined(self) -> Delta:
+        values, positions = np.empty(self.count, UNSIGNED[self.width]), np.empty(self.count * self.sparse, np.uint32)
+        _join(self.rows, int(self.op), values, positions)
+        return Delta(self.size, values, positions if self.sparse else None, self.op)
+
+    def milestones(self) -> np.ndarray:
+        """Where the gaps have led before every `STRETCH`th change, and after the last, which must be within `size`."""
+        return np.asarray(_milestones(self.rows[self.width :], self.count))
+
+    _plain = cached_property(joined)
+    values: Any = property(lambda self: self._plain.values)
+    positions: Any = property(lambda self: self._plain.positions)
+
+    @property
+    def changed_bytes(self) -> int:
+        return self.count * self.width
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * (self.width + GAP_BYTES * self.sparse)
+
+    def apply(self, bits: Bits) -> None:
+        self.joined().apply(bits)
+
+
+def presence(planes: Sequence[np.ndarray]) -> int:
+    """A bit for each plane that is not all zero."""
+    return sum(1 << number for number, plane in enumerate(planes) if len(plane))
 
 
 class Whole(Delta):
@@ -224,3 +299,80 @@ def _scatter(bits: np.ndarray, positions: np.ndarray, values: np.ndarray, op: in
         bits[positions[at]] = combined(bits[positions[at]], values[at], op)
     for at in range(prefetchable(positions), np.uint64(len(positions))):
         bits[positions[at]] = combined(bits[positions[at]], values[at], op)
+
+
+@kernel
+def _split(values: np.ndarray, op: int, positions: np.ndarray) -> list[np.ndarray]:
+    """The planes of the values, and then of the gaps. Each value is first shifted up, and its sign put last.
+
+    That gives the exponent of a bfloat16 or a float32 a byte of its own. A negative difference is also inverted, so
+    that small ones of either sign become small numbers. The values of `Op.XOR` stay as they are.
+    """
+    if len(positions) not in (0, len(values)):
+        raise IndexError("a delta needs one value for each position")
+    words, gaps = np.empty_like(values), np.empty(len(positions), np.uint32)
+    one, kind, top = np.uint64(1), values.dtype.type, np.uint64(8 * width_of(values) - 1)
+    for at in range(len(values)):
+        sign = values[at] >> top
+        word = kind(values[at] << one) ^ kind(np.uint64(0) - sign if op == Op.ADD.value else sign)
+        words[at] = values[at] if op == Op.XOR.value else word
+    gaps[:1], later, rest = positions[:1], positions[1:], gaps[1:]
+    for at in range(len(rest)):
+        rest[at] = later[at] - positions[at] - one
+    return _planes_of(words) + _planes_of(gaps)  # type: ignore[no-any-return]
+
+
+@kernel
+def _planes_of(words: np.ndarray) -> list[np.ndarray]:
+    kind, planes = words.dtype.type, []
+    used = kind(0)
+    for at in range(len(words)):
+        used = kind(used | words[at])
+    for byte in range(width_of(words)):
+        shift = np.uint8(8 * byte)
+        plane = np.empty(len(words) if np.uint8(used >> shift) else 0, np.uint8)
+        for at in range(len(plane)):
+            plane[at] = words[at] >> shift
+        planes.append(plane)
+    return planes
+
+
+@kernel
+def _join(planes: tuple[np.ndarray, ...], op: int, values: np.ndarray, positions: np.ndarray) -> None:
+    """Undo `_split`, into `values` and `positions`."""
+    _merge(planes, 0, values)
+    _merge(planes, values.itemsize, positions)
+    one, kind, top = np.uint64(1), values.dtype.type, np.uint64(8 * width_of(values) - 1)
+    for at in range(len(values) * (op != Op.XOR.value)):
+        sign = values[at] & one
+        values[at] = kind(values[at] >> one) ^ kind(np.uint64(0) - sign if op == Op.ADD.value else sign << top)
+    position = -1
+    for at in range(len(positions)):
+        position += np.int64(positions[at]) + 1
+        positions[at] = position
+
+
+@kernel
+def _merge(planes: tuple[np.ndarray, ...], first: int, out: np.ndarray) -> None:
+    kind = out.dtype.type
+    for at in range(len(out)):
+        out[at] = 0
+    for byte in range(out.itemsize):
+        plane, shift = planes[first + byte], np.uint64(8 * byte)
+        if len(plane) not in (0, len(out)):
+            raise IndexError("a plane needs one byte for each value")
+        for at in range(len(plane)):
+            out[at] |= kind(np.uint64(plane[at]) << shift)
+
+
+@kernel
+def _milestones(gaps: tuple[np.ndarray, ...], count: int) -> np.ndarray:
+    found = np.zeros((count + STRETCH - 1) // STRETCH + 1, np.int64)
+    for number in range(len(found) - 1):
+        found[number + 1] = found[number] + min(STRETCH, count - number * STRETCH)
+        for byte, plane in enumerate(gaps):
+            part, total = plane[number * STRETCH :][:STRETCH], np.uint32(0)
+            for at in range(len(part)):
+                total = np.uint32(total + part[at])
+            found[number + 1] += np.int64(total) << 8 * byte
+    return found

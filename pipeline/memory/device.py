@@ -28,9 +28,10 @@ from refit.pipeline.geometry.tensors import (
     Shard,
 )
 from refit.pipeline.memory.bits import address_of, cut, integers, scratch, to_torch
-from refit.pipeline.memory.digest import collect, digest_matrix
+from refit.pipeline.memory.chunk import Delta
+from refit.pipeline.memory.digest import LANE_KEYS, collect, digest_matrix
 from refit.pipeline.memory.host import MOVED, NOT_TAKEN
-from refit.pipeline.memory.memory import Located, Memory, Write, locate
+from refit.pipeline.memory.memory import Located, Memory, Write, combine, find
 from refit.pipeline.memory.streams import LANES, Lane, Lanes, synchronize
 
 # Engines load their weights under inference mode, and only that mode may write to such tensors.
@@ -133,15 +134,13 @@ class DeviceMemory(Memory):
                 flat = self.flats[owner]
                 yield owner, slice(start, stop), (addresses[start:stop] - flat.data_ptr()) // flat.itemsize
 
-    def locate(self, spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int) -> Located:
-        def take(addresses: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-            old = np.empty(len(addresses), values.dtype)
-            for owner, part, indices in self._indices(spans, addresses, bounds):
-                flat = self.flats[owner]
-                _in_steps(self.lanes[flat.device].next(), partial(_take, flat), [indices, old[part]], self.lane_bytes)
-            return old
-
-        return locate(spans, positions, values, op, take)
+    def locate(self, spans: np.ndarray, delta: Delta) -> Located:
+        addresses, bounds, places, new = find(spans, delta.positions, delta.values)
+        old = np.empty_like(new)
+        for owner, part, indices in self._indices(spans, addresses, bounds):
+            flat = self.flats[owner]
+            _in_steps(self.lanes[flat.device].next(), partial(_take, flat), [indices, old[part]], self.lane_bytes)
+        return Located(addresses, bounds, old, new, combine(spans, bounds, places, old, new, int(delta.op), LANE_KEYS))
 
     def sparse(self, spans: np.ndarray, located: Located) -> Write:
         write = _Sparse(self)

@@ -9,8 +9,9 @@ from numba import carray
 from refit.pipeline.errors import ConflictError, InstallError
 from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, RUN, STRIDE, TILE
 from refit.pipeline.memory.bits import displacement, own_pages
-from refit.pipeline.memory.digest import digest_spans, flat_spans
-from refit.pipeline.memory.memory import Located, Memory, Write, locate
+from refit.pipeline.memory.chunk import Delta
+from refit.pipeline.memory.digest import LANE_KEYS, digest_spans, flat_spans
+from refit.pipeline.memory.memory import Located, Memory, Write, combine, find
 from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, prefetchable
 
 READ, WRITE, SWAP = range(3)
@@ -29,8 +30,8 @@ class HostMemory(Memory):
     def read(self, spans: np.ndarray, out: np.ndarray) -> None:
         move(spans, out, READ)
 
-    def locate(self, spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int) -> Located:
-        return locate(spans, positions, values, op)
+    def locate(self, spans: np.ndarray, delta: Delta) -> Located:
+        return Located(*_locate(spans, delta.positions, delta.values, int(delta.op), LANE_KEYS))
 
     def sparse(self, spans: np.ndarray, located: Located) -> Write:
         return _Sparse(located.addresses, located.old, located.new)
@@ -96,6 +97,21 @@ class _Dense:
 @inlined
 def _element(address: int, like: np.ndarray) -> Any:
     return carray(pointer(address), 1, like.dtype)
+
+
+@kernel
+def _locate(
+    spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int, keys: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """One call, because each return from a kernel may have to wait for the GIL."""
+    addresses, bounds, places, new = find(spans, positions, values)
+    old = np.empty_like(new)
+    for at in range(prefetchable(old)):
+        prefetch(addresses[at + AHEAD])
+        old[at] = _element(addresses[at], old)[0]
+    for at in range(prefetchable(old), np.uint64(len(old))):
+        old[at] = _element(addresses[at], old)[0]
+    return addresses, bounds, old, new, combine(spans, bounds, places, old, new, op, keys)
 
 
 @kernel

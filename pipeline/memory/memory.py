@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from numba import carray
 
 from refit.pipeline.errors import WeightsError
 from refit.pipeline.geometry.layout import Layout
@@ -36,8 +35,9 @@ from refit.pipeline.geometry.tensors import (
     rectangles,
 )
 from refit.pipeline.memory.bits import address_of, combined, cut, displacement, place, runs
-from refit.pipeline.memory.digest import FOLD, LANE_KEYS, mix, row_key
-from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, prefetchable, width_of
+from refit.pipeline.memory.chunk import Delta
+from refit.pipeline.memory.digest import FOLD, mix, row_key
+from refit.pipeline.runtime.jit import inlined, kernel, width_of
 from refit.pipeline.runtime.spool import DEVICE_BYTES, Spool
 from refit.pipeline.runtime.threads import ThreadPools
 
@@ -164,9 +164,9 @@ class Memory(ABC):
             slabs += [spans[run] for run in runs(spans[:, ROWS] * spans[:, COLS] * width, _SLAB_BYTES)]
         return slabs
 
-    def resolve(self, spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int, spool: Spool) -> Resolved:
+    def resolve(self, spans: np.ndarray, delta: Delta, spool: Spool) -> Resolved:
         """The write that a sparse delta comes to in some spans. A back end may leave the work to `finish`."""
-        located = self.locate(spans, positions, values, op)
+        located = self.locate(spans, delta.joined())
         addresses, old, new = map(spool.adopt, (located.addresses, located.old, located.new))
         write = self.sparse(spans, located._replace(addresses=addresses, old=old, new=new)) if len(new) else None
         return Resolved(write, spans[:, TILE], located.digest_changes, new.nbytes)
@@ -192,7 +192,7 @@ class Memory(ABC):
         """Copy each span to its place in the flat array `out`."""
 
     @abstractmethod
-    def locate(self, spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int) -> Located:
+    def locate(self, spans: np.ndarray, delta: Delta) -> Located:
         """Resolve a sparse delta against what the spans hold now."""
 
     @abstractmethod
@@ -333,38 +333,6 @@ def uncovered(placement: Placement, schema: Schema, ignores: Callable[[str], boo
 # From the positions in a sparse delta to addresses and absolute values.
 
 
-def locate(
-    spans: np.ndarray,
-    positions: np.ndarray,
-    values: np.ndarray,
-    op: int,
-    take: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
-) -> Located:
-    """`positions` ascend. `take(addresses, bounds)` gives the old values; without it they are read from host memory."""
-    if len(positions) != len(values):
-        raise IndexError("a delta needs one value for each position")
-    if take is None:
-        return Located(*_on_host(spans, positions, values, op, LANE_KEYS))
-    addresses, bounds, places, new = _find(spans, positions, values)
-    old = take(addresses, bounds) if len(addresses) else new.copy()
-    return Located(addresses, bounds, old, new, _combine(spans, bounds, places, old, new, op, LANE_KEYS))
-
-
-@kernel
-def _on_host(
-    spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int, keys: np.ndarray
-) -> tuple[np.ndarray, ...]:
-    """One call, because each return from a kernel may have to wait for the GIL."""
-    addresses, bounds, places, new = _find(spans, positions, values)
-    old = np.empty_like(new)
-    for at in range(prefetchable(old)):
-        prefetch(addresses[at + AHEAD])
-        old[at] = carray(pointer(addresses[at]), 1, old.dtype)[0]
-    for at in range(prefetchable(old), np.uint64(len(old))):
-        old[at] = carray(pointer(addresses[at]), 1, old.dtype)[0]
-    return addresses, bounds, old, new, _combine(spans, bounds, places, old, new, op, keys)
-
-
 @inlined
 def first_from(positions: np.ndarray, position: int) -> int:
     """The index of the first of the ascending `positions` that is at least `position`."""
@@ -385,23 +353,39 @@ def _row_and_col(distance: int, stride: int) -> tuple[Any, Any]:
     return row, np.int64(distance) - row * stride
 
 
+@inlined
+def _reach(span: np.ndarray, positions: np.ndarray) -> tuple[Any, Any]:
+    """The start and the end of those of the ascending `positions` from a span's first element to its last."""
+    low = first_from(positions, span[OFFSET])
+    high = first_from(positions, span[OFFSET] + (span[ROWS] - 1) * span[STRIDE] + span[COLS])
+    return np.uint64(low), np.uint64(max(low, high))
+
+
 @kernel
-def _find(spans: np.ndarray, positions: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each change's address, its distance from its span's start in the chunk, and its value."""
-    ranges = np.empty((len(spans), 2), np.int64)
-    most = 0
-    for number, span in enumerate(spans):
-        low = first_from(positions, span[OFFSET])
-        high = first_from(positions, span[OFFSET] + (span[ROWS] - 1) * span[STRIDE] + span[COLS])
-        ranges[number, 0], ranges[number, 1] = low, high
-        most += max(high - low, 0)
+def copies_held(spans: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """For each of the ascending `positions`, how many of the spans hold it."""
+    copies = np.zeros(len(positions), np.uint16)
+    for span in spans:
+        offset, stride, cols = span[OFFSET], span[STRIDE], span[COLS]
+        for at in range(*_reach(span, positions)):
+            copies[at] += _row_and_col(np.uint32(positions[at] - offset), stride)[1] < cols
+    return copies
+
+
+@kernel
+def find(spans: np.ndarray, positions: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each change's address, where each span's changes start, each one's distance from that span's start, its value."""
+    if len(positions) != len(values):
+        raise IndexError("a delta needs one value for each position")
+    reaches = [_reach(span, positions) for span in spans]
+    most = sum([np.int64(high - low) for low, high in reaches])
     addresses, places, picked = np.empty(most, np.int64), np.empty(most, np.uint32), np.empty(most, values.dtype)
     bounds = np.zeros(len(spans) + 1, np.int64)
     count = np.uint64(0)
     for number, span in enumerate(spans):
         offset, stride, rows, cols = span[OFFSET], span[STRIDE], span[ROWS], span[COLS]
         address, row_step, col_step = span[ADDRESS], span[ROW_STEP], span[COL_STEP]
-        low, high = np.uint64(ranges[number, 0]), np.uint64(max(ranges[number, 0], ranges[number, 1]))
+        low, high = reaches[number]
         if len(span) > RUN and span[RUN]:
             for pick in range(low, high):
                 distance = np.uint32(positions[pick] - offset)
@@ -430,7 +414,7 @@ def _find(spans: np.ndarray, positions: np.ndarray, values: np.ndarray) -> tuple
 
 
 @kernel
-def _combine(
+def combine(
     spans: np.ndarray,
     bounds: np.ndarray,
     places: np.ndarray,

@@ -7,7 +7,7 @@ import numpy as np
 
 from refit.pipeline.errors import IntegrityError
 from refit.pipeline.memory.bits import UNSIGNED
-from refit.pipeline.memory.chunk import Delta, Op, TensorBytes, Whole, XorDelta
+from refit.pipeline.memory.chunk import SPARSE, Delta, Op, TensorBytes, Whole, XorDelta
 from refit.stages.backends import compression
 from refit.stages.diff import differing
 from refit.stages.encode.planes import Encoder
@@ -50,10 +50,8 @@ class XorZstdEncode(Encoder):
         if base is None:
             return _whole(data, size, width)
         dense = compression.decompress(data, "zstd", size * width).view(UNSIGNED[width])
-        count, positions, values = differing(
-            dense, _zeros(1 << (size * width).bit_length()).view(dense.dtype)[:size], size // 8
-        )
-        return XorDelta(size, values, positions, Op.XOR, count)
+        zeros = _zeros(1 << (size * width).bit_length()).view(dense.dtype)[:size]
+        return XorDelta(**vars(differing(dense, zeros, size // SPARSE, Op.XOR)))
 
 
 def _whole(data: np.ndarray, size: int, width: int) -> Whole:

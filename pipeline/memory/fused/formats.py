@@ -6,7 +6,6 @@ import torch
 
 BLOCK = 4096  # elements that one program walks
 GROUP = 8  # elements that are loaded together, where a span's addresses allow it
-CHANGES = 1024  # changes that one program patches
 WARPS = 8  # of each program, except that `gather` takes one, and so needs no barrier
 
 DIGEST, READ, WRITE, COMPARE = range(4)  # the modes of `walk`
@@ -15,12 +14,14 @@ RESOLVE, EXCHANGE, VERIFY, TAKE_BACK, RESTORE = range(5)  # the modes of `patch`
 # A table has a row of int64 for each span. Steps are in bytes, and offsets count from the launch's `flat` address.
 LIVE, DOWN, ACROSS = range(3)  # the first element's address, and the steps to the next row and the next column
 COLUMNS, TOP, LEFT = range(3, 6)  # the span's width in elements, and its first row and column in the whole tensor
-COUNT, FIRST = 6, 7  # its elements (or changes), and the first of the programs that share them
-FLAT = 8  # the offset of its elements in a flat array (or of its changes' values)
-INDICES, WIDTH, OP = range(9, 12)  # for `patch`: the offset of its changes' indices, bytes in an element, and the `Op`
-POSITION, MARK = 9, 10  # for a comparison: its offset in its chunk, and how many blocks the spans before it have
-SCATTER_ROWS, SCATTER_COLUMNS = 12, 13  # of a scattered span: the addresses of its rows' and columns' offsets; else 0
-ENTRY = 14
+SCATTER_ROWS, SCATTER_COLUMNS = 6, 7  # of a scattered span: the addresses of its rows' and columns' offsets; else 0
+POSITION = 8  # of its first element, in its chunk
+COUNT, FIRST = 9, 10  # its elements (or its delta's changes), and the program that takes the first of those
+FLAT = 11  # the offset of its elements in a flat array (or of the old values of its delta's changes)
+MARK, CHUNK_START, CHUNK_STOP = range(12, 15)  # for a comparison: its first block in the batch, and its chunk's blocks
+PLANES, PRESENT = 12, 13  # for `patch`: the offset of its delta's planes, and a bit for each that is not left out
+HEIGHT, PITCH, WIDTH, OP = range(14, 18)  # its rows, their distance in the chunk, the bytes in an element, and the `Op`
+ENTRY = 18
 
 BITS, FLOAT32, BFLOAT16, FLOAT16 = range(4)
 FLOATS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}

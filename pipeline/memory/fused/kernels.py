@@ -1,5 +1,5 @@
-"""The Triton kernels. `walk` visits every element of some spans, `gather` lists those that it found to have changed,
-and `patch` visits a list of single elements.
+"""The Triton kernels. `walk` visits every element of some spans, `gather` makes byte planes of those that it found to
+have changed, and `patch` visits the elements that such planes list.
 
 Each program finds its span in `owners`, and the span's row in `table`. All pointers arrive as plain addresses, and no
 argument's value is specialised on, so a kernel that has run once is never compiled again inside a pause.
@@ -9,22 +9,22 @@ argument's value is specialised on, so a kernel that has run once is never compi
 import triton
 import triton.language as tl
 
-from refit.pipeline.memory import digest
-from refit.pipeline.memory.chunk import Op
+from refit.pipeline.memory import chunk, digest
 from refit.pipeline.memory.fused import formats
 
 INTERPRETED = not isinstance(tl.sum, triton.runtime.JITFunction)  # TRITON_INTERPRET=1 was set when Triton was imported
 
 # A kernel may read only those globals that are marked as constants.
-BLOCK, CHANGES, ENTRY, FOLD = map(tl.constexpr, (formats.BLOCK, formats.CHANGES, formats.ENTRY, digest.FOLD))
+BLOCK, STRETCH, ENTRY, FOLD = map(tl.constexpr, (formats.BLOCK, chunk.STRETCH, formats.ENTRY, digest.FOLD))
 READ, WRITE, COMPARE = map(tl.constexpr, (formats.READ, formats.WRITE, formats.COMPARE))
 RESOLVE, EXCHANGE, VERIFY = map(tl.constexpr, (formats.RESOLVE, formats.EXCHANGE, formats.VERIFY))
-TAKE_BACK, ADD, XOR = map(tl.constexpr, (formats.TAKE_BACK, int(Op.ADD), int(Op.XOR)))
+TAKE_BACK, ADD, XOR = map(tl.constexpr, (formats.TAKE_BACK, int(chunk.Op.ADD), int(chunk.Op.XOR)))
 LIVE, DOWN, ACROSS, COLUMNS = map(tl.constexpr, (formats.LIVE, formats.DOWN, formats.ACROSS, formats.COLUMNS))
 TOP, LEFT, COUNT, FIRST = map(tl.constexpr, (formats.TOP, formats.LEFT, formats.COUNT, formats.FIRST))
-FLAT, INDICES, WIDTH, OP = map(tl.constexpr, (formats.FLAT, formats.INDICES, formats.WIDTH, formats.OP))
+FLAT, POSITION, WIDTH, OP = map(tl.constexpr, (formats.FLAT, formats.POSITION, formats.WIDTH, formats.OP))
 SCATTER_ROWS, SCATTER_COLUMNS = map(tl.constexpr, (formats.SCATTER_ROWS, formats.SCATTER_COLUMNS))
-POSITION, MARK = map(tl.constexpr, (formats.POSITION, formats.MARK))
+MARK, CHUNK_START, CHUNK_STOP = map(tl.constexpr, (formats.MARK, formats.CHUNK_START, formats.CHUNK_STOP))
+PLANES, PRESENT, HEIGHT, PITCH = map(tl.constexpr, (formats.PLANES, formats.PRESENT, formats.HEIGHT, formats.PITCH))
 BITS, FLOAT32, BFLOAT16 = map(tl.constexpr, (formats.BITS, formats.FLOAT32, formats.BFLOAT16))
 
 
@@ -113,17 +113,17 @@ def _cast(bits, nan, SOURCE: tl.constexpr, TARGET: tl.constexpr):
 
 
 @triton.jit
-def _record_words(SIZE: tl.constexpr):
-    """A change's record is 32-bit words: its position, then its old bits and its new bits, in one word if they fit."""
-    return 1 + (SIZE + 1) // 2
+def _change_bytes(SIZE: tl.constexpr):
+    """As in `table.CHANGE_BYTES`."""
+    return (SIZE + 5) // 4 * 8
 
 
 @triton.jit
 def _mark(differs, mask, length, SIZE: tl.constexpr):
-    """Store a bit for each element of a block, and the words that the records of those that differ will take."""
+    """Store a bit for each element of a block, and the bytes that those which differ will take."""
     flags = tl.reshape(differs.to(tl.int32), (BLOCK // 8, 8))
     tl.store(mask + tl.arange(0, BLOCK // 8), tl.sum(flags << tl.arange(0, 8)[None, :], 1).to(tl.uint8))
-    tl.store(length, tl.sum(tl.sum(flags, 1), 0).to(tl.int64) * _record_words(SIZE))
+    tl.store(length, tl.sum(tl.sum(flags, 1), 0).to(tl.int64) * _change_bytes(SIZE))
 
 
 @triton.jit(do_not_specialize=["table", "owners", "flat", "masks", "ends", "nan", "sums", "keys"])
@@ -146,7 +146,7 @@ def walk(
     """WRITE copies `flat` to the spans. Every other mode reads and casts them, and adds their digests to `sums`.
 
     READ also copies them to `flat`. COMPARE marks in `masks` where they differ from it, and leaves in `ends` the
-    length of each block's records. An element has STORED bytes in the span, and SIZE bytes once cast. A group of
+    bytes of each block's changes. An element has STORED bytes in the span, and SIZE bytes once cast. A group of
     elements lies in one row and in one fold of the digest.
     """
     LANES: tl.constexpr = (SIZE + 1) // 2
@@ -189,7 +189,45 @@ def _ones(word):
     return ((((word + (word >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["table", "owners", "flat", "masks", "ends", "nan", "records", "room"])
+@triton.jit
+def _past_last(masks, mark, words):
+    """For some words of a block's mask: one past the highest bit that is set, from the block's start; or 0 for none."""
+    word = tl.load(_at(masks, tl.uint32) + mark * (BLOCK // 32) + words, words >= 0, 0)
+    for power in tl.static_range(5):
+        word |= word >> (1 << power)
+    return tl.where(word != 0, words * 32 + _ones(word), 0)
+
+
+@triton.jit
+def _larger(one, other):
+    return tl.maximum(one, other)
+
+
+@triton.jit
+def _gap_starts(entry, masks, ends, mark, chunk_start):
+    """For each word of a block's mask: the position after the chunk's last change before that word, or 0 for none."""
+    words, start = tl.arange(0, BLOCK // 32), tl.load(ends + mark - 1)
+    within = tl.associative_scan(_past_last(masks, mark, words - 1), 0, _larger)
+    here = tl.load(entry + POSITION) + (mark - tl.load(entry + MARK)) * BLOCK
+    before = tl.full((), 0, tl.int64)
+    if start > chunk_start:  # go back to the last block that has a change, and to its span
+        while tl.load(ends + mark - 1) == start:
+            mark -= 1
+        while tl.load(entry + MARK) > mark:
+            entry -= ENTRY
+        before = tl.load(entry + POSITION) + (mark - tl.load(entry + MARK)) * BLOCK
+        before += tl.max(_past_last(masks, mark, words), 0)
+    return tl.where(within > 0, here + within, before).to(tl.uint32)
+
+
+@triton.jit
+def _split(word, plane, count, wanted, SIZE: tl.constexpr):
+    """Store each of a word's SIZE bytes in a plane of its own. Planes have `count` bytes."""
+    for byte in tl.static_range(SIZE):
+        tl.store(plane + byte * count, (word >> (8 * byte)).to(tl.uint8), wanted)
+
+
+@triton.jit(do_not_specialize=["table", "owners", "flat", "masks", "ends", "nan", "changes", "room"])
 def gather(
     table: tl.int64,
     owners: tl.int64,
@@ -197,28 +235,33 @@ def gather(
     masks: tl.int64,
     ends: tl.int64,
     nan: tl.int64,
-    records: tl.int64,
+    changes: tl.int64,
     room: tl.int64,
     STORED: tl.constexpr,
     SIZE: tl.constexpr,
     SOURCE: tl.constexpr,
     TARGET: tl.constexpr,
 ):
-    """Write a record for each element that `walk` has marked, in order, as far as `room` words hold whole blocks.
+    """List the elements that `walk` has marked, for each chunk whose changes end within `room` bytes.
 
-    By now `ends` has been summed up, so it says where each block's records end. The entry before the first is zero.
+    A chunk gets their new bits, and then the `Planes` of their differences and gaps. By now `ends` has been summed up,
+    so it says where each block's changes end. The entry before the first is zero.
     """
     span = tl.load(_at(owners, tl.int32) + tl.program_id(0))
-    entry = _at(table, tl.int64) + span * ENTRY
+    entry, totals = _at(table, tl.int64) + span * ENTRY, _at(ends, tl.int64)
     block = tl.program_id(0) - tl.load(entry + FIRST).to(tl.int32)
     mark = tl.load(entry + MARK) + block
-    start, end = tl.load(_at(ends, tl.int64) + mark - 1), tl.load(_at(ends, tl.int64) + mark)
-    if (start < end) & (end <= room):
-        words = tl.arange(0, BLOCK // 32)
+    chunk_start = tl.load(totals + tl.load(entry + CHUNK_START) - 1)
+    chunk_stop = tl.load(totals + tl.load(entry + CHUNK_STOP) - 1)
+    start = tl.load(totals + mark - 1)
+    if (start < tl.load(totals + mark)) & (chunk_stop <= room):
+        words, count = tl.arange(0, BLOCK // 32), (chunk_stop - chunk_start).to(tl.int32) // _change_bytes(SIZE)
         left = tl.load(_at(masks, tl.uint32) + mark * (BLOCK // 32) + words)
-        counts = _ones(left)
-        record = _at(records, tl.uint32) + start + (tl.cumsum(counts, 0) - counts) * _record_words(SIZE)
+        counts, gap_start = _ones(left), _gap_starts(entry, masks, totals, mark, chunk_start)
+        at = (start - chunk_start).to(tl.int32) // _change_bytes(SIZE) + tl.cumsum(counts, 0) - counts
         columns, position = tl.load(entry + COLUMNS).to(tl.uint32), tl.load(entry + POSITION).to(tl.uint32)
+        news = changes.to(tl.int64) + chunk_start
+        planes = _at(news + SIZE * count, tl.uint8)
         while tl.max(counts, 0) > 0:  # each turn takes the lowest bit that is left in each word
             wanted, rest = counts > 0, left & (left - 1)
             index = (block * BLOCK + words * 32 + _ones((left ^ rest) - 1)).to(tl.uint32)
@@ -227,14 +270,22 @@ def gather(
             old = tl.load(_elements(flat.to(tl.int64) + tl.load(entry + FLAT), SIZE) + index.to(tl.int64), wanted, 0)
             if SOURCE != BITS:
                 new = _cast(new, nan, SOURCE, TARGET)
-            tl.store(record, position + index, wanted)
-            if SIZE <= 2:
-                tl.store(record + 1, old.to(tl.uint32) | (new.to(tl.uint32) << 16), wanted)
-            else:
-                for word in tl.static_range(SIZE // 4):
-                    tl.store(record + 1 + word, (old >> (32 * word)).to(tl.uint32), wanted)
-                    tl.store(record + 1 + SIZE // 4 + word, (new >> (32 * word)).to(tl.uint32), wanted)
-            left, counts, record = rest, counts - 1, record + _record_words(SIZE)
+            tl.store(_elements(news, SIZE) + at, new, wanted)
+            step = (new - old).to(tl.uint64)
+            _split((step << 1) ^ (0 - (step >> (8 * SIZE - 1))), planes + at, count, wanted, SIZE)
+            _split(position + index - gap_start, planes + SIZE * count + at, count, wanted, 4)
+            left, counts, at, gap_start = rest, counts - 1, at + 1, position + index + 1
+
+
+@triton.jit
+def _joined(plane, present, count, wanted, SIZE: tl.constexpr):
+    """Undo `_split`, for planes of which only those are there whose bits are set in `present`. Also gives the next."""
+    word = tl.full((STRETCH,), 0, tl.uint64)
+    for byte in tl.static_range(SIZE):
+        there = (present >> byte) & 1
+        word |= tl.load(plane, wanted & (there != 0), 0).to(tl.uint64) << (8 * byte)
+        plane += there * count
+    return word, plane
 
 
 @triton.jit
@@ -243,17 +294,13 @@ def _combined(old, given, op):
 
 
 @triton.jit
-def _patch(entry, total, faults, keys, flat, to_old, mode, SIZE: tl.constexpr):
+def _patch(entry, row, column, inside, plane, old_at, total, faults, keys, mode, SIZE: tl.constexpr):
     LANES: tl.constexpr = (SIZE + 1) // 2
-    at = (tl.program_id(0) - tl.load(entry + FIRST).to(tl.int32)) * CHANGES + tl.arange(0, CHANGES)
-    inside = at < tl.load(entry + COUNT)
-    index = tl.load(_at(flat + tl.load(entry + INDICES), tl.uint32) + at, inside, 0)
-    columns = tl.load(entry + COLUMNS).to(tl.uint32)
-    row, column = (index // columns).to(tl.int64), (index % columns).to(tl.int64)
-    live = _elements(_addresses(entry, row, column, inside), SIZE)
-    values = _elements(flat + tl.load(entry + FLAT), SIZE) + at
-    olds = _elements(flat + tl.load(entry + FLAT) + to_old, SIZE) + at
-    found, given, op = tl.load(live, inside, 0), tl.load(values, inside, 0), tl.load(entry + OP)
+    live, olds = _elements(_addresses(entry, row, column, inside), SIZE), _elements(old_at, SIZE)
+    found, op = tl.load(live, inside, 0), tl.load(entry + OP)
+    word, _ = _joined(plane, tl.load(entry + PRESENT) >> 4, tl.load(entry + COUNT), inside, SIZE)
+    sign = tl.where(op == ADD, 0 - (word & 1), word << (8 * SIZE - 1))
+    given = tl.where(op == XOR, word, (word >> 1) ^ sign).to(found.dtype)
     if mode == RESOLVE:
         lane = (tl.load(entry + LEFT) + column) * LANES
         lane_keys = _at(keys, tl.uint32) + (lane & (FOLD - 1))
@@ -280,29 +327,32 @@ def _count(counter, flags):
         tl.atomic_add(counter, count.to(tl.int64), sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["table", "owners", "sums", "faults", "keys", "flat", "to_old", "mode"])
+@triton.jit(do_not_specialize=["table", "owners", "sums", "faults", "keys", "flat", "mode"])
 def patch(
-    table: tl.int64,
-    owners: tl.int64,
-    sums: tl.int64,
-    faults: tl.int64,
-    keys: tl.int64,
-    flat: tl.int64,
-    to_old: tl.int64,
-    mode: tl.int32,
+    table: tl.int64, owners: tl.int64, sums: tl.int64, faults: tl.int64, keys: tl.int64, flat: tl.int64, mode: tl.int32
 ):
-    """Each change has an index in its span, a delta's value and, `to_old` bytes further on, an old value.
+    """A program takes a stretch of a delta's changes, and visits those that fall in its span. Each has an old value.
 
+    In `owners`, each program's span is followed by the milestone from which it adds up its gaps.
     RESOLVE reads the old values, and adds to `sums` what the changes will add to the digests. Every other mode takes
     the new value from the delta's and that old one, and never from what memory then holds.
     EXCHANGE writes the new values where it finds the old ones, and counts the other elements in `faults[0]`.
     VERIFY counts the elements that do not hold their new values in `faults[1]`.
     TAKE_BACK writes the old values where it finds the new ones, and RESTORE writes them everywhere.
     """
-    span = tl.load(_at(owners, tl.int32) + tl.program_id(0))
+    span = tl.load(_at(owners, tl.int32) + 2 * tl.program_id(0))
+    milestone = tl.load(_at(owners, tl.uint32) + 2 * tl.program_id(0) + 1)
     entry = _at(table, tl.int64) + span * ENTRY
-    total, counters, start = _at(sums, tl.int64) + span, _at(faults, tl.int64), flat.to(tl.int64)
-    width = tl.load(entry + WIDTH)
+    at = (tl.program_id(0) - tl.load(entry + FIRST).to(tl.int32)) * STRETCH + tl.arange(0, STRETCH)
+    count, width, pitch = tl.load(entry + COUNT), tl.load(entry + WIDTH), tl.load(entry + PITCH).to(tl.uint32)
+    planes = _at(flat.to(tl.int64) + tl.load(entry + PLANES), tl.uint8) + at
+    gaps, planes = _joined(planes, tl.load(entry + PRESENT), count, at < count, 4)
+    # Before the span this wraps around, and so lies past its last element.
+    index = milestone + tl.cumsum(gaps.to(tl.uint32) + 1, 0) - 1 - tl.load(entry + POSITION).to(tl.uint32)
+    row, column = (index // pitch).to(tl.int64), (index % pitch).to(tl.int64)
+    inside = (at < count) & (row < tl.load(entry + HEIGHT)) & (column < tl.load(entry + COLUMNS))
+    old_at = flat.to(tl.int64) + tl.load(entry + FLAT) + at * width
+    total, counters = _at(sums, tl.int64) + span, _at(faults, tl.int64)
     for power in tl.static_range(4):
         if width == (1 << power):
-            _patch(entry, total, counters, keys, start, to_old, mode, 1 << power)
+            _patch(entry, row, column, inside, planes, old_at, total, counters, keys, mode, 1 << power)

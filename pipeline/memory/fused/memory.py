@@ -12,6 +12,7 @@ import torch
 
 from refit.pipeline.geometry.tensors import COL_OFFSETS, ROW_OFFSETS, TILE, Schema, Shard
 from refit.pipeline.memory.bits import address_of
+from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.formats import form_of
@@ -123,14 +124,13 @@ class TritonMemory(DeviceMemory):
         window = window if window and nbytes <= len(window.mirror) else Window(lane, nbytes)
         return walks.added(parts, [work(batch, window) for batch in parts], count)
 
-    def resolve(self, spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int, spool: Spool) -> Resolved:
+    def resolve(self, spans: np.ndarray, delta: Delta, spool: Spool) -> Resolved:
         picked, left = {}, np.ones(len(spans), bool)
         for device, there in self.by_device(spans):
             if device in self._fused:
-                part, left = pick(self._for_kernels(spans[there], device), positions, values, op), left & ~there
-                picked[device] = part._replace(indices=spool.adopt(part.indices), values=spool.adopt(part.values))
-        rest = super().resolve(spans[left], positions, values, op, spool) if left.any() else Resolved(None, *_NONE, 0)
-        changed_bytes = rest.changed_bytes + sum(part.values.nbytes for part in picked.values())
+                picked[device], left = pick(self._for_kernels(spans[there], device), delta, spool), left & ~there
+        rest = super().resolve(spans[left], delta, spool) if left.any() else Resolved(None, *_NONE, 0)
+        changed_bytes = rest.changed_bytes + sum(part.changed_bytes for part in picked.values())
         return _Unresolved(rest.write, rest.tiles, rest.changes, changed_bytes, picked)
 
     def finish(self, parts: Sequence[Resolved], spool: Spool, workers: ThreadPools) -> tuple[list[Write], np.ndarray]:

@@ -1,90 +1,105 @@
-"""Sparse changes to device memory: picked out on the host, then resolved, written and undone in slabs by `patch`."""
+"""Sparse changes to device memory. They cross as planes, and `patch` resolves, writes and undoes them in slabs."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from refit.pipeline.errors import ConflictError, InstallError
+from refit.pipeline.errors import ConflictError, InstallError, IntegrityError
 from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, STRIDE, TILE
 from refit.pipeline.memory.bits import runs, starts
+from refit.pipeline.memory.chunk import Delta, Planes, presence
 from refit.pipeline.memory.fused import formats
-from refit.pipeline.memory.fused.formats import CHANGES, COUNT, ENTRY, FIRST, FLAT, INDICES, OP, WARPS, WIDTH
+from refit.pipeline.memory.fused.formats import COUNT, ENTRY, FIRST, FLAT, HEIGHT, OP, PITCH, PLANES, PRESENT, WIDTH
 from refit.pipeline.memory.fused.table import Window, entries, rounded
 from refit.pipeline.memory.host import MOVED, NOT_TAKEN
-from refit.pipeline.runtime.jit import inlined, kernel
+from refit.pipeline.memory.memory import copies_held
 from refit.pipeline.runtime.spool import Spool
 
 _FAULTS = 16  # bytes at the start of a slab, for its two counters
 
 
 class Picked(NamedTuple):
-    """The changes of one delta that fall in some spans, span after span. No index can lie outside its span."""
+    """The changes of one delta that fall in some spans. A program takes one stretch of them, for one span."""
 
     spans: np.ndarray
-    counts: np.ndarray  # of changes, in each span
-    indices: np.ndarray  # uint32: row times the span's columns, plus column
-    values: np.ndarray
-    op: int
-
-    @property
-    def cost(self) -> int:
-        """At least the bytes that it takes in a slab."""
-        return (8 * ENTRY + 12) * len(self.spans) + 4 * (len(self.values) // CHANGES) + self._changes_bytes + 32
-
-    @property
-    def _changes_bytes(self) -> int:
-        return self.indices.nbytes + 2 * self.values.nbytes
+    delta: Planes
+    milestones: np.ndarray
+    firsts: np.ndarray  # by span, the first stretch that may reach into it
+    programs: np.ndarray  # and how many may
+    changed_bytes: int
+    cost: int  # at least the bytes that it takes in a slab
 
     def within(self, room: int) -> Iterator["Picked"]:
         """The same changes, in parts that each cost at most `room`."""
-        if self.cost <= room or len(self.values) == 1:
+        if self.cost > room and len(self.spans) > 1:
+            for spans in np.array_split(self.spans, 2):
+                yield from pick(spans, self.delta).within(room)
+        elif self.cost > room and self.delta.count > 1:
+            for half in np.array_split(np.arange(self.delta.count), 2):
+                yield from pick(self.spans, _only(self.delta, half)).within(room)
+        elif self.delta.count:
             yield self
-            return
-        middle, ends = len(self.values) // 2, np.cumsum(self.counts)
-        for start, stop in ((0, middle), (middle, len(self.values))):
-            counts = np.minimum(ends, stop) - np.maximum(ends - self.counts, start)
-            used = counts > 0
-            half = Picked(self.spans[used], counts[used], self.indices[start:stop], self.values[start:stop], self.op)
-            yield from half.within(room)
 
 
-def pick(spans: np.ndarray, positions: np.ndarray, values: np.ndarray, op: int) -> Picked:
-    """The part of a sparse delta that falls in the spans."""
-    if len(positions) != len(values):
-        raise IndexError("a delta needs one value for each position")
-    counts, indices, picked = _pick(spans, positions, values)
-    return Picked(spans[counts > 0], counts[counts > 0], indices, picked, op)
+def pick(spans: np.ndarray, delta: Delta, spool: Spool | None = None) -> Picked:
+    """The part of a sparse delta that falls in the spans. The host looks at positions only if that is not all of it."""
+    count, offsets = delta.count, spans[:, OFFSET]
+    if spans[:, ROWS] @ spans[:, COLS] != delta.size or len(set(offsets.tolist())) < len(spans):
+        copies = copies_held(spans, delta.positions)
+        delta, count = _only(delta, np.flatnonzero(copies > 0)), int(copies.sum())
+    planes = Planes.of(delta)
+    if spool:
+        planes = Planes(delta.size, list(map(spool.hold, planes.rows)), delta.count, delta.op)
+    milestones = planes.milestones()
+    if milestones[-1] > delta.size:  # two threads would race for an element that is listed twice
+        raise IntegrityError("install: a delta has a position outside its chunk, or out of order.")
+    firsts = np.searchsorted(milestones[1:], offsets, "right")
+    stops = np.searchsorted(milestones[:-1], offsets + (spans[:, ROWS] - 1) * spans[:, STRIDE] + spans[:, COLS])
+    tables = (8 * ENTRY + 8) * len(spans) + 8 * int((stops - firsts).sum())
+    cost = tables + sum(map(len, planes.rows)) + rounded(planes.changed_bytes)
+    return Picked(spans, planes, milestones, firsts, stops - firsts, count * planes.width, cost)
+
+
+def _only(delta: Delta, changes: np.ndarray) -> Delta:
+    assert delta.positions is not None
+    return replace(delta, values=delta.values[changes], positions=delta.positions[changes])
 
 
 class Slab:
     """Changes that one launch serves. In a window they lie as: two counters of faults, the digests' changes, the
-    table, the span of each program, the indices, the deltas' values, and the old values, which are the undo log.
+    table, each program's span and milestone, the deltas' planes, and the old values, which are the undo log.
 
     Nothing here toggles. Writing twice, or undoing a write that was interrupted or never launched, does no harm.
     """
 
     def __init__(self, parts: Sequence[Picked]) -> None:
-        self._parts = list(parts)
-        spans, counts = np.concatenate([p.spans for p in parts]), np.concatenate([p.counts for p in parts])
-        self.tiles, programs = spans[:, TILE].copy(), -(-counts // CHANGES)
-        self._programs = int(programs.sum())
+        spans, programs = np.concatenate([p.spans for p in parts]), np.concatenate([p.programs for p in parts])
+        deltas, lengths = [part.delta for part in parts], [len(part.spans) for part in parts]
+        planes = [delta.rows[delta.width :] + delta.rows[: delta.width] for delta in deltas]  # the gaps come first
+        plane_bytes = np.array([sum(map(len, rows)) for rows in planes])
+        old_bytes = np.array([rounded(delta.changed_bytes) for delta in deltas])
+        self.tiles, self._programs = spans[:, TILE].copy(), int(programs.sum())
         self._table = _FAULTS + 8 * len(spans)
         self._owners = self._table + 8 * ENTRY * len(spans)
-        self._indices = self._owners + 4 * self._programs
-        self._values = rounded(self._indices + 4 * int(counts.sum()))
-        sizes = np.array([rounded(part.values.nbytes) for part in parts])
-        self._places, self._old = (self._values + starts(sizes)).tolist(), self._values + int(sizes.sum())
-        self.nbytes = 2 * self._old - self._values
-        table, lengths = entries(spans), [len(part.spans) for part in parts]
-        table[:, COUNT], table[:, FIRST] = counts, starts(programs)
-        table[:, INDICES] = self._indices + 4 * starts(counts)
-        table[:, WIDTH] = np.repeat([part.values.itemsize for part in parts], lengths)
-        table[:, OP] = np.repeat([part.op for part in parts], lengths)
-        within = np.concatenate([starts(part.counts) for part in parts])
-        table[:, FLAT] = np.repeat(self._places, lengths) + within * table[:, WIDTH]
-        owners = np.repeat(np.arange(len(spans), dtype=np.int32), programs)
-        self._header = [np.zeros(self._table, np.uint8), table.reshape(-1).view(np.uint8), owners.view(np.uint8)]
+        first_plane = self._owners + 8 * self._programs
+        self._old = rounded(first_plane + int(plane_bytes.sum()))
+        self.nbytes = self._old + int(old_bytes.sum())
+        table = entries(spans)
+        table[:, FIRST] = starts(programs) - np.concatenate([part.firsts for part in parts])
+        table[:, [HEIGHT, PITCH]] = spans[:, [ROWS, STRIDE]]
+        table[:, [COUNT, WIDTH, OP]] = np.repeat([(each.count, each.width, each.op) for each in deltas], lengths, 0)
+        table[:, PRESENT] = np.repeat([presence(rows) for rows in planes], lengths)
+        table[:, PLANES] = np.repeat(first_plane + starts(plane_bytes), lengths)
+        table[:, FLAT] = np.repeat(self._old + starts(old_bytes), lengths)
+        owners = np.repeat(np.arange(len(spans)), programs)
+        earlier = np.repeat(starts(np.array([len(part.milestones) for part in parts])), lengths)
+        stretches = np.arange(self._programs) + (earlier - table[:, FIRST])[owners]
+        pairs = np.column_stack([owners, np.concatenate([part.milestones for part in parts])[stretches]])
+        header = np.zeros(self._table, np.uint8), table, pairs.astype(np.uint32)
+        self._content = [part.reshape(-1).view(np.uint8) for part in header] + list(chain.from_iterable(planes))
         self._window: Window | None = None
         self._olds: np.ndarray | None = None  # the old values, if the slab does not have a window to itself
         self._undo_mode: int | None = None
@@ -92,7 +107,7 @@ class Slab:
     def stage(self, window: Window, spool: Spool | None) -> np.ndarray:
         """Resolve the changes against what memory holds now, and give what they add to the digests of `tiles`.
 
-        With no `spool` the slab keeps the window. Otherwise its old values join its parts in the spool, and it
+        With no `spool` the slab keeps the window. Otherwise its old values join its planes in the spool, and it
         crosses again in the pause.
         """
         self._resolve(window)
@@ -105,7 +120,7 @@ class Slab:
             self._olds = spool.keep(window.mirror[self._old : self.nbytes])
         else:
             window.mirror_first(_FAULTS)
-            self._parts, self._header = [], []
+            self._content = []
         self._window = window
         return changes
 
@@ -136,10 +151,7 @@ class Slab:
 
     def _fill(self, window: Window) -> None:
         """Put all but the old values into the mirror."""
-        head = [*self._header, *(part.indices.view(np.uint8) for part in self._parts)]
-        np.concatenate(head, out=window.mirror[: sum(map(len, head))])
-        for place, part in zip(self._places, self._parts, strict=True):
-            window.mirror[place : place + part.values.nbytes] = part.values.view(np.uint8)
+        np.concatenate(self._content, out=window.mirror[: sum(map(len, self._content))])
 
     def _resolve(self, window: Window) -> None:
         self._fill(window)
@@ -166,56 +178,17 @@ class Slab:
 
     def _launch(self, window: Window, mode: int) -> None:
         at = window.address
-        places = (at + self._table, at + self._owners, at + _FAULTS, at, window.keys, at, self._old - self._values)
-        window.launch("patch", self._programs, *places, mode, num_warps=WARPS)
+        places = (at + self._table, at + self._owners, at + _FAULTS, at, window.keys, at)
+        window.launch("patch", self._programs, *places, mode, num_warps=formats.WARPS)
 
 
 def packed(parts: Iterable[Picked], window_bytes: int) -> list[list[Picked]]:
     """The changes in their order, cut where needed, in groups whose slabs each fit a window."""
     room = min(window_bytes, 1 << 30) - 2 * _FAULTS
-    small = [piece for part in parts if len(part.values) for piece in part.within(room)]
+    small = [piece for part in parts for piece in part.within(room)]
     return [small[run] for run in runs(np.array([part.cost for part in small]), room)]
 
 
 def slab_bytes(parts: Iterable[Picked]) -> int:
     """At least the size of their slab."""
     return sum(part.cost for part in parts) + 2 * _FAULTS
-
-
-@inlined
-def _ascend(positions: np.ndarray, start: int, stop: int) -> bool:
-    """Whether there are some, each is above the one before, and all lie in that range."""
-    later, fallen = positions[1:], False
-    for at in range(np.uint64(len(later))):
-        fallen |= later[at] <= positions[at]
-    return len(positions) > 0 and not fallen and start <= positions[0] and positions[-1] < stop
-
-
-@kernel
-def _pick(spans: np.ndarray, positions: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Leaves out a position that does not ascend, as two threads would race for its element. The proof then fails."""
-    lows = np.searchsorted(positions, spans[:, OFFSET])
-    highs = np.searchsorted(positions, spans[:, OFFSET] + (spans[:, ROWS] - 1) * spans[:, STRIDE] + spans[:, COLS])
-    most = np.maximum(highs - lows, 0).sum()
-    counts, indices, picked = np.zeros(len(spans), np.int64), np.empty(most, np.uint32), np.empty(most, values.dtype)
-    total = 0
-    for number, span in enumerate(spans):
-        offset, stride, cols, size = span[OFFSET], span[STRIDE], span[COLS], span[ROWS] * span[COLS]
-        before, last, low, high = total, -1, lows[number], highs[number]
-        if stride == cols and _ascend(positions[low:high], offset, offset + size):  # the usual case, fit for vectors
-            for at in range(np.uint64(high - low)):
-                indices[np.uint64(total) + at] = positions[np.uint64(low) + at] - offset
-                picked[np.uint64(total) + at] = values[np.uint64(low) + at]
-            low, total = high, total + high - low
-        for at in range(low, high):
-            index = np.int64(positions[at]) - offset
-            if stride != cols:
-                row = index // stride
-                index = row * cols + index - row * stride if index - row * stride < cols else -1
-            if last < index < size:
-                indices[total], picked[total], last = index, values[at], index
-                total += 1
-        counts[number] = total - before
-    if total < most:
-        return counts, indices[:total].copy(), picked[:total].copy()
-    return counts, indices, picked

@@ -32,7 +32,7 @@ from refit.pipeline.memory.chunker import Filled, Job, Scanner, Sources, by_piec
 from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.formats import form_of
 from refit.pipeline.memory.fused.patches import Picked, Slab, packed, pick
-from refit.pipeline.memory.fused.table import PUBLISHED, Batch, Window, batches
+from refit.pipeline.memory.fused.table import CHANGE_BYTES, PUBLISHED, Batch, Window, batches, chunks_in
 from refit.pipeline.memory.streams import LANES, Lane, Lanes, within_memory
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.runtime.threads import ThreadPools
@@ -103,16 +103,17 @@ class TritonScanner(Scanner):
 
     def advance(self, base: Sequence[Bits], deltas: Sequence[tuple[int, Delta]]) -> list[tuple[int, Delta]]:
         """Apply the sparse deltas to a base on the device, all together. Gives the deltas that are left."""
-        forms = {form_of(kind, kind) for kind in {INTEGERS[delta.values.itemsize] for _, delta in deltas}}
+        sparse = [(base[chunk], delta) for chunk, delta in deltas if delta.sparse]
+        forms = {form_of(kind, kind) for kind in {INTEGERS[bits.itemsize] for bits, _ in sparse}}
         if not all(trial.trusted(trial.installing, self._device, form) for form in forms):
             return list(deltas)
 
-        def picked(item: tuple[int, Delta]) -> Picked:
-            bits, delta, span = base[item[0]], item[1], np.zeros((1, COL_STEP + 1), np.int64)
-            if delta.positions is None or delta.values.itemsize != bits.itemsize:
-                raise ValueError("a sparse delta's values must have its chunk's width")
+        def picked(item: tuple[Bits, Delta]) -> Picked:
+            (bits, delta), span = item, np.zeros((1, COL_STEP + 1), np.int64)
             span[0, [ROWS, COLS, STRIDE, ADDRESS, COL_STEP]] = 1, len(bits), len(bits), _address(bits), bits.itemsize
-            return pick(span, delta.positions, delta.values, delta.op)
+            if (part := pick(span, delta)).delta.width != bits.itemsize:
+                raise ValueError("a sparse delta's values must have its chunk's width")
+            return part
 
         def apply(window_bytes: int) -> None:
             if found := list(map(Slab, packed(parts, window_bytes))):
@@ -120,10 +121,10 @@ class TritonScanner(Scanner):
                 for slab in found:
                     slab.apply_at_once(window)
 
-        parts = self._workers.map(picked, [item for item in deltas if item[1].positions is not None])
+        parts = self._workers.map(picked, sparse)
         lane = self._lanes.all[0]
         lane.run_within(apply, self._device_bytes // 2)
-        return [item for item in deltas if item[1].positions is None]
+        return [item for item in deltas if not item[1].sparse]
 
     def _trusted(self, form: int) -> bool:
         return form >= 0 and trial.trusted(trial.publishing, self._device, form)
@@ -147,7 +148,7 @@ class TritonScanner(Scanner):
         self, plan: _Plan, base: Sequence[Bits] | None, spool: Spool, lanes: Sequence[Lane], window_bytes: int
     ) -> dict[int, Scanned]:
         """Each lane takes every other batch, so that one batch crosses while another is compared."""
-        chunks, bounds = _chunks_in(plan.spans)
+        chunks, bounds = chunks_in(plan.spans)
         olds = None  # the address of each span's elements in the base
         if base is not None:
             firsts = np.array([_address(base[chunk]) for chunk in chunks], np.int64)
@@ -156,17 +157,16 @@ class TritonScanner(Scanner):
         if plan.key != (key := (window_bytes, None if olds is None else olds.tobytes())):
             plan.key, plan.parts = key, batches(plan.spans, plan.forms, window_bytes, staged, olds)
         digests: list[np.ndarray] = [np.empty(0, np.uint64)] * len(plan.parts)
-        listed: list[list[tuple[int, Changes | None]]] = [[] for _ in plan.parts]
+        listed: list[list[tuple[int, np.ndarray | None]]] = [[] for _ in plan.parts]
 
         def visit(number: int, window: Window) -> None:
             batch = plan.parts[number]
             if olds is None:
                 digests[number] = walks.digest(batch, window)
                 return
-            compared, (visited, edges) = walks.compare(batch, window), _chunks_in(batch.spans)
-            found = self._workers.map(compared.changes, list(map(slice, edges, edges[1:])))
-            kept = (part and Changes(*map(spool.adopt, part)) for part in found)
-            digests[number], listed[number] = compared.digests, list(zip(visited, kept, strict=True))
+            digests[number], found = walks.compare(batch, window)
+            kept = (None if part is None else spool.keep(part) for part in found)
+            listed[number] = list(zip(batch.chunks, kept, strict=True))
 
         def drive(first: int) -> None:
             window = Window(lanes[first], max(batch.nbytes for batch in plan.parts[first :: len(lanes)]))
@@ -174,25 +174,21 @@ class TritonScanner(Scanner):
                 visit(number, window)
 
         self._workers.map(lambda first: lanes[first].run(drive, first), range(min(len(lanes), len(plan.parts))))
-        sums, changes = walks.added(plan.parts, digests, len(plan.spans)), defaultdict(list)
+        sums, gathered = walks.added(plan.parts, digests, len(plan.spans)), defaultdict(list)
         for chunk, part in chain.from_iterable(listed):
-            changes[chunk].append(part)
-        return {
-            chunk: self._scanned(chunk, plan, run, sums[run], None if base is None else base[chunk], changes[chunk])
-            for chunk, run in zip(chunks, map(slice, bounds, bounds[1:]), strict=True)
-        }
+            gathered[chunk].append(part)
 
-    def _scanned(
-        self, chunk: int, plan: _Plan, run: slice, sums: np.ndarray, base: Bits | None, parts: list[Changes | None]
-    ) -> Scanned:
-        size, width, spans = int(self._grid.sizes[chunk]), int(self._grid.widths[chunk]), plan.spans[run]
-        digests = by_piece(sums, spans, self._grid.pieces_of(chunk))
-        whole = [part for part in parts if part]
-        if base is None or len(whole) < len(parts) or sum(len(part.new) for part in whole) > size // SPARSE:
-            fetch = partial(self._read, spans, plan.forms[run], size, width)
-            return Scanned(size, width, digests, fetch, self._base_device)
-        changes = whole[0] if len(whole) == 1 else Changes(*map(np.concatenate, zip(*whole, strict=True)))
-        return Scanned(size, width, digests, partial(_rebuilt, base, changes), self._base_device, base, changes)
+        def scanned(chunk: int, run: slice) -> Scanned:
+            size, width, spans = int(self._grid.sizes[chunk]), int(self._grid.widths[chunk]), plan.spans[run]
+            digests, forms = by_piece(sums[run], spans, self._grid.pieces_of(chunk)), plan.forms[run]
+            parts = [part for part in gathered[chunk] if part is not None]
+            count = sum(map(len, parts)) // CHANGE_BYTES[forms[0]]
+            if base is None or len(parts) < len(gathered[chunk]) or count > size // SPARSE:
+                return Scanned(size, width, digests, partial(self._read, spans, forms, size, width), self._base_device)
+            changes, old = walks.changes_of(parts, size, forms[0], spool), base[chunk]
+            return Scanned(size, width, digests, partial(_rebuilt, old, changes), self._base_device, old, changes)
+
+        return dict(zip(chunks, map(scanned, chunks, map(slice, bounds, bounds[1:])), strict=True))
 
     def _read(self, spans: np.ndarray, forms: np.ndarray, size: int, width: int) -> np.ndarray:
         out, lane = scratch(size, width), self._lanes.next()
@@ -213,18 +209,11 @@ def _unpin(base: torch.Tensor, device: torch.device, pid: int) -> None:
             torch.cuda.cudart().cudaHostUnregister(base.data_ptr())
 
 
-def _chunks_in(spans: np.ndarray) -> tuple[list[int], list[int]]:
-    """The chunks of some spans; and where each one's spans start, and the end."""
-    bounds = np.flatnonzero(np.diff(spans[:, CHUNK], prepend=-1, append=-1)) if len(spans) else np.zeros(1, np.int64)
-    return spans[bounds[:-1], CHUNK].tolist(), bounds.tolist()
-
-
 def _address(bits: Bits) -> int:
     return address_of(bits) if isinstance(bits, np.ndarray) else bits.data_ptr()
 
 
 def _rebuilt(base: Bits, changes: Changes) -> np.ndarray:
     """The captured bits, once the trainer has moved on. The digests do not come from these."""
-    bits = to_host(base).copy()
-    bits[changes.positions] = changes.new
+    changes.delta.apply(bits := to_host(base).copy())
     return bits

@@ -2,6 +2,7 @@
 
 import importlib
 from functools import cache, partial
+from itertools import pairwise
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from refit.pipeline.geometry.tensors import (
     ADDRESS,
+    CHUNK,
     COL,
     COL_OFFSETS,
     COL_STEP,
@@ -21,11 +23,13 @@ from refit.pipeline.geometry.tensors import (
     ROWS,
     RUN,
 )
-from refit.pipeline.memory.bits import UNSIGNED, at_address, cut, runs, starts
+from refit.pipeline.memory.bits import at_address, cut, runs, starts
 from refit.pipeline.memory.chunk import SPARSE
 from refit.pipeline.memory.digest import LANE_KEYS
 from refit.pipeline.memory.fused.formats import (
     BLOCK,
+    CHUNK_START,
+    CHUNK_STOP,
     COUNT,
     ENTRY,
     FIRST,
@@ -46,12 +50,8 @@ from refit.pipeline.runtime.threads import Turns
 _LAUNCHING = Turns(PATIENCE_S, "Triton")
 STORED = np.array([form.stored.itemsize for form in FORMS])  # bytes in an element, by form
 PUBLISHED = np.array([form.published.itemsize for form in FORMS])
-# By width, a change as `gather` writes it.
-RECORDS = {
-    width: np.dtype([("position", "u4"), ("old", UNSIGNED[max(width, 2)]), ("new", UNSIGNED[max(width, 2)])])
-    for width in UNSIGNED
-}
-_RECORD = np.array([RECORDS[width].itemsize for width in PUBLISHED.tolist()])  # its bytes, by form
+# By form, the room that `gather` takes for a change: its new bits, their difference and a gap, rounded up to 8 bytes.
+CHANGE_BYTES = (PUBLISHED + 5) // 4 * 8
 _PER_BLOCK, _PER_SPAN, _PER_BATCH = 4, 8 * ENTRY + 48, 96  # bytes of tables, results and padding
 _MASK, _GAP = BLOCK // 8, 64  # bytes of a block's mask; and the most that may lie between two spans of one copy
 _LARGEST = 1 << 30  # of a span in elements and of a window in bytes, so that kernels can count in 32 bits
@@ -124,6 +124,7 @@ def entries(spans: np.ndarray) -> np.ndarray:
     """A table with the columns that say where each span lies."""
     table = np.zeros((len(spans), ENTRY), np.int64)
     table[:, LIVE : LEFT + 1] = spans[:, [ADDRESS, ROW_STEP, COL_STEP, COLS, ROW, COL]]
+    table[:, POSITION] = spans[:, OFFSET]
     if spans.shape[1] > RUN:
         offsets = spans[:, [ROW_OFFSETS, COL_OFFSETS]] + 8 * spans[:, [ROW, COL]]
         table[:, [SCATTER_ROWS, SCATTER_COLUMNS]] = offsets * (spans[:, [RUN]] > 0)
@@ -134,8 +135,8 @@ class Batch:
     """Spans that go through one window. Each is a part of the span `origins[n]` among those that were given.
 
     The window holds, in order: the spans' flat elements (if `staged`), the table, the span of each block, and the
-    digests and one more number, which are sent as zeros. A comparison adds where each block's records end, the
-    records, and each block's mask. It has room for the records of one element in `SPARSE`.
+    digests and one more number, which are sent as zeros. A comparison adds where each block's changes end, the
+    changes, and each block's mask. It has room for a change to one element in `SPARSE`.
 
     For a comparison, `flat` gives the address of each span's elements in the base: on the host if `staged`.
     """
@@ -155,10 +156,11 @@ class Batch:
         else:
             self.places, self.table = flat, 0
         blocks = -(-sizes // BLOCK)
-        self.marks = np.concatenate([[0], np.cumsum(blocks)])  # the blocks before each span, and in all
-        table[:, [COUNT, FLAT, POSITION, MARK]] = np.column_stack(
-            [sizes, self.places, spans[:, OFFSET], self.marks[:-1]]
-        )
+        marks = np.concatenate([[0], np.cumsum(blocks)])  # the blocks before each span, and in all
+        self.chunks, bounds = chunks_in(spans)
+        self.marks = marks[bounds]  # the same for each chunk
+        table[:, [COUNT, FLAT, MARK]] = np.column_stack([sizes, self.places, marks[:-1]])
+        table[:, [CHUNK_START, CHUNK_STOP]] = np.repeat(list(pairwise(self.marks)), np.diff(bounds), 0)
         self.launches: list[tuple[int, int, int, int]] = []  # form, elements in a group, first block, blocks
         variants, owners, total = 2 * forms + aligned(spans, forms, self.places), [], 0
         for variant in np.unique(variants).tolist():
@@ -170,14 +172,20 @@ class Batch:
         self.owners = self.table + table.nbytes
         self.sums = self.owners + rounded(4 * total)
         self.ends = self.sums + 8 * len(spans) + 8
-        self.records = self.ends + 8 * total * compared
-        self.masks = rounded(self.records + int(sizes @ _RECORD[forms]) // SPARSE * compared)
+        self.changes = self.ends + 8 * total * compared
+        self.masks = rounded(self.changes + int(sizes @ CHANGE_BYTES[forms]) // SPARSE * compared)
         self.nbytes = self.masks + _MASK * total * compared
         self.header = np.zeros(self.ends - self.table, np.uint8)
         self.header[: table.nbytes] = table.reshape(-1).view(np.uint8)
         self.header[table.nbytes :][: 4 * total] = np.concatenate(owners).view(np.uint8)
-        # How much of the records to fetch before their number is known. Each comparison leaves its guess for the next.
-        self.expected_bytes = rounded((self.masks - self.records) // 8)
+        # How much of the changes to fetch before their number is known. Each comparison leaves its guess for the next.
+        self.expected_bytes = rounded((self.masks - self.changes) // 8)
+
+
+def chunks_in(spans: np.ndarray) -> tuple[list[int], list[int]]:
+    """The chunks of some spans; and where each one's spans start, and the end."""
+    bounds = np.flatnonzero(np.diff(spans[:, CHUNK], prepend=-1, append=-1)) if len(spans) else np.zeros(1, np.int64)
+    return spans[bounds[:-1], CHUNK].tolist(), bounds.tolist()
 
 
 def _copies(addresses: np.ndarray, nbytes: np.ndarray) -> tuple[np.ndarray, list[list[int]]]:
@@ -219,7 +227,7 @@ def batches(
     room, compared = min(window_bytes, _LARGEST) - _PER_BATCH, flat is not None
     per_block = _PER_BLOCK + (8 + _MASK) * compared
     per_span = _PER_SPAN + (per_block + _GAP) * compared  # its last block may be nearly empty
-    rates = PUBLISHED[forms] * staged + _RECORD[forms] / SPARSE * compared + per_block / BLOCK  # bytes an element
+    rates = PUBLISHED[forms] * staged + CHANGE_BYTES[forms] / SPARSE * compared + per_block / BLOCK  # bytes an element
     most = np.clip((room - per_span) / 4 / rates, GROUP, _LARGEST).astype(np.int64) // GROUP * GROUP
     parts, origins = cut(spans, most)
     forms = forms[origins]

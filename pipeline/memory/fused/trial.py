@@ -10,13 +10,14 @@ import torch
 from refit.pipeline.errors import ConfigError
 from refit.pipeline.geometry.tensors import ADDRESS, COL, COL_STEP, COLS, ROW, ROW_STEP, ROWS, STRIDE
 from refit.pipeline.memory.bits import address_of, integers, to_host, to_torch
-from refit.pipeline.memory.chunk import Op
+from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.memory.digest import FOLD, collect, digest_matrix
 from refit.pipeline.memory.fused import walks
 from refit.pipeline.memory.fused.formats import FORMS, GROUP
 from refit.pipeline.memory.fused.patches import Slab, pick
 from refit.pipeline.memory.fused.table import Window, batches, kernels
 from refit.pipeline.memory.streams import PATIENCE_S, Lane
+from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.runtime.threads import Turns
 
 log = logging.getLogger("refit")
@@ -77,14 +78,18 @@ def publishing(lane: Lane, form: int) -> None:
         expected = integers(view.to(FORMS[form].published)).contiguous()
         new = _check_reads(lane, form, span, expected)
         positions = np.arange(0, len(new), 19, dtype=np.uint32)
+        positions = positions[(positions < 1000) | (positions > 1500)]  # so that one gap takes two bytes
         old = new.copy()
-        old[positions] ^= 1 << (8 * old.itemsize - 1)
+        old[positions] += 2 * new[positions] + 1  # differences of all sizes and both signs, and never 0
         (batch,) = batches(span, np.array([form]), _ROOM, staged=True, flat=np.array([address_of(old)]))
-        compared = walks.compare(batch, Window(lane, batch.nbytes))
-        _same("digests", compared.digests, _digest(expected))
-        changes = compared.changes(slice(0, 1)) or (None,) * 3
-        for found, right in zip(changes, (positions, old[positions], new[positions]), strict=True):
-            _same("changes", found, right)
+        digests, (gathered,) = walks.compare(batch, Window(lane, batch.nbytes))
+        _same("digests", digests, _digest(expected))
+        if gathered is None:
+            raise ArithmeticError("it finds more changes than torch")
+        delta, found = walks.changes_of([gathered], len(new), form, Spool(_ROOM))
+        _same("changes", found, new[positions])
+        _same("changes", delta.values, (new - old)[positions])
+        _same("gaps", delta.positions, positions)
 
 
 def installing(lane: Lane, form: int) -> None:
@@ -100,8 +105,9 @@ def installing(lane: Lane, form: int) -> None:
         _same("digests", walks.write(batch, Window(lane, batch.nbytes), old), before := _digest(view))
         _same("writes", _flat(view), old)
         positions = np.arange(0, len(old), 3, dtype=np.uint32)
-        slab, new = Slab([pick(span, positions, values := old[: len(positions)], Op.ADD)]), old.copy()
-        new[positions] += values
+        delta = Delta(len(old), old[: len(positions)], positions, Op.ADD)
+        slab = Slab([pick(span, delta)])
+        delta.apply(new := old.copy())
         changes = slab.stage(Window(lane, slab.nbytes), None)
         slab.apply()
         _same("writes", _flat(view), new)

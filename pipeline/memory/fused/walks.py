@@ -1,16 +1,17 @@
 """The passes over whole spans: digest, read, write and compare. Each runs in its window's lane, and waits for it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import pairwise
 
 import numpy as np
 
 from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, STRIDE
 from refit.pipeline.memory import host
 from refit.pipeline.memory.bits import UNSIGNED, address_of, nan_bits
-from refit.pipeline.memory.chunk import Changes
+from refit.pipeline.memory.chunk import GAP_BYTES, NO_PLANE, Changes, Op, Planes
 from refit.pipeline.memory.fused.formats import BITS, COMPARE, DIGEST, FLOATS, FORMS, READ, WARPS, WRITE
-from refit.pipeline.memory.fused.table import RECORDS, Batch, Window, rounded
+from refit.pipeline.memory.fused.table import CHANGE_BYTES, PUBLISHED, Batch, Window, rounded
+from refit.pipeline.runtime.spool import Spool
 
 
 def digest(batch: Batch, window: Window) -> np.ndarray:
@@ -34,42 +35,48 @@ def write(batch: Batch, window: Window, values: np.ndarray) -> np.ndarray:
     return _digests(batch, window, batch.sums, batch.ends)
 
 
-class Compared(NamedTuple):
-    """A comparison's result."""
+def compare(batch: Batch, window: Window) -> tuple[np.ndarray, list[np.ndarray | None]]:
+    """Compare the spans with the base that the batch was made for, and give their digests.
 
-    batch: Batch
-    digests: np.ndarray
-    bounds: np.ndarray  # where each span's records start, and the end, in bytes
-    records: np.ndarray  # a view of the window's mirror
-
-    def changes(self, spans: slice) -> Changes | None:
-        """The changes in some spans of one chunk. None if the window had no room for some of their records."""
-        start, stop, width = self.bounds[spans.start], self.bounds[spans.stop], int(self.batch.widths[spans.start])
-        if stop > max(start, len(self.records)):
-            return None
-        found = self.records[start:stop].view(RECORDS[width])
-        return Changes(found["position"].copy(), *(found[side].astype(UNSIGNED[width]) for side in ("old", "new")))
-
-
-def compare(batch: Batch, window: Window) -> Compared:
-    """Compare the spans with the base that the batch was made for."""
+    Also gives what `gather` made of each chunk, as a view of the window's mirror; or None if that had no room for it.
+    """
     for copy in batch.copies:
         window.send_from(*copy)
     _walk(batch, window, batch.table, COMPARE)
-    window.accumulate(batch.ends, batch.records)
-    room = (batch.masks - batch.records) // 4
+    window.accumulate(batch.ends, batch.changes)
+    room = batch.masks - batch.changes
     for form, _, first, blocks in batch.launches:
-        arguments = (*_shared_arguments(batch, window, form, first), window.address + batch.records, room)
+        arguments = (*_shared_arguments(batch, window, form, first), window.address + batch.changes, room)
         window.launch("gather", blocks, *arguments, **constants(form), num_warps=1)
-    fetched = min(batch.records + batch.expected_bytes, batch.masks)
+    fetched = min(batch.changes + batch.expected_bytes, batch.masks)
     digests = _digests(batch, window, batch.sums, fetched)
-    bounds = 4 * window.mirror[batch.ends - 8 : batch.records].view(np.int64)[batch.marks]
-    used = int(bounds[-1])
-    end, batch.expected_bytes = batch.records + min(used, 4 * room), rounded(used + used // 4)
+    bounds = window.mirror[batch.ends - 8 : batch.changes].view(np.int64)[batch.marks].tolist()
+    end, batch.expected_bytes = batch.changes + min(bounds[-1], room), rounded(bounds[-1] + bounds[-1] // 4)
     if end > fetched:
         window.fetch(fetched, end)
         window.lane.wait()
-    return Compared(batch, digests, bounds, window.mirror[batch.records : end])
+    gathered = window.mirror[batch.changes : end]
+    return digests, [gathered[start:stop] if stop <= max(start, room) else None for start, stop in pairwise(bounds)]
+
+
+def changes_of(parts: Sequence[np.ndarray], size: int, form: int, spool: Spool) -> Changes:
+    """A chunk's changes, from what `gather` made of it in each batch."""
+    width = int(PUBLISHED[form])
+
+    def arrays(gathered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        count = len(gathered) // CHANGE_BYTES[form]
+        rows = gathered[width * count : (2 * width + GAP_BYTES) * count].reshape(width + GAP_BYTES, count)
+        return gathered[: width * count].view(UNSIGNED[width]), rows
+
+    new, rows = arrays(parts[0] if len(parts) == 1 else spool.allocate(sum(map(len, parts))))
+    done = end = 0
+    for part_new, part_rows in map(arrays, filter(len, parts) if len(parts) > 1 else ()):
+        there = slice(done, done + len(part_new))
+        new[there], rows[:, there] = part_new, part_rows
+        # Each part's first gap counts from the chunk's start, and must count from the change before it.
+        rows[width:, done] = (part_rows[width:, 0].copy().view(np.uint32) - end).view(np.uint8)
+        done, end = there.stop, int(Planes(size, list(part_rows), len(part_new), Op.ADD).milestones()[-1])
+    return Changes(Planes(size, [row if row.max(initial=0) else NO_PLANE for row in rows], len(new), Op.ADD), new)
 
 
 def added(parts: Sequence[Batch], digests: Sequence[np.ndarray], count: int) -> np.ndarray:

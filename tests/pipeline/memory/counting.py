@@ -4,6 +4,7 @@
 """
 
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +13,10 @@ import pytest
 import torch
 
 import refit
-from refit.pipeline.memory.bits import at_address
+from refit.pipeline.memory.bits import address_of, at_address
 from refit.pipeline.memory.digest import FOLD, LANE_KEYS, digest_spans, mix
 from refit.pipeline.memory.fused import formats as f
 from refit.pipeline.memory.fused import trial
-from refit.pipeline.memory.fused.table import RECORDS
 from tests.pipeline.memory.simulated import SimulatedDevice, table_rows
 from tests.weights import assert_same_bits, cloned
 
@@ -72,8 +72,12 @@ def step_costs(device, weights, folder, *overrides, publishing=()):
 
 def in_numpy(name, programs, table, owners, *arguments, **constants):
     """Does a launch's work a span at a time, for contiguous 16-bit elements. It reports no faults."""
+    if name == "patch":  # its owners come in pairs with milestones, which are not needed here
+        spans = at_address(owners, 2 * programs, 4)[::2].copy()
+        owners = address_of(spans)
+    work = {"walk": _walk, "gather": partial(_gather, {}), "patch": partial(_patch, {})}[name]
     for span, row in zip(*table_rows(programs, table, owners), strict=True):
-        {"walk": _walk, "gather": _gather, "patch": _patch}[name](int(span), row.tolist(), *arguments, **constants)
+        work(int(span), row.tolist(), *arguments, **constants)
 
 
 def _walk(span, row, flat, masks, ends, nan, sums, keys, MODE, **_):
@@ -89,21 +93,39 @@ def _walk(span, row, flat, masks, ends, nan, sums, keys, MODE, **_):
     elif MODE == f.COMPARE:
         blocks = -(-count // f.BLOCK)
         counts = np.bincount(np.flatnonzero(live != beside) // f.BLOCK, minlength=blocks)
-        at_address(ends + 8 * row[f.MARK], blocks, 8)[:] = 2 * counts
+        at_address(ends + 8 * row[f.MARK], blocks, 8)[:] = 8 * counts
 
 
-def _gather(span, row, flat, masks, ends, nan, records, room, **_):
+def _gather(last, span, row, flat, masks, ends, nan, changes, room, **_):
+    """`last` has each chunk's last change so far."""
     live, beside = (at_address(address, row[f.COUNT], 2) for address in (row[f.LIVE], flat + row[f.FLAT]))
-    at, start = np.flatnonzero(live != beside), int(at_address(ends + 8 * row[f.MARK] - 8, 1, 8)[0])
-    assert start + 2 * len(at) <= room
-    found = at_address(records + 4 * start, len(at), 8).view(RECORDS[2])
-    found["position"], found["old"], found["new"] = row[f.POSITION] + at, beside[at], live[at]
+    first, start, stop = (
+        int(at_address(ends + 8 * row[n] - 8, 1, 8)[0]) for n in (f.MARK, f.CHUNK_START, f.CHUNK_STOP)
+    )
+    if stop > room or not len(at := np.flatnonzero(live != beside)):
+        return
+    gaps = np.diff(row[f.POSITION] + at, prepend=last.get(start, -1)) - 1
+    last[start], steps = row[f.POSITION] + at[-1], (live[at] - beside[at]).view(np.int16)
+    count, there = (stop - start) // 8, (first - start) // 8 + np.arange(len(at))
+    at_address(changes + start, count, 2)[there] = live[at]
+    words = (steps << 1 ^ steps >> 15).astype(np.int64) & 0xFFFF | gaps << 16
+    planes = at_address(changes + start + 2 * count, 6 * count, 1).reshape(6, count)
+    planes[:, there] = words.view(np.uint8).reshape(-1, 8).T[:6]
 
 
-def _patch(span, row, sums, faults, keys, flat, to_old, mode, **_):
-    at = at_address(flat + row[f.INDICES], row[f.COUNT], 4).astype(np.int64)
-    live = at_address(row[f.LIVE], int(at[-1]) + 1, 2)
-    given, old = (at_address(flat + row[f.FLAT] + shift, len(at), 2) for shift in (0, to_old))
+def _patch(joined, span, row, sums, faults, keys, flat, mode, **_):
+    """`joined` has the positions and values of each delta so far."""
+    count = row[f.COUNT]
+    if (key := row[f.FLAT]) not in joined:
+        planes, present = np.zeros((count, 8), np.uint8), [n for n in range(6) if row[f.PRESENT] >> n & 1]
+        planes.T[present] = at_address(flat + row[f.PLANES], len(present) * count, 1).reshape(-1, count)
+        words = planes.view(np.uint16)[:, 2]
+        values = words >> 1 ^ (-(words & 1) if row[f.OP] == refit.Op.ADD else words << 15)
+        joined[key] = np.cumsum(planes.view(np.uint32)[:, 0] + 1, dtype=np.int64) - 1, values
+    (positions, values), size = joined[key], row[f.HEIGHT] * row[f.COLUMNS]
+    there = slice(*np.searchsorted(positions, [row[f.POSITION], row[f.POSITION] + size]))
+    at, live = positions[there] - row[f.POSITION], at_address(row[f.LIVE], size, 2)
+    given, old = values[there], at_address(flat + row[f.FLAT], count, 2)[there]
     if mode == f.RESOLVE:
         old[:] = live[at]
     new = given + old * (row[f.OP] == refit.Op.ADD)

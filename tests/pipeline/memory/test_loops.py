@@ -8,7 +8,7 @@ import refit
 from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, ROW_STEP, ROWS, STRIDE, Schema
 from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.memory.host import HostMemory
-from refit.pipeline.memory.memory import locate
+from refit.pipeline.memory.memory import find
 from refit.pipeline.runtime.jit import AHEAD
 
 SIZE = 2 * int(AHEAD)
@@ -19,7 +19,7 @@ def staged(count):
     """Live bits, and a write that adds to the first `count` of them."""
     live = OLD.copy()
     memory = HostMemory(Schema(("w",), ("I16",), ((SIZE,),)), [refit.Shard("w", torch.from_numpy(live.view("i2")))])
-    located = memory.locate(memory.whole_spans(), np.arange(count, dtype=np.uint32), STEPS[:count], int(Op.ADD))
+    located = memory.locate(memory.whole_spans(), Delta(SIZE, STEPS[:count], np.arange(count, dtype=np.uint32), Op.ADD))
     return live, located, memory.sparse(memory.whole_spans(), located)
 
 
@@ -62,5 +62,5 @@ def test_rows_are_told_apart_exactly_up_to_the_largest_position(cols):
     spans = np.zeros((1, COL_STEP + 1), np.int64)
     spans[0, [ROWS, COLS, STRIDE, ADDRESS, ROW_STEP, COL_STEP]] = rows, cols, cols, 0, 2 * cols + 10, 2
     values = np.zeros(len(positions), np.uint16)
-    located = locate(spans, positions.astype(np.uint32), values, int(Op.SET), lambda addresses, bounds: values)
-    assert np.array_equal(located.addresses, 2 * positions + 10 * (positions // cols))
+    addresses, *_ = find(spans, positions.astype(np.uint32), values)
+    assert np.array_equal(addresses, 2 * positions + 10 * (positions // cols))

@@ -6,7 +6,7 @@ import torch
 
 import refit
 from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, STRIDE, Schema
-from refit.pipeline.memory.chunk import Op
+from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.digest import digest_spans, flat_spans
 from refit.pipeline.memory.host import HostMemory
@@ -27,7 +27,7 @@ class Rig:
         self.new = np.arange(1, SIZE + 1, dtype=np.uint16)
 
     def located(self, positions):
-        return self.memory.locate(self.spans, np.array(positions, np.uint32), self.new[: len(positions)], int(Op.SET))
+        return self.memory.locate(self.spans, Delta(SIZE, self.new[: len(positions)], np.array(positions, np.uint32)))
 
     def sparse(self, located=None):
         return self.memory.ready([self.memory.sparse(self.spans, located or self.located(range(SIZE)))])[0]
@@ -51,7 +51,7 @@ def test_a_sparse_delta_foretells_the_digests_that_its_write_gives(back_end, dty
         values = random.integers(256, size=len(positions) * width, dtype=np.uint8).view(live.dtype)
         expected, old = live.flatten(), live.flat[positions]
         expected[positions] = {Op.SET: values, Op.ADD: old + values, Op.XOR: old ^ values}[op]
-        before, located = memory.digest(spans), memory.locate(spans, positions, values, int(op))
+        before, located = memory.digest(spans), memory.locate(spans, Delta(live.size, values, positions, op))
         memory.sparse(spans, located).apply()
         assert np.array_equal(live.ravel(), expected)
         assert np.array_equal(before + located.digest_changes, memory.digest(spans))

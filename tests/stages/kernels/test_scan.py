@@ -20,7 +20,8 @@ def test_both_back_ends_find_exactly_the_elements_that_differ(width, back_end):
             old = random.integers(256, size=size * width, dtype=np.uint8).view(f"u{width}")
             changed = random.random(size) < share
             new = old ^ (changed.astype(old.dtype) << random.integers(8 * width, size=size).astype(old.dtype))
-            count, positions, values = differing(back_end(new), back_end(old), size // 2, op)
+            delta = differing(back_end(new), back_end(old), size // 2, op)
+            count, positions, values = delta.changed_bytes // width, delta.positions, delta.values
             at = np.flatnonzero(changed) if changed.sum() <= size // 2 else slice(None)
             assert count == changed.sum()
             assert positions is None if isinstance(at, slice) else positions.tolist() == at.tolist()
@@ -45,7 +46,8 @@ def test_the_scan_of_a_chunk_takes_the_digests_of_its_new_bits(width):
         changed = random.random(len(new)) < share
         scanned = scanner.scan(0, bits := new.copy(), [new ^ changed.astype(new.dtype)], None)
         assert scanned.changed == changed.sum()
-        assert scanned.changes is None if share > 0.1 else np.array_equal(scanned.changes[0], np.flatnonzero(changed))
+        found = scanned.changes
+        assert found is None if share > 0.1 else np.array_equal(found.delta.positions, np.flatnonzero(changed))
         bits.fill(0)  # so a second read would show
         assert Chunk(scanned, pieces, None).digests().tolist() == expected
 
