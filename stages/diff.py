@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 
 from refit.pipeline.errors import one_of
 from refit.pipeline.geometry.tensors import ADDRESS, COL, COL_STEP, COLS, ROW, ROWS
-from refit.pipeline.memory.bits import UNSIGNED, Bits, round_to_bfloat16, to_host
+from refit.pipeline.memory.bits import UNSIGNED, Bits, round_to_bfloat16, to_host, whole_span
 from refit.pipeline.memory.chunk import SPARSE, Changes, Chunk, Content, Delta, Op, Scanned, Whole, XorDelta
 from refit.pipeline.memory.chunker import Chunker, Filled, Scanner, Scattered, by_piece, master_nan
 from refit.pipeline.memory.digest import (
@@ -144,8 +144,7 @@ def differing(new: Bits, old: Bits, most: int, op: Op = Op.SET) -> Delta:
         return _delta(len(new), new[at], old[at], to_host(at.int()), op)
     if not new.flags.c_contiguous:
         raise ValueError("cannot compare bits that are not flat")
-    span = flat_spans(np.array([[0, 0, 1, 0, len(new), 0, 0]], np.int64), new, np.array([len(new)]))
-    count, changes, _ = _compare(span, new.itemsize, old, most, _NO_DIGITS)
+    count, changes, _ = _compare(whole_span(new), new.itemsize, old, most, _NO_DIGITS)
     return _listed(changes, op) if changes else _delta(len(new), new, old, None, op, count)
 
 
@@ -196,11 +195,6 @@ def _unequal(_: Any, new: Any, old: Any, start: Any) -> Any:
         return builder.bitcast(builder.icmp_unsigned("!=", *loaded), ir.IntType(64))
 
     return types.uint64(new, old, types.int64), build
-
-
-@intrinsic
-def _lowest_set_bit(_: Any, word: Any) -> Any:
-    return types.int64(types.uint64), lambda context, builder, signature, args: builder.cttz(args[0], ir.IntType(1)(0))
 
 
 @kernel
@@ -305,6 +299,6 @@ def _list_positions(masks: np.ndarray, starts: np.ndarray, positions: np.ndarray
         mask, start, here = masks[number], starts[number], ones(masks[number])
         for first in range(found, found + here, 4):
             for at in range(4):
-                positions[np.uint64(first + at)] = start + _lowest_set_bit(mask)
+                positions[np.uint64(first + at)] = start + ones(~mask & (mask - np.uint64(1)))  # the lowest set bit
                 mask &= mask - np.uint64(1)
         found += here

@@ -64,8 +64,8 @@ def at_address(address: int, size: int, width: int) -> np.ndarray:
     return np.frombuffer(_Anywhere.from_address(address), UNSIGNED[width], size)
 
 
-def address_of(array: np.ndarray) -> int:
-    return int(array.__array_interface__["data"][0])
+def address_of(bits: Bits) -> int:
+    return bits.data_ptr() if isinstance(bits, torch.Tensor) else int(bits.__array_interface__["data"][0])
 
 
 def scratch(size: int, width: int, pinned: bool = False) -> np.ndarray:
@@ -115,6 +115,13 @@ def place(blocks: np.ndarray, tiles: np.ndarray, places: np.ndarray) -> np.ndarr
     spans[:, ADDRESS] += (blocks[:, COL] - tile[:, COL]) * where[:, 2]
     spans[:, ROW_STEP:] = where[:, 1:]
     return spans
+
+
+def whole_span(bits: Bits) -> np.ndarray:
+    """A table of one span, which is all of a flat array."""
+    span = np.zeros((1, COL_STEP + 1), np.int64)
+    span[0, [ROWS, COLS, STRIDE, ADDRESS, COL_STEP]] = 1, len(bits), len(bits), address_of(bits), bits.itemsize
+    return span
 
 
 def starts(sizes: np.ndarray) -> np.ndarray:

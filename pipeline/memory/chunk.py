@@ -127,7 +127,11 @@ class Delta:
     op: Op = Op.SET
     changed: int | None = None  # how many elements differ, if fewer than there are values
 
-    # `count` and `sparse` never make `Planes` work out its arrays.
+    # `Planes` knows these three without working out its arrays.
+
+    @property
+    def width(self) -> int:
+        return self.values.itemsize
 
     @property
     def count(self) -> int:
@@ -139,11 +143,11 @@ class Delta:
 
     @property
     def changed_bytes(self) -> int:
-        return (len(self.values) if self.changed is None else self.changed) * self.values.itemsize
+        return (self.count if self.changed is None else self.changed) * self.width
 
     @property
     def nbytes(self) -> int:
-        return self.values.nbytes + (0 if self.positions is None else self.positions.nbytes)
+        return self.count * (self.width + GAP_BYTES * self.sparse)
 
     def joined(self) -> "Delta":
         """The same delta, with its arrays at hand."""
@@ -157,10 +161,7 @@ class Delta:
             values = to_torch(self.values).to(bits.device)
             at = None if self.positions is None else to_torch(self.positions).to(bits.device).long()
             touched = bits if at is None else bits[at]
-            if self.op is Op.SET:
-                touched.copy_(values)
-            else:
-                (touched.add_ if self.op is Op.ADD else touched.bitwise_xor_)(values)
+            {Op.SET: touched.copy_, Op.ADD: touched.add_, Op.XOR: touched.bitwise_xor_}[self.op](values)
             if at is not None:
                 bits[at] = touched
         elif self.positions is not None:
@@ -179,7 +180,7 @@ class Planes(Delta):
     """
 
     rows: tuple[np.ndarray, ...]
-    width: int
+    width: int = 0
     count: int = 0
     sparse: bool = True
 
@@ -211,14 +212,6 @@ class Planes(Delta):
     _plain = cached_property(joined)
     values: Any = property(lambda self: self._plain.values)
     positions: Any = property(lambda self: self._plain.positions)
-
-    @property
-    def changed_bytes(self) -> int:
-        return self.count * self.width
-
-    @property
-    def nbytes(self) -> int:
-        return self.count * (self.width + GAP_BYTES * self.sparse)
 
     def apply(self, bits: Bits) -> None:
         self.joined().apply(bits)
@@ -346,7 +339,7 @@ def _join(planes: tuple[np.ndarray, ...], op: int, values: np.ndarray, positions
     for at in range(len(values) * (op != Op.XOR.value)):
         sign = values[at] & one
         values[at] = kind(values[at] >> one) ^ kind(np.uint64(0) - sign if op == Op.ADD.value else sign << top)
-    position = -1
+    position: Any = -1
     for at in range(len(positions)):
         position += np.int64(positions[at]) + 1
         positions[at] = position

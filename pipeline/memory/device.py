@@ -30,12 +30,13 @@ from refit.pipeline.geometry.tensors import (
 from refit.pipeline.memory.bits import address_of, cut, integers, scratch, to_torch
 from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.memory.digest import LANE_KEYS, collect, digest_matrix
-from refit.pipeline.memory.host import MOVED, NOT_TAKEN
+from refit.pipeline.memory.host import DIGEST, MOVED, NOT_TAKEN, READ, WRITE
 from refit.pipeline.memory.memory import Located, Memory, Write, combine, find
 from refit.pipeline.memory.streams import LANES, Lane, Lanes, synchronize
 
 # Engines load their weights under inference mode, and only that mode may write to such tensors.
 _unguarded = torch.inference_mode
+_NOTHING = np.empty(0, np.uint8)
 _BYTES_PER_LANE = 32  # at least the temporaries of a digest, for each 16 bits that it reads
 _BYTES_PER_CHANGE = 64  # at least a change's index and values, and the temporaries of writing it
 
@@ -65,47 +66,33 @@ class DeviceMemory(Memory):
                 yield device, there
 
     def digest(self, spans: np.ndarray) -> np.ndarray:
-        return self._on_lanes(self._digest, spans)
+        return self.visit(spans, DIGEST, _NOTHING)
 
     def read(self, spans: np.ndarray, out: np.ndarray) -> None:
-        self._on_lanes(partial(self._read, out=out), spans)
+        self.visit(spans, READ, out)
 
-    def write(self, spans: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Fill each span from its place in the flat array `values`, and give the digest of what it then holds."""
-        return self._on_lanes(partial(self._write, values=values), spans)
-
-    def _on_lanes(self, work: Callable[[Lane, np.ndarray, int], np.ndarray], spans: np.ndarray) -> np.ndarray:
-        """`work` gives a number for each span, and waits for its lane. It is repeated if the device runs out."""
-        results = np.zeros(len(spans), np.uint64)
+    def visit(self, spans: np.ndarray, mode: int, flat: np.ndarray) -> np.ndarray:
+        """READ copies each span to its place in `flat`, and WRITE from there. All but READ give the spans' digests."""
+        digests = np.zeros(len(spans), np.uint64)
         for device, there in self.by_device(spans):
             lane = self.lanes[device].next()
-            results[there] = lane.run_within(partial(work, lane, spans[there]), self.lane_bytes)
-        return results
-
-    @_unguarded()
-    def _digest(self, lane: Lane, spans: np.ndarray, nbytes: int) -> np.ndarray:
-        parts, origins = self._cut(spans, nbytes)
-        digests = np.zeros(len(spans), np.uint64)
-        sums = [digest_matrix(view[index], part[ROW], part[COL]) for part, view, index in self._views(parts)]
-        np.add.at(digests, origins, collect(sums))
+            digests[there] = lane.run_within(partial(self._visit, lane, spans[there], mode, flat), self.lane_bytes)
         return digests
 
     @_unguarded()
-    def _read(self, lane: Lane, spans: np.ndarray, nbytes: int, out: np.ndarray) -> np.ndarray:
-        flat = to_torch(out)
-        for span, view, index in self._views(self._cut(spans, nbytes)[0]):
-            _within(flat, span).copy_(view[index])
-        return np.zeros(len(spans), np.uint64)
-
-    @_unguarded()
-    def _write(self, lane: Lane, spans: np.ndarray, nbytes: int, values: np.ndarray) -> np.ndarray:
-        flat = to_torch(values)
-        for span, view, index in self._views(self._cut(spans, nbytes)[0]):
-            view[index] = _within(flat, span) if index is ... else _within(flat, span).to(view.device)
-        return self._digest(lane, spans, nbytes)
-
-    def _cut(self, spans: np.ndarray, nbytes: int) -> tuple[np.ndarray, np.ndarray]:
-        return cut(spans, nbytes // (_BYTES_PER_LANE * np.maximum(self.widths[spans[:, TILE]] // 2, 1)))
+    def _visit(self, lane: Lane, spans: np.ndarray, mode: int, flat: np.ndarray, nbytes: int) -> np.ndarray:
+        """Takes at most `nbytes` of the device, and waits for the lane. It is repeated if the device runs out."""
+        parts, origins = cut(spans, nbytes // (_BYTES_PER_LANE * np.maximum(self.widths[spans[:, TILE]] // 2, 1)))
+        digests, sums, on_host = np.zeros(len(spans), np.uint64), [], to_torch(flat)
+        for part, view, index in self._views(parts):
+            if mode == READ:
+                _within(on_host, part).copy_(view[index])
+                continue
+            if mode == WRITE:
+                view[index] = _within(on_host, part) if index is ... else _within(on_host, part).to(view.device)
+            sums.append(digest_matrix(view[index], part[ROW], part[COL]))
+        np.add.at(digests, origins[: len(sums)], collect(sums))
+        return digests
 
     def _views(self, spans: np.ndarray) -> Iterator[tuple[list[int], torch.Tensor, torch.Tensor | EllipsisType]]:
         """Each span, with a view of live memory and the index that picks the span's matrix from that view."""
@@ -221,7 +208,7 @@ class _Dense:
 
     def apply(self) -> None:
         self.old = old = self._read()
-        if not np.array_equal(self.memory.write(self.spans, self.values), self.digests):
+        if not np.array_equal(self.memory.visit(self.spans, WRITE, self.values), self.digests):
             raise InstallError(NOT_TAKEN)
         self.done = True
         np.copyto(self.values, old)
@@ -230,7 +217,7 @@ class _Dense:
     def undo(self) -> None:
         if self.old is not None:
             new = self._read() if self.done else self.values
-            self.memory.write(self.spans, self.old)
+            self.memory.visit(self.spans, WRITE, self.old)
             self.old, self.done = None, False
             np.copyto(self.values, new)
 

@@ -128,7 +128,7 @@ def digest_spans(spans: np.ndarray, width: int) -> np.ndarray:
     return out
 
 
-def flat_spans(table: np.ndarray, bits: np.ndarray, strides: np.ndarray) -> np.ndarray:
+def flat_spans(table: np.ndarray, bits: Bits, strides: np.ndarray) -> np.ndarray:
     """Spans for pieces or blocks that lie in the flat array `bits`."""
     spans = np.empty((len(table), COL_STEP + 1), np.int64)
     spans[:, : table.shape[1]] = table[:, : COL_STEP + 1]

@@ -14,7 +14,7 @@ from refit.pipeline.memory.digest import LANE_KEYS, digest_spans, flat_spans
 from refit.pipeline.memory.memory import Located, Memory, Write, combine, find
 from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, prefetchable
 
-READ, WRITE, SWAP = range(3)
+READ, WRITE, SWAP, DIGEST, COMPARE = range(5)  # what a pass does with the spans that it visits
 _BEHIND = 56  # elements between a write and its reading back
 
 MOVED = "the weights changed between stage and install"

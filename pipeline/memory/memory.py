@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import gcd
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
@@ -109,7 +110,6 @@ class Memory(ABC):
         self.places = table[:, 5:8]  # address, row step and column step of each tile
         self.owners = table[:, 8]  # the shard of each tile
         self.widths = schema.widths[self.tiles[:, TENSOR]]
-        self._slabs: list[np.ndarray] | None = None
         self.offsets = np.empty(0, np.int64)  # of the rows and columns of scattered shards; spans point into it
         if scattered := [tile for tile, owner in enumerate(self.owners.tolist()) if shards[owner].scatter]:
             self._add_offsets(scattered)
@@ -143,8 +143,6 @@ class Memory(ABC):
 
     def measure(self, workers: ThreadPools) -> np.ndarray:
         """The digest of every tile, from one read of all of it."""
-        if self._slabs is None:
-            self._slabs = self.slabs()
         digests = np.zeros(len(self.tiles), np.uint64)
         for slab, sums in zip(self._slabs, workers.map(self.digest, self._slabs), strict=True):
             np.add.at(digests, slab[:, TILE], sums)
@@ -156,7 +154,8 @@ class Memory(ABC):
         blocks[:, :5], blocks[:, STRIDE], blocks[:, TILE] = self.tiles, self.tiles[:, COLS], np.arange(len(blocks))
         return self.spans(blocks)
 
-    def slabs(self) -> list[np.ndarray]:
+    @cached_property
+    def _slabs(self) -> list[np.ndarray]:
         """All tiles as spans, in groups of one element width and a few megabytes."""
         slabs, whole = [], self.whole_spans()
         for width in np.unique(self.widths).tolist():
@@ -334,19 +333,6 @@ def uncovered(placement: Placement, schema: Schema, ignores: Callable[[str], boo
 
 
 @inlined
-def first_from(positions: np.ndarray, position: int) -> int:
-    """The index of the first of the ascending `positions` that is at least `position`."""
-    low, high = 0, len(positions)
-    while low < high:
-        middle = (low + high) // 2
-        if positions[middle] < position:
-            low = middle + 1
-        else:
-            high = middle
-    return low
-
-
-@inlined
 def _row_and_col(distance: int, stride: int) -> tuple[Any, Any]:
     """Vector units divide only floats, which is exact for 32-bit numbers."""
     row = np.int64(distance / stride)
@@ -356,8 +342,8 @@ def _row_and_col(distance: int, stride: int) -> tuple[Any, Any]:
 @inlined
 def _reach(span: np.ndarray, positions: np.ndarray) -> tuple[Any, Any]:
     """The start and the end of those of the ascending `positions` from a span's first element to its last."""
-    low = first_from(positions, span[OFFSET])
-    high = first_from(positions, span[OFFSET] + (span[ROWS] - 1) * span[STRIDE] + span[COLS])
+    low = np.searchsorted(positions, span[OFFSET])
+    high = np.searchsorted(positions, span[OFFSET] + (span[ROWS] - 1) * span[STRIDE] + span[COLS])
     return np.uint64(low), np.uint64(max(low, high))
 
 

@@ -23,7 +23,9 @@ class RawEncode(Encoder):
         return TensorBytes(delta.values.view(np.uint8))
 
     def decode(self, data: np.ndarray, size: int, width: int, base: Callable[[], np.ndarray] | None) -> Delta:
-        return _whole(data, size, width)
+        if len(data) != size * width:
+            raise IntegrityError(f"it has {len(data):,} bytes where {size * width:,} belong")
+        return Whole(size, np.require(data.view(UNSIGNED[width]), requirements="A"))
 
 
 class XorZstdEncode(Encoder):
@@ -48,17 +50,10 @@ class XorZstdEncode(Encoder):
 
     def decode(self, data: np.ndarray, size: int, width: int, base: Callable[[], np.ndarray] | None) -> Delta:
         if base is None:
-            return _whole(data, size, width)
+            return RawEncode().decode(data, size, width, base)
         dense = compression.decompress(data, "zstd", size * width).view(UNSIGNED[width])
         zeros = _zeros(1 << (size * width).bit_length()).view(dense.dtype)[:size]
         return XorDelta(**vars(differing(dense, zeros, size // SPARSE, Op.XOR)))
-
-
-def _whole(data: np.ndarray, size: int, width: int) -> Whole:
-    if len(data) != size * width:
-        raise IntegrityError(f"it has {len(data):,} bytes where {size * width:,} belong")
-    values = data.view(UNSIGNED[width])
-    return Whole(size, values if values.flags.aligned else values.copy())
 
 
 @lru_cache(32)

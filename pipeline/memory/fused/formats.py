@@ -8,7 +8,6 @@ BLOCK = 4096  # elements that one program walks
 GROUP = 8  # elements that are loaded together, where a span's addresses allow it
 WARPS = 8  # of each program, except that `gather` takes one, and so needs no barrier
 
-DIGEST, READ, WRITE, COMPARE = range(4)  # the modes of `walk`
 RESOLVE, EXCHANGE, VERIFY, TAKE_BACK, RESTORE = range(5)  # the modes of `patch`
 
 # A table has a row of int64 for each span. Steps are in bytes, and offsets count from the launch's `flat` address.

@@ -9,14 +9,14 @@ argument's value is specialised on, so a kernel that has run once is never compi
 import triton
 import triton.language as tl
 
-from refit.pipeline.memory import chunk, digest
+from refit.pipeline.memory import chunk, digest, host
 from refit.pipeline.memory.fused import formats
 
 INTERPRETED = not isinstance(tl.sum, triton.runtime.JITFunction)  # TRITON_INTERPRET=1 was set when Triton was imported
 
 # A kernel may read only those globals that are marked as constants.
 BLOCK, STRETCH, ENTRY, FOLD = map(tl.constexpr, (formats.BLOCK, chunk.STRETCH, formats.ENTRY, digest.FOLD))
-READ, WRITE, COMPARE = map(tl.constexpr, (formats.READ, formats.WRITE, formats.COMPARE))
+READ, WRITE, COMPARE = map(tl.constexpr, (host.READ, host.WRITE, host.COMPARE))
 RESOLVE, EXCHANGE, VERIFY = map(tl.constexpr, (formats.RESOLVE, formats.EXCHANGE, formats.VERIFY))
 TAKE_BACK, ADD, XOR = map(tl.constexpr, (formats.TAKE_BACK, int(chunk.Op.ADD), int(chunk.Op.XOR)))
 LIVE, DOWN, ACROSS, COLUMNS = map(tl.constexpr, (formats.LIVE, formats.DOWN, formats.ACROSS, formats.COLUMNS))
@@ -36,15 +36,7 @@ def _at(address, KIND: tl.constexpr):
 @triton.jit
 def _elements(address, SIZE: tl.constexpr):
     """A pointer to unsigned integers of SIZE bytes."""
-    if SIZE == 1:
-        pointer = _at(address, tl.uint8)
-    elif SIZE == 2:
-        pointer = _at(address, tl.uint16)
-    elif SIZE == 4:
-        pointer = _at(address, tl.uint32)
-    else:
-        pointer = _at(address, tl.uint64)
-    return pointer
+    return _at(address, tl.core.get_int_dtype(8 * SIZE, False))
 
 
 @triton.jit

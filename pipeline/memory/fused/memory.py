@@ -1,9 +1,9 @@
 """The Triton back end on a generator: its drift check, and its dense and sparse writes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from weakref import WeakValueDictionary
 
@@ -16,8 +16,9 @@ from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.formats import form_of
-from refit.pipeline.memory.fused.patches import Picked, Slab, packed, pick, slab_bytes
+from refit.pipeline.memory.fused.patches import HEAD_BYTES, Picked, Slab, packed, pick
 from refit.pipeline.memory.fused.table import Batch, Window, batches
+from refit.pipeline.memory.host import DIGEST
 from refit.pipeline.memory.memory import Resolved, Write
 from refit.pipeline.memory.streams import LANES, Lane, within_memory
 from refit.pipeline.runtime.spool import Spool
@@ -69,7 +70,7 @@ class TritonMemory(DeviceMemory):
         self._fused, self.pinned = devices, False
         self._forms = np.log2(self.widths).astype(np.int64)  # by tile; the first forms are the widths, with no cast
         self._reserved: WeakValueDictionary[Lane, Window] = WeakValueDictionary()
-        self._tables: dict[Lane, tuple[int, list[Batch]]] = {}  # of the drift check, and the bytes that each may take
+        self._tables: dict[torch.device, tuple[object, list[Batch]]] = {}  # the last, as each drift check's are alike
         offsets = torch.from_numpy(self.offsets)
         self._offsets = {device: offsets.to(device, copy=True) for device in devices if len(offsets)}
 
@@ -80,49 +81,21 @@ class TritonMemory(DeviceMemory):
             spans[:, [ROW_OFFSETS, COL_OFFSETS]] += self._offsets[device].data_ptr() - address_of(self.offsets)
         return spans
 
-    def measure(self, workers: ThreadPools) -> np.ndarray:
-        spans, digests = self.whole_spans(), np.zeros(len(self.tiles), np.uint64)
-        for device, there in self.by_device(spans):
-            lane, work = self.lanes[device].all[0], self._measure if device in self._fused else self._digest
-            digests[there] = lane.run_within(partial(work, lane, spans[there]), self.lane_bytes)
-        return digests
+    @cached_property
+    def _slabs(self) -> list[np.ndarray]:
+        """One launch covers tiles of any number and size."""
+        return [self.whole_spans()]
 
-    def _measure(self, lane: Lane, spans: np.ndarray, nbytes: int) -> np.ndarray:
-        room = self._room(lane, nbytes)
-        if self._tables.get(lane, (0,))[0] != room:
-            self._tables[lane] = room, self._batches(lane, spans, nbytes, False)
-        return self._walk(lane, self._tables[lane][1], walks.digest, len(spans))
-
-    def _digest(self, lane: Lane, spans: np.ndarray, nbytes: int) -> np.ndarray:
+    def _visit(self, lane: Lane, spans: np.ndarray, mode: int, flat: np.ndarray, nbytes: int) -> np.ndarray:
         if lane.device not in self._fused:
-            return super()._digest(lane, spans, nbytes)
-        return self._walk(lane, self._batches(lane, spans, nbytes, False), walks.digest, len(spans))
-
-    def _read(self, lane: Lane, spans: np.ndarray, nbytes: int, out: np.ndarray) -> np.ndarray:
-        if lane.device not in self._fused:
-            return super()._read(lane, spans, nbytes, out)
-        return self._walk(lane, self._batches(lane, spans, nbytes, True), partial(walks.read, out=out), len(spans))
-
-    def _write(self, lane: Lane, spans: np.ndarray, nbytes: int, values: np.ndarray) -> np.ndarray:
-        if lane.device not in self._fused:
-            return super()._write(lane, spans, nbytes, values)
-        work = partial(walks.write, values=values)
-        return self._walk(lane, self._batches(lane, spans, nbytes, True), work, len(spans))
-
-    def _room(self, lane: Lane, nbytes: int) -> int:
+            return super()._visit(lane, spans, mode, flat, nbytes)
         window = self._reserved.get(lane)
-        return min(len(window.mirror), nbytes) if window else nbytes
-
-    def _batches(self, lane: Lane, spans: np.ndarray, nbytes: int, staged: bool) -> list[Batch]:
-        spans = self._for_kernels(spans, lane.device)
-        return batches(spans, self._forms[spans[:, TILE]], self._room(lane, nbytes), staged)
-
-    def _walk(
-        self, lane: Lane, parts: list[Batch], work: Callable[[Batch, Window], np.ndarray], count: int
-    ) -> np.ndarray:
-        window, nbytes = self._reserved.get(lane), max(batch.nbytes for batch in parts)
-        window = window if window and nbytes <= len(window.mirror) else Window(lane, nbytes)
-        return walks.added(parts, [work(batch, window) for batch in parts], count)
+        room = min(len(window.mirror), nbytes) if window else nbytes
+        key, parts = self._tables.get(lane.device, (None, []))
+        if key != (wanted := (spans.tobytes(), room, mode == DIGEST)):
+            parts = batches(self._for_kernels(spans, lane.device), self._forms[spans[:, TILE]], room, mode != DIGEST)
+            self._tables[lane.device] = wanted, parts
+        return walks.visit(lane, parts, mode, flat, window)
 
     def resolve(self, spans: np.ndarray, delta: Delta, spool: Spool) -> Resolved:
         picked, left = {}, np.ones(len(spans), bool)
@@ -135,18 +108,11 @@ class TritonMemory(DeviceMemory):
 
     def finish(self, parts: Sequence[Resolved], spool: Spool, workers: ThreadPools) -> tuple[list[Write], np.ndarray]:
         writes, changes = super().finish(parts, spool, workers)
-        picked: dict[torch.device, list[Picked]] = defaultdict(list)
-        dense: set[torch.device] = set()
-        for part in parts:
-            if isinstance(part, _Unresolved):
-                for device, changed in part.picked.items():
-                    picked[device].append(changed)
-            else:
-                dense.update(self._fused)
-        staged: list[Write] = []
-        windows: list[Window] = []
+        picked = [part.picked for part in parts if isinstance(part, _Unresolved)]
+        dense, staged, windows = len(picked) < len(parts), list[Write](), list[Window]()
         for device in self._fused:
-            stage = partial(self._stage, device, picked[device], device in dense, spool, workers)
+            there = [by_device[device] for by_device in picked if device in by_device]
+            stage = partial(self._stage, device, there, dense, spool, workers)
             reserved, found = within_memory(stage, self.device_bytes, device)
             for slab, sums in found:
                 np.add.at(changes, slab.tiles, sums)
@@ -161,7 +127,7 @@ class TritonMemory(DeviceMemory):
         """Gives the windows that the pause will stream through, and each slab with its changes to the digests."""
         lanes, lane_bytes = self.lanes[device].all, budget // (2 * LANES)
         groups, windows = packed(parts, lane_bytes), []
-        ends = np.cumsum([slab_bytes(group) for group in groups])
+        ends = np.cumsum([sum(part.cost for part in group) + HEAD_BYTES for group in groups])
         resident = int(np.searchsorted(ends, budget - lane_bytes, "right"))  # the rest is for a drift check's window
         if dense or resident < len(groups):  # the lanes' windows share that rest, unless it is very small
             window_bytes = max(lane_bytes // LANES, min(lane_bytes, _LEAST_WINDOW_BYTES))

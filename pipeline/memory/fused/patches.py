@@ -19,6 +19,7 @@ from refit.pipeline.memory.memory import copies_held
 from refit.pipeline.runtime.spool import Spool
 
 _FAULTS = 16  # bytes at the start of a slab, for its two counters
+HEAD_BYTES = 2 * _FAULTS  # what a slab takes beyond the costs of its parts, with padding
 
 
 class Picked(NamedTuple):
@@ -99,7 +100,8 @@ class Slab:
         stretches = np.arange(self._programs) + (earlier - table[:, FIRST])[owners]
         pairs = np.column_stack([owners, np.concatenate([part.milestones for part in parts])[stretches]])
         header = np.zeros(self._table, np.uint8), table, pairs.astype(np.uint32)
-        self._content = [part.reshape(-1).view(np.uint8) for part in header] + list(chain.from_iterable(planes))
+        padding = np.zeros(self._old - first_plane - plane_bytes.sum(), np.uint8)
+        self._content = [*(part.reshape(-1).view(np.uint8) for part in header), *chain.from_iterable(planes), padding]
         self._window: Window | None = None
         self._olds: np.ndarray | None = None  # the old values, if the slab does not have a window to itself
         self._undo_mode: int | None = None
@@ -149,19 +151,14 @@ class Slab:
         window.lane.wait()
         self._undo_mode = None
 
-    def _fill(self, window: Window) -> None:
-        """Put all but the old values into the mirror."""
-        np.concatenate(self._content, out=window.mirror[: sum(map(len, self._content))])
-
     def _resolve(self, window: Window) -> None:
-        self._fill(window)
+        np.concatenate(self._content, out=window.mirror[: self._old])
         window.send(0, self._old)
         self._launch(window, formats.RESOLVE)
 
     def _bring(self, window: Window) -> None:
         if self._olds is not None:
-            self._fill(window)
-            window.mirror[self._old : self.nbytes] = self._olds
+            np.concatenate([*self._content, self._olds], out=window.mirror[: self.nbytes])
         window.mirror[:_FAULTS] = 0
         window.send(0, _FAULTS if self._olds is None else self.nbytes)
 
@@ -184,11 +181,6 @@ class Slab:
 
 def packed(parts: Iterable[Picked], window_bytes: int) -> list[list[Picked]]:
     """The changes in their order, cut where needed, in groups whose slabs each fit a window."""
-    room = min(window_bytes, 1 << 30) - 2 * _FAULTS
+    room = min(window_bytes, 1 << 30) - HEAD_BYTES
     small = [piece for part in parts for piece in part.within(room)]
     return [small[run] for run in runs(np.array([part.cost for part in small]), room)]
-
-
-def slab_bytes(parts: Iterable[Picked]) -> int:
-    """At least the size of their slab."""
-    return sum(part.cost for part in parts) + 2 * _FAULTS

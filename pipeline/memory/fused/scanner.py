@@ -13,26 +13,16 @@ from itertools import chain
 import numpy as np
 import torch
 
-from refit.pipeline.geometry.tensors import (
-    ADDRESS,
-    CHUNK,
-    COL_STEP,
-    COLS,
-    INTEGERS,
-    OFFSET,
-    ROW_STEP,
-    ROWS,
-    STRIDE,
-    Captured,
-    Shard,
-)
-from refit.pipeline.memory.bits import Bits, address_of, scratch, to_host
+from refit.pipeline.geometry.tensors import CHUNK, COL_STEP, COLS, INTEGERS, OFFSET, ROWS, STRIDE, Captured, Shard
+from refit.pipeline.memory.bits import Bits, address_of, scratch, to_host, whole_span
 from refit.pipeline.memory.chunk import SPARSE, Changes, Content, Delta, Scanned
 from refit.pipeline.memory.chunker import Filled, Job, Scanner, Sources, by_piece, flattened, in_place
+from refit.pipeline.memory.digest import flat_spans
 from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.formats import form_of
-from refit.pipeline.memory.fused.patches import Picked, Slab, packed, pick
+from refit.pipeline.memory.fused.patches import Slab, packed, pick
 from refit.pipeline.memory.fused.table import CHANGE_BYTES, PUBLISHED, Batch, Window, batches, chunks_in
+from refit.pipeline.memory.host import DIGEST, READ
 from refit.pipeline.memory.streams import LANES, Lane, Lanes, within_memory
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.runtime.threads import ThreadPools
@@ -79,10 +69,9 @@ class TritonScanner(Scanner):
         """Chunks that torch has filled on the device are scanned there, one by one."""
         if not isinstance(filled, torch.Tensor) or not self._trusted(form := form_of(filled.dtype, filled.dtype)):
             return self._rest.scan(chunk, filled, base, spool)
-        pieces, width = self._grid.pieces_of(chunk), filled.itemsize
-        spans = np.zeros((len(pieces), COL_STEP + 1), np.int64)
-        spans[:, : CHUNK + 1], spans[:, STRIDE], spans[:, COL_STEP] = pieces, pieces[:, COLS], width
-        spans[:, ADDRESS], spans[:, ROW_STEP] = filled.data_ptr() + pieces[:, OFFSET] * width, pieces[:, COLS] * width
+        pieces = self._grid.pieces_of(chunk)
+        spans = flat_spans(pieces, filled, pieces[:, COLS])
+        spans[:, STRIDE] = spans[:, COLS]
         work = partial(self._scan, _Plan(spans, np.full(len(spans), form)), base, spool, [self._lanes.next()])
         scanned = within_memory(work, self._device_bytes // (2 * LANES), self._device)[chunk]
         return replace(scanned, source=lambda: to_host(filled.to("cpu", copy=True)))  # it may be a view of the weights
@@ -95,9 +84,7 @@ class TritonScanner(Scanner):
             if not (error := int(torch.cuda.cudart().cudaHostRegister(base.data_ptr(), base.nbytes, _PORTABLE))):
                 weakref.finalize(self, _unpin, base, self._device, os.getpid()).atexit = False
                 return
-            with suppress(
-                RuntimeError
-            ):  # the next launch reports that error and clears it, and must not be the trainer's
+            with suppress(RuntimeError):  # the next launch reports and clears that error, and must not be the trainer's
                 torch.zeros(1, device=self._device).add_(1)
         log.warning("The base could not be pinned in host memory (CUDA error %d), so each step is slower.", error)
 
@@ -108,12 +95,8 @@ class TritonScanner(Scanner):
         if not all(trial.trusted(trial.installing, self._device, form) for form in forms):
             return list(deltas)
 
-        def picked(item: tuple[Bits, Delta]) -> Picked:
-            (bits, delta), span = item, np.zeros((1, COL_STEP + 1), np.int64)
-            span[0, [ROWS, COLS, STRIDE, ADDRESS, COL_STEP]] = 1, len(bits), len(bits), _address(bits), bits.itemsize
-            if (part := pick(span, delta)).delta.width != bits.itemsize:
-                raise ValueError("a sparse delta's values must have its chunk's width")
-            return part
+        if any(delta.width != bits.itemsize for bits, delta in sparse):
+            raise ValueError("a sparse delta's values must have its chunk's width")
 
         def apply(window_bytes: int) -> None:
             if found := list(map(Slab, packed(parts, window_bytes))):
@@ -121,7 +104,7 @@ class TritonScanner(Scanner):
                 for slab in found:
                     slab.apply_at_once(window)
 
-        parts = self._workers.map(picked, sparse)
+        parts = self._workers.map(lambda item: pick(whole_span(item[0]), item[1]), sparse)
         lane = self._lanes.all[0]
         lane.run_within(apply, self._device_bytes // 2)
         return [item for item in deltas if not item[1].sparse]
@@ -151,32 +134,29 @@ class TritonScanner(Scanner):
         chunks, bounds = chunks_in(plan.spans)
         olds = None  # the address of each span's elements in the base
         if base is not None:
-            firsts = np.array([_address(base[chunk]) for chunk in chunks], np.int64)
+            firsts = np.array([address_of(base[chunk]) for chunk in chunks], np.int64)
             olds = np.repeat(firsts, np.diff(bounds)) + plan.spans[:, OFFSET] * PUBLISHED[plan.forms]
         staged = olds is not None and self._base_device is None
         if plan.key != (key := (window_bytes, None if olds is None else olds.tobytes())):
             plan.key, plan.parts = key, batches(plan.spans, plan.forms, window_bytes, staged, olds)
-        digests: list[np.ndarray] = [np.empty(0, np.uint64)] * len(plan.parts)
-        listed: list[list[tuple[int, np.ndarray | None]]] = [[] for _ in plan.parts]
+        sums, gathered = np.zeros(len(plan.spans), np.uint64), defaultdict(list)
+        compared: dict[Batch, tuple[np.ndarray, list[np.ndarray | None]]] = {}
 
-        def visit(number: int, window: Window) -> None:
-            batch = plan.parts[number]
-            if olds is None:
-                digests[number] = walks.digest(batch, window)
-                return
-            digests[number], found = walks.compare(batch, window)
-            kept = (None if part is None else spool.keep(part) for part in found)
-            listed[number] = list(zip(batch.chunks, kept, strict=True))
+        def compare(lane: Lane, parts: list[Batch]) -> None:
+            window = Window(lane, max(batch.nbytes for batch in parts))
+            for batch in parts:
+                digests, found = walks.compare(batch, window)
+                compared[batch] = digests, [None if part is None else spool.keep(part) for part in found]
 
-        def drive(first: int) -> None:
-            window = Window(lanes[first], max(batch.nbytes for batch in plan.parts[first :: len(lanes)]))
-            for number in range(first, len(plan.parts), len(lanes)):
-                visit(number, window)
-
-        self._workers.map(lambda first: lanes[first].run(drive, first), range(min(len(lanes), len(plan.parts))))
-        sums, gathered = walks.added(plan.parts, digests, len(plan.spans)), defaultdict(list)
-        for chunk, part in chain.from_iterable(listed):
-            gathered[chunk].append(part)
+        if olds is not None:
+            turns = [(lane, plan.parts[number :: len(lanes)]) for number, lane in enumerate(lanes[: len(plan.parts)])]
+            self._workers.map(lambda turn: turn[0].run(compare, *turn), turns)
+            for batch in plan.parts:
+                np.add.at(sums, batch.origins, compared[batch][0])
+                for chunk, part in zip(batch.chunks, compared[batch][1], strict=True):
+                    gathered[chunk].append(part)
+        elif plan.parts:
+            sums = lanes[0].run(walks.visit, lanes[0], plan.parts, DIGEST)
 
         def scanned(chunk: int, run: slice) -> Scanned:
             size, width, spans = int(self._grid.sizes[chunk]), int(self._grid.widths[chunk]), plan.spans[run]
@@ -192,14 +172,8 @@ class TritonScanner(Scanner):
 
     def _read(self, spans: np.ndarray, forms: np.ndarray, size: int, width: int) -> np.ndarray:
         out, lane = scratch(size, width), self._lanes.next()
-
-        def read(window_bytes: int) -> None:
-            parts = batches(spans, forms, window_bytes, staged=True)
-            window = Window(lane, max(batch.nbytes for batch in parts))
-            for batch in parts:
-                walks.read(batch, window, out)
-
-        lane.run_within(read, self._device_bytes // (2 * LANES))
+        read = partial(walks.visit, lane, mode=READ, flat=out)
+        lane.run_within(lambda room: read(batches(spans, forms, room, staged=True)), self._device_bytes // (2 * LANES))
         return out
 
 
@@ -207,10 +181,6 @@ def _unpin(base: torch.Tensor, device: torch.device, pid: int) -> None:
     if pid == os.getpid():  # a forked child may not call CUDA
         with torch.cuda.device(device):
             torch.cuda.cudart().cudaHostUnregister(base.data_ptr())
-
-
-def _address(bits: Bits) -> int:
-    return address_of(bits) if isinstance(bits, np.ndarray) else bits.data_ptr()
 
 
 def _rebuilt(base: Bits, changes: Changes) -> np.ndarray:

@@ -26,23 +26,8 @@ from refit.pipeline.geometry.tensors import (
 from refit.pipeline.memory.bits import at_address, cut, runs, starts
 from refit.pipeline.memory.chunk import SPARSE
 from refit.pipeline.memory.digest import LANE_KEYS
-from refit.pipeline.memory.fused.formats import (
-    BLOCK,
-    CHUNK_START,
-    CHUNK_STOP,
-    COUNT,
-    ENTRY,
-    FIRST,
-    FLAT,
-    FORMS,
-    GROUP,
-    LEFT,
-    LIVE,
-    MARK,
-    POSITION,
-    SCATTER_COLUMNS,
-    SCATTER_ROWS,
-)
+from refit.pipeline.memory.fused import formats
+from refit.pipeline.memory.fused.formats import BLOCK, ENTRY, FORMS, GROUP
 from refit.pipeline.memory.streams import PATIENCE_S, Lane
 from refit.pipeline.runtime.threads import Turns
 
@@ -123,11 +108,11 @@ def _keys(device: torch.device) -> torch.Tensor:
 def entries(spans: np.ndarray) -> np.ndarray:
     """A table with the columns that say where each span lies."""
     table = np.zeros((len(spans), ENTRY), np.int64)
-    table[:, LIVE : LEFT + 1] = spans[:, [ADDRESS, ROW_STEP, COL_STEP, COLS, ROW, COL]]
-    table[:, POSITION] = spans[:, OFFSET]
+    table[:, formats.LIVE : formats.LEFT + 1] = spans[:, [ADDRESS, ROW_STEP, COL_STEP, COLS, ROW, COL]]
+    table[:, formats.POSITION] = spans[:, OFFSET]
     if spans.shape[1] > RUN:
         offsets = spans[:, [ROW_OFFSETS, COL_OFFSETS]] + 8 * spans[:, [ROW, COL]]
-        table[:, [SCATTER_ROWS, SCATTER_COLUMNS]] = offsets * (spans[:, [RUN]] > 0)
+        table[:, [formats.SCATTER_ROWS, formats.SCATTER_COLUMNS]] = offsets * (spans[:, [RUN]] > 0)
     return table
 
 
@@ -159,13 +144,13 @@ class Batch:
         marks = np.concatenate([[0], np.cumsum(blocks)])  # the blocks before each span, and in all
         self.chunks, bounds = chunks_in(spans)
         self.marks = marks[bounds]  # the same for each chunk
-        table[:, [COUNT, FLAT, MARK]] = np.column_stack([sizes, self.places, marks[:-1]])
-        table[:, [CHUNK_START, CHUNK_STOP]] = np.repeat(list(pairwise(self.marks)), np.diff(bounds), 0)
+        table[:, [formats.COUNT, formats.FLAT, formats.MARK]] = np.column_stack([sizes, self.places, marks[:-1]])
+        table[:, [formats.CHUNK_START, formats.CHUNK_STOP]] = np.repeat(list(pairwise(self.marks)), np.diff(bounds), 0)
         self.launches: list[tuple[int, int, int, int]] = []  # form, elements in a group, first block, blocks
         variants, owners, total = 2 * forms + aligned(spans, forms, self.places), [], 0
         for variant in np.unique(variants).tolist():
             alike = np.flatnonzero(variants == variant)
-            table[alike, FIRST] = starts(blocks[alike])
+            table[alike, formats.FIRST] = starts(blocks[alike])
             owners.append(np.repeat(alike.astype(np.int32), blocks[alike]))
             self.launches.append((variant // 2, GROUP if variant % 2 else 1, total, len(owners[-1])))
             total += len(owners[-1])

@@ -16,6 +16,7 @@ from refit.pipeline.memory.fused import walks
 from refit.pipeline.memory.fused.formats import FORMS, GROUP
 from refit.pipeline.memory.fused.patches import Slab, pick
 from refit.pipeline.memory.fused.table import Window, batches, kernels
+from refit.pipeline.memory.host import DIGEST, READ, WRITE
 from refit.pipeline.memory.streams import PATIENCE_S, Lane
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.runtime.threads import Turns
@@ -101,8 +102,7 @@ def installing(lane: Lane, form: int) -> None:
     scattered = np.array([[*its_span[0, :ROW_STEP], 0, 0, rows, cols, GROUP]])  # the same elements, found by offsets
     for view, span in ((grouped, its_span), (grouped, scattered), single):
         old = _check_reads(lane, form, span, view)[::-1].copy()
-        (batch,) = batches(span, np.array([form]), _ROOM, staged=True)
-        _same("digests", walks.write(batch, Window(lane, batch.nbytes), old), before := _digest(view))
+        _same("digests", _visit(lane, form, span, WRITE, old), before := _digest(view))
         _same("writes", _flat(view), old)
         positions = np.arange(0, len(old), 3, dtype=np.uint32)
         delta = Delta(len(old), old[: len(positions)], positions, Op.ADD)
@@ -133,12 +133,15 @@ def _samples(device: torch.device, form: int) -> Iterator[tuple[torch.Tensor, np
 
 
 def _check_reads(lane: Lane, form: int, span: np.ndarray, expected: torch.Tensor) -> np.ndarray:
-    (batch,) = batches(span, np.array([form]), _ROOM, staged=True)
-    window, right = Window(lane, batch.nbytes), _flat(expected)
-    _same("digests", walks.digest(batch, window), _digest(expected))
-    _same("digests", walks.read(batch, window, found := np.zeros_like(right)), _digest(expected))
+    found = np.zeros_like(right := _flat(expected))
+    for mode in (DIGEST, READ):
+        _same("digests", _visit(lane, form, span, mode, found), _digest(expected))
     _same("reads", found, right)
     return found
+
+
+def _visit(lane: Lane, form: int, span: np.ndarray, mode: int, flat: np.ndarray) -> np.ndarray:
+    return walks.visit(lane, batches(span, np.array([form]), _ROOM, staged=True), mode, flat)
 
 
 def _flat(view: torch.Tensor) -> np.ndarray:

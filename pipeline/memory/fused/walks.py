@@ -1,38 +1,40 @@
 """The passes over whole spans: digest, read, write and compare. Each runs in its window's lane, and waits for it."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 
-from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, STRIDE
-from refit.pipeline.memory import host
-from refit.pipeline.memory.bits import UNSIGNED, address_of, nan_bits
+from refit.pipeline.geometry.tensors import COL_STEP, COLS, OFFSET, ROWS, STRIDE
+from refit.pipeline.memory.bits import UNSIGNED, nan_bits
 from refit.pipeline.memory.chunk import GAP_BYTES, NO_PLANE, Changes, Op, Planes
-from refit.pipeline.memory.fused.formats import BITS, COMPARE, DIGEST, FLOATS, FORMS, READ, WARPS, WRITE
+from refit.pipeline.memory.digest import flat_spans
+from refit.pipeline.memory.fused.formats import BITS, FLOATS, FORMS, WARPS
 from refit.pipeline.memory.fused.table import CHANGE_BYTES, PUBLISHED, Batch, Window, rounded
+from refit.pipeline.memory.host import COMPARE, DIGEST, READ, WRITE, move
+from refit.pipeline.memory.streams import Lane
 from refit.pipeline.runtime.spool import Spool
 
 
-def digest(batch: Batch, window: Window) -> np.ndarray:
-    """The digest of each span."""
-    _walk(batch, window, batch.table, DIGEST)
-    return _digests(batch, window, batch.sums, batch.ends)
+def visit(
+    lane: Lane, parts: Sequence[Batch], mode: int, flat: np.ndarray | None = None, window: Window | None = None
+) -> np.ndarray:
+    """Give the digest of each span that the batches were cut from, as it is afterwards.
 
-
-def read(batch: Batch, window: Window, out: np.ndarray) -> np.ndarray:
-    """Copy each span to its place in the flat array `out`, and give its digest."""
-    _walk(batch, window, batch.table, READ)
-    digests = _digests(batch, window, 0, batch.ends)
-    host.move(_host_spans(batch, _addresses(batch, out)), window.mirror, host.WRITE)
+    READ also copies each span to its place in `flat`, and WRITE from there. The `window` is used if it is large enough.
+    """
+    nbytes, digests = max(batch.nbytes for batch in parts), np.zeros(parts[-1].origins[-1] + 1, np.uint64)
+    window = window if window and nbytes <= len(window.mirror) else Window(lane, nbytes)
+    for batch in parts:
+        if mode == WRITE:
+            move(_host_spans(batch, flat), window.mirror, READ)
+            _walk(batch, window, 0, WRITE, DIGEST)
+        else:
+            _walk(batch, window, batch.table, mode)
+        np.add.at(digests, batch.origins, _digests(batch, window, 0 if mode == READ else batch.sums, batch.ends))
+        if mode == READ:
+            move(_host_spans(batch, flat), window.mirror, WRITE)
     return digests
-
-
-def write(batch: Batch, window: Window, values: np.ndarray) -> np.ndarray:
-    """Fill each span from its place in the flat array `values`, and give the digest of what it then holds."""
-    host.move(_host_spans(batch, _addresses(batch, values)), window.mirror, host.READ)
-    _walk(batch, window, 0, WRITE, DIGEST)
-    return _digests(batch, window, batch.sums, batch.ends)
 
 
 def compare(batch: Batch, window: Window) -> tuple[np.ndarray, list[np.ndarray | None]]:
@@ -46,8 +48,7 @@ def compare(batch: Batch, window: Window) -> tuple[np.ndarray, list[np.ndarray |
     window.accumulate(batch.ends, batch.changes)
     room = batch.masks - batch.changes
     for form, _, first, blocks in batch.launches:
-        arguments = (*_shared_arguments(batch, window, form, first), window.address + batch.changes, room)
-        window.launch("gather", blocks, *arguments, **constants(form), num_warps=1)
+        _launch("gather", batch, window, form, first, blocks, window.address + batch.changes, room, num_warps=1)
     fetched = min(batch.changes + batch.expected_bytes, batch.masks)
     digests = _digests(batch, window, batch.sums, fetched)
     bounds = window.mirror[batch.ends - 8 : batch.changes].view(np.int64)[batch.marks].tolist()
@@ -79,14 +80,6 @@ def changes_of(parts: Sequence[np.ndarray], size: int, form: int, spool: Spool) 
     return Changes(Planes(size, [row if row.max(initial=0) else NO_PLANE for row in rows], len(new), Op.ADD), new)
 
 
-def added(parts: Sequence[Batch], digests: Sequence[np.ndarray], count: int) -> np.ndarray:
-    """The digests of the `count` spans that the batches were cut from."""
-    totals = np.zeros(count, np.uint64)
-    for batch, sums in zip(parts, digests, strict=True):
-        np.add.at(totals, batch.origins, sums)
-    return totals
-
-
 def constants(form: int) -> dict[str, int]:
     """What selects a variant of `gather`; and of `walk`, with its MODE and GROUP."""
     stored, published = FORMS[form]
@@ -94,26 +87,19 @@ def constants(form: int) -> dict[str, int]:
     return {"STORED": stored.itemsize, "SIZE": published.itemsize, "SOURCE": source, "TARGET": target}
 
 
-def _shared_arguments(batch: Batch, window: Window, form: int, first_block: int) -> tuple[int, ...]:
-    """Those that `walk` and `gather` both begin with."""
+def _launch(name: str, batch: Batch, window: Window, form: int, first: int, blocks: int, *args: int, **kw: int) -> None:
+    """`walk` and `gather` begin with the same arguments, which their `args` follow."""
     at, nan = window.address, nan_bits(*FORMS[form], window.lane.device)
-    return (
-        at + batch.table,
-        at + batch.owners + 4 * first_block,
-        at * batch.staged,
-        at + batch.masks,
-        at + batch.ends,
-        nan,
-    )
+    places = at + batch.table, at + batch.owners + 4 * first, at * batch.staged, at + batch.masks, at + batch.ends
+    window.launch(name, blocks, *places, nan, *args, **constants(form), **kw)
 
 
 def _walk(batch: Batch, window: Window, send_from: int, *modes: int) -> None:
     window.mirror[batch.table : batch.ends] = batch.header
     window.send(send_from, batch.ends)
-    for mode in modes:
-        for form, group, first, blocks in batch.launches:
-            arguments = (*_shared_arguments(batch, window, form, first), window.address + batch.sums, window.keys)
-            window.launch("walk", blocks, *arguments, **constants(form), MODE=mode, GROUP=group, num_warps=WARPS)
+    places = window.address + batch.sums, window.keys
+    for mode, (form, group, first, blocks) in product(modes, batch.launches):
+        _launch("walk", batch, window, form, first, blocks, *places, MODE=mode, GROUP=group, num_warps=WARPS)
 
 
 def _digests(batch: Batch, window: Window, start: int, stop: int) -> np.ndarray:
@@ -123,18 +109,14 @@ def _digests(batch: Batch, window: Window, start: int, stop: int) -> np.ndarray:
     return window.mirror[batch.sums : batch.ends - 8].view(np.uint64).copy()
 
 
-def _addresses(batch: Batch, flat: np.ndarray) -> np.ndarray:
-    spans = batch.spans
+def _host_spans(batch: Batch, flat: np.ndarray | None) -> np.ndarray:
+    """Spans of bytes that tie the places in `flat` to the staged elements in a mirror."""
+    assert flat is not None
+    spans = flat_spans(batch.spans, flat, batch.spans[:, STRIDE])
     last = spans[:, OFFSET] + (spans[:, ROWS] - 1) * spans[:, STRIDE] + spans[:, COLS]
     if spans[:, OFFSET].min() < 0 or last.max() > len(flat) or (batch.widths != flat.itemsize).any():
         raise IndexError("a span lies outside its chunk")
-    return address_of(flat) + spans[:, OFFSET] * flat.itemsize
-
-
-def _host_spans(batch: Batch, addresses: np.ndarray) -> np.ndarray:
-    """Spans of bytes that tie flat arrays at `addresses` to the staged elements in a mirror."""
-    spans = batch.spans[:, : COL_STEP + 1].copy()
-    spans[:, ADDRESS], spans[:, ROW_STEP], spans[:, COL_STEP] = addresses, spans[:, STRIDE] * batch.widths, 1
+    spans[:, COL_STEP] = 1
     spans[:, COLS] *= batch.widths
     spans[:, OFFSET], spans[:, STRIDE] = batch.places, spans[:, COLS]
     return spans

@@ -13,7 +13,8 @@ import torch
 
 import refit
 from refit.pipeline.memory.fused import trial
-from refit.pipeline.memory.fused.formats import COMPARE, DIGEST, FLOATS, FORMS, GROUP, READ, WRITE
+from refit.pipeline.memory.fused.formats import FLOATS, FORMS, GROUP
+from refit.pipeline.memory.host import COMPARE, DIGEST, READ, WRITE
 from refit.pipeline.memory.streams import Lane
 from tests.interrupts import first_visits
 from tests.pipeline.memory.comparison import assert_same_as_numba

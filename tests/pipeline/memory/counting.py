@@ -17,6 +17,7 @@ from refit.pipeline.memory.bits import address_of, at_address
 from refit.pipeline.memory.digest import FOLD, LANE_KEYS, digest_spans, mix
 from refit.pipeline.memory.fused import formats as f
 from refit.pipeline.memory.fused import trial
+from refit.pipeline.memory.host import COMPARE, READ, WRITE
 from tests.pipeline.memory.simulated import SimulatedDevice, table_rows
 from tests.weights import assert_same_bits, cloned
 
@@ -83,14 +84,14 @@ def in_numpy(name, programs, table, owners, *arguments, **constants):
 def _walk(span, row, flat, masks, ends, nan, sums, keys, MODE, **_):
     count, columns = row[f.COUNT], row[f.COLUMNS]
     live, beside = at_address(row[f.LIVE], count, 2), at_address(flat + row[f.FLAT] or row[f.LIVE], count, 2)
-    if MODE == f.WRITE:
+    if MODE == WRITE:
         live[:] = beside
         return
     place = [0, row[f.TOP], count // columns, row[f.LEFT], columns, 0, 0, 0, 0, row[f.LIVE], row[f.DOWN], 2]
     at_address(sums + 8 * span, 1, 8)[:] += digest_spans(np.array([place]), 2)
-    if MODE == f.READ:
+    if MODE == READ:
         beside[:] = live
-    elif MODE == f.COMPARE:
+    elif MODE == COMPARE:
         blocks = -(-count // f.BLOCK)
         counts = np.bincount(np.flatnonzero(live != beside) // f.BLOCK, minlength=blocks)
         at_address(ends + 8 * row[f.MARK], blocks, 8)[:] = 8 * counts

@@ -190,8 +190,8 @@ def test_kernels_that_fail_their_trial_give_way_to_torch_with_one_warning(
     def broken(*_):
         raise RuntimeError("PTX JIT compilation failed")
 
-    real = walks.digest
-    monkeypatch.setattr(walks, "digest", broken if fault == "raises" else lambda *given: real(*given) + 1)
+    real = walks.visit
+    monkeypatch.setattr(walks, "visit", broken if fault == "raises" else lambda *given: real(*given) + 1)
     monkeypatch.setattr(trial, "_passed", set())
     monkeypatch.setattr(trial, "_failed", set())
     monkeypatch.setattr(TritonMemory, "__init__", None)
