@@ -179,7 +179,8 @@ class Resolver:
             return copy
 
         sparse: list[Delta] = []
-        room = window.size // _DENSE if first and last else -1  # how many more changes may be merged; below 0, none
+        # How many more changes may be merged; below 0, none.
+        room = window.size * self._memory.merged_share if first and last else -1
         for feed in feeds:
             delta = feed.delta(window, bits)
             mergeable = delta.sparse and (not sparse or delta.op is sparse[0].op)

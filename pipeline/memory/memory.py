@@ -81,6 +81,7 @@ class Memory(ABC):
     """Holds on to the shards' storage, so that its addresses stay valid unless that storage itself is resized."""
 
     pinned = False  # whether host buffers that it fills should be pinned
+    merged_share = 1 / 8  # if deltas list more of a chunk than this, applying them to a copy of it is cheaper
     device_bytes = DEVICE_BYTES  # the most device memory that it may take; its owner sets this from the context
 
     def __init__(self, schema: Schema, shards: Sequence[Shard]) -> None:

@@ -65,6 +65,8 @@ def served_devices(shards: Sequence[Shard], backend: str) -> list[torch.device]:
 class TritonMemory(DeviceMemory):
     """Kernels serve the tensors on `devices`. Any others, such as an engine keeps on the host, are left to torch."""
 
+    merged_share = 1.0  # a copy would have to be read back from the device
+
     def __init__(self, schema: Schema, shards: Sequence[Shard], devices: Collection[torch.device]) -> None:
         super().__init__(schema, shards)
         self._fused, self.pinned = devices, False
@@ -83,7 +85,7 @@ class TritonMemory(DeviceMemory):
 
     @cached_property
     def _slabs(self) -> list[np.ndarray]:
-        """One launch covers tiles of any number and size."""
+        """One launch covers tiles of any number and size. It is queued by the caller's thread, behind its own work."""
         return [self.whole_spans()]
 
     def _visit(self, lane: Lane, spans: np.ndarray, mode: int, flat: np.ndarray, nbytes: int) -> np.ndarray:

@@ -65,11 +65,12 @@ def test_a_step_costs_the_same_few_calls_however_many_tensors_hold_its_bytes(
     assert sum(waits for _, _, waits in found[0]) <= 10
 
 
-def test_catching_up_and_going_back_read_no_chunk_back(interpreted, untried, monkeypatch, tmp_path):
+@pytest.mark.parametrize("share", [0.01, 0.11])
+def test_catching_up_and_going_back_read_no_chunk_back(interpreted, untried, monkeypatch, tmp_path, share):
     device, versions = SimulatedDevice(monkeypatch, in_numpy), [weights_of(4, 256, 512)]
     with both(tmp_path, versions[0], *TRITON) as (sender, receiver, target):
         for seed in range(5):
-            versions.append(step(cloned(versions[-1]), 0.01, seed))
+            versions.append(step(cloned(versions[-1]), share, seed))
             sender.publish(versions[-1])
         for number in (3, 6, 4):
             with device.counting() as costs:
