@@ -6,7 +6,7 @@ from refit.pipeline.geometry.tensors import DTYPES
 from refit.pipeline.memory.fused import trial
 from refit.pipeline.memory.fused.formats import FORMS
 from refit.pipeline.memory.streams import Lane
-from tests.pipeline.memory.comparison import assert_same_as_numba
+from tests.pipeline.memory.comparison import assert_gaps_are_stored_as_by_numba, assert_same_as_numba
 from tests.weights import GRAPHS, assert_same_bits, blank, cloned, model, noise, step
 
 pytestmark = pytest.mark.gpu
@@ -29,6 +29,11 @@ def test_every_width_and_cast_passes_its_trial_against_torch(form):
 @pytest.mark.parametrize(("backend", "seed"), [("triton" if seed % 4 else "torch", seed) for seed in range(48)])
 def test_a_random_run_gives_the_bits_digests_and_records_of_numba(tmp_path, backend, seed):
     assert_same_as_numba(seed, tmp_path, backend, "cuda", tensors=8)
+
+
+@pytest.mark.parametrize("device_bytes", [1 << 17, 1 << 28])
+def test_gaps_are_stored_as_by_numba(tmp_path, device_bytes):
+    assert_gaps_are_stored_as_by_numba(tmp_path, "cuda", device_bytes)
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])

@@ -40,7 +40,8 @@ def main() -> int:
 
 def gather_wheels(for_pip: list[str]) -> int:
     required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    wanted = [each for each in required if not re.match(r"(torch|nixl)\b", each)] + ["pytest", "pytest-timeout"]
+    # The host has torch, NIXL is optional here, and no part of the check uses S3.
+    wanted = [each for each in required if not re.match(r"(torch|nixl|boto3)\b", each)] + ["pytest", "pytest-timeout"]
     pip, pinned = [sys.executable, "-m", "pip", "--quiet"], ["-c", ROOT / "constraints.txt"]
     for stale in WHEELS.glob("*.whl"):
         stale.unlink()

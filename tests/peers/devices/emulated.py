@@ -13,7 +13,7 @@ from refit.pipeline.memory.fused.formats import FORMS, form_of
 from refit.pipeline.memory.streams import Lane
 from refit.stages.backends.weights import fp8
 from tests.peers.devices import ptx
-from tests.pipeline.memory.comparison import assert_same_as_numba
+from tests.pipeline.memory.comparison import assert_gaps_are_stored_as_by_numba, assert_same_as_numba
 
 BFLOAT16 = form_of(torch.bfloat16, torch.bfloat16)
 
@@ -41,6 +41,11 @@ def test_every_width_and_cast_passes_its_trial_against_torch(driver, form):
 @pytest.mark.parametrize("seed", [100, 101])
 def test_a_random_run_gives_the_bits_digests_and_records_of_numba(driver, untried, tmp_path, seed):
     assert_same_as_numba(seed, tmp_path, "triton")
+
+
+@pytest.mark.parametrize("device_bytes", [1 << 17, 1 << 28])
+def test_gaps_are_stored_as_by_numba(driver, untried, tmp_path, device_bytes):
+    assert_gaps_are_stored_as_by_numba(tmp_path, device_bytes=device_bytes)
 
 
 def test_the_emulator_notices_a_missing_barrier(driver, monkeypatch):

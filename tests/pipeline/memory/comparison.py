@@ -9,7 +9,7 @@ import torch
 
 import refit
 from refit.pipeline.geometry.tensors import DTYPES, INTEGERS
-from tests.weights import noise
+from tests.weights import assert_same_bits, cloned, noise
 
 _SHAPES = [(), (0, 8), (5,), (4104,), (3, 1400), (9, 333), (40, 64), (2, 4200), (3, 6, 16)]
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -116,6 +116,27 @@ def run(seed, folder, backend, device="cpu", tensors=5):
     entries = [json.loads(path.read_bytes()) for path in sorted(Path(folder).glob("_refit/log/*.json"))]
     assert stored and len(entries) == 3
     return [path.read_bytes() for path in stored], [entry["fingerprint"] for entry in entries], seen
+
+
+def assert_gaps_are_stored_as_by_numba(folder, device="cpu", device_bytes=1 << 28):
+    """One chunk, whose gaps lead across words, blocks and tensors with no change, and take up to three bytes."""
+    stored, changed = {}, {"a": [0, 31, 32, 95, 4095], "b": [], "c": [66_000, 66_001], "d": [4096, 4099]}
+    for backend, where in (("numba", "cpu"), ("triton", device)):
+        sizes = {"a": 8200, "b": 7, "c": 66_100, "d": 4100}
+        weights = {name: torch.zeros(size, dtype=torch.int16, device=where) for name, size in sizes.items()}
+        shared = (f"uri={folder / backend}", "snapshot.mode=never", f"device_bytes={device_bytes}")
+        with (
+            refit.publisher(*shared, f"diff.backend={backend}") as sender,
+            refit.subscriber(target := cloned(weights), *shared, f"install.backend={backend}") as receiver,
+        ):
+            sender.publish(weights)
+            for name, places in changed.items():
+                weights[name][places] = torch.tensor([1, -1, 300, -32768, 2][: len(places)]).to(weights[name])
+            sender.publish(weights)
+            receiver.sync()
+        assert_same_bits(target, weights)
+        stored[backend] = [path.read_bytes() for path in sorted((folder / backend).rglob("*.bin"))]
+    assert stored["triton"] == stored["numba"] and len(stored["numba"]) == 2
 
 
 def assert_same_as_numba(seed, folder, backend, device="cpu", tensors=5):

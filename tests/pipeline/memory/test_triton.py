@@ -2,13 +2,17 @@
 
 import threading
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 import refit
+from refit.pipeline.geometry.tensors import COL, COLS, OFFSET, ROW, STRIDE, Schema
+from refit.pipeline.memory import chunk as deltas
 from refit.pipeline.memory import streams
 from refit.pipeline.memory.chunker import Scanner
 from refit.pipeline.memory.fused import memory as fused_memory
@@ -17,9 +21,10 @@ from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.memory import TritonMemory
 from refit.pipeline.memory.fused.scanner import TritonScanner
 from refit.pipeline.runtime.spool import Spool
+from refit.pipeline.runtime.threads import ThreadPools
 from refit.stages import install
 from refit.stages.encode import PlanesEncode
-from tests.pipeline.memory.comparison import assert_same_as_numba
+from tests.pipeline.memory.comparison import assert_gaps_are_stored_as_by_numba, assert_same_as_numba
 from tests.pipeline.memory.counting import in_numpy, step_costs
 from tests.pipeline.memory.simulated import SimulatedDevice
 from tests.weights import assert_same_bits, cloned, step
@@ -45,6 +50,75 @@ def both(folder, weights, *overrides):
 @pytest.mark.parametrize(("backend", "seed"), [("triton", 1), ("torch", 2)])
 def test_a_random_run_gives_the_bits_digests_and_records_of_numba(device, untried, tmp_path, backend, seed):
     assert_same_as_numba(seed, tmp_path, backend, tensors=3)
+
+
+def test_gaps_are_stored_as_by_numba_though_their_chunk_takes_several_windows(device, untried, tmp_path):
+    assert_gaps_are_stored_as_by_numba(tmp_path, device_bytes=1 << 17)
+
+
+@pytest.mark.parametrize("base", ["host", "device"])
+def test_the_host_makes_no_planes_and_joins_them_only_for_its_own_base(
+    interpreted, untried, monkeypatch, tmp_path, base
+):
+    SimulatedDevice(monkeypatch, in_numpy)
+    with both(tmp_path, weights := weights_of(4, 64, 512), *TRITON, f"diff.base={base}") as (sender, receiver, target):
+        joins, join = [], deltas._join
+        monkeypatch.setattr(deltas, "_join", lambda *arguments: joins.append(join(*arguments)))
+        monkeypatch.setattr(deltas, "_split", None)
+        sender.publish_async(step(weights)).result(20)
+        assert len(joins) == (base == "host")
+        receiver.sync()
+    assert len(joins) == (base == "host")
+    assert_same_bits(target, weights)
+
+
+def held_boxes(*boxes):
+    """Memory that holds these boxes of a matrix of zeros, and its spans in a chunk that is the whole matrix."""
+    shards = [refit.Shard("w", torch.zeros(size, dtype=torch.int16), (40, 100), offset) for offset, size in boxes]
+    memory = TritonMemory(Schema(("w",), ("I16",), ((40, 100),)), shards, [torch.device("cpu")])
+    spans = memory.whole_spans()
+    spans[:, OFFSET], spans[:, STRIDE] = 100 * spans[:, ROW] + spans[:, COL], 100
+    return memory, spans
+
+
+@pytest.mark.parametrize(
+    ("boxes", "device_bytes"),
+    [
+        ([((0, 30), (40, 20))], 1 << 20),
+        ([((20, 0), (20, 100))] * 2, 1 << 20),
+        ([((0, 0), (40, 50)), ((0, 50), (40, 50))], 1 << 20),
+        ([((0, 0), (40, 50)), ((0, 50), (40, 50))], 1 << 14),
+    ],
+    ids=["some columns", "half of it twice", "interleaved", "interleaved, in small windows"],
+)
+def test_a_rank_stages_and_writes_only_the_changes_that_it_holds(device, boxes, device_bytes):
+    (memory, spans), spool, whole = held_boxes(*boxes), Spool(1 << 20), np.zeros((40, 100), np.uint16)
+    positions = np.arange(0, whole.size, 3, dtype=np.uint32)
+    (delta := refit.Delta(whole.size, positions.astype(np.uint16) + 1, positions, refit.Op.XOR)).apply(whole.ravel())
+    memory.device_bytes, resolved = device_bytes, memory.resolve(spans, delta, spool)
+    writes, changes = memory.finish([resolved], spool, ThreadPools(0, 0))
+    (staged,) = resolved.picked.values()
+    assert staged.delta.count <= spans[:, COLS].sum() * 40 / 3 + 1
+    for write in writes:
+        write.apply()
+    expected = [whole[row : row + rows, col : col + cols] for (row, col), (rows, cols) in boxes]
+    assert all(map(np.array_equal, memory.tensors, expected)) and np.array_equal(changes, memory.digest(spans))
+    assert resolved.changed_bytes == 2 * sum(map(np.count_nonzero, expected))
+
+
+@pytest.mark.parametrize("positions", [[3, 3], [7, 3], [5, 4000]])
+def test_a_decoders_position_that_is_repeated_or_outside_its_chunk_is_refused(positions):
+    memory, spans = held_boxes(((0, 0), (40, 100)))
+    with pytest.raises(refit.IntegrityError, match="outside its chunk, or out of order"):
+        memory.resolve(spans, refit.Delta(4000, np.ones(2, np.uint16), np.uint32(positions)), Spool(1 << 20))
+
+
+@pytest.mark.parametrize("base", ["host", "device"])
+def test_a_weight_that_becomes_infinite_is_refused_by_name(device, untried, tmp_path, base):
+    with both(tmp_path, weights := weights_of(2, 8, 64), *TRITON, f"diff.base={base}") as (sender, _, _):
+        step(weights)["w1"][3, 5] = torch.inf
+        with pytest.raises(refit.WeightsError, match="1 elements of 'w1' have become NaN or infinite"):
+            sender.publish(weights)
 
 
 @pytest.mark.parametrize("base", ["host", "device"])
@@ -120,10 +194,10 @@ def test_past_device_bytes_most_of_it_stays_in_use_and_each_side_spools_a_change
         charges, fits = [], Spool._fits
         monkeypatch.setattr(Spool, "_fits", lambda spool, nbytes: charges.append(nbytes) or fits(spool, nbytes))
         changes = sender.publish(weights).changed_bytes // 2
-        assert sum(charges) < 11 * changes  # a position, the old and the new value, and their difference
+        assert sum(charges) < 11 * changes  # the new value, the difference and the gap
         charges.clear()
         update = receiver.stage()
-        assert sum(charges) < 7 * changes  # an index and a value; and the old value, if it waits on the host
+        assert sum(charges) < 7 * changes  # a gap and a value; and the old value, if it waits on the host
         with device.counting() as paused:
             update.install()
         assert_same_bits(target, weights)
@@ -232,7 +306,8 @@ def test_a_back_end_that_cannot_run_is_refused_by_name(monkeypatch, tmp_path):
 def test_a_branch_still_gets_each_chunks_bits_where_the_base_is(device, untried, tmp_path, base):
     seen = []
 
-    def look(chunk: refit.Chunk) -> None:
+    def look(chunk: refit.Chunk, delta: refit.Delta) -> None:
+        assert len(replace(delta, op=refit.Op.SET).values) == len(delta.values) == delta.count
         seen.append((isinstance(chunk.bits, torch.Tensor), bytes(memoryview(chunk.host_bits))))
 
     weights = weights_of(1, 8, 512)
