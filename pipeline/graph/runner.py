@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from copy import copy
 from dataclasses import replace
 from typing import Any, cast
 
@@ -21,7 +22,7 @@ from refit.pipeline.graph.graph import SLOTS, Graph, Node, Scope
 from refit.pipeline.history.format import Draft
 from refit.pipeline.history.history import History, RecordChecksum
 from refit.pipeline.memory.bits import Bits, address_of
-from refit.pipeline.memory.chunk import Chunk, Content, Delta, Record, Scanned, Whole
+from refit.pipeline.memory.chunk import Chunk, Content, Delta, Planes, Record, Scanned, Whole
 from refit.pipeline.memory.chunker import Filled, Job
 from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.prometheus import Exporter
@@ -115,7 +116,7 @@ class Run:
         self._visit(self._early, values)
         delta: Delta = values["diff"]
         self.changed_bytes[number] = delta.changed_bytes
-        if self._late and delta.positions is not None:
+        if self._late and delta.sparse:
             self._waiting[number] = self.keep(number, values)
         else:
             self._visit(self._late, values)
@@ -146,7 +147,8 @@ class Run:
             )
 
     def _encode_deferred(self, number: int) -> None:
-        values: Values = {"diff": self._waiting[number], "draft": self.draft}
+        """It works on a copy, so that `Planes` that an encoder joins do not stay joined, outside the spool."""
+        values: Values = {"diff": copy(self._waiting[number]), "draft": self.draft}
         self._visit(self._late, values)
         self._store(number, {node.name: values[node.name] for node in self._late})
         del self._waiting[number]
@@ -159,6 +161,8 @@ class Run:
         if number in self._waiting:
             return self._waiting[number]
         delta = values["diff"]
+        if isinstance(delta, Planes):  # the scan has put its bytes in the spool
+            return Planes.of(delta)
         if delta.positions is None and "encode" in self._kept and _same_bytes(values["encode"].data, delta.values):
             return replace(delta, values=self._kept["encode"][number].data.view(delta.values.dtype))
         positions = None if delta.positions is None else self.spool.adopt(delta.positions)
@@ -186,7 +190,7 @@ class Run:
     def run_rank_nodes(self) -> Values:
         """Encode any deferred deltas, then run upload and the per-rank branches. Returns what the leader needs."""
         if self._waiting:
-            largest_first = sorted(self._waiting, key=lambda number: -len(self._waiting[number].values))
+            largest_first = sorted(self._waiting, key=lambda number: -self._waiting[number].count)
             self._context.workers.map(self._encode_deferred, largest_first)
         values = self._run_scope(Scope.RANK, self.draft, self._kept)
         wanted = {source for node in self._by_scope[Scope.VERSION] for _, source in node.inputs} - {"draft"}

@@ -161,7 +161,10 @@ class Delta:
             values = to_torch(self.values).to(bits.device)
             at = None if self.positions is None else to_torch(self.positions).to(bits.device).long()
             touched = bits if at is None else bits[at]
-            {Op.SET: touched.copy_, Op.ADD: touched.add_, Op.XOR: touched.bitwise_xor_}[self.op](values)
+            if self.op is Op.SET:
+                touched.copy_(values)
+            else:
+                (touched.add_ if self.op is Op.ADD else touched.bitwise_xor_)(values)
             if at is not None:
                 bits[at] = touched
         elif self.positions is not None:

@@ -15,7 +15,7 @@ from refit.pipeline.geometry.tensors import DTYPES, INTEGERS, Box, Captured, Sch
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history.format import DIGESTS, check_limits
 from refit.pipeline.memory.bits import Bits, to_host, to_torch
-from refit.pipeline.memory.chunk import Content, Delta, Op, Scanned
+from refit.pipeline.memory.chunk import Content, Delta, Scanned
 from refit.pipeline.memory.chunker import Chunker, Scanner, flattened
 from refit.pipeline.memory.streams import finish_current
 from refit.pipeline.publishing.checks import NonFiniteCheck, ReplicaCheck, replicated_names
@@ -80,9 +80,11 @@ class Frozen:
         undo = self._undo.get(chunk)
         if undo is None or (undo and undo[-1].positions is None):
             return
-        bits = to_host(self._base.chunks[chunk])
-        old = self._spool.keep(bits) if delta.positions is None else self._spool.adopt(bits[delta.positions])
-        undo.append(Delta(delta.size, old, delta.positions, Op.SET))
+        bits, positions = to_host(self._base.chunks[chunk]), delta.joined().positions
+        if positions is None:
+            undo.append(Delta(delta.size, self._spool.keep(bits)))
+        else:
+            undo.append(Delta(delta.size, self._spool.adopt(bits[positions]), self._spool.adopt(positions)))
 
     def read(self, chunk: int) -> np.ndarray:
         with self.lock:

@@ -16,7 +16,6 @@ from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, TENSOR, Captured
 from refit.pipeline.memory.bits import integers, to_host, to_torch
 from refit.pipeline.memory.chunk import Chunk, Delta, Op, Record, Scanned
 from refit.pipeline.memory.chunker import in_place
-from refit.pipeline.memory.memory import first_from
 from refit.pipeline.runtime.jit import kernel
 from refit.pipeline.stage import Decoder
 
@@ -59,7 +58,8 @@ class NonFiniteCheck:
 
     def look(self, chunk: Chunk, base: Chunk | None, delta: Delta, found: list[Finding]) -> None:
         """Add to `found`. Of a delta, only the changed elements are read. Called on worker threads."""
-        if not len(delta.values):
+        changes = chunk.content.changes if isinstance(chunk.content, Scanned) else None
+        if not delta.count or (changes and not _any_suspect(changes.new, chunk.pieces, self._tests)):
             return
         old, new = _old_and_new(chunk, base, delta)
         positions = _EVERY if delta.positions is None else delta.positions
@@ -98,8 +98,8 @@ def _old_and_new(chunk: Chunk, base: Chunk | None, delta: Delta) -> tuple[np.nda
     if delta.positions is None:
         return to_host(base.bits), chunk.host_bits
     found = chunk.content.changes if isinstance(chunk.content, Scanned) else None
-    if found and found.positions is delta.positions:
-        return found.old, found.new
+    if found and found.delta is delta:
+        return found.new - delta.values, found.new
     if isinstance(base.bits, np.ndarray):
         old = base.bits[delta.positions]
     else:
@@ -110,17 +110,31 @@ def _old_and_new(chunk: Chunk, base: Chunk | None, delta: Delta) -> tuple[np.nda
 
 
 @kernel
+def _any_matches(bits: np.ndarray, mask: int, pattern: int) -> bool:
+    kind, hit = bits.dtype.type, False
+    for at in range(len(bits)):
+        hit |= kind(bits[at] & kind(mask)) == kind(pattern)
+    return hit
+
+
+@kernel
+def _any_suspect(bits: np.ndarray, pieces: np.ndarray, tests: np.ndarray) -> bool:
+    """Whether an element would not be finite in some piece's type. That needs no positions, which `Planes` lack."""
+    for mask, pattern in set([(tests[piece[TENSOR], 0], tests[piece[TENSOR], 1]) for piece in pieces]):
+        if _any_matches(bits, mask, pattern):
+            return True
+    return False
+
+
+@kernel
 def _suspects(bits: np.ndarray, positions: np.ndarray, pieces: np.ndarray, tests: np.ndarray) -> np.ndarray:
     """For each piece with an element that is not finite: its tensor, and where it starts and stops in `bits`."""
-    found, kind, count, stop = np.empty((len(pieces), 3), np.int64), bits.dtype.type, 0, 0
+    found, count, stop = np.empty((len(pieces), 3), np.int64), 0, 0
     for piece in pieces:
         start, stop = stop, piece[OFFSET] + piece[ROWS] * piece[COLS]
-        stop = first_from(positions, stop) if len(positions) else stop
-        run, mask, pattern, hit = bits[start:stop], kind(tests[piece[TENSOR], 0]), kind(tests[piece[TENSOR], 1]), False
-        for at in range(len(run)):
-            hit |= kind(run[at] & mask) == pattern
+        stop = np.searchsorted(positions, stop) if len(positions) else stop
         found[count, 0], found[count, 1], found[count, 2] = piece[TENSOR], start, stop
-        count += hit
+        count += _any_matches(bits[start:stop], tests[piece[TENSOR], 0], tests[piece[TENSOR], 1])
     return found[:count]
 
 

@@ -103,7 +103,7 @@ class Step:
                 plan.nonfinite.look(values["capture"], values["base"], values["diff"], nonfinite)
             if base and into_base:
                 base.write(chunk, values["capture"].content)
-            elif base and len(values["diff"].values):
+            elif base and values["diff"].count:
                 self._deltas.append((chunk, run.keep(chunk, values)))
 
         scan = partial(plan.scanner.scan, base=base_chunks, spool=run.spool)

@@ -56,7 +56,7 @@ class Spool:
         self._roots[id(array)] = ref(array)
         return array
 
-    def hold(self, data: bytes) -> np.ndarray:
+    def hold(self, data: Buffer) -> np.ndarray:
         """Like `adopt`, for bytes that will only be read."""
         array = np.frombuffer(data, np.uint8)
         return array if self._fits(array.nbytes) else self._on_disk(array)

@@ -179,10 +179,11 @@ class Threads:
     def do_mad(self, instruction, target, left, right, addend):
         kind = instruction.type
         factors = [self.read(factor, kind) for factor in (left, right)]
-        if "wide" in instruction.modifiers:
+        if {"wide", "hi"} & set(instruction.modifiers):
             kind = np.dtype(f"{kind.kind}{2 * kind.itemsize}")
-        assert "hi" not in instruction.modifiers, instruction
         product = factors[0].astype(kind) * factors[1].astype(kind)
+        if "hi" in instruction.modifiers:
+            kind, product = instruction.type, (product >> 4 * kind.itemsize).astype(instruction.type)
         self.write(target, product + self.read(addend, kind) if addend else product)
 
     def do_mul(self, instruction, target, left, right):
