@@ -87,7 +87,7 @@ class XorDiff(_FromBase):
     lossless = True
 
     def __call__(self, chunk: Chunk, base: Chunk) -> XorDelta:
-        return XorDelta(**vars(_differing_chunk(chunk, base.bits, Op.XOR)))
+        return XorDelta.of(_differing_chunk(chunk, base.bits, Op.XOR))
 
 
 class WholeDiff(ScanningDiff):
@@ -154,7 +154,7 @@ def _differing_chunk(chunk: Chunk, old: Bits, op: Op) -> Delta:
     if not isinstance(content, Scanned):
         return differing(content, old, most, op)
     if content.base is old and content.changes:
-        return _listed(content.changes, op)
+        return content.changes.delta if op is Op.ADD else _listed(content.changes, op)
     if content.base is old and content.changed is not None:
         return _delta(content.size, content.on_host(), to_host(old), None, op, content.changed)
     return differing(content.on_host(), to_host(old), most, op)
@@ -162,7 +162,7 @@ def _differing_chunk(chunk: Chunk, old: Bits, op: Op) -> Delta:
 
 def _listed(changes: Changes, op: Op) -> Delta:
     delta, new = changes
-    return delta if op is Op.ADD else _delta(delta.size, new, new - delta.values, delta.positions, op)
+    return _delta(delta.size, new, new - delta.values, delta.positions, op)
 
 
 def _delta(size: int, new: Any, old: Any, positions: np.ndarray | None, op: Op, changed: int | None = None) -> Delta:

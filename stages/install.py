@@ -198,8 +198,11 @@ class Resolver:
             move(self._shadow_spans(task.spans), np.require(bits(), requirements="W"), WRITE)
             return None
         start_ns = time.perf_counter_ns()
-        resolved = self._sparse(task.spans, merged(sparse)) if room >= 0 else self._absolute(task, bits())
-        self._request.metrics.add("resolve", start_ns, resolved.changed_bytes if resolved else 0)
+        if room >= 0:
+            resolved = self._memory.resolve(task.spans, merged(sparse), self._request.spool)
+        else:
+            resolved = self._absolute(task, bits())
+        self._request.metrics.add("resolve", start_ns, resolved.changed_bytes)
         return resolved
 
     def _read(self, task: _Task, live: bool) -> np.ndarray:
@@ -217,10 +220,7 @@ class Resolver:
         """Whether the spans are the whole chunk, each element once."""
         return _area(spans) == window.size and not self._rank_memory.repeated[spans[:, TILE]].any()
 
-    def _sparse(self, spans: np.ndarray, delta: Delta) -> Resolved | None:
-        return self._memory.resolve(spans, delta, self._request.spool) if delta.count else None
-
-    def _absolute(self, task: _Task, new: np.ndarray) -> Resolved | None:
+    def _absolute(self, task: _Task, new: np.ndarray) -> Resolved:
         """Write what differs from `new`, so that even after a full download the pause follows the change."""
         spans, window, spool = task.spans, task.window, self._request.spool
         covers, area = self._covers(spans, window), _area(spans)
@@ -231,7 +231,7 @@ class Resolver:
         # `old` shows one copy of a box that is held twice, so such boxes are written in full.
         most = -1 if self._rank_memory.repeated[spans[:, TILE]].any() else area // _DENSE
         if (delta := differing(new, old, most)).sparse:
-            return self._sparse(spans, delta)
+            return self._memory.resolve(spans, delta, spool)
         source = flat_spans(spans, new, spans[:, STRIDE])
         digests = digest_spans(source, window.width)
         if covers:

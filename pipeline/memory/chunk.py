@@ -126,20 +126,13 @@ class Delta:
     positions: np.ndarray | None = None  # ascending uint32; None means every element
     op: Op = Op.SET
     changed: int | None = None  # how many elements differ, if fewer than there are values
+    # `Planes` knows these without working out its arrays.
+    count: int = field(init=False, repr=False)
+    width: int = field(init=False, repr=False)
+    sparse: bool = field(init=False, repr=False)
 
-    # `Planes` knows these three without working out its arrays.
-
-    @property
-    def width(self) -> int:
-        return self.values.itemsize
-
-    @property
-    def count(self) -> int:
-        return len(self.values)
-
-    @property
-    def sparse(self) -> bool:
-        return self.positions is not None
+    def __post_init__(self) -> None:
+        vars(self).update(count=len(self.values), width=self.values.itemsize, sparse=self.positions is not None)
 
     @property
     def changed_bytes(self) -> int:
@@ -183,9 +176,6 @@ class Planes(Delta):
     """
 
     rows: tuple[np.ndarray, ...]
-    width: int = 0
-    count: int = 0
-    sparse: bool = True
 
     def __new__(cls, *_: Any, **fields: Any) -> Any:
         """`dataclasses.replace` passes the arrays, and gets a plain delta."""
@@ -235,6 +225,10 @@ class Whole(Delta):
 
 class XorDelta(Delta):
     """A delta whose `op` is always `Op.XOR`."""
+
+    @classmethod
+    def of(cls, delta: Delta) -> "XorDelta":
+        return cls(delta.size, delta.values, delta.positions, Op.XOR, delta.changed)
 
 
 @dataclass(frozen=True, eq=False)

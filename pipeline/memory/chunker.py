@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from operator import attrgetter, eq, itemgetter
@@ -46,6 +46,7 @@ from refit.pipeline.runtime.spool import Spool
 master_nan = partial(nan_bits, torch.float32, torch.bfloat16, "cpu")
 
 
+@dataclass(eq=False)
 class Scattered:
     """A chunk's bits where the trainer has them. The scan follows the spans, so joining and casting cost no copy.
 
@@ -53,8 +54,9 @@ class Scattered:
     elements are further apart than `itemsize` holds float32 masters, which are published as bfloat16.
     """
 
-    def __init__(self, spans: np.ndarray, size: int, itemsize: int) -> None:
-        self.spans, self.size, self.itemsize = spans, size, itemsize
+    spans: np.ndarray
+    size: int
+    itemsize: int
 
     @property
     def is_cast(self) -> np.ndarray:
@@ -202,12 +204,6 @@ class Chunker:
         self._spans = self._owners = self._indirect = self._strided = np.empty(0)
         self._devices: set[torch.device] = set()
 
-    def jobs(self, captured: Captured) -> Iterator[Job]:
-        if in_place(captured):
-            read = self.sources(flattened(captured)).read
-            return ((chunk, partial(read, chunk)) for chunk in range(len(self.grid)))
-        return self._streamed(captured.buckets)
-
     def reader(self, shards: Sequence[Shard]) -> Callable[[int], Bits]:
         """Gives any chunk's bits, on any thread, for as long as the shards stay as they are."""
         find = self.sources(shards).read
@@ -318,7 +314,7 @@ class Chunker:
         else:  # between devices, torch would send the wider type and cast on the host
             place.copy_(integers(view.to(dtype)))
 
-    def _streamed(self, buckets: Iterable[Sequence[Shard]]) -> Iterator[Job]:
+    def streamed(self, buckets: Iterable[Sequence[Shard]]) -> Iterator[Job]:
         """Copy each shard as it comes. An iterator is always drained, as other ranks may be in its collectives."""
         owners = self._box_of[self._blocks[:, TILE]]
         by_box = np.argsort(owners, kind="stable")
@@ -357,7 +353,10 @@ class Scanner:
         self.chunker = chunker
 
     def jobs(self, captured: Captured, base: Sequence[Bits] | None, spool: Spool) -> Iterator[Job]:
-        return self.chunker.jobs(captured)
+        if not in_place(captured):
+            return self.chunker.streamed(captured.buckets)
+        read = self.chunker.sources(flattened(captured)).read
+        return ((chunk, partial(read, chunk)) for chunk in range(len(self.chunker.grid)))
 
     def scan(self, chunk: int, filled: Filled, base: Sequence[Bits] | None, spool: Spool) -> Content:
         """Called on a worker thread, with what the chunk's job gave."""

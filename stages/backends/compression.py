@@ -20,8 +20,10 @@ def check(method: str, level: object) -> None:
         raise ConfigError(f"encode.level is {level!r}; it must be a whole number from -100 to 19.")
 
 
-def compress(data: Buffer, method: str, level: int, noisy: bool = False) -> bytes:
+def compress(data: Buffer, method: str, level: int, noisy: bool = False) -> Buffer:
     """`noisy` data has skewed bytes but few repeats, so a search for matches would cost time and even space."""
+    if method == "none":
+        return data
     if method == "lz4":
         return bytes(_lz4().compress(data))
     compressors = vars(_threads).setdefault("compressors", {})

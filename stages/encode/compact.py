@@ -255,7 +255,7 @@ class CompactEncode(Encoder):
         bounds = _bounds(counts.tolist())
         frames = [compression.compress(tokens[start:stop], "zstd", 1, noisy=True) for start, stop in bounds]
         head = _HEAD.pack(_BY_MAGNITUDE, limits.tobytes(), shifts.tobytes(), *counts.tolist(), *map(len, frames))
-        return Record(b"".join([head, *frames, rest.data]))
+        return Record(b"".join([head, *frames, rest.data]))  # type: ignore[list-item]
 
     def decode(self, data: np.ndarray, size: int, width: int, base: Callable[[], np.ndarray] | None) -> Delta:
         if len(data) and data[0] == _PLANES:

@@ -2,13 +2,13 @@
 
 import struct
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from refit.pipeline.errors import IntegrityError
 from refit.pipeline.memory.chunk import GAP_BYTES, NO_PLANE, Delta, Op, Planes, Record, presence
 from refit.pipeline.stage import Stage
-from refit.pipeline.store import Buffer
 from refit.stages.backends import compression as codecs
 
 # A record's header has three fields: the op, plus _SPARSE if there are positions, plus _METHOD times the compression's
@@ -51,17 +51,12 @@ class PlanesEncode(Encoder):
         if not delta.count:
             return Record(b"")
         rows = Planes.of(delta).rows
-        bodies = [self._compress(row) for row in rows if len(row)]
+        compress = partial(codecs.compress, method=self.compression, level=self.level, noisy=True)
+        # A plane that does not shrink is stored as it is, and known by its size.
+        bodies = [min(row, compress(row), key=len) for row in rows if len(row)]
         kind = delta.op + _SPARSE * delta.sparse + _METHOD * codecs.METHODS.index(self.compression)
         sizes = struct.pack(f"<{len(bodies)}I", *map(len, bodies))
         return Record(b"".join([_HEAD.pack(kind, presence(rows), delta.count), sizes, *bodies]))  # type: ignore[list-item]
-
-    def _compress(self, plane: np.ndarray) -> Buffer:
-        """A plane that does not shrink is stored as it is, and known by its size."""
-        if self.compression == "none":
-            return plane
-        packed = codecs.compress(plane, self.compression, self.level, noisy=True)
-        return packed if len(packed) < len(plane) else plane
 
     def decode(self, data: np.ndarray, size: int, width: int, base: Callable[[], np.ndarray] | None) -> Delta:
         try:

@@ -53,7 +53,7 @@ class XorZstdEncode(Encoder):
             return RawEncode().decode(data, size, width, base)
         dense = compression.decompress(data, "zstd", size * width).view(UNSIGNED[width])
         zeros = _zeros(1 << (size * width).bit_length()).view(dense.dtype)[:size]
-        return XorDelta(**vars(differing(dense, zeros, size // SPARSE, Op.XOR)))
+        return XorDelta.of(differing(dense, zeros, size // SPARSE, Op.XOR))
 
 
 @lru_cache(32)

@@ -56,7 +56,7 @@ class TritonScanner(Scanner):
     def jobs(self, captured: Captured, base: Sequence[Bits] | None, spool: Spool) -> Iterator[Job]:
         """Weights that are in place are scanned in this call. With no `base` the pass only takes their digests."""
         if not in_place(captured):
-            return self.chunker.jobs(captured)
+            return self.chunker.streamed(captured.buckets)
         shards, lanes = flattened(captured), self._lanes.all[:2]
         sources = self.chunker.sources(shards)
         scan = partial(self._scan, self._plan(sources, shards), base, spool, lanes)
