@@ -87,12 +87,9 @@ class GrpcAnnounce(PollAnnounce):
 
     def close(self) -> None:
         with ExitStack() as stack:
-            if self._watch:
-                stack.callback(self._watch.close)
-            if self._heartbeat:
-                stack.callback(self._heartbeat.close)
-            if self._announcing:
-                stack.callback(self._announcing.stop)
+            for started in (self._watch, self._heartbeat, self._announcing):
+                if started:
+                    stack.callback(started.close)
 
     def _tell_soon(self) -> None:
         from refit.stages.backends.control.heartbeat import Refresher

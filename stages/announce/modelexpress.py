@@ -104,7 +104,7 @@ class ModelExpressAnnounce(PollAnnounce):
 
     def close(self) -> None:
         if self._keeper:
-            self._keeper.stop()
+            self._keeper.close()
         if self._newest and (self._next is None or self._next <= self._newest.number):
             log.warning(
                 "%s is stored, but may not be recorded on %s, so ModelExpress's generators may not find it. "

@@ -4,9 +4,10 @@ import secrets
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import grpc
@@ -143,7 +144,7 @@ class Watch:
 _Held = TypeVar("_Held", Heartbeat, Watch, Lease)
 
 
-class Control:
+class Control(AbstractContextManager["Control"]):
     """Thread-safe, and connects on first use. A server that is down gives `StoreError`, a bad token `ConfigError`.
 
     Calls that a refit depends on wait out a restart of the server, for `timeout_s` or half a minute.
@@ -235,9 +236,6 @@ class Control:
         for held in list(self._held):
             held.close()
         self.connection.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

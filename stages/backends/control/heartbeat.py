@@ -7,12 +7,12 @@ import secrets
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from copy import copy
+from contextlib import AbstractContextManager, suppress
+from copy import deepcopy
 from functools import partial
 from itertools import count
 from time import monotonic, sleep
-from typing import Any, Self
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -47,16 +47,15 @@ class Refresher:
         self._period_s, self._trouble = period_s, trouble
         self._lock = threading.RLock()  # taken directly, because Ctrl-C in a condition's `with` can leave it held
         self._turn = threading.Condition(self._lock)
-        self._asked = self._done = 0
+        self._asked = self._done = 0  # how many pokes there have been, and how many of them a step has followed
         self._stopping = self._failing = False
-        self._thread = threading.Thread(target=self._run, name="refit-control", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._run, name="refit-control", daemon=True).start()
 
     def poke(self) -> None:
         """With a healthy server, the step has been made when this returns."""
         self._ask(stop=False, wait=True)
 
-    def stop(self, wait: bool = True) -> None:
+    def close(self, wait: bool = True) -> None:
         self._ask(stop=True, wait=wait)
 
     def _ask(self, stop: bool, wait: bool) -> None:
@@ -147,7 +146,7 @@ class Heartbeat:
     def advertise(self, advert: pb.Advert) -> None:
         """Offer `advert` in place of its slot's last. If this fails, the heartbeat goes on trying."""
         request = pb.AdvertiseRequest(worker=self._key, serial=next(self._serials), advert=advert)
-        self._said[advert.slot] = "Advertise", copy(request)
+        self._said[advert.slot] = "Advertise", deepcopy(request)
         if self._tables.pop(advert.slot, None) == advert.table:
             request.advert.ClearField("table")  # it can be large, and the server keeps the last one
         self._send(self._connection.insist, "Advertise", request)
@@ -166,7 +165,7 @@ class Heartbeat:
     def close(self) -> None:
         atexit.unregister(self.close)
         if os.getpid() == self._pid:  # a forked child has no such thread
-            self._refresher.stop()
+            self._refresher.close()
 
     def _send(self, call: Callable[[str, Message], Any], method: str, request: Message) -> Any:
         """Register first, and once more if the server turns out to have lost this worker."""
@@ -206,7 +205,7 @@ class Heartbeat:
             self._connection.call("CloseWorker", self._key)
 
 
-class Lease:
+class Lease(AbstractContextManager["Lease"]):
     """Renewed on a thread until it is closed or dropped; it expires if its holder dies. Made by `Control`."""
 
     def __init__(self, connection: Connection, request: pb.Lease) -> None:
@@ -217,7 +216,7 @@ class Lease:
         renew = partial(connection.call, method, message)
         release = partial(connection.call, "ReleaseLease", request.key)
         self._keeper = Refresher(connection, renew, request.ttl_s / 3, None, release)
-        weakref.finalize(self, self._keeper.stop, wait=False)
+        weakref.finalize(self, self._keeper.close, wait=False)
         if not request.sources:
             self._keeper.poke()
 
@@ -227,10 +226,7 @@ class Lease:
             raise MissingError("A leased source has gone, or has moved on to other weights.")
 
     def close(self) -> None:
-        self._keeper.stop()
-
-    def __enter__(self) -> Self:
-        return self
+        self._keeper.close()
 
     def __exit__(self, *_: object) -> None:
         self.close()

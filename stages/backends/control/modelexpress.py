@@ -2,11 +2,9 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from math import ceil
 from typing import Any
-
-from google.protobuf.message import Message
 
 from refit.pipeline.errors import MissingError
 from refit.protos import modelexpress_pb2 as pb
@@ -18,6 +16,7 @@ from refit.stages.backends.control.settings import MODELEXPRESS
 STAGING, READY = pb.WEIGHT_VERSION_STATE_STAGING, pb.WEIGHT_VERSION_STATE_READY
 DELTA, WHOLE = pb.WEIGHT_PAYLOAD_FORMAT_XOR_DELTA, pb.WEIGHT_PAYLOAD_FORMAT_FULL_HF_CHECKPOINT
 SEED = pb.WEIGHT_PAYLOAD_FORMAT_FULL_TENSOR  # a record with no objects behind its URI
+GENERATOR = pb.WORKER_ROLE_GENERATOR
 
 
 class Registry:
@@ -29,13 +28,14 @@ class Registry:
 
     def get(self, uid: str, timeout_s: float = CALL_S) -> pb.WeightVersion | None:
         try:
-            return self._call("GetWeightVersion", pb.GetWeightVersionRequest(uid=uid), timeout_s).version
+            return self._call("GetWeightVersion", timeout_s, uid=uid).version
         except MissingError:
             return None
 
     def create(self, model: str, uid: str, kind: pb.WeightPayloadFormat, base: str | None, uri: str) -> None:
         """Record a version whose objects are all there."""
-        request = pb.CreateWeightVersionRequest(
+        self._call(
+            "CreateWeightVersion",
             model_name=model,
             idempotency_key=uid,
             uid=uid,
@@ -44,38 +44,30 @@ class Registry:
             object_storage=pb.ObjectStorageSource(uri=uri, storage_type=pb.OBJECT_STORAGE_TYPE_S3),
             state=READY,
         )
-        self._call("CreateWeightVersion", request)
 
     def set_state(self, uid: str, state: pb.WeightVersionState) -> None:
-        self._call("UpdateWeightVersionState", pb.UpdateWeightVersionStateRequest(uid=uid, state=state))
+        self._call("UpdateWeightVersionState", uid=uid, state=state)
 
     @contextmanager
     def lease(self, uid: str) -> Iterator[None]:
         """Never fails: the objects can be read without it."""
-        held: list[pb.VersionLease] = []
+        name, ttl_s, lease_id = self._worker, self._ttl_s, None
 
         def renew() -> None:
+            nonlocal lease_id
             if (version := self.get(uid, COURTESY_S)) is not None:
-                worker = pb.WorkerRegistration(
-                    worker_id=self._worker, role=pb.WORKER_ROLE_GENERATOR, model_name=version.model_name
-                )
-                self._call("RegisterWorker", pb.RegisterWorkerRequest(worker=worker, ttl_seconds=self._ttl_s))
-                request = pb.RegisterVersionLeaseRequest(
-                    version_id=uid, worker_id=self._worker, ttl_seconds=self._ttl_s
-                )
-                held[:] = [self._call("RegisterVersionLease", request).lease]
+                worker = pb.WorkerRegistration(worker_id=name, role=GENERATOR, model_name=version.model_name)
+                self._call("RegisterWorker", worker=worker, ttl_seconds=ttl_s)
+                granted = self._call("RegisterVersionLease", version_id=uid, worker_id=name, ttl_seconds=ttl_s)
+                lease_id = granted.lease.lease_id
 
         def release() -> None:
-            for lease in held:
-                request = pb.DeleteVersionLeaseRequest(version_id=uid, lease_id=lease.lease_id, worker_id=self._worker)
-                self._call("DeleteVersionLease", request)
+            if lease_id:
+                self._call("DeleteVersionLease", version_id=uid, lease_id=lease_id, worker_id=name)
 
-        keeper = Refresher(self.connection, renew, self._ttl_s / 3, None, release)
-        try:
+        with closing(Refresher(self.connection, renew, ttl_s / 3, None, release)) as keeper:
             keeper.poke()
             yield
-        finally:
-            keeper.stop()
 
-    def _call(self, method: str, request: Message, timeout_s: float = CALL_S) -> Any:
-        return self.connection.call(method, request, timeout_s, MODELEXPRESS)
+    def _call(self, method: str, timeout_s: float = CALL_S, **fields: Any) -> Any:
+        return self.connection.call(method, getattr(pb, f"{method}Request")(**fields), timeout_s, MODELEXPRESS)

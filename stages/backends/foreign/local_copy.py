@@ -127,6 +127,7 @@ class LocalCopy:
         self.wire_bytes, self.wire_seconds = 0, 0.0
         start, *deltas = self._listing.chain(target, self.version)
         going_on = self.version is not None and start.identity == self.version.identity
+        # A delta that was left half done can only be finished. Any other way starts from a full version.
         if going_on and self._done and (not deltas or not self._begun or deltas[0].identity != self._begun.identity):
             going_on, (start, *deltas) = False, self._listing.chain(target, None)
         if not going_on:

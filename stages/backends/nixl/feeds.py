@@ -24,10 +24,13 @@ from refit.stages.backends.nixl.discovery import BASE, PATCH, Discovery, Found, 
 from refit.stages.backends.nixl.reader import Batch, Reader, Traffic, plan_batches
 
 T = TypeVar("T")
+_BATCH, _IN_BATCH, _IN_CHUNK, _SIZE = range(4)  # a run's columns: its batch, where it starts in each, and its bytes
 _PLANS = 2  # for each source: all of its chunks, and the latest selection
 
 
 class Link:
+    """Finds sources, leases and reads them, and remembers the plans of its reads and the sources that failed."""
+
     def __init__(self, context: Context, window_bytes: int, gap_bytes: int, stall_s: float) -> None:
         self.context, self.window_bytes, self.gap_bytes = context, window_bytes, gap_bytes
         self.stall_s = min(stall_s, context.timeout_s / 2)  # which leaves time for the next source
@@ -52,7 +55,7 @@ class Link:
         if key not in plans:
             with request.metrics.timing("plan"):
                 plans[key] = make()
-        plans[key] = plans.pop(key)
+        plans[key] = plans.pop(key)  # the one that was used longest ago comes first, and goes first
         while len(plans) > _PLANS:
             del plans[next(iter(plans))]
         return plans[key]
@@ -94,7 +97,7 @@ def needed_runs(blocks: np.ndarray, width: int, gap_bytes: int) -> np.ndarray:
 @dataclass(frozen=True, eq=False)
 class _Plan:
     batches: list[Batch]
-    runs: dict[int, np.ndarray]  # for each chunk, rows of (batch, start there, start in the chunk, size)
+    runs: dict[int, np.ndarray]  # for each chunk, a row for each run of bytes that is read
 
 
 def _make_plan(found: Found, region: int, wanted: Mapping[int, tuple[int, np.ndarray]], window_bytes: int) -> _Plan:
@@ -142,11 +145,11 @@ class _TrainerFeed(Feed):
         """A chunk of `size` bytes. What was not read of it is undefined, and lies outside this rank's blocks."""
         plan, kept = self._fetched[window.rank]
         runs = plan.runs[window.chunk]
-        if runs[0, 3] == size:
-            return kept[runs[0, 0]][runs[0, 1] :][:size]
+        if runs[0, _SIZE] == size:
+            return kept[runs[0, _BATCH]][runs[0, _IN_BATCH] :][:size]
         chunk = np.empty(size, np.uint8)
-        for batch in np.unique(runs[:, 0]).tolist():
-            _spread(kept[batch], runs[runs[:, 0] == batch], chunk)
+        for batch in np.unique(runs[:, _BATCH]).tolist():
+            _spread(kept[batch], runs[runs[:, _BATCH] == batch], chunk)
         chunk.flags.writeable = False  # so the install stage copies its part out, and keeps no more
         return chunk
 
@@ -206,6 +209,6 @@ class PatchFeed(_TrainerFeed):
 @kernel
 def _spread(packed: np.ndarray, runs: np.ndarray, chunk: np.ndarray) -> None:
     for run in runs:
-        source, target = packed[run[1] : run[1] + run[3]], chunk[run[2] : run[2] + run[3]]
+        source, target = packed[run[_IN_BATCH] :][: run[_SIZE]], chunk[run[_IN_CHUNK] :][: run[_SIZE]]
         for at in range(min(len(source), len(target))):
             target[at] = source[at]

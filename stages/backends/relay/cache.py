@@ -25,7 +25,6 @@ from refit.pipeline.runtime.threads import Latch
 
 log = logging.getLogger("refit")
 
-
 _BLOCK = 64 << 10  # a reader of a few bytes checks only the blocks that they lie in
 _NAME = re.compile(r"([0-9]{1,19})-([0-9]{1,19})(\.[0-9a-f]+)?")
 

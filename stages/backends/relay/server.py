@@ -29,7 +29,6 @@ from refit.stages.backends.relay.store import ReadThroughStore, never_changes
 
 log = logging.getLogger("refit")
 
-
 _STALE_S = 5.0  # a relay that has not seen the store for so long, beyond its interval, cannot say that nothing is new
 _MOST_VERSIONS = 8  # that are fetched when several appear at once
 _DOWNLOADS = 8

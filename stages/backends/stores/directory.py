@@ -7,12 +7,12 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from io import FileIO
+from io import BufferedReader, FileIO
 
 import numpy as np
 
 from refit.pipeline.addresses import local_path
-from refit.pipeline.errors import ConfigError, ConflictError, IntegrityError, MissingError, StoreError
+from refit.pipeline.errors import ConflictError, IntegrityError, MissingError, StoreError
 from refit.pipeline.store import Buffer, Joined, Listed, check_key
 
 _TEMPORARY = ".refit-put-"
@@ -37,8 +37,6 @@ class DirectoryStore:
 
     def __init__(self, uri: str | os.PathLike[str], fsync: bool = True) -> None:
         self.uri = self.path = local_path(os.fspath(uri))
-        if not isinstance(fsync, bool):
-            raise ConfigError(f"store.fsync is {fsync!r}; it must be true or false.")
         self.fsync = fsync
 
     def __repr__(self) -> str:
@@ -63,20 +61,12 @@ class DirectoryStore:
         with self._open(key) as (file, size):
             if size > limit:
                 raise IntegrityError(f"{self.path}/{key} has {size} bytes; at most {limit} were expected.")
-            pieces = []
-            while size and (piece := file.read(size)):
-                pieces.append(piece)
-                size -= len(piece)
-            return b"".join(pieces)
+            return file.read(size)
 
     def read_into(self, key: str, offset: int, out: np.ndarray) -> None:
         with self._open(key) as (file, size):
-            end, rest = offset + out.nbytes, out.data
-            if offset >= 0 and end <= size:
-                file.seek(offset)
-                while rest.nbytes and (count := file.readinto(rest)):
-                    rest = rest[count:]
-            if rest.nbytes or end > size:
+            end = offset + out.nbytes
+            if not 0 <= offset <= end <= size or file.seek(offset) + file.readinto(out.data) < end:
                 raise IntegrityError(f"{self.path}/{key} is cut off: it has {size} bytes, and {end} were expected.")
 
     def size(self, key: str) -> int:
@@ -147,7 +137,7 @@ class DirectoryStore:
                 raise
 
     @contextmanager
-    def _open(self, key: str) -> Iterator[tuple[FileIO, int]]:
+    def _open(self, key: str) -> Iterator[tuple[BufferedReader, int]]:
         *folders, name = check_key(key).split("/")
         with self._errors("read", key):
             try:
@@ -160,7 +150,8 @@ class DirectoryStore:
                 status = os.fstat(descriptor)
                 if not stat.S_ISREG(status.st_mode):
                     raise MissingError(f"{self.path}/{key} is not a file.")
-                yield FileIO(descriptor, closefd=False), status.st_size
+                # This reader goes on after a short read, and with so small a buffer it reads nothing ahead.
+                yield BufferedReader(FileIO(descriptor, closefd=False), 1), status.st_size
             finally:
                 os.close(descriptor)
 

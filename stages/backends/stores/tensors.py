@@ -2,8 +2,8 @@
 
 import os
 import uuid
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Self
 
 import safetensors
 import safetensors.torch
@@ -17,7 +17,7 @@ from refit.stages.backends.weights.checkpoints import torch_shape
 _NAME = "tensor"  # inside each object, which is a safetensors file
 
 
-class TensorStore:
+class TensorStore(AbstractContextManager["TensorStore"]):
     """Tensors are immutable, as the store's objects are: remove one before putting other values under its key."""
 
     def __init__(self, store: Store) -> None:
@@ -91,9 +91,6 @@ class TensorStore:
 
     def close(self) -> None:
         self._store.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
