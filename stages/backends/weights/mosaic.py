@@ -1,13 +1,17 @@
 """A stand-in for a tensor that records where its elements came from, to learn what rearranging code does."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
-from math import prod
+from functools import cached_property, partial
+from operator import add, mul
 from typing import Any, NamedTuple
 
 import torch
 
 from refit.stages.backends.weights.boxes import Index
+
+_FACTS = {"shape", "ndim", "size", "numel"}
+_CUTS = {"narrow", "select", "chunk", "split", "tensor_split", "unbind"}
+_VIEWS = _CUTS | {"permute", "transpose", "t", "squeeze", "unsqueeze"}
 
 
 class Tile(NamedTuple):
@@ -18,16 +22,6 @@ class Tile(NamedTuple):
     offset: Index  # of the box here
     size: Index
     axes: tuple[int | None, ...]  # for each dimension here, the source's; None where the size is 1
-
-    def cut(self, dim: int, start: int, stop: int) -> "Tile | None":
-        """The part between `start` and `stop` along `dim`, if there is one."""
-        low, high = max(start, self.offset[dim]), min(stop, self.offset[dim] + self.size[dim])
-        if low >= high:
-            return None
-        axis, origin = self.axes[dim], self.origin
-        if axis is not None:
-            origin = _put(origin, axis, origin[axis] + low - self.offset[dim])
-        return Tile(self.source, origin, _put(self.offset, dim, low), _put(self.size, dim, high - low), self.axes)
 
     def inverse(self, target: str) -> "Tile":
         """The same copy seen from the source, with this side named `target`."""
@@ -52,174 +46,119 @@ class Tile(NamedTuple):
 
 
 class Mosaic:
-    """Takes the calls that only move a tensor's elements. Any other raises TypeError or AttributeError."""
+    """Takes the calls that only move a tensor's elements. Any other raises TypeError, AttributeError or IndexError.
 
-    def __init__(self, shape: Sequence[int], tiles: Sequence[Tile]) -> None:
-        self.shape = torch.Size(shape)
-        self.ndim = len(shape)
-        self.tiles = tiles
+    `window` is a view of `whole`, and neither has memory, so torch itself works out what a view selects. `whole` stands
+    for the tensor that `source` names, or else for a new one, which `source` fills with mosaics at their offsets.
+    """
+
+    def __init__(self, source: str | Sequence[tuple[Index, "Mosaic"]], whole: torch.Tensor, window: torch.Tensor):
+        self._source, self._whole, self._window = source, whole, window
 
     @classmethod
-    def of(cls, source: str, shape: Index) -> "Mosaic":
-        zero = (0,) * len(shape)
-        return cls(shape, [Tile(source, zero, zero, shape, tuple(range(len(shape))))])
+    def of(cls, source: str | Sequence[tuple[Index, "Mosaic"]], shape: Sequence[int]) -> "Mosaic":
+        whole = torch.empty(shape, device="meta")
+        return cls(source, whole, whole)
+
+    @cached_property
+    def tiles(self) -> list[Tile]:
+        if isinstance(self._source, str):
+            return list(self._tiles_of(self._source))
+        tiles = []
+        for tile in self._tiles_of(""):
+            for start, part in self._source:
+                if shared := tile.view(start, part._window):
+                    offset, inner = shared[0], Mosaic(part._source, part._whole, shared[1])
+                    tiles += [each._replace(offset=tuple(map(add, each.offset, offset))) for each in inner.tiles]
+        return tiles
+
+    def _tiles_of(self, source: str) -> Iterator[Tile]:
+        """Cut the window until each dimension of a piece runs along one of `whole`, and ends before that does."""
+        whole, window = self._whole, self._window
+        axis_of = {stride: axis for axis, stride in enumerate(whole.stride()) if whole.shape[axis] > 1}
+        pieces = [((0,) * window.ndim, tuple(window.shape))] if window.numel() or window is whole else []
+        while pieces:
+            offset, size = pieces.pop()
+            first = window.storage_offset() + sum(map(mul, offset, window.stride()))
+            origin = tuple(first // stride % max(n, 1) for n, stride in zip(whole.shape, whole.stride(), strict=True))
+            axes = tuple(
+                axis_of.get(stride) if n > 1 else None for n, stride in zip(size, window.stride(), strict=True)
+            )
+            for dim, axis in enumerate(axes):
+                room = 1 if axis is None else whole.shape[axis] - origin[axis]
+                if size[dim] > room:
+                    pieces.append((_put(offset, dim, offset[dim] + room), _put(size, dim, size[dim] - room)))
+                    pieces.append((offset, _put(size, dim, room)))
+                    break
+            else:
+                yield Tile(source, origin, offset, size, axes)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        method = getattr(cls, function.__name__, None)
-        return NotImplemented if method is None else method(*args, **(kwargs or {}))
+        kwargs, name = kwargs or {}, function.__name__
+        if name in _VIEWS:
+            return args[0]._viewed(name, *args[1:], **kwargs)
+        return getattr(cls, name)(*args, **kwargs) if hasattr(cls, name) else NotImplemented
 
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
+    def __getattr__(self, name: str) -> Any:
+        if name in _VIEWS:
+            return partial(self._viewed, name)
+        if name in _FACTS:
+            return getattr(self._window, name)
+        raise AttributeError(f"a stand-in for a tensor has no {name!r}")
 
-    def numel(self) -> int:
-        return prod(self.shape)
-
-    def contiguous(self) -> "Mosaic":
-        return self
-
-    def narrow(self, dim: int, start: int, length: int) -> "Mosaic":
-        dim = range(self.ndim)[dim]
-        if length and not 0 <= start <= self.shape[dim] - length:
-            raise IndexError(f"{length} from {start} on is outside dimension {dim} of {tuple(self.shape)}")
-        cuts = (tile.cut(dim, start, start + length) for tile in self.tiles)
-        return Mosaic(_put(self.shape, dim, length), [_moved(tile, dim, -start) for tile in cuts if tile])
-
-    def chunk(self, chunks: int, dim: int = 0) -> list["Mosaic"]:
-        return self.split(-(-self.shape[dim] // chunks), dim)
-
-    def split(self, split_size_or_sections: int | Sequence[int], dim: int = 0) -> list["Mosaic"]:
-        total, sizes = self.shape[dim], split_size_or_sections
-        if isinstance(sizes, int):
-            sizes = [min(sizes, total - start) for start in range(0, total, sizes)]
-        if sum(sizes) != total:
-            raise TypeError(f"the sizes {list(sizes)} do not add up to {total}")
-        return [self.narrow(dim, end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
-
-    def tensor_split(self, sections: int, dim: int = 0) -> list["Mosaic"]:
-        size, longer = divmod(self.shape[dim], sections)
-        return self.split([size + (index < longer) for index in range(sections)], dim)
-
-    def select(self, dim: int, index: int) -> "Mosaic":
-        return self.narrow(dim, range(self.shape[dim])[index], 1).squeeze(dim)
+    def _viewed(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = getattr(self._window, method)(*args, **kwargs)
+        except RuntimeError as error:
+            raise TypeError(error) from None
+        if isinstance(result, tuple):
+            return [Mosaic(self._source, self._whole, part) for part in result]
+        if result.untyped_storage() is not self._whole.untyped_storage():
+            raise TypeError("an index must be a number or a slice")
+        return Mosaic(self._source, self._whole, result)
 
     def __getitem__(self, key: Any) -> "Mosaic":
-        keys = key if isinstance(key, tuple) else (key,)
-        result, dim = self, 0
-        for part in keys:
-            if part is Ellipsis:
-                dim += self.ndim - sum(other is not None and other is not Ellipsis for other in keys)
-            elif part is None:
-                result, dim = result.unsqueeze(dim), dim + 1
-            elif isinstance(part, slice):
-                kept = range(result.shape[dim])[part]
-                if kept.step != 1:
-                    raise TypeError("a slice cannot have a step")
-                result, dim = result.narrow(dim, kept.start, len(kept)), dim + 1
-            else:
-                result = result.select(dim, part)
-        return result
+        return self._viewed("__getitem__", key)
+
+    @property
+    def T(self) -> "Mosaic":
+        return self.permute(*reversed(range(self.ndim)))
+
+    def contiguous(self) -> "Mosaic":
+        return self if self._window.is_contiguous() else Mosaic.of([((0,) * self.ndim, self)], self.shape)
+
+    def reshape(self, *sizes: Any) -> "Mosaic":
+        return self.contiguous()._viewed("reshape", *sizes)
+
+    view = reshape
 
     def pad(self, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> "Mosaic":
         """The padding has no tile, so whatever is there stays."""
         if mode != "constant" or min(pad) < 0:
             raise TypeError("padding must be constant, and not negative")
-        result = self
+        offset, shape = [0] * self.ndim, list(self.shape)
         for dim, before, after in zip(reversed(range(self.ndim)), pad[::2], pad[1::2], strict=False):
-            shape = _put(result.shape, dim, before + result.shape[dim] + after)
-            result = Mosaic(shape, [_moved(tile, dim, before) for tile in result.tiles])
-        return result
-
-    def unbind(self, dim: int = 0) -> list["Mosaic"]:
-        return [part.squeeze(dim) for part in self.chunk(self.shape[dim], dim)]
-
-    def permute(self, *dims: Any) -> "Mosaic":
-        """Dimensions of size 1 may be left out, and None adds one."""
-        order = dims[0] if dims and isinstance(dims[0], Sequence) else dims
-        kept = [dim % self.ndim for dim in order if dim is not None]
-        if len(set(kept)) < len(kept) or any(size != 1 and dim not in kept for dim, size in enumerate(self.shape)):
-            raise TypeError(f"{tuple(order)} is not an order of the dimensions of {tuple(self.shape)}")
-
-        def pick(values: Sequence[Any], new: Any) -> tuple[Any, ...]:
-            return tuple(new if dim is None else values[dim] for dim in order)
-
-        tiles = [Tile(t.source, t.origin, pick(t.offset, 0), pick(t.size, 1), pick(t.axes, None)) for t in self.tiles]
-        return Mosaic(pick(self.shape, 1), tiles)
-
-    def transpose(self, dim0: int, dim1: int) -> "Mosaic":
-        order = list(range(self.ndim))
-        order[dim0], order[dim1] = order[dim1], order[dim0]
-        return self.permute(order)
-
-    def t(self) -> "Mosaic":
-        return self.permute(list(reversed(range(self.ndim))))
-
-    T = property(t)
-
-    def squeeze(self, dim: int | None = None) -> "Mosaic":
-        going = range(self.ndim) if dim is None else [dim % self.ndim]
-        return self.permute([d for d in range(self.ndim) if d not in going or self.shape[d] != 1])
-
-    def unsqueeze(self, dim: int) -> "Mosaic":
-        dim %= self.ndim + 1
-        return self.permute([*range(dim), None, *range(dim, self.ndim)])
-
-    def reshape(self, *sizes: Any) -> "Mosaic":
-        asked = list(sizes[0] if isinstance(sizes[0], Sequence) else sizes)
-        shape = [self.numel() // -prod(asked) if size == -1 else size for size in asked]
-        if prod(shape) != self.numel():
-            raise TypeError(f"cannot reshape {tuple(self.shape)} to {tuple(asked)}")
-        result = self
-        for dim, size in enumerate(shape):
-            if dim == result.ndim:
-                result = result.unsqueeze(dim)
-            while result.shape[dim] % size:
-                result = result._merge(dim)
-            if result.shape[dim] != size:
-                result = result._split(dim, size)
-        return result.permute(list(range(len(shape))))
-
-    view = reshape
+            offset[dim], shape[dim] = before, before + shape[dim] + after
+        return Mosaic.of([(tuple(offset), self)], shape)
 
     @staticmethod
     def cat(tensors: Sequence["Mosaic"], dim: int = 0) -> "Mosaic":
         dim %= tensors[0].ndim
         if len({_put(part.shape, dim, 0) for part in tensors}) > 1:
             raise TypeError(f"cannot join the shapes {sorted({tuple(part.shape) for part in tensors})}")
-        tiles, length = [], 0
+        if not all(isinstance(part, Mosaic) for part in tensors):
+            raise TypeError("cannot join a tensor that does not come from the checkpoint")
+        parts, length = [], 0
         for part in tensors:
-            tiles += [_moved(tile, dim, length) for tile in part.tiles]
+            parts.append((_put((0,) * part.ndim, dim, length), part))
             length += part.shape[dim]
-        return Mosaic(_put(tensors[0].shape, dim, length), tiles)
+        return Mosaic.of(parts, _put(tensors[0].shape, dim, length))
 
     @staticmethod
     def stack(tensors: Sequence["Mosaic"], dim: int = 0) -> "Mosaic":
         return Mosaic.cat([part.unsqueeze(dim) for part in tensors], dim)
 
-    def _merge(self, dim: int) -> "Mosaic":
-        inner = self.shape[dim + 1]
-        rows = [_moved(_moved(row, dim, -index), dim + 1, index * inner) for index, row in self._bands(dim, 1)]
-        return Mosaic(_put(_put(self.shape, dim, 1), dim + 1, self.shape[dim] * inner), rows).squeeze(dim)
-
-    def _split(self, dim: int, outer: int) -> "Mosaic":
-        inner = self.shape[dim] // outer
-        bands = list(self._bands(dim, inner))
-        flat = Mosaic(_put(self.shape, dim, inner), [_moved(band, dim, -index * inner) for index, band in bands])
-        raised = flat.unsqueeze(dim)
-        tiles = [_moved(tile, dim, index) for (index, _), tile in zip(bands, raised.tiles, strict=True)]
-        return Mosaic(_put(raised.shape, dim, outer), tiles)
-
-    def _bands(self, dim: int, width: int) -> Iterator[tuple[int, Tile]]:
-        """The tiles cut at every multiple of `width` along `dim`, each with the number of its band."""
-        for tile in self.tiles:
-            for index in range(tile.offset[dim] // width, -(-(tile.offset[dim] + tile.size[dim]) // width)):
-                if band := tile.cut(dim, index * width, (index + 1) * width):
-                    yield index, band
-
 
 def _put(values: Sequence[int], index: int, value: int) -> Index:
     return (*values[:index], value, *values[index + 1 :])
-
-
-def _moved(tile: Tile, dim: int, by: int) -> Tile:
-    return tile._replace(offset=_put(tile.offset, dim, tile.offset[dim] + by))

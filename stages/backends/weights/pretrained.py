@@ -56,12 +56,13 @@ def saved_links(model: Any, tensors: Mapping[str, Any]) -> dict[str, list[Conver
         return links
     links = {name: [] for name in tensors}
     left_out = set(model._keys_to_ignore_on_save or ())
-    mosaics = {name: Mosaic.of(name, tuple(value.shape)) for name, value in tensors.items() if name not in left_out}
+    stand_ins = {name: Mosaic.of(name, value.shape) for name, value in tensors.items() if name not in left_out}
+    mosaics = dict(stand_ins)
     if loading := _loading():
         mosaics = _traced(model, "its checkpoint", lambda: loading.revert_weight_conversion(_as_dense(model), mosaics))
     for name, mosaic in mosaics.items():
         for tile in mosaic.tiles:
-            whole = Mosaic.of(tile.source, tuple(tensors[tile.source].shape))
+            whole = stand_ins[tile.source]
             same = mosaic.shape == whole.shape and mosaic.tiles == whole.tiles
             links[tile.source].append(Conversion(name) if same else Conversion(name, tuple(mosaic.shape), tile))
     if lost := [
