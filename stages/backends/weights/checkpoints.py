@@ -4,6 +4,7 @@ The safetensors library reads and writes whole files. Refit streams and maps the
 """
 
 import json
+import logging
 import os
 import pickle
 import re
@@ -25,16 +26,18 @@ from refit.pipeline.history.format import MAX_DOCUMENT_BYTES
 from refit.pipeline.history.keys import TEMPLATES
 from refit.pipeline.store import Store
 from refit.stages.backends.weights.documents import (
+    CONFIG,
     MAYBE_NEEDED,
     PATTERNS,
+    config_in,
     first_bytes,
-    is_model_config,
-    parse_json,
     read_documents,
     read_json,
     with_config,
 )
 from refit.stages.backends.weights.modules import EMBEDDINGS, EXTRA_STATE, HEAD
+
+log = logging.getLogger("refit")
 
 METADATA = "__metadata__"  # the one key that is not a tensor's name
 _Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -42,6 +45,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 _HUB_ID = re.compile(r"(?P<id>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
 
 _NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>\.\w+)")
+_MODEL_KEYS = {"model_type", "architectures", "auto_map", "quantization_config"}  # a model's config.json has one
 _NOT_THE_MODEL = (".", "adapter_model", "optimizer", "scheduler", "scaler", "rng_state", "training_args")
 
 
@@ -134,7 +138,7 @@ def already_here(source: str, revision: str | None = None) -> Path | None:
     with suppress(ImportError, ValueError):
         from huggingface_hub import try_to_load_from_cache
 
-        config = try_to_load_from_cache(source, "config.json", revision=revision)
+        config = try_to_load_from_cache(source, CONFIG, revision=revision)
         return Path(config).parent if isinstance(config, str) else None
     return None
 
@@ -180,13 +184,13 @@ def open_checkpoint(source: str | os.PathLike[str]) -> tuple[dict[str, torch.Ten
         files = read_documents(folder)
     except OSError as error:
         raise ConfigError(f"Cannot read the checkpoint {path}: {error.strerror}.") from None
-    if chosen[0].suffix in (".pt", ".pth") and not is_model_config(files.get("config.json", b"{}"), folder):
-        files.pop("config.json", None)  # `torch.save` writes no config, so this one belongs to something else
+    if (config := config_in(files)) and _MODEL_KEYS.isdisjoint(config):  # a project's settings may hold its secrets
+        log.warning("%s has no model_type, so it is published only if capture.files names its folder.", folder / CONFIG)
+        del files[CONFIG]
     tensors = _indexed(chosen[0]) if chosen[0].suffix == ".json" else _joined(chosen)
     if not tensors:
         raise IntegrityError(f"The checkpoint {path} holds no tensors.")
-    tied = parse_json(files.get("config.json", b"{}"), folder).get("tie_word_embeddings")
-    if tied and not _tie_head(tensors):  # or an engine would drop the head
+    if config_in(files).get("tie_word_embeddings") and not _tie_head(tensors):  # or an engine would drop the head
         files = dict(with_config(files, tie_word_embeddings=False))
     return tensors, files
 

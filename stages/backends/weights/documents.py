@@ -12,10 +12,11 @@ from refit.pipeline.errors import ConfigError, IntegrityError, WeightsError
 from refit.pipeline.history.format import MAX_DOCUMENT_BYTES
 from refit.pipeline.history.keys import TEMPLATES
 
+CONFIG = "config.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # By exact name, since a folder of weights often holds other configs and scripts too, with secrets in them.
 _CONFIGS = (
-    "config.json",
+    CONFIG,
     "tokenizer_config.json",
     "preprocessor_config.json",
     "video_preprocessor_config.json",
@@ -50,6 +51,7 @@ PATTERNS = (
 )
 # Published only if something else shows them to be the model's; see `read_documents`.
 MAYBE_NEEDED = ("*.py", "*.model", "params.json")
+_BESIDE_PARAMS = ("tekken.", "tokenizer.model", "consolidated")  # Mistral and Llama call their config params.json
 _AUTO_MAP = re.compile(r'"auto_map": \{[^}]*')  # at any depth, since a vision tower's config may have its own
 _CLASS_IN_MODULE = re.compile(r'"(?:[^"]*--)?([\w-]+)\.\w+"')
 _RELATIVE_IMPORT = re.compile(rb"\bfrom\s+\.(\w*)\s+import\b\s*(\([^)]*|[\w, ]*)")
@@ -61,10 +63,10 @@ def read_documents(folder: Path) -> dict[str, bytes]:
     names = [path.name for path in sorted(folder.iterdir()) if not path.name.startswith(".") and not path.is_dir()]
     files = {name: _read(folder / name) for name in names if any(fnmatchcase(name, pattern) for pattern in PATTERNS)}
     files |= {f"{TEMPLATES}/{path.name}": _read(path) for path in sorted(folder.glob(f"{TEMPLATES}/[!.]*.jinja"))}
-    if "params.json" in names and any(
-        name.startswith(("tekken.", "tokenizer.model", "consolidated")) for name in names
-    ):
-        files["params.json"] = _read(folder / "params.json")  # Mistral's and Llama's own config
+    if "params.json" in names and any(name.startswith(_BESIDE_PARAMS) for name in names):
+        params = _read(folder / "params.json")
+        if {"dim", "n_layers"} <= parse_json(params, folder / "params.json").keys():  # and so not a run's own settings
+            files["params.json"] = params
 
     configs = json.dumps([parse_json(files[name], folder / name) for name in _CONFIGS if name in files])
     pending = _CLASS_IN_MODULE.findall(" ".join(_AUTO_MAP.findall(configs)))
@@ -78,9 +80,8 @@ def read_documents(folder: Path) -> dict[str, bytes]:
     return files
 
 
-def is_model_config(data: bytes, where: object) -> bool:
-    """Whether a config.json describes a model, and is not some project's settings under the same name."""
-    return bool({"model_type", "architectures", "auto_map"} & parse_json(data, where).keys())
+def config_in(files: Mapping[str, bytes]) -> dict[str, Any]:
+    return parse_json(files.get(CONFIG, b"{}"), CONFIG)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -106,15 +107,15 @@ def parse_json(data: bytes, where: object) -> dict[str, Any]:
 
 def with_config(files: Mapping[str, bytes], **changes: object) -> Mapping[str, bytes]:
     """`files` with these keys set in config.json, if there is one."""
-    if "config.json" not in files:
+    if CONFIG not in files:
         return files
-    config = parse_json(files["config.json"], "config.json")
+    config = config_in(files)
     changed = config | changes
     if "dtype" in changes:  # older configs spell it otherwise, and those of composite models repeat it
         changed = _with_dtype(config, changes["dtype"]) | changes
     if changed == config:
         return files
-    return {**files, "config.json": (json.dumps(changed, indent=2) + "\n").encode()}
+    return {**files, CONFIG: (json.dumps(changed, indent=2) + "\n").encode()}
 
 
 def first_bytes(path: Path, count: int = -1) -> bytes:

@@ -120,10 +120,21 @@ def test_only_the_models_own_files_are_published(tmp_path):
 
 
 @pytest.mark.parametrize(("config", "published"), [('{"password": "x"}', False), ('{"model_type": "llama"}', True)])
-def test_a_config_beside_a_torch_file_is_published_only_if_it_describes_a_model(config, published, tmp_path):
-    torch.save(TENSORS, tmp_path / "model.pt")
+@pytest.mark.parametrize("file", ["model.pt", "pytorch_model.bin", "model.safetensors"])
+def test_a_config_beside_the_weights_is_published_only_if_it_describes_a_model(file, config, published, tmp_path):
+    (save_file if file.endswith("safetensors") else torch.save)(TENSORS, tmp_path / file)
     (tmp_path / "config.json").write_text(config)
-    assert ("config.json" in read(tmp_path / "model.pt")[1]) == published
+    for source in (tmp_path, tmp_path / file):
+        assert ("config.json" in read(source)[1]) == published
+    assert "config.json" in Capture(files=tmp_path)(tmp_path).files
+
+
+@pytest.mark.parametrize(("params", "published"), [('{"api_key": "x"}', False), ('{"dim": 8, "n_layers": 1}', True)])
+def test_params_beside_a_tokenizer_are_published_only_if_they_describe_a_model(params, published, tmp_path):
+    save_file(TENSORS, tmp_path / "model.safetensors")
+    (tmp_path / "tokenizer.model").write_text("")
+    (tmp_path / "params.json").write_text(params)
+    assert ("params.json" in read(tmp_path)[1]) == published
 
 
 def test_a_file_past_the_limit_is_refused_by_its_size(tmp_path):
@@ -201,7 +212,7 @@ def test_a_hub_id_without_the_hubs_client_gives_the_install_command(monkeypatch)
 
 @pytest.mark.parametrize(("change", "tied"), [(0, True), (1, False)])
 def test_a_head_saved_beside_its_embedding_is_a_tie_only_if_they_are_equal(change, tied, tmp_path):
-    (tmp_path / "config.json").write_text('{"tie_word_embeddings": true}')
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "tie_word_embeddings": true}')
     save_file(
         {"lm_head.weight": torch.eye(3) + change, "model.embed_tokens.weight": torch.eye(3)},
         tmp_path / "model.safetensors",
