@@ -9,16 +9,8 @@ from torch import nn
 
 from refit.pipeline.errors import ConfigError, WeightsError
 from refit.stages.backends.weights.checkpoints import already_here, locate, open_checkpoint
-from refit.stages.backends.weights.documents import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    read_json,
-)
-from refit.stages.backends.weights.modules import (
-    Walk,
-    bare_name,
-    is_pretrained,
-)
+from refit.stages.backends.weights.documents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, read_json
+from refit.stages.backends.weights.modules import Walk, bare_name, is_pretrained
 from refit.stages.backends.weights.sources import Wanted, Weights, named_shards
 from refit.stages.capture.default import Capture
 
@@ -26,23 +18,25 @@ _PREFIX = "base_model.model."
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # ways to initialise LoRA
 
 
-def read_adapter(weights: object, wanted: Wanted) -> Weights:
-    """The active adapter of a model, read in place however it is sharded, or one that was saved to a folder."""
-    if isinstance(weights, nn.Module):
-        tensors, config = _of_model(weights)
-    elif isinstance(weights, str | os.PathLike):
-        tensors, config = _of_folder(weights)
-    else:
-        raise WeightsError(
-            f"capture=adapter takes a PEFT model or a saved adapter's folder, but got a {type(weights).__name__}."
-        )
-    if str(initial := config.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
-        raise WeightsError(
-            f"init_lora_weights={initial!r} has changed the base weights, so this adapter does not fit the base "
-            "that generators hold. Publish merged weights, with the default capture."
-        )
-    files = {ADAPTER_CONFIG: (json.dumps(config, indent=2, sort_keys=True, default=sorted) + "\n").encode()}
-    return Weights(named_shards(list(tensors), list(tensors.values()), wanted), files=files, aliases=None)
+class AdapterCapture(Capture):
+    """Takes a PEFT model, whose active adapter is read in place however it is sharded, or a saved adapter's folder."""
+
+    def _read(self, weights: object, wanted: Wanted) -> Weights:
+        if isinstance(weights, nn.Module):
+            tensors, config = _of_model(weights)
+        elif isinstance(weights, str | os.PathLike):
+            tensors, config = _of_folder(weights)
+        else:
+            raise WeightsError(
+                f"capture=adapter takes a PEFT model or a saved adapter's folder, but got a {type(weights).__name__}."
+            )
+        if str(initial := config.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
+            raise WeightsError(
+                f"init_lora_weights={initial!r} has changed the base weights, so this adapter does not fit the base "
+                "that generators hold. Publish merged weights, with the default capture."
+            )
+        files = {ADAPTER_CONFIG: (json.dumps(config, indent=2, sort_keys=True, default=sorted) + "\n").encode()}
+        return Weights(named_shards(list(tensors), list(tensors.values()), wanted), files=files, aliases=None)
 
 
 def _of_model(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -85,7 +79,7 @@ def _was_resized(model: Any) -> bool:
     if not is_pretrained(model):
         return False
     folder = already_here(str(model.config.name_or_path), getattr(model.config, "_commit_hash", None))
-    saved = read_json(folder / "config.json") if folder and (folder / "config.json").exists() else {}
+    saved = read_json(folder / CONFIG) if folder and (folder / CONFIG).exists() else {}
     size = saved.get("text_config", saved).get("vocab_size")
     return size is not None and size != model.config.get_text_config().vocab_size
 
@@ -97,10 +91,3 @@ def _of_folder(source: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str
             f"capture=adapter needs a folder with {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}, unlike {folder}."
         )
     return open_checkpoint(folder / ADAPTER_WEIGHTS)[0], read_json(folder / ADAPTER_CONFIG)
-
-
-class AdapterCapture(Capture):
-    """Takes a PEFT model or a saved adapter's folder. Names and `adapter_config.json` are as PEFT saves them."""
-
-    def _read(self, weights: object, wanted: Wanted) -> Weights:
-        return read_adapter(weights, wanted)

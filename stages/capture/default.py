@@ -11,7 +11,7 @@ from refit.pipeline.errors import ConfigError, WeightsError, one_of
 from refit.pipeline.geometry.tensors import Captured, Shard
 from refit.pipeline.stage import Stage
 from refit.stages.backends.weights.checkpoints import locate
-from refit.stages.backends.weights.documents import read_documents, with_config
+from refit.stages.backends.weights.documents import CONFIG, read_documents, with_config
 from refit.stages.backends.weights.modules import find_ties
 from refit.stages.backends.weights.sources import Patterns, Wanted, Weights, read
 
@@ -103,18 +103,19 @@ class Capture(Stage):
         if known == brought:
             return files
         # The weights' own config describes them best; the tokenizer is the user's to choose.
-        files = {**brought, **self._given, **{name: brought[name] for name in ("config.json",) if name in brought}}
-        files = with_config(files, **changes) if (changes := self._config()) else files
+        files = {**brought, **self._given, **{name: brought[name] for name in (CONFIG,) if name in brought}}
+        files = with_config(files, dtype=_FLOATS[self.dtype][0]) if self.dtype else files
         self._documents = brought, files
         return files
 
     @cached_property
     def _given(self) -> Mapping[str, bytes]:
-        return {} if self.files is None else _documents(self.files)
-
-    def _config(self) -> dict[str, object]:
-        """What this capture changes in config.json."""
-        return {} if self.dtype is None else {"dtype": _FLOATS[self.dtype][0]}
+        if self.files is None:
+            return {}
+        folder = locate(self.files, weights=False)
+        if folder.is_dir() and (files := read_documents(folder)):
+            return files
+        raise ConfigError(f"capture.files is {str(folder)!r}, which is not a folder with a config.json or a tokenizer.")
 
 
 def _float(given: object) -> torch.dtype:
@@ -124,13 +125,6 @@ def _float(given: object) -> torch.dtype:
             return dtype
     legal = ", ".join(names[0] for names in _FLOATS.values())
     raise ConfigError(f"capture.dtype is {given!r}; it can be {legal} or null. For FP8 with scales use capture=fp8.")
-
-
-def _documents(source: str | os.PathLike[str]) -> dict[str, bytes]:
-    folder = locate(source, weights=False)
-    if files := read_documents(folder) if folder.is_dir() else None:
-        return files
-    raise ConfigError(f"capture.files is {str(folder)!r}, which is not a folder with a config.json or a tokenizer.")
 
 
 def _distributed() -> bool:

@@ -1,15 +1,12 @@
 """A Megatron-Core model under checkpoint names, whatever its tensor, pipeline and expert parallelism."""
 
-import os
-from collections.abc import Iterable
-from functools import cached_property
 from typing import Any, Self
 
 import torch
 
 from refit.pipeline.errors import whole_number
 from refit.pipeline.stage import Context
-from refit.stages.backends.weights.documents import parse_json
+from refit.stages.backends.weights.documents import config_in
 from refit.stages.backends.weights.megatron import finish_gathers, megatron_shards
 from refit.stages.backends.weights.sources import Wanted, Weights
 from refit.stages.capture.default import Capture
@@ -23,17 +20,8 @@ class MegatronCapture(Capture):
         vocab_size: the vocabulary without Megatron's padding. By default it comes from the config in `files`.
     """
 
-    def __init__(
-        self,
-        dtype: str | torch.dtype | None = None,
-        keep: str | Iterable[str] = (),
-        include: str | Iterable[str] = (),
-        exclude: str | Iterable[str] = (),
-        files: str | os.PathLike[str] | None = None,
-        vocab_size: int | None = None,
-        nonfinite: str = "refuse",
-    ) -> None:
-        super().__init__(dtype, keep, include, exclude, files, nonfinite)
+    def __init__(self, *usual: Any, vocab_size: int | None = None, **named: Any) -> None:
+        super().__init__(*usual, **named)
         self.vocab_size = None if vocab_size is None else whole_number("capture.vocab_size", vocab_size)
 
     def bind(self, context: Context) -> Self:
@@ -43,16 +31,12 @@ class MegatronCapture(Capture):
         chunks: Any = weights if isinstance(weights, list | tuple) else [weights]
         if not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
             return super()._read(weights, wanted)
-        config, context, shards = self._checkpoint, vars(self).get("context"), []
+        config, context, shards = config_in(self._given), vars(self).get("context"), []
         vocab_size = self.vocab_size or config.get("text_config", config).get("vocab_size")
         for chunk in chunks:
             finish_gathers(chunk, context and context.group.size)
             shards += megatron_shards(chunk, config.get("model_type"), vocab_size, self.exclude.__getitem__)
         return Weights([shard for shard in shards if wanted(shard.name)] if wanted else shards)
-
-    @cached_property
-    def _checkpoint(self) -> dict[str, Any]:
-        return parse_json(self._given.get("config.json", b"{}"), "config.json")
 
 
 class MegatronFp8Capture(Fp8Capture, MegatronCapture):

@@ -22,11 +22,11 @@ from refit.pipeline.memory.fused.trial import BACKENDS
 from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.threads import ThreadPools
 from refit.pipeline.stage import Context
-from refit.stages.backends.weights.blocks import Blocks, Edge, Recipe
-from refit.stages.backends.weights.documents import parse_json, with_config
-from refit.stages.backends.weights.fp8 import SCALES, Fp8Kernels, Fp8Recipe, scales_in
+from refit.stages.backends.weights.blocks import Blocks, Edge, Quantiser
+from refit.stages.backends.weights.documents import CONFIG, config_in, parse_json, with_config
+from refit.stages.backends.weights.fp8 import SCALES
 from refit.stages.backends.weights.modules import HEAD
-from refit.stages.backends.weights.schemes import like_checkpoint, of_preset
+from refit.stages.backends.weights.recipes import Recipe, as_one, like_checkpoint, of_blocks, of_preset, scales_in
 from refit.stages.backends.weights.sources import Patterns
 from refit.stages.capture.default import Capture
 
@@ -34,9 +34,8 @@ log = logging.getLogger("refit")
 
 _LINEAR = ("*_proj.weight", "*_proj_with_mqa.weight", "*.w[123].weight", "*.experts.*_proj")
 _NEVER = ".weights_proj.weight"  # of a sparse attention's indexer, which engines keep in 16 bits
-_CONFIG, _BOUNDS = "config.json", "refit_bounds.json"
+_BOUNDS = "refit_bounds.json"
 _BARE_CONFIG = "quantization_config.json"  # describes weights that come without a config.json
-_PACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|gate|up|down)_proj")
 _MIXTURE = re.compile(r"(.*)\.experts\.|(.*moe)\.")
 # Engines join these into one matrix, which has one tensor-wide scale.
 _JOINED = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj", "w3": "w1", "kv_a_proj_with_mqa": "q_a_proj"}
@@ -57,6 +56,14 @@ class _Note:
     quantised: set[str] = field(default_factory=set)  # the matrices to quantise; a layer's experts count as one
     passed: bool = False  # whether any weight came quantised already
 
+    def add(self, other: "_Note") -> None:
+        for key, edges in other.edges.items():
+            self.edges.setdefault(key, []).extend(edges)
+        for joined, peak in other.peaks.items():
+            self.peaks[joined] = max(self.peaks.get(joined, 0), peak)
+        for union in ("plain", "unfit", "brought", "quantised", "passed"):
+            vars(self)[union] |= vars(other)[union]
+
 
 class Quantising(Capture):
     """What the quantising captures share, beside the usual settings of `Capture`. A subclass gives the recipe.
@@ -75,7 +82,7 @@ class Quantising(Capture):
         self._forget()
 
     def _new_recipe(self, earlier: Mapping[str, Any] | None) -> Recipe:
-        """`earlier` is the history's `quantization_config`, or None if it has no version yet."""
+        """`earlier` is the history's `quantization_config`, or None unless its newest version is in block-wise FP8."""
         raise NotImplementedError
 
     def bind(self, context: Context) -> Self:
@@ -87,7 +94,7 @@ class Quantising(Capture):
     def _forget(self) -> None:
         context, self._group = self.context, ALONE
         limits = (context.workers, context.memory_bytes, context.device_bytes // 2) if context else _UNBOUND
-        self._kernels = Fp8Kernels(self.backend, *limits)
+        self._quantiser = Quantiser(self.backend, *limits)
         self._recipe: Recipe | None = None
         self._bounds: dict[str, float] = {}  # the magnitude that each tensor-wide scale is made for
         self._warned = False
@@ -104,7 +111,7 @@ class Quantising(Capture):
 
     def close(self) -> None:
         self._abandon()
-        self._kernels.release()
+        self._quantiser.release()
 
     def _abandon(self) -> None:
         if self._reading is not None:  # one that was left unfinished still owes the other ranks its answer
@@ -118,7 +125,7 @@ class Quantising(Capture):
         try:
             recipe = self._recipe = self._recipe or self._continue_history()
             source = super().__call__(weights)
-            config, steady = _config_in(source.files), isinstance(source.buckets, list)
+            config, steady = config_in(source.files), isinstance(source.buckets, list)
             tied = dict.fromkeys(source.ties.values(), cast(Sequence[str], [""]))  # with their tensors' suffixes
             if not steady:
                 yield None
@@ -130,21 +137,26 @@ class Quantising(Capture):
                     continue
                 waiting += [matrix.parked() for matrix in matrices if not matrix.independent]
                 yield plain
-                yield from self._converted([matrix for matrix in matrices if matrix.independent], [], {})
+                yield from self._converted([matrix for matrix in matrices if matrix.independent], reuse=False)
                 plain = []
             if steady:
-                yield [] if self._kernels.holds(waiting) else None
+                yield [] if self._quantiser.holds(waiting) else None
         except BaseException as error:
             self._group.abstain(WeightsError(f"capture failed on rank {self._group.rank}: {error!r}"))
             raise
-        notes = self._group.gather("capture", note)
-        described = self._described(recipe, source, notes)
+        told = _Note()
+        for other in self._group.gather("capture", note):
+            told.add(other)
+        described = self._described(recipe, source, told)
         is_step = self.context is None or weights is not self.context.seed  # all get the same bits from a seed
-        bounds = _held_bounds(notes, self._bounds if is_step else {})
+        bounds = _held_bounds(told.peaks, self._bounds if is_step else {})
+        for matrix in waiting:
+            matrix.edges = () if matrix.whole else told.edges[matrix.key]
+            matrix.bound = bounds[_joined(matrix.name)] if matrix.format.tensor_wide else None
         yield plain
-        yield from self._converted(waiting, notes, bounds, reuse=steady and is_step and bool(self.context))
+        yield from self._converted(waiting, reuse=steady and is_step and bool(self.context))
         if self._group.rank == 0:
-            lacking = recipe.calibrated.keys() - {name for other in notes for name in other.brought}
+            lacking = recipe.calibrated.keys() - told.brought
             yield [Shard(name, recipe.calibrated[name]) for name in sorted(lacking) if self._wanted([], name)]
         ties.update({alias + end: name + end for alias, name in source.ties.items() for end in tied[name]})
         files.update(described)
@@ -152,13 +164,13 @@ class Quantising(Capture):
             files[_BOUNDS] = json.dumps({"format": 1, "bounds": bounds}, sort_keys=True).encode()
 
     def _continue_history(self) -> Recipe:
-        files = _newest_files(History(self.context.catalog, self.context.workers)) if self.context else None
-        if files and _BOUNDS in files:
+        files, is_fp8 = _newest(History(self.context.catalog, self.context.workers)) if self.context else ({}, False)
+        if _BOUNDS in files:
             stored = parse_json(files[_BOUNDS], _BOUNDS)
             if stored.get("format") != 1:
                 raise FormatError(f"The history's {_BOUNDS} has format {stored.get('format')}, not 1. Upgrade Refit.")
             self._bounds = stored["bounds"]
-        return self._new_recipe(None if files is None else _quantization_in(files))
+        return self._new_recipe(_quantization_in(files) if is_fp8 else None)
 
     def _survey(
         self, bucket: Iterable[Shard], recipe: Recipe, config: Mapping[str, Any], note: _Note, plain: list[Shard]
@@ -170,20 +182,20 @@ class Quantising(Capture):
             chosen = recipe.chooses(name, self.quantize[name]) and not self.keep[name] and not name.endswith(_NEVER)
             dense = tensor.ndim in (2, 3) and tensor.is_floating_point() and tensor.itemsize > 1
             dense &= 0 not in (shard.shape or tensor.shape)
-            found = _matrices(shard, recipe, config) if chosen and dense else None
+            found = recipe.matrices(shard, config) if chosen and dense else None
             if found is not None:
                 matrices += found
                 continue
             plain.append(shard)
-            note.passed |= name.endswith(".weight_packed") or (chosen and tensor.itemsize == 1)
+            note.passed |= name.endswith((".weight_packed", "_proj_blocks")) or (chosen and tensor.itemsize == 1)
             if name in recipe.calibrated:
                 note.brought.add(name)
-            if dense:
+            if dense and not name.endswith("_bias"):  # the biases of packed experts form a matrix too
                 note.plain.add(name)
                 if chosen:
                     note.unfit.add(name)
         for matrix in matrices:
-            note.quantised.add("".join(matrix.name.partition(".experts")[:2]))
+            note.quantised.add(as_one(matrix.name))
             if not matrix.whole:
                 note.edges.setdefault(matrix.key, []).append(matrix.edge())
             if matrix.format.tensor_wide:
@@ -191,42 +203,36 @@ class Quantising(Capture):
                 note.peaks[joined] = max(note.peaks.get(joined, 0), matrix.peak())
         return matrices
 
-    def _converted(
-        self, matrices: Sequence[Blocks], notes: Sequence[_Note], bounds: Mapping[str, float], reuse: bool = False
-    ) -> Iterator[list[Shard]]:
-        rest = yield from self._kernels.quantised(matrices, reuse)
-        for matrix in rest:
-            edges = [] if matrix.whole else [edge for note in notes for edge in note.edges.get(matrix.key, ())]
-            yield matrix.quantised(edges, bounds[_joined(matrix.name)] if matrix.format.tensor_wide else None)
-        if self.nonfinite != "allow" and (hidden := sorted({matrix.name for matrix in rest if not matrix.finite})):
+    def _converted(self, matrices: Sequence[Blocks], reuse: bool) -> Iterator[list[Shard]]:
+        yield from self._quantiser(matrices, reuse)
+        if self.nonfinite != "allow" and (hidden := sorted({matrix.name for matrix in matrices if not matrix.finite})):
             found = f"capture: these weights hold NaN or infinity, which their format hides: {listed(hidden, 3)}."
             if self.nonfinite == "refuse":
                 raise WeightsError(f"{found} No version was made.")
             log.warning(found)
 
-    def _described(self, recipe: Recipe, source: Captured, notes: Sequence[_Note]) -> Mapping[str, bytes]:
+    def _described(self, recipe: Recipe, source: Captured, told: _Note) -> Mapping[str, bytes]:
         """The files, with a config that says what is quantised, and how."""
-        plain = {name for note in notes for name in note.plain}
-        plain |= {alias for alias, name in source.ties.items() if name in plain}
-        quantised, passed = {name for note in notes for name in note.quantised}, any(note.passed for note in notes)
-        if _CONFIG in source.files and _config_in(source.files).get("tie_word_embeddings", True):
+        plain = told.plain | {alias for alias, name in source.ties.items() if name in told.plain}
+        quantised, unfit = told.quantised, told.unfit
+        if CONFIG in source.files and config_in(source.files).get("tie_word_embeddings", True):
             plain |= {HEAD} - quantised - source.ties.keys()  # a checkpoint or an iterator leaves a tied head out
         modules = sorted(name.removesuffix(".weight") for name in plain if name.endswith(".weight"))
         packed = (name for name in plain if "_linear.weight" in name or not name.endswith(".weight"))
         mixtures = {f"{match[1] or match[2]}.experts" for name in packed if (match := _MIXTURE.match(name))}
-        described, unfit = recipe.described(modules, sorted(mixtures)), {name for note in notes for name in note.unfit}
+        described = recipe.described(modules, sorted(mixtures))
         if mixed := mixtures & quantised:
             raise WeightsError(
                 f"capture would quantise only some of the matrices in {min(mixed)!r}, which no config can describe. "
                 f"{recipe.needs} Or leave all those experts out with capture.keep."
             )
-        if not (quantised or passed):
+        if not (quantised or told.passed):
             cause = f"{min(unfit)!r} does not fit. {recipe.needs}" if unfit else f"no name matches {self.quantize}."
             raise WeightsError(f"capture found nothing to quantise: {cause}")
         if unfit and self._group.rank == 0 and not self._warned:
             self._warned = True
             log.warning("These weights are published unquantised: %s. %s", listed(sorted(unfit), 3), recipe.needs)
-        if passed:
+        if told.passed:
             _check_same_format(found := _quantization_in(source.files), described)
             if found and not quantised:
                 return source.files
@@ -237,7 +243,7 @@ class Quantising(Capture):
                 )
             if "scale_fmt" not in found:
                 described.pop("scale_fmt", None)
-        if _CONFIG in source.files:
+        if CONFIG in source.files:
             return with_config(source.files, quantization_config=described)
         return {**source.files, _BARE_CONFIG: json.dumps(described, indent=2).encode()}
 
@@ -264,7 +270,7 @@ class Fp8Capture(Quantising):
                 f"capture.scales is {self.scales}, but this history began with {found}. "
                 "Leave the setting out, or use another uri."
             )
-        return Fp8Recipe.of(self.block, self.scales or found or "power_of_two")
+        return of_blocks(self.block, self.scales or found or "power_of_two")
 
 
 class QuantizedCapture(Quantising):
@@ -297,64 +303,14 @@ class QuantizedCapture(Quantising):
         return self._preset or like_checkpoint(self.like or "")
 
 
-def _matrices(shard: Shard, recipe: Recipe, config: Mapping[str, Any]) -> list[Blocks] | None:
-    """The matrices of which `shard` holds a part, or None if the recipe has no format for them."""
-    name, tensor = shard[:2]
-    shape, offset = shard.shape or tuple(tensor.shape), shard.offset or (0,) * tensor.ndim
-    if tensor.ndim == 2:
-        if (format := recipe.format_of(name, shape)) is None:
-            return None
-        return [Blocks(shard._replace(shape=shape, offset=offset), format)] if tensor.numel() else []
-    # Engines load the experts of gpt-oss only in 16 bits, or in that model's own layout.
-    if not (packed := _PACKED_EXPERTS.fullmatch(name)) or config.get("model_type") == "gpt_oss":
-        return None
-    experts = [
-        (number, Shard(name, matrix, shape[1:], offset[1:], shard.dtype))
-        for number, matrix in enumerate(tensor if tensor.numel() else (), offset[0])
-    ]
-    if recipe.keeps_experts_packed:
-        format = recipe.format_of(name, shape[1:])
-        return [Blocks(expert, format, (number, shape[0])) for number, expert in experts] if format else None
-    parts, transposed = packed[2].split("_"), _is_transposed(name, shape, config)
-    height, width = shape[:0:-1] if transposed else shape[1:]
-    height //= len(parts)
-    if (format := recipe.format_of(f"{packed[1]}.0.{parts[0]}_proj.weight", (height, width))) is None:
-        return None
-    matrices = []
-    for number, expert in experts:
-        matrix, (top, left) = (expert.tensor.t(), offset[:0:-1]) if transposed else (expert.tensor, offset[1:])
-        for index, part in enumerate(parts):
-            first = top - index * height
-            if len(rows := matrix[max(-first, 0) : max(height - first, 0)]):
-                box = (height, width), (max(first, 0), left), shard.dtype
-                matrices.append(Blocks(Shard(f"{packed[1]}.{number}.{part}_proj.weight", rows, *box), format))
-    return matrices
-
-
-def _is_transposed(name: str, shape: Sequence[int], config: Mapping[str, Any]) -> bool:
-    """Whether packed experts are stored as inputs by outputs, unlike a linear layer."""
-    hidden = config.get("text_config", config).get("hidden_size")
-    if hidden not in shape[1:]:
-        raise WeightsError(
-            f"{name!r} holds packed experts, and only a config's hidden_size tells their inputs from their outputs. "
-            "Give the model's config with capture.files."
-        )
-    if shape[1] == shape[2]:
-        return str(config.get("model_type")).startswith(("qwen3_vl_moe", "llama4"))
-    return (shape[2] if name.endswith("down_proj") else shape[1]) == hidden
-
-
 def _joined(name: str) -> str:
     """The module that stands for all that share a tensor-wide scale with the weight `name`."""
     parent, dot, module = name.removesuffix(".weight").rpartition(".")
     return parent + dot + _JOINED.get(module, module)
 
 
-def _held_bounds(notes: Sequence[_Note], held: dict[str, float]) -> dict[str, float]:
+def _held_bounds(peaks: Mapping[str, float], held: dict[str, float]) -> dict[str, float]:
     """Update `held`. A bound stays while the weights fit, and is doubled until they do, which changes no mantissa."""
-    peaks: dict[str, float] = {}
-    for joined, peak in (item for note in notes for item in note.peaks.items()):
-        peaks[joined] = max(peaks.get(joined, 0), peak)
     for joined, peak in peaks.items():
         if not 0 < held.get(joined, 0) < peak * _SLACK:
             held[joined] = peak
@@ -378,21 +334,19 @@ def _weight_formats(config: Mapping[str, Any]) -> set[tuple[Any, ...]]:
     return {tuple(map(each.get, ("num_bits", "strategy", "group_size", "symmetric"))) for each in formats}
 
 
-def _newest_files(history: History) -> dict[str, bytes] | None:
-    """What the newest version that can be read says of its quantisation; None if there is no such version."""
+def _newest(history: History) -> tuple[dict[str, bytes], bool]:
+    """What the newest version that can be read says of its quantisation, and whether it has block-wise FP8 scales."""
     with suppress(IntegrityError):
         for entry in history.entries():
             with suppress(MissingError, IntegrityError):
-                if (manifest := history.manifest(entry)).encoding == DIGESTS:  # an audit stores no files
-                    return None
-                stored = manifest.files
-                return {name: history.read(stored[name]) for name in (_CONFIG, _BARE_CONFIG, _BOUNDS) if name in stored}
-    return None
-
-
-def _config_in(files: Mapping[str, bytes]) -> dict[str, Any]:
-    return parse_json(files.get(_CONFIG, b"{}"), _CONFIG)
+                version = history.version(entry)
+                if version.manifest.encoding == DIGESTS:  # an audit stores no files
+                    break
+                stored = version.manifest.files
+                files = {name: history.read(stored[name]) for name in (CONFIG, _BARE_CONFIG, _BOUNDS) if name in stored}
+                return files, any(name.endswith("_scale_inv") for name in version.layout.schema.names)
+    return {}, False
 
 
 def _quantization_in(files: Mapping[str, bytes]) -> dict[str, Any]:
-    return _config_in(files).get("quantization_config") or parse_json(files.get(_BARE_CONFIG, b"{}"), _BARE_CONFIG)
+    return config_in(files).get("quantization_config") or parse_json(files.get(_BARE_CONFIG, b"{}"), _BARE_CONFIG)

@@ -1,7 +1,7 @@
-"""Quantising one box of a matrix. Blocks are counted from the whole matrix's corner, whoever holds what."""
+"""Quantising boxes of matrices. Blocks are counted from the whole matrix's corner, whoever holds what."""
 
-import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from math import isfinite, lcm
 from typing import Any, NamedTuple
 
@@ -9,20 +9,24 @@ import numpy as np
 import torch
 
 from refit.pipeline.geometry.tensors import Dims, Shard
+from refit.pipeline.runtime.threads import ThreadPools
 
+WORD = 32  # this many values of any width fill whole words
 _BAND_ELEMENTS = 1 << 20  # bounds the temporary copies
-_EXPERT = re.compile(r"(?<=\.experts)\..*")
+_BUCKET_BYTES = 128 << 20
 
 Range = tuple[torch.Tensor, torch.Tensor]  # the least and the greatest value of each block
+Kernel = Callable[[Sequence["Blocks"], Callable[[int], torch.Tensor]], list[Shard]]  # is given a way to allocate bytes
 
 
 class Format:
     """How one matrix is quantised. Its tensors are named by the weight's name and a suffix."""
 
     suffixes: Sequence[str]
-    word: tuple[int, int]  # this many rows and columns fill a whole number of packed words
-    tensor_wide: bool  # whether one scale spans the matrix
-    hides_nonfinite: bool  # whether a NaN or an infinity may leave no trace in the result
+    word = (1, 1)  # this many rows and columns fill a whole number of packed words
+    tensor_wide = False  # whether one scale spans the matrix
+    hides_nonfinite = False  # whether a NaN or an infinity may leave no trace in the result
+    slow_on_host = False  # whether to spend memory on avoiding it there; its blocks must then lie within a `WORD`
 
     def block(self, shape: Dims) -> tuple[int, int]:
         """The rows and columns that share a scale."""
@@ -32,41 +36,9 @@ class Format:
         """Quantise whole blocks and words of a matrix of `shape`. A tensor-wide scale is made for magnitude `bound`."""
         raise NotImplementedError
 
-
-class Recipe:
-    """Which weights are quantised, in what formats, and the `quantization_config` that says so."""
-
-    needs: str  # a sentence on what fits its formats
-    keeps_experts_packed: bool
-    calibrated: Mapping[str, torch.Tensor] = {}  # published as they are
-    _followed: Collection[str] | None = None  # the weights that are quantised in the checkpoint that it follows
-
-    def follow(self, quantised: Collection[str], calibrated: Mapping[str, torch.Tensor]) -> None:
-        """Choose these weights, whatever the patterns say. A layer's experts count as one, packed or not."""
-        self._followed, self.calibrated = {_EXPERT.sub("", name) for name in quantised}, calibrated
-
-    def chooses(self, name: str, matches_patterns: bool) -> bool:
-        if self._followed is None:
-            return matches_patterns and not self.ignores(name.removesuffix(".weight"))
-        return name.endswith((".weight", "_proj")) and _EXPERT.sub("", name) in self._followed
-
-    def unlisted(self, plain: Sequence[str]) -> list[str]:
-        """Of the modules that are published unquantised, those that the config does not yet say are."""
-        if self._followed is None:
-            return [module for module in plain if not self.ignores(module)]
-        return [module for module in plain if self.chooses(f"{module}.weight", True)]
-
-    def ignores(self, module: str) -> bool:
-        """Whether the config that it began with leaves this module out."""
-        raise NotImplementedError
-
-    def format_of(self, name: str, shape: Dims) -> Format | None:
-        """None if a matrix of this shape does not fit."""
-        raise NotImplementedError
-
-    def described(self, modules: Sequence[str], experts: Sequence[str]) -> dict[str, Any]:
-        """The config, given the modules and the packed experts that are published unquantised."""
-        raise NotImplementedError
+    def kernel(self, backend: str, workers: ThreadPools, sample: "Blocks") -> Kernel | None:
+        """What gives the same bits in one pass over many whole shards with the device and dtypes of `sample`."""
+        return None
 
 
 class Edge(NamedTuple):
@@ -83,11 +55,13 @@ class Blocks:
     def __init__(self, shard: Shard, format: Format, expert: tuple[int, int] | None = None) -> None:
         self.name, self.tensor, self.format, self._expert = shard.name, shard.tensor, format, expert
         self.dtype, self._device = shard.dtype or shard.tensor.dtype, shard.tensor.device
-        self.key = shard.name if expert is None else f"{shard.name}[{expert[0]}]"
         self._shape, self._start = shard.shape or tuple(shard.tensor.shape), shard.offset or (0, 0)
+        self.key = shard.name if expert is None else f"{shard.name}[{expert[0]}]"
         self._stop = self._start[0] + shard.tensor.shape[0], self._start[1] + shard.tensor.shape[1]
         self._block = format.block(self._shape)
         self._unit = tuple(map(lcm, self._block, format.word))
+        self.edges: Sequence[Edge] = ()  # of all the matrix's shards, which it needs unless it is `whole`
+        self.bound: float | None = None  # which it needs if its format has a tensor-wide scale
         self.finite = True  # False once `quantised` has met a value that is not, if the format hides that
         # Whether no other shard has a part of these blocks and words.
         self.whole = all(
@@ -99,6 +73,11 @@ class Blocks:
     def independent(self) -> bool:
         """Whether it can be quantised before any other shard is seen."""
         return self.whole and not self.format.tensor_wide
+
+    @property
+    def place(self) -> tuple[object, ...]:
+        """The same at each step, for the same part of the same matrix."""
+        return self.key, self._shape, self._start, self._stop, self.dtype
 
     def parked(self) -> "Blocks":
         """Move to a copy on the host, which outlives an iterator's bucket and takes no device memory."""
@@ -113,26 +92,26 @@ class Blocks:
         return float(self.tensor.to(self.dtype).nan_to_num(0, 0, 0).abs().max())
 
     def edge(self) -> Edge:
-        ranges = torch.cat([torch.stack(self._ranges(band)) for _, band in self._bands(())], dim=1)
+        ranges = torch.cat([torch.stack(self._ranges(band)) for _, band in self._bands()], dim=1)
         fringe = self.tensor[:, : -self._start[1] % self.format.word[1]].to(self.dtype)
         return Edge(self._start, ranges.float().cpu().numpy(), fringe.float().cpu().numpy().copy())
 
-    def quantised(self, edges: Sequence[Edge], bound: float | None) -> list[Shard]:
+    def quantised(self) -> list[Shard]:
         """This shard's part of each tensor. An element belongs to the shard that holds the first weight behind it."""
-        shared = self._shared_ranges(edges) if edges else None
+        shared = self._shared_ranges() if self.edges else None
         parts: dict[str, list[torch.Tensor]] = {}
-        for corner, band in self._bands(edges):
+        for corner, band in self._bands():
             ranges = self._ranges(band) if shared is None else self._among(shared, corner, band)
             if self.format.hides_nonfinite:
                 self.finite &= bool(torch.stack(ranges).isfinite().all())
-            for suffix, values in (results := self.format(band, ranges, bound, self._shape)).items():
-                if values.ndim == 2:
+            for suffix, values in (results := self.format(band, ranges, self.bound, self._shape)).items():
+                if values.ndim > 1:
                     first, start, stop = (_count(at, band, values) for at in (corner, self._start, self._stop))
                     rows = slice(max(start[0] - first[0], 0), stop[0] - first[0])
                     parts.setdefault(suffix, []).append(values[rows, start[1] - first[1] : stop[1] - first[1]])
         shards = []
         for suffix, values in results.items():
-            if values.ndim == 2:
+            if values.ndim > 1:
                 box = _count(self._shape, band, values), _count(self._start, band, values)
                 shards.append(self._shard(suffix, torch.cat(parts[suffix]), *box))
             elif not any(self._start):
@@ -147,6 +126,8 @@ class Blocks:
         return [self._shard(first, values, self._shape, self._start), self._shard(second, scales, grid, corner)]
 
     def _shard(self, suffix: str, tensor: torch.Tensor, shape: Dims, offset: Dims) -> Shard:
+        if tensor.ndim == 3:  # each element of the matrix is a group of bytes
+            shape, offset = (*shape, tensor.shape[2]), (*offset, 0)
         if self._expert is None:
             return Shard(self.name + suffix, tensor, shape, offset)
         return Shard(self.name + suffix, tensor[None], (self._expert[1], *shape), (self._expert[0], *offset))
@@ -156,11 +137,11 @@ class Blocks:
         blocks = wide.unflatten(1, (-1, self._block[1])).unflatten(0, (-1, self._block[0]))
         return blocks.amin(dim=(1, 3)).to(band.dtype), blocks.amax(dim=(1, 3)).to(band.dtype)
 
-    def _shared_ranges(self, edges: Sequence[Edge]) -> torch.Tensor:
+    def _shared_ranges(self) -> torch.Tensor:
         """The ranges of the whole matrix's blocks, as far as the edges tell them."""
         (height, width), (down, across) = self._block, self._unit
         grid = np.zeros((2, (self._shape[0] + down) // height, (self._shape[1] + across) // width), np.float32)
-        for (top, left), ranges, _ in edges:
+        for (top, left), ranges, _ in self.edges:
             part = grid[:, top // down * down // height :, left // across * across // width :]
             part = part[:, : ranges.shape[1], : ranges.shape[2]]
             part[:] = np.minimum(part[0], ranges[0]), np.maximum(part[1], ranges[1])
@@ -171,13 +152,13 @@ class Blocks:
         rows, columns = (slice(start // size, (start + length) // size) for start, length, size in places)
         return shared[0, rows, columns], shared[1, rows, columns]
 
-    def _bands(self, edges: Sequence[Edge]) -> Iterator[tuple[Dims, torch.Tensor]]:
+    def _bands(self) -> Iterator[tuple[Dims, torch.Tensor]]:
         """Some rows at a time, padded to whole blocks and words with the fringes or else zeros, and their corner."""
         down, across = self._unit
         left, bottom = self._start[1] // across * across, -(-self._stop[0] // down) * down
         width = -(-self._stop[1] // across) * across - left
         step = down * max(1, _BAND_ELEMENTS // (down * width))
-        fringes = [(edge.start, torch.from_numpy(edge.fringe)) for edge in edges if edge.fringe.size]
+        fringes = [(edge.start, torch.from_numpy(edge.fringe)) for edge in self.edges if edge.fringe.size]
         for top in range(self._start[0] // down * down, bottom, step):
             band = torch.zeros((min(step, bottom - top), width), dtype=self.dtype, device=self._device)
             for start, values in (*fringes, (self._start, self.tensor)):
@@ -185,9 +166,96 @@ class Blocks:
             yield (top, left), band
 
 
+_Last = tuple[float | None, np.ndarray, list[Shard]]  # a shard's bound, its weights and its results, at the last step
+
+
+class Quantiser:
+    """Takes each matrix the quickest way to its bits. `host_bytes` and `device_bytes` bound the memory that is held."""
+
+    def __init__(self, backend: str, workers: ThreadPools, host_bytes: int, device_bytes: int) -> None:
+        self._backend, self._workers = backend, workers
+        self._host_bytes, self._device_bytes = host_bytes, device_bytes
+        self.release()
+
+    def release(self) -> None:
+        self._buffer: torch.Tensor | None = None
+        self._last: dict[object, _Last] = {}
+
+    def holds(self, matrices: Sequence[Blocks]) -> bool:
+        """Whether the results for all of these, in any format, may be held at once."""
+        room = self._host_bytes if all(matrix.tensor.is_cpu for matrix in matrices) else self._device_bytes
+        return sum(matrix.tensor.numel() for matrix in matrices) <= room
+
+    def __call__(self, matrices: Sequence[Blocks], reuse: bool) -> Iterator[list[Shard]]:
+        """With `reuse`, results on the host overwrite those of the last such call.
+
+        New pages cost more than a kernel's pass, and a slow format need not be asked again about what has not changed.
+        """
+        kinds: dict[tuple[Any, ...], list[Blocks]] = {}
+        for matrix in matrices:
+            tensor = matrix.tensor
+            plain = matrix.whole and tensor.stride(1) == 1
+            kinds.setdefault((plain, matrix.format, tensor.device, tensor.dtype, matrix.dtype), []).append(matrix)
+        last, self._last = self._last, {}  # so an interrupt leaves no half-updated result
+        remembers = reuse and sum(m.tensor.numel() * (m.dtype.itemsize + 1) for m in matrices) <= self._host_bytes
+        for (plain, format, device, *_), alike in kinds.items():
+            if plain and (kernel := format.kernel(self._backend, self._workers, alike[0])):
+                allocate = partial(self._allocate, device, reuse and device.type == "cpu")
+                buckets = [alike] if self.holds(matrices) else _buckets(alike, min(_BUCKET_BYTES, self._device_bytes))
+                yield from (kernel(bucket, allocate) for bucket in buckets)
+                reuse = False
+            elif remembers and format.slow_on_host and device.type == "cpu":
+                yield from (self._requantised(matrix, last) for matrix in alike)
+            else:
+                yield from map(Blocks.quantised, alike)
+
+    def _requantised(self, matrix: Blocks, last: dict[object, _Last]) -> list[Shard]:
+        """Quantise only the words whose weights differ from the last step's, as the rows of one narrow matrix."""
+        if not matrix.whole or matrix.tensor.shape[1] % WORD:
+            return matrix.quantised()
+        words = matrix.tensor.to(matrix.dtype).contiguous().view(-1, WORD)
+        new, known = _bytes(words, len(words)), last.pop(matrix.place, None)
+        old, shards = known[1:] if known and known[0] == matrix.bound else (new.copy(), matrix.quantised())
+        changed = np.flatnonzero((new.view(np.uint32) != old.view(np.uint32)).view(np.uint64).any(axis=1))
+        if len(changed):
+            narrow = Blocks(Shard(matrix.name, words[torch.from_numpy(changed)]), matrix.format)
+            narrow.bound, old[changed] = matrix.bound, new[changed]
+            fresh = {shard.name: shard.tensor for shard in narrow.quantised()}
+            for shard in shards:
+                if shard.tensor.ndim > 1:
+                    _bytes(shard.tensor, len(words))[changed] = _bytes(fresh[shard.name], len(changed))
+            matrix.finite &= narrow.finite
+        if matrix.finite:
+            self._last[matrix.place] = matrix.bound, old, shards
+        return shards
+
+    @torch.inference_mode(False)
+    def _allocate(self, device: torch.device, reuse: bool, nbytes: int) -> torch.Tensor:
+        if not reuse:
+            return torch.empty(nbytes, dtype=torch.uint8, device=device)
+        if self._buffer is None or len(self._buffer) != nbytes:
+            self._buffer = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        return self._buffer
+
+
+def _buckets(matrices: Sequence[Blocks], most_bytes: int) -> Iterator[list[Blocks]]:
+    bucket, nbytes = list[Blocks](), 0
+    for matrix in matrices:
+        if bucket and nbytes + matrix.tensor.numel() > most_bytes:
+            yield bucket
+            bucket, nbytes = [], 0
+        bucket.append(matrix)
+        nbytes += matrix.tensor.numel()
+    yield bucket
+
+
+def _bytes(tensor: torch.Tensor, rows: int) -> np.ndarray:
+    return tensor.view(rows, -1).view(torch.uint8).numpy()
+
+
 def _count(corner: Dims, band: torch.Tensor, values: torch.Tensor) -> Dims:
     """How many elements of the tensor that `band` gave `values` of begin before `corner`, down and across."""
-    return tuple(-(-at * made // given) for at, made, given in zip(corner, values.shape, band.shape, strict=True))
+    return tuple(-(-at * made // given) for at, made, given in zip(corner, values.shape, band.shape, strict=False))
 
 
 def _paste(values: torch.Tensor, top: int, left: int, band: torch.Tensor) -> None:

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
-from refit.pipeline.errors import ConfigError, IntegrityError, StoreError
+from refit.pipeline.errors import ConfigError, IntegrityError, StoreError, optional_module
 from refit.pipeline.geometry.tensors import listed
 from refit.pipeline.history.format import MAX_DOCUMENT_BYTES
 from refit.pipeline.history.keys import TEMPLATES
@@ -45,7 +45,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 _HUB_ID = re.compile(r"(?P<id>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
 
 _NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>\.\w+)")
-_MODEL_KEYS = {"model_type", "architectures", "auto_map", "quantization_config"}  # a model's config.json has one
+_MODEL_KEYS = {"model_type", "architectures", "auto_map", "quantization_config", "tie_word_embeddings"}
 _NOT_THE_MODEL = (".", "adapter_model", "optimizer", "scheduler", "scaler", "rng_state", "training_args")
 
 
@@ -153,16 +153,11 @@ def _local(typed: str) -> Path | None:
 
 
 def _download(model: str, revision: str | None, weights: bool) -> Path:
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError:
-        raise ConfigError(
-            f"{model!r} is not a local path. To read it from the hub: pip install huggingface-hub"
-        ) from None
+    download = optional_module("huggingface_hub", f"{model!r} is not a local path, so it", "hf").snapshot_download
 
     def fetch(*patterns: str, skip: tuple[str, ...] = ("*/*", "consolidated*")) -> Path:
         """What is skipped are other formats of the same weights."""
-        return Path(snapshot_download(model, revision=revision, allow_patterns=[*patterns], ignore_patterns=[*skip]))
+        return Path(download(model, revision=revision, allow_patterns=[*patterns], ignore_patterns=[*skip]))
 
     try:
         folder = fetch(*PATTERNS, *MAYBE_NEEDED, *(("*.safetensors", "*.safetensors.index.json") if weights else ()))

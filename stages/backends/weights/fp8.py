@@ -1,7 +1,7 @@
 """Block-wise FP8, as in DeepSeek-V3's checkpoints: the format in torch, and fused kernels that give the same bits."""
 
 import importlib
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -17,7 +17,7 @@ from refit.pipeline.memory.fused.formats import FORMS, form_of
 from refit.pipeline.memory.streams import Lane, synchronize
 from refit.pipeline.runtime.jit import inlined, kernel, pointer, to_bfloat16, width_of
 from refit.pipeline.runtime.threads import ThreadPools
-from refit.stages.backends.weights.blocks import Blocks, Format, Range, Recipe
+from refit.stages.backends.weights.blocks import Blocks, Format, Kernel, Range
 
 FP8 = torch.float8_e4m3fn
 SCALES = ("power_of_two", "float")
@@ -30,7 +30,6 @@ CARRY = 0x17FFFF
 # The kernels' table has a row for each row of blocks. Addresses and the step from row to row are in bytes.
 SOURCE, STEP, ROWS, COLUMNS, VALUES, SCALED = range(6)
 _KINDS = {(torch.bfloat16,) * 2, (torch.float32,) * 2, (torch.float32, torch.bfloat16)}  # as stored, and as cast
-_BUCKET_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,6 @@ class BlockFp8(Format):
     scales: str
 
     suffixes = ("", "_scale_inv")
-    word = (1, 1)
-    tensor_wide = hides_nonfinite = False
 
     def block(self, shape: Dims) -> tuple[int, int]:
         return self.size
@@ -52,6 +49,16 @@ class BlockFp8(Format):
         scales = _float_scales(maxima) if self.scales == "float" else _power_of_two_scales(maxima)
         blocks = band.float().view(len(scales), self.size[0], -1, self.size[1]) / scales[:, None, :, None]
         return {"": blocks.clamp_(-LARGEST, LARGEST).to(FP8).view(band.shape), "_scale_inv": scales}
+
+    def kernel(self, backend: str, workers: ThreadPools, sample: Blocks) -> Kernel | None:
+        device, dtypes = sample.tensor.device, (sample.tensor.dtype, sample.dtype)
+        if dtypes not in _KINDS:
+            return None
+        if trial.wants_triton("capture.backend", backend, device):
+            works = self.size == (128, 128) and trial.trusted(_trial, device, form_of(*dtypes))
+            return partial(_fused, self, _on_device) if works else None
+        works = device.type == "cpu" and backend != "torch"
+        return partial(_fused, self, partial(_on_host, workers)) if works else None
 
 
 def _float_scales(maxima: torch.Tensor) -> torch.Tensor:
@@ -71,105 +78,7 @@ def _power_of_two_scales(maxima: torch.Tensor) -> torch.Tensor:
     return torch.where(maxima.isfinite(), scales, maxima)
 
 
-def scales_in(config: Mapping[str, Any]) -> str:
-    """The kind of scales that a `quantization_config` declares."""
-    return "power_of_two" if config.get("scale_fmt") == "ue8m0" else "float"
-
-
-class Fp8Recipe(Recipe):
-    """One format for all matrices. Packed experts stay packed, and get their scales packed likewise."""
-
-    needs = "Packed experts need square blocks, and engines do not take those of gpt-oss or Llama 4 in block FP8."
-    keeps_experts_packed = True
-
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self._config, self._format = config, BlockFp8(tuple(config["weight_block_size"]), scales_in(config))
-        self._key = "ignored_layers" if config.get("ignored_layers") else "modules_to_not_convert"
-        self._ignored = list(config.get(self._key) or ())
-
-    @classmethod
-    def of(cls, block: Sequence[int], scales: str) -> "Fp8Recipe":
-        method = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
-        return cls(method | {"weight_block_size": list(block)} | ({} if scales == "float" else {"scale_fmt": "ue8m0"}))
-
-    def ignores(self, module: str) -> bool:
-        return any(f".{ignored}." in f".{module}." for ignored in self._ignored)
-
-    def format_of(self, name: str, shape: Dims) -> Format | None:
-        height, width = self._format.size  # packed experts may be stored transposed
-        fits = name.endswith(".weight") or (height == width and ".feed_forward.experts." not in name)
-        return self._format if fits else None
-
-    def described(self, modules: Sequence[str], experts: Sequence[str]) -> dict[str, Any]:
-        return {**self._config, self._key: self._ignored + self.unlisted([*modules, *experts])}
-
-
-class Fp8Kernels:
-    """Quantises many matrices in one pass each. `host_bytes` and `device_bytes` bound the results that are held."""
-
-    def __init__(self, backend: str, workers: ThreadPools, host_bytes: int, device_bytes: int) -> None:
-        self._backend, self._workers = backend, workers
-        self._host_bytes, self._device_bytes = host_bytes, device_bytes
-        self._kept: torch.Tensor | None = None
-
-    def holds(self, matrices: Sequence[Blocks]) -> bool:
-        """Whether the results for all of these, in any format, may be held at once."""
-        room = self._host_bytes if all(matrix.tensor.is_cpu for matrix in matrices) else self._device_bytes
-        return sum(matrix.tensor.numel() for matrix in matrices) <= room
-
-    def release(self) -> None:
-        self._kept = None
-
-    def quantised(self, matrices: Sequence[Blocks], reuse: bool) -> Generator[list[Shard], None, list[Blocks]]:
-        """Buckets for the matrices that a kernel takes; returns the others.
-
-        With `reuse`, results on the host overwrite those of the last such call, as new pages cost more than the pass.
-        """
-        kinds: dict[tuple[Any, ...], list[Blocks]] = {}
-        for matrix in matrices:
-            tensor = matrix.tensor
-            plain = matrix.whole and tensor.stride(1) == 1
-            kinds.setdefault((plain, matrix.format, tensor.device, tensor.dtype, matrix.dtype), []).append(matrix)
-        rest = []
-        for (plain, format, device, *dtypes), alike in kinds.items():
-            run = self._kernel(format, device, *dtypes) if plain else None
-            if run is None:
-                rest += alike
-                continue
-            for bucket in [alike] if self.holds(matrices) else _buckets(alike, min(_BUCKET_BYTES, self._device_bytes)):
-                yield _fused(bucket, format, run, partial(self._allocate, device, reuse and device.type == "cpu"))
-            reuse = False
-        return rest
-
-    def _kernel(self, format: Format, device: torch.device, stored: torch.dtype, cast: torch.dtype) -> Any:
-        if not isinstance(format, BlockFp8) or (stored, cast) not in _KINDS:
-            return None
-        if trial.wants_triton("capture.backend", self._backend, device):
-            square = format.size[0] == format.size[1] == 128
-            return _on_device if square and trial.trusted(_trial, device, form_of(stored, cast)) else None
-        return partial(_on_host, self._workers) if device.type == "cpu" and self._backend != "torch" else None
-
-    @torch.inference_mode(False)
-    def _allocate(self, device: torch.device, reuse: bool, nbytes: int) -> torch.Tensor:
-        if not reuse:
-            return torch.empty(nbytes, dtype=torch.uint8, device=device)
-        if self._kept is None or len(self._kept) != nbytes:
-            self._kept = torch.empty(nbytes, dtype=torch.uint8, device=device)
-        return self._kept
-
-
-def _buckets(matrices: Sequence[Blocks], most_bytes: int) -> Iterator[list[Blocks]]:
-    bucket, nbytes = list[Blocks](), 0
-    for matrix in matrices:
-        if bucket and nbytes + matrix.tensor.numel() > most_bytes:
-            yield bucket
-            bucket, nbytes = [], 0
-        bucket.append(matrix)
-        nbytes += matrix.tensor.numel()
-    yield bucket
-
-
-def _fused(matrices: Sequence[Blocks], format: BlockFp8, run: Any, allocate: Any) -> list[Shard]:
+def _fused(format: BlockFp8, run: Any, matrices: Sequence[Blocks], allocate: Any) -> list[Shard]:
     """One buffer takes all the values, and then all the scales."""
     tensors, (height, width) = [matrix.tensor for matrix in matrices], format.size
     facts = [(tensor.data_ptr(), tensor.stride(0) * tensor.itemsize, *tensor.shape) for tensor in tensors]
@@ -214,7 +123,7 @@ def _trial(lane: Lane, form: int) -> None:
     for scales, left in product(SCALES, (0, 1)):  # with wide loads, and without
         format = BlockFp8((128, 128), scales)
         there, here = (Blocks(Shard("", weight.to(at)[:, left:], dtype=cast), format) for at in (lane.device, "cpu"))
-        for one, other in zip(_fused([there], format, _on_device, allocate), here.quantised((), None), strict=True):
+        for one, other in zip(_fused(format, _on_device, [there], allocate), here.quantised(), strict=True):
             if not torch.equal(one.tensor.cpu().view(torch.uint8), other.tensor.view(torch.uint8)):
                 raise ArithmeticError("its FP8 values are not torch's")
 

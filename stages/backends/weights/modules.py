@@ -70,11 +70,6 @@ class Quantised:
         return bnb.functional.dequantize_4bit(packed, state).to(dtype)
 
 
-def quantised_weight(layer: Any, held: Any) -> object:
-    """The weight of one of the `QUANTISED_LAYERS`. It is quantised only once it has moved to its device."""
-    return Quantised(layer, held) if held.dtype == torch.int8 or _four_bit_state(layer) is not None else held
-
-
 def _four_bit_state(layer: Any) -> Any:
     """The layer has a reference of its own, which outlives a parameter that FSDP has replaced."""
     return getattr(getattr(layer, "weight", None), "quant_state", None) or getattr(layer, "quant_state", None)
@@ -143,8 +138,9 @@ class Walk:
             found = {key: value for key, value in found.items() if key != "_flat_param"} | self._placed.get(module, {})
         if self._deepspeed:
             found = {key: zero3_partition(value) for key, value in found.items()}
-        if _traits(module.__class__).quantises:
-            found = {**found, "weight": quantised_weight(module, found["weight"])}
+        # A layer of bitsandbytes is quantised only once it has moved to its device.
+        if _traits(module.__class__).quantises and (found["weight"].dtype == torch.int8 or _four_bit_state(module)):
+            found = {**found, "weight": Quantised(module, found["weight"])}
         return found
 
     def _visit(self, module: Any, prefix: str) -> nn.Module:

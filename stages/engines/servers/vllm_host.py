@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from refit.pipeline.errors import ConfigError
 from refit.stages.backends.weights.checkpoints import already_here
 from refit.stages.engines.loader.copies import Kind
 from refit.stages.engines.loader.host import Host, free_device_bytes
@@ -42,6 +43,7 @@ class VllmHost(Host):
         self.local_ranks = self.config.parallel_config.local_world_size
         self._attention = [layer for layer in model.modules() if is_deferred_attention_layer(layer)]
         self._heads = [layer for layer in model.modules() if isinstance(_method(layer), UnquantizedEmbeddingMethod)]
+        _check_blocks(model)
 
     def drafts(self) -> Sequence[Host]:
         speculative = self.config.speculative_config
@@ -169,6 +171,18 @@ def _method(module: nn.Module) -> Any:
     """A LoRA wrapper answers for the layer inside it, so only the module's own attributes count."""
     method = vars(module).get("quant_method", module._modules.get("quant_method"))
     return method if isinstance(method, QuantizeMethodBase) else None
+
+
+def _check_blocks(model: nn.Module) -> None:
+    """vLLM silently joins matrices that end inside a block of FP8, and then gives rows their neighbours' scales."""
+    for name, layer in model.named_modules():
+        block, rows = getattr(layer, "weight_block_size", None), getattr(layer, "output_partition_sizes", [])
+        if block and any(count % block[0] for count in rows[:-1]):
+            raise ConfigError(
+                f"vLLM's {name!r} joins matrices of {rows} rows, which are not whole blocks of {block[0]}, so it "
+                "computes with wrong scales. Leave such matrices unquantised with capture.keep, or choose another "
+                "format, and start vLLM from a pull of that history."
+            )
 
 
 def _needs_weights(layer: nn.Module) -> bool:

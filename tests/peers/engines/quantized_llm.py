@@ -104,7 +104,7 @@ def add_expert_kernels():
 
     fp8 = choose(oracles["fp8"].Fp8MoeBackend.TRITON)
     nvfp4 = ("w13", "w13_scale", "w13_scale_2", "a13_scale", "w2", "w2_scale", "w2_scale_2", "a2_scale")
-    mxfp4 = (f"{part}_{end}" for end in ("weight", "weight_scale", "bias") for part in ("w13", "w2"))
+    mxfp4 = [f"{part}_{end}" for end in ("weight", "weight_scale", "bias") for part in ("w13", "w2")]
     patches = {
         f"{LAYERS}.quantization.fp8": {"select_fp8_moe_backend": fp8},
         f"{EXPERTS}w8a8_fp8": {"select_fp8_moe_backend": fp8},
@@ -122,6 +122,7 @@ def add_expert_kernels():
         f"{LAYERS}.quantization.mxfp4": {
             "select_mxfp4_moe_backend": choose(oracles["mxfp4"].Mxfp4MoeBackend.EMULATION),
             "convert_weight_to_mxfp4_moe_kernel_format": giving(*mxfp4),
+            "convert_gpt_oss_weight_to_mxfp4_moe_kernel_format": giving(*mxfp4),
             "make_mxfp4_moe_kernel": make,
         },
     }

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -6,8 +7,8 @@ import torch
 import refit
 from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.geometry.tensors import Shard
-from refit.stages.backends.weights.blocks import Blocks
-from refit.stages.backends.weights.fp8 import BlockFp8, Fp8Kernels
+from refit.stages.backends.weights.blocks import Blocks, Quantiser
+from refit.stages.backends.weights.fp8 import BlockFp8, _fused
 from refit.stages.capture import Fp8Capture
 from tests.stages.weights.samples import assemble, bits, drain, tiny
 
@@ -71,6 +72,29 @@ def test_a_history_keeps_the_scales_that_it_began_with(first, other, weights, tm
         publish(f"capture.scales={other}")
 
 
+def test_an_unquantised_history_does_not_count_as_one_of_float_scales(tmp_path):
+    def publish(*settings):
+        with refit.publisher(f"uri={tmp_path}", *settings) as publisher:
+            return publisher.publish(weights).version
+
+    weights = {NAME: matrix(8, 16)}
+    publish(), publish()
+    for scales in ("null", "power_of_two"):
+        with pytest.raises(WeightsError, match="not the tensors of v2"):
+            publish("capture=fp8", f"capture.scales={scales}")
+    max(tmp_path.rglob("manifest*")).unlink()  # the next version is then full, and may have other tensors
+    version = publish("capture=fp8")
+    with refit.history(f"uri={tmp_path}") as history:
+        assert bits(history.load(version)) == bits(assemble(drain(Fp8Capture(scales="power_of_two")(weights))))
+
+
+def test_a_history_of_float_scales_that_no_config_describes_keeps_them(tmp_path):
+    with refit.publisher(f"uri={tmp_path}") as publisher:
+        publisher.publish(by_blocks(NAME, matrix(8, 16), (128, 128)))
+    with refit.publisher(f"uri={tmp_path}", "capture=fp8") as publisher:
+        assert publisher.publish({NAME: matrix(8, 16)}).changed_bytes == 0
+
+
 def test_masters_are_cast_before_they_are_quantised():
     result = assemble(drain(Fp8Capture(dtype="bfloat16", block=(4, 8), scales="float")({NAME: matrix(8, 16)})))
     assert bits(result) == bits(by_blocks(NAME, matrix(8, 16).bfloat16(), (4, 8)))
@@ -129,10 +153,11 @@ def test_a_model_beyond_the_memory_limit_goes_in_buckets_with_the_same_bits(tmp_
 
 def test_a_billion_weights_on_a_device_take_few_launches(monkeypatch):
     launches = []
-    monkeypatch.setattr(Fp8Kernels, "_kernel", lambda *_: lambda table, *_: launches.append(len(table)))
+    kernel = partial(_fused, BlockFp8((128, 128), "float"), lambda table, *_: launches.append(len(table)))
+    monkeypatch.setattr(BlockFp8, "kernel", lambda *_: kernel)
     experts = torch.empty(640, 768, 2048, dtype=torch.bfloat16, device="meta")  # of Qwen3-30B-A3B's size
     matrices = [Blocks(Shard(NAME, expert), BlockFp8((128, 128), "float")) for expert in experts]
-    buckets = list(Fp8Kernels("auto", None, 0, 128 << 20).quantised(matrices, reuse=False))
+    buckets = list(Quantiser("auto", None, 0, 128 << 20)(matrices, reuse=False))
     assert max(sum(shard.tensor.nbytes for shard in bucket) for bucket in buckets) <= 129 << 20
     assert len(launches) == 8 and sum(launches) == 640 * 768 // 128
 

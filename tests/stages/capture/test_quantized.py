@@ -7,11 +7,13 @@ from compressed_tensors.compressors import compress_module
 from compressed_tensors.quantization import initialize_module_for_quantization, preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, Mxfp4Config
 
 import refit
 from refit.pipeline.errors import ConfigError, FormatError, WeightsError
 from refit.pipeline.geometry.tensors import Shard
 from refit.stages.backends.weights.boxes import flat_boxes
+from refit.stages.backends.weights.recipes import SchemeFormat
 from refit.stages.capture import Capture, Fp8Capture, QuantizedCapture
 from tests.stages.weights.samples import METHODS, adapted, assemble, bits, drain, tiny
 
@@ -92,9 +94,47 @@ def test_a_global_scale_is_held_while_it_fits_even_across_a_restart(tmp_path):
     assert changed_after(0.9) <= 9
 
 
+@pytest.mark.parametrize("scheme", ["NVFP4A16", "MXFP4A16"])
+@pytest.mark.parametrize(("dtype", "memory_bytes"), [("bfloat16", 1 << 30), ("float32", 1 << 30), ("float32", 1 << 20)])
+def test_only_changed_words_of_fp4_are_quantised_again_if_memory_allows(
+    scheme, dtype, memory_bytes, tmp_path, monkeypatch
+):
+    asked, quantise = [], SchemeFormat.__call__
+
+    def counted(format, band, *rest):
+        asked.append(band.numel())
+        return quantise(format, band, *rest)
+
+    monkeypatch.setattr(SchemeFormat, "__call__", counted)
+    weight = matrix(512, 512, dtype=torch.float32)
+    weight[0, 0] = 0.5
+    settings = f"capture.scheme={scheme}", f"capture.dtype={dtype}", f"memory_bytes={memory_bytes}"
+    everything = weight.numel()
+    steps = [
+        (lambda: None, everything),
+        (lambda: None, 0),
+        (lambda: weight[3, 30:34].fill_(0.3), 64),
+        (lambda: weight[100:, 7].neg_(), 412 * 32),
+        (lambda: weight[0, 0].fill_(1.0), everything if scheme == "NVFP4A16" else 32),  # its global scale halves
+    ]
+    with refit.publisher(f"uri={tmp_path}", "capture=quantized", *settings) as publisher:
+        for number, (change, elements) in enumerate(steps):
+            change(), asked.clear()
+            with torch.inference_mode(number == 0):
+                version = publisher.publish({NAME: weight}).version
+            assert sum(asked) == (elements if memory_bytes > 5 * everything else everything)
+            with refit.history(f"uri={tmp_path}") as history:
+                expected = by_the_library(NAME, weight.to(getattr(torch, dtype)), scheme)
+                assert bits(history.load(version)) == bits(expected)
+        weight[5, 5] = torch.nan
+        for _ in range(2):
+            with pytest.raises(WeightsError, match="NaN"):
+                publisher.publish({NAME: weight})
+
+
 def test_stored_bounds_are_read_and_a_newer_format_is_refused(tmp_path, monkeypatch):
     def continued(stored):
-        monkeypatch.setattr("refit.stages.capture.quantized._newest_files", lambda _: {"refit_bounds.json": stored})
+        monkeypatch.setattr("refit.stages.capture.quantized._newest", lambda _: ({"refit_bounds.json": stored}, False))
         with refit.publisher(f"uri={tmp_path}", "capture=quantized", "capture.scheme=NVFP4A16") as publisher:
             publisher.publish({NAME: matrix(8, 32)})
 
@@ -208,6 +248,31 @@ def test_like_follows_block_fp8_too(tmp_path):
     like = folder_with(tmp_path, json.loads(result.files["config.json"]), expected)
     assert bits(captured(model, like=like)) == bits(expected)
     assert described(QuantizedCapture(like=like)(model)) == described(result)
+
+
+def test_like_gives_gpt_oss_the_format_of_its_release(tmp_path):
+    model = tiny("gpt_oss", dtype=torch.bfloat16, intermediate_size=96, hidden_size=64)
+    config = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    like, expected = folder_with(tmp_path / "like", {"quantization_config": config}), model.state_dict()
+    shards = []
+    for name in [name for name in expected if name.endswith("_proj")]:
+        packed = expected.pop(name)
+        each = [by_the_library("weight", expert.t().contiguous(), "MXFP4A16") for expert in packed]
+        expected[f"{name}_blocks"] = torch.stack([made["weight_packed"] for made in each]).unflatten(2, (-1, 16))
+        expected[f"{name}_scales"] = torch.stack([made["weight_scale"] for made in each])
+        for start, stop in ((0, 1029), (1029, None)):  # through groups, as ZeRO-3 may cut them
+            boxes = flat_boxes(packed.view(-1)[start:stop], start, tuple(packed.shape))
+            shards += [Shard(name, box, tuple(packed.shape), offset) for offset, box in boxes]
+    assert bits(captured(shards, like=like)).items() < bits(expected).items()
+    result = QuantizedCapture(like=like)(model)
+    assert bits(assemble(drain(result))) == bits(expected) and described(result) == config
+    pulled = folder_with(tmp_path / "pulled", json.loads(result.files["config.json"]), expected)
+    for weights in (model, pulled):
+        assert bits(captured(weights, like=pulled)) == bits(expected)
+    loaded = AutoModelForCausalLM.from_pretrained(pulled, quantization_config=Mxfp4Config(dequantize=True))
+    for name, weight in model.named_parameters():
+        error = (loaded.get_parameter(name).float() - weight).norm() / weight.float().norm()
+        assert 0 < error < 0.15 if name.endswith("_proj") else error == 0, name
 
 
 def test_a_nan_that_the_format_would_hide_is_refused():

@@ -206,7 +206,7 @@ def test_a_place_with_no_weights_is_named(tmp_path, monkeypatch):
 
 def test_a_hub_id_without_the_hubs_client_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(ConfigError, match="pip install huggingface-hub"):
+    with pytest.raises(ConfigError, match=r"needs huggingface_hub.*pip install"):
         read("owner/model")
 
 
