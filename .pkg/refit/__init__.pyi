@@ -62,7 +62,7 @@ from refit.stages.announce.poll import Announcer as Announcer
 from refit.stages.checksum import Checksummer as Checksummer
 from refit.stages.encode.planes import Encoder as Encoder
 from refit.stages.engines.loader.mirror import MirrorEngine as MirrorEngine
-from refit.stages.engines.mapped import MappedEngine as MappedEngine
+from refit.stages.engines.module import MappedEngine as MappedEngine
 from refit.stages.index import Indexer as Indexer
 from refit.stages.install import Installer as Installer
 from refit.stages.transfer.store import Transferer as Transferer

@@ -1,17 +1,15 @@
 """A transformers generator that runs continuous batching."""
 
 import secrets
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.geometry.tensors import Schema, Shard
-from refit.pipeline.stage import Change, Engine
-from refit.stages.engines.module import as_engine
+from refit.pipeline.stage import Change
+from refit.stages.engines.module import TensorEngine
 
 
-class ContinuousBatching(Engine):
+class ContinuousBatching(TensorEngine):
     """Installs between two steps of a `ContinuousBatchingManager`. Requests in flight go on, with the KV they have.
 
     With `flush`, no later request reuses KV that older weights computed.
@@ -23,18 +21,9 @@ class ContinuousBatching(Engine):
                 f"This {type(manager).__name__} has no pause(). Continuous batching is tested with transformers 5.19: "
                 "pip install -U transformers"
             )
+        super().__init__(manager.model)
         self.manager, self.flush = manager, flush
-        self._weights = as_engine(manager.model)
         self._held: ExitStack | None = None
-
-    def shards(self, schema: Schema) -> Sequence[Shard]:
-        return self._weights.shards(schema)
-
-    def ignores(self, name: str) -> bool:
-        return self._weights.ignores(name)
-
-    def model_config(self) -> Mapping[str, Any]:
-        return self._weights.model_config()
 
     def pause(self) -> None:
         if self._held is None and self.manager.is_running():  # an engine that is out of service is still held
@@ -43,7 +32,7 @@ class ContinuousBatching(Engine):
             self._held = held
 
     def refresh(self, change: Change) -> None:
-        self._weights.refresh(change)
+        super().refresh(change)
         if self.flush and change.names and self.manager.batch_processor is not None:
             _forget_prefixes(self.manager.batch_processor.cache)
 
@@ -51,9 +40,6 @@ class ContinuousBatching(Engine):
         held, self._held = self._held, None
         if held is not None:
             held.close()
-
-    def close(self) -> None:
-        self._weights.close()
 
 
 def _forget_prefixes(cache: Any) -> None:

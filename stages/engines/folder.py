@@ -317,30 +317,25 @@ class _Spare:
 
     def __init__(self, path: Path, schema: Schema) -> None:
         self.path, self.schema, self.is_copy = path, schema, False
-        self._starts, self._size = {}, 0
-        for name in sorted(schema.names, key=lambda name: -schema.widths[schema.index[name]]):  # so all are aligned
-            self._starts[name] = self._size
-            self._size += self._nbytes(name)
+        self._places = self._entries(())
         longest = len(encode_header(self._entries(schema.ties), {})) + len(_MARK) + _VERSION_BYTES
         self._header_bytes = -(-longest // mmap.PAGESIZE) * mmap.PAGESIZE
         path.unlink(missing_ok=True)
         with path.open("x+b") as file:
             # A full disk must show here: in a write to the map it would be a SIGBUS.
             if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, self._header_bytes + self._size)
-            file.truncate(self._header_bytes + self._size)
+                os.posix_fallocate(file.fileno(), 0, self._header_bytes + schema.total_bytes)
+            file.truncate(self._header_bytes + schema.total_bytes)
             self._map = mmap.mmap(file.fileno(), 0)
         data = torch.frombuffer(self._map, dtype=torch.uint8)[self._header_bytes :]
-        self.shards = [
-            Shard(name, data[self._starts[name] :][: self._nbytes(name)].view(DTYPES[dtype]).reshape(shape))
-            for name, dtype, shape in zip(schema.names, schema.dtypes, schema.shapes, strict=True)
-        ]
+        tensors = {n: data[e.start : e.end].view(DTYPES[e.dtype]).reshape(e.shape) for n, e in self._places.items()}
+        self.shards = [Shard(name, tensors[name]) for name in schema.names]
 
     def copy(self, source: Path) -> bool:
         """Take over the bytes of an earlier spare; on a filesystem that shares extents, none move."""
-        header, size = _header_of(source), self._header_bytes + self._size
+        header, size = _header_of(source), len(self._map)
         with suppress(ValueError, OSError, AttributeError), source.open("rb") as old:
-            if len(header) == self._header_bytes and self._entries(()).items() <= decode_header(header)[0].items():
+            if len(header) == self._header_bytes and self._places.items() <= decode_header(header)[0].items():
                 with self.path.open("r+b") as new:
                     while size and (count := os.copy_file_range(old.fileno(), new.fileno(), size)):
                         size -= count
@@ -357,25 +352,22 @@ class _Spare:
         with self.path.open("r+b") as file:
             file.seek(len(self._map))
             for alias in aliases:
-                start = self._header_bytes + self._starts[self.schema.ties[alias]]
-                file.write(memoryview(self._map)[start : start + self._nbytes(alias)])
+                _, _, start, end = self._places[self.schema.ties[alias]]
+                file.write(memoryview(self._map)[self._header_bytes :][start:end])
             file.truncate()
             file.flush()
             os.fsync(file.fileno())
 
     def _entries(self, aliases: Iterable[str]) -> dict[str, HeaderEntry]:
-        starts, end, entries = dict(self._starts), self._size, {}
-        for alias in aliases:
-            starts[alias], end = end, end + self._nbytes(alias)
-        for name, start in starts.items():
+        schema, end, entries = self.schema, 0, {}
+        widest_first = sorted(schema.names, key=lambda name: -schema.widths[schema.index[name]])  # so all are aligned
+        for name in (*widest_first, *aliases):
             if name == METADATA:
                 raise IntegrityError("A safetensors file cannot hold a tensor named '__metadata__'.")
-            dtype, shape = self.schema.dtypes[self.schema.index[name]], self.schema.shapes[self.schema.index[name]]
-            entries[name] = HeaderEntry(dtype, shape, start, start + self._nbytes(name))
+            at = schema.index[name]
+            start, end = end, end + int(schema.nbytes[at])
+            entries[name] = HeaderEntry(schema.dtypes[at], schema.shapes[at], start, end)
         return entries
-
-    def _nbytes(self, name: str) -> int:
-        return int(self.schema.nbytes[self.schema.index[name]])
 
 
 def _aliases(schema: Schema, files: Mapping[str, bytes]) -> list[str]:

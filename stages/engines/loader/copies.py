@@ -1,9 +1,11 @@
 """The geometry of a loader's copies: boxes of checkpoint tensors, and where they lie in a model's tensors."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress, pairwise, product
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from refit.pipeline.geometry.tensors import Dims, Scatter, Shard
@@ -130,33 +132,25 @@ def cut(shape: Dims, first: int, start: int, axes: Sequence[tuple[int, int, int]
     yield Box(offset, tuple(size)), start, tuple(strides)
 
 
+def boxes_of(shape: Dims, first: int, size: Dims, stride: Dims) -> list[Box]:
+    """The boxes of a row-major tensor that a view of it covers."""
+    return [box for box, _, _ in cut(shape, first, 0, [(n, step, 0) for n, step in zip(size, stride, strict=True)])]
+
+
 def padding(shape: Dims, copies: Sequence[Copy]) -> list[Box]:
     """The boxes of a row-major owner that none of `copies` writes; none, if they are too many to list."""
     places = {(copy.start, copy.box.size, copy.stride) for copy in copies}
     if sum(prod(size) for _, size, _ in places) >= prod(shape):
         return []
-    left = [Box.around(shape)]
     try:
-        for start, size, stride in sorted(places):
-            for written, _, _ in cut(shape, start, 0, [(n, step, 0) for n, step in zip(size, stride, strict=True)]):
-                left = [rest for box in left for rest in _without(box, written)]
-                if len(left) > MOST_BOXES:
-                    return []
+        written = [box for place in places for box in boxes_of(shape, *place)]
     except NotBoxesError:
         return []
-    return left
-
-
-def _without(box: Box, hole: Box) -> Iterator[Box]:
-    low, high = list(box.offset), [at + size for at, size in zip(*box, strict=True)]
-    spans = [(at, at + size) for at, size in zip(*hole, strict=True)]
-    if any(end <= low[dim] or begin >= high[dim] for dim, (begin, end) in enumerate(spans)):
-        yield box
-        return
-    for dim, (begin, end) in enumerate(spans):
-        inside = max(low[dim], begin), min(high[dim], end)
-        for first, last in ((low[dim], begin), (end, high[dim])):
-            if first < last:
-                low[dim], high[dim] = first, last
-                yield Box(tuple(low), tuple(b - a for a, b in zip(low, high, strict=True)))
-        low[dim], high[dim] = inside
+    # The sides of the written boxes divide the owner into cells, each of which is written wholly or not at all.
+    spans = [[(at, at + size) for at, size in zip(*box, strict=True)] for box in written]
+    edges = [sorted({0, size}.union(*(box[dim] for box in spans))) for dim, size in enumerate(shape)]
+    is_free = np.ones([len(each) - 1 for each in edges], bool)
+    for box in spans:
+        is_free[tuple(slice(*map(each.index, span)) for each, span in zip(edges, box, strict=True))] = False
+    cells = product(*map(pairwise, edges)) if is_free.sum() <= MOST_BOXES else ()
+    return [Box(tuple(a for a, _ in cell), tuple(b - a for a, b in cell)) for cell in compress(cells, is_free.flat)]

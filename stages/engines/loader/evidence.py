@@ -36,7 +36,7 @@ class Evidence:
         self.host, self.target = host, target
         self.untraced: str | None = None  # a reason to use no trace
         self.trusted: dict[str, object] = {}  # owners, with the form that each had then
-        self.repacked: dict[str, str] = {}  # owners that differed right after a load, with the reason
+        self.repacked: dict[str, str] = {}  # owners that a load has left different, trusted or not, with the reason
         self.layouts: dict[str, Layout] = {}  # of the owners whose post-processing has been learned
         self.scalars: set[str] = set()  # tiny owners beside those, from which post-processing computes new values
         self.rounded: set[str] = set()  # trusted FP8 scales that the engine leaves alone only as powers of two
@@ -118,11 +118,10 @@ class Evidence:
     def was_shuffled(self, owner: str, live: Live) -> bool:
         return self._shuffled.get(_family(owner, live), False)
 
-    def disprove(self, owner: str, reason: str) -> None:
-        """Post-processing has turned out to change `owner`, so from now on it goes through a mirror."""
-        self.trusted.pop(owner, None)
-        self.rounded.discard(owner)
-        self.repacked[owner] = reason
+    def disprove(self, owners: Collection[str], reason: str) -> None:
+        """Post-processing has turned out to change `owners`, so from now on they go through a mirror."""
+        self.rounded.difference_update(owners)
+        self.repacked |= dict.fromkeys(owners, reason)
 
     def known_to_repack(self, owner: str, live: Live, saved: Live) -> str | None:
         """Why `owner` cannot be compared with a version. The weights may have left the checkpoint long ago."""
@@ -137,10 +136,10 @@ class Evidence:
 
         With `remember`, it also looks for a shuffle. That is slow, so one owner answers for its whole family.
         """
-        if owner in live and self.trusted.get(owner) == form_of(live[owner]):
-            return None
         if owner in self.repacked:
             return self.repacked[owner]
+        if owner in live and self.trusted.get(owner) == form_of(live[owner]):
+            return None
         found = self.saved_trace
         copies = self._relocated(found.copies_into.get(owner, ()))
         if not copies or any(c.name not in saved or saved[c.name].shape != found.kinds[c.name].shape for c in copies):

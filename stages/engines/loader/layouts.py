@@ -129,7 +129,8 @@ class Probe:
         self._host, self._module, self._loaded = host, module, loaded
         self._device = getattr(module, next(iter(loaded))).device
         self._experts = max((len(tensor) for tensor in loaded.values() if tensor.ndim == 3), default=0)
-        self._shapes = {name: self._spare_shape(tensor) for name, tensor in loaded.items()}
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in loaded.items()}
+        self._shapes |= {name: (_SPARE_EXPERTS, *t.shape[1:]) for name, t in loaded.items() if self._has_experts(t)}
         self.forms = {name: form_of(getattr(module, name)) for name in loaded}  # in the module that serves
         self.layouts: dict[str, Layout] = {}  # by parameter; none, unless they explain all that depends on those
         self.scalars: Collection[str] = ()  # the parameters that `layouts` leaves out, as new values come from them
@@ -143,21 +144,18 @@ class Probe:
 
     def run(self) -> None:
         """Explain all parameters, or else all but the tiny ones, such as a global scale that the engine inverts."""
-        self._attempt(())
-        scalars = [name for name, tensor in self._loaded.items() if tensor.numel() <= _FEW * max(self._experts, 1)]
-        if self.failure and 0 < len(scalars) < len(self._loaded):
-            self._attempt(scalars)
-
-    def _attempt(self, scalars: Collection[str]) -> None:
-        try:
-            self.layouts, self.scalars, self.failure = self._learn(scalars), scalars, None
-        except NotLearnedError as error:
-            self.failure = str(error)
-        except NotImplementedError:
-            pass
-        except Exception as error:  # the engine's code, on a module that is smaller than it expects
-            log.debug("Post-processing a spare %s failed.", type(self._module).__name__, exc_info=True)
-            self.failure = f"its post-processing of a spare module raised {type(error).__name__}: {error!s:.200}"
+        tiny = [name for name, tensor in self._loaded.items() if tensor.numel() <= _FEW * max(self._experts, 1)]
+        for scalars in ([], tiny) if 0 < len(tiny) < len(self._loaded) else ([],):
+            try:
+                self.layouts, self.scalars, self.failure = self._learn(scalars), scalars, None
+                return
+            except NotLearnedError as error:
+                self.failure = str(error)
+            except NotImplementedError:
+                return
+            except Exception as error:  # the engine's code, on a module that is smaller than it expects
+                log.debug("Post-processing a spare %s failed.", type(self._module).__name__, exc_info=True)
+                self.failure = f"its post-processing of a spare module raised {type(error).__name__}: {error!s:.200}"
 
     def _learn(self, scalars: Collection[str]) -> dict[str, Layout]:
         fixed = {name: self._filled(name, _NOISE, 0.3) for name in scalars}  # unequal, and no powers of two
@@ -173,9 +171,8 @@ class Probe:
             for name in seen:
                 positions, digits = _digits(spelled.pop(name), noise[name].dtype, len(numbered[name]))
                 seen[name].append(np.stack([positions, digits * BASE**place]))
-        return dict.fromkeys(noise) | {
-            name: self._layout(name, seen[name], noise[name], results[name]) for name in seen
-        }
+        layouts = {name: self._layout(name, seen[name], noise[name], results[name]) for name in seen}
+        return dict.fromkeys(noise) | layouts
 
     def _matrices(self, name: str) -> Dims:
         """The shape of a spare's parameter, as experts, rows and columns."""
@@ -206,9 +203,6 @@ class Probe:
 
     def _has_experts(self, tensor: torch.Tensor) -> bool:
         return self._experts >= _SPARE_EXPERTS and tensor.shape[:1] == (self._experts,)
-
-    def _spare_shape(self, tensor: torch.Tensor) -> Dims:
-        return (_SPARE_EXPERTS, *tensor.shape[1:]) if self._has_experts(tensor) else tuple(tensor.shape)
 
     def _filled(self, name: str, digits: np.ndarray, factor: float = 1) -> torch.Tensor:
         """A parameter for a spare, on the host, which holds `digits` over and over. `factor` scales float32."""
@@ -250,7 +244,7 @@ class Probe:
             elif isinstance(value, torch.Tensor) and storage_of(value) not in storages:
                 others[path] = digests({path: [value]})[path]
         vars(spare).clear()  # its loaders refer back to it, so its memory would otherwise wait for a garbage collection
-        return {name: _on_host(result) for name, result in results.items()}, others
+        return {name: _memory(t).cpu().as_strided(t.shape, t.stride()) for name, t in results.items()}, others
 
     def _layout(self, name: str, seen: list[np.ndarray], noise: torch.Tensor, result: torch.Tensor) -> Layout:
         """Each of `seen` has positions, and what one pass adds to their numbers. `noise` has become `result`."""
@@ -275,14 +269,14 @@ class Probe:
             raise NotLearnedError("it does not move all rows, and all columns, alike")
         kept = spares * np.count_nonzero(moved.rows >= 0) * np.count_nonzero(across >= 0)
         reach = (experts - 1) * step + moved.rows.max() + moved.cols.max() + 1
-        if repeats or kept != integers(view).count_nonzero() or reach > _extent(live.view(loaded.dtype)):
+        if repeats or kept != integers(view).count_nonzero() or reach > len(_memory(live.view(loaded.dtype))):
             raise NotLearnedError(f"it keeps elements of {name!r} in several places")
         return moved
 
 
 def _moves_alike(moved: Moved, given: torch.Tensor, result: torch.Tensor) -> bool:
     """Whether `result` holds each element of the matrices `given` where `moved` says."""
-    memory = to_host(integers(result).as_strided((_extent(result),), (1,)))
+    memory = to_host(_memory(integers(result)))
     for expert, matrix in enumerate(to_host(integers(given))):
         for at in range(0, len(matrix), _ROWS):
             places = expert * moved.step + moved.rows[at : at + _ROWS, None] + moved.cols
@@ -334,13 +328,10 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
     return integers(tensor).contiguous().as_strided((tensor.numel(),), (1,))
 
 
-def _extent(tensor: torch.Tensor) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-
-
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """With the same strides, even if they leave gaps."""
-    return tensor.as_strided((_extent(tensor),), (1,)).cpu().as_strided(tensor.shape, tensor.stride())
+def _memory(tensor: torch.Tensor) -> torch.Tensor:
+    """All from its first element to its last, with any gaps that its strides leave."""
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((extent,), (1,))
 
 
 def dressed(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

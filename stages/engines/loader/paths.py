@@ -102,12 +102,12 @@ class TensorPaths:
     """
 
     def __init__(self, evidence: Evidence, schema: Schema, why_unverified: Callable[[str, Live], str | None]) -> None:
-        self._model = evidence.host.model
+        self._evidence, self._model = evidence, evidence.host.model
         live = dict(tensors_of(self._model))  # not kept: a reload replaces tensors, and the old ones must be free to go
         self.trace = trace = evidence.trace_of(schema, live)
         self.unverified: set[str] = set()  # the owners that a load may yet show to be plain copies
         self._casts: set[str] = set()  # the names that are published in a dtype that the engine narrows
-        self.reloads = self._find_reloads(evidence, live, why_unverified)
+        self.reloads = self._find_reloads(live, why_unverified)
         self.triggered_by = {name: reload for reload in self.reloads for name in reload.triggers}
         self.reloaded_modules = [module for reload in self.reloads for module in reload.modules]
         self.mirrored = [reload for reload in self.reloads if reload.mirrored & trace.published]
@@ -131,17 +131,14 @@ class TensorPaths:
         repacked = {child for module in self.reloaded_modules for child in module.modules()}
         repacked |= {self._place(owner)[0] for owner in layouts}
         self.plain_modules = {self._place(owner)[0] for owner in trace.copies_into} - repacked
-        self.constants = [*(low for _, low in self.lows), *self._padding(evidence, live)]
-        self._find_the_rest(live, evidence.shared(live))
+        self.constants = [*(low for _, low in self.lows), *self._padding(live)]
+        self._find_the_rest(live)
         self._places = [self._place(owner) for owner in self.written.keys() | {c.owner for c in self.constants}]
         self._addresses = self._locate()
-        self.outdated = False  # set when the evidence no longer supports all that is written in place
-        self._check(schema, evidence)
+        self._check(schema)
 
-    def _find_reloads(
-        self, evidence: Evidence, live: Live, why_unverified: Callable[[str, Live], str | None]
-    ) -> list[Reload]:
-        host, trace = evidence.host, self.trace
+    def _find_reloads(self, live: Live, why_unverified: Callable[[str, Live], str | None]) -> list[Reload]:
+        evidence, host, trace = self._evidence, self._evidence.host, self.trace
         if trace.failure:
             return [Reload(set(trace.kinds), set(), [host.model], trace.failure)]
         links = [([copy.name], [copy.owner]) for copy in trace.copies]
@@ -189,8 +186,9 @@ class TensorPaths:
                 reload.in_place = {copy.name for owner in reload.owners & sound for copy in trace.copies_into[owner]}
         return reloads
 
-    def moved(self) -> bool:
-        return self.outdated or self._addresses != self._locate()
+    def outdated(self) -> bool:
+        """Whether some memory that is written in place has moved, or has turned out to need a mirror."""
+        return self._addresses != self._locate() or not self.written.keys().isdisjoint(self._evidence.repacked)
 
     def badly_packed(self) -> list[str]:
         packings = self._packings.items()
@@ -234,7 +232,7 @@ class TensorPaths:
         tensors = (getattr(module, name, None) for module, name in self._places)
         return [tensor is not None and (tensor.data_ptr(), tensor.shape, tensor.dtype) for tensor in tensors]
 
-    def _find_the_rest(self, live: Live, shared: Collection[str]) -> None:
+    def _find_the_rest(self, live: Live) -> None:
         """Of all that is not written in place: what each reload leaves, and the parameters that nothing is loaded into.
 
         MLA's second form of its projections is one of those.
@@ -244,11 +242,11 @@ class TensorPaths:
         for reload in self.reloads:
             parameters = {labels[id(parameter)] for module in reload.modules for parameter in module.parameters()}
             self.results_of[reload] = (reload.owners | parameters) - self.written.keys()
-        known = chain(self.written, shared, self.trace.fills, *self.results_of.values())
+        known = chain(self.written, self._evidence.shared(live), self.trace.fills, *self.results_of.values())
         storages = {storage_of(live[owner]) for owner in known if owner in live}
         self._unloaded = [name for name in labels.values() if storage_of(live[name]) not in storages]
 
-    def _padding(self, evidence: Evidence, live: Live) -> Iterator[Constant]:
+    def _padding(self, live: Live) -> Iterator[Constant]:
         trace, reloaded = self.trace, {owner for reload in self.reloads if reload.reason for owner in reload.owners}
         for owner in self.written.keys() | (trace.fills.keys() - reloaded):
             tensor, loaded = live.get(owner), trace.owners.get(owner)
@@ -256,17 +254,17 @@ class TensorPaths:
                 continue
             tensor, copies = tensor.detach().as_subclass(torch.Tensor), trace.copies_into.get(owner, ())
             value, found = trace.fills.get(owner), []
-            if isinstance(moved := evidence.layouts.get(owner), Moved):
+            if isinstance(moved := self._evidence.layouts.get(owner), Moved):
                 found = [Constant(owner, view, value or 0, (..., cols)) for view, cols in moved.padding(copies, tensor)]
             elif tensor.shape == loaded.shape:
                 found = [Constant(owner, box.of(tensor), value or 0) for box in padding(tuple(tensor.shape), copies)]
             # Padding that the loader does not fill is only known if it was made as zeros.
             yield from (constant for constant in found if value is not None or constant.holds())
 
-    def _check(self, schema: Schema, evidence: Evidence) -> None:
-        trace, saved = self.trace, evidence.saved_trace.kinds
+    def _check(self, schema: Schema) -> None:
+        trace, saved = self.trace, self._evidence.saved_trace.kinds
         held = trace.published & trace.boxes.keys()
-        if not held and evidence.target is None:
+        if not held and self._evidence.target is None:
             raise WeightsError(
                 f"The engine's loader takes none of the published tensors ({listed(schema.names, 3)}). "
                 "Check that trainer and engine load the same model."

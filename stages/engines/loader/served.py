@@ -41,7 +41,6 @@ class ServedModel:
         self._unset: list[Constant] = []  # and constants that it must set
         self._overwritten: set[str] = set()  # names that no longer have the checkpoint's values
         self._settled = False  # whether these paths have been through an install
-        self._newly_verified = False  # whether a load has since shown that more can be written in place
         self._given: set[Reload] = set()  # the rest is about the install under way
         self._undo: list[tuple[Constant, torch.Tensor]] = []
         self._changed: set[str] | None = None  # None unless the last refresh was to a version
@@ -65,7 +64,6 @@ class ServedModel:
         self._unset = [constant for constant in paths.constants if not constant.holds()]
         published = [name for name in self.mirror if name in trace.published]
         mirrored = [trace.shard(name, box, piece) for name in published for box, piece in self.mirror[name].items()]
-        self._newly_verified = False
         self._settled &= hasattr(self, "paths") and self.paths.trace is trace
         self.paths, self._schema, self.shards = paths, schema, trace.completed(paths.shards + mirrored)
 
@@ -133,7 +131,10 @@ class ServedModel:
         saved = cache(self.evidence.saved)
         if change.version is None:
             due = {reload for reload in due if not reload.reason}
-            self._go_back()
+            if lost := self._blank & {name for reload in self._given for name in reload.names}:
+                raise InstallError(f"The mirror never had the engine's first {listed(sorted(lost), 3)} to put back")
+            for constant, before in reversed(self._undo):
+                constant.write(before)
         else:
             self._undo += [(constant, constant.read().clone()) for constant in self._unset]
             for constant in self._unset:
@@ -159,16 +160,11 @@ class ServedModel:
     def _check_scales(self, owners: set[str]) -> None:
         """An engine that rounds FP8 scales to powers of two changes nothing only while they already are."""
         if rounded := sorted(o for o in owners & self.evidence.rounded if not are_powers_of_two(self.paths.written[o])):
-            self._leave_place(rounded, "it requantises FP8 weights whose scales are not powers of two")
+            self.evidence.disprove(rounded, "it requantises FP8 weights whose scales are not powers of two")
             raise InstallError(
                 f"The engine would requantise {listed(map(repr, rounded), 3)}, which are not powers of two. The next "
                 "install goes through a mirror. To stay in place, begin a history with capture.scales=power_of_two"
             )
-
-    def _leave_place(self, owners: Collection[str], reason: str) -> None:
-        for owner in owners:
-            self.evidence.disprove(owner, reason)
-        self.paths.outdated = True
 
     def rehearse(self) -> None:
         """Derive again what the engine derives. From the same weights, that gives the same."""
@@ -181,14 +177,8 @@ class ServedModel:
             return
         self._overwritten |= changed
         self._unset, self._blank, self._settled = [], set(), True
-        if self._newly_verified:
+        if (self.paths.unverified - self.evidence.repacked.keys()) & self.evidence.trusted.keys():
             self.prepare(self._schema)
-
-    def _go_back(self) -> None:
-        if lost := self._blank & {name for reload in self._given for name in reload.names}:
-            raise InstallError(f"The mirror never had the engine's first {listed(sorted(lost), 3)} to put back")
-        for constant, before in reversed(self._undo):
-            constant.write(before)
 
     def _restore(self, names: set[str], saved: Saved) -> None:
         """Copy frozen tensors back from the engine's checkpoint, which is right only if their digests come back."""
@@ -231,7 +221,9 @@ class ServedModel:
             now = {n: [c.shard(*paths.live(c.owner)) for c in paths.trace.copies_of[n]] for n in reload.in_place}
             if changed := sorted(differing(before, now)):
                 reason = f"it changes {changed[0]!r} when the scales beside it change"
-                self._leave_place({owner for each in paths.reloads if each.modules for owner in each.owners}, reason)
+                self.evidence.disprove(
+                    {owner for r in paths.reloads if r.modules for owner in r.owners}, reason
+                )
                 raise InstallError(f"The next install goes through a mirror, because {reason}")
         except BaseException:  # the undo must find the weights as they were written
             for copy in copies:
@@ -262,12 +254,10 @@ class ServedModel:
         live = {owner: tensor for owner in owners - evidence.repacked.keys() for tensor in self.paths.live(owner)}
         for owner, tensor in live.items():
             if name := evidence.compare(owner, trace.copies_into[owner], tensor, trace, loaded):
-                evidence.disprove(owner, f"it changes {name!r} after loading")
+                evidence.disprove([owner], f"it changes {name!r} after loading")
             elif evidence.was_shuffled(owner, live):
                 del evidence.trusted[owner]
                 raise InstallError(f"The engine rearranged {owner!r} at its start, but its reload does not. Restart it")
-            else:
-                self._newly_verified = True
 
     def _warn(self) -> None:
         if stale := self._runtime_copies.after_refresh():
@@ -310,7 +300,7 @@ class LiveReader(Engine):
         self._shards: Sequence[Shard] = ()
 
     def shards(self, schema: Schema) -> Sequence[Shard]:
-        if schema != self._schema or any(paths.moved() or paths.badly_packed() for paths in self._paths):
+        if schema != self._schema or any(paths.outdated() or paths.badly_packed() for paths in self._paths):
             self._paths = [TensorPaths(m, schema, partial(m.known_to_repack, saved=m.saved())) for m in self._models]
             self._schema, self._inexact = schema, None
         inexact = {name for paths in self._paths for name, low in paths.lows if not low.holds()}

@@ -3,6 +3,7 @@
 import traceback
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate, chain
@@ -17,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from refit.pipeline.geometry.tensors import Dims
-from refit.stages.engines.loader.copies import Box, Copy, Kind, NotBoxesError, cut
+from refit.stages.engines.loader.copies import Box, Copy, Kind, NotBoxesError, boxes_of, cut
 from refit.stages.engines.loader.host import Host
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
@@ -224,13 +225,14 @@ class Recorder(TorchDispatchMode):
             yield source.name, source.whole.detach()
         self.current, self._inspected = None, []
 
-    def kept(self, owner: str, tensor: torch.Tensor) -> None:
-        """Note a tensor that the model holds after loading. The loader may have assigned it rather than copied."""
-        if isinstance(self._origin(tensor), _Source | _Joined | Computed):
-            self._trace.computed.append((owner, self._combined("keeps", [tensor])))
-
-    def finished(self) -> Trace:
+    def finished(self, twin: nn.Module) -> Trace:
         found = self._trace
+        for path, module in twin.named_modules():  # the loader may have assigned a tensor, rather than copied it
+            held = {**vars(module), **module._parameters, **module._buffers}
+            for name in held.keys() - {"_parameters", "_buffers", "_modules"}:
+                for leaf in tree_leaves(held[name]) if isinstance(held[name], dict | list | tuple) else [held[name]]:
+                    if isinstance(leaf, torch.Tensor) and isinstance(self._origin(leaf), _Source | _Joined | Computed):
+                        found.computed.append((f"{path}.{name}" if path else name, self._combined("keeps", [leaf])))
         placed = {copy.name for copy in found.copies} | {name for _, c in found.computed for name, _ in c.reads}
         if lost := self._unplaced - placed:
             return Trace(found.kinds, failure=f"what its loader does with {min(lost)!r} depends on the values")
@@ -378,12 +380,11 @@ def _meta(tensor: torch.Tensor) -> torch.Tensor:
 
 def _box_in(whole: torch.Tensor, view: torch.Tensor) -> Box:
     """The one box that `view` is of `whole`, or failing that all of it."""
-    shape, axes = tuple(whole.shape), [(n, step, 0) for n, step in zip(view.shape, view.stride(), strict=True)]
-    try:
-        boxes = list(cut(shape, int(view.storage_offset()), 0, axes)) if view.dtype == whole.dtype else []
-    except (NotBoxesError, ZeroDivisionError):
-        boxes = []
-    return boxes[0][0] if len(boxes) == 1 else Box.around(shape)
+    with suppress(NotBoxesError, ZeroDivisionError):
+        boxes = boxes_of(whole.shape, int(view.storage_offset()), view.shape, view.stride())
+        if view.dtype == whole.dtype and len(boxes) == 1:
+            return boxes[0]
+    return Box.around(tuple(whole.shape))
 
 
 def trace(host: Host, kinds: Mapping[str, Kind], twin: nn.Module | None = None) -> Trace:
@@ -398,13 +399,7 @@ def trace(host: Host, kinds: Mapping[str, Kind], twin: nn.Module | None = None) 
         why = f"{error!s:.300}" or traceback.extract_tb(error.__traceback__)[-1].line  # a bare assert has no text
         failure = f"its loader raised {type(error).__name__}{at}: {why}"
         return Trace(dict(kinds), failure=failure, culprit=recorder.current)
-    for path, module in twin.named_modules():
-        held = {**vars(module), **module._parameters, **module._buffers}
-        for name in held.keys() - {"_parameters", "_buffers", "_modules"}:
-            for leaf in tree_leaves(held[name]) if isinstance(held[name], dict | list | tuple) else [held[name]]:
-                if isinstance(leaf, torch.Tensor):
-                    recorder.kept(f"{path}.{name}" if path else name, leaf)
-    return recorder.finished()
+    return recorder.finished(twin)
 
 
 class NoAddresses(TorchFunctionMode):

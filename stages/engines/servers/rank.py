@@ -53,7 +53,7 @@ class ServedEngine(Engine):
     def shards(self, schema: Schema) -> Sequence[Shard]:
         known, self._schema = self._schema, None
         for model in self._models:
-            if (schema is not known and schema != known) or model.paths.moved():
+            if (schema is not known and schema != known) or model.paths.outdated():
                 model.prepare(schema)
             model.check_memory(self.paused)  # an install asks for the shards again, before it writes
         self._schema = schema

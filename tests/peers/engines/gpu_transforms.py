@@ -1,7 +1,7 @@
-"""What the engines do to weights on an H100 or a B200 by default, switched in on a CPU by the variable AS_ON.
+"""What the engines do to weights on an H100 or a B200 by default, switched in on a CPU.
 
 The transforms are the engines' own code, and FlashInfer's. Only DeepGEMM's packing of scales is imitated. The stand-in
-kernels read every weight but do not undo a rearrangement, so outputs mean something only beside a cold start's.
+kernels read the weights but do not undo a rearrangement, so outputs mean something only beside a cold start's.
 """
 
 import ast
@@ -12,6 +12,8 @@ from types import ModuleType
 
 import torch
 import torch.nn.functional as F
+
+from tests.peers.engines import memory
 
 FROM_FLASHINFER = ("srcToDstBlk", "get_shuffle_", "permute_indices", "get_reorder_rows_", "convert_to_block_layout")
 
@@ -44,11 +46,12 @@ def dequantised(weight, scales):
 
 
 def fp8_experts(layer, x, weights, chosen):
-    count, hidden = len(layer.w13_weight), x.shape[-1]
-    w13 = dequantised(layer.w13_weight.reshape(count, -1, hidden), layer.w13_weight_scale_inv)
-    w2 = dequantised(layer.w2_weight.reshape(count, hidden, -1), layer.w2_weight_scale_inv)
+    used, chosen = chosen.long().unique(return_inverse=True)
+    count, hidden = len(used), x.shape[-1]
+    w13 = dequantised(layer.w13_weight[used].reshape(count, -1, hidden), layer.w13_weight_scale_inv[used])
+    w2 = dequantised(layer.w2_weight[used].reshape(count, hidden, -1), layer.w2_weight_scale_inv[used])
     gate, up = torch.einsum("th,eih->tei", x.float(), w13).chunk(2, -1)
-    shares = torch.zeros(len(x), count).scatter_(1, chosen.long(), weights.float())
+    shares = torch.zeros(len(x), count).scatter_(1, chosen, weights.float())
     return torch.einsum("te,tei,ehi->th", shares, F.silu(gate) * up, w2).to(x.dtype)
 
 
@@ -60,7 +63,9 @@ def in_vllm(gpu):
     from vllm.model_executor.layers.quantization import fp8
     from vllm.model_executor.layers.quantization.utils import flashinfer_utils, fp8_utils
     from vllm.model_executor.utils import replace_parameter
+    from vllm.v1.worker.worker_base import WorkerBase
 
+    WorkerBase.peak_memory = memory.peak
     blackwell, convert = gpu == "B200", moe.convert_to_unquantized_kernel_format
     backend = moe.UnquantizedMoeBackend["FLASHINFER_TRTLLM" if blackwell else "FLASHINFER_CUTEDSL"]
     moe.convert_to_unquantized_kernel_format = lambda _, **given: convert(backend, **given)
@@ -97,6 +102,7 @@ def in_sglang(gpu):
         return StandardCombineInput(fp8_experts(layer, hidden, chosen.topk_weights, chosen.topk_ids))
 
     fp8.Fp8MoEMethod.apply = apply_fp8
+    memory.add_to_sglang()
     if gpu != "B200":
         return
     requantise = fp8.requant_block_scale_ue8m0_for_deepgemm

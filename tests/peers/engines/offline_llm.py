@@ -23,11 +23,12 @@ from refit.stages.engines.loader.copies import Kind
 from refit.stages.engines.loader.trace import trace
 from refit.stages.engines.servers import updater
 from refit.stages.engines.servers.vllm import rank_of
-from tests.peers.engines import launch_vllm  # noqa: F401
+from tests.peers.engines import gpu_transforms, launch_vllm, memory  # noqa: F401
 from tests.peers.engines.servers import PROMPT
 from tests.peers.engines.tour import differing, tour
 from tests.peers.engines.vllm_kernels import kernel
 
+FORK = multiprocessing.get_context("fork")
 OPTIONS = {
     "dtype": "bfloat16",
     "enforce_eager": True,
@@ -164,6 +165,10 @@ def follow(folder):
     try:
         if case["repacked"]:
             repack_experts()
+        if case["gpu"]:
+            gpu_transforms.in_vllm(case["gpu"])
+            # As on a GPU. On a CPU it spawns its workers, which would each import it again.
+            import_module("vllm.v1.executor.multiproc_executor").get_mp_context = lambda: FORK
         build_towers()
         engine = Offline(case["steps"][1], case["uri"], case["options"])
         cold, before = engine.state(), engine.attributes()
@@ -184,6 +189,9 @@ def follow(folder):
         outcome = {"error": None, "in_place": report.in_place, "reloaded": report.reloaded}
         outcome |= {"unchecked": first.unchecked, "warnings": [record.getMessage() for record in warnings.buffer]}
         outcome |= {part: sum(f"{part}." in name for name in cold) for part in ("draft", "visual")}
+        if case["small_steps"]:
+            with refit.subscriber(engine.llm, *case["small_steps"]) as subscriber:
+                outcome["memory"] = memory.follow(subscriber.sync, lambda: engine.llm.collective_rpc("peak_memory"))
     except Exception:
         outcome = {"error": traceback.format_exc()}
     (folder / "outcome.json").write_text(json.dumps(outcome))
@@ -194,7 +202,7 @@ if __name__ == "__main__":
     for module in ("vllm.entrypoints.llm", "vllm.v1.engine.core", "refit.stages.engines.servers.rank"):
         import_module(module)
     for each in forked:
-        process = multiprocessing.get_context("fork").Process(target=follow, args=(each,))
+        process = FORK.Process(target=follow, args=(each,))
         process.start()
         process.join(600)
         process.kill()

@@ -1,49 +1,122 @@
 """Real engines follow in place with their H100 and B200 transforms switched in. `--matrix` runs them all."""
 
-import pytest
+import functools
+import itertools
+import json
+from typing import NamedTuple
 
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import refit
 from refit.pipeline.errors import WeightsError
 from refit.stages.engines.servers.updater import ServerUpdater
+from tests.peers.engines import memory
 from tests.peers.engines.servers import Sglang
 from tests.peers.engines.test_zoo import IN_PROCESS, OfflineCase, Served, judge, run_in_vllm, run_offline
 from tests.peers.engines.tour import tour
 from tests.peers.engines.zoo import history
 
 pytestmark = pytest.mark.timeout(1800)
-KINDS = ("qwen3_moe", "deepseek_v3", "gpt_oss", "fp8", "fp8_moe")
-IN_CI = {"H100": ("qwen3_moe", "fp8"), "B200": ("gpt_oss", "fp8_moe")}
+MOST_MEMORY = 0.15  # of a rank's shard
+WIDE = {"hidden_size": 384, "moe_intermediate_size": 256, "num_hidden_layers": 3}
+# 100-150 MB each, so that the Python objects for a tensor, and a spare of two experts, weigh little beside them.
+MEASURED_SIZES = {
+    "qwen3_moe": WIDE | {"num_experts": 72},
+    "deepseek_v3": WIDE | {"n_routed_experts": 104},
+    "gpt_oss": {"hidden_size": 256, "num_local_experts": 128},
+    "fp8": {"hidden_size": 1024, "intermediate_size": 768, "vocab_size": 8192, "num_attention_heads": 8}
+    | {"num_hidden_layers": 24, "layer_types": ["full_attention"] * 24},
+    "fp8_moe": WIDE | {"hidden_size": 768, "num_experts": 80},
+}
 SGLANG_FLAGS = {"deepseek_v3": ["--disable-chunked-prefix-cache"], "gpt_oss": ["--attention-backend", "intel_amx"]}
 
 
+class Case(NamedTuple):
+    kind: str
+    gpu: str
+    tp: int = 1
+    measured: bool = True  # whether memory is; if not, the model is tiny
+
+    def __str__(self):
+        return f"{self.kind}-{self.gpu}-tp{self.tp}"
+
+
+MATRIX = [Case(*each) for each in itertools.product(MEASURED_SIZES, ("H100", "B200"), (1, 2))]
+TINY = [("qwen3_moe", "H100"), ("fp8", "H100"), ("gpt_oss", "B200"), ("fp8_moe", "B200")]
+IN_CI = {"in_vllm": [Case(*each, measured=False) for each in TINY], "in_sglang": [Case("qwen3_moe", "B200")]}
+
+
 def pytest_generate_tests(metafunc):
-    matrix, sizes = metafunc.config.getoption("--matrix", default=False), (1, 2)
-    if "kinds" in metafunc.fixturenames:
-        cases = [(gpu, KINDS if matrix else IN_CI[gpu], tp) for gpu in IN_CI for tp in sizes[: 1 + matrix]]
-        metafunc.parametrize(("gpu", "kinds", "tp"), cases, ids=[f"{gpu}-tp{tp}" for gpu, _, tp in cases])
-    if "kind" in metafunc.fixturenames:
-        cases = [("B200", kind, tp) for kind in KINDS for tp in sizes] + [("H100", "fp8_moe", tp) for tp in sizes]
-        metafunc.parametrize(("gpu", "kind", "tp"), cases if matrix else [("B200", "qwen3_moe", 1)])
+    for name in IN_CI.keys() & metafunc.fixturenames:
+        metafunc.parametrize(name, MATRIX if metafunc.config.getoption("--matrix", False) else IN_CI[name], ids=str)
 
 
-def test_vllm_follows_in_place_and_equals_a_cold_start(gpu, kinds, tp, tmp_path):
-    options, variables = {"tensor_parallel_size": tp}, IN_PROCESS | {"AS_ON": gpu}
-    cases = [OfflineCase(kind, options, constant=("w2_bias",), variables=variables, reloads=False) for kind in kinds]
-    outcomes, _ = run_offline(tmp_path, cases)
-    for case in cases:
-        judge(case, outcomes[str(case)])
+def small_step(weights):
+    """Flips the sign of 1% of the elements in bfloat16, and of 0.5% in FP8, where real steps change far fewer."""
+    for tensor in (tensor for name, tensor in weights.items() if "scale_inv" not in name):
+        highest_bytes = tensor.view(-1, 1).view(torch.uint8)[:, -1]
+        highest_bytes[torch.randint(tensor.numel(), (tensor.nbytes // 200,))] ^= 128
+    return weights
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """Gives the zoo's history of a model, and the overrides of one that takes small steps from its second version."""
+
+    @functools.cache
+    def publish(kind, measured):
+        folder = tmp_path_factory.mktemp(kind)
+        overrides, steps = history(kind, folder, 3, **MEASURED_SIZES[kind] if measured else {})
+        if not measured:
+            return (overrides, steps), ()
+        small_steps = f"uri={folder / 'small'}", f"seed={steps[1]}"
+        with refit.publisher(*small_steps) as publisher:
+            weights = load_file(steps[1] / "model.safetensors")
+            for _ in range(3):
+                publisher.publish(small_step(weights))
+        return (overrides, steps), small_steps
+
+    return publish
+
+
+@pytest.fixture(scope="module")
+def vllm_outcomes(request, published, tmp_path_factory):
+    """Of all the chosen cases, so that vLLM is imported once."""
+    chosen = (item.callspec.params for item in request.session.items if "in_vllm" in item.fixturenames)
+    cases = {each["in_vllm"]: published(each["in_vllm"].kind, each["in_vllm"].measured) for each in chosen}
+    common = {"constant": ("w2_bias",), "variables": IN_PROCESS | memory.ONE_HEAP, "reloads": False}
+    offline = [
+        OfflineCase(case.kind, {"tensor_parallel_size": case.tp}, gpu=case.gpu, small_steps=small_steps, **common)
+        for case, (_, small_steps) in cases.items()
+    ]
+    outcomes, _ = run_offline(tmp_path_factory.mktemp("vllm"), offline, [each for each, _ in cases.values()])
+    return dict(zip(cases, zip(offline, outcomes, strict=True), strict=True))
+
+
+def test_vllm_follows_in_place_in_little_memory_and_equals_a_cold_start(in_vllm, vllm_outcomes):
+    offline, outcome = vllm_outcomes[in_vllm]
+    judge(offline, outcome)
+    assert not in_vllm.measured or max(outcome["memory"]) <= MOST_MEMORY
 
 
 def test_vllm_takes_up_kv_cache_scales_and_refuses_the_reloads_that_would_fail(tmp_path):
     run_in_vllm("offline_reloads", [tmp_path], tmp_path, IN_PROCESS)
 
 
-def test_sglang_follows_in_place_and_equals_a_cold_start(gpu, kind, tp, tmp_path):
-    wide = {"moe_intermediate_size": 128} if kind in ("qwen3_moe", "deepseek_v3") else {}  # TRT-LLM's blocks must fit
-    overrides, steps = history(kind, tmp_path, 3, **wide)
+def test_sglang_follows_in_place_in_little_memory_and_equals_a_cold_start(in_sglang, published, tmp_path):
+    kind, gpu, tp, _ = in_sglang
+    (overrides, steps), small_steps = published(kind, True)
     with Sglang(tmp_path, tp) as server:
-        server.start(steps[1], *SGLANG_FLAGS.get(kind, ()), FORK_RANKS="1", AS_ON=gpu)
+        server.start(steps[1], *SGLANG_FLAGS.get(kind, ()), FORK_RANKS="1", AS_ON=gpu, **memory.ONE_HEAP)
         report = tour(Served(server, overrides), steps, constant=("w2_weight_bias",), reloads=False)
-    assert report.in_place >= 0.99, report
+        peaks = memory.follow(
+            Served(server, small_steps).update,
+            lambda: json.loads(server.call("/weights_checker", {"action": "memory"})["message"]),
+        )
+    print(in_sglang, {"in_place": report.in_place, "memory": peaks})
+    assert report.in_place >= 0.99 and max(peaks) <= MOST_MEMORY, report
 
 
 def test_sglang_on_a_b200_follows_float_scales_through_a_mirror(tmp_path):

@@ -33,6 +33,8 @@ class OfflineCase:
     variables: dict = field(default_factory=lambda: IN_PROCESS)
     reloads_well: bool = True  # whether the engine's own reload equals its cold start
     reloads: bool = True  # whether that is tried at all
+    gpu: str = ""  # whose transforms are switched in
+    small_steps: tuple[str, ...] = ()  # the overrides of a second history, on which memory is measured
     in_ci: bool = False
 
     def __str__(self):
@@ -108,13 +110,15 @@ def run_in_vllm(module, arguments, root, variables):
     return printed
 
 
-def run_offline(root, cases):
-    """Gives each case's outcome, and what the process printed."""
-    for case in cases:
-        (uri,), steps = history(case.kind, root / str(case), 3)
-        (root / str(case) / "case.json").write_text(json.dumps(vars(case) | {"uri": uri, "steps": steps}, default=str))
-    printed = run_in_vllm("offline_llm", [root / str(case) for case in cases], root, cases[0].variables)
-    return {str(case): json.loads((root / str(case) / "outcome.json").read_text()) for case in cases}, printed
+def run_offline(root, cases, histories=None):
+    """Gives each case's outcome, and what the process printed. Each gets a history, unless `histories` has them."""
+    folders = [root / f"{number}-{case}" for number, case in enumerate(cases)]
+    for number, (case, folder) in enumerate(zip(cases, folders, strict=True)):
+        folder.mkdir()
+        (uri,), steps = histories[number] if histories else history(case.kind, folder, 3)
+        (folder / "case.json").write_text(json.dumps(vars(case) | {"uri": uri, "steps": steps}, default=str))
+    printed = run_in_vllm("offline_llm", folders, root, cases[0].variables)
+    return [json.loads((folder / "outcome.json").read_text()) for folder in folders], printed
 
 
 def judge(case, outcome):
@@ -136,16 +140,17 @@ def silent(printed):
 
 
 def test_an_llm_with_an_mtp_draft_or_with_its_core_in_another_process_does_the_same(alone, tmp_path):
-    outcomes, printed = run_offline(tmp_path, [alone])
-    judge(alone, outcomes[str(alone)])
+    (outcome,), printed = run_offline(tmp_path, [alone])
+    judge(alone, outcome)
     assert silent(printed)
 
 
 @pytest.fixture(scope="module")
 def offline_run(request, tmp_path_factory):
     chosen = [getattr(item, "callspec", None) for item in request.session.items]
-    cases = [each.params["offline"] for each in chosen if each and "offline" in each.params]
-    return run_offline(tmp_path_factory.mktemp("offline"), cases or OFFLINE[-1:])
+    cases = [each.params["offline"] for each in chosen if each and "offline" in each.params] or OFFLINE[-1:]
+    outcomes, printed = run_offline(tmp_path_factory.mktemp("offline"), cases)
+    return dict(zip(map(str, cases), outcomes, strict=True)), printed
 
 
 def test_an_offline_llm_equals_a_cold_start_after_versions_a_rollback_a_reload_and_a_sleep(offline, offline_run):

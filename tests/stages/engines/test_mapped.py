@@ -6,7 +6,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import refit
-from refit.stages.engines.mapped import MappedEngine
+from refit.stages.engines.module import MappedEngine
 from tests.stages.weights.ranks import on_ranks
 from tests.stages.weights.samples import GRAPHS, bits, schema_of, step, write
 
