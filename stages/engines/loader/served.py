@@ -221,9 +221,7 @@ class ServedModel:
             now = {n: [c.shard(*paths.live(c.owner)) for c in paths.trace.copies_of[n]] for n in reload.in_place}
             if changed := sorted(differing(before, now)):
                 reason = f"it changes {changed[0]!r} when the scales beside it change"
-                self.evidence.disprove(
-                    {owner for r in paths.reloads if r.modules for owner in r.owners}, reason
-                )
+                self.evidence.disprove({owner for r in paths.reloads if r.modules for owner in r.owners}, reason)
                 raise InstallError(f"The next install goes through a mirror, because {reason}")
         except BaseException:  # the undo must find the weights as they were written
             for copy in copies:

@@ -21,15 +21,16 @@ from tests.peers.engines.zoo import history
 pytestmark = pytest.mark.timeout(1800)
 MOST_MEMORY = 0.15  # of a rank's shard
 WIDE = {"hidden_size": 384, "moe_intermediate_size": 256, "num_hidden_layers": 3}
-# 100-150 MB each, so that the Python objects for a tensor, and a spare of two experts, weigh little beside them.
+# 100-150 MB a rank, so that a few buffers, each tensor's Python objects and a spare of two experts weigh little.
 MEASURED_SIZES = {
     "qwen3_moe": WIDE | {"num_experts": 72},
     "deepseek_v3": WIDE | {"n_routed_experts": 104},
-    "gpt_oss": {"hidden_size": 256, "num_local_experts": 128},
+    "gpt_oss": {"hidden_size": 256, "intermediate_size": 256, "num_local_experts": 128},
     "fp8": {"hidden_size": 1024, "intermediate_size": 768, "vocab_size": 8192, "num_attention_heads": 8}
     | {"num_hidden_layers": 24, "layer_types": ["full_attention"] * 24},
     "fp8_moe": WIDE | {"hidden_size": 768, "num_experts": 80},
 }
+PER_RANK = ("intermediate_size", "moe_intermediate_size", "vocab_size")
 SGLANG_FLAGS = {"deepseek_v3": ["--disable-chunked-prefix-cache"], "gpt_oss": ["--attention-backend", "intel_amx"]}
 
 
@@ -66,11 +67,12 @@ def published(tmp_path_factory):
     """Gives the zoo's history of a model, and the overrides of one that takes small steps from its second version."""
 
     @functools.cache
-    def publish(kind, measured):
+    def publish(kind, tp, measured):
         folder = tmp_path_factory.mktemp(kind)
-        overrides, steps = history(kind, folder, 3, **MEASURED_SIZES[kind] if measured else {})
         if not measured:
-            return (overrides, steps), ()
+            return history(kind, folder, 3), ()
+        sizes = {key: size * tp if key in PER_RANK else size for key, size in MEASURED_SIZES[kind].items()}
+        overrides, steps = history(kind, folder, 3, **sizes)
         small_steps = f"uri={folder / 'small'}", f"seed={steps[1]}"
         with refit.publisher(*small_steps) as publisher:
             weights = load_file(steps[1] / "model.safetensors")
@@ -84,8 +86,8 @@ def published(tmp_path_factory):
 @pytest.fixture(scope="module")
 def vllm_outcomes(request, published, tmp_path_factory):
     """Of all the chosen cases, so that vLLM is imported once."""
-    chosen = (item.callspec.params for item in request.session.items if "in_vllm" in item.fixturenames)
-    cases = {each["in_vllm"]: published(each["in_vllm"].kind, each["in_vllm"].measured) for each in chosen}
+    chosen = (item.callspec.params["in_vllm"] for item in request.session.items if "in_vllm" in item.fixturenames)
+    cases = {case: published(case.kind, case.tp, case.measured) for case in chosen}
     common = {"constant": ("w2_bias",), "variables": IN_PROCESS | memory.ONE_HEAP, "reloads": False}
     offline = [
         OfflineCase(case.kind, {"tensor_parallel_size": case.tp}, gpu=case.gpu, small_steps=small_steps, **common)
@@ -107,7 +109,7 @@ def test_vllm_takes_up_kv_cache_scales_and_refuses_the_reloads_that_would_fail(t
 
 def test_sglang_follows_in_place_in_little_memory_and_equals_a_cold_start(in_sglang, published, tmp_path):
     kind, gpu, tp, _ = in_sglang
-    (overrides, steps), small_steps = published(kind, True)
+    (overrides, steps), small_steps = published(kind, tp, True)
     with Sglang(tmp_path, tp) as server:
         server.start(steps[1], *SGLANG_FLAGS.get(kind, ()), FORK_RANKS="1", AS_ON=gpu, **memory.ONE_HEAP)
         report = tour(Served(server, overrides), steps, constant=("w2_weight_bias",), reloads=False)
