@@ -14,11 +14,11 @@ from omegaconf import DictConfig
 
 from refit.pipeline.addresses import local_path, scheme_of
 from refit.pipeline.cli.servers import names_a_server, servers_in
-from refit.pipeline.cli.terminal import count, plain, size
+from refit.pipeline.cli.terminal import count, size
 from refit.pipeline.config.build import needs_uri, open_store
 from refit.pipeline.config.compose import instantiate
 from refit.pipeline.config.operations import open_reader
-from refit.pipeline.errors import ConflictError, RefitError, StoreError
+from refit.pipeline.errors import ConflictError, RefitError, StoreError, printable
 from refit.pipeline.runtime.jit import cache_folder
 from refit.pipeline.store import Store
 
@@ -46,7 +46,7 @@ def doctor(config: DictConfig) -> None:
             verdict, text = "warning", str(concern)
         except RefitError as error:
             verdict, text, failed = "FAILED", str(error), failed + 1
-        print(f"{verdict:<8}{name:<17}{plain(text)}", flush=True)
+        print(f"{verdict:<8}{name:<17}{printable(text)}", flush=True)
     if failed:
         raise RefitError(f"doctor: {count(failed, 'check')} failed.")
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from refit.pipeline.cli.terminal import count, plain, say, share, size, table
+from refit.pipeline.cli.terminal import count, say, share, size, table
 from refit.pipeline.config.build import build_graph, open_store
 from refit.pipeline.config.operations import open_reader
-from refit.pipeline.errors import ConfigError, StoreError, whole_number
+from refit.pipeline.errors import ConfigError, StoreError, printable, whole_number
 from refit.pipeline.reading.reader import HistoryReader
 
 _Row = dict[str, Any]
@@ -44,7 +44,7 @@ def _by_version(reader: HistoryReader, config: DictConfig) -> None:
     lines = table(headers, map(_cells, shown), left=3).split("\n")
     notes = [_notes(row) for row in shown]
     for line, note in zip(lines, ["notes" * any(notes), *notes], strict=True):
-        print(f"{line.ljust(len(lines[0]))}  {plain(note)}".rstrip())
+        print(f"{line.ljust(len(lines[0]))}  {printable(note)}".rstrip())
     if held := next((row for row in rows if row["held"]), None):
         say(f"A rollback holds followers at {held['version']}.")
     versions, newest = count(len(rows), "version"), rows[-1]

@@ -18,8 +18,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-from refit.pipeline.cli.terminal import plain
-from refit.pipeline.errors import ConfigError, RefitError, redact
+from refit.pipeline.errors import ConfigError, RefitError, printable, redact
 
 _HERE = Path(__file__).parent
 _CONF = _HERE.parents[1] / "conf"
@@ -197,7 +196,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _safe(text: str, secrets: set[str]) -> str:
-    return "\n".join(map(plain, redact(text, secrets).rstrip().split("\n")))
+    return "\n".join(map(printable, redact(text, secrets).rstrip().split("\n")))
 
 
 @contextmanager

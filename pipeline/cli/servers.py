@@ -14,11 +14,11 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from refit.pipeline.addresses import Address
-from refit.pipeline.cli.terminal import count, on_signals, plain
+from refit.pipeline.cli.terminal import count, on_signals
 from refit.pipeline.config.build import open_subscriber
 from refit.pipeline.config.compose import PATH_KEYS, compose, instantiate, key_of
 from refit.pipeline.config.operations import open_reader
-from refit.pipeline.errors import ConfigError, WeightsError
+from refit.pipeline.errors import ConfigError, WeightsError, printable
 from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.report import CheckReport
 from refit.stages.backends.weights.checkpoints import open_checkpoint
@@ -100,20 +100,20 @@ def check(config: DictConfig) -> None:
     Only the version's digests are fetched. It names each tensor that differs, with the earlier version that the tensor
     holds if there is one, and then exits 1. It also exits 1 if it could not compare most of the model.
     """
-    names_server = names_a_server(config)
-    if bool(config.checkpoint) == names_server:
+    names_both = config.checkpoint and _typed_a_server()  # a file's server may be there for another command
+    if names_both or not (config.checkpoint or names_a_server(config)):
         raise ConfigError(
             "check: give either checkpoint=DIR (or a file, or a hub id), or engine=vllm|sglang engine.url=URL."
         )
     with open_reader(config) as reader:
         entry = reader.find(reader.history.heads().held if config.version is None else config.version)
         version, uri = reader.name(entry), reader.session.context.store.uri
-    reports = _of_servers(config, uri, version) if names_server else {"": _of_checkpoint(config, version)}
+    reports = {"": _of_checkpoint(config, version)} if config.checkpoint else _of_servers(config, uri, version)
     for url, report in reports.items():
         if config.json:
             print(json.dumps(asdict(report) | ({"server": url} if url else {})))
         else:
-            print("\n".join(plain(f"{url} {line}" if len(reports) > 1 else line) for line in _lines(report)))
+            print("\n".join(printable(f"{url} {line}" if len(reports) > 1 else line) for line in _lines(report)))
     for url, report in reports.items():
         where = f" in {url}" if url else ""
         if report.differing:
@@ -146,8 +146,11 @@ def _lines(report: CheckReport) -> list[str]:
 
 def names_a_server(config: DictConfig) -> bool:
     """Whether the user asked for one, in an override or in a file, in a command that also works without."""
-    typed = any(key_of(override).startswith("engine") for override in HydraConfig.get().overrides.task)
-    return typed or config.engine.url != compose(["command=check"]).engine.url
+    return _typed_a_server() or config.engine.url != compose(["command=check"]).engine.url
+
+
+def _typed_a_server() -> bool:
+    return any(key_of(override).startswith("engine") for override in HydraConfig.get().overrides.task)
 
 
 class ServerList:

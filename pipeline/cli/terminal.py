@@ -6,14 +6,11 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-
-def plain(text: object) -> str:
-    """`text` with escapes in place of control characters, line ends included."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+from refit.pipeline.errors import printable
 
 
 def say(text: object) -> None:
-    print(plain(text), flush=True)
+    print(printable(text), flush=True)
 
 
 def size(nbytes: float) -> str:
@@ -34,7 +31,7 @@ def count(number: int, noun: str) -> str:
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> str:
     """Columns that are never wrapped or cut. The first `left` are aligned left, and the rest right."""
-    lines = [list(headers), *([plain(cell) for cell in row] for row in rows)]
+    lines = [list(headers), *([printable(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
         "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(line)).rstrip()
@@ -63,7 +60,7 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
     def advance(activity: str, done: int, total: int) -> None:
         with lock:
             if activity not in tasks:
-                tasks[activity] = bars.add_task(plain(activity), total=total)
+                tasks[activity] = bars.add_task(printable(activity), total=total)
             bars.update(tasks[activity], completed=done, total=total)
             if done >= total:
                 bars.remove_task(tasks.pop(activity))

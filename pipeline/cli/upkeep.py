@@ -4,11 +4,11 @@ from contextlib import closing
 
 from omegaconf import DictConfig
 
-from refit.pipeline.cli.terminal import count, plain, say, size
+from refit.pipeline.cli.terminal import count, say, size
 from refit.pipeline.config import operations
 from refit.pipeline.config.build import OpenLog
 from refit.pipeline.config.compose import instantiate
-from refit.pipeline.errors import MissingError
+from refit.pipeline.errors import MissingError, printable
 from refit.pipeline.history.retention import Retention
 
 
@@ -77,7 +77,7 @@ def gc(config: DictConfig) -> None:
         )
         kept = [entry for entry in history.entries(newest) if entry.number >= cleaned.floor]
     if kept:
-        oldest, newest_name = plain(kept[-1].version), plain(kept[0].version)
+        oldest, newest_name = printable(kept[-1].version), printable(kept[0].version)
         older = f", and {count(cleaned.milestones, 'older milestone')}" if cleaned.milestones else ""
         print(f"Keeping {count(len(kept), 'version')}, from {oldest} to {newest_name}{older}.")
         if retention.keep is not None and len(kept) > retention.keep:

@@ -1,10 +1,11 @@
 """The contract of a launcher, which places ranks and reports their deaths, and the shape of the mesh that it fills."""
 
 import itertools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Protocol, Self, TypeAlias
+from contextlib import AbstractContextManager
+from typing import Protocol, TypeAlias
 
 from refit.pipeline.errors import ConfigError, whole_number
 
@@ -21,7 +22,7 @@ class Ranks(Protocol):
         """End the processes, frozen ones too, within a deadline."""
 
 
-class Launcher(ABC):
+class Launcher(AbstractContextManager):
     """A constructor starts nothing. Several meshes may share a launcher; close it after them."""
 
     @property
@@ -29,7 +30,7 @@ class Launcher(ABC):
         """The named dimensions of the processes that it was given, if it was given any."""
         return None
 
-    def open(self) -> None:  # noqa: B027
+    def open(self) -> None:
         """Get ready to place ranks. Each mesh calls this first, on the thread that creates the mesh."""
 
     @abstractmethod
@@ -39,11 +40,8 @@ class Launcher(ABC):
         Called from several threads at once.
         """
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Shut down whatever runtime this launcher started itself."""
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

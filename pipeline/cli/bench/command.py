@@ -10,9 +10,9 @@ from omegaconf import DictConfig
 
 from refit.pipeline.cli.bench import nixl, planning, results, steps, watchers
 from refit.pipeline.cli.bench.workload import Figures
-from refit.pipeline.cli.terminal import count, plain
+from refit.pipeline.cli.terminal import count
 from refit.pipeline.config.compose import resolved
-from refit.pipeline.errors import ConfigError, one_of
+from refit.pipeline.errors import ConfigError, one_of, printable
 
 # Each suite's function, and how its rows are shown. A function that has a `config` parameter gets the job's.
 _SUITES: dict[str, tuple[Callable[..., list[Figures]], Callable[[list[Figures]], str]]] = {
@@ -44,7 +44,7 @@ def bench(config: DictConfig) -> float | None:
     rows = measure(**arguments)
     results.save([{"config": results.described(config)} | row for row in rows], path)
     print(tabulate(rows))
-    print(f"\nSaved {count(len(rows), 'row')} to {plain(path)}.")
+    print(f"\nSaved {count(len(rows), 'row')} to {printable(path)}.")
     if config.objective is None:  # otherwise a sweeper optimises its median for the job's own configuration
         return None
     first_rows = [row for row in rows if row.get("contender") == rows[0].get("contender")]

@@ -8,12 +8,11 @@ from statistics import fmean
 
 from omegaconf import DictConfig
 
-from refit.pipeline.cli.demo.policy import MOST_TOKENS, Rollouts
-from refit.pipeline.cli.demo.workers import Sampler, Trainer
+from refit.pipeline.cli.demo.policy import MOST_TOKENS, Rollouts, Sampler, Trainer
 from refit.pipeline.cli.services import provide_for_trial
-from refit.pipeline.cli.terminal import count, plain, share, size
+from refit.pipeline.cli.terminal import count, share, size
 from refit.pipeline.config.compose import instantiate
-from refit.pipeline.errors import ConfigError, IntegrityError, real_number, whole_number
+from refit.pipeline.errors import ConfigError, IntegrityError, printable, real_number, whole_number
 from refit.pipeline.launch.fleet import Fleet, Served
 from refit.pipeline.launch.mesh import Mesh
 from refit.pipeline.runtime.report import PublishReport
@@ -29,18 +28,18 @@ class Step:
     exact: int  # how many generators sampled, all of them from the trainer's bits
 
 
-def train(trainer: Mesh, fleet: Fleet, *, steps: int, rollouts: int, tokens: int) -> Iterator[Step]:
-    for step in range(1, steps + 1):
+def train(trainer: Mesh, fleet: Fleet, config: DictConfig) -> Iterator[Step]:
+    for step in range(1, config.steps + 1):
         report = trainer.ask("publish")[0]
         installing, expected = fleet.refit(report.version), trainer.ask("sha256")[0]
         installs = installing.survivors()
-        sampled = fleet.call("sample", rollouts, tokens).survivors()
+        sampled = fleet.call("sample", config.rollouts, config.tokens).survivors()
         check(sampled, report.version, expected)
         groups: list[Rollouts] = [served.value for served in sampled.values()]
         pause = max((install.pause_seconds for install in installs.values() if install), default=0.0)
         yield Step(report, pause, fmean(reward for group in groups for reward in group.rewards), len(groups))
-        if step < steps:
-            trainer.call("learn", groups).result()
+        if step < config.steps:
+            trainer.ask("learn", groups)
 
 
 def check(sampled: dict[str, Served], version: str, expected: str) -> None:
@@ -83,12 +82,12 @@ def demo(config: DictConfig) -> None:
         trainer.started.result()
         print(_ROW.format("step", "version", "reward", "changed", "sent", "of model", "pause", "exact"), flush=True)
         steps: list[Step] = []
-        for step in train(trainer, fleet, steps=config.steps, rollouts=config.rollouts, tokens=config.tokens):
+        for step in train(trainer, fleet, config):
             steps.append(step)
             print(_row(len(steps), step, config.generators), flush=True)
     print(_summary(steps))
     if kept:
-        print(f"The history is in {plain(kept)}.")
+        print(f"The history is in {printable(kept)}.")
 
 
 def _complete(config: DictConfig) -> None:
@@ -109,7 +108,7 @@ def _complete(config: DictConfig) -> None:
 
 
 def _introduction(config: DictConfig) -> str:
-    model = plain(config.model or "a small decoder")
+    model = printable(config.model or "a small decoder")
     ranks = f" of {config.tensor_parallel} ranks" if config.tensor_parallel > 1 else ""
     return (
         f"Teaching {model} to write digits: {count(config.trainers, 'trainer rank')} (AdamW on fp32, learning rate "
@@ -123,7 +122,7 @@ def _row(number: int, step: Step, generators: int) -> str:
     sent = size(report.wire_bytes), share(report.wire_bytes, report.total_bytes)
     pause = f"{step.pause_seconds * 1e3:.1f} ms"
     exact = f"{step.exact} of {generators}"
-    return _ROW.format(number, plain(report.version), f"{step.reward:.3f}", changed, *sent, pause, exact)
+    return _ROW.format(number, printable(report.version), f"{step.reward:.3f}", changed, *sent, pause, exact)
 
 
 def _summary(steps: Sequence[Step]) -> str:

@@ -119,6 +119,13 @@ def test_a_version_that_a_file_gives_as_a_number_is_a_name(project):
     assert "7 is pinned" in ok("pin", "-cd", ".", "-cn", "mine")
 
 
+def test_a_checkpoint_is_checked_though_the_users_file_names_a_server(project, closed_endpoint):
+    write(project, "mine", f"uri: run\nengine: {{url: '{closed_endpoint}'}}\n")
+    checkpoint = f"checkpoint={save(project / 'saved', 1)}"
+    ok("publish", "uri=run", checkpoint)
+    assert " 0 differing" in ok("check", "-cd", ".", "-cn", "mine", checkpoint)
+
+
 def test_a_users_own_keys_and_those_of_other_commands_pass(tmp_path):
     write(tmp_path, "mine", "urls: {mine: /data}\nuri: ${urls.mine}/run\ncheckpoint: x\nnotes: y\n")
     ran = run("graph", "-cd", tmp_path, "-cn", "mine", "+ready_address=here")
