@@ -12,7 +12,7 @@ import torch
 from refit.pipeline.geometry.tensors import COLS, ROWS, TENSOR, Schema, Shard, box_of, matrix
 from refit.pipeline.memory.bits import UNSIGNED, Bits, combined, integers, to_host, to_torch
 from refit.pipeline.memory.digest import digest_pieces
-from refit.pipeline.runtime.jit import AHEAD, kernel, prefetch, prefetchable, width_of
+from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, prefetch, prefetchable, width_of
 from refit.pipeline.store import Buffer, size_of
 
 SPARSE = 8  # a chunk's changes are listed if at most one element in so many has changed
@@ -300,31 +300,38 @@ def _split(values: np.ndarray, op: int, positions: np.ndarray) -> list[np.ndarra
     """
     if len(positions) not in (0, len(values)):
         raise IndexError("a delta needs one value for each position")
-    words, gaps = np.empty_like(values), np.empty(len(positions), np.uint32)
+    planes = [np.empty(0, np.uint8) for _ in range(width_of(values) + GAP_BYTES)]
+    words, gaps = np.empty(STRETCH, values.dtype), np.empty(STRETCH, np.uint32)  # small, so that they stay cached
     one, kind, top = np.uint64(1), values.dtype.type, np.uint64(8 * width_of(values) - 1)
-    for at in range(len(values)):
-        sign = values[at] >> top
-        word = kind(values[at] << one) ^ kind(np.uint64(0) - sign if op == Op.ADD.value else sign)
-        words[at] = values[at] if op == Op.XOR.value else word
-    gaps[:1], later, rest = positions[:1], positions[1:], gaps[1:]
-    for at in range(len(rest)):
-        rest[at] = later[at] - positions[at] - one
-    return _planes_of(words) + _planes_of(gaps)  # type: ignore[no-any-return]
+    for start in range(0, len(values), STRETCH):
+        some, places = values[start : start + STRETCH], positions[start : start + STRETCH]
+        for at in range(len(some)):
+            sign = some[at] >> top
+            word = kind(some[at] << one) ^ kind(np.uint64(0) - sign if op == Op.ADD.value else sign)
+            words[at] = some[at] if op == Op.XOR.value else word
+        _spread(words[: len(some)], planes, 0, start, len(values))
+        if len(places):
+            gaps[0] = places[0] - positions[start - 1] - one if start else places[0]
+            for at in range(1, len(places)):
+                gaps[at] = places[at] - places[at - 1] - one
+            _spread(gaps[: len(places)], planes, width_of(values), start, len(values))
+    return planes
 
 
-@kernel
-def _planes_of(words: np.ndarray) -> list[np.ndarray]:
-    kind, planes = words.dtype.type, []
+@inlined
+def _spread(words: np.ndarray, planes: list[np.ndarray], first: int, start: int, count: int) -> None:
+    """Put the words' bytes into the planes from `first` on. A plane is made at its first byte that is not zero."""
+    kind = words.dtype.type
     used = kind(0)
     for at in range(len(words)):
         used = kind(used | words[at])
     for byte in range(width_of(words)):
-        shift = np.uint8(8 * byte)
-        plane = np.empty(len(words) if np.uint8(used >> shift) else 0, np.uint8)
-        for at in range(len(plane)):
-            plane[at] = words[at] >> shift
-        planes.append(plane)
-    return planes
+        if np.uint8(used >> np.uint8(8 * byte)) and not len(planes[first + byte]):
+            planes[first + byte] = np.empty(count, np.uint8)
+            planes[first + byte][:start] = 0
+        part = planes[first + byte][start : start + len(words)]
+        for at in range(len(part)):
+            part[at] = words[at] >> np.uint8(8 * byte)
 
 
 @kernel
