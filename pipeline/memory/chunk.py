@@ -190,8 +190,11 @@ class Planes(Delta):
     def of(cls, delta: Delta) -> "Planes":
         if isinstance(delta, Planes):
             return cls(delta.size, delta.rows, delta.count, delta.op, delta.sparse)
-        rows = _split(delta.values, int(delta.op), delta.positions if delta.sparse else _NO_POSITIONS)
-        return cls(delta.size, rows, delta.count, delta.op, delta.sparse)
+        # Large arrays from numpy get huge pages, which those that a kernel makes do not.
+        rows = np.empty((delta.width + GAP_BYTES, delta.count), np.uint8)
+        used = _split(delta.values, int(delta.op), delta.positions if delta.sparse else _NO_POSITIONS, rows)
+        planes = [row if used[number] else NO_PLANE for number, row in enumerate(rows)]
+        return cls(delta.size, planes, delta.count, delta.op, delta.sparse)
 
     def joined(self) -> Delta:
         values, positions = np.empty(self.count, UNSIGNED[self.width]), np.empty(self.count * self.sparse, np.uint32)
@@ -292,15 +295,15 @@ def _scatter(bits: np.ndarray, positions: np.ndarray, values: np.ndarray, op: in
 
 
 @kernel
-def _split(values: np.ndarray, op: int, positions: np.ndarray) -> list[np.ndarray]:
-    """The planes of the values, and then of the gaps. Each value is first shifted up, and its sign put last.
+def _split(values: np.ndarray, op: int, positions: np.ndarray, planes: np.ndarray) -> np.ndarray:
+    """Fill the planes of the values, and then of the gaps. Gives flags for those that are not all zero.
 
-    That gives the exponent of a bfloat16 or a float32 a byte of its own. A negative difference is also inverted, so
-    that small ones of either sign become small numbers. The values of `Op.XOR` stay as they are.
+    A value's sign moves to its lowest bit, which gives the exponent of a bfloat16 or a float32 a byte of its own. A
+    negative difference is also inverted, so that small ones become small numbers. Values of `Op.XOR` stay as they are.
     """
     if len(positions) not in (0, len(values)):
         raise IndexError("a delta needs one value for each position")
-    planes = [np.empty(0, np.uint8) for _ in range(width_of(values) + GAP_BYTES)]
+    used = np.zeros(len(planes), np.bool_)
     words, gaps = np.empty(STRETCH, values.dtype), np.empty(STRETCH, np.uint32)  # small, so that they stay cached
     one, kind, top = np.uint64(1), values.dtype.type, np.uint64(8 * width_of(values) - 1)
     for start in range(0, len(values), STRETCH):
@@ -309,29 +312,29 @@ def _split(values: np.ndarray, op: int, positions: np.ndarray) -> list[np.ndarra
             sign = some[at] >> top
             word = kind(some[at] << one) ^ kind(np.uint64(0) - sign if op == Op.ADD.value else sign)
             words[at] = some[at] if op == Op.XOR.value else word
-        _spread(words[: len(some)], planes, 0, start, len(values))
+        _spread(words[: len(some)], planes, used, 0, start)
         if len(places):
             gaps[0] = places[0] - positions[start - 1] - one if start else places[0]
             for at in range(1, len(places)):
                 gaps[at] = places[at] - places[at - 1] - one
-            _spread(gaps[: len(places)], planes, width_of(values), start, len(values))
-    return planes
+            _spread(gaps[: len(places)], planes, used, width_of(values), start)
+    return used
 
 
 @inlined
-def _spread(words: np.ndarray, planes: list[np.ndarray], first: int, start: int, count: int) -> None:
-    """Put the words' bytes into the planes from `first` on. A plane is made at its first byte that is not zero."""
+def _spread(words: np.ndarray, planes: np.ndarray, used: np.ndarray, first: int, start: int) -> None:
+    """Put the words' bytes into the planes from `first` on. A plane is left untouched until a byte is not zero."""
     kind = words.dtype.type
-    used = kind(0)
+    seen = kind(0)
     for at in range(len(words)):
-        used = kind(used | words[at])
+        seen = kind(seen | words[at])
     for byte in range(width_of(words)):
-        if np.uint8(used >> np.uint8(8 * byte)) and not len(planes[first + byte]):
-            planes[first + byte] = np.empty(count, np.uint8)
-            planes[first + byte][:start] = 0
-        part = planes[first + byte][start : start + len(words)]
-        for at in range(len(part)):
-            part[at] = words[at] >> np.uint8(8 * byte)
+        plane, shift = planes[first + byte], np.uint8(8 * byte)
+        if np.uint8(seen >> shift) and not used[first + byte]:
+            plane[:start], used[first + byte] = 0, True
+        part = plane[start:]
+        for at in range(len(words) * used[first + byte]):
+            part[at] = words[at] >> shift
 
 
 @kernel
