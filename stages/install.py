@@ -16,7 +16,7 @@ import numpy as np
 from refit.pipeline.errors import ConfigError, one_of
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, STRIDE, TENSOR, TILE, Schema, Shard
-from refit.pipeline.memory.bits import UNSIGNED, address_of, combined, place, scratch
+from refit.pipeline.memory.bits import UNSIGNED, address_of, combined, place, scratch, starts
 from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.digest import digest_spans, flat_spans
@@ -239,7 +239,7 @@ class Resolver:
         else:
             sizes, spans = spans[:, ROWS] * spans[:, COLS], spans.copy()
             for table in (spans, source):
-                table[:, OFFSET], table[:, STRIDE] = np.cumsum(sizes) - sizes, table[:, COLS]
+                table[:, OFFSET], table[:, STRIDE] = starts(sizes), table[:, COLS]
             move(source, values := spool.allocate(area * window.width).view(UNSIGNED[window.width]), READ)
         write = self._memory.dense(spans, values, digests)
         return Resolved(write, spans[:, TILE], digests - self._memory.digest(spans), delta.changed_bytes)
@@ -248,10 +248,7 @@ class Resolver:
         tiles, widths = self._memory.tiles, self._memory.widths
         sizes = -(-tiles[:, ROWS] * tiles[:, COLS] * widths // 8) * 8
         room = self._request.spool.allocate(int(sizes.sum()))
-        self._shadow = (
-            room,
-            np.column_stack([address_of(room) + np.cumsum(sizes) - sizes, tiles[:, COLS] * widths, widths]),
-        )
+        self._shadow = room, np.column_stack([address_of(room) + starts(sizes), tiles[:, COLS] * widths, widths])
 
     def _shadow_spans(self, spans: np.ndarray) -> np.ndarray:
         assert self._shadow is not None

@@ -1,1 +1,1 @@
-_target_: refit.stages.encode.digests.DigestsEncode
+_target_: refit.stages.encode.DigestsEncode

@@ -31,8 +31,9 @@ from refit.pipeline.memory.bits import address_of, cut, integers, scratch, to_to
 from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.memory.digest import LANE_KEYS, collect, digest_matrix
 from refit.pipeline.memory.host import DIGEST, MOVED, NOT_TAKEN, READ, WRITE
-from refit.pipeline.memory.memory import Located, Memory, Write, combine, find
+from refit.pipeline.memory.memory import Memory, Resolved, Write, combine, find
 from refit.pipeline.memory.streams import LANES, Lane, Lanes, synchronize
+from refit.pipeline.runtime.spool import Spool
 
 # Engines load their weights under inference mode, and only that mode may write to such tensors.
 _unguarded = torch.inference_mode
@@ -110,30 +111,19 @@ class DeviceMemory(Memory):
             else:
                 yield span, flat.as_strided((span[ROWS], span[COLS]), steps, start), ...
 
-    def _indices(
-        self, spans: np.ndarray, addresses: np.ndarray, bounds: np.ndarray
-    ) -> Iterator[tuple[int, slice, np.ndarray]]:
-        """For each run of spans in one shard: the shard, its part of the addresses, and those as indices."""
-        owners = self.owners[spans[:, TILE]]
-        edges = np.flatnonzero(np.diff(owners, prepend=-1, append=-1))
+    def resolve(self, spans: np.ndarray, delta: Delta, spool: Spool) -> Resolved:
+        delta, write, owners = delta.joined(), _Sparse(self), self.owners[spans[:, TILE]]
+        addresses, bounds, places, new = find(spans, delta.positions, delta.values)
+        indices, old, new = spool.adopt(addresses), spool.adopt(np.empty_like(new)), spool.adopt(new)
+        edges = np.flatnonzero(np.diff(owners, prepend=-1, append=-1))  # of the runs of spans that lie in one shard
         for owner, start, stop in zip(owners[edges[:-1]], bounds[edges[:-1]], bounds[edges[1:]], strict=True):
             if stop > start:
-                flat = self.flats[owner]
-                yield owner, slice(start, stop), (addresses[start:stop] - flat.data_ptr()) // flat.itemsize
-
-    def locate(self, spans: np.ndarray, delta: Delta) -> Located:
-        addresses, bounds, places, new = find(spans, delta.positions, delta.values)
-        old = np.empty_like(new)
-        for owner, part, indices in self._indices(spans, addresses, bounds):
-            flat = self.flats[owner]
-            _in_steps(self.lanes[flat.device].next(), partial(_take, flat), [indices, old[part]], self.lane_bytes)
-        return Located(addresses, bounds, old, new, combine(spans, bounds, places, old, new, int(delta.op), LANE_KEYS))
-
-    def sparse(self, spans: np.ndarray, located: Located) -> Write:
-        write = _Sparse(self)
-        for owner, part, indices in self._indices(spans, located.addresses, located.bounds):
-            write.parts[owner].append([indices, located.old[part], located.new[part]])
-        return write
+                flat, part = self.flats[owner], [column[start:stop] for column in (indices, old, new)]
+                part[0][:] = (part[0] - flat.data_ptr()) // flat.itemsize
+                _in_steps(self.lanes[flat.device].next(), partial(_take, flat), part[:2], self.lane_bytes)
+                write.parts[owner].append([*part])
+        changes = combine(spans, bounds, places, old, new, int(delta.op), LANE_KEYS)
+        return Resolved(write if len(new) else None, spans[:, TILE], changes, new.nbytes)
 
     def dense(self, spans: np.ndarray, values: np.ndarray, digests: np.ndarray) -> Write:
         return _Dense(self, spans, values, digests)

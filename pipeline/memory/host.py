@@ -11,8 +11,9 @@ from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, OFFSET, ROW
 from refit.pipeline.memory.bits import displacement, own_pages
 from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.memory.digest import LANE_KEYS, digest_spans, flat_spans
-from refit.pipeline.memory.memory import Located, Memory, Write, combine, find
+from refit.pipeline.memory.memory import Memory, Resolved, Write, combine, find
 from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, prefetchable
+from refit.pipeline.runtime.spool import Spool
 
 READ, WRITE, SWAP, DIGEST, COMPARE = range(5)  # what a pass does with the spans that it visits
 _BEHIND = 56  # elements between a write and its reading back
@@ -30,11 +31,11 @@ class HostMemory(Memory):
     def read(self, spans: np.ndarray, out: np.ndarray) -> None:
         move(spans, out, READ)
 
-    def locate(self, spans: np.ndarray, delta: Delta) -> Located:
-        return Located(*_locate(spans, delta.positions, delta.values, int(delta.op), LANE_KEYS))
-
-    def sparse(self, spans: np.ndarray, located: Located) -> Write:
-        return _Sparse(located.addresses, located.old, located.new)
+    def resolve(self, spans: np.ndarray, delta: Delta, spool: Spool) -> Resolved:
+        delta = delta.joined()
+        addresses, old, new, changes = _locate(spans, delta.positions, delta.values, int(delta.op), LANE_KEYS)
+        write = _Sparse(spool.adopt(addresses), spool.adopt(old), spool.adopt(new)) if len(new) else None
+        return Resolved(write, spans[:, TILE], changes, new.nbytes)
 
     def dense(self, spans: np.ndarray, values: np.ndarray, digests: np.ndarray) -> Write:
         return _Dense(spans, values, digests)
@@ -111,7 +112,7 @@ def _locate(
         old[at] = _element(addresses[at], old)[0]
     for at in range(prefetchable(old), np.uint64(len(old))):
         old[at] = _element(addresses[at], old)[0]
-    return addresses, bounds, old, new, combine(spans, bounds, places, old, new, op, keys)
+    return addresses, old, new, combine(spans, bounds, places, old, new, op, keys)
 
 
 @kernel

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
 from operator import itemgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -45,16 +45,6 @@ from refit.pipeline.runtime.threads import ThreadPools
 _SLAB_BYTES = 8 << 20  # of one task, when all of memory is read
 
 _ROUTINGS = 3  # how many layouts' routings are kept
-
-
-class Located(NamedTuple):
-    """The changes that fall in some spans, span by span. No address can lie outside those spans."""
-
-    addresses: np.ndarray
-    bounds: np.ndarray  # where each span's changes start in these arrays, and where the last one's end
-    old: np.ndarray
-    new: np.ndarray
-    digest_changes: np.ndarray  # what replacing `old` by `new` adds to each span's digest
 
 
 class Write(Protocol):
@@ -164,13 +154,6 @@ class Memory(ABC):
             slabs += [spans[run] for run in runs(spans[:, ROWS] * spans[:, COLS] * width, _SLAB_BYTES)]
         return slabs
 
-    def resolve(self, spans: np.ndarray, delta: Delta, spool: Spool) -> Resolved:
-        """The write that a sparse delta comes to in some spans. A back end may leave the work to `finish`."""
-        located = self.locate(spans, delta.joined())
-        addresses, old, new = map(spool.adopt, (located.addresses, located.old, located.new))
-        write = self.sparse(spans, located._replace(addresses=addresses, old=old, new=new)) if len(new) else None
-        return Resolved(write, spans[:, TILE], located.digest_changes, new.nbytes)
-
     def finish(self, parts: Sequence[Resolved], spool: Spool, workers: ThreadPools) -> tuple[list[Write], np.ndarray]:
         """The writes of a whole install, ready for the pause, and what they add to the digest of each tile."""
         changes = np.zeros(len(self.tiles), np.uint64)
@@ -192,12 +175,8 @@ class Memory(ABC):
         """Copy each span to its place in the flat array `out`."""
 
     @abstractmethod
-    def locate(self, spans: np.ndarray, delta: Delta) -> Located:
-        """Resolve a sparse delta against what the spans hold now."""
-
-    @abstractmethod
-    def sparse(self, spans: np.ndarray, located: Located) -> Write:
-        """A write of single elements."""
+    def resolve(self, spans: np.ndarray, delta: Delta, spool: Spool) -> Resolved:
+        """The write that a sparse delta comes to, given what the spans hold now. Work may be left to `finish`."""
 
     @abstractmethod
     def dense(self, spans: np.ndarray, values: np.ndarray, digests: np.ndarray) -> Write:
@@ -361,7 +340,10 @@ def copies_held(spans: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 @kernel
 def find(spans: np.ndarray, positions: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each change's address, where each span's changes start, each one's distance from that span's start, its value."""
+    """The changes that fall in the spans, span by span. No address can lie outside those spans.
+
+    Gives their addresses, the bounds of each span's changes, their distances from their spans' starts, and the values.
+    """
     if len(positions) != len(values):
         raise IndexError("a delta needs one value for each position")
     reaches = [_reach(span, positions) for span in spans]

@@ -76,7 +76,8 @@ class PlanesEncode(Encoder):
         rows = [NO_PLANE] * (width + GAP_BYTES)
         for number, stored in zip((n for n in range(len(rows)) if present >> n & 1), sizes, strict=True):
             body = data[start : start + stored]
-            rows[number] = body if stored == count else codecs.decompress(body, method, count)
+            # A sparse delta is joined later, so it must not be a view of `data`.
+            rows[number] = np.array(body, copy=sparse) if stored == count else codecs.decompress(body, method, count)
             start += stored
         delta = Planes(size, rows, count, op, sparse)
         if sparse and delta.milestones()[-1] > size:

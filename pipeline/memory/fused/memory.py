@@ -103,7 +103,8 @@ class TritonMemory(DeviceMemory):
         picked, left = {}, np.ones(len(spans), bool)
         for device, there in self.by_device(spans):
             if device in self._fused:
-                picked[device], left = pick(self._for_kernels(spans[there], device), delta, spool), left & ~there
+                picked[device] = pick(self._for_kernels(spans[there], device), delta).held(spool)
+                left &= ~there
         rest = super().resolve(spans[left], delta, spool) if left.any() else Resolved(None, *_NONE, 0)
         changed_bytes = rest.changed_bytes + sum(part.changed_bytes for part in picked.values())
         return _Unresolved(rest.write, rest.tiles, rest.changes, changed_bytes, picked)
@@ -128,13 +129,13 @@ class TritonMemory(DeviceMemory):
     ) -> tuple[list[Window], list[tuple[Slab, np.ndarray]]]:
         """Gives the windows that the pause will stream through, and each slab with its changes to the digests."""
         lanes, lane_bytes = self.lanes[device].all, budget // (2 * LANES)
-        groups, windows = packed(parts, lane_bytes), []
+        groups, windows = packed(parts, lane_bytes, spool), []
         ends = np.cumsum([sum(part.cost for part in group) + HEAD_BYTES for group in groups])
         resident = int(np.searchsorted(ends, budget - lane_bytes, "right"))  # the rest is for a drift check's window
         if dense or resident < len(groups):  # the lanes' windows share that rest, unless it is very small
             window_bytes = max(lane_bytes // LANES, min(lane_bytes, _LEAST_WINDOW_BYTES))
             resident = int(np.searchsorted(ends, budget - LANES * window_bytes, "right"))
-            groups[resident:] = packed(chain.from_iterable(groups[resident:]), window_bytes)
+            groups[resident:] = packed(chain.from_iterable(groups[resident:]), window_bytes, spool)
             windows = [lane.run(Window, lane, window_bytes) for lane in lanes]
         found = [Slab(group) for group in groups]
 

@@ -33,38 +33,41 @@ class Picked(NamedTuple):
     changed_bytes: int
     cost: int  # at least the bytes that it takes in a slab
 
+    def held(self, spool: Spool) -> "Picked":
+        rows = [spool.hold(row) for row in self.delta.rows]
+        return self._replace(delta=Planes(self.delta.size, rows, self.delta.count, self.delta.op))
+
     def within(self, room: int) -> Iterator["Picked"]:
         """The same changes, in parts that each cost at most `room`."""
         if self.cost > room and len(self.spans) > 1:
             for spans in np.array_split(self.spans, 2):
                 yield from pick(spans, self.delta).within(room)
         elif self.cost > room and self.delta.count > 1:
-            for half in np.array_split(np.arange(self.delta.count), 2):
-                yield from pick(self.spans, _only(self.delta, half)).within(room)
+            for half in (slice(self.delta.count // 2), slice(self.delta.count // 2, None)):
+                yield from pick(self.spans, _only(self.delta.joined(), half)).within(room)
         elif self.delta.count:
             yield self
 
 
-def pick(spans: np.ndarray, delta: Delta, spool: Spool | None = None) -> Picked:
+def pick(spans: np.ndarray, delta: Delta) -> Picked:
     """The part of a sparse delta that falls in the spans. The host looks at positions only if that is not all of it."""
     count, offsets = delta.count, spans[:, OFFSET]
     if spans[:, ROWS] @ spans[:, COLS] != delta.size or len(set(offsets.tolist())) < len(spans):
+        delta = delta.joined()
         copies = copies_held(spans, delta.positions)
         delta, count = _only(delta, np.flatnonzero(copies > 0)), int(copies.sum())
-    planes = Planes.of(delta)
-    if spool:
-        planes = Planes(delta.size, list(map(spool.hold, planes.rows)), delta.count, delta.op)
+    planes = delta if isinstance(delta, Planes) else Planes.of(delta)
     milestones = planes.milestones()
     if milestones[-1] > delta.size:  # two threads would race for an element that is listed twice
         raise IntegrityError("install: a delta has a position outside its chunk, or out of order.")
-    firsts = np.searchsorted(milestones[1:], offsets, "right")
-    stops = np.searchsorted(milestones[:-1], offsets + (spans[:, ROWS] - 1) * spans[:, STRIDE] + spans[:, COLS])
+    firsts = milestones[1:].searchsorted(offsets, "right")
+    stops = milestones[:-1].searchsorted(offsets + (spans[:, ROWS] - 1) * spans[:, STRIDE] + spans[:, COLS])
     tables = (8 * ENTRY + 8) * len(spans) + 8 * int((stops - firsts).sum())
     cost = tables + sum(map(len, planes.rows)) + rounded(planes.changed_bytes)
     return Picked(spans, planes, milestones, firsts, stops - firsts, count * planes.width, cost)
 
 
-def _only(delta: Delta, changes: np.ndarray) -> Delta:
+def _only(delta: Delta, changes: np.ndarray | slice) -> Delta:
     assert delta.positions is not None
     return replace(delta, values=delta.values[changes], positions=delta.positions[changes])
 
@@ -179,8 +182,10 @@ class Slab:
         window.launch("patch", self._programs, *places, mode, num_warps=formats.WARPS)
 
 
-def packed(parts: Iterable[Picked], window_bytes: int) -> list[list[Picked]]:
+def packed(parts: Iterable[Picked], window_bytes: int, spool: Spool | None = None) -> list[list[Picked]]:
     """The changes in their order, cut where needed, in groups whose slabs each fit a window."""
     room = min(window_bytes, 1 << 30) - HEAD_BYTES
-    small = [piece for part in parts for piece in part.within(room)]
+    small: list[Picked] = []
+    for part in parts:
+        small += (piece.held(spool) if spool and piece is not part else piece for piece in part.within(room))
     return [small[run] for run in runs(np.array([part.cost for part in small]), room)]

@@ -94,7 +94,6 @@ class TritonScanner(Scanner):
         forms = {form_of(kind, kind) for kind in {INTEGERS[bits.itemsize] for bits, _ in sparse}}
         if not all(trial.trusted(trial.installing, self._device, form) for form in forms):
             return list(deltas)
-
         if any(delta.width != bits.itemsize for bits, delta in sparse):
             raise ValueError("a sparse delta's values must have its chunk's width")
 

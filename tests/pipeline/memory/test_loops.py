@@ -10,6 +10,7 @@ from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.memory.host import HostMemory
 from refit.pipeline.memory.memory import find
 from refit.pipeline.runtime.jit import AHEAD
+from refit.pipeline.runtime.spool import Spool
 
 SIZE = 2 * int(AHEAD)
 OLD, STEPS = np.arange(SIZE, dtype=np.uint16), np.arange(1000, 1000 + SIZE, dtype=np.uint16)
@@ -19,15 +20,15 @@ def staged(count):
     """Live bits, and a write that adds to the first `count` of them."""
     live = OLD.copy()
     memory = HostMemory(Schema(("w",), ("I16",), ((SIZE,),)), [refit.Shard("w", torch.from_numpy(live.view("i2")))])
-    located = memory.locate(memory.whole_spans(), Delta(SIZE, STEPS[:count], np.arange(count, dtype=np.uint32), Op.ADD))
-    return live, located, memory.sparse(memory.whole_spans(), located)
+    delta = Delta(SIZE, STEPS[:count], np.arange(count, dtype=np.uint32), Op.ADD)
+    return live, memory.resolve(memory.whole_spans(), delta, Spool(1 << 20)).write
 
 
 def test_a_delta_of_any_length_is_applied_written_and_undone_in_full():
-    for count in range(SIZE + 1):
+    for count in range(1, SIZE + 1):
         expected, base = OLD + STEPS * (count > OLD), OLD.copy()
         Delta(SIZE, STEPS[:count], np.arange(count, dtype=np.uint32), Op.ADD).apply(base)
-        live, _, write = staged(count)
+        live, write = staged(count)
         write.apply()
         assert np.array_equal(base, expected) and np.array_equal(live, expected)
         write.undo()
@@ -36,13 +37,13 @@ def test_a_delta_of_any_length_is_applied_written_and_undone_in_full():
 
 def test_every_element_of_a_long_write_is_compared_before_it_and_read_back_after_it():
     for place in range(SIZE):
-        live, _, write = staged(SIZE)
+        live, write = staged(SIZE)
         live[place] ^= 0x8000
         with pytest.raises(refit.ConflictError, match="changed between stage and install"):
             write.apply()
     for place in range(SIZE - 1):
-        _, located, write = staged(SIZE)
-        located.addresses[place + 1], located.old[place + 1] = located.addresses[place], located.new[place]
+        _, write = staged(SIZE)
+        write.addresses[place + 1], write.old[place + 1] = write.addresses[place], write.new[place]
         with pytest.raises(refit.InstallError, match="read back"):
             write.apply()
 

@@ -10,6 +10,7 @@ from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.digest import digest_spans, flat_spans
 from refit.pipeline.memory.host import HostMemory
+from refit.pipeline.runtime.spool import Spool
 from tests.interrupts import first_visits, tracing
 
 DTYPES = {"U8": torch.uint8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
@@ -26,11 +27,12 @@ class Rig:
         self.live, self.spans = tensor.numpy(), self.memory.whole_spans()
         self.new = np.arange(1, SIZE + 1, dtype=np.uint16)
 
-    def located(self, positions):
-        return self.memory.locate(self.spans, Delta(SIZE, self.new[: len(positions)], np.array(positions, np.uint32)))
+    def staged(self, count=SIZE):
+        delta = Delta(SIZE, self.new[:count], np.arange(count, dtype=np.uint32))
+        return self.memory.resolve(self.spans, delta, Spool(1 << 20)).write
 
-    def sparse(self, located=None):
-        return self.memory.ready([self.memory.sparse(self.spans, located or self.located(range(SIZE)))])[0]
+    def sparse(self, staged=None):
+        return self.memory.ready([staged or self.staged()])[0]
 
     def dense(self, damage=0):
         digests = digest_spans(flat_spans(self.spans, self.new, self.spans[:, STRIDE]), 2)
@@ -51,10 +53,11 @@ def test_a_sparse_delta_foretells_the_digests_that_its_write_gives(back_end, dty
         values = random.integers(256, size=len(positions) * width, dtype=np.uint8).view(live.dtype)
         expected, old = live.flatten(), live.flat[positions]
         expected[positions] = {Op.SET: values, Op.ADD: old + values, Op.XOR: old ^ values}[op]
-        before, located = memory.digest(spans), memory.locate(spans, Delta(live.size, values, positions, op))
-        memory.sparse(spans, located).apply()
+        before = memory.digest(spans)
+        resolved = memory.resolve(spans, Delta(live.size, values, positions, op), Spool(1 << 20))
+        resolved.write.apply()
         assert np.array_equal(live.ravel(), expected)
-        assert np.array_equal(before + located.digest_changes, memory.digest(spans))
+        assert np.array_equal(before + resolved.changes, memory.digest(spans))
 
 
 @pytest.mark.parametrize("kind", [Rig.sparse, Rig.dense])
@@ -95,12 +98,13 @@ def test_any_one_element_that_changed_after_staging_is_noticed_and_kept(back_end
 def test_any_one_element_that_does_not_read_back_is_noticed(back_end):
     """The write after it lands on the same address, as it would through two mappings of one page."""
     for count, lost in [(2, 0), *((SIZE, lost) for lost in (0, 1, *range(40, 120), SIZE - 2))]:
-        located = (rig := Rig(back_end)).located(range(count))
-        located.addresses[lost + 1] = located.addresses[lost]
+        staged = (rig := Rig(back_end)).staged(count)
+        places = staged.addresses if back_end is HostMemory else staged.parts[0][0][0]
+        places[lost + 1] = places[lost]
         if back_end is HostMemory:  # which looks at each element just before it writes it
-            located.old[lost + 1] = located.new[lost]
+            staged.old[lost + 1] = staged.new[lost]
         with pytest.raises(refit.InstallError, match="read back"):
-            rig.sparse(located).apply()
+            rig.sparse(staged).apply()
 
 
 def test_a_dense_write_that_does_not_read_back_is_noticed_and_can_be_undone(back_end):
