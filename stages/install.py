@@ -147,9 +147,8 @@ class Resolver:
         for window in routing.plan.windows:
             if count := before[window.stop] - before[window.start]:
                 known = routing.spans[window.start : window.stop]
-                tasks.append(
-                    _Task(window, known if count == len(known) else known[wanted[window.start : window.stop]], known)
-                )
+                spans = known if count == len(known) else known[wanted[window.start : window.stop]]
+                tasks.append(_Task(window, spans, known))
                 if needs_base and _area(np.unique(known[:, : STRIDE + 1], axis=0)) < window.size:
                     name = self._rank_memory.schema.names[known[0, TENSOR]]
                     raise ConfigError(

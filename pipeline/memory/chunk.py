@@ -42,10 +42,6 @@ class Scanned:
     changed: int | None = None  # how many elements differ, if they were counted
     _copy: np.ndarray | None = None
 
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.itemsize
-
     def on_host(self) -> np.ndarray:
         if isinstance(self.source, np.ndarray):
             return self.source
@@ -92,7 +88,7 @@ class Chunk:
 
     @property
     def nbytes(self) -> int:
-        return self.content.nbytes
+        return self.size * self.content.itemsize
 
     @property
     def names(self) -> list[str]:
@@ -259,12 +255,9 @@ class Sums:
     @staticmethod
     def merge(parts: Sequence["Sums"]) -> "Sums":
         """The same sums, with each tensor once."""
-        tensors, at = np.unique(
-            np.concatenate([np.empty(0, np.int64), *(p.tensors for p in parts)]), return_inverse=True
-        )
-        digests = np.zeros(len(tensors), np.uint64)
-        np.add.at(digests, at, np.concatenate([np.empty(0, np.uint64), *(part.digests for part in parts)]))
-        return Sums(tensors, digests)
+        parts = [Sums(np.empty(0, np.int64), np.empty(0, np.uint64)), *parts]
+        tensors, at = np.unique(np.concatenate([part.tensors for part in parts]), return_inverse=True)
+        return Sums(tensors, Sums(at, np.concatenate([part.digests for part in parts])).by_tensor(len(tensors)))
 
     def by_tensor(self, count: int) -> np.ndarray:
         digests = np.zeros(count, np.uint64)

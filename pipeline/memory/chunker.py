@@ -118,9 +118,8 @@ def settled(captured: Captured, spool: Spool) -> Captured:
         for shard in bucket:
             dtype = DTYPES[box_of(shard)[1]]
             room = spool.allocate(shard.tensor.numel() * dtype.itemsize)
-            copy = (torch.from_numpy(room).view(dtype) if len(room) else torch.empty(0, dtype=dtype)).view(
-                shard.tensor.shape
-            )
+            flat = torch.from_numpy(room).view(dtype) if len(room) else torch.empty(0, dtype=dtype)
+            copy = flat.view(shard.tensor.shape)
             integers(copy).copy_(integers(shard.tensor.detach().to(dtype)))
             shards.append(shard._replace(tensor=copy, dtype=None))
     return replace(captured, buckets=[shards])
@@ -279,11 +278,9 @@ class Chunker:
         self._traits = list(map(list, _traits(shards)))
 
     def _buffer(self, size: int, width: int, pinned: bool) -> Bits:
-        return (
-            torch.empty(size, dtype=INTEGERS[width], device=self.device)
-            if self.device
-            else scratch(size, width, pinned)
-        )
+        if self.device:
+            return torch.empty(size, dtype=INTEGERS[width], device=self.device)
+        return scratch(size, width, pinned)
 
     def _through_torch(self, blocks: np.ndarray, shards: Sequence[Shard], size: int, width: int, pinned: bool) -> Bits:
         if self.device and len(blocks) == 1:

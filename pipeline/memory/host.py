@@ -127,9 +127,8 @@ def move(spans: np.ndarray, flat: np.ndarray, how: int) -> None:
             rows, cols = 1, rows * cols
         for row in range(rows):
             address = span[ADDRESS] + row * span[ROW_STEP]
-            flat_row = carray(
-                pointer(flat.ctypes.data + (span[OFFSET] + row * span[STRIDE]) * flat.itemsize), cols, flat.dtype
-            )
+            beside = flat.ctypes.data + (span[OFFSET] + row * span[STRIDE]) * flat.itemsize
+            flat_row = carray(pointer(beside), cols, flat.dtype)
             live = carray(pointer(address), cols, flat.dtype)
             if step != flat.itemsize:
                 for col in range(cols):

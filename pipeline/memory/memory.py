@@ -81,19 +81,13 @@ class Memory(ABC):
         self._addresses = self._addresses_now()
         rows = []
         for owner, (shard, tensor) in enumerate(zip(shards, self.tensors, strict=True)):
-            number, size, strides, width = (
-                schema.index[shard.name],
-                tuple(tensor.shape),
-                tensor.stride(),
-                tensor.itemsize,
-            )
+            number, size, strides = schema.index[shard.name], tuple(tensor.shape), tensor.stride()
+            width, offset = tensor.itemsize, shard.offset or (0,) * len(size)
             expanded = 0 in strides and any(n > 1 and not stride for n, stride in zip(size, strides, strict=True))
             if expanded and not shard.scatter:
                 raise WeightsError(f"install: {shard.name!r} is an expanded view, whose elements share memory.")
             address, step = tensor.data_ptr(), strides[-1] if size and (size[-1] > 1 or shard.scatter) else 1
-            for rectangle, distance, down in rectangles(
-                schema.shapes[number], shard.offset or (0,) * len(size), size, strides
-            ):
+            for rectangle, distance, down in rectangles(schema.shapes[number], offset, size, strides):
                 rows.append((number, *rectangle, address + distance * width, down * width, step * width, owner))
         unique = {row[:-1]: row for row in rows}  # tied names are one tile
         table = np.array(list(unique.values()), np.int64).reshape(-1, 9)
@@ -129,9 +123,6 @@ class Memory(ABC):
     def _addresses_now(self) -> list[int]:
         return list(map(torch.Tensor.data_ptr, map(itemgetter(1), self.shards)))
 
-    def spans(self, blocks: np.ndarray) -> np.ndarray:
-        return place(blocks, self.tiles, self.places)
-
     def measure(self, workers: ThreadPools) -> np.ndarray:
         """The digest of every tile, from one read of all of it."""
         digests = np.zeros(len(self.tiles), np.uint64)
@@ -143,7 +134,7 @@ class Memory(ABC):
         """Each tile as one span."""
         blocks = np.zeros((len(self.tiles), TILE + 1), np.int64)
         blocks[:, :5], blocks[:, STRIDE], blocks[:, TILE] = self.tiles, self.tiles[:, COLS], np.arange(len(blocks))
-        return self.spans(blocks)
+        return place(blocks, self.tiles, self.places)
 
     @cached_property
     def _slabs(self) -> list[np.ndarray]:
@@ -218,7 +209,7 @@ class RankMemory:
     def routing(self, layout: Layout) -> Routing:
         if layout.structure not in self._routings:
             made = plan(layout, self._tiles)
-            routing = Routing(made, self.memory.spans(made.blocks))
+            routing = Routing(made, place(made.blocks, self.memory.tiles, self.memory.places))
             self._routings = dict([*self._routings.items(), (layout.structure, routing)][-_ROUTINGS:])
         return self._routings[layout.structure]
 

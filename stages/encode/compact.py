@@ -101,9 +101,8 @@ def _classify(run: np.ndarray, limits: np.ndarray, levels: np.ndarray, masks: np
         low, high = np.int8(limits[group] - 128), np.int8(limits[min(group + 1, CLASSES - 1)] - 128)
         everything = ~np.uint64(0) if group == CLASSES - 1 else np.uint64(0)
         for word in range(_WORDS):
-            masks[group, word] = members = (_below(levels, 64 * word, high) | everything) ^ _below(
-                levels, 64 * word, low
-            )
+            members = (_below(levels, 64 * word, high) | everything) ^ _below(levels, 64 * word, low)
+            masks[group, word] = members
             count += ones(members)
             before[group, word + 1] = count
 
