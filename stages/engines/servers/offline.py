@@ -4,14 +4,15 @@ Its workers may be other processes, so the real subscribers live in them, and ar
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from refit.pipeline.config.build import open_history
+from refit.pipeline.config.build import build_graph, open_session
 from refit.pipeline.config.compose import compose
 from refit.pipeline.errors import ConfigError, ConflictError, MissingError, RefitError
 from refit.pipeline.history.keys import name_and_number, version_name
+from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.report import CheckReport
 from refit.stages.engines.servers.http import Server
 from refit.stages.engines.servers.updater import Installed, ServerUpdater
@@ -65,18 +66,17 @@ class LlmUpdate:
         """The workers free it at the next stage."""
 
 
-class LlmSubscriber(ExitStack):
+class LlmSubscriber(AbstractContextManager["LlmSubscriber"]):
     """Has a `Subscriber`'s methods, less `follow`. Call them between calls of `generate`, on the same thread.
 
     Every `sync` reads the live weights, so after a sleep it restores what was lost, with or without a new version.
-    The workers' subscribers stay open for the next one, and close with the LLM.
     """
 
     def __init__(self, llm: Any, overrides: Sequence[str]) -> None:
-        super().__init__()
         self._updater = ServerUpdater(OfflineLlm(llm), overrides)
         self._updater.settle()  # fails here if the workers lack the plug-in
-        self._session = self.enter_context(open_history(compose(overrides)))
+        config = compose(overrides)
+        self._session = open_session(config, "subscriber", build_graph(config), ALONE)
         self._staged: object = None
 
     @property
@@ -115,6 +115,13 @@ class LlmSubscriber(ExitStack):
 
     def follow(self, max_lag: int | None = None) -> NoReturn:
         raise ConfigError("An LLM cannot be called from a background thread. Call sync() between calls of generate().")
+
+    def close(self) -> None:
+        """The workers' subscribers stay open for the next one, and close with the LLM."""
+        self._session.close()
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
     def _name(self, version: str | None) -> str | None:
         self._session.check_open()

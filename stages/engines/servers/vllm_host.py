@@ -26,6 +26,7 @@ with importing("vLLM"):
     from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
     from vllm.model_executor.model_loader.reload.meta import to_meta_tensor
     from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
+    from vllm.model_executor.models.utils import AutoWeightsLoader
     from vllm.model_executor.utils import weights_already_processed
 
 with suppress(ImportError):  # before 0.35 there is no such cache, and so no call of this
@@ -41,6 +42,9 @@ class VllmHost(Host):
         self.model, self.config, self._worker, self._model_config = model, worker.vllm_config, worker, model_config
         self.checkpoint = already_here(self._model_config.model, self._model_config.revision)
         self.local_ranks = self.config.parallel_config.local_world_size
+        if self.config.lora_config and hasattr(AutoWeightsLoader, "_check_skipped_aliases"):
+            # This check of 0.33, which 0.36 has dropped, takes a tied embedding inside a LoRA wrapper for missing.
+            AutoWeightsLoader._check_skipped_aliases = lambda loader, loaded: None
         self._attention = [layer for layer in model.modules() if is_deferred_attention_layer(layer)]
         self._heads = [layer for layer in model.modules() if isinstance(_method(layer), UnquantizedEmbeddingMethod)]
         _check_blocks(model)
