@@ -57,7 +57,6 @@ def fp8_experts(layer, x, weights, chosen):
 
 def in_vllm(gpu):
     """Experts go to CuTe-DSL (FP8: CUTLASS) on an H100 and to TRT-LLM on a B200. Dense FP8 goes to DeepGEMM on both."""
-    from vllm.model_executor.kernels.linear.fp8.cpu import CPUFp8BlockLinearKernel
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe
     from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsFp8
     from vllm.model_executor.layers.quantization import fp8
@@ -65,9 +64,13 @@ def in_vllm(gpu):
     from vllm.model_executor.utils import replace_parameter
     from vllm.v1.worker.worker_base import WorkerBase
 
+    from tests.peers.engines.vllm_kernels import block_fp8_kernel
+
     WorkerBase.peak_memory = memory.peak
     blackwell, convert = gpu == "B200", moe.convert_to_unquantized_kernel_format
-    backend = moe.UnquantizedMoeBackend["FLASHINFER_TRTLLM" if blackwell else "FLASHINFER_CUTEDSL"]
+    backends = moe.UnquantizedMoeBackend
+    on_hopper = getattr(backends, "FLASHINFER_CUTEDSL", backends.FLASHINFER_CUTLASS)  # 0.33 has only the latter
+    backend = backends.FLASHINFER_TRTLLM if blackwell else on_hopper
     moe.convert_to_unquantized_kernel_format = lambda _, **given: convert(backend, **given)
     add_flashinfer()
 
@@ -77,7 +80,7 @@ def in_vllm(gpu):
         replace_parameter(layer, "weight", weight)
         replace_parameter(layer, "weight_scale_inv", scales)
 
-    CPUFp8BlockLinearKernel.process_weights_after_loading = for_deepgemm
+    block_fp8_kernel().process_weights_after_loading = for_deepgemm
     fp8_utils.transform_sf_into_required_layout = lambda sf, mn, **_: packed_exponents(sf, mn) if blackwell else sf
 
     def for_flashinfer(experts_cls, **given):

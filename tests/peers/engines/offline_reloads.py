@@ -6,6 +6,7 @@ What an offline LLM derives from its weights, and the reloads that it cannot do.
 import multiprocessing
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -80,8 +81,9 @@ def a_reload_borrows_the_kv_cache_or_is_refused(folder):
 CHECKS = (
     attention_computes_with_the_published_kv_cache_scales,
     experts_that_a_reload_would_not_reach_are_refused_untouched,
-    a_reload_borrows_the_kv_cache_or_is_refused,
 )
+if find_spec("vllm.v1.worker.extensible_kv_cache"):  # before 0.35, vLLM has no cache that it can lend
+    CHECKS += (a_reload_borrows_the_kv_cache_or_is_refused,)
 
 if __name__ == "__main__":
     failed = []

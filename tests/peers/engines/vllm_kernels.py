@@ -178,3 +178,12 @@ def prepare_mrope_positions_cpu(positions, prefill_positions, deltas, slots, sta
     """For text alone, a token's position is the same on every axis."""
     for _, slot, low, high in spans(slots, starts):
         positions[:, low:high] = torch.arange(high - low) + computed[slot]
+
+
+def block_fp8_kernel():
+    """The class of vLLM's CPU kernel for linear layers in block FP8."""
+    try:
+        from vllm.model_executor.kernels.linear.fp8.cpu import CPUFp8BlockLinearKernel as Kernel
+    except ImportError:  # before 0.36
+        from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel as Kernel
+    return Kernel
