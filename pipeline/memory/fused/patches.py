@@ -34,7 +34,7 @@ class Picked(NamedTuple):
     cost: int  # at least the bytes that it takes in a slab
 
     def held(self, spool: Spool) -> "Picked":
-        rows = [spool.hold(row) for row in self.delta.rows]
+        rows = [spool.hold(row) if len(row) else row for row in self.delta.rows]
         return self._replace(delta=Planes(self.delta.size, rows, self.delta.count, self.delta.op))
 
     def within(self, room: int) -> Iterator["Picked"]:
