@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 
 from refit.pipeline.errors import StoreError
 from refit.stages.backends.stores.directory import DirectoryStore
-from refit.stages.backends.stores.s3 import S3Store
 
 OVERRIDES = (
     *(f"store.schemes.{scheme}._target_=tests.faults.FaultyStore" for scheme in ("file", "s3")),
@@ -128,6 +127,8 @@ class FaultyStore:
     """Wraps `inner`, or the store that `uri` and `settings` name. `fail` lists arguments of `Faults.fail`."""
 
     def __init__(self, uri, inner=None, faults: Faults | None = None, fail: Iterable[Mapping] = (), **settings) -> None:
+        from refit.stages.backends.stores.s3 import S3Store  # `make gpu-check` loads this file, and may lack boto3
+
         self.uri = str(uri)
         self.inner = inner or (S3Store if self.uri.startswith("s3://") else DirectoryStore)(self.uri, **settings)
         self.can_commit = self.inner.can_commit

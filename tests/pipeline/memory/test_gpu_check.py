@@ -12,9 +12,12 @@ def test_every_file_with_a_gpu_test_is_run_unless_the_host_lacks_its_package(mon
     assert "because nixl is not installed" in capsys.readouterr().out
 
 
-def test_without_a_gpu_the_check_says_so_and_measures_nothing(monkeypatch, capfd):
-    monkeypatch.setattr(gpu_check, "gpu_test_files", lambda: ["tests/pipeline/test_cuda.py"])
-    assert gpu_check.check(240, [], {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}) == 2
+def test_without_boto3_all_loads_and_without_a_gpu_the_check_says_so(monkeypatch, capfd, tmp_path):
+    (tmp_path / "boto3.py").write_text("raise ImportError('make gpu-wheels does not gather it')")
+    files = [name for name in gpu_check.gpu_test_files() if not name.startswith(tuple(gpu_check.OPTIONAL))]
+    monkeypatch.setattr(gpu_check, "gpu_test_files", lambda: files)
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "PYTHONPATH": str(tmp_path)}
+    assert gpu_check.check(240, [], hidden) == 2
     out, errors = capfd.readouterr()
     assert "nothing was tested or measured" in errors and "# benchmark" not in out
 
