@@ -46,6 +46,7 @@ class VllmHost(Host):
             # This check of 0.33, which 0.36 has dropped, takes a tied embedding inside a LoRA wrapper for missing.
             AutoWeightsLoader._check_skipped_aliases = lambda loader, loaded: None
         self._attention = [layer for layer in model.modules() if is_deferred_attention_layer(layer)]
+        self._experts = [layer for layer in model.modules() if hasattr(_method(layer), "moe_quant_config")]
         self._heads = [layer for layer in model.modules() if isinstance(_method(layer), UnquantizedEmbeddingMethod)]
         _check_blocks(model)
 
@@ -149,6 +150,8 @@ class VllmHost(Host):
 
     def rederive(self, plain: Collection[nn.Module]) -> None:
         with set_current_vllm_config(self.config), torch.no_grad():
+            for layer in self._experts:
+                _rejoin_kernel(layer)
             for layer in self._heads:  # on a CPU, a packed copy is kept beside the weight
                 layer.quant_method.process_weights_after_loading(layer)  # type: ignore[union-attr]
             for layer in self._attention:  # attention computes with copies of its KV-cache scales
@@ -187,6 +190,31 @@ def _check_blocks(model: nn.Module) -> None:
                 "computes with wrong scales. Leave such matrices unquantised with capture.keep, or choose another "
                 "format, and start vLLM from a pull of that history."
             )
+
+
+def _rejoin_kernel(layer: nn.Module) -> None:
+    """Have the experts' kernel read its scales and biases from the layer's own parameters.
+
+    A layerwise reload builds a new kernel on temporary parameters, and then gives the layer its old ones back. So a
+    later write in place would not reach the kernel.
+    """
+    method, addresses = _method(layer), {parameter.data_ptr() for parameter in layer.parameters()}
+    held = _kernel_parameters(method.moe_quant_config)
+    if temporary := [key for key, parameter in held.items() if parameter.data_ptr() not in addresses]:
+        live = _kernel_parameters(method.get_fused_moe_quant_config(layer))
+        for key in temporary:
+            if key in live and (live[key].shape, live[key].dtype) == (held[key].shape, held[key].dtype):
+                held[key].data = live[key].data
+
+
+def _kernel_parameters(config: Any) -> dict[tuple[str, str], nn.Parameter]:
+    """Those in a `FusedMoEQuantConfig`, by the weight or activation that they describe, and by their role."""
+    return {
+        (operand, role): value
+        for operand in (("_w1", "_w2", "_a1", "_a2") if config else ())
+        for role, value in vars(getattr(config, operand)).items()
+        if isinstance(value, nn.Parameter)
+    }
 
 
 def _needs_weights(layer: nn.Module) -> bool:

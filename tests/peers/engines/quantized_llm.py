@@ -15,8 +15,10 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 
 import refit
+from refit.stages.engines.servers.vllm import rank_of
 from tests.peers.engines.offline_llm import Offline
 from tests.peers.engines.tour import differing, tour
 from tests.peers.engines.vllm_kernels import kernel
@@ -147,12 +149,24 @@ def experts_error(model, trained):
     return float((served - trained).norm() / trained.norm())
 
 
+def in_place_after_a_reload(engine, second):
+    """vLLM's layerwise reload, which a mirror goes through too, leaves the experts' kernel with temporary scales."""
+    engine.update("v3")
+    third, (host,) = engine.state(), engine.llm.collective_rpc(lambda worker: rank_of(worker).engine.host)
+    host.reload(iter(load_file(f"{second}/model.safetensors").items()), [host.model])
+    assert engine.update("v3").in_place == 1
+    assert not (wrong := differing(engine.state(), third)), wrong
+    engine.update("v2")
+
+
 def follow(folder):
     case = json.loads((folder / "case.json").read_text())
     try:
         engine = Quantised(case["steps"][1], f"uri={folder / 'run'}", case["options"])
         cold = engine.state()
         report = tour(engine, case["steps"], constant=CONSTANT)
+        if folder.name == "qwen3_moe-FP8_DYNAMIC":
+            in_place_after_a_reload(engine, case["steps"][1])
         outcome = {"error": None, "in_place": report.in_place}
         if (path := folder / "experts.pt").exists():
             (outcome["experts_error"],) = engine.llm.apply_model(partial(experts_error, trained=torch.load(path)))

@@ -35,6 +35,8 @@ MORE = [*DENSE, "qwen3_moe-fp8", "qwen3_vl_moe-W4A16", "gpt_oss-W4A16", "gpt_oss
 def pytest_generate_tests(metafunc):
     if "followed" in metafunc.fixturenames:
         names = IN_CI + MORE * metafunc.config.getoption("--matrix", default=False)
+        if Vllm.releases == "oldest":  # the stand-ins for 4-bit experts replace functions that differ in that release
+            names = [name for name in names if "FP8" in name.upper()]
         metafunc.parametrize("served", [RAGGED] if "refuses" in metafunc.function.__name__ else names)
 
 
