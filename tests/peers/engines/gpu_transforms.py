@@ -83,7 +83,7 @@ def in_vllm(gpu):
     block_fp8_kernel().process_weights_after_loading = for_deepgemm
     fp8_utils.transform_sf_into_required_layout = lambda sf, mn, **_: packed_exponents(sf, mn) if blackwell else sf
 
-    def for_flashinfer(experts_cls, **given):
+    def for_flashinfer(experts_cls=None, fp8_backend=None, **given):  # 0.33 passes the second, and 0.36 the first
         return flashinfer_utils.prepare_fp8_moe_layer_for_fi(**given, is_trtllm=blackwell)
 
     fp8.select_fp8_moe_backend = lambda **_: (None, CPUExpertsFp8)
