@@ -50,6 +50,9 @@ def tracing(error=None, at=None):
         yield trace
     finally:
         sys.settrace(before)
+        # The garbage collector cannot see that a suspended generator's frame refers to `on_line`. Through it, the
+        # error and all that its traceback holds would stay for good.
+        trace = None
 
 
 @contextmanager

@@ -115,4 +115,4 @@ def test_an_interrupt_at_any_line_of_a_device_write_is_undone(
             sweep.attempt(KeyboardInterrupt, at)
             gc.collect(1)
     gc.collect()
-    assert device.held_bytes < 64 << 20
+    assert device.held_bytes == 0
