@@ -66,12 +66,12 @@ class SimulatedDevice:
         self.costs = Costs()
 
     def _allocate(self, nbytes, where):
-        memory = self._allocate_really(nbytes, where)  # first, as a test may interrupt it
+        memory = self._allocate_really(nbytes, where)  # before it is counted, as a test may interrupt these two lines
+        at_address(memory.data_ptr(), nbytes, 1)[:] = 0xA5
         with self._lock:
             if self.held_bytes + nbytes > self.free_bytes:
                 raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {nbytes} bytes.")
             self._hold(nbytes)
-        at_address(memory.data_ptr(), nbytes, 1)[:] = 0xA5
         weakref.finalize(memory, self._hold, -nbytes)
         return memory
 
