@@ -3,7 +3,19 @@ import pytest
 import torch
 import xxhash
 
-from refit.pipeline.geometry.tensors import ADDRESS, COL, COL_STEP, COLS, ROW, ROW_STEP, ROWS, Schema
+from refit.pipeline.geometry.tensors import (
+    ADDRESS,
+    COL,
+    COL_OFFSETS,
+    COL_STEP,
+    COLS,
+    ROW,
+    ROW_OFFSETS,
+    ROW_STEP,
+    ROWS,
+    RUN,
+    Schema,
+)
 from refit.pipeline.history.format import fingerprint
 from refit.pipeline.memory.bits import integers, to_torch
 from refit.pipeline.memory.chunk import Chunk
@@ -16,6 +28,7 @@ from refit.pipeline.memory.digest import (
     digest_pieces,
     digest_spans,
     digit_table,
+    flat_spans,
 )
 from tests.weights import noise, raw
 
@@ -129,6 +142,25 @@ def test_a_view_with_any_strides_has_the_digest_of_its_copy(dtype):
         span[0, [ROW_STEP, COL_STEP]] = np.multiply(view.stride(), view.itemsize)
         on_torch = collect([digest_matrix(own, 5, 3000) for own in (view, view.contiguous())])
         assert digest_spans(span, view.itemsize).tolist() * 2 == on_torch.tolist()
+
+
+@pytest.mark.parametrize("dtype", WIDTHS)
+def test_a_matrix_has_one_digest_whether_it_is_scattered_or_not(dtype):
+    generator, (rows, cols), run, first = torch.Generator().manual_seed(0), (3, 4400), 8, 5
+    plain = integers(noise((rows, cols), dtype, generator))
+    down = torch.randperm(rows, generator=generator) * cols
+    across = (torch.randperm(cols // run, generator=generator)[:, None] * run + torch.arange(run)).flatten()
+    scattered = torch.empty_like(plain)
+    scattered.view(-1)[down[:, None] + across] = plain
+    down, across = down * dtype.itemsize, across * dtype.itemsize
+    spans = np.zeros((2, RUN + 1), np.int64)
+    spans[:, [ROWS, COL, COLS, COL_STEP]] = rows, first, cols - first, dtype.itemsize
+    spans[0, [ADDRESS, ROW_OFFSETS, COL_OFFSETS, RUN]] = scattered.data_ptr(), down.data_ptr(), across.data_ptr(), run
+    spans[1, [ADDRESS, ROW_STEP]] = plain[:, first:].data_ptr(), cols * dtype.itemsize
+    expected = collect([digest_matrix(plain[:, first:], 0, first)]).tolist() * 2
+    assert digest_spans(spans, dtype.itemsize).tolist() == expected
+    staged = Chunk.of(plain[:, first:]).bits
+    assert digest_spans(flat_spans(spans, staged, spans[:, COLS]), dtype.itemsize).tolist() == expected
 
 
 @pytest.mark.parametrize("dtype", WIDTHS)
