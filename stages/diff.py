@@ -69,7 +69,7 @@ class _FromBase(ScanningDiff):
 class SparseDiff(_FromBase):
     """The changed elements, as integer differences: most weights move only to the next representable value.
 
-    Past one element in eight, positions cost more time than they save bytes, and the delta is dense.
+    Past one element in four, a list of changes takes more memory than the chunk, and the delta is dense.
     """
 
     lossless = True

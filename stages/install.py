@@ -17,7 +17,7 @@ from refit.pipeline.errors import ConfigError, one_of
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, STRIDE, TENSOR, TILE, Schema, Shard
 from refit.pipeline.memory.bits import UNSIGNED, address_of, combined, place, scratch, starts
-from refit.pipeline.memory.chunk import Delta, Op
+from refit.pipeline.memory.chunk import SPARSE, Delta, Op
 from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.digest import digest_spans, flat_spans
 from refit.pipeline.memory.fused.memory import TritonMemory, served_devices
@@ -28,8 +28,6 @@ from refit.pipeline.runtime.jit import kernel
 from refit.pipeline.stage import Engine, Feed, Leg, Patch, Request, Stage
 from refit.stages.diff import differing
 from refit.stages.engines.module import as_engine
-
-_DENSE = 8  # if more than one element in so many has changed, writing them all is cheaper than listing addresses
 
 
 class Installer(Stage):
@@ -228,7 +226,7 @@ class Resolver:
             np.copyto(old, new)
         self._memory.read(spans, old)
         # `old` shows one copy of a box that is held twice, so such boxes are written in full.
-        most = -1 if self._rank_memory.repeated[spans[:, TILE]].any() else area // _DENSE
+        most = -1 if self._rank_memory.repeated[spans[:, TILE]].any() else area // SPARSE
         if (delta := differing(new, old, most)).sparse:
             return self._memory.resolve(spans, delta, spool)
         source = flat_spans(spans, new, spans[:, STRIDE])

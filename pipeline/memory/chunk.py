@@ -15,7 +15,7 @@ from refit.pipeline.memory.digest import digest_pieces
 from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, prefetch, prefetchable, width_of
 from refit.pipeline.store import Buffer, size_of
 
-SPARSE = 8  # a chunk's changes are listed if at most one element in so many has changed
+SPARSE = 4  # a chunk's changes are listed if at most one element in so many has changed
 GAP_BYTES = 4
 STRETCH = 1024  # changes between two of a delta's `milestones`
 NO_PLANE, _NO_POSITIONS = np.frombuffer(b"", np.uint8), np.empty(0, np.uint32)

@@ -36,7 +36,7 @@ from refit.pipeline.geometry.tensors import (
     rectangles,
 )
 from refit.pipeline.memory.bits import address_of, combined, cut, displacement, place, runs
-from refit.pipeline.memory.chunk import Delta
+from refit.pipeline.memory.chunk import SPARSE, Delta
 from refit.pipeline.memory.digest import FOLD, mix, row_key
 from refit.pipeline.runtime.jit import inlined, kernel, width_of
 from refit.pipeline.runtime.spool import DEVICE_BYTES, Spool
@@ -71,7 +71,7 @@ class Memory(ABC):
     """Holds on to the shards' storage, so that its addresses stay valid unless that storage itself is resized."""
 
     pinned = False  # whether host buffers that it fills should be pinned
-    merged_share = 1 / 8  # if deltas list more of a chunk than this, applying them to a copy of it is cheaper
+    merged_share = 1 / SPARSE  # if deltas list more of a chunk than this, applying them to a copy of it is cheaper
     device_bytes = DEVICE_BYTES  # the most device memory that it may take; its owner sets this from the context
 
     def __init__(self, schema: Schema, shards: Sequence[Shard]) -> None:

@@ -24,7 +24,6 @@ from refit.pipeline.geometry.tensors import (
     RUN,
 )
 from refit.pipeline.memory.bits import at_address, cut, runs, starts
-from refit.pipeline.memory.chunk import SPARSE
 from refit.pipeline.memory.digest import LANE_KEYS
 from refit.pipeline.memory.fused import formats
 from refit.pipeline.memory.fused.formats import BLOCK, ENTRY, FORMS, GROUP
@@ -39,6 +38,7 @@ PUBLISHED = np.array([form.published.itemsize for form in FORMS])
 CHANGE_BYTES = (PUBLISHED + 5) // 4 * 8
 _PER_BLOCK, _PER_SPAN, _PER_BATCH = 4, 8 * ENTRY + 48, 96  # bytes of tables, results and padding
 _MASK, _GAP = BLOCK // 8, 64  # bytes of a block's mask; and the most that may lie between two spans of one copy
+_EXPECTED = 8  # if over one element in so many of a batch has changed, its last chunks are compared on the host
 _LARGEST = 1 << 30  # of a span in elements and of a window in bytes, so that kernels can count in 32 bits
 
 
@@ -121,7 +121,7 @@ class Batch:
 
     The window holds, in order: the spans' flat elements (if `staged`), the table, the span of each block, and the
     digests and one more number, which are sent as zeros. A comparison adds where each block's changes end, the
-    changes, and each block's mask. It has room for a change to one element in `SPARSE`.
+    changes, and each block's mask. It has room for a change to one element in `_EXPECTED`.
 
     For a comparison, `flat` gives the address of each span's elements in the base: on the host if `staged`.
     """
@@ -158,7 +158,7 @@ class Batch:
         self.sums = self.owners + rounded(4 * total)
         self.ends = self.sums + 8 * len(spans) + 8
         self.changes = self.ends + 8 * total * compared
-        self.masks = rounded(self.changes + int(sizes @ CHANGE_BYTES[forms]) // SPARSE * compared)
+        self.masks = rounded(self.changes + int(sizes @ CHANGE_BYTES[forms]) // _EXPECTED * compared)
         self.nbytes = self.masks + _MASK * total * compared
         self.header = np.zeros(self.ends - self.table, np.uint8)
         self.header[: table.nbytes] = table.reshape(-1).view(np.uint8)
@@ -212,7 +212,8 @@ def batches(
     room, compared = min(window_bytes, _LARGEST) - _PER_BATCH, flat is not None
     per_block = _PER_BLOCK + (8 + _MASK) * compared
     per_span = _PER_SPAN + (per_block + _GAP) * compared  # its last block may be nearly empty
-    rates = PUBLISHED[forms] * staged + CHANGE_BYTES[forms] / SPARSE * compared + per_block / BLOCK  # bytes an element
+    # Bytes for each element.
+    rates = PUBLISHED[forms] * staged + CHANGE_BYTES[forms] / _EXPECTED * compared + per_block / BLOCK
     most = np.clip((room - per_span) / 4 / rates, GROUP, _LARGEST).astype(np.int64) // GROUP * GROUP
     parts, origins = cut(spans, most)
     forms = forms[origins]

@@ -90,7 +90,7 @@ def run(seed, folder, backend, device="cpu", tensors=5):
                 bits, fresh = (
                     t.view(INTEGERS[t.itemsize]) for t in (whole, noise(whole.shape, whole.dtype, generator))
                 )
-                share = draw.choice([0, 0.002, 0.01, 0.01, 0.1, 0.125, 1])
+                share = draw.choice([0, 0.002, 0.01, 0.01, 0.1, 0.25, 1])
                 bits.copy_(torch.where(torch.rand(whole.shape, generator=generator) < share, fresh, bits))
                 if cast and whole.dtype in _FLOATS:  # torch itself casts a NaN to different bits in different loops
                     whole.copy_(torch.where(whole.isnan(), 0, whole))

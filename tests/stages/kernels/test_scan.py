@@ -8,7 +8,8 @@ import torch
 import refit
 from refit.pipeline.memory.bits import to_torch
 from refit.pipeline.memory.chunk import Chunk, Op
-from refit.stages.diff import HostScanner, differing
+from refit.stages.diff import HostScanner, SparseDiff, differing
+from refit.stages.encode import PlanesEncode
 
 
 @pytest.mark.parametrize("width", [1, 2, 4, 8])
@@ -78,3 +79,12 @@ def test_masters_that_are_cast_in_the_scan_are_stored_as_if_torch_had_cast_them(
 
 def _cast(weights):
     return {name: tensor.bfloat16() for name, tensor in weights.items()}
+
+
+@pytest.mark.parametrize("share", [0.13, 0.24])
+def test_changes_are_listed_where_that_takes_fewer_bytes_than_a_dense_delta(share):
+    random, old = np.random.default_rng(0), torch.full((1 << 18,), 1000, dtype=torch.int16)
+    steps = (random.random(len(old)) < share) * random.geometric(0.5, len(old)) * random.choice([-1, 1], len(old))
+    delta = SparseDiff()(Chunk.of(old + torch.from_numpy(steps).short()), Chunk.of(old))
+    dense = refit.Delta(len(old), steps.astype(np.uint16), None, Op.ADD)
+    assert delta.sparse and PlanesEncode()(delta).nbytes < PlanesEncode()(dense).nbytes
