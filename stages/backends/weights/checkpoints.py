@@ -30,6 +30,7 @@ from refit.stages.backends.weights.documents import (
     MAYBE_NEEDED,
     PATTERNS,
     config_in,
+    describes_model,
     first_bytes,
     read_documents,
     read_json,
@@ -45,7 +46,6 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 _HUB_ID = re.compile(r"(?P<id>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
 
 _NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>\.\w+)")
-_MODEL_KEYS = {"model_type", "architectures", "auto_map", "quantization_config", "tie_word_embeddings"}
 _NOT_THE_MODEL = (".", "adapter_model", "optimizer", "scheduler", "scaler", "rng_state", "training_args")
 
 
@@ -179,7 +179,7 @@ def open_checkpoint(source: str | os.PathLike[str]) -> tuple[dict[str, torch.Ten
         files = read_documents(folder)
     except OSError as error:
         raise ConfigError(f"Cannot read the checkpoint {path}: {error.strerror}.") from None
-    if (config := config_in(files)) and _MODEL_KEYS.isdisjoint(config):  # a project's settings may hold its secrets
+    if (config := config_in(files)) and not describes_model(config, folder):  # a project's settings may hold secrets
         log.warning("%s has no model_type, so it is published only if capture.files names its folder.", folder / CONFIG)
         del files[CONFIG]
     tensors = _indexed(chosen[0]) if chosen[0].suffix == ".json" else _joined(chosen)

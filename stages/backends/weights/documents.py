@@ -49,8 +49,11 @@ PATTERNS = (
     "target.spm",
     "*.tiktoken",
 )
-# Published only if something else shows them to be the model's; see `read_documents`.
-MAYBE_NEEDED = ("*.py", "*.model", "params.json")
+_CARD = "README.md"  # never published, but read by `describes_model`
+# The others are published only if something else shows them to be the model's; see `read_documents`.
+MAYBE_NEEDED = (_CARD, "*.py", "*.model", "params.json")
+_MODEL_KEYS = {"model_type", "architectures", "auto_map", "quantization_config", "tie_word_embeddings"}
+_MODEL_KEYS |= {"_class_name", "pretrained_cfg", "ssm_cfg", "n_obs_steps"}  # diffusers, timm, Mamba and LeRobot
 _BESIDE_PARAMS = ("tekken.", "tokenizer.model", "consolidated")  # Mistral and Llama call their config params.json
 _AUTO_MAP = re.compile(r'"auto_map": \{[^}]*')  # at any depth, since a vision tower's config may have its own
 _CLASS_IN_MODULE = re.compile(r'"(?:[^"]*--)?([\w-]+)\.\w+"')
@@ -78,6 +81,12 @@ def read_documents(folder: Path) -> dict[str, bytes]:
             # A tokenizer with its own code may also have its own name for its vocabulary.
             files |= {name: _read(folder / name) for name in names if name.endswith(".model") and name.encode() in code}
     return files
+
+
+def describes_model(config: Mapping[str, Any], folder: Path) -> bool:
+    """Whether a library of models wrote this config. The hub's mixin writes any keys, but tags the model's card."""
+    card = folder / _CARD
+    return not _MODEL_KEYS.isdisjoint(config) or (card.is_file() and b"model_hub_mixin" in first_bytes(card, 1 << 16))
 
 
 def config_in(files: Mapping[str, bytes]) -> dict[str, Any]:

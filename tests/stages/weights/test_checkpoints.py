@@ -5,6 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from huggingface_hub import PyTorchModelHubMixin
 from safetensors.torch import save_file
 
 from refit.pipeline.errors import ConfigError, IntegrityError, WeightsError
@@ -127,6 +128,34 @@ def test_a_config_beside_the_weights_is_published_only_if_it_describes_a_model(f
     for source in (tmp_path, tmp_path / file):
         assert ("config.json" in read(source)[1]) == published
     assert "config.json" in Capture(files=tmp_path)(tmp_path).files
+
+
+@pytest.mark.parametrize(
+    ("file", "config"),
+    [
+        ("diffusion_pytorch_model.safetensors", '{"_class_name": "UNet2DModel", "_diffusers_version": "0.30.0"}'),
+        ("model.safetensors", '{"architecture": "resnet18", "pretrained_cfg": {}}'),
+        ("model.safetensors", '{"d_model": 8, "n_layer": 1, "ssm_cfg": {}}'),
+        ("model.safetensors", '{"type": "act", "n_obs_steps": 1, "input_features": {}}'),
+    ],
+    ids=["diffusers", "timm", "mamba", "lerobot"],
+)
+def test_the_configs_of_other_libraries_of_models_are_published(file, config, tmp_path):
+    save_file(TENSORS, tmp_path / file)
+    (tmp_path / "config.json").write_text(config)
+    assert read(tmp_path)[1] == {"config.json": config.encode()}
+
+
+def test_the_config_that_the_hubs_mixin_saves_is_published_without_its_card(tmp_path):
+    class Policy(torch.nn.Module, PyTorchModelHubMixin):
+        def __init__(self, actions: int):
+            super().__init__()
+            self.head = torch.nn.Linear(2, actions)
+
+    Policy(actions=3).save_pretrained(tmp_path)
+    assert {name: json.loads(data) for name, data in read(tmp_path)[1].items()} == {"config.json": {"actions": 3}}
+    (tmp_path / "README.md").write_text("Our project")
+    assert not read(tmp_path)[1]
 
 
 @pytest.mark.parametrize(("params", "published"), [('{"api_key": "x"}', False), ('{"dim": 8, "n_layers": 1}', True)])
