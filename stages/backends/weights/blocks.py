@@ -221,10 +221,11 @@ class Quantiser:
             narrow = Blocks(Shard(matrix.name, words[torch.from_numpy(changed)]), matrix.format)
             narrow.bound, old[changed] = matrix.bound, new[changed]
             fresh = {shard.name: shard.tensor for shard in narrow.quantised()}
+            if not narrow.finite:  # the bits that torch makes of a NaN depend on the shape of the matrix
+                return matrix.quantised()
             for shard in shards:
                 if shard.tensor.ndim > 1:
                     _bytes(shard.tensor, len(words))[changed] = _bytes(fresh[shard.name], len(changed))
-            matrix.finite &= narrow.finite
         if matrix.finite:
             self._last[matrix.place] = matrix.bound, old, shards
         return shards

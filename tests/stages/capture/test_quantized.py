@@ -132,6 +132,18 @@ def test_only_changed_words_of_fp4_are_quantised_again_if_memory_allows(
                 publisher.publish({NAME: weight})
 
 
+@pytest.mark.parametrize("scheme", ["NVFP4A16", "MXFP4A16"])
+def test_an_allowed_nan_gets_the_same_bits_whatever_was_published_before(scheme, tmp_path):
+    weight = matrix(20, 128, dtype=torch.float32)
+    spoiled = weight.clone()
+    spoiled[3, 5] = torch.nan
+    settings = f"uri={tmp_path}", "capture=quantized", f"capture.scheme={scheme}", "capture.nonfinite=allow"
+    with refit.publisher(*settings) as publisher, refit.history(settings[0]) as history:
+        for step in (weight, spoiled, weight):
+            version = publisher.publish({NAME: step}).version
+            assert bits(history.load(version)) == bits(captured({NAME: step}, scheme=scheme, nonfinite="allow"))
+
+
 def test_stored_bounds_are_read_and_a_newer_format_is_refused(tmp_path, monkeypatch):
     def continued(stored):
         monkeypatch.setattr("refit.stages.capture.quantized._newest", lambda _: ({"refit_bounds.json": stored}, False))
