@@ -350,7 +350,7 @@ def graph_svg(boxes: dict[str, NodeBox], scopes: Sequence[str]) -> str:
         shapes.append(f'<text x="{x + 17}" y="{height + 10}" font-size="11">{label}</text>')
     height += _GAP
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewNodeBox="0 0 {width} {height}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
         f'font-family="sans-serif" font-size="12" fill="#0f172a"><rect width="{width}" height="{height}" fill="white"/>'
         f"{''.join(shapes)}</svg>"
     )

@@ -18,6 +18,7 @@ class Tap(refit.Stage):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_a_graph_shows_every_node_as_plain_text_in_a_box_of_its_own(name):
     svg = ElementTree.fromstring(refit.graph(f"graph={name}").add(MARKUP, Tap())._repr_svg_())
+    assert svg.get("viewBox") == f"0 0 {svg.get('width')} {svg.get('height')}"  # so that a narrow page scales it
     texts = {element.text for element in svg.findall("{*}text")}
     assert {*SLOTS, "Tap", "<script>&\\x1b"} <= texts and ("base" in texts) == (name != "full")
     boxes = [[int(own.get(key)) for key in ("x", "y", "width", "height")] for own in svg.findall("{*}rect[@rx]")]
