@@ -262,7 +262,9 @@ class ThreadPools:
                 stop()
             if errors:
                 raise errors[0]
-        except (KeyboardInterrupt, MemoryError):  # it may have come just before `stop` began to wait
+        except DeadlineError:  # `stop` has run, and a stuck helper gets no second deadline
+            raise
+        except BaseException:  # a signal's handler may raise anything, before or while `stop` waits
             stop()
             raise
         finally:

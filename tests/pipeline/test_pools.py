@@ -67,6 +67,25 @@ def test_a_map_waits_for_its_helper_through_several_interrupts():
     assert ended
 
 
+@pytest.mark.parametrize("error", [SystemExit, TimeoutError])
+def test_a_map_waits_for_its_helper_whatever_a_signals_handler_raises_in_the_wait(monkeypatch, error):
+    both, release, ended, drain = threading.Barrier(2, timeout=10), threading.Event(), [], pools.drain
+
+    def work(_):
+        both.wait()
+        if threading.current_thread() is not threading.main_thread():
+            ended.append(release.wait(10))
+
+    def interrupted(*_):
+        monkeypatch.setattr(pools, "drain", lambda *arguments: release.set() or drain(*arguments))
+        raise error
+
+    monkeypatch.setattr(pools, "drain", interrupted)
+    with closing(ThreadPools(2, 10)) as workers, pytest.raises(error):
+        workers.map(work, range(2))
+    assert ended == [True]
+
+
 def test_a_helpers_error_reaches_the_caller_and_a_stuck_helper_meets_the_deadline():
     both, release = threading.Barrier(2, timeout=10), threading.Event()
 
