@@ -258,7 +258,9 @@ class Claim:
     def of(cls, boxes: Sequence[Box], ties: Mapping[str, str]) -> "Claim":
         kinds: dict[tuple[str, Dims], tuple[str, Dims]] = {}  # equal kinds share an object, which pickles once
         tensors: dict[str, tuple[str, Dims]] = {}
-        problems = [f"{box[0]!r} is repeated" for box, count in Counter(boxes).items() if count > 1 and _counts(box)]
+        problems = [
+            f"{box[0]!r} is repeated" for box, count in Counter(boxes).items() if count > 1 and _is_exclusive(box)
+        ]
         for name, dtype, shape, _, _ in boxes:
             kind = kinds.setdefault((dtype, shape), (dtype, shape))
             if tensors.setdefault(name, kind) != kind:
@@ -267,7 +269,7 @@ class Claim:
         return cls(tensors, Holding.of(tiles, len(tensors)), dict(ties), problems)
 
 
-def _counts(box: Box) -> bool:
+def _is_exclusive(box: Box) -> bool:
     """Several empty shards of one tensor are no repetition, unless each is the whole of it."""
     return 0 not in box[4] or box[2] == box[4]
 

@@ -35,8 +35,8 @@ _RESULTS = {"diff": Delta, "encode": Record}  # what these nodes must return
 Values = dict[str, Any]  # outputs, by node
 
 
-class Run:
-    """One draft's way through the nodes: `chunks`, then `run_rank_nodes`, then `run_leader_nodes`.
+class DraftPass:
+    """One draft's way through the nodes: `run_chunk_nodes`, `run_rank_nodes`, then `run_leader_nodes`.
 
     It keeps the chunks' outputs, so that the last two can be tried again.
     """
@@ -55,15 +55,15 @@ class Run:
         self._early = [node for node in chunk_nodes if node not in self._late]
         self._waiting: dict[int, Delta] = {}  # by chunk, the deltas that have yet to go through the late nodes
 
-    def chunks(
+    def run_chunk_nodes(
         self,
         jobs: Iterator[Job],
-        then: Callable[[int, Values], None],
+        after_chunk: Callable[[int, Values], None],
         eager: bool,
         base: Sequence[Bits] | None = None,
         scan: Callable[[int, Filled], Content] | None = None,
     ) -> None:
-        """Run the chunk nodes (diff, checksum and encode), and `then` on each chunk's outputs.
+        """Run the chunk nodes (diff, checksum and encode), and `after_chunk` on each chunk's outputs.
 
         `scan` is the diff stage's pass over what a job gives. Without one, the jobs must give plain bits.
         With `eager` the jobs cost nothing until they run. Otherwise each holds a filled chunk, so the caller's thread
@@ -83,7 +83,8 @@ class Run:
                 start_ns, content = time.perf_counter_ns(), scan(number, content)
                 self._metrics.add("diff", start_ns)
             chunk = Chunk(content, grid.pieces_of(number), self.draft.layout.schema)
-            then(number, self._chunk(number, chunk, Chunk(base[number], chunk.pieces, chunk.schema) if base else None))
+            base_chunk = Chunk(base[number], chunk.pieces, chunk.schema) if base else None
+            after_chunk(number, self._run_one_chunk(number, chunk, base_chunk))
             with lock:
                 done += sizes[number]
                 context.progress("stage", done, total)
@@ -111,19 +112,19 @@ class Run:
         finally:
             workers.drain(running)
 
-    def _chunk(self, number: int, chunk: Chunk, base: Chunk | None) -> Values:
+    def _run_one_chunk(self, number: int, chunk: Chunk, base: Chunk | None) -> Values:
         values: Values = {"capture": chunk, "base": base, "draft": self.draft}
-        self._visit(self._early, values)
+        self._call_each(self._early, values)
         delta: Delta = values["diff"]
         self.changed_bytes[number] = delta.changed_bytes
         if self._late and delta.sparse:
-            self._waiting[number] = self.keep(number, values)
+            self._waiting[number] = self.lasting_delta(number, values)
         else:
-            self._visit(self._late, values)
-        self._store(number, values)
+            self._call_each(self._late, values)
+        self._keep_outputs(number, values)
         return values
 
-    def _visit(self, nodes: Sequence[Node], values: Values) -> None:
+    def _call_each(self, nodes: Sequence[Node], values: Values) -> None:
         for node in nodes:
             if node.name == "diff" and values["base"] is None and node.reads("base"):
                 values["diff"] = Whole.of(values["capture"])
@@ -138,7 +139,7 @@ class Run:
                     f"graph: diff and encode must return a Delta and a Record; {node.name} returned {found}."
                 )
 
-    def _store(self, number: int, values: Values) -> None:
+    def _keep_outputs(self, number: int, values: Values) -> None:
         """Keep what later scopes need of these outputs."""
         for name in self._kept.keys() & values.keys():
             value = values[name]
@@ -147,13 +148,13 @@ class Run:
             )
 
     def _encode_deferred(self, number: int) -> None:
-        """It works on a copy, so that `Planes` that an encoder joins do not stay joined, outside the spool."""
+        """An encoder may expand `Planes` in place. It gets a copy, so that the expanded form is freed at once."""
         values: Values = {"diff": copy(self._waiting[number]), "draft": self.draft}
-        self._visit(self._late, values)
-        self._store(number, {node.name: values[node.name] for node in self._late})
+        self._call_each(self._late, values)
+        self._keep_outputs(number, {node.name: values[node.name] for node in self._late})
         del self._waiting[number]
 
-    def keep(self, number: int, values: Values) -> Delta:
+    def lasting_delta(self, number: int, values: Values) -> Delta:
         """A chunk's delta in memory that outlives the chunk.
 
         If the encoded record is just the delta's values, as with `encode=raw`, its copy is used and no other is made.
@@ -234,7 +235,7 @@ def _merged(parts: list[Any]) -> Any:
 
 
 class Session:
-    """Binds the stages that its role runs, and adds each to `resources`, which closes them."""
+    """What one open publisher or subscriber has: its context, and its stages, bound. `resources` closes them."""
 
     def __init__(self, graph: Graph, context: Context, resources: ExitStack) -> None:
         self.context, self.resources, self._closed = context, resources, False
@@ -256,12 +257,12 @@ class Session:
         self.announcer: AnnounceSlot = self.stages["announce"]
         self.transferer: TransferSlot = self.stages["transfer"]
         self.installer: InstallSlot = self.stages["install"]
-        if context.role == "publisher":  # diff and index are called only as nodes, by `Run`
+        if context.role == "publisher":  # diff and index are called only as nodes, by `DraftPass`
             self.capture: Callable[[Any], Captured] = self.stages["capture"]
             self.checksummer: RecordChecksum = self.stages["checksum"]
             self.encoder: Decoder = self.stages["encode"]
             self.uploader: UploadSlot = self.stages["upload"]
-        self.capture_seed = (
+        self.capture_seed = (  # each rank reads the seed checkpoint by itself
             self._bind(graph["capture"], replace(context, group=ALONE)) if context.seed else graph["capture"]
         )
 
@@ -288,7 +289,7 @@ class Session:
         return self._closed or self.forked
 
     def check_open(self) -> None:
-        if os.getpid() != self._pid:
+        if self.forked:
             raise ConfigError(
                 f"This {self.context.role} was opened in process {self._pid}, and cannot be used in a forked child. "
                 "Open another one here."

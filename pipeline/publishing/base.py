@@ -38,7 +38,7 @@ class Base:
         places = zip(grid.offsets.tolist(), grid.sizes.tolist(), grid.widths.tolist(), strict=False)
         self._tensors = [buffer[start : start + size * width].view(INTEGERS[width]) for start, size, width in places]
         self.chunks: list[Bits] = [to_host(bits) if on_host else bits for bits in self._tensors]
-        self.frozen: Frozen | None = None
+        self.frozen: FrozenBase | None = None  # while a snapshot reads the base
 
     def write(self, chunk: int, content: Content) -> None:
         place, bits = self.chunks[chunk], content.on_host() if isinstance(content, Scanned) else content
@@ -68,7 +68,7 @@ class Base:
             yield Shard(flat.names[tensor], view, flat.shapes[tensor], (row, col))
 
 
-class Frozen:
+class FrozenBase:
     """The base as it was at one version, read once while it moves on. Holds only what has been overwritten since."""
 
     def __init__(self, base: Base, spool: Spool) -> None:

@@ -256,7 +256,7 @@ class Chain:
             return replace(draft, base=None if reserved.whole else draft.base, reserved_folder=reserved.folder)
         return replace(draft, base=None) if self._snapshots.mode == "inline" and self._snapshots.due(tip) else draft
 
-    def release_base(self) -> bool:
+    def give_up_base(self) -> bool:
         """Before a full version: whether its chunks may go straight into the base, which then no longer holds the tip.
 
         They may, unless generators are reading the base.

@@ -15,14 +15,14 @@ import numpy as np
 
 from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, RefitError, hide_in_urls
 from refit.pipeline.graph.graph import Node
-from refit.pipeline.graph.runner import Run, Session, Values
+from refit.pipeline.graph.runner import DraftPass, Session, Values
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import DIGESTS, Draft, Entry, Manifest, Receipt, Ref
 from refit.pipeline.history.history import History, read_back
 from refit.pipeline.history.retention import Retention
 from refit.pipeline.memory.chunk import Sums
 from refit.pipeline.memory.digest import digest_pieces
-from refit.pipeline.publishing.base import Base, Frozen
+from refit.pipeline.publishing.base import Base, FrozenBase
 from refit.pipeline.publishing.chain import Snapshots, Tip, commit_without_branches
 from refit.pipeline.runtime.report import Metrics
 from refit.pipeline.runtime.threads import Task, ThreadPools, Threads
@@ -172,13 +172,13 @@ class Maintenance:
             memory_bytes=min(self._context.memory_bytes, _SNAPSHOT_MEMORY_BYTES),
             progress=lambda activity, done, total: None,
         )
-        run = Run(self._snapshot_nodes, draft, context, Metrics())
-        base.frozen = frozen = Frozen(base, run.spool)
+        draft_pass = DraftPass(self._snapshot_nodes, draft, context, Metrics())
+        base.frozen = frozen = FrozenBase(base, draft_pass.spool)
         failure = f"The snapshot of {draft.version} failed"
-        self._snapshot = self._start(partial(self._write, base, frozen, run), "snapshot", failure)
+        self._snapshot = self._start(partial(self._write, base, frozen, draft_pass), "snapshot", failure)
 
-    def _write(self, base: Base, frozen: Frozen, run: Run) -> None:
-        start, draft, grid, sums = time.perf_counter(), run.draft, run.draft.grid, list[Sums]()
+    def _write(self, base: Base, frozen: FrozenBase, draft_pass: DraftPass) -> None:
+        start, draft, grid, sums = time.perf_counter(), draft_pass.draft, draft_pass.draft.grid, list[Sums]()
 
         def digest(chunk: int, values: Values) -> None:
             """Digest what a reader will decode, not what went in."""
@@ -187,11 +187,12 @@ class Maintenance:
             sums.append(Sums(pieces[:, 0], digest_pieces(pieces, full.values)))
 
         def upload() -> tuple[Receipt, Sums]:
+            jobs = ((chunk, partial(frozen.read, chunk)) for chunk in range(len(grid)))
             try:
-                run.chunks(((chunk, partial(frozen.read, chunk)) for chunk in range(len(grid))), digest, eager=True)
+                draft_pass.run_chunk_nodes(jobs, digest, eager=True)
             finally:
                 base.frozen = None
-            return run.run_rank_nodes()["upload"], Sums.merge(sums)
+            return draft_pass.run_rank_nodes()["upload"], Sums.merge(sums)
 
         def commit(ranks: list[tuple[Receipt, Sums]]) -> int:
             receipts, shares = zip(*ranks, strict=True)

@@ -19,7 +19,7 @@ import torch
 from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, RefitError
 from refit.pipeline.geometry.tensors import Captured
 from refit.pipeline.graph.graph import Graph, Node
-from refit.pipeline.graph.runner import Run, Session, Values
+from refit.pipeline.graph.runner import DraftPass, Session, Values
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import DIGESTS, Draft, checked_metadata
 from refit.pipeline.history.retention import Retention
@@ -42,7 +42,7 @@ Metadata = Mapping[str, Any] | None
 class _Uploaded:
     """What each rank sends to the leader."""
 
-    draft: tuple[str, ...]  # version, attempt, folder and base, which must be the same on all ranks
+    draft_names: tuple[str, ...]  # version, attempt, folder and base, which must be the same on all ranks
     values: Values  # the outputs that the leader's nodes take
     changed_bytes: int
     files: Mapping[str, bytes]
@@ -62,8 +62,8 @@ class Step:
         self._deltas: list[tuple[int, Delta]] = []  # what the commit adds to the base
         self._replicas: ReplicaCheck | None = None
         self._replica_hashes: np.ndarray | None = None
-        self._awaited = False  # whether the other ranks will wait for this one at the commit
-        self._checked = False  # whether the upload stage has accepted the draft
+        self._others_will_wait = False  # for this rank, at the commit
+        self._draft_accepted = False  # by the upload stage
         self._committed: tuple[Tip, bool] | None = None  # once committed: the new tip, and whether to snapshot it
         self._seconds = self._stage_seconds = 0.0
 
@@ -77,42 +77,43 @@ class Step:
             if torch.cuda.is_initialized():  # even weights on the host may still be on their way there
                 synchronize(gpus_in_use())
             if chain.tip_is_current and not chain.plan.gather:
-                self._awaited = True
+                self._others_will_wait = True
                 captured = self._session.capture(weights)
                 captured = chain.seed_rest.added_to(captured) if chain.seed_rest else captured
             else:
                 captured = self._capture_together(weights)
-                self._awaited = True
+                self._others_will_wait = True
         plan, base = chain.plan, chain.base
         if plan.replicated:
             self._replicas = ReplicaCheck(plan.schema, plan.replicated)
             captured = self._replicas.watching(captured)
 
         self.draft = draft = chain.draft(name, {} if metadata is None else checked_metadata(metadata))
-        self._run = run = Run(self._nodes, draft, self._context, self._metrics, defer)
+        self._pass = draft_pass = DraftPass(self._nodes, draft, self._context, self._metrics, defer)
         base_chunks = base.chunks if base and draft.base is not None else None
         with self._metrics.timing("diff" if plan.scanner.batched else "capture"):
             source = Captured(plan.gather(flattened(captured))) if plan.gather else captured
-            jobs = plan.scanner.jobs(source, base_chunks, run.spool)
-        into_base = draft.base is None and chain.release_base()
-        policy = "allow" if digests_only else captured.nonfinite
+            jobs = plan.scanner.jobs(source, base_chunks, draft_pass.spool)
+        into_base = draft.base is None and chain.give_up_base()
+        nonfinite_policy = "allow" if digests_only else captured.nonfinite
         nonfinite: list[Finding] = []
 
-        def keep(chunk: int, values: Values) -> None:
-            if policy != "allow":
+        def check_and_keep(chunk: int, values: Values) -> None:
+            """A full version goes into the base now. A delta waits until it is committed."""
+            if nonfinite_policy != "allow":
                 plan.nonfinite.look(values["capture"], values["base"], values["diff"], nonfinite)
             if base and into_base:
                 base.write(chunk, values["capture"].content)
             elif base and values["diff"].count:
-                self._deltas.append((chunk, run.keep(chunk, values)))
+                self._deltas.append((chunk, draft_pass.lasting_delta(chunk, values)))
 
-        scan = partial(plan.scanner.scan, base=base_chunks, spool=run.spool)
-        run.chunks(jobs, keep, eager=in_place(source), base=base_chunks, scan=scan)
+        scan = partial(plan.scanner.scan, base=base_chunks, spool=draft_pass.spool)
+        draft_pass.run_chunk_nodes(jobs, check_and_keep, eager=in_place(source), base=base_chunks, scan=scan)
         if plan.device and not plan.scanner.batched:  # a stage may have left reads of the trainer's weights queued
             synchronize({plan.device})
 
         if nonfinite or draft.base is None:
-            plan.nonfinite.judge(nonfinite, draft.version, draft.base is None, policy)
+            plan.nonfinite.judge(nonfinite, draft.version, draft.base is None, nonfinite_policy)
         if self._replicas:
             self._replica_hashes = self._replicas.hashes(flattened(captured) if in_place(captured) else ())
         self._files = dict(captured.files) if self._group.rank == plan.files_rank and not digests_only else {}
@@ -148,8 +149,8 @@ class Step:
         chain.tip_is_current = False
         try:
             if self._committed is None:
-                self._awaited = False
-                self._committed = self._group.agree("publish", self._upload, self._index, patience=2)
+                self._others_will_wait = False
+                self._committed = self._group.agree("publish", self._upload, self._index_on_leader, patience=2)
             tip, snapshot_due = self._committed
             with self._metrics.timing("commit") if chain.base else nullcontext():
                 chain.advance(self.draft, tip, self._deltas)
@@ -176,17 +177,17 @@ class Step:
         )
 
     def _upload(self) -> _Uploaded:
-        draft, run = self._run.draft, self._run
-        if self._group.rank == 0 and not self._checked:
+        draft = self._pass.draft
+        if self._group.rank == 0 and not self._draft_accepted:
             self._session.uploader.check(draft)
-            self._checked = True
+            self._draft_accepted = True
         names = (draft.version, draft.attempt, draft.reserved_folder or draft.version, draft.base or "")
-        values, changed_bytes = run.run_rank_nodes(), int(run.changed_bytes.sum())
+        values, changed_bytes = self._pass.run_rank_nodes(), int(self._pass.changed_bytes.sum())
         return _Uploaded(names, values, changed_bytes, self._files, self._replica_hashes, self._maintenance.idle)
 
-    def _index(self, ranks: list[_Uploaded]) -> tuple[Tip, bool]:
+    def _index_on_leader(self, ranks: list[_Uploaded]) -> tuple[Tip, bool]:
         chain, maintenance = self._chain, self._maintenance
-        if len(drafts := {rank.draft for rank in ranks}) > 1:
+        if len(drafts := {rank.draft_names for rank in ranks}) > 1:
             raise ConfigError(
                 f"publish: the ranks are at different versions, {sorted(drafts)}. All must make the same calls."
             )
@@ -195,15 +196,15 @@ class Step:
         changed_bytes, files = sum(rank.changed_bytes for rank in ranks), ranks[chain.plan.files_rank].files
         draft = replace(self.draft, changed_bytes=changed_bytes, files=files)
         self.draft = draft = chain.before_commit(draft, maintenance.losses.breaks(chain.tip))
-        entry = self._run.run_leader_nodes(draft, [rank.values for rank in ranks])["index"]
+        entry = self._pass.run_leader_nodes(draft, [rank.values for rank in ranks])["index"]
         return maintenance.schedule_snapshot(chain.tip.after(entry, draft.shared), all(rank.idle for rank in ranks))
 
     def abandon(self, error: BaseException | None) -> None:
         """Tell ranks that are heading for the commit that this version will never be complete; None if discarded."""
         if self._group.size > 1:
             self._chain.tip_is_current = False  # as on ranks that try to commit: all must begin the next step alike
-        if self._awaited:
-            self._awaited = False
+        if self._others_will_wait:
+            self._others_will_wait = False
             told = ConflictError(f"publish: {self.draft.version} was discarded") if error is None else error
             self._group.abstain(told if isinstance(told, RefitError) else RefitError(f"stage: {error!r}"))
 
