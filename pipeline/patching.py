@@ -240,8 +240,6 @@ class SeedRest:
         cls, weights: object, captured: Captured, capture: Callable[[object], Captured], context: Context
     ) -> "SeedRest":
         """Every rank calls this together. A model or a checkpoint is complete: it leaves nothing out."""
-        if not context.seed:
-            return cls()
         parts = weights if isinstance(weights, list | tuple) else [weights]
         group, complete = context.group, any(isinstance(part, torch.nn.Module | str | os.PathLike) for part in parts)
         names = {shard.name for shard in flattened(captured)} | captured.ties.keys()

@@ -61,13 +61,6 @@ class Metrics:
             }
         )
 
-    def totals(self) -> "pa.Table":
-        """A row for each stage: its calls, their seconds added over threads, and the bytes that they gave."""
-        sums = [("seconds", "count"), ("seconds", "sum"), ("bytes", "sum")]
-        table = self.events().group_by("stage", use_threads=False).aggregate(sums)
-        table = table.select(["stage", "seconds_count", "seconds_sum", "bytes_sum"])
-        return table.rename_columns(["stage", "calls", "seconds", "bytes"])
-
 
 def _figure(key: str, value: object, total_bytes: int) -> str:
     if isinstance(value, int | float) and key.endswith("seconds"):
@@ -95,7 +88,10 @@ class Report:
     @property
     def metrics(self) -> "pa.Table":
         """A row for each stage: `stage`, `calls`, `seconds` (added over threads), `bytes`."""
-        return self._metrics.totals()
+        sums = [("seconds", "count"), ("seconds", "sum"), ("bytes", "sum")]
+        table = self.events.group_by("stage", use_threads=False).aggregate(sums)
+        table = table.select(["stage", "seconds_count", "seconds_sum", "bytes_sum"])
+        return table.rename_columns(["stage", "calls", "seconds", "bytes"])
 
     @property
     def events(self) -> "pa.Table":

@@ -77,7 +77,7 @@ def test_a_name_that_clean_up_removed_is_waited_for_only_by_a_run_that_has_yet_t
 @pytest.mark.parametrize("remembered", [1024, 2])
 def test_no_two_versions_have_one_label_even_after_clean_up(world, monkeypatch, remembered):
     monkeypatch.setattr(history_log, "REMOVED_NAMES", remembered)
-    monkeypatch.setattr("refit.pipeline.publishing.runs.REMOVED_NAMES", remembered)
+    monkeypatch.setattr("refit.pipeline.publishing.chain.REMOVED_NAMES", remembered)
     labels = []
     for names in ([None, 1, 2, 3, "best", 4, 5, "best", 6, None], [1, "v1", 2, None]):
         publisher = world.publisher(keep=2, every=2)
