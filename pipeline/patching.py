@@ -19,7 +19,7 @@ import torch
 
 from refit.pipeline.errors import IntegrityError, MissingError, NoRouteError, RefitError, StoreError, WeightsError
 from refit.pipeline.feeds import LocalFeed
-from refit.pipeline.geometry.layout import Claim, combine
+from refit.pipeline.geometry.placement import Claim, combine
 from refit.pipeline.geometry.tensors import DTYPES, Captured, Schema, Shard, box_of, listed
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history.format import Version

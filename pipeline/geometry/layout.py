@@ -7,8 +7,7 @@ which are then all that tensor-parallel rank k needs. A wrong guess at an engine
 """
 
 import re
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache, cached_property
@@ -16,23 +15,9 @@ from functools import cache, cached_property
 import numpy as np
 import xxhash
 
-from refit.pipeline.errors import ConfigError, WeightsError, whole_number
-from refit.pipeline.geometry.placement import Holding, Placement
-from refit.pipeline.geometry.tensors import (
-    CHUNK,
-    COL,
-    COLS,
-    OFFSET,
-    ROW,
-    ROWS,
-    TENSOR,
-    Box,
-    Dims,
-    Schema,
-    listed,
-    matrix,
-    rectangles,
-)
+from refit.pipeline.errors import ConfigError, whole_number
+from refit.pipeline.geometry.placement import Placement
+from refit.pipeline.geometry.tensors import CHUNK, COL, COLS, OFFSET, ROW, ROWS, TENSOR, Schema, matrix
 
 MAX_BANDS = 64
 _USUAL_BANDS = 8  # engines seldom split a tensor over more ranks than one host has devices
@@ -232,81 +217,6 @@ class Layout:
         if bands := self.bands:
             state.update(np.concatenate([[bands.count], bands.splits, bands.groups]).tobytes())
         return state.hexdigest()
-
-
-def tiles_of(boxes: Sequence[Box], index: Mapping[str, int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The tiles of `boxes`; for each, its box and its first row among that box's rows."""
-    rows = [
-        (index[name], *rectangle, number, distance // rectangle[3])
-        for number, (name, _, shape, offset, size) in enumerate(boxes)
-        for rectangle, distance, _ in rectangles(shape, offset, size)
-    ]
-    table = np.array(rows, np.int64).reshape(-1, 7)
-    return np.ascontiguousarray(table[:, :5]), table[:, 5], table[:, 6]
-
-
-@dataclass(frozen=True)
-class Claim:
-    """What one rank says that it holds."""
-
-    tensors: dict[str, tuple[str, Dims]]  # dtype and global shape, in the order of `holding`
-    holding: Holding
-    ties: dict[str, str]
-    repeats: list[str]  # a phrase for each
-
-    @classmethod
-    def of(cls, boxes: Sequence[Box], ties: Mapping[str, str]) -> "Claim":
-        kinds: dict[tuple[str, Dims], tuple[str, Dims]] = {}  # equal kinds share an object, which pickles once
-        tensors: dict[str, tuple[str, Dims]] = {}
-        problems = [
-            f"{box[0]!r} is repeated" for box, count in Counter(boxes).items() if count > 1 and _is_exclusive(box)
-        ]
-        for name, dtype, shape, _, _ in boxes:
-            kind = kinds.setdefault((dtype, shape), (dtype, shape))
-            if tensors.setdefault(name, kind) != kind:
-                problems.append(f"{name!r} is repeated, as {tensors[name]} and as {kind}")
-        tiles, _, _ = tiles_of(boxes, {name: number for number, name in enumerate(tensors)})
-        return cls(tensors, Holding.of(tiles, len(tensors)), dict(ties), problems)
-
-
-def _is_exclusive(box: Box) -> bool:
-    """Several empty shards of one tensor are no repetition, unless each is the whole of it."""
-    return 0 not in box[4] or box[2] == box[4]
-
-
-def combine(claims: Sequence[Claim], earlier: Callable[[], Sequence[str]] = tuple) -> tuple[Schema, Placement]:
-    """The model that all ranks' claims make up, and who holds what of it, replicas included.
-
-    `earlier` gives the names in earlier versions: a repeated tensor often stands in the place of another.
-    """
-    if repeats := [phrase for claim in claims for phrase in claim.repeats]:
-        absent = [name for name in earlier() if not any(name in claim.tensors for claim in claims)]
-        raise WeightsError(f"publish: {listed(repeats + [f'{n!r} is missing' for n in absent])}. No version was made.")
-    tensors: dict[str, tuple[str, Dims]] = {}
-    ties: dict[str, str] = {}
-    for rank, claim in enumerate(claims):
-        if claim.tensors != tensors:
-            for name, kind in claim.tensors.items():
-                if tensors.setdefault(name, kind) != kind:
-                    raise WeightsError(
-                        f"publish: {name!r} is {kind} on rank {rank} and {tensors[name]} on a lower one."
-                    )
-        ties |= claim.ties
-    if not tensors:
-        raise WeightsError("publish: there are no tensors. Check the model, and capture.include and capture.exclude.")
-    names = tuple(sorted(tensors))
-    ties = {alias: name for alias, name in sorted(ties.items()) if name in tensors and alias not in tensors}
-    schema = Schema(names, tuple(tensors[name][0] for name in names), tuple(tensors[name][1] for name in names), ties)
-    holdings = []
-    for claim in claims:
-        kind_of = np.zeros(len(names), np.int32)
-        kind_of[list(map(schema.index.__getitem__, claim.tensors))] = claim.holding.kind_of
-        holdings.append(Holding(claim.holding.kinds, kind_of))
-    placement = Placement.of(holdings)
-    if faults := placement.faults(schema):
-        found = listed(f"{names[tensor]!r} {fault}" for tensor, fault in faults.items())
-        raise WeightsError(f"publish: across {len(claims)} rank(s), {found}. No version was made.")
-    return schema, placement
 
 
 def _choose_owners(schema: Schema, claimed: Placement) -> list[int]:

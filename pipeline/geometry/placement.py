@@ -1,4 +1,4 @@
-"""Which rank holds which rectangles of each tensor.
+"""Which rank holds which rectangles of each tensor, and the model that the ranks' claims make up.
 
 A large model has few distinct ways of being split, so tensors that are split alike share one table: metadata grows
 with tensors plus ranks, not with their product.
@@ -6,13 +6,14 @@ with tensors plus ranks, not with their product.
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from refit.pipeline.geometry.tensors import Rectangle, Schema, matrix
+from refit.pipeline.errors import WeightsError
+from refit.pipeline.geometry.tensors import Box, Dims, Rectangle, Schema, listed, matrix, rectangles
 
 
 @dataclass(frozen=True)
@@ -137,17 +138,92 @@ class Placement:
         return Placement(self.ranks, [tables[table] for table in used], table_of)
 
 
-def _fault(rectangles: Sequence[Rectangle], rows: int, cols: int) -> str | None:
+def _fault(tiles: Sequence[Rectangle], rows: int, cols: int) -> str | None:
     # Rectangles cover another exactly once just when their signed corners cancel down to its own.
     corners: Counter[tuple[int, int]] = Counter()
-    for sign, (row, height, col, width) in [(-1, (0, rows, 0, cols)), *((1, rectangle) for rectangle in rectangles)]:
+    for sign, (row, height, col, width) in [(-1, (0, rows, 0, cols)), *((1, tile) for tile in tiles)]:
         corners[row, col] += sign
         corners[row + height, col] -= sign
         corners[row, col + width] -= sign
         corners[row + height, col + width] += sign
     if not any(corners.values()):
         return None
-    held = sum(height * width for _, height, _, width in rectangles)
+    held = sum(height * width for _, height, _, width in tiles)
     if held < rows * cols:
         return f"has a gap: its shards hold {held} of {rows * cols} elements"
     return "has shards that overlap without being copies of the same box"
+
+
+def tiles_of(boxes: Sequence[Box], index: Mapping[str, int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The tiles of `boxes`; for each, its box and its first row among that box's rows."""
+    rows = [
+        (index[name], *rectangle, number, distance // rectangle[3])
+        for number, (name, _, shape, offset, size) in enumerate(boxes)
+        for rectangle, distance, _ in rectangles(shape, offset, size)
+    ]
+    table = np.array(rows, np.int64).reshape(-1, 7)
+    return np.ascontiguousarray(table[:, :5]), table[:, 5], table[:, 6]
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What one rank says that it holds."""
+
+    tensors: dict[str, tuple[str, Dims]]  # dtype and global shape, in the order of `holding`
+    holding: Holding
+    ties: dict[str, str]
+    repeats: list[str]  # a phrase for each
+
+    @classmethod
+    def of(cls, boxes: Sequence[Box], ties: Mapping[str, str]) -> "Claim":
+        kinds: dict[tuple[str, Dims], tuple[str, Dims]] = {}  # equal kinds share an object, which pickles once
+        tensors: dict[str, tuple[str, Dims]] = {}
+        problems = [
+            f"{box[0]!r} is repeated" for box, count in Counter(boxes).items() if count > 1 and _is_exclusive(box)
+        ]
+        for name, dtype, shape, _, _ in boxes:
+            kind = kinds.setdefault((dtype, shape), (dtype, shape))
+            if tensors.setdefault(name, kind) != kind:
+                problems.append(f"{name!r} is repeated, as {tensors[name]} and as {kind}")
+        tiles, _, _ = tiles_of(boxes, {name: number for number, name in enumerate(tensors)})
+        return cls(tensors, Holding.of(tiles, len(tensors)), dict(ties), problems)
+
+
+def _is_exclusive(box: Box) -> bool:
+    """Several empty shards of one tensor are no repetition, unless each is the whole of it."""
+    return 0 not in box[4] or box[2] == box[4]
+
+
+def combine(claims: Sequence[Claim], earlier: Callable[[], Sequence[str]] = tuple) -> tuple[Schema, Placement]:
+    """The model that all ranks' claims make up, and who holds what of it, replicas included.
+
+    `earlier` gives the names in earlier versions: a repeated tensor often stands in the place of another.
+    """
+    if repeats := [phrase for claim in claims for phrase in claim.repeats]:
+        absent = [name for name in earlier() if not any(name in claim.tensors for claim in claims)]
+        raise WeightsError(f"publish: {listed(repeats + [f'{n!r} is missing' for n in absent])}. No version was made.")
+    tensors: dict[str, tuple[str, Dims]] = {}
+    ties: dict[str, str] = {}
+    for rank, claim in enumerate(claims):
+        if claim.tensors != tensors:
+            for name, kind in claim.tensors.items():
+                if tensors.setdefault(name, kind) != kind:
+                    raise WeightsError(
+                        f"publish: {name!r} is {kind} on rank {rank} and {tensors[name]} on a lower one."
+                    )
+        ties |= claim.ties
+    if not tensors:
+        raise WeightsError("publish: there are no tensors. Check the model, and capture.include and capture.exclude.")
+    names = tuple(sorted(tensors))
+    ties = {alias: name for alias, name in sorted(ties.items()) if name in tensors and alias not in tensors}
+    schema = Schema(names, tuple(tensors[name][0] for name in names), tuple(tensors[name][1] for name in names), ties)
+    holdings = []
+    for claim in claims:
+        kind_of = np.zeros(len(names), np.int32)
+        kind_of[list(map(schema.index.__getitem__, claim.tensors))] = claim.holding.kind_of
+        holdings.append(Holding(claim.holding.kinds, kind_of))
+    placement = Placement.of(holdings)
+    if faults := placement.faults(schema):
+        found = listed(f"{names[tensor]!r} {fault}" for tensor, fault in faults.items())
+        raise WeightsError(f"publish: across {len(claims)} rank(s), {found}. No version was made.")
+    return schema, placement

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.geometry.layout import Grid, tiles_of
+from refit.pipeline.geometry.layout import Grid
+from refit.pipeline.geometry.placement import tiles_of
 from refit.pipeline.geometry.plan import Finder
 from refit.pipeline.geometry.tensors import (
     ADDRESS,

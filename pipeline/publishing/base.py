@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from refit.pipeline.errors import ConfigError, WeightsError
-from refit.pipeline.geometry.layout import Claim, Grid, Layout, combine, lay_out
-from refit.pipeline.geometry.placement import Placement
+from refit.pipeline.geometry.layout import Grid, Layout, lay_out
+from refit.pipeline.geometry.placement import Claim, Placement, combine
 from refit.pipeline.geometry.tensors import DTYPES, INTEGERS, Box, Captured, Schema, Shard, box_of
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history.format import DIGESTS, check_limits

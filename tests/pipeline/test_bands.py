@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from refit.pipeline.cli.bench import planning
 from refit.pipeline.config.compose import compose
 from refit.pipeline.errors import ConfigError, FormatError, IntegrityError
-from refit.pipeline.geometry.layout import Bands, BandSettings, Claim, Layout, Split, combine
+from refit.pipeline.geometry.layout import Bands, BandSettings, Layout, Split
+from refit.pipeline.geometry.placement import Claim, combine
 from refit.pipeline.history.format import pack_layout, unpack_layout
 from tests.tools.sizing import measure
 

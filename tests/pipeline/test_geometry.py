@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.geometry.layout import Claim, combine, lay_out
+from refit.pipeline.geometry.layout import lay_out
+from refit.pipeline.geometry.placement import Claim, combine
 from refit.pipeline.geometry.tensors import rectangles
 
 

@@ -16,8 +16,8 @@ from refit.pipeline.cli import workloads
 from refit.pipeline.cli.bench.workload import Count, Figures
 from refit.pipeline.config.compose import resolved
 from refit.pipeline.errors import whole_number
-from refit.pipeline.geometry.layout import BandSettings, Claim, Layout, combine, lay_out, tiles_of
-from refit.pipeline.geometry.placement import Holding
+from refit.pipeline.geometry.layout import BandSettings, Layout, lay_out
+from refit.pipeline.geometry.placement import Claim, Holding, combine, tiles_of
 from refit.pipeline.geometry.plan import plan
 from refit.pipeline.geometry.tensors import Box, Rectangle
 from refit.pipeline.history.format import MAX_CHUNK_BYTES, Manifest, Part, pack, pack_layout, ref, unpack, unpack_layout

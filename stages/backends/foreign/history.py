@@ -11,7 +11,8 @@ import xxhash
 
 from refit.pipeline.errors import MissingError, StoreError
 from refit.pipeline.feeds import LocalFeed, LocalVersion
-from refit.pipeline.geometry.layout import Claim, combine, lay_out
+from refit.pipeline.geometry.layout import lay_out
+from refit.pipeline.geometry.placement import Claim, combine
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tensors import Shard, box_of
 from refit.pipeline.history.format import FOREIGN, MAX_DOCUMENT_BYTES, Entry, Manifest, Part, Ref, Version
