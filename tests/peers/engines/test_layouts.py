@@ -88,7 +88,8 @@ def vllm_outcomes(request, published, tmp_path_factory):
     """Of all the chosen cases, so that vLLM is imported once."""
     chosen = (item.callspec.params["in_vllm"] for item in request.session.items if "in_vllm" in item.fixturenames)
     cases = {case: published(case.kind, case.tp, case.measured) for case in chosen}
-    common = {"constant": ("w2_bias",), "variables": IN_PROCESS | memory.ONE_HEAP, "reloads": False}
+    variables = IN_PROCESS | (memory.ONE_HEAP if any(case.measured for case in cases) else {})
+    common = {"constant": ("w2_bias",), "variables": variables, "reloads": False}
     offline = [
         OfflineCase(case.kind, {"tensor_parallel_size": case.tp}, gpu=case.gpu, small_steps=small_steps, **common)
         for case, (_, small_steps) in cases.items()
