@@ -64,7 +64,7 @@ def http_url(url: str, key: str, credentials: str) -> str:
     """The URL of a server, checked. `credentials` is a sentence on where they belong."""
     complete = f"http://{url}" if scheme_of(url) == "file" else url
     if hide_in_urls(complete) != complete:  # no request could carry them, and every log line would
-        raise ConfigError(f"{key} must not hold credentials. {credentials}.")
+        raise ConfigError(f"{key} must not hold credentials. {credentials}. An @ in a path is written %40.")
     with suppress(ValueError):
         parts = urlsplit(str(url))
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query:

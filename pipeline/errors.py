@@ -10,14 +10,12 @@ from importlib import import_module
 from typing import Any
 
 MASK = "***"
-_HOST_PORT = r"(?:[\w.-]+|\[[\w:.]+\]):\d+\b"
-_USER = r"""[^/\s"'@\[]*:"""  # up to its password, which may hold a slash or an @
+# A password may hold a slash or an @, so NAME:123/a@b may be one. It is hidden unless it can only be a host and a path.
 _URL_USER = re.compile(
-    rf"""(?<=://)(?:
-        {_USER}[^\s"']*?(?=@{_HOST_PORT})  # all before a HOST:PORT
-        | (?:(?<=s3://)|(?<=gs://)|(?<=az://)|(?!{_HOST_PORT}/)){_USER}[^\s"']*  # only a bucket never has a port
-        | [^/\s"']+  # a token alone
-    )@""",
+    r"""(?<=://)
+    (?!(?:\d+\.\d+\.\d+\.\d+|\[[\w:.]+\]|localhost):\d+/)  # no user has such a name
+    (?!(?<!s3://|gs://|az://)[\w.-]+:\d+/(?:[^\s"'@]|@\d+\b(?![.-]\w))*(?![^\s"']))  # each @ is as in v7@3
+    (?:[^/\s"']*:[^\s"']*|[^/\s"']+)@""",
     re.VERBOSE,
 )
 _URL_SECRET = re.compile(r"""([?&][\w-]*(?:sig|signature|token|key|password|secret|credential)=)[^&\s"']+""", re.I)

@@ -47,7 +47,13 @@ def test_an_at_sign_in_a_path_is_no_secret(url):
 @pytest.mark.parametrize(
     ("url", "shown"),
     [
-        ("http://me:hunter2@gpu1:8000/path@x", "http://***@gpu1:8000/path@x"),
+        ("http://me:hunter2@gpu1:8000/path@x", "http://***@x"),
+        ("http://me:123/ter2@gpu1", "http://***@gpu1"),
+        ("http://me:123/ter2@10.0.0.1/v7", "http://***@10.0.0.1/v7"),
+        ("http://me:hun@ter:2/x@gpu1", "http://***@gpu1"),
+        ("http://me@corp:hun/ter2@gpu1", "http://***@gpu1"),
+        ("http://127.0.0.1:1/,http://me:1/ter2@gpu1", "http://127.0.0.1:1/,http://***@gpu1"),
+        ("s3://id:123/ter2@456/run", "s3://***@456/run"),
         ("http://me:hun/t@er2@gpu1/path", "http://***@gpu1/path"),
         ("http://me:123/ter2@gpu1:8000", "http://***@gpu1:8000"),
         ("s3://id:123/ter2@bucket/run", "s3://***@bucket/run"),
@@ -58,5 +64,8 @@ def test_a_password_is_hidden_whatever_it_holds(url, shown):
     assert hide_in_urls(url) == shown
 
 
-def test_a_server_may_have_an_at_sign_in_its_path():
-    assert http_url("http://gpu1:8000/team@a", "engine.url", "") == "http://gpu1:8000/team@a"
+def test_a_server_may_have_an_at_sign_in_its_path_unless_that_could_end_a_password():
+    for url in ("http://127.0.0.1:8000/team@a", "http://gpu1:8000/team%40a"):
+        assert http_url(url, "engine.url", "") == url
+    with pytest.raises(ConfigError, match=r"must not hold credentials.*%40"):
+        http_url("http://me:123/ter2@gpu1", "engine.url", "")
