@@ -116,8 +116,8 @@ class _Checks:
             raise StoreError(f"{path} cannot be written. Change its permissions, or choose another {key}.")
         free, config = shutil.disk_usage(path).free, self._config
         needed, purpose = {
-            "uri": (2 * self._model_bytes, "two whole versions"),
-            "spill_dir": (self._model_bytes - config.memory_bytes, "the part of a whole version beyond memory_bytes"),
+            "uri": (2 * self._model_bytes, "two full versions"),
+            "spill_dir": (self._model_bytes - config.memory_bytes, "the part of a full version beyond memory_bytes"),
             "cache_dir": (config.cache_bytes, "cache_bytes"),
         }[key]
         found = f"{path} has {size(free)} free"

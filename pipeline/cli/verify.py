@@ -32,7 +32,7 @@ class _Step(NamedTuple):
     number: int
     read: Callable[[int], Entry]
     suffix: str = ""
-    by_snapshot: bool = False  # its base is not rebuilt, so the snapshot that follows is its proof
+    by_snapshot: bool = False  # its base is not rebuilt, so the snapshot that follows stands for it
 
 
 def verify(config: DictConfig) -> None:
@@ -45,7 +45,7 @@ def verify(config: DictConfig) -> None:
     Every stored record is read, snapshots too, and each fault is named. It holds one copy of the model: in memory up
     to `memory_bytes`, and in `spill_dir` beyond.
     """
-    faults, unproven, proven = list[str](), 0, list[_Step]()
+    faults, unverified, verified = list[str](), 0, list[_Step]()
     with open_reader(config) as reader, progress_bars() as progress:
         history = reader.history
         last, replay = reader.find(config.version), Replay(reader.session, history)
@@ -59,9 +59,9 @@ def verify(config: DictConfig) -> None:
                 name = (entry := step.read(step.number)).version
                 if replay.step(entry, newest=step.number == last.number) or step.by_snapshot:
                     verdict = "ok"
-                    proven.append(step)
+                    verified.append(step)
                 else:
-                    verdict, unproven = "not proven, as its base could not be rebuilt", unproven + 1
+                    verdict, unverified = "not verified, as its base could not be rebuilt", unverified + 1
             except (MissingError, IntegrityError, WeightsError) as error:
                 replay.lose()
                 below_floor = history.log.refresh_floor() > step.number
@@ -70,17 +70,17 @@ def verify(config: DictConfig) -> None:
                 verdict = f"FAILED: {error}"
                 faults.append(str(error))
             say(f"{name}{step.suffix}: {verdict}")
-    if faults or unproven:
+    if faults or unverified:
         raise IntegrityError(
-            f"verify: {len(faults):,} failed, {unproven:,} could not be rebuilt, {len(proven):,} proven."
+            f"verify: {len(faults):,} failed, {unverified:,} could not be rebuilt, {len(verified):,} verified."
             + "".join(f" The first fault: {fault}" for fault in faults[:1])
         )
-    snapshots = sum(bool(step.suffix) for step in proven)
-    print(f"Proved {count(len(proven) - snapshots, 'version')} and {count(snapshots, 'snapshot')}, bit for bit.")
+    snapshots = sum(bool(step.suffix) for step in verified)
+    print(f"Verified {count(len(verified) - snapshots, 'version')} and {count(snapshots, 'snapshot')}, bit for bit.")
 
 
 def _check_foreign(history: History, last: Entry, only: bool) -> None:
-    """Another tool's history has no digests to prove; rebuilding a version checks the checksums that it does have."""
+    """Another tool's history has no digests to verify; rebuilding a version checks the checksums that it does have."""
     entries = [last] if only else list(history.entries(last))[::-1]
     for entry in entries:
         history.version(entry)
@@ -169,8 +169,8 @@ class Replay:
         entries, sums, start = stored_header(store, key, size)
         for name, found in sorted(entries.items(), key=lambda item: (item[1].start, item[1].end)):
             stop, tensor = found.end, schema.index[name]
-            whole = version.entry.parent is None
-            kind = (schema.dtypes[tensor], schema.shapes[tensor]) if whole else ("U8", (stop - end,))
+            full = version.entry.parent is None
+            kind = (schema.dtypes[tensor], schema.shapes[tensor]) if full else ("U8", (stop - end,))
             if found != HeaderEntry(*kind, end, stop):
                 raise ValueError(f"its entry for {name!r} is wrong")
             summed = rebuilt and version.manifest.checksum == "adler32"

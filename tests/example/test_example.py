@@ -89,6 +89,6 @@ def test_installed_it_replaces_all_nine_stages_from_yaml_from_python_and_in_comm
         )
         assert ran.returncode == 0, ran.stdout + ran.stderr
         assert len(server.objects) == 1 + 4
-    assert "Proved 4 versions" in ran.stdout and held(tmp_path / "pulled") == 3
+    assert "Verified 4 versions" in ran.stdout and held(tmp_path / "pulled") == 3
     journal = [line.partition(":")[0] for line in (tmp_path / "log.db.journal").read_text().splitlines()]
     assert journal == [f"{event} v{n}" for n in range(1, 5) for event in ("published", "installed")] + ["installed v4"]

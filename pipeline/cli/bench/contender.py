@@ -165,7 +165,7 @@ class PlainTorch:
         def send(number: int) -> Callable[[], Figures]:
             start, patch = time.perf_counter(), {}
             for name, new in weights.items():
-                if not number:  # the first version is whole
+                if not number:  # the first version is full
                     patch[name] = base[name] = new.clone()
                     continue
                 at = (new != base[name]).nonzero().view(-1)

@@ -87,7 +87,7 @@ def _median(values: Sequence[Any]) -> Any:
 def diff_speedup(row: Figures) -> float | None:
     """How many times faster diff and encode are than whole-tensor XOR + zstd-1 + adler32, in thread time."""
     stages = row.get("sending") or {}
-    if not {"diff", "encode"} <= stages.keys() or row["wire_bytes"] >= row["total_bytes"]:  # sent whole
+    if not {"diff", "encode"} <= stages.keys() or row["wire_bytes"] >= row["total_bytes"]:  # a full version
         return None
     return row["xor_seconds"] / (stages["diff"] + stages["encode"])
 

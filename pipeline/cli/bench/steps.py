@@ -59,7 +59,7 @@ class BenchRunner(ExitStack):
     def run(
         self, workload: Workload, contenders: Sequence[Contender], steps: int, threads: int, warmup: int = 1
     ) -> list[Figures]:
-        """A row for each contender and step. The first version, which is whole, and `warmup` steps have none."""
+        """A row for each contender and step. The first version, which is full, and `warmup` steps have none."""
         with ExitStack() as stack:
             for side in (self._trainer, self._generator):
                 stack.callback(side.ask, "close")

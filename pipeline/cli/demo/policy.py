@@ -4,6 +4,7 @@ The model is one from transformers, or a small character-level decoder that need
 """
 
 import hashlib
+import inspect
 import string
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -113,10 +114,12 @@ def load(model: str | None, dtype: torch.dtype, seed: int) -> Policy:
         return Policy(tiny, [ALPHABET.index(":")], HEADS, tiny, lambda tokens: "".join(ALPHABET[t] for t in tokens))
 
     def logits(tokens: torch.Tensor, cache: Any = None) -> tuple[torch.Tensor, Any]:
-        output = module(input_ids=tokens, past_key_values=cache, use_cache=not torch.is_grad_enabled())
-        return output.logits, output.past_key_values
+        output = module(input_ids=tokens, use_cache=not torch.is_grad_enabled(), **{cache_name: cache})
+        return output.logits, getattr(output, cache_name)
 
     tokenizer, module = pretrained("AutoTokenizer", model), pretrained("AutoModelForCausalLM", model, dtype=dtype)
+    # Releases of transformers 5 differ in this name, and a model silently ignores one that it does not know.
+    cache_name = "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
     heads = getattr(module.config, "num_key_value_heads", None) or getattr(module.config, "num_attention_heads", 1)
     return Policy(module, tokenizer("Things that I have counted today:").input_ids, heads, logits, tokenizer.decode)
 

@@ -14,6 +14,7 @@ from refit.pipeline.cli.main import main
 from refit.pipeline.errors import IntegrityError
 from refit.pipeline.launch.fleet import Served
 from refit.stages.capture import Capture
+from tests.stages.trainers.models import save_tiny_llama
 
 ROW = re.compile(r"^ *\d+  (v\d+) +([\d.]+) +(whole|[\d.]+%) +[\d.]+ \w+ +([\d.]+)% +[\d.]+ ms  (\d+ of \d+)$", re.M)
 
@@ -48,6 +49,14 @@ def test_the_default_demo_learns_sends_little_and_keeps_its_history_with_no_tran
 def test_sharded_trainers_reach_tensor_parallel_ranks_over_nixl_with_a_control_plane_of_its_own(capsys):
     rows = demo(capsys, "graph=nixl", "trainers=2", "tensor_parallel=2", "generators=1", "steps=3", "rollouts=8")
     assert [(row[0], row[-1]) for row in rows] == [(f"v{step}", "1 of 1") for step in (1, 2, 3)]
+
+
+@pytest.mark.filterwarnings("error:.*past_key_values")
+def test_a_transformers_model_goes_on_from_its_cache_with_no_warning(tmp_path):
+    loaded, tokens = policy.load(save_tiny_llama(tmp_path), torch.float32, seed=0), torch.tensor([[3, 4, 5, 6]])
+    with torch.no_grad():
+        _, cache = loaded.logits(tokens[:, :-1])
+        torch.testing.assert_close(loaded.logits(tokens[:, -1:], cache)[0], loaded.logits(tokens)[0][:, -1:])
 
 
 class OffByOneBit(Capture):

@@ -85,14 +85,14 @@ def test_tensors_that_share_a_record_are_told_apart_and_named_in_plain_text(tmp_
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_verify_proves_a_sound_history_and_names_a_damaged_object(uri, graph):
     snapshots = 2 if graph == "sparse_delta" else 0
-    assert f"Proved 5 versions and {snapshots} snapshots" in ok("verify", f"uri={uri}")
+    assert f"Verified 5 versions and {snapshots} snapshots" in ok("verify", f"uri={uri}")
     flip(damaged := payloads(uri, 2)[0], -3)
     ran = run("verify", f"uri={uri}")
     assert ran.status == 1
     assert damaged.name in ran.err
     assert "v2: FAILED" in ran.out
     assert "v5: ok" in ran.out
-    assert "Proved 2 versions" in ok("verify", f"uri={uri}", "version=v4") or graph == "full"
+    assert "Verified 2 versions" in ok("verify", f"uri={uri}", "version=v4") or graph == "full"
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_verify_proves_a_sound_history_and_names_a_damaged_object(uri, graph):
     [
         ("sparse_delta", lambda uri: flip(payloads(uri, 3)[-1]), "v3 (snapshot): FAILED"),
         ("sparse_delta", lambda uri: payloads(uri, 5)[0].unlink(), "v5: FAILED"),
-        ("sparse_delta", lambda uri: os.truncate(payloads(uri, 1)[0], 100), "v2: not proven"),
+        ("sparse_delta", lambda uri: os.truncate(payloads(uri, 1)[0], 100), "v2: not verified"),
         ("sparse_delta", lambda uri: min(uri.glob("_refit/log/*")).unlink(), "entry 1: FAILED"),
         ("sparse_delta", lambda uri: flip(min(uri.rglob("tokenizer.json"))), "tokenizer.json is damaged"),
         ("xor_delta", lambda uri: flip(uri / "v2" / "model.safetensors.index.json"), "index.json is damaged"),
@@ -118,7 +118,7 @@ def test_verify_finds_damage_that_a_subscriber_might_never_meet(uri, damage, wor
 def test_verify_needs_the_right_seed(tmp_path):
     uri, seed = f"uri={tmp_path / 'run'}", save(tmp_path / "seed", 0)
     publish(tmp_path / "run", [1], f"seed={seed}")
-    assert "Proved 2 versions" in ok("verify", uri, f"seed={seed}")
+    assert "Verified 2 versions" in ok("verify", uri, f"seed={seed}")
     assert "seed=DIR" in fails("verify", uri)
     assert "does not match its digests" in fails("verify", uri, f"seed={save(tmp_path / 'other', 9)}")
 
@@ -134,7 +134,7 @@ def test_gc_deletes_only_when_told_and_leaves_every_kept_version(tmp_path, uri, 
     after = tree(uri)
     assert f"{len(before.keys() - after.keys())} objects" in planned
     assert after["notes.txt"] == b"mine"
-    assert f"Proved {2 if graph == 'full' else 3} versions" in ok("verify", f"uri={uri}")
+    assert f"Verified {2 if graph == 'full' else 3} versions" in ok("verify", f"uri={uri}")
     ok("pull", f"uri={uri}", f"out={tmp_path / 'model'}", "version=v4")
     assert held(tmp_path / "model") == 4
     assert "no version 'v1'" in fails("inspect", f"uri={uri}", "version=v1")

@@ -92,7 +92,7 @@ def test_a_users_stage_replaces_ours_and_another_runs_as_a_branch(project):
     assert "'deflate'" in fails("pull", "uri=run", "out=model")
     ok("pull", *mine, "out=model")
     assert held(project / "model") == 2
-    assert "Proved 2 versions" in ok("verify", *mine)
+    assert "Verified 2 versions" in ok("verify", *mine)
 
 
 def test_stages_that_do_not_fit_are_refused_before_any_byte_moves(project):

@@ -49,7 +49,7 @@ def test_pinning_one_version_does_not_keep_those_after_it_and_unpinning_frees_it
     for version in ("v3", "v6", "v12"):
         refit.pin(uri, version=version, remove=True)
     ok("gc", uri, "retention.keep=1")
-    assert "Proved 1 version and 1 snapshot" in ok("verify", uri)
+    assert "Verified 1 version and 1 snapshot" in ok("verify", uri)
     assert len(list(tmp_path.glob("_refit/log/*"))) == len(list(tmp_path.glob("_refit/snapshots/*"))) == 1
 
 

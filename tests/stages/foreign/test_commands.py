@@ -32,6 +32,6 @@ def test_verify_and_inspect_read_a_foreign_history_and_claim_no_proof(settings, 
     assert (main(["verify", *settings]), main(["inspect", *settings])) == (0, 0)
     printed = capsys.readouterr().out
     assert "Rebuilt 2 versions" in printed and "2 versions written by another tool" in printed
-    assert "Proved" not in printed
+    assert "Verified" not in printed
     next(tmp_path.glob("history/v1/*.safetensors")).unlink()
     assert main(["verify", *settings]) == 1
