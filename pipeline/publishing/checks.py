@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from refit.pipeline.errors import IntegrityError, WeightsError
 from refit.pipeline.geometry.placement import Placement
-from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, TENSOR, Captured, Schema, Shard, listed
+from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, TENSOR, WIDTHS, Captured, Schema, Shard, listed
 from refit.pipeline.memory.bits import integers, to_host, to_torch
 from refit.pipeline.memory.chunk import Chunk, Delta, Op, Record, Scanned
 from refit.pipeline.memory.chunker import in_place
@@ -54,12 +54,18 @@ class NonFiniteCheck:
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
         self._tests = np.array([_MASK_AND_PATTERN.get(dtype, (0, 1)) for dtype in schema.dtypes], np.uint64)
+        self._floats = _MASK_AND_PATTERN.keys() & set(schema.dtypes)
         self._known: Counter[int] | None = None  # by tensor, the count in the last full version
+
+    def _any_suspect(self, bits: np.ndarray) -> bool:
+        """Whether an element would not be finite in any of the model's types. That needs no positions."""
+        tests = (_MASK_AND_PATTERN[dtype] for dtype in self._floats if WIDTHS[dtype] == bits.itemsize)
+        return any(_any_matches(bits, *test) for test in tests)
 
     def look(self, chunk: Chunk, base: Chunk | None, delta: Delta, found: list[Finding]) -> None:
         """Add to `found`. Of a delta, only the changed elements are read. Called on worker threads."""
         changes = chunk.content.changes if isinstance(chunk.content, Scanned) else None
-        if not delta.count or (changes and not _any_suspect(changes.new, chunk.pieces, self._tests)):
+        if not delta.count or (changes and not self._any_suspect(changes.new)):
             return
         old, new = _old_and_new(chunk, base, delta)
         positions = _EVERY if delta.positions is None else delta.positions
@@ -115,15 +121,6 @@ def _any_matches(bits: np.ndarray, mask: int, pattern: int) -> bool:
     for at in range(len(bits)):
         hit |= kind(bits[at] & kind(mask)) == kind(pattern)
     return hit
-
-
-@kernel
-def _any_suspect(bits: np.ndarray, pieces: np.ndarray, tests: np.ndarray) -> bool:
-    """Whether an element would not be finite in some piece's type. That needs no positions, which `Planes` lack."""
-    for mask, pattern in set([(tests[piece[TENSOR], 0], tests[piece[TENSOR], 1]) for piece in pieces]):
-        if _any_matches(bits, mask, pattern):
-            return True
-    return False
 
 
 @kernel
