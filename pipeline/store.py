@@ -32,6 +32,9 @@ class Store(Protocol):
     uri: str  # one spelling for each place: it names the run on a control plane
     can_commit: bool  # whether `put` is durable and has one winner, so that the log can live here
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.uri!r})"
+
     def put(self, key: str, parts: Sequence[Buffer]) -> None:
         """Create `key` from `parts` joined, whole or not at all.
 
@@ -56,8 +59,11 @@ class Store(Protocol):
 
     def sweep(self, older_than_s: float, dry_run: bool = False) -> int:
         """Clear what killed `put` calls left behind (temporary files, open multipart uploads); returns their count."""
+        return 0  # as for a store whose `put` leaves nothing behind
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End the connections and threads that the store has."""
+        return  # as for a store that has none
 
 
 class SharedReads:

@@ -20,9 +20,8 @@ from refit.pipeline.history.format import Entry, Version, fingerprint
 from refit.pipeline.history.history import History
 from refit.pipeline.memory.memory import RankMemory
 from refit.pipeline.stage import Context, Feed, Leg, Patch, Request, Route
-from refit.stages.backends.nixl.discovery import PEER, TRAINER
+from refit.stages.backends.nixl.discovery import PEER, TRAINER, Offer, has_store
 from refit.stages.backends.nixl.feeds import Link, PatchFeed, ShardFeed
-from refit.stages.backends.nixl.offer import Offer, has_store
 from refit.stages.backends.nixl.peers import PeerBoxes, PeerWrite
 from refit.stages.transfer.store import Transferer
 

@@ -14,9 +14,8 @@ from refit.pipeline.memory.chunk import Record
 from refit.pipeline.memory.streams import synchronize
 from refit.pipeline.runtime.child import SharedMemory
 from refit.pipeline.stage import Context
-from refit.stages.backends.nixl.discovery import TRAINER
+from refit.stages.backends.nixl.discovery import TRAINER, Offer, has_store
 from refit.stages.backends.nixl.exposure import LiveExposure, SharedExposure, installed_package
-from refit.stages.backends.nixl.offer import Offer, has_store
 from refit.stages.upload.objects import Uploader
 
 _LEAST_PATCH_BYTES = 1 << 20

@@ -44,8 +44,8 @@ class Status:
     generators: tuple[GeneratorStatus, ...]
 
 
-class Catalog:
-    """Holds the log and manifests of a history whose weights are not in a durable store. Made by `Control.store`."""
+class Catalog(Store):
+    """Holds the log and manifests of a history whose weights are in no durable store, over a `Control`'s connection."""
 
     can_commit = True
 
@@ -73,12 +73,6 @@ class Catalog:
         checked = iter([check_key(key) for key in keys])
         while batch := tuple(islice(checked, 1000)):
             self._call("DeleteObjects", pb.DeleteObjectsRequest(run=self._run, keys=batch))
-
-    def sweep(self, older_than_s: float, dry_run: bool = False) -> int:
-        return 0  # a put is one transaction, and leaves nothing behind
-
-    def close(self) -> None:
-        """The connection belongs to the `Control`."""
 
     def _get(self, key: str, **extent: int) -> pb.Object:
         return self._call("GetObject", pb.GetObjectRequest(run=self._run, key=check_key(key), **extent))

@@ -6,7 +6,6 @@ from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 import grpc
-from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
@@ -78,11 +77,10 @@ class Connection:
     ) -> Any:
         """The reply, or the list of replies of a stream."""
         deadline = monotonic() + timeout_s
-        descriptor = service.method(method)
         while True:
             try:
-                reply = self._start(service, descriptor, request, max(deadline - monotonic(), 0.05))
-                reply = list(reply) if descriptor.server_streaming else reply
+                reply = self._start(service, method, request, max(deadline - monotonic(), 0.05))
+                reply = reply if isinstance(reply, Message) else list(reply)
                 self.answers = True
                 return reply
             except grpc.RpcError as error:
@@ -96,7 +94,7 @@ class Connection:
 
     def stream(self, method: str, request: Message) -> Iterator[Any]:
         """A call with no deadline, which its owner ends with `cancel()`. Reading it raises `grpc.RpcError`."""
-        return self._start(CONTROL, CONTROL.method(method), request, None)
+        return self._start(CONTROL, method, request, None)
 
     def _explain(self, error: grpc.RpcError, timeout_s: float) -> RefitError:
         code, details, where = error.code(), error.details(), f"The {self._peer.name} at {self.address}"
@@ -129,14 +127,15 @@ class Connection:
         header = authorization(*self._token)  # read each time, as a cluster may rotate the file
         return [("authorization", header)] if header else []
 
-    def _start(self, service: Service, method: MethodDescriptor, request: Message, timeout_s: float | None) -> Any:
+    def _start(self, service: Service, name: str, request: Message, timeout_s: float | None) -> Any:
+        method = service.descriptor.methods_by_name[name]
         try:
             with self._lock:
                 if self.closed:
                     raise ValueError
                 channel = self._channel = self._channel or self._open()
             kind = channel.unary_stream if method.server_streaming else channel.unary_unary
-            send = kind(f"/{service.name}/{method.name}", None, GetMessageClass(method.output_type).FromString)
+            send = kind(f"/{service.name}/{name}", None, GetMessageClass(method.output_type).FromString)
             return send(request.SerializeToString(), timeout=timeout_s, metadata=self._metadata())
         except ValueError:  # how gRPC reports a closed channel
             raise StoreError(f"The client of the {self._peer.name} at {self.address} is closed.") from None

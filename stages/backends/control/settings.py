@@ -2,12 +2,11 @@
 
 import json
 import ssl
-from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.descriptor import ServiceDescriptor
 
 from refit.pipeline.errors import ConfigError
 from refit.protos import control_pb2, modelexpress_pb2
@@ -54,13 +53,9 @@ def period(value: object, key: str) -> float:
     return float(value)
 
 
-@dataclass(frozen=True)
-class Service:
-    name: str
+class Service(NamedTuple):
+    name: str  # on the wire
     descriptor: ServiceDescriptor
-
-    def method(self, name: str) -> MethodDescriptor:
-        return self.descriptor.methods_by_name[name]
 
 
 CONTROL = Service("refit.v1.Control", control_pb2.DESCRIPTOR.services_by_name["Control"])

@@ -86,7 +86,6 @@ class Batch:
 class Traffic:
     bytes: int = 0
     seconds: float = 0.0
-    descriptors: int = 0
 
 
 def plan_batches(endpoint: Endpoint, ranges: np.ndarray, window_bytes: int) -> list[Batch]:
@@ -222,7 +221,6 @@ class Reader:
             with self._lock:
                 if self._poll(window, _SLICE_S if waited < _SPIN_S else 0):
                     traffic.bytes += int(batch.sizes.sum())
-                    traffic.descriptors += len(batch.sizes)
                     traffic.seconds += time.perf_counter() - started
                     return
             if waited >= timeout_s:

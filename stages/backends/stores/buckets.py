@@ -45,15 +45,12 @@ class BucketStore(Store, ABC):
         self, uri: str, scheme: str, credentials: str, endpoint_url: str | None, attempts: int | None, timeout_s: float
     ) -> None:
         self.uri = uri.rstrip("/")
-        self._bucket, self._prefix = split_uri(uri, scheme, credentials)
+        self._bucket, self._prefix = _split_uri(uri, scheme, credentials)
         if endpoint_url is not None:
             http_url(endpoint_url, "store.endpoint_url", credentials)
         self._endpoint_url, self._timeout_s = endpoint_url, seconds("timeout_s", timeout_s)
         self._attempts = None if attempts is None else whole_number("store.attempts", attempts)
         self._refuses_overwrites = False  # until the server has been seen to
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.uri!r})"
 
     def put(self, key: str, parts: Sequence[Buffer]) -> None:
         data = Joined(parts)
@@ -107,11 +104,8 @@ class BucketStore(Store, ABC):
     def _explain(self, error: Exception, verb: str, where: str, attempts: int) -> StoreError: ...
 
 
-def split_uri(uri: str, scheme: str, credentials: str) -> tuple[str, str]:
-    """The bucket, and the prefix with its final slash, so that runs/a never matches runs/ab.
-
-    `credentials` is a sentence on where they belong.
-    """
+def _split_uri(uri: str, scheme: str, credentials: str) -> tuple[str, str]:
+    """The bucket, and the prefix with its final slash, so that runs/a never matches runs/ab."""
     found, _, rest = uri.partition("://")
     bucket, _, prefix = rest.partition("/")
     if hide_in_urls(uri) != uri:

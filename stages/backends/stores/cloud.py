@@ -103,9 +103,6 @@ class CloudStore(BucketStore):
             for _ in pool.map(remove, checked):
                 pass
 
-    def sweep(self, older_than_s: float, dry_run: bool = False) -> int:
-        return 0  # a put is one request, and leaves nothing behind
-
     def close(self) -> None:
         self._clients.cache_clear()
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from refit.pipeline.addresses import local_path
 from refit.pipeline.errors import ConflictError, IntegrityError, MissingError, StoreError
-from refit.pipeline.store import Buffer, Joined, Listed, check_key
+from refit.pipeline.store import Buffer, Joined, Listed, Store, check_key
 
 _TEMPORARY = ".refit-put-"
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
@@ -26,7 +26,7 @@ _ADVICE = {
 }
 
 
-class DirectoryStore:
+class DirectoryStore(Store):
     """Objects are files. One appears by a hard link to a finished temporary file, which has one winner on NFS too.
 
     Every path is walked one folder at a time and no symbolic link below the top is followed, so nothing outside the
@@ -38,9 +38,6 @@ class DirectoryStore:
     def __init__(self, uri: str | os.PathLike[str], fsync: bool = True) -> None:
         self.uri = self.path = local_path(os.fspath(uri))
         self.fsync = fsync
-
-    def __repr__(self) -> str:
-        return f"DirectoryStore({self.uri!r})"
 
     def put(self, key: str, parts: Sequence[Buffer]) -> None:
         *folders, name = check_key(key).split("/")
@@ -96,9 +93,6 @@ class DirectoryStore:
         if not dry_run:
             self.delete(stale)
         return len(stale)
-
-    def close(self) -> None:
-        """Nothing stays open between calls."""
 
     def _create(self, folder: int, name: str, data: Joined) -> bool:
         """False if the name is taken."""

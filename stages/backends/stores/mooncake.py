@@ -26,7 +26,7 @@ from refit.pipeline.errors import (
     whole_number,
 )
 from refit.pipeline.runtime.child import Child, SharedMemory
-from refit.pipeline.store import Buffer, Joined, Listed, check_key
+from refit.pipeline.store import Buffer, Joined, Listed, Store, check_key
 from refit.stages.backends.stores import mooncake_client
 
 WINDOW_BYTES = 8 << 20
@@ -94,12 +94,13 @@ class Client:
             ) from None
 
 
-class MooncakeStore:
+class MooncakeStore(Store):
     """`mooncake://host:port/prefix`. A cache: objects are evicted, and go with the process that holds them.
 
     It cannot commit, so the log lives in the control plane. `segment_bytes` is the memory that a writer lends to the
     cluster; with None it lends 1 GiB if the cluster has none at all. With `pin`, a full cluster refuses new objects
-    and evicts none of ours. Only `list` uses `admin_port`, the master's `--metrics_port`.
+    and evicts none of ours. Only `list` uses `admin_port`, the master's `--metrics_port`. There is nothing to
+    sweep, as the master discards unfinished puts.
     """
 
     can_commit = False
@@ -192,9 +193,6 @@ class MooncakeStore:
         with self._client() as client:
             if code := client("remove", self._name(key)):
                 raise self._error(key, code)
-
-    def sweep(self, older_than_s: float, dry_run: bool = False) -> int:
-        return 0  # the master discards unfinished puts by itself
 
     def close(self) -> None:
         with self._lending:

@@ -40,7 +40,7 @@ class Raw:
         self._channel, self._service = channel, service
 
     def __getattr__(self, name: str):
-        method = self._service.method(name)
+        method = self._service.descriptor.methods_by_name[name]
 
         def call(**fields):
             request = GetMessageClass(method.input_type)(**fields).SerializeToString()

@@ -68,7 +68,8 @@ def test_ranges_are_exact_and_a_killed_source_is_replaced_over_the_same_memory(t
         traffic, first = Traffic(), exposure.endpoint
         expected = b"".join(array[start : start + size].tobytes() for _, start, size in ranges)
         assert read(reader, first, ranges, traffic=traffic) == expected
-        assert (traffic.bytes, traffic.descriptors) == (len(expected), 5)
+        assert traffic.bytes == len(expected)
+        assert sum(len(batch.sizes) for batch in plan_batches(first, np.array(ranges), 1 << 20)) == 5
         assert not exposure.revive()
         process.kill()
         assert exposure.revive()

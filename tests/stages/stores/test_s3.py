@@ -62,6 +62,16 @@ def test_a_failed_upload_is_aborted(store, proxy):
     assert (keys(store), store.sweep(0)) == ([], 0)
 
 
+def test_ctrl_c_during_an_upload_in_parts_aborts_it(store, proxy, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("refit.stages.backends.stores.s3._Body", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        store.put("large", [LARGE])
+    assert (proxy.count("DELETE *uploadId=*"), keys(store), store.sweep(0)) == (1, [], 0)
+
+
 def test_a_failed_abort_is_logged_and_hides_no_outcome(store, proxy, caplog):
     store.put("large", [LARGE])
     proxy.spoil("DELETE *uploadId=*", "403 AccessDenied")

@@ -22,7 +22,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from refit.pipeline.addresses import Address
-from refit.pipeline.errors import ConfigError
+from refit.pipeline.errors import whole_number
 from refit.pipeline.runtime.prometheus import PageServer
 from refit.protos import control_pb2 as pb
 from refit.stages.backends.control.server import handlers, modelexpress
@@ -64,8 +64,7 @@ class Server(ExitStack, Collector):
         scrape = None if metrics_address is None else Address.parse(metrics_address, "metrics_address")
         if scrape:
             listener.check_exposure(scrape)
-        if not isinstance(max_message_bytes, int) or not 1024 <= max_message_bytes <= 512 << 20:
-            raise ConfigError(f"max_message_bytes is {max_message_bytes!r}; expected 1024 to {512 << 20}.")
+        max_message_bytes = whole_number("max_message_bytes", max_message_bytes, 1024, 512 << 20)
         self._forget_after_s = period(forget_after_s, "forget_after_s")
         self._loop = event_loop()
         self._newest = WeakValueDictionary[str, Latest[pb.Newest | None]]()  # by run, while a watcher holds it
