@@ -1,20 +1,88 @@
-"""Reading a version's chunks from tensors that are already on this machine: a seed's, or another tool's version."""
+"""Reading a version's chunks from stored records, or from local tensors: a seed's, or another tool's version."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from refit.pipeline.errors import FormatError, IntegrityError
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tensors import TENSOR, Shard, box_of
 from refit.pipeline.history.format import Version
 from refit.pipeline.memory.bits import Bits, to_host
-from refit.pipeline.memory.chunk import Delta, Whole
+from refit.pipeline.memory.chunk import Delta, Op, Whole
 from refit.pipeline.memory.chunker import Chunker
 from refit.pipeline.memory.digest import digest_pieces
 from refit.pipeline.runtime.threads import ThreadPools
-from refit.pipeline.stage import Feed
+from refit.pipeline.stage import Context, Feed
+
+
+class StoredRecord(NamedTuple):
+    """Where one chunk's record lies, with its checksum, and the chunk's elements and their width in bytes."""
+
+    key: str
+    offset: int
+    nbytes: int
+    checksum: int
+    size: int
+    width: int
+
+
+class RecordReader:
+    """Finds and decodes records. `FormatError` if `context` lacks their stages. `origin` is for messages."""
+
+    def __init__(self, context: Context, version: Version, origin: str) -> None:
+        manifest = version.manifest
+        for kind, name, known in (
+            ("checksum", manifest.checksum, context.checksums),
+            ("encode", manifest.encoding, context.decoders),
+        ):
+            if name not in known:
+                raise FormatError(
+                    f"{manifest.version} in {origin} was written by the {kind} stage {name!r}, which this "
+                    f"subscriber does not have. Give it the publisher's {kind} stage, or upgrade rl-refit."
+                )
+        self._decoder, self._checksummer = context.decoders[manifest.encoding], context.checksums[manifest.checksum]
+        self._version, self._origin, self._tables = version, origin, dict[int, np.ndarray]()
+        self.full, self.needs_base = manifest.base is None, self._decoder.needs_base
+
+    def table(self, rank: int) -> np.ndarray:
+        """As `Part.records` gives it, for one of the trainer's ranks."""
+        if rank not in self._tables:
+            try:
+                self._tables[rank] = self._version.manifest.parts[rank].records()
+            except IntegrityError as error:
+                raise self._damaged(str(error)) from None
+        return self._tables[rank]
+
+    def find(self, rank: int, chunk: int, size: int, width: int) -> StoredRecord | None:
+        """The record of a chunk of `size` elements; None if the chunk does not change."""
+        table = self.table(rank)
+        number, offset, nbytes, checksum = table[chunk].item() if chunk < len(table) else (0, 0, 0, 0)
+        if (self.full and not nbytes) or 0 < len(table) <= chunk:
+            raise self._damaged(f"it has no record for chunk {chunk} of rank {rank}")
+        if nbytes > 16 * size * width + 65536:
+            raise self._damaged(f"it gives {nbytes:,} bytes for a chunk of {size * width:,}")
+        if not nbytes:
+            return None
+        return StoredRecord(self._version.manifest.parts[rank].objects[number], offset, nbytes, checksum, size, width)
+
+    def decode(self, record: StoredRecord, data: np.ndarray, base: Callable[[], np.ndarray], where: str) -> Delta:
+        """`where` names the place that `data` was read from."""
+        try:
+            if self._checksummer.seal(data) != record.checksum:
+                raise IntegrityError(f"its {self._checksummer.name} does not match")
+            delta = self._decoder.decode(data, record.size, record.width, None if self.full else base)
+            if self.full and (delta.op is not Op.SET or delta.positions is not None):
+                raise IntegrityError("it is a delta, in a full version")
+        except IntegrityError as error:
+            raise IntegrityError(f"{where}, of {self._version.entry.version}, has a damaged record: {error}.") from None
+        return delta
+
+    def _damaged(self, cause: str) -> IntegrityError:
+        return IntegrityError(f"{self._origin}/{self._version.entry.manifest.key} is damaged: {cause}.")
 
 
 class LocalFeed(Feed):

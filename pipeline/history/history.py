@@ -1,4 +1,4 @@
-"""Reading a history: entries, the manifests, layouts and records behind them, and snapshots."""
+"""Reading a history: entries, the manifests and layouts behind them, and snapshots."""
 
 import math
 import operator
@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, chain
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from refit.pipeline.errors import ConflictError, FormatError, IntegrityError, MissingError
+from refit.pipeline.errors import ConflictError, IntegrityError, MissingError
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import (
@@ -32,9 +32,6 @@ from refit.pipeline.history.format import (
 from refit.pipeline.history.log import Log, Marked, Marks
 from refit.pipeline.runtime.threads import IO_THREADS, ThreadPools
 from refit.pipeline.store import Buffer, SharedReads, Store, check_key, checked_read
-
-if TYPE_CHECKING:
-    from refit.pipeline.memory.chunk import Delta
 
 _REQUEST_BYTES = 16 << 20  # the most that reading back asks for at once
 _LAYOUTS = 4  # that stay parsed
@@ -314,18 +311,7 @@ class History:
             store.put(check_key(key), [at_hand[key] if at_hand else self.read(source)])
 
 
-# A version's records.
-
-
-class StoredRecord(NamedTuple):
-    """Where one chunk's record lies, with its checksum, and the chunk's elements and their width in bytes."""
-
-    key: str
-    offset: int
-    nbytes: int
-    checksum: int
-    size: int
-    width: int
+# Reading a version's records back, to see that they are intact.
 
 
 class RecordChecksum(Protocol):
@@ -334,70 +320,6 @@ class RecordChecksum(Protocol):
     name: str
 
     def seal(self, data: Buffer) -> int: ...
-
-
-class Codecs(Protocol):
-    """The encode and checksum stages of a `Context`, by the names that manifests call them."""
-
-    @property
-    def decoders(self) -> Mapping[str, Any]: ...
-    @property
-    def checksums(self) -> Mapping[str, RecordChecksum]: ...
-
-
-class RecordReader:
-    """Raises `FormatError` if `context` lacks the version's encode or checksum stage. `origin` is for messages."""
-
-    def __init__(self, context: Codecs, version: Version, origin: str) -> None:
-        manifest = version.manifest
-        for kind, name, known in (
-            ("checksum", manifest.checksum, context.checksums),
-            ("encode", manifest.encoding, context.decoders),
-        ):
-            if name not in known:
-                raise FormatError(
-                    f"{manifest.version} in {origin} was written by the {kind} stage {name!r}, which this "
-                    f"subscriber does not have. Give it the publisher's {kind} stage, or upgrade rl-refit."
-                )
-        self._decoder, self._checksummer = context.decoders[manifest.encoding], context.checksums[manifest.checksum]
-        self._version, self._origin, self._tables = version, origin, dict[int, np.ndarray]()
-        self.full, self.needs_base = manifest.base is None, self._decoder.needs_base
-
-    def table(self, rank: int) -> np.ndarray:
-        """As `Part.records` gives it, for one of the trainer's ranks."""
-        if rank not in self._tables:
-            try:
-                self._tables[rank] = self._version.manifest.parts[rank].records()
-            except IntegrityError as error:
-                raise self._damaged(str(error)) from None
-        return self._tables[rank]
-
-    def find(self, rank: int, chunk: int, size: int, width: int) -> StoredRecord | None:
-        """The record of a chunk of `size` elements; None if the chunk does not change."""
-        table = self.table(rank)
-        number, offset, nbytes, checksum = table[chunk].item() if chunk < len(table) else (0, 0, 0, 0)
-        if (self.full and not nbytes) or 0 < len(table) <= chunk:
-            raise self._damaged(f"it has no record for chunk {chunk} of rank {rank}")
-        if nbytes > 16 * size * width + 65536:
-            raise self._damaged(f"it gives {nbytes:,} bytes for a chunk of {size * width:,}")
-        if not nbytes:
-            return None
-        return StoredRecord(self._version.manifest.parts[rank].objects[number], offset, nbytes, checksum, size, width)
-
-    def decode(self, record: StoredRecord, data: np.ndarray, base: Callable[[], np.ndarray], where: str) -> "Delta":
-        """`where` names the place that `data` was read from."""
-        try:
-            if self._checksummer.seal(data) != record.checksum:
-                raise IntegrityError(f"its {self._checksummer.name} does not match")
-            delta = self._decoder.decode(data, record.size, record.width, None if self.full else base)
-            if self.full and (delta.op.name != "SET" or delta.positions is not None):
-                raise IntegrityError("it is a delta, in a full version")
-        except IntegrityError as error:
-            raise IntegrityError(f"{where}, of {self._version.entry.version}, has a damaged record: {error}.") from None
-        return delta
-
-    def _damaged(self, cause: str) -> IntegrityError:
-        return IntegrityError(f"{self._origin}/{self._version.entry.manifest.key} is damaged: {cause}.")
 
 
 @dataclass(eq=False)

@@ -13,10 +13,11 @@ import numpy as np
 import torch
 
 from refit.pipeline.errors import FormatError, IntegrityError, MissingError
+from refit.pipeline.feeds import RecordReader
 from refit.pipeline.geometry.layout import Grid
 from refit.pipeline.geometry.tensors import COLS, DTYPES, OFFSET, ROWS, TENSOR, Schema, Shard
 from refit.pipeline.history.format import DIGESTS, Entry, Version
-from refit.pipeline.history.history import History, RecordReader
+from refit.pipeline.history.history import History
 from refit.pipeline.memory.chunk import Op
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.stage import Context, Engine

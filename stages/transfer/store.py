@@ -10,10 +10,10 @@ from typing import Self
 import numpy as np
 
 from refit.pipeline.errors import MissingError, RefitError, StoreError, whole_number
-from refit.pipeline.feeds import LocalVersion
+from refit.pipeline.feeds import LocalVersion, RecordReader, StoredRecord
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.history.format import DIGESTS, SEED, Entry, Version, no_weights
-from refit.pipeline.history.history import ByteRange, ForeignVersions, History, RecordReader, StoredRecord, byte_ranges
+from refit.pipeline.history.history import ByteRange, ForeignVersions, History, byte_ranges
 from refit.pipeline.history.route import Router, blaming, deltas_to_undo, source_of
 from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.memory.memory import RankMemory

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from refit.pipeline.errors import DeadlineError, StoreError
+from refit.pipeline.feeds import RecordReader, StoredRecord
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, STRIDE
-from refit.pipeline.history.history import RecordReader, StoredRecord
 from refit.pipeline.memory.bits import UNSIGNED
 from refit.pipeline.memory.chunk import Delta, Whole
 from refit.pipeline.runtime.jit import kernel
