@@ -105,7 +105,7 @@ def drain(tasks: Collection[Task[Any]], timeout_s: float, deadline: float | None
         for task in [task for task in tasks if not task.cancel()]:
             if not task.wait(deadline - time.monotonic()):
                 raise late(timeout_s)
-    except KeyboardInterrupt:  # an undo may come next, and must not meet a write
+    except (KeyboardInterrupt, SystemExit):  # an undo may come next, and must not meet a write
         drain(tasks, timeout_s, deadline)
         raise
 

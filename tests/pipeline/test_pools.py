@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import CancelledError
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
@@ -84,6 +85,14 @@ def test_a_map_waits_for_its_helper_whatever_a_signals_handler_raises_in_the_wai
     with closing(ThreadPools(2, 10)) as workers, pytest.raises(error):
         workers.map(work, range(2))
     assert ended == [True]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
+def test_a_drain_goes_on_waiting_when_a_signal_ends_the_program(error):
+    task = Mock(cancel=lambda: False, wait=Mock(side_effect=[error, True]))
+    with pytest.raises(error):
+        pools.drain([task], 10)
+    assert task.wait.call_count == 2
 
 
 def test_a_helpers_error_reaches_the_caller_and_a_stuck_helper_meets_the_deadline():
