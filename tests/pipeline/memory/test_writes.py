@@ -11,6 +11,7 @@ from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.digest import digest_spans, flat_spans
 from refit.pipeline.memory.host import HostMemory
 from refit.pipeline.runtime.spool import Spool
+from refit.pipeline.runtime.threads import ThreadPools
 from tests.interrupts import first_visits, tracing
 
 DTYPES = {"U8": torch.uint8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
@@ -37,6 +38,11 @@ class Rig:
     def dense(self, damage=0):
         digests = digest_spans(flat_spans(self.spans, self.new, self.spans[:, STRIDE]), 2)
         return self.memory.dense(self.spans, self.new + damage, digests)
+
+
+def test_a_rank_whose_share_did_not_change_has_no_writes_and_keeps_its_digests(back_end):
+    writes, changes = Rig(back_end).memory.finish([], Spool(1 << 20), ThreadPools(0, 10))
+    assert (writes, changes.tolist()) == ([], [0])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
