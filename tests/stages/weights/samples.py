@@ -1,5 +1,7 @@
 """Tiny models, and plain reference code to put shards together and compare bits."""
 
+from copy import deepcopy
+
 import peft
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -54,7 +56,7 @@ def tiny(kind="llama", seed=0, dtype=torch.float32, **changes):
 
 
 def adapted(kind, config, dtype=torch.float32, **changes):
-    model = peft.get_peft_model(tiny(kind, dtype=dtype, **changes), config)
+    model = peft.get_peft_model(tiny(kind, dtype=dtype, **changes), deepcopy(config))  # PEFT changes the config
     step({name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}, share=0.5)
     return model
 
