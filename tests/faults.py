@@ -123,14 +123,20 @@ class Faults:
             rule.action(call)
 
 
+def _open(uri, **settings):
+    if not uri.startswith("s3://"):
+        return DirectoryStore(uri, **settings)
+    from refit.stages.backends.stores.s3 import S3Store  # `make gpu-check` loads this file, and may lack boto3
+
+    return S3Store(uri, **settings)
+
+
 class FaultyStore:
     """Wraps `inner`, or the store that `uri` and `settings` name. `fail` lists arguments of `Faults.fail`."""
 
     def __init__(self, uri, inner=None, faults: Faults | None = None, fail: Iterable[Mapping] = (), **settings) -> None:
-        from refit.stages.backends.stores.s3 import S3Store  # `make gpu-check` loads this file, and may lack boto3
-
         self.uri = str(uri)
-        self.inner = inner or (S3Store if self.uri.startswith("s3://") else DirectoryStore)(self.uri, **settings)
+        self.inner = inner or _open(self.uri, **settings)
         self.can_commit = self.inner.can_commit
         self.faults = faults or _watched.get(self.uri) or Faults(uri)
         for rule in fail:
