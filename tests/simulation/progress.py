@@ -113,7 +113,7 @@ class Progress:
     def _publish(self):
         """A publisher fails at most twice: to tell of a forgotten step, and of what was committed behind its back."""
         self._insist(self._trainer.publish, tries=3, name=False)
-        if self._truth.hold_is_outdated:  # on-policy followers refuse it
+        if self._truth.hold_may_be_outdated:  # on-policy followers refuse it
             self._insist(self._operator.release)
         hung = any(own.gone and not own.broken for own in self._world.actors if isinstance(own, ControlPlane))
         scheduler.sleep(0.01 + hung * _HUNG_S)  # for its snapshot

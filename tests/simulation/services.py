@@ -110,6 +110,7 @@ class Operator(Actor):
 
     def hold(self):
         self.promised.pop("hold", None)
+        self.truth.rollback_asked_after = self.truth.newest
         self._mark("rollback", rollback.hold, lambda number: self.promised.update(hold=number))
 
     def pin(self):

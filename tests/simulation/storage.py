@@ -40,6 +40,7 @@ class Truth:
         self.committed = set()  # every name and step, as the number of a lost entry can be taken again
         self.named = defaultdict(list)  # name -> all the weights that were published under it
         self.newest, self.floor, self.hold, self.held_after = None, 0, None, None
+        self.rollback_asked_after = self.hold_asked_after = None  # the newest entry when those commands began
         self.start, self.run_first, self._run_names = None, None, []  # which start of a trainer wrote the newest entry
         self.meanings = [{}]  # name -> the entry that trainers mean by it, after each commit
         self.labels = {}  # number -> the label that the product gave it
@@ -62,6 +63,11 @@ class Truth:
     @property
     def hold_is_outdated(self):
         return self.hold is not None and self.held_after < self.run_first
+
+    @property
+    def hold_may_be_outdated(self):
+        """A rollback that was under way when a run began may count as either before or after that."""
+        return self.hold is not None and self.hold_asked_after < self.run_first
 
     def meant_since(self, moment, name):
         """The entries that `name` has meant since `meanings` was `moment` long."""
@@ -89,6 +95,7 @@ class Truth:
         elif key.startswith(MARKS):
             marked = json.loads(self.store.objects[key])
             self.hold, self.held_after = (marked["hold"] or {}).get("number"), self.newest
+            self.hold_asked_after = self.rollback_asked_after
             self.heads.append((self.newest, self.hold))
 
     def _raise_floor(self, floor):
