@@ -181,8 +181,8 @@ def test_on_a_cpu_transformers_reads_the_scales_of_packed_experts_only_if_told_t
 def followed(request, tmp_path_factory):
     """vLLM's outcome for each chosen case."""
     root = tmp_path_factory.mktemp("quantized")
-    chosen = (item.callspec.params for item in request.session.items if item.module is request.module)
-    names = [parameters["served"] for parameters in chosen if "served" in parameters]
+    chosen = (item for item in request.session.items if item.module is request.module)
+    names = [item.callspec.params["served"] for item in chosen if "served" in item.fixturenames]
     for name in names:
         for number, model in enumerate(history(root / name, name, 3), 1):
             if number == 2 and "moe" in name:
