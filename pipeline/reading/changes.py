@@ -151,8 +151,8 @@ class ChangeCounter:
             self._subscriber.sync(after.entry.unique_name)
         except (MissingError, FormatError) as error:
             if not self._warned:
+                self._warned = True
                 log.warning("Some changes cannot be counted, the first in %s: %s", after.entry.version, error)
-            self._warned = True
             return np.nan
         new = [self._scratch.bytes[name] for name in names]
         return list(map(_differing, old, new, schema.widths[tensors]))

@@ -259,8 +259,8 @@ class HostCache:
 
     def _rest(self, error: OSError) -> None:
         if time.monotonic() >= self._resting_until:
-            log.warning("Reading without the cache in %s for %g s: %s.", self._root.parent, _REST_S, error.strerror)
             self._resting_until = time.monotonic() + _REST_S
+            log.warning("Reading without the cache in %s for %g s: %s.", self._root.parent, _REST_S, error.strerror)
 
 
 class _NoRoom(Exception):

@@ -82,9 +82,10 @@ class ReadThroughStore(SharedReads):
         self.origin.close()
 
     def bypass(self) -> bool:
-        if time.monotonic() >= self._bypass_until:
+        now = time.monotonic()
+        was_trusted, self._bypass_until = now >= self._bypass_until, now + _BYPASS_S
+        if was_trusted:
             log.warning("Data from %s failed a check, so it is read with no cache or relay for a while.", self.uri)
-        self._bypass_until = time.monotonic() + _BYPASS_S
         return True
 
     def stamp(self, wait_s: float = 0) -> str | None:
@@ -122,6 +123,8 @@ class ReadThroughStore(SharedReads):
         return self._relay if time.monotonic() >= max(self._relay_after, self._bypass_until) else None
 
     def _go_round(self, error: RefitError) -> None:
-        if time.monotonic() >= self._relay_after:
+        now = time.monotonic()
+        # It is set first, so that of the threads which fail together only one warns.
+        was_usable, self._relay_after = now >= self._relay_after, now + _RETRY_S
+        if was_usable:
             log.warning("Reading %s without its relay for %g s. %s", self.uri, _RETRY_S, error)
-        self._relay_after = time.monotonic() + _RETRY_S
