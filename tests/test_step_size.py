@@ -16,6 +16,7 @@ from pathlib import Path
 import refit
 
 LIMITS = {"files": 45, "functions": 325, "depth": 26}
+ONCE = ("start_thread", "_serve")  # a pool starts its threads in whichever step first finds none idle
 ROOT = f"{Path(refit.__file__).parent}/"
 
 
@@ -57,7 +58,7 @@ def trace_step():
             subscriber.sync()
             time.sleep(0.3)  # so that background work counts for the step that began it
         sys.setprofile(None)
-        called, deepest = set(tracer.functions), tracer.deepest
+        called, deepest = {code for code in tracer.functions if code.co_name not in ONCE}, tracer.deepest
     # Lambdas and comprehensions are parts of the function that holds them.
     named = [code for code in called if not code.co_name.startswith("<") and code.co_flags & inspect.CO_NEWLOCALS]
     by_file = Counter(code.co_filename.removeprefix(ROOT) for code in named)
