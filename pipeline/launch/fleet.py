@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from refit.pipeline.config.build import needs_uri, open_store, open_subscriber, run_name
 from refit.pipeline.config.compose import Override, anchor_paths, compose, instantiate
@@ -22,15 +22,12 @@ from refit.pipeline.errors import (
     whole_number,
 )
 from refit.pipeline.geometry.tensors import listed
-from refit.pipeline.launch.launcher import Launcher
+from refit.pipeline.graph.graph import Graph
 from refit.pipeline.launch.mesh import Mesh
-from refit.pipeline.launch.rank import Lane, Place, Rank, apply, request
+from refit.pipeline.launch.rank import Lane, Launcher, Place, Rank, apply, request
 from refit.pipeline.launch.replica import Futures, Replica, Supervision
 from refit.pipeline.runtime.report import InstallReport
-
-if TYPE_CHECKING:
-    from refit.pipeline.graph.graph import Graph
-    from refit.pipeline.subscribing.transaction import Update
+from refit.pipeline.subscribing.transaction import Update
 
 log = logging.getLogger("refit")
 
@@ -42,7 +39,7 @@ class Generator:
     """`stage` runs in the staging lane; all else in the serving lane, so that a call sees one version throughout."""
 
     def __init__(
-        self, config: Any, graph: "Graph | None", factory: _Factory, target: _Target | None, suffix: str, place: Place
+        self, config: Any, graph: Graph | None, factory: _Factory, target: _Target | None, suffix: str, place: Place
     ) -> None:
         config.name = place.name + suffix
         self._worker = factory(place)
@@ -105,7 +102,7 @@ class Fleet(Mesh):
         shape: Mapping[str, int] | None,
         target: _Target | None,
         launcher: Launcher | None,
-        graph: "Graph | None" = None,
+        graph: Graph | None = None,
         **mesh_options: Any,
     ) -> None:
         anchor_paths(config)
@@ -210,7 +207,7 @@ def open_fleet(
     target: _Target | None = None,
     launcher: Launcher | None = None,
     supervision: Supervision | None = None,
-    graph: "Graph | None" = None,
+    graph: Graph | None = None,
 ) -> Fleet:
     """Start generators, and return once each holds the newest version, if there is one.
 

@@ -12,9 +12,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from math import prod
 from multiprocessing.connection import Client, Connection, Listener
@@ -24,8 +24,7 @@ import psutil
 
 from refit.pipeline.addresses import LOOPBACK
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.launch.launcher import Launcher, Ranks
-from refit.pipeline.launch.rank import Rank
+from refit.pipeline.launch.rank import Launcher, Rank, Send
 from refit.pipeline.launch.replica import in_background
 
 _GRACE_S = 2.0
@@ -43,8 +42,16 @@ class LocalLauncher(Launcher):
         self.threads = threads
         self.prefix = tuple(prefix)
 
-    def place(self, coordinates: Mapping[str, int], within: Mapping[str, int]) -> Ranks:
-        return _Children(prod(within.values()), self._start)
+    @contextmanager
+    def place(self, coordinates: Mapping[str, int], within: Mapping[str, int]) -> Iterator[Send]:
+        with tempfile.TemporaryDirectory(prefix="refit-") as folder:
+            if len(os.fsencode(folder)) > _LONGEST_FOLDER:
+                raise ConfigError(f"launcher: {folder} is too long for a socket. Set TMPDIR to a shorter path.")
+            Path(folder, "sys.path").write_bytes(pickle.dumps(sys.path))
+            processes = self._start(prod(within.values()), folder)
+            # Each request has a thread of its own, since a frozen rank would block the sender until it is killed.
+            yield lambda rank, request: in_background(partial(_ask, processes, f"{folder}/{rank}", request))
+            _stop(processes)
 
     def _start(self, size: int, folder: str) -> list[subprocess.Popen]:
         return [self._python(["-m", __name__, folder], LOCAL_RANK=str(rank)) for rank in range(size)]
@@ -73,60 +80,42 @@ class TorchrunLauncher(LocalLauncher):
         return [self._python(arguments, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")]
 
 
-class _Children:
-    """The processes of one replica."""
+def _ask(processes: list[subprocess.Popen], path: str, request: bytes) -> bytes:
+    while not (os.path.exists(path) or _ended(processes)):  # the rank is still starting
+        time.sleep(0.05)
+    try:
+        with Client(path, "AF_UNIX") as rank:
+            rank.send_bytes(request)
+            return rank.recv_bytes()
+    except (OSError, EOFError):
+        raise ConnectionError(_ended(processes) or "its connection closed") from None
 
-    def __init__(self, size: int, start: Callable[[int, str], list[subprocess.Popen]]) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="refit-")
-        folder = self._folder.name
-        try:
-            if len(os.fsencode(folder)) > _LONGEST_FOLDER:
-                raise ConfigError(f"launcher: {folder} is too long for a socket. Set TMPDIR to a shorter path.")
-            Path(folder, "sys.path").write_bytes(pickle.dumps(sys.path))
-            self._processes = start(size, folder)
-        except BaseException:
-            self._folder.cleanup()
-            raise
 
-    def send(self, rank: int, request: bytes) -> Future[bytes]:
-        """On a thread of its own, since a frozen rank would block the sender until it is killed."""
-        return in_background(partial(self._ask, os.path.join(self._folder.name, str(rank)), request))
+def _ended(processes: list[subprocess.Popen]) -> str | None:
+    for process in processes:
+        if (code := process.poll()) is not None:
+            return f"killed by {signal.Signals(-code).name}" if code < 0 else f"exit status {code}"
+    return None
 
-    def _ask(self, path: str, request: bytes) -> bytes:
-        while not (os.path.exists(path) or self._ended()):  # the rank is still starting
-            time.sleep(0.05)
-        try:
-            with Client(path, "AF_UNIX") as rank:
-                rank.send_bytes(request)
-                return rank.recv_bytes()
-        except (OSError, EOFError):
-            raise ConnectionError(self._ended() or "its connection closed") from None
 
-    def _ended(self) -> str | None:
-        codes = [code for process in self._processes if (code := process.poll()) is not None]
-        if not codes:
-            return None
-        return f"killed by {signal.Signals(-codes[0]).name}" if codes[0] < 0 else f"exit status {codes[0]}"
-
-    def stop(self) -> None:
-        family = []  # with what the ranks, or torchrun, started in turn
-        for process in self._processes:
-            if process.poll() is None:
-                with suppress(psutil.NoSuchProcess):
-                    child = psutil.Process(process.pid)
-                    family += [child, *child.children(recursive=True)]
-            if process.stdin:
-                process.stdin.close()
-        with suppress(subprocess.TimeoutExpired):
-            for process in self._processes:
-                process.wait(_GRACE_S)
-        for member in family:
+def _stop(processes: list[subprocess.Popen]) -> None:
+    family = []  # with what the ranks, or torchrun, started in turn
+    for process in processes:
+        if process.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                member.kill()
-        for process in self._processes:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(30)
-        self._folder.cleanup()
+                child = psutil.Process(process.pid)
+                family += [child, *child.children(recursive=True)]
+        if process.stdin:
+            process.stdin.close()
+    with suppress(subprocess.TimeoutExpired):
+        for process in processes:
+            process.wait(_GRACE_S)
+    for member in family:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(30)
 
 
 def _answer_requests(folder: Path) -> None:

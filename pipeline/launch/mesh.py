@@ -2,18 +2,64 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import wait
 from functools import partial
 from typing import Any, Self
 
-from refit.pipeline.errors import ConfigError, LostError
+from refit.pipeline.errors import ConfigError, LostError, whole_number
 from refit.pipeline.geometry.tensors import listed
-from refit.pipeline.launch.launcher import Index, Launcher, Shape
-from refit.pipeline.launch.rank import Lane, Place, Rank, request
-from refit.pipeline.launch.replica import Futures, Replica, Supervision
+from refit.pipeline.launch.rank import Lane, Launcher, Place, Rank, points, request
+from refit.pipeline.launch.replica import Futures, Replica, Supervision, in_background
 
 _REMOVED = "it was removed"
+Index = int | slice | Sequence[int]
+
+
+class Shape:
+    """`within` names the dimensions of one replica; by default "tp", if there is one. The first other one grows."""
+
+    def __init__(self, sizes: Mapping[str, int], within: str | Iterable[str] | None = None) -> None:
+        if not isinstance(sizes, Mapping):
+            raise ConfigError(f'shape is {sizes!r}; it must name its dimensions, as in {{"replica": 3, "tp": 2}}.')
+        self.sizes = {name: whole_number(f"The size of dimension {name!r}", size) for name, size in sizes.items()}
+        inner = {"tp"} & set(sizes) if within is None else {within} if isinstance(within, str) else set(within)
+        for name in inner:
+            self._check(name)
+        self.inner = {name: size for name, size in self.sizes.items() if name in inner}
+
+    def replicas(self) -> list[dict[str, int]]:
+        return points({name: size for name, size in self.sizes.items() if name not in self.inner})
+
+    def grow(self, count: int) -> list[dict[str, int]]:
+        """The coordinates of the new replicas. An index is never used twice, so it means one replica for good."""
+        first = next((name for name in self.sizes if name not in self.inner), None)
+        if first is None:
+            raise ConfigError(f"A mesh of shape {self.sizes} is one replica, and has no dimension to grow along.")
+        before = self.sizes[first]
+        self.sizes[first] += whole_number("The number to add", count)
+        return [replica for replica in self.replicas() if replica[first] >= before]
+
+    def select(self, name: str, index: Index) -> frozenset[int]:
+        self._check(name)
+        size = self.sizes[name]
+        try:
+            if isinstance(index, slice):
+                inside = all(end is None or -size <= end <= size for end in (index.start, index.stop))
+                chosen = list(range(size)[index]) if inside else []
+            else:
+                chosen = [range(size)[one] for one in (index if isinstance(index, Iterable) else [index])]
+        except (IndexError, TypeError, ValueError):
+            chosen = []
+        if not chosen:
+            raise ConfigError(
+                f"{name}={index!r} does not fit: {name!r} has size {size}. Give an index, slice or list within that."
+            )
+        return frozenset(chosen)
+
+    def _check(self, name: str) -> None:
+        if name not in self.sizes:
+            raise ConfigError(f"This mesh has no dimension {name!r}; its shape is {self.sizes}.")
 
 
 class Mesh:
@@ -48,7 +94,6 @@ class Mesh:
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._placed: dict[str, Replica] = {}
-        self._admitted: set[str] = set()
         with self._lock:
             self.started = self._start(self._shape.replicas())
 
@@ -106,9 +151,9 @@ class Mesh:
                 raise ConfigError(
                     f"There is no replica {listed(map(repr, unknown))}. There are: {listed(self.replicas)}."
                 )
-            self._admitted.difference_update(names)
-        for name in names:
-            self._placed[name].retire(_REMOVED)
+            for name in names:
+                self._placed[name].admitted = False
+                in_background(partial(self._placed[name].retire, _REMOVED))
         wait([self._placed[name].stopped for name in names], self._supervision.call_timeout_s)
 
     def close(self) -> None:
@@ -137,21 +182,21 @@ class Mesh:
         started = Futures[None]()
         for coordinates in places:
             name = "-".join([self._name, *map(str, coordinates.values())])
-            self._placed[name] = replica = Replica(name, coordinates, self._shape, self._supervision)
+            replica = Replica(name, self._launcher, coordinates, self._shape.inner, self._supervision)
+            self._placed[name] = replica
             started[name] = replica.job(partial(self._join, replica))
         return started
 
     def _join(self, replica: Replica) -> None:
         try:
-            replica.start(self._launcher, self._factory)
+            replica.build(self._factory)
             self._admit(replica)
         except Exception as error:
             replica.stop(f"it failed to start ({error})")
             raise
 
     def _admit(self, replica: Replica) -> None:
-        with self._lock:
-            self._admitted.add(replica.name)
+        replica.admitted = True
 
     def _chosen(self, point: Mapping[str, int]) -> bool:
         return all(point[name] in chosen for name, chosen in self._selection.items() if name in point)
@@ -164,7 +209,7 @@ class Mesh:
             return [replica for replica in self._placed.values() if self._chosen(replica.coordinates)]
 
     def _live(self) -> list[Replica]:
-        return [replica for replica in self._selected() if replica.name in self._admitted and not replica.lost.done()]
+        return [replica for replica in self._selected() if replica.admitted and not replica.lost.done()]
 
     def _addressed(self) -> list[Replica]:
         self._check_open()

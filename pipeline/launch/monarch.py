@@ -5,15 +5,14 @@ import functools
 import itertools
 import threading
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from refit.pipeline.addresses import LOOPBACK
 from refit.pipeline.errors import ConfigError, optional_module
-from refit.pipeline.launch.launcher import Launcher, Ranks, points
-from refit.pipeline.launch.rank import Rank
+from refit.pipeline.launch.rank import Launcher, Rank, Send, points
 
 _MARK = "refit_rank_"  # in the name of every mesh that we spawn
 _STOP_S = 60.0
@@ -30,16 +29,14 @@ class MonarchLauncher(Launcher):
         if mesh is not None and not isinstance(mesh, _import().HostMesh | _import().ProcMesh):
             raise ConfigError(f"launcher: mesh is a {type(mesh).__name__}; it must be Monarch's HostMesh or ProcMesh.")
         self.mesh: Any = mesh
+        self.shape = mesh.sizes if mesh is not None and isinstance(mesh, _import().ProcMesh) else None
         self._turns = itertools.count()
-
-    @property
-    def shape(self) -> Mapping[str, int] | None:
-        return self.mesh.sizes if self.mesh is not None and isinstance(self.mesh, _import().ProcMesh) else None
 
     def open(self) -> None:
         _import()
 
-    def place(self, coordinates: Mapping[str, int], within: Mapping[str, int]) -> Ranks:
+    @contextmanager
+    def place(self, coordinates: Mapping[str, int], within: Mapping[str, int]) -> Iterator[Send]:
         with _preparing:
             actor, loop = _prepare()
             name = f"{_MARK}{uuid.uuid4().hex[:8]}"
@@ -52,7 +49,10 @@ class MonarchLauncher(Launcher):
                 procs = host.spawn_procs(dict(within), name=name)
             actors = procs.spawn(name, actor, LOOPBACK if self.mesh is None else None)
         ranks = [actors.slice(**point) for point in points(within)]
-        return _Actors(loop, ranks, owned=procs if self.shape is None else actors)
+        yield lambda rank, request: _run(loop, lambda: ranks[rank].submit.call_one(request))
+        owned = procs if self.shape is None else actors
+        with suppress(Exception):  # stopping what is already dead raises
+            _run(loop, owned.stop).result(_STOP_S)
 
 
 def _import() -> Any:
@@ -89,19 +89,8 @@ def _prepare() -> tuple[type, asyncio.AbstractEventLoop]:
     return RankActor, loop
 
 
-class _Actors:
-    def __init__(self, loop: asyncio.AbstractEventLoop, ranks: list[Any], owned: Any) -> None:
-        self._loop, self._ranks, self._owned = loop, ranks, owned
+def _run(loop: asyncio.AbstractEventLoop, call: Callable[[], Any]) -> Future:
+    async def awaited() -> Any:
+        return await call()
 
-    def send(self, rank: int, request: bytes) -> Future[bytes]:
-        return self._run(lambda: self._ranks[rank].submit.call_one(request))
-
-    def stop(self) -> None:
-        with suppress(Exception):  # stopping what is already dead raises
-            self._run(self._owned.stop).result(_STOP_S)
-
-    def _run(self, call: Callable[[], Any]) -> Future:
-        async def awaited() -> Any:
-            return await call()
-
-        return asyncio.run_coroutine_threadsafe(awaited(), self._loop)
+    return asyncio.run_coroutine_threadsafe(awaited(), loop)

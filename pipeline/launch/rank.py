@@ -1,13 +1,15 @@
-"""What runs in every process, whichever launcher placed it."""
+"""What runs in every process, and the contract of the launchers that place it."""
 
+import itertools
 import os
 import socket
 import sys
 import traceback
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from enum import Enum
 from typing import Any
@@ -21,6 +23,34 @@ from refit.pipeline.errors import ConfigError, RefitError, WorkerError
 from refit.pipeline.runtime.group import Group
 
 PING = b"?"
+Send = Callable[[int, bytes], Future[bytes]]  # hands a request to that rank's `submit`; the future fails if it is dead
+
+
+class Launcher(AbstractContextManager):
+    """A constructor starts nothing. Several meshes may share a launcher; close it after them."""
+
+    shape: Mapping[str, int] | None = None  # the named dimensions of the processes that it was given, if any
+
+    def open(self) -> None:
+        """Get ready to place ranks. Each mesh calls this first, on the thread that creates the mesh."""
+
+    @abstractmethod
+    def place(self, coordinates: Mapping[str, int], within: Mapping[str, int]) -> AbstractContextManager[Send]:
+        """Start the replica at `coordinates`: a `Rank` for each of `points(within)`, in that order.
+
+        Called from several threads at once. Leaving the context ends the ranks, frozen ones too, within a deadline.
+        """
+
+    def close(self) -> None:
+        """Shut down whatever runtime this launcher started itself."""
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def points(sizes: Mapping[str, int]) -> list[dict[str, int]]:
+    """Every coordinate, the last dimension varying fastest."""
+    return [dict(zip(sizes, point, strict=True)) for point in itertools.product(*map(range, sizes.values()))]
 
 
 class Lane(Enum):
@@ -67,7 +97,11 @@ class Rank:
             function, args, kwargs = cloudpickle.loads(message)
             return cloudpickle.dumps((function(self, *args, **kwargs), None))
         except BaseException as error:  # a sys.exit() in user code is its error too
-            return cloudpickle.dumps((None, _described(error)))
+            summary, trace = f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
+            pickled = b""  # apart from the text, since not every exception survives pickling
+            with suppress(Exception):
+                pickled = cloudpickle.dumps(error)
+            return cloudpickle.dumps((None, (summary, trace, pickled)))
 
     def identify(self) -> tuple[int, object]:
         """This process's id, and a value that is equal for ranks on one host."""
@@ -83,26 +117,18 @@ class Rank:
         )
         return host, port
 
-    def build(
-        self,
-        factory: Callable[[Place], Any],
-        name: str,
-        points: list[dict[str, int]],
-        rank: int,
-        address: tuple[str, int],
-        timeout_s: float,
-    ) -> None:
+    def build(self, factory: Callable[[Place], Any], place: Place, address: tuple[str, int], timeout_s: float) -> None:
+        """Join the replica's other ranks at `address`, which gives `place` its group, and make the worker."""
         timeout = timedelta(seconds=timeout_s)
         self._store = self._store or dist.TCPStore(*address, timeout=timeout)
-        if len(points) > 1 and not dist.is_initialized():
+        if place.size > 1 and not dist.is_initialized():
             if self._host == LOOPBACK:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
             backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
             store = dist.PrefixStore("default", self._store)
-            dist.init_process_group(backend, store=store, rank=rank, world_size=len(points), timeout=timeout)
+            dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout)
             self._owns_default_group = True
-        group = Group(self._store, rank, len(points))
-        self.worker = factory(Place(name, points[rank], rank, len(points), group))
+        self.worker = factory(replace(place, group=Group(self._store, place.rank, place.size)))
 
     def call(self, function: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return apply(self.worker, function, args, kwargs)
@@ -143,14 +169,6 @@ def outcome(reply: bytes, who: str) -> Any:
     if failure is not None:
         raise _rebuilt(who, *failure)
     return value
-
-
-def _described(error: BaseException) -> tuple[str, str, bytes]:
-    """An exception as text, with the object itself apart: not every exception survives pickling."""
-    pickled = b""
-    with suppress(Exception):
-        pickled = cloudpickle.dumps(error)
-    return f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)), pickled
 
 
 def _rebuilt(who: str, summary: str, trace: str, pickled: bytes) -> RefitError:

@@ -14,8 +14,7 @@ from typing import Any
 
 from refit.pipeline.addresses import LOOPBACK
 from refit.pipeline.errors import ConfigError, DeadlineError, optional_module, seconds
-from refit.pipeline.launch.launcher import Launcher, Ranks
-from refit.pipeline.launch.rank import Rank
+from refit.pipeline.launch.rank import Launcher, Rank, Send
 
 log = logging.getLogger("refit")
 _QUIET_S = 10
@@ -45,9 +44,27 @@ class RayLauncher(Launcher):
                     _connection.enter_context(private_ray())
             _users.add(self)
 
-    def place(self, coordinates: Mapping[str, int], within: Mapping[str, int]) -> Ranks:
-        ray, size = _import(), prod(within.values())
-        return _Actors(ray, size, self.resources, self._reserve(ray, size) if self.resources else None)
+    @contextmanager
+    def place(self, coordinates: Mapping[str, int], within: Mapping[str, int]) -> Iterator[Send]:
+        def send(rank: int, request: bytes) -> Future[bytes]:
+            if not ray.is_initialized():  # a call would start a new Ray, with none of our settings
+                raise ConnectionError("Ray has been shut down")
+            return actors[rank].submit.remote(request).future()
+
+        ray, size, custom = _import(), prod(within.values()), dict(self.resources)
+        bundles = self._reserve(ray, size) if self.resources else None
+        reserving = ray.remote(num_cpus=custom.pop("CPU", 0), num_gpus=custom.pop("GPU", 0), resources=custom)
+        actors = []
+        for rank in range(size):
+            strategy = bundles and ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(bundles, rank)
+            actors.append(reserving(_RankActor).options(scheduling_strategy=strategy).remote())
+        yield send
+        if ray.is_initialized():
+            with suppress(ray.exceptions.RayError):
+                for actor in actors:
+                    ray.kill(actor)
+                if bundles is not None:
+                    ray.util.remove_placement_group(bundles)
 
     def _reserve(self, ray: Any, size: int) -> Any:
         """Ray would leave a group that does not fit pending for ever."""
@@ -139,28 +156,3 @@ class _RankActor:
 
     async def submit(self, message: bytes) -> bytes:
         return await asyncio.wrap_future(self._rank.submit(message))
-
-
-class _Actors:
-    def __init__(self, ray: Any, size: int, resources: dict[str, float], bundles: Any) -> None:
-        self._ray, self._bundles = ray, bundles
-        custom = {name: amount for name, amount in resources.items() if name not in ("CPU", "GPU")}
-        actor = ray.remote(num_cpus=resources.get("CPU", 0), num_gpus=resources.get("GPU", 0), resources=custom)
-        self._actors = []
-        for rank in range(size):
-            strategy = bundles and ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(bundles, rank)
-            self._actors.append(actor(_RankActor).options(scheduling_strategy=strategy).remote())
-
-    def send(self, rank: int, request: bytes) -> Future[bytes]:
-        if not self._ray.is_initialized():  # a call would start a new Ray, with none of our settings
-            raise ConnectionError("Ray has been shut down")
-        return self._actors[rank].submit.remote(request).future()
-
-    def stop(self) -> None:
-        if not self._ray.is_initialized():
-            return
-        with suppress(self._ray.exceptions.RayError):
-            for actor in self._actors:
-                self._ray.kill(actor)
-            if self._bundles is not None:
-                self._ray.util.remove_placement_group(self._bundles)

@@ -4,16 +4,16 @@ import concurrent.futures
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from refit.pipeline.errors import DeadlineError, LostError, RefitError, seconds
 from refit.pipeline.geometry.tensors import listed
-from refit.pipeline.launch.launcher import Launcher, Ranks, Shape
-from refit.pipeline.launch.rank import PING, Lane, Place, Rank, outcome, request
+from refit.pipeline.launch.rank import PING, Lane, Launcher, Place, Rank, outcome, points, request
+from refit.pipeline.runtime.group import ALONE
 
 log = logging.getLogger("refit")
 
@@ -96,20 +96,22 @@ class Supervision:
 
 
 class Replica:
-    """Ranks that work together. If one is lost, all are."""
+    """Ranks that work together. If one is lost, all are. The constructor begins to place them, and does not wait."""
 
-    def __init__(self, name: str, coordinates: Mapping[str, int], shape: Shape, supervision: Supervision) -> None:
-        self.name = name
-        self.coordinates = coordinates
-        self.points = shape.ranks(coordinates)
+    def __init__(
+        self, name: str, launcher: Launcher, at: Mapping[str, int], within: Mapping[str, int], supervision: Supervision
+    ) -> None:
+        self.name, self.coordinates = name, at
+        self.points = [{**at, **point} for point in points(within)]
         self.pids: list[int] = []
+        self.admitted = False  # whether its mesh sends it calls
         self.lost: Future[str] = running()  # why it takes no more calls
-        self.stopped: Future[None] = running()  # its processes have ended
-        self._within = shape.inner
         self._supervision = supervision
-        self._ranks: Future[Ranks] = running()
         self._lock = threading.Lock()
         self._last: dict[Lane | None, Future] = {}  # the latest work in each lane, and under None the latest job
+        self._processes = ExitStack()
+        self._placed = in_background(lambda: self._processes.enter_context(launcher.place(at, within)))
+        self.stopped = in_background(self._end_processes, after=self.lost)
 
     def job(self, work: Callable[[], Any], lane: Lane | None = None) -> Future:
         """Run `work`, which may make several calls, after this replica's earlier jobs; or after a lane's calls."""
@@ -117,21 +119,17 @@ class Replica:
             self._last[lane] = in_background(work, after=self._last.get(lane))
             return self._last[lane]
 
-    def start(self, launcher: Launcher, factory: Callable[[Place], Any]) -> None:
+    def build(self, factory: Callable[[Place], Any]) -> None:
         """Returns once every rank has built its worker."""
-        try:
-            self._ranks.set_result(launcher.place(self.coordinates, self._within))
-        except Exception as error:
-            self._ranks.set_exception(error)
-            raise
-        timeout_s = self._supervision.call_timeout_s
+        self._placed.result()
+        timeout_s, size = self._supervision.call_timeout_s, len(self.points)
         pids, hosts = zip(*self.run(Lane.SERVE, Rank.identify), strict=True)
         self.pids = list(pids)
         listen = request(Lane.SERVE, Rank.listen, len(set(hosts)) == 1, timeout_s)
         [address] = self.submit(Lane.SERVE, {0: listen}).result()
-        build = partial(request, Lane.SERVE, Rank.build, factory, self.name, self.points)
-        built = self.submit(Lane.SERVE, {rank: build(rank, address, timeout_s) for rank in range(len(self.points))})
-        built.result()
+        places = [Place(self.name, point, rank, size, ALONE) for rank, point in enumerate(self.points)]
+        builds = {place.rank: request(Lane.SERVE, Rank.build, factory, place, address, timeout_s) for place in places}
+        self.submit(Lane.SERVE, builds).result()
         # Only now: loading a large library can hold the interpreter for longer than a ping may take.
         in_background(self._watch)
 
@@ -149,35 +147,22 @@ class Replica:
         return future
 
     def retire(self, why: str) -> None:
-        """Let the calls under way end and the workers close, for a few seconds at most, then stop. Does not wait."""
+        """Let the calls under way end and the workers close, for a few seconds at most, then stop."""
+        if self.pids:
+            with suppress(RefitError, TimeoutError):
+                self.submit(Lane.SERVE, self._to_all(request(Lane.SERVE, Rank.close))).result(_CLOSE_S)
+        self.stop(why)
 
-        def close_then_stop() -> None:
-            if self.pids:
-                with suppress(RefitError, TimeoutError):
-                    self.submit(Lane.SERVE, self._to_all(request(Lane.SERVE, Rank.close))).result(_CLOSE_S)
-            self.stop(why)
-
-        in_background(close_then_stop)
-
-    def stop(self, why: str) -> bool:
-        """Fail all calls and end the processes in the background. False if that had already begun."""
-        with self._lock:
-            if self.lost.done():
-                return False
+    def stop(self, why: str, evicted: bool = False) -> None:
+        """Fail all calls, and end the processes in the background. Only the first reason counts."""
+        with suppress(InvalidStateError):
             self.lost.set_result(why)
-        in_background(self._end_processes)
-        return True
+            if evicted:
+                log.warning("%s is evicted: %s.", self.name, why)
 
     def _end_processes(self) -> None:
-        try:
-            if self._ranks.exception(self._supervision.call_timeout_s) is None:
-                self._ranks.result().stop()
-        finally:
-            self.stopped.set_result(None)
-
-    def _evict(self, why: str) -> None:
-        if self.stop(why):
-            log.warning("%s is evicted: %s.", self.name, why)
+        wait([self._placed], self._supervision.call_timeout_s)
+        self._processes.close()
 
     def _exchange(self, requests: Mapping[int, bytes], result: Callable[[list], Any], future: Future) -> None:
         values, alone = {}, len(self.points) == 1
@@ -221,14 +206,14 @@ class Replica:
                     yield rank, reply.result()
                 else:
                     first_line = str(error).strip().partition("\n")[0]
-                    self._evict(f"rank {rank} died ({first_line.rstrip('.')})")
+                    self.stop(f"rank {rank} died ({first_line.rstrip('.')})", evicted=True)
             waited_s += 0 if done else _TICK_S
             if waiting and waited_s >= timeout_s:
-                self._evict(f"rank {min(waiting.values())} {late} in {timeout_s:g} s")
+                self.stop(f"rank {min(waiting.values())} {late} in {timeout_s:g} s", evicted=True)
 
     def _send(self, rank: int, message: bytes) -> Future[bytes]:
         try:
-            return self._ranks.result().send(rank, message)
+            return self._placed.result()(rank, message)
         except Exception as error:
             failed = running()
             failed.set_exception(error)

@@ -29,8 +29,8 @@ from refit.pipeline.config.operations import open_reader
 from refit.pipeline.config.secrets import hide_in_override
 from refit.pipeline.errors import ConfigError, IntegrityError, real_number, whole_number
 from refit.pipeline.geometry.tensors import listed
-from refit.pipeline.launch.launcher import Launcher
 from refit.pipeline.launch.mesh import Mesh
+from refit.pipeline.launch.rank import Launcher
 from refit.pipeline.runtime.threads import default_count
 from refit.pipeline.store import Store
 from refit.stages.backends.stores.directory import DirectoryStore

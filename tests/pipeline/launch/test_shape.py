@@ -1,14 +1,14 @@
 import pytest
 
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.launch.launcher import Shape
+from refit.pipeline.launch.mesh import Shape
 from refit.pipeline.launch.replica import Supervision
 
 
 def test_the_ranks_of_a_replica_may_be_any_dimension():
     shape = Shape({"shard": 2, "host": 3}, within="shard")
     assert shape.replicas() == [{"host": 0}, {"host": 1}, {"host": 2}]
-    assert shape.ranks({"host": 1}) == [{"host": 1, "shard": 0}, {"host": 1, "shard": 1}]
+    assert shape.inner == {"shard": 2}
 
 
 def test_growth_adds_whole_rows_under_new_indices():
