@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, cast
 
-from refit.pipeline.config import operations
-from refit.pipeline.config.build import build_graph, open_publisher, open_store, open_subscriber
+from refit.pipeline.config.build import build_graph, open_publisher, open_reader, open_store, open_subscriber
 from refit.pipeline.config.compose import Override, as_strings, compose, instantiate
 from refit.pipeline.errors import ConfigError
+from refit.pipeline.history.format import Entry
+from refit.pipeline.publishing import rollback as marking
+from refit.pipeline.reading.reader import HistoryReader
 
 if TYPE_CHECKING:  # so that a look at a history does not import torch
     from refit.pipeline.graph.graph import Graph
-    from refit.pipeline.history.format import Entry
     from refit.pipeline.publishing.publisher import Publisher
-    from refit.pipeline.reading.reader import HistoryReader
     from refit.pipeline.subscribing.subscriber import Subscriber
 
 
@@ -47,7 +47,7 @@ def subscriber(target: Any, *overrides: Override, graph: Graph | None = None, gr
 
 def history(*overrides: Override) -> HistoryReader:
     """Open a history to look at it: tables of versions and of changes, single versions, bisection and a report."""
-    return operations.open_reader(compose(overrides))
+    return open_reader(compose(overrides))
 
 
 def graph(*overrides: Override) -> Graph:
@@ -66,9 +66,29 @@ def rollback(*overrides: Override, version: str | None = None, release: bool = F
 
     Gives the entry that is, or was, held. Call it from one process.
     """
-    return operations.rollback(compose(overrides), version, release)
+    return set_hold(compose(overrides), version, release)
 
 
 def pin(*overrides: Override, version: str, remove: bool = False, only: bool = False) -> Entry:
     """Keep `version` from clean-up, and all later ones unless `only`; or with `remove` stop keeping it."""
-    return operations.pin(compose(overrides), version, remove, only)
+    return set_pin(compose(overrides), version, remove, only)
+
+
+def set_hold(config: Any, version: str | None, release: bool) -> Entry | None:
+    """`rollback`, for the command too, which has composed its config already."""
+    if not isinstance(release, bool) or release == (version is not None):
+        raise ConfigError("rollback: give either version=NAME, to hold followers there, or release=true.")
+    if version is not None and config.uri is None and instantiate(config.upload).serves_base:
+        raise ConfigError("rollback: with no uri only the trainer's newest version exists. Give both sides a uri.")
+    with open_reader(config) as reader:
+        if version is None:
+            return marking.release(reader.logged)
+        return marking.hold(reader.logged, reader.by_metadata(version))
+
+
+def set_pin(config: Any, version: str | None, remove: bool, only: bool) -> Entry:
+    if version is None or not isinstance(remove, bool) or not isinstance(only, bool):
+        raise ConfigError("pin: give version=NAME; only=true to keep just that one, or remove=true to unpin it.")
+    with open_reader(config) as reader:
+        version = reader.by_metadata(version)
+        return marking.unpin(reader.logged, version) if remove else marking.pin(reader.logged, version, only)

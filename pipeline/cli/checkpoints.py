@@ -10,10 +10,10 @@ from omegaconf import DictConfig
 
 from refit.pipeline.addresses import local_path, scheme_of
 from refit.pipeline.cli.terminal import on_signals, progress_bars, say, share, size
-from refit.pipeline.config.build import OpenLog, open_publisher, open_subscriber
-from refit.pipeline.config.operations import by_metadata, open_reader
+from refit.pipeline.config.build import open_publisher, open_reader, open_subscriber
 from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, MissingError, StoreError
 from refit.pipeline.history import keys
+from refit.pipeline.reading.reader import HistoryReader
 from refit.pipeline.runtime.report import InstallReport
 from refit.pipeline.runtime.threads import backoff_s
 from refit.pipeline.subscribing.subscriber import Subscriber
@@ -42,9 +42,9 @@ def publish(config: DictConfig) -> None:
     kind = "whole" if report.base is None else f"{changed} changed since {report.base}"
     sent = f"sent {size(report.wire_bytes)} of {size(report.total_bytes)}"
     say(f"Published {report.version}: {kind}, {sent} in {report.seconds:.2f} s")
-    with OpenLog(config) as opened:
-        entry = opened.history.find(report.version)
-        files = sorted(opened.history.manifest(entry).files) if entry else []
+    with open_reader(config) as reader:
+        entry = reader.logged.find(report.version)
+        files = sorted(reader.logged.manifest(entry).files) if entry else []
     if files:
         say(f"With these files: {', '.join(files)}")
 
@@ -61,9 +61,10 @@ def pull(config: DictConfig) -> None:
     version, only the difference is fetched. Other files in it are left alone.
     """
     out = _destination(config)
-    version = None if config.version is None else by_metadata(config, config.version)
-    if not config.weights:
-        return _pull_documents(config, out, version)
+    with open_reader(config) as reader:
+        if not config.weights:
+            return _pull_documents(reader, out, config.version)
+        version = reader.by_metadata(config.version)
     with progress_bars() as progress, open_subscriber(FolderEngine(out), config, progress=progress) as subscriber:
         if config.follow:
             with suppress(KeyboardInterrupt), on_signals(signal.default_int_handler, signal.SIGTERM):
@@ -76,11 +77,10 @@ def pull(config: DictConfig) -> None:
             )
 
 
-def _pull_documents(config: DictConfig, out: Path, version: str | None) -> None:
-    with open_reader(config) as reader:
-        history, entry = reader.history, reader.find(version) if version else reader.history.heads().current
-        if entry is None or not (files := history.files(history.version(entry))):
-            raise MissingError(f"pull: {history.uri} has no version with a config or a tokenizer. Check the uri.")
+def _pull_documents(reader: HistoryReader, out: Path, version: str | None) -> None:
+    history, entry = reader.history, reader.find(version) if version else reader.history.heads().current
+    if entry is None or not (files := history.files(history.version(entry))):
+        raise MissingError(f"pull: {history.uri} has no version with a config or a tokenizer. Check the uri.")
     with disk_errors(out), closing(FolderFiles(out.absolute())) as folder:
         out.mkdir(parents=True, exist_ok=True)
         folder.open()

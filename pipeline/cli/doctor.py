@@ -15,9 +15,8 @@ from omegaconf import DictConfig
 from refit.pipeline.addresses import local_path, scheme_of
 from refit.pipeline.cli.servers import names_a_server, servers_in
 from refit.pipeline.cli.terminal import count, size
-from refit.pipeline.config.build import needs_uri, open_store
+from refit.pipeline.config.build import needs_uri, open_reader, open_store
 from refit.pipeline.config.compose import instantiate
-from refit.pipeline.config.operations import open_reader
 from refit.pipeline.errors import ConflictError, RefitError, StoreError, printable
 from refit.pipeline.runtime.jit import cache_folder
 from refit.pipeline.store import Store

@@ -13,6 +13,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -123,7 +124,7 @@ def _as_current(job: DictConfig) -> Iterator[None]:
 
 def run_jobs(invocation: Invocation, typed: Sequence[str], multirun: bool) -> None:
     """A sweep is asked for by `multirun`, or by an experiment that sets `hydra.mode`."""
-    overrides = [_as_sweep(override) if multirun else quote([override])[0] for override in typed]
+    overrides = [_as_sweep(override) if multirun else quote(override) for override in typed]
     swept = [override for override in overrides if _parsed(override).is_sweep_override()]
     fixed = [override for override in overrides if override not in swept]
     job = invocation.compose(fixed)
@@ -151,7 +152,7 @@ def run_jobs(invocation: Invocation, typed: Sequence[str], multirun: bool) -> No
 def _sweep(invocation: Invocation, job: DictConfig, overrides: Sequence[str]) -> None:
     given = {key_of(override) for override in overrides}
     recipe = [f"{key}={values}" for key, values in (job.hydra.sweeper.get("params") or {}).items()]
-    texts = [_as_sweep(one) for one in recipe if quote([one]) != [one] and key_of(one) not in given]
+    texts = [_as_sweep(one) for one in recipe if quote(one) != one and key_of(one) not in given]
     withheld = [override for override in overrides if hide_in_override(override) != override]
     if any(_parsed(override).is_sweep_override() for override in withheld):
         raise ConfigError("config: a value that holds a secret cannot be swept, since sweepers save it in files.")
@@ -162,29 +163,22 @@ def _sweep(invocation: Invocation, job: DictConfig, overrides: Sequence[str]) ->
         *(_protected(override) for override in (*texts, *overrides) if override not in withheld),
         *masks,
     ]
-    task = _Task(invocation, withheld, masks)
+    task = partial(_run_job, invocation, withheld, masks)
     with own_hydra() as composer, explaining(overrides):
         shown = searching(shown, invocation.flags.config_dir)
         composer.multirun(invocation.main_config(), task, shown, with_log_configuration=False)
 
 
-@dataclass(frozen=True)
-class _Task:
-    """One job of a sweep, as a launcher calls it."""
-
-    invocation: Invocation
-    withheld: Sequence[str]  # the overrides that hold secrets
-    masks: Sequence[str]  # the overrides that hide the secrets in YAML files
-
-    def __call__(self, masked: DictConfig) -> Any:
-        hydra = HydraConfig.get()
-        typed: Any = OmegaConf.to_container(hydra.overrides)  # with interpolations left as they are
-        chosen = [one for one in typed["hydra"] + typed["task"] if one not in self.masks and key_of(one) != "command"]
-        try:
-            return self.invocation.run(self.invocation.compose([*chosen, *self.withheld]))
-        except Exception as error:  # the other jobs still run, and Hydra then raises only the first failure
-            logging.getLogger("refit").warning("Job %s failed: %s", hydra.job.num, error)
-            raise
+def _run_job(invocation: Invocation, withheld: Sequence[str], masks: Sequence[str], masked: DictConfig) -> Any:
+    """A sweep's job. `withheld` are the overrides that hold secrets, and `masks` hide the secrets of YAML files."""
+    hydra = HydraConfig.get()
+    typed: Any = OmegaConf.to_container(hydra.overrides)  # with interpolations left as they are
+    chosen = [one for one in typed["hydra"] + typed["task"] if one not in masks and key_of(one) != "command"]
+    try:
+        return invocation.run(invocation.compose([*chosen, *withheld]))
+    except Exception as error:  # the other jobs still run, and Hydra then raises only the first failure
+        logging.getLogger("refit").warning("Job %s failed: %s", hydra.job.num, error)
+        raise
 
 
 def _protected(override: str) -> str:
@@ -198,14 +192,14 @@ def _protected(override: str) -> str:
 def _as_sweep(override: str) -> str:
     """With --multirun, commas part the values of a text key too, unless the whole is a path that exists."""
     key, _, value = override.partition("=")
-    (whole,) = quote([override])
+    whole = quote(override)
     if whole == override or is_secret(key) or os.path.exists(os.path.expanduser(value)):
         return whole
     if value.startswith("range("):
         values = [choice.partition("=")[2] for choice in _choices(f"number={value}")]
     else:
         values = [part.strip() for part in value.split(",")]
-    return f"{key}=" + ",".join(one.partition("=")[2] for one in quote([f"{key}={part}" for part in values]))
+    return f"{key}=" + ",".join(quote(f"{key}={part}").partition("=")[2] for part in values)
 
 
 def _choices(sweep: str) -> list[str]:

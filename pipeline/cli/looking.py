@@ -8,8 +8,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from refit.pipeline.cli.terminal import count, say, share, size, table
-from refit.pipeline.config.build import build_graph, open_store
-from refit.pipeline.config.operations import open_reader
+from refit.pipeline.config.build import build_graph, open_reader, open_store
 from refit.pipeline.errors import ConfigError, StoreError, printable, whole_number
 from refit.pipeline.reading.reader import HistoryReader
 

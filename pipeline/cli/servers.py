@@ -15,9 +15,8 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from refit.pipeline.addresses import Address
 from refit.pipeline.cli.terminal import count, on_signals
-from refit.pipeline.config.build import open_subscriber
+from refit.pipeline.config.build import open_reader, open_subscriber
 from refit.pipeline.config.compose import PATH_KEYS, compose, instantiate, key_of
-from refit.pipeline.config.operations import open_reader
 from refit.pipeline.errors import ConfigError, WeightsError, printable
 from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.report import CheckReport

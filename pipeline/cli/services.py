@@ -19,7 +19,7 @@ from omegaconf import DictConfig
 
 from refit.pipeline.addresses import Address, scheme_of
 from refit.pipeline.cli.terminal import say, table
-from refit.pipeline.config.build import OpenLog, needs_uri, open_store
+from refit.pipeline.config.build import needs_uri, open_reader, open_store
 from refit.pipeline.config.compose import anchor_paths, instantiate
 from refit.pipeline.errors import ConfigError, StoreError
 from refit.stages.announce import GrpcAnnounce
@@ -107,16 +107,16 @@ def status(config: DictConfig) -> None:
 
 def _status_report(config: DictConfig) -> dict[str, Any]:
     with ExitStack() as stack:
-        opened = None if config.uri is None else stack.enter_context(OpenLog(config))
-        run = opened.context.run if opened else "default" if config.run is None else str(config.run)
+        reader = None if config.uri is None else stack.enter_context(open_reader(config))
+        run = reader.context.run if reader else "default" if config.run is None else str(config.run)
         known = Status(None, None, ())
         if config.control.address is not None:
             control: Control = stack.enter_context(instantiate(config.control))
             known = control.status(run)
         newest, number, held, pins = known.newest, known.number, None, list[str]()
-        if opened:  # the store is the truth, and an announcement can be lost
+        if reader:  # the store is the truth, and an announcement can be lost
             try:
-                history = opened.followed
+                history = reader.history
                 entry, held = history.heads()
                 newest, number = (entry.version, entry.number) if entry else (newest, number)
                 pins = list(dict.fromkeys(pin.entry.version for pin in history.marks.pins()))

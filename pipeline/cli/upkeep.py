@@ -4,9 +4,9 @@ from contextlib import closing
 
 from omegaconf import DictConfig
 
+from refit.pipeline.api import set_hold, set_pin
 from refit.pipeline.cli.terminal import count, say, size
-from refit.pipeline.config import operations
-from refit.pipeline.config.build import OpenLog
+from refit.pipeline.config.build import open_reader
 from refit.pipeline.config.compose import instantiate
 from refit.pipeline.errors import MissingError, printable
 from refit.pipeline.history.retention import Retention
@@ -21,7 +21,7 @@ def rollback(config: DictConfig) -> None:
     Generators go back in place, and stay there while the trainer goes on publishing. One that asks for a version by
     name is not held. Clean-up keeps the held version. `refit status` shows which generators have gone back.
     """
-    entry = operations.rollback(config, config.version, config.release)
+    entry = set_hold(config, config.version, config.release)
     if entry is None:
         print("Nothing was held.")
     elif config.release:
@@ -39,7 +39,7 @@ def pin(config: DictConfig) -> None:
 
     `refit inspect` shows the pins.
     """
-    entry = operations.pin(config, config.version, config.remove, config.only)
+    entry = set_pin(config, config.version, config.remove, config.only)
     if config.remove:
         say(f"{entry.version} is no longer pinned.")
     elif config.only:
@@ -60,9 +60,9 @@ def gc(config: DictConfig) -> None:
     """
     retention = Retention(**config.retention)
     dry_run = config.dry_run or retention.keep is None
-    with OpenLog(config) as opened, closing(instantiate(config.announce).bind(opened.context)) as announcer:
-        history, store = opened.history, opened.context.store
-        checksums = opened.context.checksums if opened.upload.uses_store else None
+    with open_reader(config) as reader, closing(instantiate(config.announce).bind(reader.context)) as announcer:
+        history, store = reader.logged, reader.context.store
+        checksums = reader.context.checksums if instantiate(config.upload).uses_store else None
         cleaned = retention.clean(history, store, announcer.leased(), dry_run, checksums=checksums)
         newest = history.newest()
         if newest is None and not cleaned.objects and not cleaned.debris:

@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 
 from refit.pipeline import patching
 from refit.pipeline.cli.terminal import count, progress_bars, say
-from refit.pipeline.config.operations import open_reader
+from refit.pipeline.config.build import open_reader
 from refit.pipeline.errors import IntegrityError, MissingError, WeightsError
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history import keys

@@ -1,23 +1,24 @@
 """From a configuration to objects. Whatever loads torch is imported only where it is needed."""
 
+import copy
 import logging
 import os
 import secrets
 import socket
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
-from functools import cached_property, partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
 from refit.pipeline.addresses import scheme_of
-from refit.pipeline.config.compose import instantiate, resolved
+from refit.pipeline.config.compose import compose, instantiate, resolved
 from refit.pipeline.errors import ConfigError, seconds, whole_number
 from refit.pipeline.geometry.layout import BandSettings
 from refit.pipeline.history.format import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
-from refit.pipeline.history.history import History
 from refit.pipeline.history.retention import Retention
+from refit.pipeline.reading.reader import HistoryReader
 from refit.pipeline.runtime.group import ALONE, Group
 from refit.pipeline.runtime.report import Timeline
 from refit.pipeline.runtime.spool import LEAST_DEVICE_BYTES
@@ -36,9 +37,14 @@ log = logging.getLogger("refit")
 _CHUNKS_IN_BUDGET = 8
 
 
-def build_graph(config: DictConfig) -> "Graph":
+def build_graph(config: DictConfig, given: "Graph | None" = None) -> "Graph":
+    """The configured graph, unless the user has `given` one."""
     from refit.pipeline.graph.graph import SLOTS, Graph
 
+    if isinstance(given, Graph):
+        return given
+    if given is not None:
+        raise ConfigError(f"graph= takes a refit.Graph; to choose one by name, pass the override 'graph={given}'.")
     nodes = {**{slot: config[slot] for slot in SLOTS}, **{str(name): node for name, node in config.branches.items()}}
     for name, node in nodes.items():
         if not isinstance(node, Mapping) or "_target_" not in node:
@@ -49,7 +55,7 @@ def build_graph(config: DictConfig) -> "Graph":
 
 def needs_uri(config: DictConfig, graph: "Graph | None" = None) -> bool:
     """False for a graph that moves weights without a store."""
-    return bool((graph or build_graph(config))["upload"].uses_store)
+    return bool(build_graph(config, graph)["upload"].uses_store)
 
 
 def open_store(config: DictConfig, uri: str | None = None) -> Store:
@@ -173,20 +179,17 @@ def open_session(
         return session
 
 
-def _graph(config: DictConfig, graph: Any) -> "Graph":
-    from refit.pipeline.graph.graph import Graph
-
-    if graph is not None and not isinstance(graph, Graph):
-        raise ConfigError(f"graph= takes a refit.Graph; to choose one by name, pass the override 'graph={graph}'.")
-    return graph or build_graph(config)
-
-
-def _serve_metrics(config: DictConfig, session: "Session") -> None:
+@contextmanager
+def _opening(config: DictConfig, session: "Session") -> Iterator["Session"]:
+    """Serve the session's metrics, and close it if the block fails."""
     from refit.pipeline.runtime.prometheus import Exporter
 
-    if session.context.group.rank == 0 and (address := resolved(config, "metrics_address")) is not None:
-        session.exporter = Exporter(address)
-        session.resources.callback(session.exporter.close)
+    with ExitStack() as failing:
+        failing.callback(session.close)
+        if session.context.group.rank == 0 and (address := resolved(config, "metrics_address")) is not None:
+            session.exporter = session.resources.enter_context(closing(Exporter(address)))
+        yield session
+        failing.pop_all()
 
 
 def open_publisher(
@@ -195,64 +198,41 @@ def open_publisher(
     from refit.pipeline.publishing.chain import Snapshots
     from refit.pipeline.publishing.publisher import Publisher
 
-    graph, retention = _graph(config, graph), Retention(**resolved(config, "retention"))
+    graph, retention = build_graph(config, graph), Retention(**resolved(config, "retention"))
     snapshots = resolved(config, "snapshot")
-    with ExitStack() as failing:
-        session = open_session(config, "publisher", graph, group, progress)
-        failing.callback(session.close)
+    with _opening(config, open_session(config, "publisher", graph, group, progress)) as session:
         snapshots["mode"] = snapshots["mode"] or session.stages["upload"].snapshots
-        _serve_metrics(config, session)
-        publisher = Publisher(graph, session, retention, Snapshots(**snapshots))
-        failing.pop_all()
-        return publisher
+        return Publisher(graph, session, retention, Snapshots(**snapshots))
 
 
 def open_subscriber(
-    target: Any,
-    config: DictConfig,
-    *,
-    graph: "Graph | None" = None,
-    group: Any = None,
-    progress: Progress | None = None,
+    target: Any, config: DictConfig, graph: "Graph | None" = None, group: Any = None, progress: Progress | None = None
 ) -> "Subscriber":
     from refit.pipeline.subscribing.subscriber import Subscriber
 
-    with ExitStack() as failing:
-        session = open_session(config, "subscriber", _graph(config, graph), group, progress, shares_reads=True)
-        failing.callback(session.close)
-        _serve_metrics(config, session)
-        subscriber = Subscriber(target, session)
-        failing.pop_all()
-        return subscriber
+    graph = build_graph(config, graph)
+    with _opening(config, open_session(config, "subscriber", graph, group, progress, shares_reads=True)) as session:
+        return Subscriber(target, session)
 
 
 def open_history(config: DictConfig) -> "closing[Session]":
-    """For commands that read or clean a history: `.history`, `.context.store` and `.announcer`."""
+    """A subscriber's stages with no weights: `.history`, `.context.store` and `.announcer`."""
     return closing(open_session(config, "subscriber", build_graph(config), ALONE))
 
 
-class OpenLog(ExitStack):
-    """A history for the commands that touch no tensor. Only its index, upload and checksum stages are built.
+def open_reader(config: DictConfig) -> HistoryReader:
+    """Only the index, upload and checksum stages are built at first, as the others load torch."""
 
-    Unlike `open_history`, it imports neither torch nor numba until `session` is asked for.
-    """
+    def subscribe(target: Any) -> "Subscriber":
+        quiet = copy.deepcopy(config)  # it only looks at versions, so it announces nothing and serves no metrics
+        quiet.announce, quiet.metrics_address = compose([]).announce, None
+        if config.uri and upload.serves_base:  # old versions are in the store alone
+            quiet.transfer = compose([]).transfer
+        return open_subscriber(target, quiet, group=ALONE)
 
-    def __init__(self, config: DictConfig) -> None:
-        super().__init__()
-        self._config, self.upload, self.closed = config, instantiate(config.upload), False
-        self.callback(setattr, self, "closed", True)
-        stages = [*map(instantiate, [*config.checksums.values(), config.checksum, config.index])]
-        with ExitStack() as failing:
-            store, control = _connect(config, self.upload, failing, shares_reads=False)
-            self.context = open_context("subscriber", config, store, control, stages, ALONE, None, failing)
-            self.history = History(self.context.catalog, self.context.workers)
-            self.push(failing.pop_all())
-
-    @cached_property
-    def session(self) -> "Session":
-        return self.enter_context(open_history(self._config))
-
-    @cached_property
-    def followed(self) -> History:
-        """The history that a subscriber would follow, which is another tool's if there is no log of ours."""
-        return self.history if self.history.newest() else self.session.transferer.history(self.session.history)
+    upload = instantiate(config.upload)
+    stages = [*map(instantiate, [*config.checksums.values(), config.checksum, config.index])]
+    with ExitStack() as resources:
+        store, control = _connect(config, upload, resources, shares_reads=False)
+        context = open_context("subscriber", config, store, control, stages, ALONE, None, resources)
+        return HistoryReader(context, resources.pop_all(), partial(open_history, config), subscribe)

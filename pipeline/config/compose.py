@@ -120,12 +120,8 @@ def literal(text: str) -> str:
     return re.sub(r"(\\*)\$\{", lambda found: 2 * found[1] + r"\${", text)
 
 
-def quote(overrides: Sequence[str]) -> list[str]:
-    """The same overrides, with text in quotes unless it already is. Quoting twice changes nothing."""
-    return [_quoted(override) for override in overrides]
-
-
-def _quoted(override: str) -> str:
+def quote(override: str) -> str:
+    """The same override, with text in quotes unless it already is. Quoting twice changes nothing."""
     if not isinstance(override, str):
         raise ConfigError(
             f"An override is a string such as 'uri=/data/run1', or a mapping; found a {type(override).__name__}."
@@ -151,7 +147,7 @@ def keep_unknown_references(config: DictConfig, overrides: Sequence[str]) -> Non
         logging.getLogger("refit").warning("%s names no config key, so it is taken as plain text.", found[0])
         return f"\\{found[0]}"
 
-    keys = {key_of(typed) for typed in quote(overrides) if "${" in typed and "='" in typed}
+    keys = {key_of(typed) for typed in map(quote, overrides) if "${" in typed and "='" in typed}
     for key, value in walk(config) if keys else ():
         if key in keys and isinstance(value, str) and not _REFERENCE.fullmatch(value):
             OmegaConf.update(config, key, _REFERENCE.sub(kept, value))
@@ -275,15 +271,15 @@ def _registered() -> dict[str, Traversable]:
     return found
 
 
-def compose(given: Sequence[Override], config_dir: str | None = None) -> DictConfig:
-    """Our configuration with the `given` overrides applied. `config_dir` holds YAML files of the user's own."""
+def compose(given: Sequence[Override]) -> DictConfig:
+    """Our configuration with the `given` overrides applied."""
     overrides = as_strings(given)
-    keys = [key_of(override) for override in quote(overrides)]
-    if config_dir is not None or any(key.startswith("hydra") for key in keys):
-        return without_hydra(compose_job(overrides, config_dir))
+    keys = [key_of(quote(override)) for override in overrides]
+    if any(key.startswith("hydra") for key in keys):  # the user's own files may have changed since the last time
+        return without_hydra(compose_job(overrides))
     # Composing takes a quarter of a second. Overrides that only say where a history is cannot change which files are
     # read, so they are applied to a remembered result of the others.
-    places = [_PLACE.fullmatch(typed) if keys.count(key_of(typed)) == 1 else None for typed in quote(overrides)]
+    places = [_PLACE.fullmatch(quote(typed)) if keys.count(key_of(typed)) == 1 else None for typed in overrides]
     others = tuple(typed for typed, place in zip(overrides, places, strict=True) if not place)
     config = pickle.loads(_remembered(others))
     for place in filter(None, places):
@@ -300,7 +296,7 @@ def compose_job(overrides: Sequence[str], config_dir: str | None = None, name: s
     """The checked configuration, with Hydra's own section. `name` comes from `main_config`."""
     with _hydra_lock, own_hydra() as composer, explaining(overrides):
         try:
-            job = hydra.compose(name, searching(quote(overrides), config_dir), return_hydra_config=True)
+            job = hydra.compose(name, searching([*map(quote, overrides)], config_dir), return_hydra_config=True)
         except HydraException as error:
             unknown = re.match(r"Could not override '([^']*)'", str(error))
             if unknown is None or "Did you mean to override" in str(error):

@@ -5,10 +5,11 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from functools import cached_property
 from importlib.util import find_spec
 from itertools import chain, groupby
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import msgspec
 
@@ -18,6 +19,7 @@ from refit.pipeline.history.format import Entry
 from refit.pipeline.history.history import History
 from refit.pipeline.history.log import PINS
 from refit.pipeline.history.retention import milestones_below_floor
+from refit.pipeline.stage import Context
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -35,34 +37,37 @@ _LONG_LOG = 1000  # entries, from which reading them shows a progress bar
 _NUMBER = re.compile("[0-9]+")
 
 
-class Opened(Protocol):
-    """What the reader needs of a `build.OpenLog`."""
-
-    closed: bool
-
-    @property
-    def followed(self) -> History: ...
-    @property
-    def session(self) -> "Session": ...
-    def close(self) -> None: ...
-
-
 class HistoryReader(AbstractContextManager["HistoryReader"]):
-    """Made by `refit.history`. It writes nothing to the store, and no control plane takes it for a generator."""
+    """Made by `refit.history`. It writes nothing to the store, and no control plane takes it for a generator.
 
-    def __init__(self, opened: Opened, subscribe: Callable[[Any], "Subscriber"]) -> None:
-        self._opened, self._subscribe = opened, subscribe
+    The commands open a history through it too. Whatever asks for `session` or subscribes loads torch and numba.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        resources: ExitStack,
+        open_session: Callable[[], "closing[Session]"],
+        subscribe: Callable[[Any], "Subscriber"],
+    ) -> None:
+        self.context, self._resources, self._closed = context, resources, False
+        self.logged = History(context.catalog, context.workers)  # only what Refit itself has published
+        self._open_session, self._subscribe = open_session, subscribe
+        self._followed: History | None = None
 
     @property
     def history(self) -> History:
-        """Which may be another tool's."""
-        if self._opened.closed:
+        """The one that a subscriber would follow, which is another tool's if there is no log of ours."""
+        if self._closed:
             raise ConfigError("This history is closed.")
-        return self._opened.followed
+        if self._followed is None:
+            ours = self.logged.newest()
+            self._followed = self.logged if ours else self.session.transferer.history(self.session.history)
+        return self._followed
 
-    @property
+    @cached_property
     def session(self) -> "Session":
-        return self._opened.session
+        return self._resources.enter_context(self._open_session())
 
     def versions(self) -> "pa.Table":
         """A row for each version, oldest first. Only the log is read."""
@@ -180,7 +185,8 @@ class HistoryReader(AbstractContextManager["HistoryReader"]):
             return draw(self.history.uri, entries, self.rows(entries), counter, columns, tracked)
 
     def close(self) -> None:
-        self._opened.close()
+        self._closed = True
+        self._resources.close()
 
     def __exit__(self, *error: object) -> None:
         self.close()
@@ -227,6 +233,13 @@ class HistoryReader(AbstractContextManager["HistoryReader"]):
     def name(self, entry: Entry) -> str:
         """The shortest spelling that means this entry."""
         return entry.version if entry.foreign or self.history.find(entry.version) == entry else entry.unique_name
+
+    def by_metadata(self, version: str) -> str:
+        """The name of the version that "step=40" means. Any other text, and one that matches nothing, is a name."""
+        if isinstance(version, str) and "=" in version:
+            with suppress(MissingError):
+                return self.name(self.find(version))
+        return version
 
     def replay(self) -> Iterator[dict[str, "torch.Tensor"]]:
         """Every version in order, each written over the one before. Tied tensors appear once."""

@@ -14,7 +14,7 @@ from msgspec import Meta
 from omegaconf import DictConfig
 
 from refit.pipeline.cli import workloads
-from refit.pipeline.config.operations import open_reader
+from refit.pipeline.config.build import open_reader
 from refit.pipeline.errors import ConfigError, one_of, real_number
 from refit.pipeline.geometry.tensors import Shard
 from refit.pipeline.memory.bits import integers
