@@ -43,7 +43,8 @@ metrics_address: null     # HOST:PORT at which rank 0 serves its metrics to Prom
 
 layout:                   # how a publisher arranges records, so that a tensor-parallel rank reads only its own
   bands: null             # the parts into which each tensor is cut; by default up to 8 if the trainer has several ranks.
-                          # 1 leaves tensors uncut
+                          # It is 4 or 2 if a rank's band would be under an eighth of chunk_bytes, or memory_bytes under
+                          # 8 chunks for each band. 1 leaves tensors uncut, as does an upload that needs entire tensors
   # Parts of the names of tensors that engines split by column, or hold in full on every rank. Others are split by row.
   by_column: [o_proj, out_proj, down_proj, dense, dense_4h_to_h, fc2, w2, wo, linear_proj, linear_fc2]
   replicated: [gate, router, shared_expert_gate, q_a_proj, kv_a_proj_with_mqa]
@@ -56,7 +57,9 @@ retention:
 snapshot:
   mode: null              # beside, inline or never; by default what suits the upload stage
   every: null             # the most deltas between snapshots; by default one follows whenever the deltas are as large
-  repair: true            # look for lost objects in the background, and make a snapshot at once if there are any
+  repair: true            # look for lost objects in the background, and make a snapshot at once if there are any.
+                          # Each check reads back about an eighth of the second-newest version (64 KiB to 16 MiB), the
+                          # layout, and files of up to 64 KiB
 
 branches: {}              # more nodes: NAME: {_target_: ...}
 wiring: {}                # NODE: {PORT: SOURCE}, for ports whose name or type does not say

@@ -1,6 +1,7 @@
 # @package _global_
 suite: steps         # steps; ranks (CPU time and memory on 1, 2 and 4); planning (a 1T MoE); watchers; nixl
 options: {}          # a suite's own arguments, as in +options.watchers=100 or +options.ranks=[1,8]
+                     # nixl takes size, density and steps there
 out: results         # each job adds a file to OUT/SUITE/
 objective: null      # the column whose median a sweeper such as Optuna optimises, as in wire_bytes or seconds
 

@@ -1,4 +1,7 @@
-"""The page of `refit report`, in a real headless Chromium."""
+"""The page of `refit report`, in a real headless Chromium.
+
+At 70,000 tensors it has been drawn from 24 stored versions, and is drawn here from made-up counts for 10,000.
+"""
 
 import os
 import shutil

@@ -1,6 +1,10 @@
 """Run the simulation for a range of seeds. The same seed always gives the same run.
 
-python -m tests.simulation 0 1000        seeds 0 to 999, which is over a million steps
+The real trainers, generators, followers, control plane, relays and caches run on a simulated clock, network and store.
+Whoever reports a version must always hold its exact bits. When the faults stop, all must reach the current version, and
+milestones must be readable.
+
+python -m tests.simulation 0 1000        seeds 0 to 999, which is over a million steps and takes half an hour
 python -m tests.simulation 17 --verbose  one seed, with every step and the product's log
 """
 

@@ -1,4 +1,7 @@
-"""Real servers follow a LoRA adapter under one name, as docs/guides/lora.md describes."""
+"""Real servers follow a LoRA adapter under one name, as docs/guides/lora.md describes.
+
+The reference is PEFT's log-probabilities.
+"""
 
 import copy
 import re

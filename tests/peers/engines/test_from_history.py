@@ -1,4 +1,7 @@
-"""Real vLLM servers that start from a history with --load-format refit, and follow it by themselves."""
+"""Real vLLM servers that start from a history with --load-format refit, and follow it by themselves.
+
+Each token's log-probability is compared with what transformers gives for the version in its label.
+"""
 
 import contextlib
 import json

@@ -1,4 +1,7 @@
-"""Real engines follow in place with their H100 and B200 transforms switched in. `--matrix` runs them all."""
+"""Real engines follow in place with their H100 and B200 transforms switched in. `--matrix` runs them all.
+
+Memory is measured on shards of 100 to 150 MB. It includes learning the layouts, but not loading Refit's code.
+"""
 
 import functools
 import itertools

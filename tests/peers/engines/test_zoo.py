@@ -1,6 +1,8 @@
 """Real engines follow a bfloat16 trainer of each current architecture, as `tour` describes. `--matrix` runs them all.
 
-vLLM runs as an offline LLM, which starts far more cheaply than a server does.
+vLLM runs as an offline LLM, which starts far more cheaply than a server does. With one rank, only Qwen3-Next also
+runs with its engine core in another process. gpt-oss and the repacked Qwen3-MoE are compared only with a cold start,
+because vLLM's own reload differs there.
 """
 
 import json

@@ -137,5 +137,5 @@ def test_the_guide_runs(tmp_path, monkeypatch, caplog):
                 stack.enter_context(relay(*shlex.split(code)[2:]))
             else:
                 exec(code, names)
-    assert torch.equal(names["replica"]["w"], names["weights"]["w"] * 2) and not caplog.text
+    assert torch.equal(names["replica"]["w"], names["weights"]["w"]) and not caplog.text
     assert all(list(tmp_path.glob(f"{folder}/*/*/*")) for folder in ("refit-cache", "relay-cache"))

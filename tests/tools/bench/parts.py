@@ -135,7 +135,7 @@ def dense(bench: Bench):
 
 
 def large(bench: Bench):
-    """A synthetic model, and one ten times its size."""
+    """A synthetic model, and one ten times its size. Measuring the larger needs about 14 GB of memory."""
     bench.run("to load the kernels", Workload(size=8e6, tensors=4), ["sparse_delta"], 1, bench.s3)
     cases = {f"{times}x": Workload(size=times * (bench.size or 269e6), tensors=272) for times in (1, 10)}
     return _cases(bench, cases, ["sparse_delta"], 5)
