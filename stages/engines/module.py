@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter, is_
 from typing import Any, TypeAlias
@@ -13,9 +14,9 @@ from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.geometry.tensors import Schema, Shard, listed
 from refit.pipeline.stage import Change, Engine
 from refit.stages.backends.weights.boxes import Boxes, boxes, is_dtensor, resolved, shards_of
+from refit.stages.backends.weights.copies import Kind, Tracer
 from refit.stages.backends.weights.modules import EXTRA_STATE, Quantised, Walk, bare_name, is_pretrained, is_unmerged
-from refit.stages.backends.weights.mosaic import Mosaic
-from refit.stages.backends.weights.pretrained import linked, links_into, loaded_links
+from refit.stages.backends.weights.pretrained import loaded_shards, made_of
 from refit.stages.backends.weights.sources import Patterns
 
 Layout: TypeAlias = Callable[[Mapping[str, Any]], Mapping[str, Any] | Iterable[tuple[str, Any]]]
@@ -107,8 +108,8 @@ class TensorEngine(Engine):
 
     def _shards_in(self, tensors: Mapping[str, Any], model: nn.Module | None, schema: Schema) -> list[Shard]:
         if model is not None and is_pretrained(model):
-            links, self._ignored = loaded_links(model, tensors, schema)
-            return [shard for name, value in tensors.items() for shard in linked(name, value, links[name])]
+            found, self._ignored = loaded_shards(model, tensors, schema)
+            return found
         return [shard for name, value in tensors.items() for shard in shards_of(_as_published(name, schema), value)]
 
 
@@ -202,7 +203,8 @@ class MappedEngine(TensorEngine):
         return self.ignore[name]
 
     def _shards_in(self, tensors: Mapping[str, Any], model: nn.Module | None, schema: Schema) -> list[Shard]:
-        made = self._run(schema)
+        with torch.inference_mode(False), Tracer() as tracer:
+            made = self._run(_Published(schema, tracer))
         if unknown := [name for name in made if name not in tensors]:
             raise WeightsError(f"The layout makes tensors that the engine does not have: {listed(map(repr, unknown))}.")
         # A tied name needs no rule of its own.
@@ -210,26 +212,24 @@ class MappedEngine(TensorEngine):
         found: list[Shard] = []
         for name, value in tensors.items():
             if name in made:
-                found += linked(name, value, links_into(name, tuple(value.shape), made[name], schema))
+                found += made_of(name, value, made[name], tracer)
             elif id(value) not in filled:
                 found += shards_of(name, value)
         return found
 
-    def _run(self, schema: Schema) -> dict[str, Mosaic]:
-        made: dict[str, Mosaic] = {}
+    def _run(self, published: "_Published") -> dict[str, torch.Tensor]:
+        made: dict[str, torch.Tensor] = {}
         try:
-            result = self.layout(_Published(schema))
-            for name, mosaic in result.items() if isinstance(result, Mapping) else result:
+            result = self.layout(published)
+            for name, value in result.items() if isinstance(result, Mapping) else result:
                 if name in made:
                     raise WeightsError(f"The layout makes {name!r} twice. Join its parts with torch.cat.")
-                if not isinstance(mosaic, Mosaic):
-                    raise WeightsError(
-                        f"The layout gives a {type(mosaic).__name__} for {name!r}, not published tensors."
-                    )
-                made[name] = mosaic
+                if not isinstance(value, torch.Tensor) or not published.tracer.origin(value):
+                    raise WeightsError(f"The layout gives a {type(value).__name__} for {name!r}, not published data.")
+                made[name] = value
         except KeyError as error:
             raise WeightsError(f"The layout needs {error}, which the version does not have.") from error
-        except (AttributeError, TypeError, ValueError, IndexError, ZeroDivisionError) as error:
+        except (AttributeError, TypeError, ValueError, IndexError, ZeroDivisionError, RuntimeError) as error:
             where = f" after making {next(reversed(made))!r}" if made else ""
             raise WeightsError(
                 f"The layout failed{where}: {error}. It may only move elements; for an engine that computes new "
@@ -238,17 +238,18 @@ class MappedEngine(TensorEngine):
         return made
 
 
-class _Published(Mapping[str, Mosaic]):
+@dataclass(frozen=True, eq=False)
+class _Published(Mapping[str, torch.Tensor]):
     """Tied names can be looked up, but are not listed: a checkpoint would not have them."""
 
-    def __init__(self, schema: Schema) -> None:
-        self._schema = schema
+    schema: Schema
+    tracer: Tracer
 
-    def __getitem__(self, name: str) -> Mosaic:
-        return Mosaic.of(name, self._schema.shapes[self._schema.index[name]])
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.tracer.stand_in(name, Kind.of(name, self.schema))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._schema.names)
+        return iter(self.schema.names)
 
     def __len__(self) -> int:
-        return len(self._schema)
+        return len(self.schema)

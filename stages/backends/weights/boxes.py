@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.geometry.tensors import Shard
+from refit.pipeline.geometry.tensors import Dims, Shard
+from refit.stages.backends.weights.copies import Box, cut
 
-Index: TypeAlias = tuple[int, ...]
 Runs: TypeAlias = tuple[tuple[int, int], ...]  # (start, length) along one global dimension, in local order
 
 
@@ -22,8 +22,8 @@ Runs: TypeAlias = tuple[tuple[int, int], ...]  # (start, length) along one globa
 class Boxes:
     """A tensor's global shape, and each box held here as (offset, view). A rank may hold none."""
 
-    shape: Index
-    held: Sequence[tuple[Index, torch.Tensor]]
+    shape: Dims
+    held: Sequence[tuple[Dims, torch.Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,9 +80,9 @@ def shards_of(name: str, value: object) -> list[Shard]:
     return [Shard(name, view, found.shape, offset) for offset, view in found.held]
 
 
-def box_in(whole: torch.Tensor, offset: Index, like: torch.Tensor) -> torch.Tensor:
+def box_in(whole: torch.Tensor, offset: Dims, like: torch.Tensor) -> torch.Tensor:
     """The view of `whole` that starts at `offset` and has the shape of `like`."""
-    return whole[tuple(slice(start, start + size) for start, size in zip(offset, like.shape, strict=True))]
+    return Box(offset, like.shape).of(whole)
 
 
 def padded(name: str, value: Any) -> torch.Tensor:
@@ -120,22 +120,10 @@ def resolved(shard: Shard) -> list[Shard]:
     return [Shard(name, view, shape or full_shape, tuple(map(int.__add__, start, at)), dtype) for at, view in held]
 
 
-def flat_boxes(flat: torch.Tensor, start: int, shape: Index) -> Iterator[tuple[Index, torch.Tensor]]:
+def flat_boxes(flat: torch.Tensor, start: int, shape: Dims) -> list[tuple[Dims, torch.Tensor]]:
     """Cut `flat`, the elements from `start` on of a row-major tensor of `shape`, into boxes."""
-    if not shape:
-        yield (), flat.view(())
-        return
-    row = prod(shape[1:])
-    while flat.numel():
-        index, within = divmod(start, row)
-        if within or flat.numel() < row:
-            count = min(row - within, flat.numel())
-            for offset, view in flat_boxes(flat[:count], within, shape[1:]):
-                yield (index, *offset), view.unsqueeze(0)
-        else:
-            count = flat.numel() // row * row
-            yield (index,) + (0,) * (len(shape) - 1), flat[:count].view(-1, *shape[1:])
-        flat, start = flat[count:], start + count
+    found = cut(shape, start, 0, [(len(flat), 1, 1)])
+    return [(box.offset, flat[first : first + prod(box.size)].view(box.size)) for box, first, _ in found]
 
 
 def _local_boxes(name: str, tensor: Any) -> Boxes:
@@ -163,8 +151,8 @@ def _local_boxes(name: str, tensor: Any) -> Boxes:
 
 @lru_cache(maxsize=4096)
 def _places(
-    shape: Index, placements: tuple[Any, ...], sizes: Index, coordinate: Index
-) -> tuple[Index, list[tuple[Index, tuple[slice, ...]]]]:
+    shape: Dims, placements: tuple[Any, ...], sizes: Dims, coordinate: Dims
+) -> tuple[Dims, list[tuple[Dims, tuple[slice, ...]]]]:
     """The local shape, and for each box that is not empty its global offset and its slices of the local tensor."""
     runs: list[Runs] = [((0, size),) for size in shape]
     for placement, size, index in zip(placements, sizes, coordinate, strict=True):
@@ -229,7 +217,7 @@ def flat_parameters(wrapper: Any) -> Iterator[tuple[object, str, object]]:
         held = []
         if here.in_shard:
             run = local.narrow(0, here.offset_in_shard, here.numel_in_shard)
-            held = list(flat_boxes(run, here.intra_param_start_idx, tuple(shape)))
+            held = flat_boxes(run, here.intra_param_start_idx, tuple(shape))
         found[info.module, info.param_name] = Partition(tuple(shape), held, local.dtype, wrapper.compute_device, group)
         yield info.module, info.param_name, found[info.module, info.param_name]
     for shared in flat._shared_param_infos:
@@ -253,5 +241,4 @@ def zero3_partition(parameter: Any) -> object:
     group, shape = parameter.ds_process_group, tuple(parameter.ds_shape)
     start = run.ds_numel * dist.get_rank(group)
     count = max(0, min(run.ds_numel, parameter.ds_numel - start))  # the last ranks' runs end in padding
-    held = list(flat_boxes(run.detach()[:count], start, shape)) if count else []
-    return Partition(shape, held, run.dtype, parameter.device, group)
+    return Partition(shape, flat_boxes(run.detach()[:count], start, shape), run.dtype, parameter.device, group)

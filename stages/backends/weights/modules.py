@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.geometry.tensors import Shard
-from refit.stages.backends.weights.boxes import Index, flat_parameters, gathered, sharded_parameters, zero3_partition
+from refit.pipeline.geometry.tensors import Dims, Shard
+from refit.stages.backends.weights.boxes import flat_parameters, gathered, sharded_parameters, zero3_partition
 
 QUANTISED_LAYERS = ("Linear4bit", "Linear8bitLt")
 
@@ -52,7 +52,7 @@ class Quantised:
     packed: Any
 
     @property
-    def shape(self) -> Index:
+    def shape(self) -> Dims:
         return self.layer.out_features, self.layer.in_features
 
     def dequantised(self, name: str, dtype: torch.dtype) -> torch.Tensor:

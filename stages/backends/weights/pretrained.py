@@ -8,25 +8,26 @@ import copy
 import importlib
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.geometry.tensors import Schema, Shard, listed
-from refit.stages.backends.weights.boxes import Index, boxes, shards_of
-from refit.stages.backends.weights.mosaic import Mosaic, Tile
+from refit.pipeline.geometry.tensors import Dims, Schema, Shard, listed
+from refit.stages.backends.weights.boxes import boxes, shards_of
+from refit.stages.backends.weights.copies import Box, Copy, Kind, NotBoxesError, Tracer, cut, row_major
 
 
 class Conversion(NamedTuple):
-    """A part of the checkpoint tensor `name` that a parameter holds: `tile` of it, or all of it as it is."""
+    """A part of the checkpoint tensor `name` that a parameter holds: a `copy` into it, or all of it as it is."""
 
     name: str
-    shape: Index = ()
-    tile: Tile | None = None
+    shape: Dims = ()
+    copy: Copy | None = None
 
 
 _saved: WeakKeyDictionary[Any, tuple[object, dict[str, list[Conversion]]]] = WeakKeyDictionary()
@@ -37,37 +38,51 @@ def linked(parameter: str, value: object, links: Iterable[Conversion]) -> list[S
     """What this rank holds of `parameter`, as shards of checkpoint tensors."""
     shards: list[Shard] = []
     held = None
-    for name, shape, tile in links:
-        if tile is None:
+    for name, shape, link in links:
+        if link is None:
             shards += shards_of(name, value)
             continue
         held = boxes(parameter, value).held if held is None else held
-        for start, box in held:
-            if found := tile.view(start, box):
-                shards.append(Shard(name, found[1], shape, found[0]))
+        for offset, memory in held:
+            for box, start, strides in _saved_boxes(shape, link, Box(offset, memory.shape), memory.stride()):
+                view = memory.as_strided(box.size, strides, memory.storage_offset() + start)
+                shards.append(Shard(name, view, shape, box.offset))
     return shards
 
 
+@lru_cache(maxsize=4096)
+def _saved_boxes(shape: Dims, link: Copy, held: Box, strides: Dims) -> list[tuple[Box, int, Dims]]:
+    """The boxes of a checkpoint tensor that `link` makes of the box `held` of a parameter, and their places in that."""
+    there, here = held.part_in(link.box), link.box.part_in(held)
+    if there is None or here is None:
+        return []
+    axes = zip(here.size, link.stride, strides, strict=True)
+    return list(cut(shape, link.start + there.distance(link.stride), here.distance(strides), axes))
+
+
+@torch.inference_mode(False)
 def saved_links(model: Any, tensors: Mapping[str, Any]) -> dict[str, list[Conversion]]:
     """For each of the model's tensors, what `save_pretrained` would make of it."""
     structure = (list(tensors), [value.shape for value in tensors.values()])
     known, links = _saved.get(model, (None, {}))
     if known == structure:
         return links
-    links = {name: [] for name in tensors}
-    left_out = set(model._keys_to_ignore_on_save or ())
-    stand_ins = {name: Mosaic.of(name, value.shape) for name, value in tensors.items() if name not in left_out}
-    mosaics = dict(stand_ins)
-    if loading := _loading():
-        mosaics = _traced(model, "its checkpoint", lambda: loading.revert_weight_conversion(_as_dense(model), mosaics))
-    for name, mosaic in mosaics.items():
-        for tile in mosaic.tiles:
-            whole = stand_ins[tile.source]
-            same = mosaic.shape == whole.shape and mosaic.tiles == whole.tiles
-            links[tile.source].append(Conversion(name) if same else Conversion(name, tuple(mosaic.shape), tile))
-    if lost := [
-        name for name, found in links.items() if not found and name not in left_out and all(tensors[name].shape)
-    ]:
+    links, tracer = {name: [] for name in tensors}, Tracer()
+    kinds = {name: Kind(getattr(value, "dtype", torch.float32), tuple(value.shape)) for name, value in tensors.items()}
+    kinds = {name: kind for name, kind in kinds.items() if name not in (model._keys_to_ignore_on_save or ())}
+    saved = {name: tracer.stand_in(name, kind) for name, kind in kinds.items()}
+    names = {tensor: name for name, tensor in saved.items()}
+    with _matching(model, "its checkpoint"):
+        if loading := _loading():
+            with tracer:
+                saved = loading.revert_weight_conversion(_as_dense(model), saved)
+        for name, made in saved.items():
+            if made in names:  # it was only renamed
+                links[names[made]].append(Conversion(name))
+                continue
+            for link in tracer.copies(made, "", 0, row_major(made.shape)):
+                links[link.name].append(Conversion(name, tuple(made.shape), link._replace(name="")))
+    if lost := [name for name, kind in kinds.items() if not links[name] and all(kind.shape)]:
         raise WeightsError(
             f"transformers saves nothing of {listed(map(repr, lost), 3)}, so the version would lack them. "
             "Pass model.state_dict(), or upgrade transformers."
@@ -76,13 +91,12 @@ def saved_links(model: Any, tensors: Mapping[str, Any]) -> dict[str, list[Conver
     return links
 
 
-def loaded_links(
-    model: Any, tensors: Mapping[str, Any], schema: Schema
-) -> tuple[dict[str, list[Conversion]], set[str]]:
-    """For each of the model's tensors, what `from_pretrained` would read into it; and the names it would ignore."""
-    rename = _renamer(model, tensors)
+@torch.inference_mode(False)
+def loaded_shards(model: Any, tensors: Mapping[str, Any], schema: Schema) -> tuple[list[Shard], set[str]]:
+    """The model's tensors as what `from_pretrained` would read into them; and the names that it would ignore."""
+    rename, tracer = _renamer(model, tensors), Tracer()
     unexpected, missing = _ignored(model)
-    links: dict[str, list[Conversion]] = {name: [] for name in tensors}
+    found: dict[str, list[Shard]] = {}
     ignored: set[str] = set()
     groups: dict[str, Any] = {}
     for name in sorted(schema.index, key=_natural):
@@ -91,19 +105,20 @@ def loaded_links(
             if any(re.search(rule, spelling) for rule in unexpected for spelling in (name, target)):
                 ignored.add(name)
         elif converter is None:
-            links[target].append(Conversion(name))
+            found.setdefault(target, []).extend(shards_of(name, tensors[target]))
         else:
             if target not in groups:
                 groups[target] = copy.deepcopy(converter)
-            groups[target].add_tensor(target, name, pattern, Mosaic.of(name, schema.shapes[schema.index[name]]))
+            groups[target].add_tensor(target, name, pattern, tracer.stand_in(name, Kind.of(name, schema)))
     for first, group in groups.items():
-        for target, mosaic in _converted(model, first, group).items():
-            if target in tensors:
-                links[target] += links_into(target, tuple(tensors[target].shape), mosaic, schema)
-    for name, found in links.items():
-        if not found and not any(re.search(rule, name) for rule in missing):
-            found.append(Conversion(name))  # tied to a tensor that was found, or else reported as missing
-    return links, ignored
+        with _matching(model, repr(first)), tracer:
+            results = group.convert(first, model=model, config=model.config)
+        for target in results.keys() & tensors.keys():
+            made = results[target][0] if isinstance(results[target], list) else results[target]
+            found.setdefault(target, []).extend(made_of(target, tensors[target], made, tracer))
+    for name in tensors.keys() - found.keys():  # tied to a tensor that was found, or else reported as missing
+        found[name] = [] if any(re.search(rule, name) for rule in missing) else shards_of(name, tensors[name])
+    return [shard for name in tensors for shard in found[name]], ignored
 
 
 def declared_ties(model: Any) -> Mapping[str, str]:
@@ -199,24 +214,24 @@ def _ignored(model: Any) -> tuple[list[str], list[str]]:
     return unexpected, [*(model._keys_to_ignore_on_load_missing or ()), *unsaved]
 
 
-def _converted(model: Any, first: str, group: Any) -> dict[str, Mosaic]:
-    results = _traced(model, repr(first), lambda: group.convert(first, model=model, config=model.config))
-    return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
-
-
-def links_into(target: str, shape: Index, mosaic: Mosaic, schema: Schema) -> list[Conversion]:
-    if mosaic.shape != shape:
-        sources = sorted({tile.source for tile in mosaic.tiles}, key=_natural)
-        raise WeightsError(
-            f"{target!r} is {shape} here, but the published tensors that make it up ({listed(sources, 3)}) give "
-            f"{tuple(mosaic.shape)}. Check that trainer and generator load the same model."
-        )
-    return [Conversion(t.source, schema.shapes[schema.index[t.source]], t.inverse(target)) for t in mosaic.tiles]
-
-
-def _traced(model: Any, what: str, convert: Callable[[], Any]) -> Any:
+def made_of(target: str, value: Any, made: torch.Tensor, tracer: Tracer) -> list[Shard]:
+    """What this rank holds of the tensor `value`, which `made` stands for, as shards of the tracer's tensors."""
     try:
-        return convert()
+        if made.shape == value.shape:
+            return list(tracer.shards(made, boxes(target, value).held))
+        sources = sorted({link.name for link in tracer.copies(made, "", 0, made.stride())}, key=_natural)
+    except NotBoxesError as error:
+        raise WeightsError(f"{target!r} is not made by moving published elements: {error}.") from None
+    raise WeightsError(
+        f"{target!r} is {tuple(value.shape)} here, but the published tensors that make it up ({listed(sources, 3)}) "
+        f"give {tuple(made.shape)}. Check that trainer and generator load the same model."
+    )
+
+
+@contextmanager
+def _matching(model: Any, what: str) -> Iterator[None]:
+    try:
+        yield
     except (AttributeError, TypeError, ValueError, KeyError, IndexError, RuntimeError) as error:
         raise WeightsError(
             f"{type(model).__name__} cannot be matched to {what} by moving elements alone ({error}). If trainer and "

@@ -10,8 +10,9 @@ from torch import nn
 
 from refit.pipeline.errors import RefitError
 from refit.pipeline.geometry.tensors import Schema
+from refit.pipeline.memory.bits import integers
 from refit.stages.backends.weights.checkpoints import open_checkpoint
-from refit.stages.engines.loader.copies import Box, Copy, Kind, are_powers_of_two, shuffled
+from refit.stages.backends.weights.copies import Box, Copy, Kind
 from refit.stages.engines.loader.host import Host
 from refit.stages.engines.loader.layouts import Exponents, Layout, Moved, NotLearnedError, Probe, form_of, keeps_layout
 from refit.stages.engines.loader.trace import Trace, trace
@@ -20,6 +21,7 @@ from refit.stages.engines.loader.watch import digests, storage_of
 
 Live = Mapping[str, torch.Tensor]
 Loaded = Callable[[str, Box], torch.Tensor]  # gives what the loader was given for a box of a name
+_SLAB_ELEMENTS = 1 << 20  # compared at a time, which bounds the memory that a comparison takes
 
 
 class Evidence:
@@ -147,7 +149,7 @@ class Evidence:
         if not (name := self.compare(owner, copies, live[owner], found, lambda name, box: box.of(saved[name]))):
             return None
         if remember and not self.layouts.get(owner) and (family := _family(owner, live)) not in self._shuffled:
-            self._shuffled[family] = shuffled((c.view(live[owner]), c.box.of(saved[c.name])) for c in copies)
+            self._shuffled[family] = _is_shuffled((c.view(live[owner]), c.box.of(saved[c.name])) for c in copies)
         failure = owner in self._probes and self._probes[owner].failure
         return f"its {name!r} differs from what its checkpoint holds" + (f", and {failure}" if failure else "")
 
@@ -177,3 +179,19 @@ class Evidence:
 def _family(owner: str, live: Live) -> object:
     """The same for the same parameter of like modules."""
     return owner.rpartition(".")[2], form_of(live[owner])
+
+
+def are_powers_of_two(scales: torch.Tensor) -> bool:
+    return scales.dtype == torch.float32 and not (integers(scales) & 0x7FFFFF).any()
+
+
+def _is_shuffled(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+    """Whether live tensors together hold the very values that were loaded, but most of them in other places."""
+    balance, moved, count = torch.zeros(3, dtype=torch.int64, device="cpu"), 0, 0
+    for live, loaded in map(torch.atleast_1d, pairs):
+        rows = max(1, _SLAB_ELEMENTS // live[0].numel())
+        for mine, theirs in zip(live.split(rows), loaded.split(rows), strict=True):
+            mine, theirs = integers(mine.cpu()).long(), integers(theirs.to(live.dtype)).long()
+            moved, count = moved + int((mine != theirs).sum()), count + mine.numel()
+            balance += torch.stack([(mine**power - theirs**power).sum() for power in (1, 2, 3)])
+    return moved > 0.75 * count and not balance.any()

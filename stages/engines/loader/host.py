@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from refit.stages.engines.loader.copies import Kind
+from refit.stages.backends.weights.copies import Kind
 
 
 class Host(ABC):

@@ -21,7 +21,7 @@ from refit.pipeline.errors import ConfigError, InstallError, WeightsError
 from refit.pipeline.geometry.tensors import DTYPES, Schema, Shard, listed
 from refit.pipeline.stage import Change, Engine
 from refit.stages.backends.weights.checkpoints import open_checkpoint
-from refit.stages.engines.loader.copies import Box, Kind
+from refit.stages.backends.weights.copies import Box, Kind
 
 Needs: TypeAlias = Callable[[str, tuple[int, ...]], bool | tuple[slice, ...]]
 _LAYER = re.compile(r"(?:.*?\.)??\d+(?=\.)")

@@ -10,12 +10,11 @@ from torch import nn
 
 from refit.pipeline.errors import WeightsError
 from refit.pipeline.geometry.tensors import Schema, Shard, listed
-from refit.stages.engines.loader.copies import halves, padding, widens
 from refit.stages.engines.loader.evidence import Evidence, Live
 from refit.stages.engines.loader.host import Host
 from refit.stages.engines.loader.layouts import Exponents, Moved, keeps_layout
 from refit.stages.engines.loader.mirror import check_scales
-from refit.stages.engines.loader.trace import tensors_of
+from refit.stages.engines.loader.trace import padding, tensors_of, widens
 from refit.stages.engines.loader.watch import Constant, storage_of
 
 MOST_CAST = 0.01  # the share of a version's bytes that may need a cast by the loader; more is a mistake in the set-up
@@ -124,8 +123,8 @@ class TensorPaths:
         self.lows: list[tuple[str, Constant]] = []  # the low halves of the names that the engine has widened
         for copy in (copy for copy in trace.copies if copy.name in plain and copy.name in trace.published):
             view = copy.view(self.written[copy.owner])
-            if view.dtype != trace.kinds[copy.name].dtype:
-                low, view = halves(view)
+            if view.dtype != trace.kinds[copy.name].dtype:  # each float32 is two bfloat16 halves
+                low, view = view.as_strided((*view.shape, 1), (*view.stride(), 1)).view(torch.bfloat16).unbind(-1)
                 self.lows.append((copy.name, Constant(copy.owner, low, 0)))
             self.shards.append(trace.shard(copy.name, copy.box, view, copy.scatter))
         repacked = {child for module in self.reloaded_modules for child in module.modules()}

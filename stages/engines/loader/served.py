@@ -8,8 +8,8 @@ import torch
 from refit.pipeline.errors import InstallError, WeightsError
 from refit.pipeline.geometry.tensors import Schema, Shard, listed
 from refit.pipeline.stage import Change, Engine
-from refit.stages.engines.loader.copies import Box, Kind, are_powers_of_two
-from refit.stages.engines.loader.evidence import Evidence, Live
+from refit.stages.backends.weights.copies import Box, Kind
+from refit.stages.engines.loader.evidence import Evidence, Live, are_powers_of_two
 from refit.stages.engines.loader.mirror import check_room, lent, untouched_zeros
 from refit.stages.engines.loader.paths import Reload, TensorPaths
 from refit.stages.engines.loader.watch import Constant, Digests, RuntimeCopies, Unloaded, carried, differing, digests

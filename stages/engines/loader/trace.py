@@ -6,21 +6,22 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import accumulate, chain
+from itertools import chain, compress, pairwise, product
+from math import prod
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from refit.pipeline.geometry.tensors import Dims
-from refit.stages.engines.loader.copies import Box, Copy, Kind, NotBoxesError, boxes_of, cut
+from refit.stages.backends.weights.copies import Box, Copy, Joined, Kind, NotBoxesError, Source, Tracer, aten, cut
 from refit.stages.engines.loader.host import Host
 
+MOST_BOXES = 4096  # that one copy may be cut into; past this a mirror is the cheaper way
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
 _DEPTH = 2  # how far from a module its helper objects, such as a quantisation method, are copied too
 
@@ -123,7 +124,6 @@ class _Copier:
         return made
 
 
-aten = torch.ops.aten
 _ZEROS = {aten.zeros_like, aten.new_zeros, aten.zeros}
 _SHAPE_ONLY = _ZEROS | {aten.empty_like, aten.ones_like, aten.full_like, aten.new_empty, aten.new_ones, aten.new_full}
 
@@ -172,19 +172,6 @@ class Trace:
         )
 
 
-class _Source(NamedTuple):
-    name: str
-    whole: torch.Tensor
-
-
-class _Joined(NamedTuple):
-    """A new tensor that only gathers others along `dim`: the result of cat, clone or a harmless cast."""
-
-    whole: torch.Tensor
-    dim: int
-    parts: Sequence[torch.Tensor]
-
-
 class _Constant(NamedTuple):
     value: float | None
 
@@ -194,35 +181,31 @@ class _Owner(NamedTuple):
     is_table: bool  # real memory, which the loader may read freely
 
 
-_Origin = _Source | _Joined | _Constant | _Owner | Computed
+class Recorder(Tracer):
+    """Follows a loader through any operation, but never lets one write to the model's memory."""
 
-
-class Recorder(TorchDispatchMode):
-    """Knows where the contents of each storage come from. It never lets an operation write to the model's memory."""
+    most_boxes = MOST_BOXES
 
     def __init__(self, kinds: Mapping[str, Kind], twin: nn.Module, model: nn.Module) -> None:
         super().__init__()
         self.current: str | None = None
         self._trace = Trace(dict(kinds))
-        self._origins: dict[StorageWeakRef, _Origin] = {}
         self._inspected: list[Computed] = []  # what the loader has turned into Python numbers, for the current name
         self._unplaced: set[str] = set()  # names that it has inspected, and that have not reached an owner
         for name, tensor in tensors_of(twin):
-            if self._origin(tensor) is None:
+            if self.origin(tensor) is None:
                 self._note(tensor, _Owner(name, not tensor.is_meta))
                 self._trace.owners[name] = _meta(tensor)
         for name, tensor in tensors_of(model):  # a loader can still reach these through objects that the twin shares
-            if self._origin(tensor) is None:
+            if self.origin(tensor) is None:
                 self._note(tensor, _Owner(name, False))
-        self._sources = [_Source(name, torch.empty(k.shape, dtype=k.dtype, device="meta")) for name, k in kinds.items()]
-        for source in self._sources:
-            self._note(source.whole, source)
+        self._stand_ins = {name: self.stand_in(name, kind) for name, kind in kinds.items()}
 
     def stand_ins(self) -> Iterator[tuple[str, torch.Tensor]]:
         """For the loader to read. `current` is the one that it has taken last."""
-        for source in self._sources:
-            self.current, self._inspected = source.name, []
-            yield source.name, source.whole.detach()
+        for name, tensor in self._stand_ins.items():
+            self.current, self._inspected = name, []
+            yield name, tensor
         self.current, self._inspected = None, []
 
     def finished(self, twin: nn.Module) -> Trace:
@@ -231,7 +214,7 @@ class Recorder(TorchDispatchMode):
             held = {**vars(module), **module._parameters, **module._buffers}
             for name in held.keys() - {"_parameters", "_buffers", "_modules"}:
                 for leaf in tree_leaves(held[name]) if isinstance(held[name], dict | list | tuple) else [held[name]]:
-                    if isinstance(leaf, torch.Tensor) and isinstance(self._origin(leaf), _Source | _Joined | Computed):
+                    if isinstance(leaf, torch.Tensor) and isinstance(self.origin(leaf), Source | Joined | Computed):
                         found.computed.append((f"{path}.{name}" if path else name, self._combined("keeps", [leaf])))
         placed = {copy.name for copy in found.copies} | {name for _, c in found.computed for name, _ in c.reads}
         if lost := self._unplaced - placed:
@@ -243,7 +226,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.is_view or func is aten._unsafe_view.default:
             return func(*args, **kwargs)
-        if func is aten.copy_.default and args[0].is_meta and isinstance(owner := self._origin(args[0]), _Owner):
+        if func is aten.copy_.default and args[0].is_meta and isinstance(owner := self.origin(args[0]), _Owner):
             self._copy_into(owner.name, args[0], args[1])
             return args[0]
         if func.overloadpacket in _SHAPE_ONLY:
@@ -253,7 +236,7 @@ class Recorder(TorchDispatchMode):
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         changed = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
         written = [leaf for leaf in tree_leaves(changed) if isinstance(leaf, torch.Tensor)]
-        if all(map(self._is_real, inputs)) and not any(isinstance(self._origin(t), _Owner) for t in written):
+        if all(map(self._is_real, inputs)) and not any(isinstance(self.origin(t), _Owner) for t in written):
             return func(*args, **kwargs)
         if func in (aten._local_scalar_dense.default, aten.equal.default):
             self._inspected.append(inspected := self._combined("inspects", inputs))
@@ -261,12 +244,14 @@ class Recorder(TorchDispatchMode):
             return func is aten.equal.default or (False if args[0].dtype == torch.bool else 1)
         if func in (aten.fill_.Scalar, aten.zero_.default) and self._fill(args[0], args[1] if args[1:] else 0):
             return args[0]
-        if func in (aten.clone.default, aten._to_copy.default, aten.cat.default):
-            return self._join(func, args, kwargs)
-        overwrites = func.overloadpacket in (aten.copy_, aten.fill_) and isinstance(self._origin(args[0]), _Owner)
+        if func in (aten.clone.default, aten._to_copy.default):
+            return self._unless_cast(self._copy_of(args[0], kwargs.get("dtype") or args[0].dtype))
+        if func is aten.cat.default:
+            return self._unless_cast(self._cat(*args))
+        overwrites = func.overloadpacket in (aten.copy_, aten.fill_) and isinstance(self.origin(args[0]), _Owner)
         computed = self._combined(f"applies {func} to", inputs[1:] if overwrites else inputs)
         for tensor in written:
-            if isinstance(owner := self._origin(tensor), _Owner):
+            if isinstance(owner := self.origin(tensor), _Owner):
                 self._trace.computed.append((owner.name, computed))
             else:
                 self._note(tensor, computed)
@@ -277,28 +262,20 @@ class Recorder(TorchDispatchMode):
         args, kwargs = tree_map_only(torch.Tensor, _meta, (args, kwargs))
         return tree_map_only(torch.Tensor, lambda made: self._note(_meta(made), computed), func(*args, **kwargs))
 
-    def _origin(self, tensor: torch.Tensor) -> _Origin | None:
-        return self._origins.get(StorageWeakRef(tensor.untyped_storage())) if tensor.layout == torch.strided else None
-
-    def _note(self, tensor: torch.Tensor, origin: _Origin) -> torch.Tensor:
-        if tensor.layout == torch.strided:
-            self._origins[StorageWeakRef(tensor.untyped_storage())] = origin
-        return tensor
-
     def _is_real(self, tensor: torch.Tensor) -> bool:
-        origin = self._origin(tensor)
+        origin = self.origin(tensor)
         return not tensor.is_meta and (origin is None or (isinstance(origin, _Owner) and origin.is_table))
 
     def _combined(self, verb: str, tensors: Iterable[torch.Tensor]) -> Computed:
         """All that the values of `tensors` depend on."""
         parts = [*self._inspected]
         for tensor in tensors:
-            match origin := self._origin(tensor):
-                case _Source(name, whole):
-                    read = frozenset([(name, _box_in(whole, tensor))])
+            match origin := self.origin(tensor):
+                case Source(name, kind):
+                    read = frozenset([(name, _box_in(kind, tensor))])
                     parts.append(Computed(f"its loader {verb} {name!r}", reads=read))
-                case _Joined(_, _, joined):
-                    parts.append(self._combined(verb, joined))
+                case Joined(_, joined):
+                    parts.append(self._combined(verb, (part for _, part in joined)))
                 case _Owner(name, False):
                     parts.append(Computed(f"its loader {verb} {name!r}", owners=frozenset([name])))
                 case Computed():
@@ -311,80 +288,86 @@ class Recorder(TorchDispatchMode):
         """Note that `tensor` is set to one value. False if that leaves more than a constant."""
         if self._inspected:
             return False
-        if isinstance(owner := self._origin(tensor), _Owner):
-            self._pad(owner.name, tensor.numel(), value)
+        if isinstance(owner := self.origin(tensor), _Owner):
+            self._note_padding(owner.name, tensor.numel(), value)
         elif tensor.nbytes == tensor.untyped_storage().nbytes():  # gpt-oss zeroes a bias on all ranks but the first
             self._note(tensor, _Constant(value))
         else:
             return False
         return True
 
-    def _pad(self, owner: str, elements: int, value: float | None) -> None:
+    def _note_padding(self, owner: str, elements: int, value: float | None) -> None:
         if elements:
             self._trace.fills[owner] = value if self._trace.fills.get(owner, value) == value else None
             if self.current is not None:
                 self._trace.filled_with.add((self.current, owner))
 
-    def _join(self, func: Any, args: Any, kwargs: Any) -> torch.Tensor:
-        parts = [part for part in args[0] if part.numel()] if func is aten.cat.default else [args[0]]
-        like = func(tree_map_only(torch.Tensor, _meta, args[0]), *args[1:]) if func is aten.cat.default else args[0]
-        made = torch.empty(like.shape, dtype=kwargs.get("dtype") or like.dtype, device="meta")
-        if any(made.dtype not in (part.dtype, torch.float32) for part in parts):
-            return self._note(made, self._combined(f"casts to {made.dtype}", parts))
-        dim = args[1] % made.ndim if args[1:] else 0
-        self._note(made, _Joined(torch.atleast_1d(made.detach()), dim, list(map(torch.atleast_1d, parts))))
-        return made
+    def _unless_cast(self, joined: torch.Tensor) -> torch.Tensor:
+        """A cast to float32 loses nothing. Any other makes the values of a joined tensor computed ones."""
+        if any(joined.dtype not in (part.dtype, torch.float32) for _, part in self.origin(joined).parts):
+            self._note(joined, self._combined(f"casts to {joined.dtype}", [joined]))
+        return joined
 
     def _copy_into(self, owner: str, target: torch.Tensor, source: torch.Tensor) -> None:
         if not target.numel():
             return
         source = source.expand(target.shape)
-        count = len(self._trace.copies)
-        try:
-            if target.dtype != self._trace.owners[owner].dtype:
-                raise NotBoxesError
-            self._copy(source, owner, int(target.storage_offset()), target.stride())
-        except NotBoxesError:
-            del self._trace.copies[count:]
-            self._trace.computed.append((owner, self._combined("rearranges", [source])))
+        with suppress(NotBoxesError):
+            if target.dtype == self._trace.owners[owner].dtype:
+                self._trace.copies += list(self.copies(source, owner, int(target.storage_offset()), target.stride()))
+                return
+        self._trace.computed.append((owner, self._combined("rearranges", [source])))
 
-    def _copy(self, source: torch.Tensor, owner: str, start: int, strides: Dims) -> None:
-        origin = self._origin(source)
-        if not isinstance(origin, _Source | _Joined):
-            computed = self._combined("copies", [source])
-            if computed.reads or computed.owners:
-                self._trace.computed.append((owner, computed))
-            else:
-                self._pad(owner, source.numel(), origin.value if isinstance(origin, _Constant) else None)
-            return
-        if source.dtype != origin.whole.dtype:
-            raise NotBoxesError
-        axes = list(zip(source.shape, source.stride(), strides, strict=True))
-        for box, first, stride in cut(tuple(origin.whole.shape), int(source.storage_offset()), start, axes):
-            if isinstance(origin, _Source):
-                self._trace.copies.append(Copy(origin.name, box, owner, first, stride))
-                continue
-            dim, (offset, size) = origin.dim, map(list, box)
-            for part, end in zip(origin.parts, accumulate(part.shape[dim] for part in origin.parts), strict=True):
-                begin = end - part.shape[dim]
-                low, high = max(begin, box.offset[dim]), min(end, box.offset[dim] + box.size[dim])
-                if low < high:
-                    offset[dim], size[dim] = low - begin, high - low
-                    within = Box(tuple(offset), tuple(size)).of(part)
-                    self._copy(within, owner, first + (low - box.offset[dim]) * stride[dim], stride)
+    def copies(self, source: torch.Tensor, owner: str, start: int, strides: Dims) -> Iterator[Copy]:
+        """The parts that are no copies of the checkpoint are noted as computed values, or as padding."""
+        if isinstance(origin := self.origin(source), Source | Joined):
+            yield from super().copies(source, owner, start, strides)
+        elif (computed := self._combined("copies", [source])).reads or computed.owners:
+            self._trace.computed.append((owner, computed))
+        else:
+            self._note_padding(owner, source.numel(), origin.value if isinstance(origin, _Constant) else None)
 
 
 def _meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _box_in(whole: torch.Tensor, view: torch.Tensor) -> Box:
-    """The one box that `view` is of `whole`, or failing that all of it."""
-    with suppress(NotBoxesError, ZeroDivisionError):
-        boxes = boxes_of(whole.shape, int(view.storage_offset()), view.shape, view.stride())
-        if view.dtype == whole.dtype and len(boxes) == 1:
+def _box_in(kind: Kind, view: torch.Tensor) -> Box:
+    """The one box that `view` is of a tensor of this kind, or failing that all of it."""
+    with suppress(NotBoxesError):
+        boxes = _boxes_of(kind.shape, int(view.storage_offset()), view.shape, view.stride())
+        if view.dtype == kind.dtype and len(boxes) == 1:
             return boxes[0]
-    return Box.around(tuple(whole.shape))
+    return Box.around(kind.shape)
+
+
+def _boxes_of(shape: Dims, first: int, size: Dims, stride: Dims) -> list[Box]:
+    """The boxes of a row-major tensor that a view of it covers."""
+    return [box for box, _, _ in cut(shape, first, 0, zip(size, stride, stride, strict=True), MOST_BOXES)]
+
+
+def padding(shape: Dims, copies: Sequence[Copy]) -> list[Box]:
+    """The boxes of a row-major owner that none of `copies` writes; none, if they are too many to list."""
+    places = {(copy.start, copy.box.size, copy.stride) for copy in copies}
+    if sum(prod(size) for _, size, _ in places) >= prod(shape):
+        return []
+    try:
+        written = [box for place in places for box in _boxes_of(shape, *place)]
+    except NotBoxesError:
+        return []
+    # The sides of the written boxes divide the owner into cells, each of which is written wholly or not at all.
+    spans = [[(at, at + size) for at, size in zip(*box, strict=True)] for box in written]
+    edges = [sorted({0, size}.union(*(box[dim] for box in spans))) for dim, size in enumerate(shape)]
+    is_free = np.ones([len(each) - 1 for each in edges], bool)
+    for box in spans:
+        is_free[tuple(slice(*map(each.index, span)) for each, span in zip(edges, box, strict=True))] = False
+    cells = product(*map(pairwise, edges)) if is_free.sum() <= MOST_BOXES else ()
+    return [Box(tuple(a for a, _ in cell), tuple(b - a for a, b in cell)) for cell in compress(cells, is_free.flat)]
+
+
+def widens(source: torch.dtype, target: torch.dtype) -> bool:
+    """A bfloat16 is the high half of the float32 with the same value, so this cast moves bits and computes nothing."""
+    return (source, target) == (torch.bfloat16, torch.float32)
 
 
 def trace(host: Host, kinds: Mapping[str, Kind], twin: nn.Module | None = None) -> Trace:

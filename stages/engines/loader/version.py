@@ -10,11 +10,11 @@ from math import prod
 import torch
 
 from refit.pipeline.errors import WeightsError
-from refit.pipeline.geometry.tensors import DTYPES, Dims, Scatter, Schema, Shard, listed
+from refit.pipeline.geometry.tensors import Dims, Scatter, Schema, Shard, listed
+from refit.stages.backends.weights.copies import Box, Copy, Kind
 from refit.stages.backends.weights.modules import tower_of
-from refit.stages.engines.loader.copies import Box, Copy, Kind, widens
 from refit.stages.engines.loader.host import Host
-from refit.stages.engines.loader.trace import Trace, trace
+from refit.stages.engines.loader.trace import Trace, trace, widens
 
 _CALIBRATED = re.compile(r"\.(q|k|v|kv|prob|input|input_global|output)_(scale|zero_point)$")
 _SCALE = re.compile(r"(.+?)(\.weight_scale|\.weight_scale_inv|_scale_inv|\.scales|_scales)")
@@ -60,7 +60,7 @@ class VersionTrace(Trace):
 
 def trace_version(host: Host, schema: Schema, saved: Trace, live: Mapping[str, torch.Tensor]) -> VersionTrace:
     """`saved` is the trace of the engine's checkpoint. Only names that it lacks are traced anew."""
-    version = {name: Kind(DTYPES[schema.dtypes[at]], schema.shapes[at]) for name, at in schema.index.items()}
+    version = {name: Kind.of(name, schema) for name in schema.index}
     _check_quantisation(host, version, saved.kinds)
     transposed = _transposed(version, saved.kinds)
     version |= {name: version[name]._replace(shape=saved.kinds[name].shape) for name in transposed}

@@ -12,7 +12,7 @@ from torch import nn
 
 from refit.pipeline.errors import ConfigError
 from refit.stages.backends.weights.checkpoints import already_here
-from refit.stages.engines.loader.copies import Kind
+from refit.stages.backends.weights.copies import Kind
 from refit.stages.engines.loader.host import Host, free_device_bytes
 from refit.stages.engines.loader.layouts import dressed, keeps_layout
 from refit.stages.engines.servers.protocol import importing

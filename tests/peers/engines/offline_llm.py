@@ -19,7 +19,7 @@ import torch
 import vllm
 
 import refit
-from refit.stages.engines.loader.copies import Kind
+from refit.stages.backends.weights.copies import Kind
 from refit.stages.engines.loader.trace import trace
 from refit.stages.engines.servers import updater
 from refit.stages.engines.servers.vllm import rank_of

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from refit.stages.engines.loader.copies import Box, Copy, Kind, padding
-from refit.stages.engines.loader.trace import trace
+from refit.stages.backends.weights.copies import Box, Copy, Kind
+from refit.stages.engines.loader.trace import MOST_BOXES, padding, trace
 from tests.stages.engines.toy_server import Host, Model, blank, weights
 
 
@@ -52,6 +52,7 @@ def test_writing_through_the_trace_equals_the_loaders_own_load(ranks):
         ((6, 4), (3, 4), lambda t: t[1::2]),
         ((3, 4, 5), (5, 2), lambda t: t[2, 1:3].t()),
         ((3, 4), (12,), lambda t: t.t().contiguous().view(-1)),
+        ((4, 4), (10,), lambda t: t.view(-1)[3:13]),
         ((4, 1, 3), (4, 3), lambda t: t.squeeze(1)),
         ((4,), (2, 4), lambda t: t),  # one source in two places
         ((), (1,), lambda t: t.reshape(1).clone()),
@@ -95,7 +96,6 @@ def through_a_buffer(model, tensor):
         (lambda m, t: m.w.data.copy_(t).add_(1), "aten.add_"),
         (lambda m, t: m.w.data.copy_(t.add_(1)), "aten.add_"),
         (lambda m, t: m.w.data.fill_(t[0, 0].item()), "inspects"),
-        (lambda m, t: m.w.data.view(-1)[:6].copy_(t.view(-1)[:6]), "rearranges"),
         (lambda m, t: m.w.data.view(torch.int16).copy_(t.view(torch.int16)), "rearranges"),
         (lambda m, t: setattr(m, "w", nn.Parameter(t)), "keeps"),
         (through_a_buffer, "aten.copy_"),
@@ -105,6 +105,12 @@ def test_a_loader_that_does_more_than_copy_is_noted_with_the_reason(load, reason
     model = OneWeight((4, 4), load)
     ((owner, computed),) = traced(model, {"w": counting(4, 4)}).computed
     assert owner == "w" and reason in computed.reason
+
+
+def test_a_copy_of_too_many_boxes_is_noted_as_a_rearrangement():
+    model = OneWeight((MOST_BOXES + 1, 2), lambda m, t: m.w.data.copy_(t[::2]))
+    found = traced(model, {"w": counting(2 * MOST_BOXES + 2, 2)})
+    assert found.copies == [] and "rearranges" in found.computed[0][1].reason
 
 
 @pytest.mark.parametrize(

@@ -122,11 +122,20 @@ def test_a_destination_that_nothing_fills_is_named(tmp_path):
         (lambda w: {"qkv": w["query"]}, "needs 'query'"),
         (lambda w: {"qkv": torch.zeros(16, 4)}, "a Tensor for 'qkv'"),
         (lambda w: {"qkv": w["q"] * 2}, "MirrorEngine"),
+        (lambda w: {"qkv": w["q"].permute(0, 0)}, "The layout failed"),
+        (lambda w: {"qkv": torch.cat([w[x] for x in "qkv"]).view(torch.int16)}, "another dtype"),
     ],
 )
 def test_a_layout_that_does_not_cover_a_destination_once_is_refused(arrange, message):
     with pytest.raises(refit.RefitError, match=message):
         MappedEngine({"qkv": torch.zeros(16, 4)}, arrange).shards(schema_of(checkpoint()))
+
+
+def test_a_layout_is_traced_in_inference_mode_too():
+    live, tensors = {"qkv": torch.zeros(32, dtype=torch.bfloat16)}, checkpoint()
+    with torch.inference_mode():
+        write(MappedEngine(live, lambda w: {"qkv": w["q"].t().reshape(-1)}), tensors)
+    assert torch.equal(live["qkv"], tensors["q"].t().reshape(-1))
 
 
 def test_a_module_with_tied_weights_needs_one_rule_for_both():

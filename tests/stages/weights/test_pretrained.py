@@ -1,9 +1,11 @@
 import json
+from importlib import import_module
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
+from transformers.core_model_loading import Chunk, PermuteForRope, WeightConverter
 from transformers.quantizers import HfQuantizer
 
 import refit
@@ -36,6 +38,20 @@ def test_a_model_gives_what_save_pretrained_writes_as_views_of_its_parameters(ki
 def test_a_model_takes_its_checkpoint_or_its_state_dict(kind, form, tmp_path):
     source, target = tiny(kind), tiny(kind, seed=1)
     assert write(as_engine(target), saved(source, tmp_path) if form == "checkpoint" else source.state_dict()) == set()
+    assert bits(target) == bits(source)
+
+
+@torch.inference_mode()
+def test_a_fused_projection_that_loading_splits_and_then_permutes_is_published_and_taken(tmp_path, monkeypatch):
+    def conversions(*_, **__):  # as several vision towers have
+        steps = [Chunk(dim=0), PermuteForRope(permute_layer_names=["q_proj", "k_proj"])]
+        return [WeightConverter("in_proj.weight", [f"{x}_proj.weight" for x in "qkv"], operations=steps)]
+
+    monkeypatch.setattr(import_module("transformers.conversion_mapping"), "get_model_conversion_mapping", conversions)
+    source, target = (tiny(seed=seed, num_key_value_heads=4) for seed in (0, 1))
+    published = assemble(drain(Capture()(source)))
+    assert "model.layers.0.self_attn.in_proj.weight" in published and bits(published) == bits(saved(source, tmp_path))
+    assert write(as_engine(target), published) == set()
     assert bits(target) == bits(source)
 
 
