@@ -43,7 +43,7 @@ class RefitError(Exception):
     def __init__(self, *args: object) -> None:
         super().__init__(*map(hide_in_urls, map(str, args)))
 
-    source: object = None  # the `route.Source` that was lost or damaged, if known, so that a reader can go round it
+    source: str | None = None  # the key of what was lost or damaged, if known, so that a reader can go round it
 
 
 class ConfigError(RefitError):

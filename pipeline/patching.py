@@ -7,10 +7,10 @@ import json
 import logging
 import os
 from collections import ChainMap, Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -19,6 +19,7 @@ import torch
 
 from refit.pipeline.errors import IntegrityError, MissingError, NoRouteError, RefitError, StoreError, WeightsError
 from refit.pipeline.feeds import LocalFeed
+from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.geometry.placement import Claim, combine
 from refit.pipeline.geometry.tensors import DTYPES, Captured, Schema, Shard, box_of, listed
 from refit.pipeline.graph.runner import Session
@@ -27,7 +28,7 @@ from refit.pipeline.history.history import History
 from refit.pipeline.memory.chunker import flattened, in_place, settled
 from refit.pipeline.memory.memory import RankMemory
 from refit.pipeline.runtime.report import Metrics
-from refit.pipeline.stage import ROUTE_ERRORS, Context, InstallSlot, Patch, Request, Route
+from refit.pipeline.stage import ROUTE_ERRORS, InstallSlot, Patch, Request, Route
 from refit.pipeline.store import SharedReads
 
 log = logging.getLogger("refit")
@@ -80,7 +81,7 @@ class PatchBuilder:
             wanted=~memory.ignored,
             spool=self._context.spool(),
             metrics=metrics,
-            read_seed=partial(seed_feed, self._session.capture_seed, self._context),
+            read_seed=lambda seed: seed_feed(self._session, seed.layout),
             wire_bytes=target.entry.manifest.size,
         )
 
@@ -195,12 +196,18 @@ def _summary(failures: Sequence[RefitError], target: Version) -> RefitError:
 # The seed.
 
 
-def seed_shards(capture: Callable[[object], Captured], context: Context, schema: Schema) -> list[Shard]:
-    """The seed's tensors as a model with `schema` would have loaded them: renamed, cast, and without the spare ones.
+def seed_feed(session: Session, layout: Layout) -> LocalFeed:
+    """The seed's tensors as a model with `layout` would have loaded them: renamed, cast, and without the spare ones.
 
     Trainer and generator both read it this way, and the first version's digests show whether they read the same.
     """
-    captured = settled(capture(context.seed), context.spool())
+    context, schema = session.context, layout.schema
+    if context.seed is None:
+        raise MissingError(
+            f"The history in {context.catalog.uri} starts from a seed checkpoint, v0, that is not stored there, and "
+            "these weights are not that checkpoint's. Pass the trainer's seed=DIR here too."
+        )
+    captured = settled(session.capture_seed(context.seed), context.spool())
     shards = _spelled_as(schema.index, flattened(captured))
     present = {shard.name for shard in shards}
     # A tie is recorded under one name or the other, and a checkpoint may store both.
@@ -216,16 +223,7 @@ def seed_shards(capture: Callable[[object], Captured], context: Context, schema:
     found = combine([Claim.of(list(map(box_of, shards)), {})])[0] if shards else Schema((), (), ())
     if problems := found.differences(schema):
         raise WeightsError(f"The seed {context.seed} is not this model: in it, {listed(problems)}.")
-    return shards
-
-
-def seed_feed(capture: Callable[[object], Captured], context: Context, version: Version) -> LocalFeed:
-    if context.seed is None:
-        raise MissingError(
-            f"The history in {context.catalog.uri} starts from a seed checkpoint, {version.entry.version}, that is not "
-            "stored there, and these weights are not that checkpoint's. Pass the trainer's seed=DIR here too."
-        )
-    return LocalFeed(version.layout, seed_shards(capture, context, version.layout.schema))
+    return LocalFeed(layout, shards)
 
 
 @dataclass(frozen=True)
@@ -236,18 +234,17 @@ class SeedRest:
     ties: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def find(
-        cls, weights: object, captured: Captured, capture: Callable[[object], Captured], context: Context
-    ) -> "SeedRest":
+    def find(cls, weights: object, captured: Captured, session: Session) -> "SeedRest":
         """Every rank calls this together. A model or a checkpoint is complete: it leaves nothing out."""
         parts = weights if isinstance(weights, list | tuple) else [weights]
-        group, complete = context.group, any(isinstance(part, torch.nn.Module | str | os.PathLike) for part in parts)
+        complete = any(isinstance(part, torch.nn.Module | str | os.PathLike) for part in parts)
+        context, group = session.context, session.context.group
         names = {shard.name for shard in flattened(captured)} | captured.ties.keys()
         ranks = group.gather("seed", None if complete else names)
         if None in ranks:
             return cls()
         given = set(chain.from_iterable(filter(None, ranks)))
-        seed = group.each("seed", lambda: settled(capture(context.seed), context.spool()))
+        seed = group.each("seed", lambda: settled(session.capture_seed(context.seed), context.spool()))
         rest = [shard for shard in _spelled_as(given, flattened(seed)) if shard.name not in given]
         if not (left_out := sorted({shard.name for shard in rest})):
             return cls()

@@ -132,7 +132,7 @@ def commit(
     history.workers.map_io(lambda task: task(), tasks)
     if not draft.snapshot:
         history.log.append(entry)
-    elif entry.fingerprint == history.entry(entry.number).fingerprint:
+    elif entry.fingerprint == history.log.entry(entry.number).fingerprint:
         history.log.write(keys.SNAPSHOTS, entry)
     else:
         raise IntegrityError(f"The snapshot of {entry.version} does not have that version's digests, and was dropped.")

@@ -52,7 +52,7 @@ class Replicate(Stage):
         if (
             there
             and there.number >= floor
-            and (there.number > newest.number or there != self._source.entry(there.number))
+            and (there.number > newest.number or there != self._source.log.entry(there.number))
         ):
             raise ConflictError("it holds another history.")
         snapshots = set(self._source.snapshots()) - set(self._copy.snapshots())

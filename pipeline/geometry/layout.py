@@ -137,11 +137,12 @@ class Grid:
 def cut(tiles: np.ndarray, widths: np.ndarray, chunk_bytes: int, pack: bool, bands: Bands | None = None) -> Grid:
     """Cut large tiles into runs of whole rows (or parts of a very long row), and with `pack` join small ones."""
     tiles, lanes = bands.arrange(tiles) if bands else (tiles, np.zeros(len(tiles), np.int64))
-    room = chunk_bytes // widths[tiles[:, TENSOR]]
-    rows, cols = tiles[:, ROWS], tiles[:, COLS]
+    tile_widths, rows, cols = widths[tiles[:, TENSOR]], tiles[:, ROWS], tiles[:, COLS]
+    room = chunk_bytes // tile_widths
+    small = pack & (rows * cols * np.where(lanes < (bands.count if bands else 0), SMALL_IN_A_BAND, SMALL) < room)
     count = np.where(cols > room, rows * -(-cols // room), -(-rows // np.maximum(room // cols, 1))).sum()
     pieces = np.empty((count, CHUNK + 1), np.int64)
-    chunks = _compiled_cut()(tiles, lanes, bands.count if bands else 0, widths, chunk_bytes, pack, pieces)
+    chunks = _compiled_cut()(tiles, np.column_stack([lanes, tile_widths, room, small]), pieces)
     pieces = pieces[np.argsort(pieces[:, CHUNK], kind="stable")]
     bounds = np.searchsorted(pieces[:, CHUNK], np.arange(chunks + 1))
     last = pieces[bounds[1:] - 1]
@@ -155,24 +156,16 @@ def _compiled_cut() -> Callable[..., int]:
     return kernel(_cut)
 
 
-def _cut(
-    tiles: np.ndarray,
-    lanes: np.ndarray,
-    bands: int,
-    widths: np.ndarray,
-    chunk_bytes: int,
-    pack: bool,
-    pieces: np.ndarray,
-) -> int:
+def _cut(tiles: np.ndarray, traits: np.ndarray, pieces: np.ndarray) -> int:
+    """For each tile, `traits` has its lane, its elements' width, how many fit a chunk, and whether it shares one."""
     shared = np.full(9, -1)  # by width, the chunk that takes small tiles
     used = np.zeros(9, np.int64)
     count = chunks = 0
     for number, tile in enumerate(tiles):
-        if number and lanes[number] != lanes[number - 1]:
+        lane, width, room, small = traits[number]
+        if number and lane != traits[number - 1, 0]:
             shared[:] = -1
-        small = SMALL_IN_A_BAND if lanes[number] < bands else SMALL
-        width, rows, cols = widths[tile[TENSOR]], tile[ROWS], tile[COLS]
-        room = chunk_bytes // width
+        rows, cols = tile[ROWS], tile[COLS]
         height = max(room // cols, 1)
         for row in range(0, rows, height):
             for col in range(0, cols, room):
@@ -180,7 +173,7 @@ def _cut(
                 count += 1
                 piece[TENSOR], piece[ROW], piece[COL] = tile[TENSOR], tile[ROW] + row, tile[COL] + col
                 piece[ROWS], piece[COLS] = min(height, rows - row), min(room, cols - col)
-                if pack and rows * cols * small < room:
+                if small:
                     if shared[width] < 0 or used[width] + rows * cols > room:
                         shared[width], used[width] = chunks, 0
                         chunks += 1
@@ -219,23 +212,7 @@ class Layout:
         return state.hexdigest()
 
 
-def _choose_owners(schema: Schema, claimed: Placement) -> list[int]:
-    """A rank for each tensor, balanced by size: one that has all of it, if any does."""
-    load = np.zeros(claimed.ranks, np.int64)
-    owners = [0] * len(schema)
-    everyone = np.arange(claimed.ranks)
-    complete = [np.array(next(iter(copies.values()))) if len(copies) == 1 else everyone for copies in claimed.holders]
-    for tensor in np.argsort(-schema.nbytes, kind="stable").tolist():
-        ranks = complete[claimed.table_of[tensor]]
-        owners[tensor] = owner = int(ranks[load[ranks].argmin()])
-        load[owner] += schema.nbytes[tensor]
-    return owners
-
-
 def lay_out(schema: Schema, claimed: Placement, chunk_bytes: int, whole_tensors: bool) -> Layout:
     """Share out the publishing. With `whole_tensors`, each tensor goes to one rank, and has chunks of its own."""
-    if whole_tensors:
-        return Layout(
-            schema, Placement.on_owners(schema, _choose_owners(schema, claimed), claimed.ranks), chunk_bytes, False
-        )
-    return Layout(schema, claimed.without_replicas(schema), chunk_bytes, True)
+    candidates = claimed.entire(schema) if whole_tensors else claimed
+    return Layout(schema, candidates.without_replicas(schema), chunk_bytes, packed=not whole_tensors)

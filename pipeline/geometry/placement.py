@@ -58,15 +58,6 @@ class Placement:
             tables.append(np.array(rows, np.int64).reshape(-1, 5))
         return cls(len(holdings), tables, table_of)
 
-    @classmethod
-    def on_owners(cls, schema: Schema, owners: Sequence[int], ranks: int) -> "Placement":
-        """All of each tensor on its owner."""
-        seen: dict[tuple[int, int, int], int] = {}
-        keys = ((owner, *matrix(shape)) for owner, shape in zip(owners, schema.shapes, strict=True))
-        table_of = np.array([seen.setdefault(key, len(seen)) for key in keys], np.int64)
-        tables = [np.array([(rank, 0, r, 0, c)] if r * c else [], np.int64).reshape(-1, 5) for rank, r, c in seen]
-        return cls(ranks, tables, table_of)
-
     @cached_property
     def _by_rank(self) -> tuple[np.ndarray, np.ndarray]:
         """All tables as rows of (table, row, rows, col, cols), sorted by rank, and where each rank's rows start."""
@@ -107,6 +98,17 @@ class Placement:
             if verdict := verdicts[key]:
                 faults[tensor] = verdict
         return faults
+
+    def entire(self, schema: Schema) -> "Placement":
+        """Each tensor as one rectangle, with a copy on each rank that has all of it; or on every rank, if none has."""
+        seen: dict[tuple[int, int, int], int] = {}
+        keys = ((table, *matrix(shape)) for table, shape in zip(self.table_of.tolist(), schema.shapes, strict=True))
+        table_of = np.array([seen.setdefault(key, len(seen)) for key in keys], np.int64)
+        tables = []
+        for table, rows, cols in seen:
+            ranks = self.holders[table].get((0, rows, 0, cols)) or range(self.ranks if rows * cols else 0)
+            tables.append(np.array([(rank, 0, rows, 0, cols) for rank in ranks], np.int64).reshape(-1, 5))
+        return Placement(self.ranks, tables, table_of)
 
     def without_replicas(self, schema: Schema) -> "Placement":
         """Give each rectangle to one of its holders, so that replicas share the work about equally."""

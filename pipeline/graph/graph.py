@@ -304,50 +304,43 @@ class Graph:
 
     def _repr_svg_(self) -> str:
         """The draft is left out: it describes the version, and carries no weights."""
-        boxes = {"capture": NodeBox(Scope.CHUNK.label, self["capture"], [])}
+        boxes = {"capture": _Box(self["capture"], _FILLS[Scope.CHUNK])}
         if any(node.reads("base") for node in self.nodes.values()):
-            boxes["base"] = NodeBox(None, "last version", [])
+            boxes["base"] = _Box("last version", _NO_FILL)
         for node in self.in_order():
             sources = dict.fromkeys(self.giver(source) for _, source in node.inputs if source != "draft")
-            boxes[node.name] = NodeBox(node.scope.label, node.stage, list(sources))
-        return graph_svg(boxes, [scope.label for scope in Scope])
+            boxes[node.name] = _Box(node.stage, _FILLS[node.scope], [boxes[source] for source in sources])
+        return _svg(boxes)
 
 
 # Drawing a graph.
 
 
-@dataclass
-class NodeBox:
-    scope: str | None  # picks the colour
-    content: object  # a stage, or some text
-    sources: list[str]
-    x: int = 0
-    y: int = 0
-    width: int = 0
+class _Box:
+    """It shows a stage or some text, and lies one column to the right of the last of its sources."""
 
-    @property
-    def detail(self) -> str:
-        content = self.content
-        return content if isinstance(content, str) else getattr(content, "__name__", type(content).__name__)
+    def __init__(self, content: object, fill: str, sources: Sequence["_Box"] = ()) -> None:
+        self.detail = content if isinstance(content, str) else getattr(content, "__name__", type(content).__name__)
+        self.fill, self.sources = fill, sources
+        self.column: int = 1 + max((source.column for source in sources), default=-1)
+        self.x = self.y = self.width = 0
 
 
-def graph_svg(boxes: dict[str, NodeBox], scopes: Sequence[str]) -> str:
-    """Left to right, each box one column after the last of its sources, which must come before it in `boxes`."""
-    fills: dict[str | None, str] = dict(zip(scopes, _FILLS, strict=True))
+def _svg(boxes: dict[str, _Box]) -> str:
     width, height = _place(boxes)
-    shapes = [_arrow(boxes[source], box) for box in boxes.values() for source in box.sources]
+    shapes = [_arrow(source, box) for box in boxes.values() for source in box.sources]
     for name, box in boxes.items():
         middle = box.x + box.width // 2
         shapes += [
             f'<rect x="{box.x}" y="{box.y}" width="{box.width}" height="{_HEIGHT}" rx="6" '
-            f'fill="{fills.get(box.scope, _NO_FILL)}" stroke="#64748b"/>',
+            f'fill="{box.fill}" stroke="#64748b"/>',
             f'<text x="{middle}" y="{box.y + 17}" text-anchor="middle" font-weight="bold">{escaped(name)}</text>',
             f'<text x="{middle}" y="{box.y + 32}" text-anchor="middle" font-size="11">{escaped(box.detail)}</text>',
         ]
-    for place, (label, fill) in enumerate(fills.items()):
-        x = _MARGIN + 130 * place
+    for scope, fill in zip(Scope, _FILLS, strict=True):
+        x = _MARGIN + 130 * scope
         shapes.append(f'<rect x="{x}" y="{height}" width="12" height="12" fill="{fill}" stroke="#64748b"/>')
-        shapes.append(f'<text x="{x + 17}" y="{height + 10}" font-size="11">{label}</text>')
+        shapes.append(f'<text x="{x + 17}" y="{height + 10}" font-size="11">{scope.label}</text>')
     height += _GAP
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
@@ -356,13 +349,10 @@ def graph_svg(boxes: dict[str, NodeBox], scopes: Sequence[str]) -> str:
     )
 
 
-def _place(boxes: dict[str, NodeBox]) -> tuple[int, int]:
-    depths: dict[str, int] = {}
-    for name, box in boxes.items():
-        depths[name] = 1 + max((depths[source] for source in box.sources), default=-1)
+def _place(boxes: dict[str, _Box]) -> tuple[int, int]:
     x = _MARGIN
-    for depth in range(max(depths.values()) + 1):
-        names = [name for name in boxes if depths[name] == depth]
+    for column in sorted({box.column for box in boxes.values()}):
+        names = [name for name, box in boxes.items() if box.column == column]
         width = _LETTER * max(len(text) for name in names for text in (name, boxes[name].detail)) + _MARGIN
         for row, name in enumerate(sorted(names, key=lambda name: name == "checksum")):
             boxes[name].x, boxes[name].y, boxes[name].width = x, _GAP + row * (_HEIGHT + _GAP), width
@@ -370,7 +360,7 @@ def _place(boxes: dict[str, NodeBox]) -> tuple[int, int]:
     return x - _GAP + _MARGIN, max(box.y for box in boxes.values()) + _HEIGHT + _GAP
 
 
-def _arrow(source: NodeBox, target: NodeBox) -> str:
+def _arrow(source: _Box, target: _Box) -> str:
     """One that skips a column runs in the lane between two rows, so that it passes behind no box."""
     (x0, y0), (x1, y1) = (source.x + source.width, source.y + _HEIGHT // 2), (target.x, target.y + _HEIGHT // 2)
     bend, path = _GAP // 2, f"M{x0} {y0}"

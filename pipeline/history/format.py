@@ -52,6 +52,22 @@ class Ref(msgspec.Struct, frozen=True):
     size: int
     hash: str  # xxh3-128, in hex
 
+    def read(self, store: Store, key: str | None = None) -> bytes:
+        """The object, or its copy at `key`, checked."""
+        key = check_key(key or self.key)
+        if not 0 <= self.size <= MAX_DOCUMENT_BYTES:
+            raise IntegrityError(f"{key!r} is said to have {self.size:,} bytes; the limit is {MAX_DOCUMENT_BYTES:,}.")
+        data = store.get(key, self.size)
+        if ref(self.key, data) != self:
+            raise IntegrityError(f"{store.uri}/{key} is damaged or cut off: it does not match its hash.")
+        return data
+
+    def is_intact(self, store: Store, key: str | None = None) -> bool:
+        with contextlib.suppress(MissingError, IntegrityError):
+            self.read(store, key)
+            return True
+        return False
+
 
 class TrainerRun(msgspec.Struct, frozen=True, kw_only=True):
     """One start of a trainer: the entries that its publisher adds to the log, until another publisher adds one."""
@@ -186,6 +202,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     parts: Annotated[tuple[Part, ...], msgspec.Meta(max_length=MAX_RANKS)]  # one for each rank
     files: dict[str, Ref] = {}  # config and tokenizer
     copies: dict[str, Ref] = {}  # made after the commit, under keys that other tools look for
+
+    @classmethod
+    def unpack(cls, data: bytes, where: str) -> "Manifest":
+        return check_manifest(unpack(data, cls, where), where, IntegrityError)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,30 +9,21 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, chain
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from refit.pipeline.errors import ConflictError, IntegrityError, MissingError
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.history import keys
-from refit.pipeline.history.format import (
-    MAX_CHUNK_BYTES,
-    MAX_DOCUMENT_BYTES,
-    Entry,
-    Manifest,
-    Ref,
-    Version,
-    check_manifest,
-    fingerprint,
-    ref,
-    unpack,
-    unpack_layout,
-)
+from refit.pipeline.history.format import MAX_CHUNK_BYTES, Entry, Manifest, Ref, Version, fingerprint, unpack_layout
 from refit.pipeline.history.log import Log, Marked, Marks
+from refit.pipeline.runtime.group import Group
 from refit.pipeline.runtime.threads import IO_THREADS, ThreadPools
 from refit.pipeline.store import Buffer, SharedReads, Store, check_key, checked_read
 
+T = TypeVar("T")
+U = TypeVar("U")
 _REQUEST_BYTES = 16 << 20  # the most that reading back asks for at once
 _LAYOUTS = 4  # that stay parsed
 IDLE_MARKS_S = 2  # a loop that waits asks this often whether there is a rollback
@@ -53,15 +44,6 @@ class Heads(NamedTuple):
     def current(self) -> Entry | None:
         """The entry that followers are to serve."""
         return self.held or self.newest
-
-
-class LeaderReads(NamedTuple):
-    """What an engine's leader rank has read from the store, so that its other ranks need not ask again."""
-
-    head: Entry | None
-    floor: int
-    resets: int
-    manifest: tuple[Ref, bytes] | None
 
 
 class ForeignVersions(Protocol):
@@ -146,17 +128,20 @@ class History:
         with suppress(MissingError, IntegrityError):  # whoever needs it will find out
             self._ahead = entry.manifest, self.read(entry.manifest)
 
-    def leader_reads(self) -> LeaderReads:
-        return LeaderReads(self.log.head, self.log.floor, self.log.resets, self._ahead)
-
-    def adopt(self, reads: LeaderReads) -> None:
-        if reads.resets != self._leader_resets:
-            self.log.forget()
-        self.log.adopt(reads.head, reads.floor)
-        self._ahead, self._leader_resets = reads.manifest, reads.resets
-
-    def entry(self, number: int) -> Entry:
-        return self.log.entry(number)
+    def agree(
+        self, group: Group, what: str, local: Callable[[], T], decide: Callable[[list[T]], U], patience: float = 1
+    ) -> U:
+        """As `group.agree`. The other ranks also take what the leader has read, so that they need not ask again."""
+        log = self.log
+        found, head, floor, resets, ahead = group.agree(
+            what, local, lambda values: (decide(values), log.head, log.floor, log.resets, self._ahead), patience
+        )
+        if group.rank:
+            if resets != self._leader_resets:
+                log.forget()
+            log.adopt(head, floor)
+            self._ahead, self._leader_resets = ahead, resets
+        return found
 
     def entries(self, newest: Entry | None = None, above: int = -1) -> Iterator[Entry]:
         """The kept entries, newest first. One that is lost or damaged is left out, so that it hides no other."""
@@ -176,16 +161,10 @@ class History:
         while rest:
             numbers, rest, batch = rest[:batch], rest[batch:], min(batch * 8, IO_THREADS)
             numbers = [number for number in numbers if named is None or self.log.may_decide(number, named)]
-            found = list(filter(None, self.workers.map_io(self._entry_if_sound, numbers, IO_THREADS)))
+            found = list(filter(None, self.workers.map_io(self.log.sound_entry, numbers, IO_THREADS)))
             yield from found
             if numbers and not found and rest and isinstance(rest, range):  # a gap may be of any width
                 rest = [number for number in reversed(self.log.numbers(keys.LOG)) if number in rest]
-
-    def _entry_if_sound(self, number: int) -> Entry | None:
-        try:
-            return self.entry(number)
-        except (MissingError, IntegrityError):
-            return None
 
     def find(self, version: str, newest: Entry | None = None, above: int = -1) -> Entry | None:
         """The entry that `name@number` spells; or the latest of that name over `above`, unless it is superseded."""
@@ -195,7 +174,7 @@ class History:
         if newest is None:
             return None
         if number is not None and number <= newest.number:
-            exact = self._milestones().get(number) if number < self.log.floor else self._entry_if_sound(number)
+            exact = self._milestones().get(number) if number < self.log.floor else self.log.sound_entry(number)
             if exact and exact.version == name:
                 return exact
         if decisive := self._decisive(version, newest, above):
@@ -234,15 +213,14 @@ class History:
             return None
         if number is None:
             removed = (
-                version in self.log.floor_mark().removed if counter is None else counter < self.entry(floor).counter
+                version in self.log.floor_mark().removed if counter is None else counter < self.log.entry(floor).counter
             )
-            if not removed or self._decisive(version, self.log.head or self.entry(floor)):
+            if not removed or self._decisive(version, self.log.head or self.log.entry(floor)):
                 return None
-        return self.entry(floor)
+        return self.log.entry(floor)
 
     def manifest(self, entry: Entry) -> Manifest:
-        where = f"{self.uri}/{entry.manifest.key}"
-        return check_manifest(unpack(self.read(entry.manifest), Manifest, where), where, IntegrityError)
+        return Manifest.unpack(self.read(entry.manifest), f"{self.uri}/{entry.manifest.key}")
 
     def version(self, entry: Entry) -> Version:
         if self._foreign and entry.foreign:
@@ -267,29 +245,10 @@ class History:
 
     def read(self, wanted: Ref) -> bytes:
         """An object of the catalog, checked."""
-        if not 0 <= wanted.size <= MAX_DOCUMENT_BYTES:
-            raise IntegrityError(
-                f"{wanted.key!r} is said to have {wanted.size:,} bytes; the limit is {MAX_DOCUMENT_BYTES:,}."
-            )
         if (ahead := self._ahead) and ahead[0] == wanted:
             self._ahead = None
             return ahead[1]
-
-        def read() -> bytes:
-            data = self.catalog.get(check_key(wanted.key), wanted.size)
-            if ref(wanted.key, data) != wanted:
-                raise IntegrityError(f"{self.uri}/{wanted.key} is damaged or cut off: it does not match its hash.")
-            return data
-
-        return checked_read(self.catalog, read)
-
-    def sound(self, wanted: Ref, store: Store | None = None, key: str | None = None) -> bool:
-        """Whether an object, or its copy at `key` in `store`, is there and as it was written."""
-        try:
-            limit = min(max(wanted.size, 0), MAX_DOCUMENT_BYTES)
-            return ref(wanted.key, (store or self.catalog).get(key or wanted.key, limit)) == wanted
-        except (MissingError, IntegrityError):
-            return False
+        return checked_read(self.catalog, partial(wanted.read, self.catalog))
 
     def files(self, version: Version) -> dict[str, bytes]:
         """Config and tokenizer files, by plain name."""

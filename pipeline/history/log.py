@@ -153,11 +153,6 @@ class Log:
         """Whether the store has just this entry there now."""
         return self.readable(folder, [entry.number]).get(entry.number) == entry
 
-    def read_ahead(self, numbers: Sequence[int]) -> None:
-        """Read at once the entries that `entry` is about to be asked for. It is `entry` that reports any damage."""
-        for found in self.readable(keys.LOG, [number for number in numbers if not self.has_read(number)]).values():
-            self._remember(found)
-
     def has_read(self, number: int) -> bool:
         return number in self._cache
 
@@ -191,6 +186,12 @@ class Log:
                 raise MissingError(f"Entry {number} of {self.store.uri} was removed by clean-up.")
             known = self._cache.get(number)
         return known or self._read(number)
+
+    def sound_entry(self, number: int, below_floor: bool = False) -> Entry | None:
+        """Like `entry`, but None for one that is lost or damaged."""
+        with contextlib.suppress(MissingError, IntegrityError):
+            return self.entry(number, below_floor)
+        return None
 
     def read(self, folder: str, number: int, suffix: str = "") -> Entry:
         key = keys.numbered(folder, number, suffix)
@@ -402,9 +403,9 @@ class Marks:
         if any(Pin(entry) in pins for entry in self.read().pins):
             self.change(lambda old: replace(old, pins=tuple(entry for entry in old.pins if Pin(entry) not in pins)))
 
-    def kept(self) -> list[int]:
-        """The numbers of the entries that the floor must not pass: the held one, and pins that are not `only`."""
-        pinned, hold = [pin.entry.number for pin in self.pins() if not pin.only], self.known.hold
+    def kept(self, milestones: bool = False) -> list[int]:
+        """The numbers of the entries that the floor must not pass; with `milestones`, of all that are marked."""
+        pinned, hold = [pin.entry.number for pin in self.pins() if milestones or not pin.only], self.known.hold
         return [hold.number, *pinned] if hold else pinned
 
     def raise_floor(self, floor: int) -> None:

@@ -20,7 +20,6 @@ from refit.pipeline.store import Listed, Store
 
 log = logging.getLogger("refit")
 
-
 _CHECKED_BYTES = 8 << 30  # of a larger snapshot, only a sample of about this much is read back
 _ROOM_BYTES = 1 << 20  # enough for the records that raise the floor, and their folders
 
@@ -115,7 +114,7 @@ class Retention:
         starts = self.starts(history, newest, [*leased, *marks.kept()]) if newest else ()
         floor = next((start for start, full in starts if full or is_sound(start)), before)
         snapshots, numbers = history.snapshots(), history.log.numbers(keys.LOG)
-        kept = history.workers.map_io(history.entry, [number for number in numbers if number >= floor])
+        kept = history.workers.map_io(history.log.entry, [number for number in numbers if number >= floor])
         used = _used(history, [*kept, *(history.snapshot(n) for n in set(snapshots) - damaged if n >= floor)])
         due = self.mark_milestones(history, newest, dry_run=dry_run) if newest else []
         if floor > before and not dry_run:
@@ -129,7 +128,7 @@ class Retention:
 
         # Only now are the marks read for milestones: from here on, nobody can make one below the floor.
         below = history.log.probe(keys.LOG, [number for number in numbers if number < floor])
-        milestones = _chains({*due, *_marked(history)}, below, snapshots, is_sound)
+        milestones = _chains({*due, *marks.kept(milestones=True)}, below, snapshots, is_sound)
         stay = {number for chain in milestones.values() for number in chain}
         staying = [entry for number in stay if isinstance(entry := below[number], Entry)]
         staying += history.log.readable(keys.SNAPSHOTS, sorted(stay.intersection(snapshots) - damaged)).values()
@@ -173,18 +172,11 @@ class Retention:
 
 def milestones_below_floor(history: History) -> dict[int, list[int]]:
     """The number of each, oldest first, with those of the entries that stay for it and for no earlier one."""
-    floor = history.log.floor
-    if not (marked := {number for number in _marked(history) if number < floor}):
+    floor = history.log.floor  # below it, whatever is pinned or held is a milestone
+    if not (marked := {number for number in history.marks.kept(milestones=True) if number < floor}):
         return {}
     below = history.log.probe(keys.LOG, [number for number in history.log.numbers(keys.LOG) if number < floor])
     return _chains(marked, below, history.snapshots(), lambda _: True)
-
-
-def _marked(history: History) -> set[int]:
-    """Whatever is pinned or held below the floor is a milestone."""
-    pinned = {pin.entry.number for pin in history.marks.pins()}
-    hold = history.marks.known.hold
-    return pinned | {hold.number} if hold else pinned
 
 
 def _chains(
@@ -212,8 +204,8 @@ def _make_room(
 ) -> None:
     """A full disk cannot take a new floor. So delete the weights of the last few of these entries ahead of it."""
     below, freed = history.log.probe(keys.LOG, numbers), 0
-    stay = {number for chain in _chains(_marked(history), below, snapshots, is_sound).values() for number in chain}
-    for number in sorted(below.keys() - stay, reverse=True):
+    chains = _chains(set(history.marks.kept(milestones=True)), below, snapshots, is_sound)
+    for number in sorted(set(below).difference(*chains.values()), reverse=True):
         with contextlib.suppress(MissingError, IntegrityError):
             if freed < _ROOM_BYTES and isinstance(entry := below[number], Entry):
                 parts = history.manifest(entry).parts
@@ -248,7 +240,7 @@ def _copies(history: History, store: Store, entry: Entry, used: Collection[str])
     """A manifest is not trusted with what to delete: a file must still have the bytes that were written there."""
     with contextlib.suppress(MissingError, IntegrityError):
         for key, source in history.manifest(entry).copies.items():
-            if key not in used and history.sound(source, store, key):
+            if key not in used and source.is_intact(store, key):
                 yield key
 
 

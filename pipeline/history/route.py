@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import partial
+from itertools import filterfalse
 
 import numpy as np
 
@@ -11,41 +11,23 @@ from refit.pipeline.errors import FormatError, IntegrityError, MissingError, NoR
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import Entry, Version, fingerprint
 from refit.pipeline.history.history import History
-from refit.pipeline.history.log import Probed
 from refit.pipeline.runtime.threads import IO_THREADS
 
 _FEW_HOPS = 64  # this many tiny deltas are always worth replaying, in place of a full version
 MOST_HOPS = 1024  # and more than this many never are
 _REQUEST_BYTES = 256 << 10  # between the two, a delta's requests count as so many bytes
 
-
-@dataclass(frozen=True, eq=False)
-class Stretch:
-    """Versions to apply in order, to some tensors. If the first is a delta, those tensors hold its base."""
-
-    versions: Sequence[Version]
-    tensors: np.ndarray  # a flag for each
-
-
-class Source(NamedTuple):
-    """A stored item that a route reads. If it is damaged, the error carries it, and the next route avoids it."""
-
-    kind: Literal["entry", "snapshot", "version"]  # a log entry, a snapshot's entry, or a manifest and its records
-    number: int
-    manifest_key: str = ""  # tells a version's delta from its snapshot
-
-
-def source_of(entry: Entry) -> Source:
-    return Source("version", entry.number, entry.manifest.key)
+# Versions to apply in order, to the flagged tensors. If the first is a delta, those tensors hold its base.
+Stretch = tuple[Sequence[Version], np.ndarray]
 
 
 @contextmanager
-def blaming(source: Source) -> Iterator[None]:
-    """Mark lasting damage with what was being read, so that another route can avoid it."""
+def blaming(key: str) -> Iterator[None]:
+    """Mark lasting damage with the key of the entry or manifest that was being read, so that a route can avoid it."""
     try:
         yield
     except (MissingError, IntegrityError) as error:
-        error.source = error.source or source
+        error.source = error.source or key
         raise
 
 
@@ -68,7 +50,7 @@ def deltas_to_undo(history: History, last: Version, target: Version) -> list[Ver
 class Router:
     """`live` are the digests of the weights at hand, if any; `last` is what they were last verified to be.
 
-    `need_base` names the encodings that are decoded from the old values.
+    `avoid` has the keys that `blaming` gave. `need_base` names the encodings that are decoded from the old values.
     """
 
     def __init__(
@@ -86,22 +68,21 @@ class Router:
         self._wanted = wanted
         self._to_milestone = target.entry.number < history.log.floor
         self._fingerprint = None if live is None else fingerprint(target.layout.schema, live)
-        self._snapshots: Probed = {}
-        self._probed: set[int] = set()  # the numbers that were looked for among the snapshots
-        self._versions = {source_of(target.entry): target}  # those read so far
+        self._snapshots: dict[int, Entry | IntegrityError | None] = {}  # of each number that was looked for
         self._needs_old_values = False  # whether any delta so far is decoded from the old values
-        self.manifest_sizes: list[int] = []  # of those that were read, the target's aside
+        self.versions = {target.entry.manifest: target}  # those read so far
 
     def stretches(self) -> list[Stretch]:
         """Walk back from the target until every wanted tensor is recognised, or a full version is the better start."""
         if not self._wanted.any():
             return []
         number, deltas = self._target.entry.number, list[Version]()
-        best: Stretch | None = None  # the most that deltas alone can do
+        best: list[Stretch] = []  # the most that deltas alone can do, if anything
+        left = self._wanted  # the tensors that it leaves out
         full: tuple[Entry, list[Version]] | None = None  # the latest, and the deltas after it
         while True:
             entry = self._entry(number)
-            entry = None if entry is None or source_of(entry) in self._avoid else entry
+            entry = None if entry is None or entry.manifest.key in self._avoid else entry
             if entry and entry.parent is None:
                 full = full or (entry, list(deltas))
                 break
@@ -115,10 +96,10 @@ class Router:
             self._needs_old_values |= deltas[0].manifest.encoding in self._need_base
             number -= 1
             matching = self._matching(number)
-            if matching.any() and (best is None or self._bytes(matching) > self._bytes(best.tensors)):
-                best = Stretch(list(deltas), matching)
-                if np.array_equal(matching, self._wanted):
-                    return [best]
+            if np.array_equal(matching, self._wanted):
+                return [(deltas, matching)]
+            if matching.any() and self._bytes(self._wanted & ~matching) < self._bytes(left):
+                best, left = [(list(deltas), matching)], self._wanted & ~matching
             if full and self._is_near(self._entry(number)):
                 break
         if full is None:
@@ -126,9 +107,7 @@ class Router:
                 f"{self._target.entry.version} cannot be rebuilt from {self._history.uri}: entry {number} is damaged, "
                 "or was removed by clean-up, and there is no later snapshot."
             )
-        start = self._version(full[0])
-        rest = Stretch([start, *full[1]], self._wanted if best is None else self._wanted & ~best.tensors)
-        return [rest] if best is None else [best, rest]
+        return [*best, ([self._version(full[0]), *full[1]], left)]
 
     def _bytes(self, tensors: np.ndarray) -> int:
         return int(self._target.layout.schema.nbytes[tensors].sum())
@@ -144,7 +123,7 @@ class Router:
             return nothing
         if self._last and self._last.entry == entry:
             return self._wanted & (self._live == self._last.digests)
-        if source_of(entry) in self._avoid:
+        if entry.manifest.key in self._avoid:
             return nothing
         return self._wanted & (self._live == self._version(entry).digests)
 
@@ -162,7 +141,7 @@ class Router:
         while self._live is not None and (entry := self._entry(number)) and entry.parent is not None:
             cost += max(entry.wire_bytes, least_cost)
             number -= 1
-            if cost > snapshot.wire_bytes or source_of(entry) in self._avoid:
+            if cost > snapshot.wire_bytes or entry.manifest.key in self._avoid:
                 break
             if self._is_near(self._entry(number)):
                 return True
@@ -176,18 +155,17 @@ class Router:
         lowest = 0 if self._to_milestone else log.floor
         if number < lowest:  # the last verified version may be the base of the oldest that is kept
             return last if last and last.number == number else None
-        if Source("entry", number) in self._avoid:
+        if (key := keys.numbered(keys.LOG, number)) in self._avoid:
             return None
+        read_if_sound = partial(log.sound_entry, below_floor=self._to_milestone)
         if not log.has_read(number):  # read several together, so that a long walk takes few round trips
             near = last.number if last and last.number <= number else 0
-            log.read_ahead(range(number, max(number - IO_THREADS + 1, lowest, near) - 1, -1))
-        try:
-            with blaming(Source("entry", number)):
-                return log.entry(number, below_floor=self._to_milestone)
-        except (MissingError, IntegrityError):
-            if self._to_milestone:  # clean-up has removed all that it does not need
-                return None
-            raise
+            ahead = range(number, max(number - IO_THREADS + 1, lowest, near) - 1, -1)
+            self._history.workers.map_io(read_if_sound, list(filterfalse(log.has_read, ahead)), IO_THREADS)
+        if self._to_milestone:  # clean-up has removed all that it does not need
+            return read_if_sound(number)
+        with blaming(key):
+            return log.entry(number)
 
     def _likely_walk(self, top: int) -> Iterator[Entry]:
         """The entries from `top` down, as far as they have been read and the live weights or a full one may lie."""
@@ -200,27 +178,25 @@ class Router:
                 return
 
     def _snapshot(self, number: int) -> Entry | None:
-        if number not in self._probed:
-            numbers = {number, *(entry.number for entry in self._likely_walk(number))} - self._probed
-            self._snapshots |= self._history.log.probe(keys.SNAPSHOTS, [each for each in numbers if each >= 0])
-            self._probed |= numbers
-        if (entry := self._snapshots.get(number)) is None or Source("snapshot", number) in self._avoid:
+        if number not in self._snapshots:
+            numbers = {number, *(entry.number for entry in self._likely_walk(number))} - self._snapshots.keys()
+            found = self._history.log.probe(keys.SNAPSHOTS, [each for each in numbers if each >= 0])
+            self._snapshots |= {each: found.get(each) for each in numbers}
+        key = keys.numbered(keys.SNAPSHOTS, number)
+        if (entry := self._snapshots[number]) is None or key in self._avoid:
             return None
         logged = self._entry(number)
-        with blaming(Source("snapshot", number)):
+        with blaming(key):
             if isinstance(entry, IntegrityError):
                 raise entry
             if entry.parent is not None or (logged and entry.fingerprint != logged.fingerprint):
                 raise IntegrityError(f"Snapshot {number} of {self._history.uri} is no full copy of that entry.")
-        return None if source_of(entry) in self._avoid else entry
+        return None if entry.manifest.key in self._avoid else entry
 
     def _version(self, entry: Entry) -> Version:
-        if source_of(entry) not in self._versions:
-            if len(likely := self._likely_manifests(entry)) > 1:
-                self._history.workers.map_io(self._read_if_sound, likely, IO_THREADS)
-            if source_of(entry) not in self._versions:
-                self._read(entry)
-        return self._versions[source_of(entry)]
+        if entry.manifest not in self.versions and len(likely := self._likely_manifests(entry)) > 1:
+            self._history.workers.map_io(self._read_if_sound, likely, IO_THREADS)
+        return self.versions.get(entry.manifest) or self._read(entry)
 
     def _likely_manifests(self, first: Entry) -> list[Entry]:
         """`first`, and the others that the walk will need if it goes on to the next snapshot."""
@@ -230,18 +206,16 @@ class Router:
             if isinstance(snapshot := self._snapshots.get(entry.number), Entry):
                 likely.append(snapshot)
                 break
-        unread = [each for each in likely if source_of(each) not in self._versions]
-        return [each for each in unread if source_of(each) not in self._avoid]
+        return [each for each in likely if each.manifest not in self.versions and each.manifest.key not in self._avoid]
 
     def _read_if_sound(self, entry: Entry) -> None:
         with suppress(MissingError, IntegrityError, FormatError):  # it matters only if the walk gets there
             self._read(entry)
 
-    def _read(self, entry: Entry) -> None:
-        with blaming(source_of(entry)):
+    def _read(self, entry: Entry) -> Version:
+        with blaming(entry.manifest.key):
             version = self._history.version(entry)
             schema, expected = version.layout.schema, self._target.layout.schema
             if schema is not expected and (found := schema.differences(expected)):
                 raise IntegrityError(f"{entry.version} in {self._history.uri} is of another model: {found[0]}.")
-        self._versions[source_of(entry)] = version
-        self.manifest_sizes.append(entry.manifest.size)
+        return self.versions.setdefault(entry.manifest, version)

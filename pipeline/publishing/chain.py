@@ -26,7 +26,6 @@ from refit.pipeline.errors import (
     one_of,
     whole_number,
 )
-from refit.pipeline.feeds import LocalFeed
 from refit.pipeline.geometry.tensors import Captured, Shard, listed, matrix
 from refit.pipeline.graph.graph import Node
 from refit.pipeline.graph.runner import Session
@@ -44,11 +43,11 @@ from refit.pipeline.history.format import (
     TrainerRun,
     Version,
 )
-from refit.pipeline.history.history import History, LeaderReads
+from refit.pipeline.history.history import History
 from refit.pipeline.history.log import REMOVED_NAMES, Pin
 from refit.pipeline.memory.chunk import Delta, Sums
 from refit.pipeline.memory.memory import RankMemory
-from refit.pipeline.patching import PatchBuilder, SeedRest, add_up, seed_shards
+from refit.pipeline.patching import PatchBuilder, SeedRest, add_up, seed_feed
 from refit.pipeline.publishing.base import Base, ChunkPlan
 from refit.pipeline.runtime.report import Metrics
 from refit.pipeline.store import Store
@@ -159,7 +158,7 @@ class Chain:
         """Fix the layout and allocate the base. Every rank calls this together."""
         self.tip, self.base, self._base_valid = Tip(), None, False
         if self._context.seed:
-            self.seed_rest = SeedRest.find(weights, captured, self._session.capture_seed, self._context)
+            self.seed_rest = SeedRest.find(weights, captured, self._session)
             captured = self.seed_rest.added_to(captured)
         self.plan = plan = ChunkPlan.agree(captured, self._session, streamed)
         if self._keeps_base:
@@ -169,18 +168,16 @@ class Chain:
     def catch_up(self, shards: Sequence[Shard]) -> None:
         """Continue from whatever is newest in the log. Every rank calls this together, with the step's weights."""
 
-        def decide(valid: list[bool]) -> tuple[Tip, LeaderReads, int, bool]:
+        def decide(valid: list[bool]) -> tuple[Tip, int, bool]:
             tip, self._unfinished = read_tip(self._history, self._snapshots.most_hops)
             if self._session.encoder.name == DIGESTS and tip.entry:
                 self._refuse_if_weights(tip.entry)
             if self._upload.whole_tensors and self._upload.uses_store:
                 tip = past_taken_names(tip, self._context.store)
-            return tip, self._history.leader_reads(), secrets.randbits(63), all(valid)
+            return tip, secrets.randbits(63), all(valid)
 
         group = self._context.group
-        tip, reads, self._token, self._base_valid = group.agree("publish", lambda: self._base_valid, decide)
-        if group.rank:
-            self._history.adopt(reads)
+        tip, self._token, self._base_valid = self._history.agree(group, "publish", lambda: self._base_valid, decide)
         if self.base:
             self.base.frozen = None  # left by a snapshot that was interrupted before it began
         if tip.entry is None or tip.unreadable:
@@ -209,7 +206,7 @@ class Chain:
         """Read this rank's part of the seed, and no other, into the base. Gives its share of the seed's digests."""
         context = self._context
         with self._upload.rewriting(None):
-            seed = LocalFeed(self.plan.layout, seed_shards(self._session.capture_seed, context, self.plan.schema))
+            seed = seed_feed(self._session, self.plan.layout)
             return seed.digests(context.workers, context.group.rank, self.base.write if self.base else None)
 
     def _restore(self, entry: Entry, shards: Sequence[Shard]) -> bool:
@@ -360,7 +357,7 @@ def past_taken_names(tip: Tip, store: Store) -> Tip:
 
 def intact(history: History, shared: Mapping[str, Ref]) -> dict[str, Ref]:
     """Those of `shared` that the catalog still has as they were written."""
-    sound = history.workers.map_io(history.sound, list(shared.values()))
+    sound = history.workers.map_io(lambda ref: ref.is_intact(history.catalog), list(shared.values()))
     return {ref.hash: ref for ref in itertools.compress(shared.values(), sound)}
 
 
@@ -368,8 +365,8 @@ def _last_readable(history: History) -> Tip:
     numbers = history.log.numbers(keys.LOG)
     top = max([history.log.refresh_floor() - 1, *numbers[-1:]])
     for number in reversed(numbers):
-        with contextlib.suppress(MissingError, IntegrityError):
-            return Tip(history.log.entry(number), unreadable=top - number)
+        if entry := history.log.sound_entry(number):
+            return Tip(entry, unreadable=top - number)
     return Tip(unreadable=max(top, 1))
 
 

@@ -4,10 +4,10 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, MissingError, StoreError
+from refit.pipeline.errors import ConfigError, DeadlineError, MissingError, StoreError
 from refit.pipeline.geometry.tensors import listed
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history.format import Entry
@@ -67,11 +67,8 @@ def await_generators(
             return True
         if state.number is None or state.number < entry.number:
             return False
-        try:
-            logged = entry if state.number == entry.number else session.history.entry(state.number)
-        except (MissingError, IntegrityError):
-            return False
-        return state.fingerprint == logged.fingerprint
+        logged = entry if state.number == entry.number else session.history.log.sound_entry(state.number)
+        return logged is not None and state.fingerprint == logged.fingerprint
 
     while True:
         try:
@@ -79,50 +76,36 @@ def await_generators(
         except StoreError as error:  # the control plane may be restarting
             found = str(error)
         else:
-            there, behind, silent = _by_progress(states, serves, quorum)
-            enough = len(there) >= quorum if quorum else there and not behind
+            # Only live generators count. But with no `quorum` and none left to wait for, a job's last install will do.
+            all_gone = not quorum and not any(state.alive for state in states)
+            there = {state.generator: state for state in states if (state.alive or all_gone) and serves(state)}
+            late = sorted((state for state in states if state.generator not in there), key=lambda each: not each.alive)
+            enough = len(there) >= quorum if quorum else there and not any(state.alive for state in late)
             if enough:
-                if silent and not quorum:
-                    names = listed(state.generator for state in silent)
+                if late and not quorum:
+                    names = listed(state.generator for state in late)
                     log.warning("Did not wait for generators that have stopped answering: %s.", names)
                 if held and held.number < entry.number:
                     log.warning("Generators are held at %s by a rollback, and not at %s.", held.version, entry.version)
-                return [state.generator for state in there]
+                return list(there)
             if time.monotonic() - looked_at >= _LOOK_S:
                 with contextlib.suppress(StoreError):
                     held = marks.read().hold
                 if held:
                     session.history.refuse_outdated_hold("wait", entry)
-                if any(state.error for state in (*behind, *silent)) and can_repair():
+                if any(state.error for state in late) and can_repair():
                     return None
                 looked_at = time.monotonic()
                 continue
             found = f"{len(there)} of {len(states)} known generators got there"
-            if behind or silent:
-                found += f", but not {listed((_described(state, entry) for state in (*behind, *silent)), most=32)}"
+            if late:
+                found += f", but not {listed((_described(state, entry) for state in late), most=32)}"
             if not states:
                 found += f". Each needs announce=grpc, and the same uri or run={session.context.run}"
         if (waited := time.monotonic() - start) >= timeout_s:
             wanted = f"{held.version}, at which a rollback holds them," if held else entry.version
             raise DeadlineError(f"wait: {wanted} is not served by {quorum or 'all'} after {timeout_s:g} s: {found}.")
         time.sleep(min(max(waited / 10, 0.002), 0.25))
-
-
-def _by_progress(
-    states: Sequence[GeneratorState], serves: Callable[[GeneratorState], bool], quorum: int | None
-) -> tuple[list[GeneratorState], list[GeneratorState], list[GeneratorState]]:
-    """Those that count as there, the other live ones, and those that do not answer.
-
-    Only live generators count. But with no `quorum` and none left to wait for, a job's last install is enough.
-    """
-    there, behind, silent = list[GeneratorState](), list[GeneratorState](), list[GeneratorState]()
-    all_gone = not quorum and not any(state.alive for state in states)
-    for state in states:
-        if (state.alive or all_gone) and serves(state):
-            there.append(state)
-        else:
-            (behind if state.alive else silent).append(state)
-    return there, behind, silent
 
 
 def _described(state: GeneratorState, entry: Entry) -> str:

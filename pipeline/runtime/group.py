@@ -103,9 +103,19 @@ class Group:
         """
         if self.size == 1:
             return decide([local()])
+        return self.agree_and_keep(what, lambda: (None, local()), decide, patience)[1]
+
+    def agree_and_keep(
+        self, what: str, local: Callable[[], tuple[K, T]], decide: Callable[[list[T]], U], patience: float = 1
+    ) -> tuple[K, U]:
+        """Like `agree`, but `local` gives a pair. Its first item is not sent, and comes back beside the verdict."""
         raised: BaseException | None = None
+        mine: Any
+        if self.size == 1:
+            kept, mine = local()
+            return kept, decide([mine])
         try:
-            mine: Any = local()
+            kept, mine = local()
         except BaseException as error:
             raised, mine = error, self._failure(what, error)
         self._round, self.abstained = self._round + 1, False
@@ -126,26 +136,12 @@ class Group:
         if not isinstance(verdict, _Failure):
             self._met = True
             self._tidy()
-            return verdict
+            return kept, verdict
         self.abstained = verdict.abstained
         self._missed |= isinstance(verdict.error, DeadlineError)
         if raised is not None and not isinstance(raised, RefitError):
             raise raised
         raise verdict.error from raised
-
-    def agree_and_keep(
-        self, what: str, local: Callable[[], tuple[K, T]], decide: Callable[[list[T]], U]
-    ) -> tuple[K, U]:
-        """Like `agree`, but `local` gives a pair. Its first item is not sent, and comes back beside the verdict."""
-        kept: K
-
-        def send() -> T:
-            nonlocal kept
-            kept, sent = local()
-            return sent
-
-        verdict = self.agree(what, send, decide)
-        return kept, verdict
 
     def each(self, what: str, work: Callable[[], T]) -> T:
         """Run `work` on every rank, and give each its own result, which is not sent. If one raises, all do."""

@@ -4,6 +4,7 @@ import socket
 import threading
 from socketserver import ThreadingMixIn
 from ssl import SSLContext
+from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import WSGIApplication
 
@@ -11,7 +12,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, make
 
 from refit.pipeline.addresses import LOOPBACK, Address
 from refit.pipeline.errors import ConfigError
-from refit.pipeline.runtime.report import InstallReport, PublishReport, Report
+from refit.pipeline.runtime.report import InstallReport, PublishReport
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
@@ -20,34 +21,26 @@ class Exporter:
     """Counts always, and listens only if `address` is given. An activity is publish, install, snapshot or cleanup."""
 
     def __init__(self, address: str | None = None) -> None:
-        self.registry = registry = CollectorRegistry()
+        self.registry = CollectorRegistry()
+        each: dict[str, Any] = {"namespace": "refit", "labelnames": ["activity"], "registry": self.registry}
+        timed = {**each, "buckets": _SECONDS}
+        self._seconds = Histogram("duration_seconds", "Time of each activity that succeeded.", **timed)
+        self._blocked = Histogram("blocked_seconds", "The trainer's wait in stage, or the engine's pause.", **timed)
+        self._wire = Counter("wire_bytes", "Bytes written or read; for cleanup, deleted.", **each)
+        self._changed = Counter("changed_bytes", "Bytes of the elements that changed.", **each)
+        self._errors = Counter("errors", "Failures.", **each)
+        self._last = Gauge("last_success_timestamp_seconds", "Unix time of the last one.", **each)
+        self._lag = Gauge("lag_versions", "Versions behind the one to serve.", **each)
+        self._server = None if address is None else PageServer("metrics_address", address, make_wsgi_app(self.registry))
 
-        def counter(name: str, meaning: str) -> Counter:
-            return Counter(f"refit_{name}", meaning, ["activity"], registry=registry)
-
-        def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"refit_{name}", meaning, ["activity"], registry=registry, buckets=_SECONDS)
-
-        self._seconds = histogram("duration_seconds", "Time of each activity that succeeded.")
-        self._blocked = histogram("blocked_seconds", "How long the trainer waited in stage, or the engine was paused.")
-        self._wire = counter("wire_bytes", "Bytes written or read; for cleanup, deleted.")
-        self._changed = counter("changed_bytes", "Bytes of the elements that changed.")
-        self._errors = counter("errors", "Failures.")
-        self._last = Gauge(
-            "refit_last_success_timestamp_seconds", "Unix time of the last one.", ["activity"], registry=registry
-        )
-        self._lag = Gauge("refit_lag_versions", "Versions behind the one to serve.", ["activity"], registry=registry)
-        self._server = None if address is None else PageServer("metrics_address", address, make_wsgi_app(registry))
-
-    def report(self, report: Report, pause_seconds: float | None = None) -> None:
-        """Count a publish or an install. `pause_seconds` replaces the report's, where a client feels a longer pause."""
-        activity = "publish" if isinstance(report, PublishReport) else "install"
+    def report(self, report: PublishReport | InstallReport) -> None:
+        if isinstance(report, PublishReport):
+            activity, blocked_s = "publish", report.stage_seconds
+        else:
+            activity, blocked_s = "install", report.pause_seconds
         self.done(activity, report.seconds, report.wire_bytes)
         self._changed.labels(activity).inc(report.changed_bytes)
-        if isinstance(report, PublishReport):
-            self._blocked.labels(activity).observe(report.stage_seconds)
-        elif isinstance(report, InstallReport):
-            self._blocked.labels(activity).observe(report.pause_seconds if pause_seconds is None else pause_seconds)
+        self._blocked.labels(activity).observe(blocked_s)
 
     def done(self, activity: str, seconds: float, wire_bytes: int) -> None:
         self._seconds.labels(activity).observe(seconds)

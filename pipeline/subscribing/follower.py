@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from enum import Enum, auto
+from typing import Literal
 
 from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, RefitError
 from refit.pipeline.graph.runner import Session
@@ -24,12 +24,6 @@ log = logging.getLogger("refit")
 
 _REPLACEMENTS = 8  # of one update that the host has not taken; each reads the whole way from the weights again
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 5.0
-
-
-class _Order(Enum):
-    STAGE = auto()
-    REST = auto()
-    STOP = auto()
 
 
 class Follower(AbstractContextManager["Follower"]):
@@ -197,9 +191,9 @@ class Follower(AbstractContextManager["Follower"]):
             while True:
                 try:
                     order = self._background_ranks.agree("follow", lambda: self._closing, self._decide, patience=2)
-                    if order is _Order.STOP:
+                    if order == "stop":
                         return
-                    if order is _Order.STAGE:
+                    if order == "stage":
                         self._stage()
                     failures = 0
                 except Exception as error:
@@ -212,26 +206,26 @@ class Follower(AbstractContextManager["Follower"]):
                 self._stopped, self._staging, self._update = True, False, None
                 self._state.notify_all()
 
-    def _decide(self, closing: list[bool]) -> _Order:
+    def _decide(self, closing: list[bool]) -> Literal["stage", "rest", "stop"]:
         """On the leader. Returns within a nap, so that the other ranks can tell it from one that has died."""
         with self._lock:
             free = any(closing) or self._state.wait_for(lambda: self._closing or not self._parked(), self._nap_s)
             if any(closing) or self._closing:
-                return _Order.STOP
+                return "stop"
         if not free:
             self._history.marks.read(IDLE_MARKS_S)  # so that `_usable` learns of a rollback
-            return _Order.REST
+            return "rest"
         heads = self._history.poll_heads()
         newest, current = heads.newest, heads.current
         with self._lock:
             if self._parked():
-                return _Order.REST
+                return "rest"
             if current and (current != self._update.entry if self._update else not self._live.serves(current)):
                 self._staging, self._replaced = True, self._replaced + (self._update is not None)
-                return _Order.STAGE
+                return "stage"
             self._error = None
         self._announcer.wait(newest.number if newest else -1, self._nap_s)
-        return _Order.REST
+        return "rest"
 
     def _parked(self) -> bool:
         """Whether the background thread must wait for the host before it stages again."""

@@ -48,7 +48,7 @@ class Subscriber(AbstractContextManager["Subscriber"]):
         self._history = session.transferer.history(session.history)
         self._builder = PatchBuilder(session, self._history)
         self._live = LiveWeights(self._installer.engine(target), session, self._history)
-        self._auditor = Auditor(self._live, session)
+        self._checked = self._live  # what `check` reads, unless the engine names another for that
         self._turns = Turns(self._context.timeout_s)  # one call at a time
         self._installs = Turns(self._context.timeout_s)  # `close` waits for an install, but not for a stage
         self._follower: Follower | None = None
@@ -225,20 +225,50 @@ class Subscriber(AbstractContextManager["Subscriber"]):
             entry = self._on_leader(lambda: self._history.heads().current if name is None else self._await_name(name))
             if entry is None:
                 raise MissingError(f"check: nothing is published in {self._history.uri}. Check the uri.")
-            report = self._auditor.check(partial(self._history.version, entry))
+            report = self._compare(entry)
             if self._live.entry != served:  # the check found drift
                 self._acknowledge()
             return report
+
+    def _compare(self, entry: Entry) -> CheckReport:
+        """Compare the live weights with a version's digests, whoever put them there."""
+        reader = self._group.each("check", self._live.engine.engine_to_check)
+        if reader is self._live.engine:
+            self._checked = self._live
+        elif reader is not self._checked.engine:
+            self._checked = LiveWeights(reader, self._session, self._history, incomplete=True)
+        version, memory = self._checked.fit(partial(self._history.version, entry), partial=True)
+        _, digests = self._builder.measure(memory, Metrics())
+        self._checked.notice_drift(memory, digests)
+        schema, checked = memory.schema, ~memory.ignored
+        differing = checked & (digests != version.digests)
+
+        def extra_bytes() -> dict[str, int]:
+            """The full sizes of the tensors that this rank holds and the version lacks."""
+            extra = set() if self._installer.partial else set(memory.extra)
+            shards = [shard for shard in reader.shards(schema) if shard.name in extra] if extra else []
+            return {shard.name: prod(shard.shape or shard.tensor.shape) * shard.tensor.itemsize for shard in shards}
+
+        def report(ranks: list[dict[str, int]]) -> CheckReport:
+            model_bytes = schema.total_bytes + sum(ChainMap(*ranks).values())
+            read_most = 2 * int(schema.nbytes[checked].sum()) > model_bytes
+            return CheckReport(
+                version=entry.version,
+                matches=read_most and not differing.any(),
+                differing=memory.names(differing),
+                stale=_earlier_matches(self._history, version, digests, differing),
+                unchecked=(*compress(schema.names, memory.ignored), *memory.extra),
+                checked=int(checked.sum()),
+            )
+
+        return self._group.agree("check", extra_bytes, report)
 
     # Choosing a version. The leader looks, and tells the other ranks.
 
     def _on_leader(self, look: Callable[..., T], *arguments: Any) -> T:
         if self._group.size == 1:
             return look(*arguments)
-        found, reads = self._group.leader("stage", lambda: (look(*arguments), self._history.leader_reads()), patience=2)
-        if self._group.rank:
-            self._history.adopt(reads)
-        return found
+        return self._history.agree(self._group, "stage", lambda: None, lambda _: look(*arguments), patience=2)
 
     def _pick(self, name: str | None) -> Entry | None:
         """The entry to stage, or None if there is nothing new."""
@@ -309,47 +339,6 @@ class Subscriber(AbstractContextManager["Subscriber"]):
             self._session.announcer.acknowledge(
                 GeneratorState(self._context.name, version, number, pause_seconds, error, fingerprint=fingerprint)
             )
-
-
-class Auditor:
-    """Compares live weights with a version's digests, whoever put them there. Every rank calls `check` together."""
-
-    def __init__(self, live: LiveWeights, session: Session) -> None:
-        self._live = self._checked = live  # they differ if the engine names another to check
-        self._session, self._builder = session, PatchBuilder(session, live.history)
-
-    def check(self, read: Callable[[], Version]) -> CheckReport:
-        group, history = self._session.context.group, self._live.history
-        reader = group.each("check", self._live.engine.engine_to_check)
-        if reader is self._live.engine:
-            self._checked = self._live
-        elif reader is not self._checked.engine:
-            self._checked = LiveWeights(reader, self._session, history, incomplete=True)
-        version, memory = self._checked.fit(read, partial=True)
-        _, digests = self._builder.measure(memory, Metrics())
-        self._checked.notice_drift(memory, digests)
-        schema, checked = memory.schema, ~memory.ignored
-        differing = checked & (digests != version.digests)
-
-        def extra_bytes() -> dict[str, int]:
-            """The full sizes of the tensors that this rank holds and the version lacks."""
-            extra = set() if self._session.installer.partial else set(memory.extra)
-            shards = [shard for shard in reader.shards(schema) if shard.name in extra] if extra else []
-            return {shard.name: prod(shard.shape or shard.tensor.shape) * shard.tensor.itemsize for shard in shards}
-
-        def report(ranks: list[dict[str, int]]) -> CheckReport:
-            model_bytes = schema.total_bytes + sum(ChainMap(*ranks).values())
-            read_most = 2 * int(schema.nbytes[checked].sum()) > model_bytes
-            return CheckReport(
-                version=version.entry.version,
-                matches=read_most and not differing.any(),
-                differing=memory.names(differing),
-                stale=_earlier_matches(history, version, digests, differing),
-                unchecked=(*compress(schema.names, memory.ignored), *memory.extra),
-                checked=int(checked.sum()),
-            )
-
-        return group.agree("check", extra_bytes, report)
 
 
 def _earlier_matches(history: History, version: Version, digests: np.ndarray, differing: np.ndarray) -> dict[str, str]:

@@ -167,7 +167,7 @@ def _one_step_behind(request: Request) -> bool:
         return False
     last = request.last_verified and request.last_verified.entry
     try:
-        base = last if last and last.number == entry.number - 1 else request.history.entry(entry.number - 1)
+        base = last if last and last.number == entry.number - 1 else request.history.log.entry(entry.number - 1)
     except MissingError:
         return False
     return base.fingerprint == fingerprint(request.target.layout.schema, request.live)

@@ -14,7 +14,7 @@ from refit.pipeline.feeds import LocalVersion, RecordReader, StoredRecord
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.history.format import DIGESTS, SEED, Entry, Version, no_weights
 from refit.pipeline.history.history import ByteRange, ForeignVersions, History, byte_ranges
-from refit.pipeline.history.route import Router, blaming, deltas_to_undo, source_of
+from refit.pipeline.history.route import Router, blaming, deltas_to_undo
 from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.memory.memory import RankMemory
 from refit.pipeline.runtime.threads import Task
@@ -55,7 +55,7 @@ class Transferer(Stage):
             request.wire_seconds += version.wire_seconds
             return version.feed
         if version.manifest.encoding == SEED:
-            with blaming(source_of(version.entry)):
+            with blaming(version.entry.manifest.key):
                 return request.read_seed(version)
         return RecordFeed(request, version, self)
 
@@ -95,8 +95,8 @@ class Transferer(Stage):
         router = Router(request.history, request.target, request.live, request.wanted, last, avoid, need_base)
         with request.metrics.timing("index"):
             stretches = router.stretches()
-        request.wire_bytes += sum(router.manifest_sizes)
-        return Route([Leg([self.feed(request, version) for version in s.versions], s.tensors) for s in stretches])
+        request.wire_bytes += sum(read.size for read in router.versions if read != request.target.entry.manifest)
+        return Route([Leg([self.feed(request, each) for each in versions], tensors) for versions, tensors in stretches])
 
     def history(self, indexed: History) -> History:
         """The history to follow, given the one that the index stage keeps."""
@@ -138,7 +138,7 @@ class RecordFeed(Feed):
         self._name = type(transport).__name__
         self._reader = reader = RecordReader(request.context, version, request.history.uri)
         self.layout, self.whole, self.needs_base = version.layout, reader.full, reader.needs_base
-        self._source = source_of(version.entry)
+        self._source = version.entry.manifest.key
         # Each chunk's record, the read that brings it, and its offset in what that gives.
         self._records: dict[Window, tuple[StoredRecord, Task[np.ndarray], int]] = {}
         self._reads: list[Task[np.ndarray]] = []

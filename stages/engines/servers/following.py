@@ -114,7 +114,7 @@ class Wanted:
             return self.entry
         for number in (multiple, max(multiple, self.history.log.floor, 1)):  # only a seed is numbered 0
             with suppress(MissingError):
-                return self.history.entry(number)
+                return self.history.log.entry(number)
         return heads.current
 
 
