@@ -11,8 +11,8 @@ from refit.pipeline.stage import Context, GeneratorState
 from refit.stages.announce.poll import PollAnnounce
 
 if TYPE_CHECKING:  # polling does not load gRPC
-    from refit.stages.backends.control.client import Control, GeneratorStatus, Watch
-    from refit.stages.backends.control.heartbeat import Heartbeat, Refresher
+    from refit.stages.backends.control.client import Control, GeneratorStatus, Heartbeat, Watch
+    from refit.stages.backends.control.connection import Refresher
 
 
 class GrpcAnnounce(PollAnnounce):
@@ -92,12 +92,12 @@ class GrpcAnnounce(PollAnnounce):
                     stack.callback(started.close)
 
     def _tell_soon(self) -> None:
-        from refit.stages.backends.control.heartbeat import Refresher
+        from refit.stages.backends.control.connection import Refresher
 
         with self._lock:
             if self._announcing is None:
                 trouble = "Cannot announce versions, so generators will find them by polling"
-                self._announcing = Refresher(self._control.connection, self._tell, self._control.ttl_s, trouble)
+                self._announcing = Refresher(self._control, self._tell, self._control.ttl_s, trouble)
         self._announcing.poke()
 
     def _tell(self) -> None:

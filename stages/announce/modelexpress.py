@@ -1,8 +1,11 @@
 """Versions recorded on a ModelExpress server, so that its generators can install what we publish."""
 
 import logging
-from contextlib import AbstractContextManager
-from typing import Self
+import secrets
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from math import ceil
+from typing import Any, Self
 
 from refit.pipeline.errors import ConfigError, ConflictError, MissingError, StoreError
 from refit.pipeline.history.format import Draft, Entry
@@ -12,10 +15,14 @@ from refit.pipeline.stage import Context, Reserved
 from refit.pipeline.store import check_key
 from refit.protos import modelexpress_pb2 as pb
 from refit.stages.announce.poll import PollAnnounce
-from refit.stages.backends.control.heartbeat import COURTESY_S, Refresher
-from refit.stages.backends.control.modelexpress import DELTA, READY, SEED, STAGING, WHOLE, Registry
+from refit.stages.backends.control.client import Control
+from refit.stages.backends.control.connection import CALL_S, COURTESY_S, MODELEXPRESS, Refresher
 
 log = logging.getLogger("refit.control")
+
+STAGING, READY = pb.WEIGHT_VERSION_STATE_STAGING, pb.WEIGHT_VERSION_STATE_READY
+DELTA, WHOLE = pb.WEIGHT_PAYLOAD_FORMAT_XOR_DELTA, pb.WEIGHT_PAYLOAD_FORMAT_FULL_HF_CHECKPOINT
+SEED = pb.WEIGHT_PAYLOAD_FORMAT_FULL_TENSOR  # a record with no objects behind its URI
 
 
 class ModelExpressAnnounce(PollAnnounce):
@@ -25,7 +32,8 @@ class ModelExpressAnnounce(PollAnnounce):
     A delta's record needs its base's, so what an outage or a crash left out is made up from the log, in order.
     """
 
-    _registry: Registry
+    _control: Control
+    _worker: str  # the name under which this process takes leases
     _log: Log
     _prefix: str  # of the URIs of this history's objects
     _recorded: dict[int, str]  # the names of entries by their numbers, until they are released
@@ -45,7 +53,8 @@ class ModelExpressAnnounce(PollAnnounce):
         if context.role == "publisher" and not context.store.uri.startswith("s3://"):
             raise ConfigError(f"ModelExpress reads only from S3, and uri is {context.store.uri}. Give uri=s3://...")
         bound = self.with_context(context)
-        bound._registry, bound._log = Registry(context.control, context.name), Log(context.catalog)
+        bound._control, bound._log = context.control, Log(context.catalog)
+        bound._worker = f"{context.name}-{secrets.token_hex(4)}"
         bound._prefix, bound._recorded = context.store.uri.rstrip("/") + "/", {}
         return bound
 
@@ -58,8 +67,8 @@ class ModelExpressAnnounce(PollAnnounce):
             )
         version, base = draft.version, draft.base
         try:
-            record = self._registry.get(version, COURTESY_S)
-            seed = self._registry.get(base, COURTESY_S) if base == "v0" else None
+            record = self._get(version, COURTESY_S)
+            seed = self._get(base, COURTESY_S) if base == "v0" else None
         except StoreError:
             if self._orchestrated:  # its record may name another folder
                 raise
@@ -67,11 +76,11 @@ class ModelExpressAnnounce(PollAnnounce):
         if record is None:
             if seed is not None and not self._is_our_seed(seed):
                 raise ConflictError(
-                    f"publish: on {self._registry.connection.address}, the seed's id 'v0' belongs to the model "
+                    f"publish: on {self._control.address}, the seed's id 'v0' belongs to the model "
                     f"{seed.model_name!r}. Give that as announce.model if it is this one; else publish without seed=."
                 )
             return None
-        where, uri = f"publish: {version!r} on {self._registry.connection.address}", record.object_storage.uri
+        where, uri = f"publish: {version!r} on {self._control.address}", record.object_storage.uri
         if record.state != STAGING or record.model_name != (self.model or record.model_name):
             raise ConflictError(
                 f"{where} is already a version of the model {record.model_name!r}. Ids are shared by all models on "
@@ -91,11 +100,29 @@ class ModelExpressAnnounce(PollAnnounce):
         self._newest = entry
         if self._keeper is None:
             trouble = "Cannot record versions for ModelExpress, and will go on trying"
-            self._keeper = Refresher(self._registry.connection, self._catch_up, 60.0, trouble, self._catch_up)
+            self._keeper = Refresher(self._control, self._catch_up, 60.0, trouble, self._catch_up)
         self._keeper.poke()
 
-    def lease(self, entry: Entry) -> AbstractContextManager[object]:
-        return self._registry.lease(entry.version)
+    @contextmanager
+    def lease(self, entry: Entry) -> Iterator[None]:
+        """Never fails: the objects can be read without it."""
+        uid, name, ttl_s, lease_id = entry.version, self._worker, ceil(self._control.ttl_s), None
+
+        def renew() -> None:
+            nonlocal lease_id
+            if (version := self._get(uid, COURTESY_S)) is not None:
+                worker = {"worker_id": name, "role": pb.WORKER_ROLE_GENERATOR, "model_name": version.model_name}
+                self._call("RegisterWorker", worker=worker, ttl_seconds=ttl_s)
+                granted = self._call("RegisterVersionLease", version_id=uid, worker_id=name, ttl_seconds=ttl_s)
+                lease_id = granted.lease.lease_id
+
+        def release() -> None:
+            if lease_id:
+                self._call("DeleteVersionLease", version_id=uid, lease_id=lease_id, worker_id=name)
+
+        with closing(Refresher(self._control, renew, ttl_s / 3, None, release)) as keeper:
+            keeper.poke()
+            yield
 
     def release(self, below: int) -> None:
         self._floor = below
@@ -110,7 +137,7 @@ class ModelExpressAnnounce(PollAnnounce):
                 "%s is stored, but may not be recorded on %s, so ModelExpress's generators may not find it. "
                 "The next publish records it.",
                 self._newest.version,
-                self._registry.connection.address,
+                self._control.address,
             )
 
     def _is_our_seed(self, record: pb.WeightVersion) -> bool:
@@ -131,12 +158,12 @@ class ModelExpressAnnounce(PollAnnounce):
                     log.warning("ModelExpress's generators cannot install %s: %s", entry.version, error)
             self._next += 1
         for number in [number for number in self._recorded if number < self._floor]:
-            self._registry.set_state(self._recorded[number], pb.WEIGHT_VERSION_STATE_RELEASING)
+            self._call("UpdateWeightVersionState", uid=self._recorded[number], state=pb.WEIGHT_VERSION_STATE_RELEASING)
             del self._recorded[number]
 
     def _first_unrecorded(self, number: int) -> int:
         while number > 0 and (entry := self._entry(number - 1)):
-            record = self._registry.get(entry.version)
+            record = self._get(entry.version)
             if record is not None and record.state != STAGING:
                 break
             number -= 1
@@ -149,14 +176,23 @@ class ModelExpressAnnounce(PollAnnounce):
             return None
 
     def _record(self, entry: Entry) -> None:
-        record, seed = self._registry.get(entry.version), entry.number == 0
+        record, seed = self._get(entry.version), entry.number == 0
         if record is None:
-            base = self._registry.get(entry.parent) if entry.parent and not self.model else None
+            base = self._get(entry.parent) if entry.parent and not self.model else None
             model = self.model or (base.model_name if base else self.context.run)
             key, kind = f"{entry.version}/{INDEX}", SEED if seed else DELTA if entry.parent else WHOLE
             if not seed:
                 self.context.store.size(key)
-            self._registry.create(model, entry.version, kind, entry.parent, self._prefix + key)
+            self._call(
+                "CreateWeightVersion",
+                model_name=model,
+                idempotency_key=entry.version,
+                uid=entry.version,
+                payload_format=kind,
+                base_version_id=entry.parent,
+                object_storage=pb.ObjectStorageSource(uri=self._prefix + key, storage_type=pb.OBJECT_STORAGE_TYPE_S3),
+                state=READY,
+            )
             return
         uri = record.object_storage.uri
         ours = self._is_our_seed(record) if seed else uri.startswith(self._prefix)
@@ -164,4 +200,13 @@ class ModelExpressAnnounce(PollAnnounce):
             raise ConflictError(f"the server has another version of that id, at {uri!r}.")
         if not seed:
             self.context.store.size(check_key(uri.removeprefix(self._prefix)))
-        self._registry.set_state(entry.version, READY)
+        self._call("UpdateWeightVersionState", uid=entry.version, state=READY)
+
+    def _get(self, uid: str, timeout_s: float = CALL_S) -> pb.WeightVersion | None:
+        try:
+            return self._call("GetWeightVersion", timeout_s, uid=uid).version
+        except MissingError:
+            return None
+
+    def _call(self, method: str, timeout_s: float = CALL_S, **fields: Any) -> Any:
+        return self._control.call(method, getattr(pb, f"{method}Request")(**fields), timeout_s, MODELEXPRESS)

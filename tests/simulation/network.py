@@ -5,10 +5,11 @@ from collections import Counter, deque
 from types import SimpleNamespace
 
 import grpc
+from google.protobuf.message_factory import GetMessageClass
 from prometheus_client import CollectorRegistry
 
-from refit.stages.backends.control.server.database import Code, Refusal
-from refit.stages.backends.control.server.listener import rpc_handlers
+from refit.stages.backends.control.connection import Code
+from refit.stages.backends.control.server.listener import Refusal
 from tests.simulation.scheduler import scheduler
 
 listening = {}  # address -> the loop and the handlers of the server there
@@ -55,7 +56,12 @@ class Listener:
         self._address, self.registry = address, CollectorRegistry()
 
     def start(self, services, max_message_bytes):
-        listening[self._address] = event_loop(), list(rpc_handlers(services))
+        methods = {
+            f"/{service.name}/{method.name}": (GetMessageClass(method.input_type), find(method))
+            for service, find in services.items()
+            for method in service.descriptor.methods
+        }
+        listening[self._address] = event_loop(), methods
         return self._address
 
     def close(self):
@@ -87,22 +93,22 @@ class Call:
     def __init__(self, address, path, request, parse, timeout):
         scheduler.check_alive()
         self._parse, self._timeout, self._replies, self._waiters, self._task = parse, timeout, deque(), [], None
-        self._loop, services = listening[address]
-        self._handler = next(filter(None, (own.service(SimpleNamespace(method=path)) for own in services)))
+        self._loop, methods = listening[address]
+        kind, self._answer = methods[path]
         if not self._loop.process.dead:
-            self._loop.call_soon_threadsafe(self._begin, self._handler.request_deserializer(request))
+            self._loop.call_soon_threadsafe(self._begin, kind.FromString(request))
 
     def _begin(self, request):
         self._task = self._loop.create_task(self._serve(request))
 
     async def _serve(self, request):
         try:
-            await self.write(await (self._handler.unary_unary or self._handler.unary_stream)(request, self))
+            await self.write(await self._answer(request, self))
         except Refusal as refusal:
             self._put(RpcError(refusal.code, refusal.details))
 
     async def write(self, reply):
-        self._put(self._handler.response_serializer(reply))
+        self._put(reply.SerializeToString())
 
     def _put(self, reply):
         if not self._loop.process.dead:

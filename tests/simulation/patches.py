@@ -20,7 +20,7 @@ from refit.pipeline.publishing import publisher
 from refit.pipeline.runtime import group
 from refit.pipeline.runtime import threads as real_threads
 from refit.pipeline.runtime.threads import Threads
-from refit.stages.backends.control import connection, heartbeat
+from refit.stages.backends.control import client, connection
 from refit.stages.backends.control.server import server as control_server
 from refit.stages.backends.relay import cache
 from refit.stages.backends.relay import server as relay_server
@@ -111,7 +111,7 @@ def _replacements():
     yield torch.distributed, "ProcessGroupGloo", network.Gloo
     yield group.Group, "_await", network.await_ranks
     yield connection.Connection, "_open", lambda own: network.Channel(own)
-    yield heartbeat, "atexit", SimpleNamespace(register=id, unregister=id)
+    yield client, "atexit", SimpleNamespace(register=id, unregister=id)
     for module in (control_server, relay_server):
         yield module, "Listener", network.Listener
         yield module, "event_loop", network.event_loop

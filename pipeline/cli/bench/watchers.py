@@ -28,8 +28,8 @@ from refit.pipeline.launch.rank import Place
 from refit.pipeline.launch.replica import Supervision
 from refit.protos import control_pb2 as pb
 from refit.stages.backends.control import Control
+from refit.stages.backends.control.connection import CONTROL
 from refit.stages.backends.control.server import Server
-from refit.stages.backends.control.settings import CONTROL
 
 RUN, TTL_S = "bench", 15.0
 
@@ -62,7 +62,7 @@ def measure(
                 time.sleep(0.1)
                 version = pb.Version(run=run, number=number, name=f"v{number}", state=pb.VERSION_STATE_READY)
                 started = time.monotonic()  # one clock for all processes of a machine
-                control.connection.call("CreateVersion", version, timeout_s)
+                control.call("CreateVersion", version, timeout_s)
                 [times] = live.ask("get")
                 delays[count] += [woken - started for woken in times if number]
     return [

@@ -1,26 +1,32 @@
-"""The client of the control plane: its calls, leases, announcements, and small objects as a store."""
+"""The client of the control plane: its calls, what it keeps current there, and small objects as a store."""
 
+import atexit
+import os
 import secrets
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+from copy import deepcopy
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, TypeVar
+from functools import partial
+from itertools import count, islice
+from time import monotonic, sleep
+from typing import Any
 from urllib.parse import quote
 
 import grpc
 import numpy as np
+from google.protobuf.message import Message
 
-from refit.pipeline.errors import RefitError, seconds
+from refit.pipeline.errors import ConfigError, MissingError, RefitError, seconds
 from refit.pipeline.history.format import Entry
+from refit.pipeline.stage import GeneratorState
 from refit.pipeline.store import Buffer, Joined, Listed, Store, check_key
 from refit.protos import control_pb2 as pb
-from refit.stages.backends.control.connection import CALL_S, PATIENCE_S, Connection
-from refit.stages.backends.control.heartbeat import COURTESY_S, RETRY_S, Heartbeat, Lease
-from refit.stages.backends.control.settings import File, period
+from refit.stages.backends.control.connection import CALL_S, PATIENCE_S, RETRY_S, Connection, Refresher, period
 
+MAX_ERROR_CHARACTERS = 2000
 _STATES = {pb.WORKER_STATE_READY: "ready", pb.WORKER_STATE_STALE: "stale", pb.WORKER_STATE_CLOSED: "closed"}
 
 
@@ -44,14 +50,106 @@ class Status:
     generators: tuple[GeneratorStatus, ...]
 
 
+class Control(Connection, AbstractContextManager["Control"]):
+    """Thread-safe, and connects on first use. A server that is down gives `StoreError`, a bad token `ConfigError`.
+
+    `insist` waits for `timeout_s`, or half a minute at most. `access` has the token and TLS settings.
+    """
+
+    def __init__(self, address: str, ttl_s: float = 15.0, timeout_s: float = PATIENCE_S, **access: Any) -> None:
+        super().__init__(address, **access)
+        self.ttl_s = period(ttl_s, "control.ttl_s")
+        self._patience_s = min(seconds("control.timeout_s", timeout_s), PATIENCE_S)
+        self._brief_s = min(timeout_s, CALL_S)
+
+    def insist(self, method: str, request: Message) -> Any:
+        """A call that a refit depends on, and that therefore waits out a restart of the server."""
+        return self.call(method, request, self._patience_s, retry=True)
+
+    def store(self, run: str) -> Store:
+        return Catalog(self, run)
+
+    def announce(self, run: str, entry: Entry) -> None:
+        version = pb.Version(
+            run=run,
+            number=entry.number,
+            name=entry.version,
+            digest=entry.manifest.hash,
+            state=pb.VERSION_STATE_READY,
+            committed_s=entry.time_s,
+        )
+        self.call("CreateVersion", version, self._brief_s)
+
+    def release(self, run: str, below: int) -> None:
+        self.call("ReleaseVersions", pb.VersionKey(run=run, number=below), self._brief_s)
+
+    def watch(self, run: str) -> "Watch":
+        return Watch(self, run)
+
+    def worker(self, run: str, name: str, role: str = "trainer", heartbeat_s: float | None = None) -> "Heartbeat":
+        """Take `name`, from an earlier holder too, with the worker's first message. The server need not be up yet."""
+        return Heartbeat(self, run, name, role, heartbeat_s)
+
+    def forget(self, run: str, name: str) -> None:
+        """Drop a worker that will not come back, so that nothing waits for it."""
+        self.insist("ForgetWorker", pb.WorkerKey(run=run, name=name))
+
+    def status(self, run: str) -> Status:
+        reply = self.call("GetStatus", pb.Run(run=run), self._brief_s)
+        generators = tuple(
+            GeneratorStatus(
+                name=found.name,
+                state=_STATES.get(found.state, "stale"),
+                silent_seconds=found.silent_seconds,
+                **{name: _optional(found.standing, name) for name in pb.Standing.DESCRIPTOR.fields_by_name},
+            )
+            for found in reply.generators
+        )
+        newest = _optional(reply, "newest")
+        return Status(newest and newest.name, newest and newest.number, generators)
+
+    def sources(
+        self, run: str, kind: str | None = None, tables: bool = False, workers: Sequence[str] = ()
+    ) -> list[pb.Source]:
+        """The advertisements of `workers`, or of all, stale ones too, in one call; sorted by rank, worker and slot."""
+        request = pb.ListSourcesRequest(run=run, kind=kind, tables=tables, workers=workers)
+        sources = self.insist("ListSources", request)
+        return sorted(sources, key=lambda source: (source.advert.rank, source.key.worker, source.key.slot))
+
+    def lease(self, run: str, holder: str, sources: Sequence[pb.Source]) -> "Lease":
+        """Lease all of `sources` or none: `MissingError` if one is withdrawn, replaced or stale."""
+        request = self._lease(run, holder, sources=[source.key for source in sources])
+        self.insist("AcquireLease", request)
+        return Lease(self, request)
+
+    def lease_version(self, run: str, holder: str, number: int) -> "Lease":
+        """Keep clean-up from a version. Never fails: a server that is away is asked again while it is held."""
+        return Lease(self, self._lease(run, holder, number=number))
+
+    def leased(self, run: str) -> set[int]:
+        """The numbers of the versions under a lease."""
+        reply = self.call("ListLeases", pb.Run(run=run), self._brief_s)
+        return {lease.number for lease in reply.leases if lease.HasField("number")}
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _lease(self, run: str, holder: str, **what: Any) -> pb.Lease:
+        return pb.Lease(key=pb.LeaseKey(run=run, id=secrets.token_hex(8)), holder=holder, ttl_s=self.ttl_s, **what)
+
+
+def _optional(message: Any, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None
+
+
 class Catalog(Store):
-    """Holds the log and manifests of a history whose weights are in no durable store, over a `Control`'s connection."""
+    """Holds the log and manifests of a history whose weights are in no durable store, on the control plane."""
 
     can_commit = True
 
-    def __init__(self, connection: Connection, run: str) -> None:
-        self.uri = f"control://{connection.address}/{quote(run, safe='')}"
-        self._call, self._run = connection.insist, run
+    def __init__(self, control: Control, run: str) -> None:
+        self.uri = f"control://{control.address}/{quote(run, safe='')}"
+        self._call, self._run = control.insist, run
 
     def put(self, key: str, parts: Sequence[Buffer]) -> None:
         self._call("PutObject", pb.Object(run=self._run, key=check_key(key), data=b"".join(Joined(parts).views)))
@@ -78,19 +176,15 @@ class Catalog(Store):
         return self._call("GetObject", pb.GetObjectRequest(run=self._run, key=check_key(key), **extent))
 
 
-class Watch:
-    """Follows a run's newest version on a thread, through restarts of the server. Made by `Control.watch`."""
+class Watch(Refresher):
+    """Follows a run's newest version on a thread, through restarts of the server."""
 
-    def __init__(self, connection: Connection, run: str) -> None:
+    def __init__(self, control: Control, run: str) -> None:
         self.connected = False
-        self._connection, self._run = connection, run
-        self._lock = threading.RLock()  # taken directly, because Ctrl-C in a condition's `with` can leave it held
-        self._changed = threading.Condition(self._lock)
         self._news: int | None = None  # an announced number that no wait has seen yet
-        self._call: Any = None
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._follow, name="refit-watch", daemon=True)
-        self._thread.start()
+        self._stream: Any = None
+        super().__init__(control, partial(self._follow, run), RETRY_S, None)
+        self.poke(wait=False)
 
     def wait(self, after: int, timeout_s: float) -> bool:
         """Whether a number above `after` was announced in time. False at once if the connection is lost meanwhile.
@@ -103,144 +197,161 @@ class Watch:
             def heard() -> bool:
                 return self._news is not None and self._news > after
 
-            self._changed.wait_for(lambda: heard() or was > self.connected or self._closed.is_set(), timeout_s)
+            self._turn.wait_for(lambda: heard() or was > self.connected or self._stopping, timeout_s)
             woken, self._news = heard(), None
             return woken
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         with self._lock:
-            self._closed.set()
-            if self._call is not None:
-                self._call.cancel()
-            self._changed.notify_all()
-        self._thread.join(COURTESY_S)
+            if self._stream is not None:
+                self._stream.cancel()
+            super().close(wait)
 
-    def _follow(self) -> None:
-        while True:
-            try:
-                with self._lock:
-                    if self._closed.is_set() or self._connection.closed:
-                        return
-                    self._call = self._connection.stream("Watch", pb.Run(run=self._run))
-                for newest in self._call:
-                    self._tell(True, newest.version.number if newest.HasField("version") else None)
-            except (grpc.RpcError, RefitError):
-                pass  # callers poll meanwhile, and the heartbeat logs the cause
-            self._tell(False, self._news)
-            self._closed.wait(RETRY_S)
+    def _follow(self, run: str) -> None:
+        with suppress(grpc.RpcError):  # callers poll meanwhile, and the heartbeat logs the cause
+            with self._lock:
+                if self._stopping:
+                    return
+                self._stream = self._connection.stream("Watch", pb.Run(run=run))
+            for newest in self._stream:
+                self._tell(True, newest.version.number if newest.HasField("version") else None)
+        self._tell(False, self._news)
 
     def _tell(self, connected: bool, news: int | None) -> None:
         with self._lock:
             self.connected, self._news = connected, news
-            self._changed.notify_all()
+            self._turn.notify_all()
 
 
-_Held = TypeVar("_Held", Heartbeat, Watch, Lease)
+class Heartbeat(Refresher):
+    """Ready while it heartbeats; stale after `close` or `ttl_s` of silence.
 
-
-class Control(AbstractContextManager["Control"]):
-    """Thread-safe, and connects on first use. A server that is down gives `StoreError`, a bad token `ConfigError`.
-
-    Calls that a refit depends on wait out a restart of the server, for `timeout_s` or half a minute.
+    It remembers all that it has said, and says it again to a server that has lost it. Made by `Control.worker`.
     """
 
-    def __init__(
-        self,
-        address: str,
-        token: str | None = None,
-        token_file: File | None = None,
-        tls: bool = False,
-        ca_file: File | None = None,
-        ttl_s: float = 15.0,
-        timeout_s: float = PATIENCE_S,
-    ) -> None:
-        patience_s = min(seconds("control.timeout_s", timeout_s), PATIENCE_S)
-        self.connection = Connection(address, token, token_file, tls, ca_file, patience_s=patience_s)
-        self.address = str(self.connection.address)
-        self.ttl_s = period(ttl_s, "control.ttl_s")
-        self._brief_s = min(timeout_s, CALL_S)
-        self._held: weakref.WeakSet[Heartbeat | Watch | Lease] = weakref.WeakSet()
+    _connection: Control
 
-    def store(self, run: str) -> Store:
-        return Catalog(self.connection, run)
-
-    def announce(self, run: str, entry: Entry) -> None:
-        version = pb.Version(
-            run=run,
-            number=entry.number,
-            name=entry.version,
-            digest=entry.manifest.hash,
-            state=pb.VERSION_STATE_READY,
-            committed_s=entry.time_s,
-        )
-        self.connection.call("CreateVersion", version, self._brief_s)
-
-    def release(self, run: str, below: int) -> None:
-        self.connection.call("ReleaseVersions", pb.VersionKey(run=run, number=below), self._brief_s)
-
-    def watch(self, run: str) -> Watch:
-        return self._hold(Watch(self.connection, run))
-
-    def worker(self, run: str, name: str, role: str = "trainer", heartbeat_s: float | None = None) -> Heartbeat:
-        """Take `name`, from an earlier holder too, with the worker's first message. The server need not be up yet."""
-        return self._hold(Heartbeat(self.connection, run, name, role, self.ttl_s, heartbeat_s))
-
-    def forget(self, run: str, name: str) -> None:
-        """Drop a worker that will not come back, so that nothing waits for it."""
-        self.connection.insist("ForgetWorker", pb.WorkerKey(run=run, name=name))
-
-    def status(self, run: str) -> Status:
-        reply = self.connection.call("GetStatus", pb.Run(run=run), self._brief_s)
-        generators = tuple(
-            GeneratorStatus(
-                name=found.name,
-                state=_STATES.get(found.state, "stale"),
-                silent_seconds=found.silent_seconds,
-                **{name: _optional(found.standing, name) for name in pb.Standing.DESCRIPTOR.fields_by_name},
+    def __init__(self, control: Control, run: str, name: str, role: str, heartbeat_s: float | None) -> None:
+        self.name, ttl_s = name, control.ttl_s
+        heartbeat_s = ttl_s / 3 if heartbeat_s is None else period(heartbeat_s, "heartbeat_s")
+        if heartbeat_s >= ttl_s:
+            raise ConfigError(
+                f"heartbeat_s is {heartbeat_s:g}; it must be below ttl_s ({ttl_s:g}), best a third of it."
             )
-            for found in reply.generators
+        self._key = pb.WorkerKey(run=run, name=name, incarnation=secrets.token_hex(8))
+        self._registration = pb.RegisterWorkerRequest(worker=self._key, role=role, ttl_s=ttl_s)
+        self._serials = count(1)  # the server orders messages by these, so they may be sent from any thread
+        self._registering = threading.Lock()
+        self._registered = False
+        # The latest advertisement of each slot, and under None the latest acknowledgement, each with its method.
+        self._said: dict[str | None, tuple[str, Message]] = {}
+        self._unheard = False  # whether any of these may not have arrived
+        self._tables: dict[str, bytes] = {}  # by slot, those that the server is known to have
+        self._last_error: str | None = None
+        self._last_pause_s: float | None = None
+        trouble = f"{name} cannot report to the control plane, and will go on trying"
+        super().__init__(control, self._beat, heartbeat_s, trouble, self._leave)
+        self._pid = os.getpid()
+        atexit.register(self.close)  # so that nobody waits for a process that ended without closing
+
+    def acknowledge(self, state: GeneratorState) -> None:
+        """Never fails: a server that is away gets the latest standing when it is back."""
+        error = state.error and state.error[:MAX_ERROR_CHARACTERS].encode(errors="replace").decode()
+        self._last_error = error or self._last_error
+        if state.pause_seconds is not None:
+            self._last_pause_s = state.pause_seconds
+        standing = pb.Standing(
+            version=state.version,
+            number=state.number,
+            fingerprint=state.fingerprint,
+            pause_seconds=self._last_pause_s,
+            error=error,
+            last_error=self._last_error,
         )
-        newest = _optional(reply, "newest")
-        return Status(newest and newest.name, newest and newest.number, generators)
+        request = pb.AcknowledgeRequest(worker=self._key, serial=next(self._serials), standing=standing)
+        self._said[None] = "Acknowledge", request
+        self._unheard = True
+        self.poke()
 
-    def sources(
-        self, run: str, kind: str | None = None, tables: bool = False, workers: Sequence[str] = ()
-    ) -> list[pb.Source]:
-        """The advertisements of `workers`, or of all, stale ones too, in one call; sorted by rank, worker and slot."""
-        request = pb.ListSourcesRequest(run=run, kind=kind, tables=tables, workers=workers)
-        sources = self.connection.insist("ListSources", request)
-        return sorted(sources, key=lambda source: (source.advert.rank, source.key.worker, source.key.slot))
+    def advertise(self, advert: pb.Advert) -> None:
+        """Offer `advert` in place of its slot's last. If this fails, the heartbeat goes on trying."""
+        request = pb.AdvertiseRequest(worker=self._key, serial=next(self._serials), advert=advert)
+        self._said[advert.slot] = "Advertise", deepcopy(request)
+        if self._tables.pop(advert.slot, None) == advert.table:
+            request.advert.ClearField("table")  # it can be large, and the server keeps the last one
+        self._send(self._connection.insist, "Advertise", request)
+        self._tables[advert.slot] = advert.table
 
-    def lease(self, run: str, holder: str, sources: Sequence[pb.Source]) -> Lease:
-        """Lease all of `sources` or none: `MissingError` if one is withdrawn, replaced or stale."""
-        request = self._lease(run, holder, sources=[source.key for source in sources])
-        self.connection.insist("AcquireLease", request)
-        return self._hold(Lease(self.connection, request))
+    def withdraw(self, slot: str = "", timeout_s: float = 0.0) -> list[str]:
+        """Refuse new leases on `slot` and wait up to `timeout_s` for the others to end. Returns who still reads."""
+        self._said.pop(slot, None)
+        request = pb.WithdrawRequest(worker=self._key, serial=next(self._serials), slot=slot)
+        deadline, pause_s = monotonic() + timeout_s, 0.002
+        while (leases := self._send(self._connection.insist, "Withdraw", request).leases) and monotonic() < deadline:
+            sleep(pause_s)
+            pause_s = min(pause_s * 1.5, 0.05)
+        return sorted({lease.holder for lease in leases})
 
-    def lease_version(self, run: str, holder: str, number: int) -> Lease:
-        """Keep clean-up from a version. Never fails: a server that is away is asked again while it is held."""
-        return self._hold(Lease(self.connection, self._lease(run, holder, number=number)))
+    def close(self, wait: bool = True) -> None:
+        atexit.unregister(self.close)
+        if os.getpid() == self._pid:  # a forked child has no such thread
+            super().close(wait)
 
-    def leased(self, run: str) -> set[int]:
-        """The numbers of the versions under a lease."""
-        reply = self.connection.call("ListLeases", pb.Run(run=run), self._brief_s)
-        return {lease.number for lease in reply.leases if lease.HasField("number")}
+    def _send(self, call: Callable[[str, Message], Any], method: str, request: Message) -> Any:
+        """Register first, and once more if the server turns out to have lost this worker."""
+        try:
+            with suppress(MissingError):
+                self._register(call)
+                return call(method, request)
+            self._registered = False
+            self._register(call)
+            return call(method, request)
+        except RefitError:
+            self._unheard = True
+            raise
 
-    def close(self) -> None:
-        for held in list(self._held):
-            held.close()
-        self.connection.close()
+    def _register(self, call: Callable[[str, Message], Any]) -> None:
+        with self._registering:
+            if not self._registered:
+                self._tables.clear()
+                call("RegisterWorker", self._registration)
+                for method, request in list(self._said.values()):
+                    call(method, request)
+                self._registered = True
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _beat(self) -> None:
+        """Say again what may not have arrived, which counts as a heartbeat too."""
+        again = []
+        if self._unheard:
+            self._unheard = False  # first, so that nothing which is said meanwhile is missed
+            again = list(self._said.values())
+        for method, request in again or [("Heartbeat", self._key)]:
+            self._send(self._connection.call, method, request)
 
-    def _hold(self, held: _Held) -> _Held:
-        self._held.add(held)
-        return held
+    def _leave(self) -> None:
+        if self._unheard and self._said:
+            self._beat()
+        if self._registered:
+            self._connection.call("CloseWorker", self._key)
 
-    def _lease(self, run: str, holder: str, **what: Any) -> pb.Lease:
-        return pb.Lease(key=pb.LeaseKey(run=run, id=secrets.token_hex(8)), holder=holder, ttl_s=self.ttl_s, **what)
 
+class Lease(ExitStack):
+    """Renewed on a thread until it is closed or dropped; it expires if its holder dies. Made by `Control`."""
 
-def _optional(message: Any, name: str) -> Any:
-    return getattr(message, name) if message.HasField(name) else None
+    def __init__(self, control: Control, request: pb.Lease) -> None:
+        super().__init__()
+        self._control, self._key = control, request.key
+        # A version's bytes cannot change, so its lease may be taken again after a gap. A source's may not.
+        method, message = ("RenewLease", request.key) if request.sources else ("AcquireLease", request)
+        # The thread must not refer to self, or a dropped lease would be renewed for ever.
+        renew, release = partial(control.call, method, message), partial(control.call, "ReleaseLease", request.key)
+        keeper = Refresher(control, renew, request.ttl_s / 3, None, release)
+        self.callback(keeper.close)
+        weakref.finalize(self, keeper.close, wait=False)
+        if not request.sources:
+            keeper.poke()
+
+    def check(self) -> None:
+        """`MissingError` unless the lease has held without a break, and its sources are as they were."""
+        if not self._control.insist("RenewLease", self._key).intact:
+            raise MissingError("A leased source has gone, or has moved on to other weights.")

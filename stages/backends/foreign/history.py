@@ -114,17 +114,18 @@ class ForeignHistory:
         self._files = full, files
 
     def _look_up(self, name: str) -> ServerRecord | None:
-        if self._context.control is None:
+        if (control := self._context.control) is None:
             return None
-        from refit.stages.backends.control.modelexpress import SEED, STAGING, Registry  # a store alone needs no gRPC
+        from refit.protos import modelexpress_pb2 as pb
+        from refit.stages.backends.control.connection import MODELEXPRESS  # a store alone needs no gRPC
 
         try:
-            record = Registry(self._context.control, self._context.name).get(name, timeout_s=2.0)
-        except StoreError:  # the folders alone usually tell
+            reply = control.call("GetWeightVersion", pb.GetWeightVersionRequest(uid=name), 2.0, MODELEXPRESS)
+        except StoreError:  # it has no such record, or is away; the folders alone usually tell
             return None
-        if record is None:
-            return None
-        return ServerRecord(record.object_storage.uri, record.state != STAGING, record.payload_format == SEED)
+        ready = reply.version.state != pb.WEIGHT_VERSION_STATE_STAGING
+        seed = reply.version.payload_format == pb.WEIGHT_PAYLOAD_FORMAT_FULL_TENSOR
+        return ServerRecord(reply.version.object_storage.uri, ready, seed)
 
 
 def _ref(stored: Stored) -> Ref:

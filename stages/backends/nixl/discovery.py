@@ -90,7 +90,7 @@ class Offer:
         self._drain_s = min(drain_s, context.timeout_s / 2)  # the other ranks wait for this one
         name = f"{context.name}/{kind}/{context.group.rank}"
         self._worker = control_of(context).worker(context.run, name, kind, heartbeat_s)
-        self.loopback = control_of(context).connection.address.is_loopback  # then so are all who read from it
+        self.loopback = control_of(context).address.is_loopback  # then so are all who read from it
         self._lock, self._closing = threading.RLock(), threading.Event()
         self._exposure: Exposure | None = None
         self._places = b""

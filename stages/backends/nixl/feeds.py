@@ -18,7 +18,7 @@ from refit.pipeline.memory.bits import UNSIGNED
 from refit.pipeline.memory.chunk import Delta, Whole
 from refit.pipeline.runtime.jit import kernel
 from refit.pipeline.stage import Context, Feed, Request
-from refit.stages.backends.control.heartbeat import Lease
+from refit.stages.backends.control.client import Lease
 from refit.stages.backends.nixl.agent import HOST
 from refit.stages.backends.nixl.discovery import BASE, PATCH, Discovery, Found, control_of
 from refit.stages.backends.nixl.reader import Batch, Reader, Traffic, plan_batches
@@ -39,7 +39,7 @@ class Link:
         self.broken: set[str] = set()  # the structures of sources that failed a read
         self._plans: dict[str, dict[Hashable, Any]] = {}  # by the source's structure
         self._lock = threading.Lock()
-        self._reader = Reader(window_bytes, self._control.connection.address.is_loopback)
+        self._reader = Reader(window_bytes, self._control.address.is_loopback)
 
     def lease(self, sources: Sequence[Found]) -> Lease:
         """Also drops the connections and plans of sources that have gone."""

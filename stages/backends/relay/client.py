@@ -10,10 +10,9 @@ import numpy as np
 from refit.pipeline.errors import StoreError
 from refit.pipeline.store import Listed
 from refit.protos import relay_pb2 as pb
-from refit.stages.backends.control.connection import Connection, Peer
-from refit.stages.backends.control.settings import Service
+from refit.stages.backends.control.connection import Connection, Service
 
-RELAY = Service("refit.v1.Relay", pb.DESCRIPTOR.services_by_name["Relay"])
+RELAY = Service("refit.v1.Relay", pb.DESCRIPTOR.services_by_name["Relay"], "relay", "refit relay")
 PIECE_BYTES = 2 << 20  # the most that one request for a range asks
 MOST_LISTED = 1000  # objects in one reply; a longer listing is left to the store
 HOLD_S = 1.0  # the longest that a relay keeps a request before it answers "pending", or "nothing new"
@@ -23,7 +22,7 @@ _SMALL_BYTES = 64 << 10  # a request for less need not queue
 _Kind = pb.RelayRequest
 
 
-class RelayClient:
+class RelayClient(Connection):
     """The reads of a store, made through a relay. Thread-safe, and connects on first use.
 
     Each answer must come within `patience_s`, and a relay that is still fetching is waited for up to `fetch_s`.
@@ -33,8 +32,7 @@ class RelayClient:
     def __init__(
         self, address: str, uri: str, patience_s: float, fetch_s: float, setting: str = "relay.address", **access: Any
     ) -> None:
-        self._connection = Connection(address, peer=Peer("relay", "refit relay", setting), **access)
-        self.address = str(self._connection.address)
+        super().__init__(address, service=RELAY, key=setting, **access)
         self._uri, self._call_s, self._fetch_s = uri, patience_s + HOLD_S, fetch_s
         self._slots = threading.Semaphore(_PIECES_IN_FLIGHT)
         self._failure = 0.0, ""  # when a request last failed, and why
@@ -56,30 +54,26 @@ class RelayClient:
 
     def news(self, known: str, wait_s: float) -> str:
         request = pb.NewsRequest(uri=self._uri, known=known, wait_s=wait_s)
-        return self._connection.call("News", request, self._call_s, RELAY).value
-
-    def close(self) -> None:
-        self._connection.close()
+        return self.call("News", request, self._call_s).value
 
     def _read(self, kind: Any, key: str, offset: int, length: int) -> pb.RelayReply:
         request = pb.RelayRequest(uri=self._uri, kind=kind, key=key, offset=offset, length=length)
         deadline = time.monotonic() + self._fetch_s
-        while (reply := self._call(request) if length < _SMALL_BYTES else self._call_in_turn(request)).pending:
+        while (reply := self._ask(request)).pending:
             if time.monotonic() > deadline:
                 raise StoreError(f"The relay at {self.address} did not fetch {key} within {self._fetch_s:.3g} s.")
         return reply
 
-    def _call_in_turn(self, request: pb.RelayRequest) -> pb.RelayReply:
+    def _ask(self, request: pb.RelayRequest) -> pb.RelayReply:
+        if request.length < _SMALL_BYTES:
+            return self.call("Read", request, self._call_s)
         queued_at = time.monotonic()
         with self._slots:  # each holder's call has a deadline
             failed_at, why = self._failure
             if failed_at > queued_at:  # else every request in the queue would wait out a frozen relay in turn
                 raise StoreError(why)
             try:
-                return self._call(request)
+                return self.call("Read", request, self._call_s)
             except StoreError as error:
                 self._failure = time.monotonic(), str(error)
                 raise
-
-    def _call(self, request: pb.RelayRequest) -> pb.RelayReply:
-        return self._connection.call("Read", request, self._call_s, RELAY)

@@ -22,8 +22,8 @@ from refit.pipeline.history.history import History
 from refit.pipeline.runtime.threads import ThreadPools
 from refit.pipeline.store import check_key
 from refit.protos import relay_pb2 as pb
-from refit.stages.backends.control.server.database import Code, Refusal, expect
-from refit.stages.backends.control.server.listener import Latest, Listener, event_loop
+from refit.stages.backends.control.connection import Code
+from refit.stages.backends.control.server.listener import Latest, Listener, Method, Refusal, event_loop, expect
 from refit.stages.backends.relay.client import HOLD_S, MOST_LISTED, PIECE_BYTES, RELAY
 from refit.stages.backends.relay.store import ReadThroughStore, never_changes
 
@@ -144,7 +144,8 @@ class Relay(ExitStack):
                 stack.callback(pool.shutdown, wait=False, cancel_futures=True)
             self._watcher = Watcher(store, interval_s, timeout_s, self._stamp)
             stack.callback(self._watcher.close)
-            self.address = listener.start({RELAY: {"Read": self._read, "News": self._news}}, 1 << 16)
+            methods: dict[str, Method] = {"Read": self._read, "News": self._news}
+            self.address = listener.start({RELAY: lambda method: methods[method.name]}, 1 << 16)
             stack.callback(listener.close)
             self.push(stack.pop_all())
 

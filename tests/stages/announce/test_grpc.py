@@ -109,7 +109,7 @@ def test_a_process_that_exits_without_closing_is_not_waited_for(settings, contro
         "Control(sys.argv[1], ttl_s=600).worker(sys.argv[2], 'gone', 'generator')"
         ".acknowledge(GeneratorState('gone', None, None))"
     )
-    subprocess.run([sys.executable, "-c", code, control.address, tmp_path], check=True, timeout=120)
+    subprocess.run([sys.executable, "-c", code, str(control.address), tmp_path], check=True, timeout=120)
     assert [(each.name, each.state) for each in control.status(str(tmp_path)).generators] == [("gone", "closed")]
 
 

@@ -20,8 +20,8 @@ from grpc_reflection.v1alpha import reflection_pb2
 
 from refit.pipeline.errors import ConfigError, StoreError
 from refit.stages.backends.control import Control
+from refit.stages.backends.control.connection import CONTROL, MODELEXPRESS, Service
 from refit.stages.backends.control.server import Server
-from refit.stages.backends.control.settings import CONTROL, MODELEXPRESS, Service
 from tests.stages.control.support import entry
 
 TOKEN, LIMIT = "s3cr3t+/token==", 4096

@@ -5,7 +5,7 @@ import hashlib
 import grpc
 import pytest
 
-from refit.stages.backends.control.settings import MODELEXPRESS
+from refit.stages.backends.control.connection import MODELEXPRESS
 from tests.stages.control.support import Raw
 
 TENSORS, DELTA, CHECKPOINT = 1, 2, 3

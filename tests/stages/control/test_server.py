@@ -15,8 +15,8 @@ from refit.pipeline.errors import ConfigError, ConflictError, FormatError
 from refit.pipeline.stage import GeneratorState
 from refit.protos import control_pb2 as pb
 from refit.stages.backends.control import Control
+from refit.stages.backends.control.connection import CONTROL, MODELEXPRESS
 from refit.stages.backends.control.server import Server
-from refit.stages.backends.control.settings import CONTROL, MODELEXPRESS
 from tests.stages.control.process import ServerProcess
 from tests.stages.control.support import Raw, entry, eventually
 

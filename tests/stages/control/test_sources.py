@@ -9,7 +9,7 @@ import pytest
 from refit.pipeline.errors import ConfigError, ConflictError, MissingError
 from refit.protos.control_pb2 import Advert, ListSourcesRequest
 from refit.stages.backends.control import Control
-from refit.stages.backends.control.settings import CONTROL
+from refit.stages.backends.control.connection import CONTROL
 from tests.stages.control.support import Raw, eventually
 
 
@@ -23,13 +23,13 @@ def test_sources_are_listed_by_rank_with_tables_only_on_request(control, run):
     ]
     assert [source.advert.table for source in whole] == [b"b", b"c", b"a"]
     assert len(control.sources(run)) == 4
-    assert len(control.connection.call("ListSources", ListSourcesRequest(run=run, number=7))) == 3
+    assert len(control.call("ListSources", ListSourcesRequest(run=run, number=7))) == 3
     assert [source.key.worker for source in control.sources(run, workers=["a", "gone"])] == ["a"]
     assert control.sources(run + "other") == []
 
 
 def test_a_table_is_sent_once_and_again_to_a_server_that_forgot_it(control, run, monkeypatch):
-    insist, sent = control.connection.insist, []
+    insist, sent = control.insist, []
 
     def noting(method, request):
         if method == "Advertise":
@@ -40,7 +40,7 @@ def test_a_table_is_sent_once_and_again_to_a_server_that_forgot_it(control, run,
         worker.advertise(advert := Advert(number=number, table=b"table"))
         assert [source.advert for source in control.sources(run, tables=True)] == [advert]
 
-    monkeypatch.setattr(control.connection, "insist", noting)
+    monkeypatch.setattr(control, "insist", noting)
     worker = control.worker(run, "a", heartbeat_s=14)
     advertise(1)
     advertise(2)

@@ -137,7 +137,8 @@ def test_a_source_that_stops_heartbeating_turns_stale(run):
     with Control(run.control.address, ttl_s=1) as own:
         run.workers["a"] = own.worker(run.name, "a")
         run.offer("a")
-        own.connection.close()
+        own.refreshers.clear()  # so that the worker cannot say that it is leaving
+        own.close()
         deadline = time.monotonic() + 30
         with pytest.raises(MissingError, match="0 ready"):
             while time.monotonic() < deadline:

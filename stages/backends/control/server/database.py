@@ -8,10 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import grpc
-
 from refit.pipeline.errors import ConfigError, FormatError
-from refit.stages.backends.control.settings import MAX_PERIOD_S, File
+from refit.stages.backends.control.connection import File
 
 FORMAT = 1
 TICK_S = 1.0  # a running server makes a transaction at least this often
@@ -40,9 +38,6 @@ CREATE TABLE mx_leases (version TEXT, id TEXT, worker TEXT, ttl REAL, expires RE
 CREATE TABLE mx_shards (version TEXT, slot TEXT, worker TEXT, record BLOB, PRIMARY KEY (version, slot, worker));
 """
 _EXPIRING = ("workers", "leases", "mx_workers", "mx_leases")
-
-Code = grpc.StatusCode
-MAX_NAME = 1024
 
 
 class Database:
@@ -125,27 +120,3 @@ def _prepare(path: File | None) -> str:
     if not file.exists():  # closing a descriptor would drop the locks of another server in this process
         os.close(os.open(file, os.O_CREAT | os.O_WRONLY, 0o600))
     return str(file)
-
-
-class Refusal(Exception):
-    """Rolls the call's transaction back, and becomes its status."""
-
-    def __init__(self, code: grpc.StatusCode, details: str) -> None:
-        super().__init__(details)
-        self.code, self.details = code, details
-
-
-def expect(condition: object, details: str, code: grpc.StatusCode = Code.INVALID_ARGUMENT) -> None:
-    if not condition:
-        raise Refusal(code, details)
-
-
-def require(message: object, *names: str) -> None:
-    """These fields of `message` must hold a name."""
-    for name in names:
-        value = getattr(message, name)
-        expect(value.strip() and len(value) <= MAX_NAME, f"{name} must have 1 to {MAX_NAME} characters, not all blank.")
-
-
-def require_ttl(ttl_s: float) -> None:
-    expect(0 < ttl_s <= MAX_PERIOD_S, f"ttl_s is {ttl_s}; expected seconds above 0 and at most {MAX_PERIOD_S:.0f}.")

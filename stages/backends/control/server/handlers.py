@@ -6,16 +6,35 @@ A handler is a plain function of the database and a request, named after its met
 from math import isfinite
 from typing import Any
 
+from google.protobuf.message import Message
+
 from refit.protos import control_pb2 as pb
-from refit.stages.backends.control.server.database import Code, Database, Refusal, expect, require, require_ttl
+from refit.stages.backends.control.connection import MAX_PERIOD_S, Code
+from refit.stages.backends.control.server.database import Database
+from refit.stages.backends.control.server.listener import Refusal, expect
 
 STAGING, READY, RELEASING = pb.VERSION_STATE_STAGING, pb.VERSION_STATE_READY, pb.VERSION_STATE_RELEASING
 _SOURCES = (
     "SELECT adverts.*, incarnation, closed, expires FROM adverts "
     "JOIN workers ON workers.run = adverts.run AND name = worker WHERE adverts.run = ? AND advert IS NOT NULL"
 )
+NAMES = ("run", "name", "role", "id", "holder", "key")  # the fields that `require` checks in every request
+MAX_NAME, PAGE = 1024, 1000
 
-PAGE = 1000
+
+def require(message: Message, *names: str) -> None:
+    """These fields must hold a name, wherever `message` or a message in it has them. An optional one may be unset."""
+    for field in message.DESCRIPTOR.fields:
+        if field.message_type and field.has_presence:  # a single message, as against a list of them
+            require(getattr(message, field.name), *names)
+        elif field.name in names and (not field.has_presence or message.HasField(field.name)):
+            value = getattr(message, field.name)
+            sound = value.strip() and len(value) <= MAX_NAME
+            expect(sound, f"{field.name} must have 1 to {MAX_NAME} characters, not all blank.")
+
+
+def require_ttl(ttl_s: float) -> None:
+    expect(0 < ttl_s <= MAX_PERIOD_S, f"ttl_s is {ttl_s}; expected seconds above 0 and at most {MAX_PERIOD_S:.0f}.")
 
 
 def find_version(db: Database, run: str, number: int) -> pb.Version | None:
@@ -29,7 +48,6 @@ def newest_version(db: Database, run: str) -> pb.Version | None:
 
 
 def create_version(db: Database, request: pb.Version) -> pb.Version:
-    require(request, "run", "name")
     expect(request.number >= 0 and isfinite(request.committed_s), "number must be 0 or more, and committed_s finite.")
     expect(request.state in (STAGING, READY), "A version starts as staging or ready.")
     if known := find_version(db, request.run, request.number):
@@ -51,11 +69,9 @@ def create_version(db: Database, request: pb.Version) -> pb.Version:
 
 
 def get_version(db: Database, request: pb.VersionKey | pb.UpdateVersionRequest) -> pb.Version:
-    require(request, "run")
-    known = find_version(db, request.run, request.number)
-    if known is None:
-        raise Refusal(Code.NOT_FOUND, f"run {request.run!r} has no entry {request.number}.")
-    return known
+    if known := find_version(db, request.run, request.number):
+        return known
+    raise Refusal(Code.NOT_FOUND, f"run {request.run!r} has no entry {request.number}.")
 
 
 def update_version(db: Database, request: pb.UpdateVersionRequest) -> pb.Version:
@@ -73,7 +89,6 @@ def update_version(db: Database, request: pb.UpdateVersionRequest) -> pb.Version
 
 
 def release_versions(db: Database, request: pb.VersionKey) -> None:
-    require(request, "run")
     db.run("UPDATE versions SET state = ? WHERE run = ? AND number < ?", RELEASING, request.run, request.number)
     db.changed_runs.add(request.run)
 
@@ -84,14 +99,8 @@ def worker_state(db: Database, worker: Any) -> pb.WorkerState:
     return pb.WORKER_STATE_READY if worker["expires"] > db.now else pb.WORKER_STATE_STALE
 
 
-def find_worker(db: Database, run: str, name: str) -> Any:
-    return db.one("SELECT * FROM workers WHERE run = ? AND name = ?", run, name)
-
-
 def register_worker(db: Database, request: pb.RegisterWorkerRequest) -> None:
     key = request.worker
-    require(key, "run", "name", "incarnation")
-    require(request, "role")
     require_ttl(request.ttl_s)
     db.run("DELETE FROM workers WHERE run = ? AND name = ? AND incarnation != ?", key.run, key.name, key.incarnation)
     db.run(
@@ -103,8 +112,8 @@ def register_worker(db: Database, request: pb.RegisterWorkerRequest) -> None:
 
 def heartbeat(db: Database, key: pb.WorkerKey) -> None:
     """Also the check that begins each of a worker's other calls."""
-    require(key, "run", "name", "incarnation")
-    known = find_worker(db, key.run, key.name)
+    require(key, "incarnation")
+    known = db.one("SELECT * FROM workers WHERE run = ? AND name = ?", key.run, key.name)
     if known is None or known["incarnation"] != key.incarnation:
         expect(
             known is None or worker_state(db, known) != pb.WORKER_STATE_READY,
@@ -116,13 +125,12 @@ def heartbeat(db: Database, key: pb.WorkerKey) -> None:
 
 
 def close_worker(db: Database, key: pb.WorkerKey) -> None:
-    require(key, "run", "name", "incarnation")
+    require(key, "incarnation")
     worker = (key.run, key.name, key.incarnation)
     db.run("UPDATE workers SET closed = 1 WHERE run = ? AND name = ? AND incarnation = ?", *worker)
 
 
 def forget_worker(db: Database, key: pb.WorkerKey) -> None:
-    require(key, "run", "name")
     db.run("DELETE FROM workers WHERE run = ? AND name = ?", key.run, key.name)
 
 
@@ -137,7 +145,6 @@ def acknowledge(db: Database, request: pb.AcknowledgeRequest) -> None:
 
 
 def get_status(db: Database, request: pb.Run) -> pb.Status:
-    require(request, "run")
     status = pb.Status(newest=newest_version(db, request.run))
     for worker in db.all("SELECT * FROM workers WHERE run = ? AND role = 'generator' ORDER BY name", request.run):
         status.generators.add(
@@ -176,7 +183,6 @@ def withdraw(db: Database, request: pb.WithdrawRequest) -> pb.Leases:
 
 
 def list_sources(db: Database, request: pb.ListSourcesRequest) -> list[pb.Source]:
-    require(request, "run")
     kind, number = (getattr(request, name) if request.HasField(name) else None for name in ("kind", "number"))
     matching = f"{_SOURCES} AND kind = coalesce(?, kind) AND number = coalesce(?, number)"
     wanted, sources = set(request.workers), []
@@ -199,8 +205,6 @@ def list_sources(db: Database, request: pb.ListSourcesRequest) -> list[pb.Source
 
 def acquire_lease(db: Database, request: pb.Lease) -> None:
     run, lease = request.key.run, request.key.id
-    require(request.key, "run", "id")
-    require(request, "holder")
     require_ttl(request.ttl_s)
     if _renew(db, request.key):
         return
@@ -222,19 +226,16 @@ def acquire_lease(db: Database, request: pb.Lease) -> None:
 
 
 def renew_lease(db: Database, key: pb.LeaseKey) -> pb.RenewLeaseResponse:
-    require(key, "run", "id")
     expect(_renew(db, key), "the lease has expired or was released.", Code.NOT_FOUND)
     reads = db.all("SELECT worker, incarnation, slot, serial FROM reads WHERE run = ? AND id = ?", key.run, key.id)
     return pb.RenewLeaseResponse(intact=all(_unchanged(db, key.run, *read) for read in reads))
 
 
 def release_lease(db: Database, key: pb.LeaseKey) -> None:
-    require(key, "run", "id")
     db.run("DELETE FROM leases WHERE run = ? AND id = ?", key.run, key.id)
 
 
 def list_leases(db: Database, request: pb.Run) -> pb.Leases:
-    require(request, "run")
     return _leases(db.all("SELECT * FROM leases WHERE run = ? AND expires > ?", request.run, db.now))
 
 
@@ -268,7 +269,6 @@ def _leases(rows: list[Any]) -> pb.Leases:
 
 
 def put_object(db: Database, request: pb.Object) -> None:
-    require(request, "run", "key")
     run, key, data = request.run, request.key, request.data
     if not db.run("INSERT OR IGNORE INTO objects VALUES (?, ?, ?, ?)", run, key, db.now, data):
         [same] = db.one("SELECT data = ? FROM objects WHERE run = ? AND key = ?", data, run, key)
@@ -276,7 +276,6 @@ def put_object(db: Database, request: pb.Object) -> None:
 
 
 def get_object(db: Database, request: pb.GetObjectRequest) -> pb.Object:
-    require(request, "run", "key")
     expect(min(request.offset, request.length) >= 0, "offset and length must be 0 or more.")
     where, name = (request.run, request.key), f"{request.key} of run {request.run!r}"
     row = db.one("SELECT length(data), modified_s FROM objects WHERE run = ? AND key = ?", *where)
@@ -294,7 +293,6 @@ def get_object(db: Database, request: pb.GetObjectRequest) -> pb.Object:
 
 
 def list_objects(db: Database, request: pb.ListObjectsRequest) -> list[pb.Objects]:
-    require(request, "run")
     rows = db.all(
         "SELECT key, length(data) AS size, modified_s FROM objects WHERE run = ? AND key >= ? AND key < ?",
         *(request.run, request.prefix, request.prefix + "\U0010ffff"),
@@ -303,7 +301,6 @@ def list_objects(db: Database, request: pb.ListObjectsRequest) -> list[pb.Object
 
 
 def delete_objects(db: Database, request: pb.DeleteObjectsRequest) -> None:
-    require(request, "run")
     for key in request.keys:
         db.run("DELETE FROM objects WHERE run = ? AND key = ?", request.run, key)
 

@@ -4,8 +4,7 @@ import asyncio
 import hmac
 import ssl
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from time import perf_counter
@@ -14,18 +13,18 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, text_format
+from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 from prometheus_client import CollectorRegistry, Counter, Histogram, make_wsgi_app
 
 from refit.pipeline.addresses import Address
 from refit.pipeline.errors import ConfigError
-from refit.protos import modelexpress_pb2
-from refit.stages.backends.control.server.database import Code, Refusal
-from refit.stages.backends.control.settings import (
+from refit.stages.backends.control.connection import (
     MODELEXPRESS,
+    Code,
     File,
     Service,
     authorization,
@@ -43,9 +42,30 @@ _OPTIONS = [
     ("grpc.server.max_pending_requests", 20_000),  # a whole fleet calls at once after a restart
     ("grpc.server.max_pending_requests_hard_limit", 40_000),
 ]
-_UNARY, _STREAMING = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+_HANDLERS = {  # by whether the requests are a stream, and whether the replies are
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
+_HEALTH = Service(health.SERVICE_NAME, health_pb2.DESCRIPTOR.services_by_name["Health"])
+_REFLECTION = Service(reflection.SERVICE_NAME, reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"])
 
-Services = Mapping[Service, Mapping[str, Callable[[Any, Any], Awaitable[Any]]]]  # each one's methods, by name
+# A method takes a request and its context. It returns its reply, or yields a stream of them, or writes them itself.
+Method = Callable[[Any, Any], Any]
+Services = Mapping[Service, Callable[[MethodDescriptor], Method]]  # each with what finds its methods
+
+
+class Refusal(Exception):
+    """Rolls the call's transaction back, and becomes its status."""
+
+    def __init__(self, code: grpc.StatusCode, details: str) -> None:
+        super().__init__(details)
+        self.code, self.details = code, details
+
+
+def expect(condition: object, details: str, code: grpc.StatusCode = Code.INVALID_ARGUMENT) -> None:
+    if not condition:
+        raise Refusal(code, details)
 
 
 class Latest(Generic[T]):
@@ -60,89 +80,61 @@ class Latest(Generic[T]):
             changed.set()
 
 
-def rpc_handlers(services: Services) -> Iterator[grpc.GenericRpcHandler]:
-    """A method takes a request and its context. If it has a stream of replies, it writes them to the context."""
-    for service, methods in services.items():
-        handlers = {}
-        for method in service.descriptor.methods:
-            request, reply = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
-            kind = _STREAMING if method.server_streaming else _UNARY
-            handlers[method.name] = kind(methods[method.name], request.FromString, reply.SerializeToString)
-        yield grpc.method_handlers_generic_handler(service.name, handlers)
-
-
 def _authorized(expected: str | None, given: str | bytes) -> bool:
     offered = given if isinstance(given, bytes) else given.encode(errors="replace")
     return expected is None or hmac.compare_digest(offered, expected.encode())
 
 
-class Guard(grpc.aio.ServerInterceptor):
+class Guard(grpc.GenericRpcHandler):
     """Checks the token before a message is read, parses it, turns a `Refusal` into a status, and counts the call."""
 
-    def __init__(self, authorization: str | None, registry: CollectorRegistry) -> None:
+    def __init__(self, services: Services, authorization: str | None, registry: CollectorRegistry) -> None:
         self._authorization = authorization
         self._calls = Counter("refit_calls", "Finished calls.", ["method", "code"], registry=registry)
         self._seconds = Histogram("refit_call_seconds", "Time to answer a unary call.", ["method"], registry=registry)
         self._denied = Counter("refit_unauthenticated_calls", "Calls without the right token.", registry=registry)
-        self._guarded: dict[str, grpc.RpcMethodHandler] = {}
+        self._handlers: dict[str, grpc.RpcMethodHandler] = {}
+        for service, find in services.items():
+            for method in service.descriptor.methods:
+                path = f"/{service.name}/{method.name}"
+                self._handlers[path] = self._guard(path, method, find(method))
 
-    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
-        if not _authorized(self._authorization, dict(details.invocation_metadata or ()).get("authorization", "")):
-            return grpc.stream_stream_rpc_method_handler(self._deny)
-        if details.method not in self._guarded:
-            if (handler := await continuation(details)) is None:
-                return None
-            self._guarded[details.method] = self._guard(details.method, handler)
-        return self._guarded[details.method]
+    def service(self, details: Any) -> grpc.RpcMethodHandler | None:
+        if _authorized(self._authorization, dict(details.invocation_metadata or ()).get("authorization", "")):
+            return self._handlers.get(details.method)
+        return grpc.stream_stream_rpc_method_handler(self._deny)
 
     async def _deny(self, _: object, context: Any) -> None:
         self._denied.inc()
         await context.abort(Code.UNAUTHENTICATED, "The bearer token is missing or wrong.")
 
-    def _guard(self, method: str, handler: Any) -> grpc.RpcMethodHandler:
-        def parse(data: bytes | None) -> Any:
-            if data is None:  # gRPC has refused it for its size, or none was sent
-                raise Refusal(Code.INVALID_ARGUMENT, "The call has no message.")
+    def _guard(self, path: str, method: MethodDescriptor, answer: Method) -> grpc.RpcMethodHandler:
+        def parse(data: Any) -> Any:
+            expect(data is not None, "The call has no message.")  # gRPC has refused it for its size, or none was sent
             try:
-                return handler.request_deserializer(data)
+                return GetMessageClass(method.input_type).FromString(data)
             except DecodeError:
-                raise Refusal(Code.INVALID_ARGUMENT, f"The message is not a valid request of {method}.") from None
+                raise Refusal(Code.INVALID_ARGUMENT, f"The message is not a valid request of {path}.") from None
 
-        async def unary(data: bytes, context: Any) -> Any:
-            started = perf_counter()
-            async with self._answering(method, context):
-                reply = await handler.unary_unary(parse(data), context)
-                self._seconds.labels(method).observe(perf_counter() - started)
+        async def handle(data: Any, context: Any) -> Any:
+            started, outcome, reply = perf_counter(), "ENDED", None  # by the client, or by a standard service's abort
+            try:
+                request = (parse(each) async for each in data) if method.client_streaming else parse(data)
+                if isinstance(result := answer(request, context), AsyncIterator):
+                    async for each in result:
+                        await context.write(each)
+                elif (reply := await result) is not None:
+                    self._seconds.labels(path).observe(perf_counter() - started)
+                outcome = Code.OK.name
                 return reply
+            except Refusal as refusal:
+                outcome = refusal.code.name
+                await context.abort(refusal.code, refusal.details[:2000])
+            finally:
+                self._calls.labels(path, outcome).inc()
 
-        async def streaming(data: Any, context: Any) -> None:
-            async with self._answering(method, context):
-                if handler.request_streaming:
-                    replies = handler.stream_stream((parse(each) async for each in data), context)
-                else:
-                    replies = handler.unary_stream(parse(data), context)
-                if isinstance(replies, AsyncIterator):
-                    async for reply in replies:
-                        await context.write(reply)
-                else:
-                    await replies  # it writes for itself
-
-        if not handler.response_streaming:
-            return _UNARY(unary, None, handler.response_serializer)
-        kind = grpc.stream_stream_rpc_method_handler if handler.request_streaming else _STREAMING
-        return kind(streaming, None, handler.response_serializer)
-
-    @asynccontextmanager
-    async def _answering(self, method: str, context: Any) -> AsyncIterator[None]:
-        outcome = "ENDED"  # by the client, or by a standard service's own abort
-        try:
-            yield
-            outcome = Code.OK.name
-        except Refusal as refusal:
-            outcome = refusal.code.name
-            await context.abort(refusal.code, refusal.details[:2000])
-        finally:
-            self._calls.labels(method, outcome).inc()
+        kind = _HANDLERS[method.client_streaming, method.server_streaming]
+        return kind(handle, None, GetMessageClass(method.output_type).SerializeToString)
 
 
 class Listener:
@@ -177,14 +169,8 @@ class Listener:
 
         async def start() -> str:
             options = [*_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)]
-            guard, handlers = Guard(self._authorization, self.registry), list(rpc_handlers(services))
-            self._grpc = server = grpc.aio.server(handlers=handlers, interceptors=[guard], options=options)
-            healthy = health.aio.HealthServicer()
-            health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
-            for service in services:
-                await healthy.set(service.name, health_pb2.HealthCheckResponse.SERVING)
-            names = (*(service.name for service in services), health.SERVICE_NAME, reflection.SERVICE_NAME)
-            reflection.enable_server_reflection(names, server, _wire_descriptors(services))
+            guard = Guard(await _with_standard(services), self._authorization, self.registry)
+            self._grpc = server = grpc.aio.server(handlers=[guard], options=options)
             where, credentials = str(self._address), self._credentials
             try:
                 port = server.add_secure_port(where, credentials) if credentials else server.add_insecure_port(where)
@@ -238,12 +224,21 @@ def _credentials(
     return grpc.ssl_server_credentials([(key, certificate)]), tls
 
 
-def _wire_descriptors(services: Iterable[Service]) -> descriptor_pool.DescriptorPool:
-    """For reflection: a pool of our own, in which ModelExpress's service can have its real name."""
-    pool = descriptor_pool.DescriptorPool()
-    ours, theirs = modelexpress_pb2.DESCRIPTOR.package, MODELEXPRESS.name.rpartition(".")[0]
-    files = [service.descriptor.file for service in services]
-    for file in (*files, health_pb2.DESCRIPTOR, reflection_pb2.DESCRIPTOR):
-        text = text_format.MessageToString(descriptor_pb2.FileDescriptorProto.FromString(file.serialized_pb))
-        pool.Add(text_format.Parse(text.replace(ours, theirs), descriptor_pb2.FileDescriptorProto()))
-    return pool
+async def _with_standard(services: Services) -> Services:
+    """`services`, with gRPC's own for health checks and reflection."""
+    healthy, pool = health.aio.HealthServicer(), descriptor_pool.DescriptorPool()
+    for service in services:
+        await healthy.set(service.name, health_pb2.HealthCheckResponse.SERVING)
+    services = {
+        **services,
+        _HEALTH: lambda method: getattr(healthy, method.name),
+        _REFLECTION: lambda _: reflecting.ServerReflectionInfo,
+    }
+    # Reflection gets a pool of our own, in which ModelExpress's service can have its real name.
+    ours, theirs = MODELEXPRESS.descriptor.file.package, MODELEXPRESS.name.rpartition(".")[0]
+    for service in services:
+        file = descriptor_pb2.FileDescriptorProto.FromString(service.descriptor.file.serialized_pb)
+        text = text_format.MessageToString(file).replace(ours, theirs)
+        pool.Add(text_format.Parse(text, descriptor_pb2.FileDescriptorProto()))
+    reflecting = reflection.aio.ReflectionServicer([service.name for service in services], pool)
+    return services

@@ -6,15 +6,23 @@ import secrets
 from typing import Any
 
 from refit.protos import modelexpress_pb2 as pb
-from refit.stages.backends.control.server.database import Code, Database, expect, require
+from refit.stages.backends.control.connection import Code
+from refit.stages.backends.control.server.database import Database
+from refit.stages.backends.control.server.listener import expect
 
 STAGING, READY = pb.WEIGHT_VERSION_STATE_STAGING, pb.WEIGHT_VERSION_STATE_READY
 RELEASING = pb.WEIGHT_VERSION_STATE_RELEASING
 DELTA, CHECKPOINT = pb.WEIGHT_PAYLOAD_FORMAT_XOR_DELTA, pb.WEIGHT_PAYLOAD_FORMAT_FULL_HF_CHECKPOINT
 UNMET, TAKEN = Code.FAILED_PRECONDITION, Code.ALREADY_EXISTS
+NAMES = (  # the fields that must hold a name, in every request that has them
+    *("uid", "model_name", "idempotency_key", "base_version_id", "version_id", "worker_id", "lease_id"),
+    *("source_slot_id", "manifest_digest", "manifest_endpoint"),
+)
+
+Fields = dict[str, Any]  # of a reply, whose type follows from its method
 
 
-def create_weight_version(db: Database, request: pb.CreateWeightVersionRequest) -> pb.CreateWeightVersionResponse:
+def create_weight_version(db: Database, request: pb.CreateWeightVersionRequest) -> Fields:
     _check_creation(request)
     if request.HasField("base_version_id"):
         base = _version(db, request.base_version_id)
@@ -26,7 +34,7 @@ def create_weight_version(db: Database, request: pb.CreateWeightVersionRequest) 
     if earlier := db.one("SELECT * FROM mx_versions WHERE model = ? AND key = ?", *key):
         same = type(request).FromString(earlier["request"]) == request and uid in ("", earlier["uid"])
         expect(same, f"the idempotency key {request.idempotency_key!r} was used for another version.", TAKEN)
-        return pb.CreateWeightVersionResponse(version=pb.WeightVersion.FromString(earlier["record"]))
+        return dict(version=pb.WeightVersion.FromString(earlier["record"]))
     expect(not _exists(db, uid), f"the version {uid!r} already exists.", TAKEN)
     while not uid or _exists(db, uid):
         uid = secrets.token_hex(4)
@@ -34,23 +42,18 @@ def create_weight_version(db: Database, request: pb.CreateWeightVersionRequest) 
     version = pb.WeightVersion(uid=uid, created_at_unix_ms=int(db.now * 1000), **given)
     records = (request.SerializeToString(), version.SerializeToString())
     db.run("INSERT INTO mx_versions VALUES (?, ?, ?, ?, ?)", uid, *key, *records)
-    return pb.CreateWeightVersionResponse(version=version)
+    return dict(version=version)
 
 
-def get_weight_version(db: Database, request: pb.GetWeightVersionRequest) -> pb.GetWeightVersionResponse:
-    require(request, "uid")
-    return pb.GetWeightVersionResponse(version=_version(db, request.uid))
+def get_weight_version(db: Database, request: pb.GetWeightVersionRequest) -> Fields:
+    return dict(version=_version(db, request.uid))
 
 
-def delete_weight_version(db: Database, request: pb.DeleteWeightVersionRequest) -> pb.DeleteWeightVersionResponse:
-    require(request, "uid")
-    return pb.DeleteWeightVersionResponse(version=_move(db, _version(db, request.uid), RELEASING))
+def delete_weight_version(db: Database, request: pb.DeleteWeightVersionRequest) -> Fields:
+    return dict(version=_move(db, _version(db, request.uid), RELEASING))
 
 
-def update_weight_version_state(
-    db: Database, request: pb.UpdateWeightVersionStateRequest
-) -> pb.UpdateWeightVersionStateResponse:
-    require(request, "uid")
+def update_weight_version_state(db: Database, request: pb.UpdateWeightVersionStateRequest) -> Fields:
     expect(request.state in (STAGING, READY, RELEASING), "state must be staging, ready or releasing.")
     version = _version(db, request.uid)
     stored = version.state == STAGING and version.HasField("object_storage")  # others are made ready by their shards
@@ -59,12 +62,11 @@ def update_weight_version_state(
         f"{version.uid!r} cannot go from {pb.WeightVersionState.Name(version.state)} to that state.",
         UNMET,
     )
-    return pb.UpdateWeightVersionStateResponse(version=_move(db, version, request.state))
+    return dict(version=_move(db, version, request.state))
 
 
-def register_worker(db: Database, request: pb.RegisterWorkerRequest) -> pb.RegisterWorkerResponse:
+def register_worker(db: Database, request: pb.RegisterWorkerRequest) -> Fields:
     worker, ttl = request.worker, request.ttl_seconds
-    require(worker, "worker_id", "model_name")
     expect(worker.role in (pb.WORKER_ROLE_TRAINER, pb.WORKER_ROLE_GENERATOR), "role must be trainer or generator.")
     expect(ttl, "ttl_seconds must be above 0.")
     if known := _worker(db, worker.worker_id):
@@ -73,14 +75,11 @@ def register_worker(db: Database, request: pb.RegisterWorkerRequest) -> pb.Regis
     values = (worker.worker_id, worker.role, worker.model_name, ttl, db.now + ttl)
     db.run("REPLACE INTO mx_workers VALUES (?, ?, ?, ?, ?)", *values)
     worker.expires_at_unix_ms = int((db.now + ttl) * 1000)
-    return pb.RegisterWorkerResponse(worker=worker)
+    return dict(worker=worker)
 
 
-def create_weight_version_shard(
-    db: Database, request: pb.CreateWeightVersionShardRequest
-) -> pb.CreateWeightVersionShardResponse:
+def create_weight_version_shard(db: Database, request: pb.CreateWeightVersionShardRequest) -> Fields:
     shard = request.shard
-    require(shard, "version_id", "source_slot_id", "worker_id", "manifest_digest", "manifest_endpoint")
     version = _version(db, shard.version_id)
     _live_worker(db, shard.worker_id, version)
     expect(version.state != RELEASING, f"{version.uid!r} is being released.", UNMET)
@@ -92,22 +91,16 @@ def create_weight_version_shard(
     [covered] = db.one("SELECT count(DISTINCT slot) FROM mx_shards WHERE version = ?", version.uid)
     if covered == len(version.expected_source_slots):
         _move(db, version, READY)
-    return pb.CreateWeightVersionShardResponse(shard=shard, version=version)
+    return dict(shard=shard, version=version)
 
 
-def list_weight_version_shards(
-    db: Database, request: pb.ListWeightVersionShardsRequest
-) -> pb.ListWeightVersionShardsResponse:
-    require(request, "version_id")
+def list_weight_version_shards(db: Database, request: pb.ListWeightVersionShardsRequest) -> Fields:
     version = _version(db, request.version_id)
     rows = db.all("SELECT record FROM mx_shards WHERE version = ? ORDER BY slot, worker", version.uid)
-    return pb.ListWeightVersionShardsResponse(shards=[pb.WeightVersionShard.FromString(record) for [record] in rows])
+    return dict(shards=[pb.WeightVersionShard.FromString(record) for [record] in rows])
 
 
-def delete_weight_version_shard(
-    db: Database, request: pb.DeleteWeightVersionShardRequest
-) -> pb.DeleteWeightVersionShardResponse:
-    require(request, "version_id", "source_slot_id", "worker_id")
+def delete_weight_version_shard(db: Database, request: pb.DeleteWeightVersionShardRequest) -> Fields:
     version = _version(db, request.version_id)
     key = (version.uid, request.source_slot_id, request.worker_id)
     found = db.run("DELETE FROM mx_shards WHERE version = ? AND slot = ? AND worker = ?", *key)  # a refusal undoes it
@@ -116,11 +109,10 @@ def delete_weight_version_shard(
     _live_worker(db, request.worker_id, version)
     leased = db.one("SELECT 1 FROM mx_leases WHERE version = ? AND expires > ?", version.uid, db.now)
     expect(not leased, f"{version.uid!r} is under a lease.", UNMET)
-    return pb.DeleteWeightVersionShardResponse(deleted=True)
+    return dict(deleted=True)
 
 
-def register_version_lease(db: Database, request: pb.RegisterVersionLeaseRequest) -> pb.RegisterVersionLeaseResponse:
-    require(request, "version_id", "worker_id")
+def register_version_lease(db: Database, request: pb.RegisterVersionLeaseRequest) -> Fields:
     expect(request.ttl_seconds, "ttl_seconds must be above 0.")
     version, worker, ttl = _version(db, request.version_id), request.worker_id, request.ttl_seconds
     expect(_live_worker(db, worker, version)["role"] == pb.WORKER_ROLE_GENERATOR, "only generators take leases.", UNMET)
@@ -131,15 +123,14 @@ def register_version_lease(db: Database, request: pb.RegisterVersionLeaseRequest
     db.run("REPLACE INTO mx_leases VALUES (?, ?, ?, ?, ?)", version.uid, lease, worker, ttl, db.now + ttl)
     expiry = int((db.now + ttl) * 1000)
     granted = pb.VersionLease(lease_id=lease, version_id=version.uid, worker_id=worker, expires_at_unix_ms=expiry)
-    return pb.RegisterVersionLeaseResponse(lease=granted)
+    return dict(lease=granted)
 
 
-def delete_version_lease(db: Database, request: pb.DeleteVersionLeaseRequest) -> pb.DeleteVersionLeaseResponse:
-    require(request, "version_id", "lease_id", "worker_id")
+def delete_version_lease(db: Database, request: pb.DeleteVersionLeaseRequest) -> Fields:
     holder = _holder(db, _version(db, request.version_id).uid, request.lease_id)
     expect(holder in (None, request.worker_id), "the lease is another worker's.", UNMET)
     db.run("DELETE FROM mx_leases WHERE version = ? AND id = ?", request.version_id, request.lease_id)
-    return pb.DeleteVersionLeaseResponse(deleted=holder is not None)
+    return dict(deleted=holder is not None)
 
 
 def tidy(db: Database) -> None:
@@ -148,7 +139,6 @@ def tidy(db: Database) -> None:
 
 
 def _check_creation(request: pb.CreateWeightVersionRequest) -> None:
-    require(request, "model_name", "idempotency_key", *filter(request.HasField, ("uid", "base_version_id")))
     kind, slots = request.payload_format, request.expected_source_slots
     expect(kind in (pb.WEIGHT_PAYLOAD_FORMAT_FULL_TENSOR, DELTA, CHECKPOINT), "payload_format must be given.")
     expect(request.HasField("base_version_id") == (kind == DELTA), "A delta needs a base, and no other format has one.")

@@ -8,7 +8,7 @@ import logging
 import re
 import sqlite3
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message_factory import GetMessageClass
 from prometheus_client import Gauge
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -25,10 +26,10 @@ from refit.pipeline.addresses import Address
 from refit.pipeline.errors import whole_number
 from refit.pipeline.runtime.prometheus import PageServer
 from refit.protos import control_pb2 as pb
+from refit.stages.backends.control.connection import CONTROL, MODELEXPRESS, Code, File, period
 from refit.stages.backends.control.server import handlers, modelexpress
-from refit.stages.backends.control.server.database import TICK_S, Code, Database, Refusal, require
-from refit.stages.backends.control.server.listener import Latest, Listener, event_loop
-from refit.stages.backends.control.settings import CONTROL, MODELEXPRESS, File, period
+from refit.stages.backends.control.server.database import TICK_S, Database
+from refit.stages.backends.control.server.listener import Latest, Listener, Method, Refusal, event_loop
 
 log = logging.getLogger("refit.control")
 _T = TypeVar("_T")
@@ -70,10 +71,7 @@ class Server(ExitStack, Collector):
         self._newest = WeakValueDictionary[str, Latest[pb.Newest | None]]()  # by run, while a watcher holds it
         self._watchers = Gauge("refit_watchers", "Open watch streams.", registry=listener.registry)
         listener.registry.register(self)
-        services = {
-            service: {method.name: self._method(method, module) for method in service.descriptor.methods}
-            for service, module in ((CONTROL, handlers), (MODELEXPRESS, modelexpress))
-        }
+        services = {CONTROL: partial(self._method, handlers), MODELEXPRESS: partial(self._method, modelexpress)}
         with ExitStack() as stack:
             self._db = Database(state)
             stack.callback(self._db.close)
@@ -92,14 +90,15 @@ class Server(ExitStack, Collector):
         """Prometheus calls this at each scrape."""
         return self._submit(_gauges).result()
 
-    def _method(self, method: MethodDescriptor, module: ModuleType) -> Callable[[Any, Any], Awaitable[Any]]:
+    def _method(self, module: ModuleType, method: MethodDescriptor) -> Method:
         if method.name == "Watch":
             return self._watch
         handler = getattr(module, re.sub(r"(?<=.)([A-Z])", r"_\1", method.name).lower())
 
         async def unary(request: Any, _: object) -> Any:
+            handlers.require(request, *module.NAMES)
             reply = await self._run(lambda db: handler(db, request), handler in _DURABLE)
-            return pb.Empty() if reply is None else reply
+            return GetMessageClass(method.output_type)(**reply or {}) if isinstance(reply, dict | None) else reply
 
         async def stream(request: Any, context: Any) -> None:
             for reply in await unary(request, context):
@@ -108,7 +107,7 @@ class Server(ExitStack, Collector):
         return stream if method.server_streaming else unary
 
     async def _watch(self, request: pb.Run, context: Any) -> None:
-        require(request, "run")
+        handlers.require(request, "run")
         newest = self._newest.setdefault(request.run, Latest(None))
         with self._watchers.track_inprogress():
             if newest.value is None:
