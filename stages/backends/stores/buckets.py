@@ -1,13 +1,15 @@
-"""What the stores in buckets share: their settings, their retries, and writes that never overwrite."""
+"""What the stores in buckets share: their settings, their retries, ranged reads, and writes that never overwrite."""
 
 import math
 import random
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TypeVar
+
+import numpy as np
 
 from refit.pipeline.addresses import http_url
 from refit.pipeline.errors import (
@@ -21,12 +23,16 @@ from refit.pipeline.errors import (
     whole_number,
 )
 from refit.pipeline.history.keys import ROOT
-from refit.pipeline.runtime.threads import backoff_s
+from refit.pipeline.runtime.threads import ThreadPools, backoff_s
 from refit.pipeline.store import Buffer, Joined, Store, check_key
 
 T = TypeVar("T")
 
 ATTEMPTS = 8  # of a request that fails for another reason than throttling, unless store.attempts says otherwise
+
+
+class KeyTaken(Exception):
+    """The server has refused a write, because an object may be there already."""
 
 
 class BucketStore(Store, ABC):
@@ -38,6 +44,7 @@ class BucketStore(Store, ABC):
 
     can_commit = True
     _failures: tuple[type[Exception], ...]  # what the client library raises
+    _threads: ThreadPools  # with no deadline, since each request has one
     _part_bytes = math.inf  # the largest object that one request creates
     _overwrite_advice = ""
 
@@ -63,6 +70,29 @@ class BucketStore(Store, ABC):
                     raise ConflictError(f"{self.uri}/{key} already exists with other bytes; it was left as is.")
                 return
         raise StoreError(f"Cannot write {self.uri}/{key}: it is refused, yet does not exist.")
+
+    def read_into(self, key: str, offset: int, out: np.ndarray) -> None:
+        if offset >= 0 and out.size:
+            with suppress(IntegrityError):
+                return self._read(key, offset, out)
+        if (size := self.size(key)) < (end := offset + out.size) or offset < 0:
+            raise IntegrityError(f"{self.uri}/{key} is cut off: it has {size} bytes, and {end} were expected.")
+        if out.size:
+            raise StoreError(f"Cannot read {self.uri}/{key}: the server did not give the range that was asked for.")
+
+    def delete(self, keys: Iterable[str]) -> None:
+        def remove(key: str) -> None:
+            with suppress(MissingError):
+                self._delete(key)
+
+        # One request a key: servers disagree on the checksum that a batch needs.
+        self._threads.map(remove, [check_key(key) for key in keys])
+
+    def _create(self, key: str, data: Joined) -> bool:
+        with suppress(KeyTaken):
+            self._write(key, data)
+            return True
+        return False
 
     def _check_conditional_writes(self, key: str, data: Joined) -> None:
         """Some servers accept a conditional write and ignore the condition, so that two publishers could both commit.
@@ -93,15 +123,22 @@ class BucketStore(Store, ABC):
             time.sleep(pause_s)
 
     @abstractmethod
-    def _create(self, key: str, data: Joined) -> bool:
-        """Write the object if its key is free. False if the server says that the key may be taken."""
+    def _write(self, key: str, data: Joined) -> None:
+        """Write the object if its key is free; else raise `KeyTaken`."""
+
+    @abstractmethod
+    def _read(self, key: str, offset: int, out: np.ndarray) -> None:
+        """Fill `out`, which is not empty. `IntegrityError` if the server does not give just that range."""
+
+    @abstractmethod
+    def _delete(self, key: str) -> None: ...
 
     @abstractmethod
     def _attempts_for(self, error: Exception, verb: str) -> float:
         """How many tries a request that fails in this way is worth."""
 
     @abstractmethod
-    def _explain(self, error: Exception, verb: str, where: str, attempts: int) -> StoreError: ...
+    def _explain(self, error: Exception, verb: str, where: str, attempts: int) -> Exception: ...
 
 
 def _split_uri(uri: str, scheme: str, credentials: str) -> tuple[str, str]:

@@ -5,9 +5,8 @@ import math
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -16,8 +15,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, StoreError, one_of, optional_module
+from refit.pipeline.runtime.threads import ThreadPools
 from refit.pipeline.store import Joined, Listed, check_key
-from refit.stages.backends.stores.buckets import ATTEMPTS, BucketStore
+from refit.stages.backends.stores.buckets import ATTEMPTS, BucketStore, KeyTaken
 
 obstore = optional_module("obstore", "A gs:// or az:// uri", "cloud")
 T = TypeVar("T")
@@ -27,6 +27,7 @@ _CREDENTIALS = {
     "gs": "Set GOOGLE_APPLICATION_CREDENTIALS, or run where Google provides them",
     "az": "Set AZURE_STORAGE_ACCOUNT_NAME, and AZURE_STORAGE_ACCOUNT_KEY unless Azure provides an identity",
 }
+_TAKEN = (obstore.exceptions.AlreadyExistsError, obstore.exceptions.PreconditionError)
 # obstore tells these apart only in its messages.
 _NO_BUCKET = re.compile(r"<Code>(NoSuchBucket|ContainerNotFound)</Code>")
 _THROTTLED = re.compile(r"status code: (429|503)")
@@ -52,7 +53,7 @@ class CloudStore(BucketStore):
     ) -> None:
         self._scheme = one_of("The scheme of uri", uri.partition("://")[0].lower(), _CREDENTIALS)
         super().__init__(uri, self._scheme, _CREDENTIALS[self._scheme], endpoint_url, attempts, timeout_s)
-        self._large_write = threading.Lock()
+        self._threads, self._large_write = ThreadPools(_DELETES, math.inf), threading.Lock()
         self._clients = cache(self._build)  # by how long each bears silence
 
     def get(self, key: str, limit: int) -> bytes:
@@ -63,21 +64,6 @@ class CloudStore(BucketStore):
             return bytes(answer.bytes())
 
         return self._call("read", key, read)
-
-    def read_into(self, key: str, offset: int, out: np.ndarray) -> None:
-        end, data = offset + out.size, b""
-        try:
-            if out.size and offset >= 0:
-                data = self._call("read", key, lambda client, path: client.get_range(path, start=offset, end=end))
-        except StoreError as error:
-            if isinstance(error, MissingError) or not _BAD_RANGE.search(str(error)):
-                raise
-        if out.size and len(data) == out.size:
-            out[:] = np.frombuffer(data, np.uint8)
-        elif (size := self.size(key)) < end or offset < 0:
-            raise IntegrityError(f"{self.uri}/{key} is cut off: it has {size} bytes, and {end} were expected.")
-        elif out.size:
-            raise StoreError(f"Cannot read {self.uri}/{key}: the server did not give the range that was asked for.")
 
     def size(self, key: str) -> int:
         try:
@@ -93,29 +79,25 @@ class CloudStore(BucketStore):
                 if item["path"].startswith(self._prefix + prefix):  # not the marker that a console makes for a folder
                     yield Listed(item["path"][len(self._prefix) :], item["size"], item["last_modified"].timestamp())
 
-    def delete(self, keys: Iterable[str]) -> None:
-        def remove(key: str) -> None:
-            with suppress(MissingError):
-                self._call("delete", key, lambda client, path: client.delete(path))
-
-        checked = [check_key(key) for key in keys]
-        with ThreadPoolExecutor(_DELETES, "refit-cloud") as pool:
-            for _ in pool.map(remove, checked):
-                pass
-
     def close(self) -> None:
+        self._threads.close()
         self._clients.cache_clear()
 
-    def _create(self, key: str, data: Joined) -> bool:
-        def create(client: Any, path: str) -> bool:
-            try:
-                client.put(path, b"".join(data.views), mode="create", use_multipart=False)
-            except (obstore.exceptions.AlreadyExistsError, obstore.exceptions.PreconditionError):
-                return False
-            return True
+    def _delete(self, key: str) -> None:
+        self._call("delete", key, lambda client, path: client.delete(path))
+
+    def _write(self, key: str, data: Joined) -> None:
+        def create(client: Any, path: str) -> None:
+            client.put(path, b"".join(data.views), mode="create", use_multipart=False)
 
         with self._large_write if data.size > _LARGE_BYTES else nullcontext():
-            return self._call("write", key, create, data.size)
+            self._call("write", key, create, data.size)
+
+    def _read(self, key: str, offset: int, out: np.ndarray) -> None:
+        data = self._call("read", key, lambda client, path: client.get_range(path, start=offset, length=out.size))
+        if len(data) != out.size:
+            raise IntegrityError
+        out[:] = np.frombuffer(data, np.uint8)
 
     def _call(self, verb: str, key: str, request: Callable[[Any, str], T], nbytes: int = 0) -> T:
         path = self._prefix + check_key(key)
@@ -132,7 +114,7 @@ class CloudStore(BucketStore):
         broken_off = verb == "write" and _BROKEN_OFF.search(text) and "retries" not in text
         return (self._attempts or ATTEMPTS) if broken_off else 1
 
-    def _explain(self, error: Exception, verb: str, where: str, attempts: int) -> StoreError:
+    def _explain(self, error: Exception, verb: str, where: str, attempts: int) -> Exception:
         cause = _message(error)
         if _NO_BUCKET.search(cause):
             cause = "the bucket does not exist. Create it, or check uri and store.endpoint_url."
@@ -140,7 +122,9 @@ class CloudStore(BucketStore):
             return MissingError(f"{where} does not exist.")
         elif isinstance(error, obstore.exceptions.PermissionDeniedError | obstore.exceptions.UnauthenticatedError):
             cause = f"the credentials were refused. {_CREDENTIALS[self._scheme]}."
-        return StoreError(f"Cannot {verb} {where}: {cause[:1000]}")
+        elif verb == "write" and isinstance(error, _TAKEN):
+            return KeyTaken()
+        return (IntegrityError if _BAD_RANGE.search(cause) else StoreError)(f"Cannot {verb} {where}: {cause[:1000]}")
 
     def _connect(self, nbytes: int = 0) -> Any:
         """A client for a request that sends `nbytes`."""

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from functools import partial
 from queue import Empty, LifoQueue
 from typing import Any
 
@@ -44,53 +44,43 @@ _SPARE_SEGMENT_BYTES = 1 << 30
 _EVICTION_S = 2.0  # the master makes room in the background, after it has refused a put
 
 
-@dataclass(frozen=True)
-class Cluster:
-    master: Address
-    host: str | None  # this client's address
-    protocol: str
-    devices: str
-    pin: bool
+class Client(Child):
+    """Bytes pass through `window`, which lies at `address` in the child. `host` is this client's address."""
 
-    def __str__(self) -> str:
-        return str(self.master)
-
-
-class Client:
-    """Bytes pass through `window`, which lies at `address` in the child."""
-
-    def __init__(self, cluster: Cluster, deadline: float, segment_bytes: int = 0) -> None:
+    def __init__(
+        self, master: Address, host: str | None, protocol: str, devices: str, pin: bool, deadline: float, lent: int = 0
+    ) -> None:
         self.deadline = deadline
         try:  # Mooncake itself would retry for over a minute
-            with socket.create_connection(cluster.master, max(deadline - time.monotonic(), 0.01)) as probe:
-                host = cluster.host or probe.getsockname()[0]
+            with socket.create_connection(master, max(deadline - time.monotonic(), 0.01)) as probe:
+                host = host or probe.getsockname()[0]
         except OSError as error:
-            raise StoreError(f"No Mooncake master answers at {cluster} ({error}). Start `mooncake_master`.") from None
+            raise StoreError(f"No Mooncake master answers at {master} ({error}). Start `mooncake_master`.") from None
         memory = SharedMemory(WINDOW_BYTES)
         self.window = memory.array
-        self.child = Child(f"The Mooncake client of {cluster}", mooncake_client.__file__, [memory], quiet=True)
-        setup = (host, "P2PHANDSHAKE", segment_bytes, 0, cluster.protocol, cluster.devices, str(cluster))
-        answer = self(setup, (memory.descriptor, memory.size), cluster.pin)
+        super().__init__(f"The Mooncake client of {master}", mooncake_client.__file__, [memory], quiet=True)
+        setup = (host, "P2PHANDSHAKE", lent, 0, protocol, devices, str(master))
+        answer = self(setup, (memory.descriptor, memory.size), pin)
         if isinstance(answer, str):
-            self.child.kill()
+            self.kill()
             raise ConfigError(
                 f"mooncake:// needs the Mooncake package ({answer}). In a clone of rl-refit: "
                 "pip install '.[mooncake]'; it needs the system's libibverbs."
             )
         code, self.address = answer
         if code:
-            self.child.kill()
+            self.kill()
             raise StoreError(
-                f"Mooncake could not join {cluster} as {host} over {cluster.protocol} (code {code}). "
+                f"Mooncake could not join {master} as {host} over {protocol} (code {code}). "
                 "Check store.host, store.protocol and store.devices."
             )
 
     def __call__(self, *request: object) -> Any:
         try:
-            return self.child.ask(request, self.deadline - time.monotonic())
+            return self.ask(request, self.deadline - time.monotonic())
         except DeadlineError:
             raise StoreError(
-                f"{self.child.what} got no answer within timeout_s. The master or a holder is stalled."
+                f"{self.what} got no answer within timeout_s. The master or a holder is stalled."
             ) from None
 
 
@@ -116,11 +106,11 @@ class MooncakeStore(Store):
         pin: bool = False,
         admin_port: int = 9003,
     ) -> None:
-        master, self._prefix = _parse(uri)
+        self._master, self._prefix = _parse(uri)
         self.uri, self._timeout_s = uri.rstrip("/"), seconds("timeout_s", timeout_s)
         self._segment_bytes = None if segment_bytes is None else whole_number("store.segment_bytes", segment_bytes, 0)
-        self._admin = master.host, whole_number("store.admin_port", admin_port, 1, 65535)
-        self._cluster = Cluster(master, host, protocol, devices, pin)
+        self._admin = self._master.host, whole_number("store.admin_port", admin_port, 1, 65535)
+        self._start_client = partial(Client, self._master, host, protocol, devices, pin)
         self._idle = LifoQueue[Client | None]()  # with a None for each client that has not been started
         for _ in range(_CLIENTS):
             self._idle.put(None)
@@ -199,9 +189,9 @@ class MooncakeStore(Store):
             lender, self._lender = self._lender, None
         if lender:
             with suppress(StoreError, DeadlineError):
-                lender.child.ask(("close",), _CLOSE_S)
+                lender.ask(("close",), _CLOSE_S)
         for client in filter(None, [lender, *self._idle.queue]):
-            client.child.kill()
+            client.kill()
 
     @contextmanager
     def _client(self) -> Iterator[Client]:
@@ -210,10 +200,10 @@ class MooncakeStore(Store):
         try:
             client = self._idle.get(timeout=self._timeout_s)
         except Empty:
-            raise StoreError(f"Every Mooncake client of {self._cluster} was busy for {self._timeout_s:g} s.") from None
+            raise StoreError(f"Every Mooncake client of {self._master} was busy for {self._timeout_s:g} s.") from None
         try:
-            if not (client and client.child.alive):
-                client = Client(self._cluster, deadline)
+            if not (client and client.alive):
+                client = self._start_client(deadline)
             client.deadline = deadline
             yield client
         finally:
@@ -222,8 +212,8 @@ class MooncakeStore(Store):
     def _lend(self, segment_bytes: int, deadline: float) -> None:
         """Keep a holder running. It makes no calls, so no deadline kills it and the objects that it holds."""
         with self._lending:
-            if not (self._lender and self._lender.child.alive):
-                self._lender = Client(self._cluster, deadline, segment_bytes)
+            if not (self._lender and self._lender.alive):
+                self._lender = self._start_client(deadline, segment_bytes)
 
     def _name(self, key: str) -> str:
         return self._prefix + check_key(key)

@@ -4,9 +4,10 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 import boto3
@@ -19,7 +20,7 @@ from urllib3.exceptions import HTTPError
 from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, StoreError, one_of, whole_number
 from refit.pipeline.runtime.threads import IO_THREADS, ThreadPools
 from refit.pipeline.store import Joined, Listed, check_key
-from refit.stages.backends.stores.buckets import ATTEMPTS, BucketStore
+from refit.stages.backends.stores.buckets import ATTEMPTS, BucketStore, KeyTaken
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -49,14 +50,6 @@ _MOST_PARTS = 10_000
 _PIECE_BYTES = 1 << 20
 
 
-class Refused(StoreError):
-    """The server answered with an error."""
-
-    def __init__(self, message: str, status: int = 0, code: str = "") -> None:
-        super().__init__(message)
-        self.status, self.code = status, code
-
-
 class S3Store(BucketStore):
     """Credentials come from the usual AWS variables, profiles and roles.
 
@@ -84,7 +77,7 @@ class S3Store(BucketStore):
         self._region, self._profile = region, profile
         self._addressing_style = one_of("store.addressing_style", addressing_style, ("auto", "path", "virtual"))
         self._part_bytes = whole_number("store.part_bytes", part_bytes, _SMALLEST_PART)
-        self._threads = ThreadPools(whole_number("store.connections", connections), math.inf)  # requests have deadlines
+        self._threads = ThreadPools(whole_number("store.connections", connections), math.inf)
         self._client: Any = None
         self._lock = threading.Lock()
 
@@ -106,18 +99,9 @@ class S3Store(BucketStore):
         self.read_into(key, 0, out)
         return out.tobytes()
 
-    def read_into(self, key: str, offset: int, out: np.ndarray) -> None:
-        if offset < 0 or (not out.size and self.size(key) < offset):
-            raise self._cut_off(key, offset + out.size)
-        step = self._part_bytes
-        self._threads.map(lambda at: self._read_range(key, offset + at, out[at : at + step]), range(0, out.size, step))
-
     def size(self, key: str) -> int:
-        try:
+        with suppress(MissingError):
             return self._request("read", key, "head_object")["ContentLength"]
-        except Refused as error:
-            if error.status >= 500:
-                raise
         # An answer to HEAD has no body, so it cannot tell a missing key from a missing bucket. One to GET can.
         answer = self._request("read", key, "get_object")
         answer["Body"].close()
@@ -130,14 +114,6 @@ class S3Store(BucketStore):
                 if not item["Key"].endswith("/"):  # consoles make such markers for folders
                     yield Listed(item["Key"].removeprefix(self._prefix), item["Size"], _seconds(item["LastModified"]))
 
-    def delete(self, keys: Iterable[str]) -> None:
-        def remove(key: str) -> None:
-            with suppress(MissingError):
-                self._request("delete", key, "delete_object")
-
-        # One request a key: servers disagree on the checksum that a batch needs.
-        self._threads.map(remove, [check_key(key) for key in keys])
-
     def sweep(self, older_than_s: float, dry_run: bool = False) -> int:
         markers = {"KeyMarker": "NextKeyMarker", "UploadIdMarker": "NextUploadIdMarker"}
         uploads = [
@@ -148,7 +124,7 @@ class S3Store(BucketStore):
             if not upload["Key"].startswith(self._prefix):
                 continue
             key = upload["Key"].removeprefix(self._prefix)
-            try:
+            with suppress(MissingError):  # it ended meanwhile
                 parts = self._request("list", key, "list_parts", UploadId=upload["UploadId"]).get("Parts", ())
                 times = [_seconds(at) for at in (upload.get("Initiated"), *(p["LastModified"] for p in parts)) if at]
                 # With no time at all, the upload holds no bytes and may have just begun.
@@ -156,28 +132,19 @@ class S3Store(BucketStore):
                     if not dry_run:
                         self._request("abort the upload of", key, "abort_multipart_upload", UploadId=upload["UploadId"])
                     count += 1
-            except Refused as error:
-                if error.code != "NoSuchUpload":  # it ended meanwhile
-                    raise
         return count
 
     def close(self) -> None:
         self._threads.close()
         self._disconnect()
 
-    def _create(self, key: str, data: Joined) -> bool:
-        try:
-            if data.size <= self._part_bytes:
-                self._request("write", key, "put_object", Body=b"".join(data.views), IfNoneMatch="*")
-            else:
-                self._put_parts(key, data)
-        except Refused as error:
-            if error.status == 412 or error.code in ("NoSuchUpload", "ConditionalRequestConflict"):
-                return False
-            raise
-        return True
+    def _delete(self, key: str) -> None:
+        self._request("delete", key, "delete_object")
 
-    def _put_parts(self, key: str, data: Joined) -> None:
+    def _write(self, key: str, data: Joined) -> None:
+        if data.size <= self._part_bytes:
+            self._request("write", key, "put_object", Body=b"".join(data.views), IfNoneMatch="*")
+            return
         step = max(self._part_bytes, -(-data.size // _MOST_PARTS))
         upload = self._request("write", key, "create_multipart_upload")["UploadId"]
 
@@ -196,31 +163,25 @@ class S3Store(BucketStore):
             try:
                 self._request("abort the upload of", key, "abort_multipart_upload", UploadId=upload)
             except StoreError as error:
-                if not (isinstance(error, Refused) and error.code == "NoSuchUpload"):
+                if not isinstance(error, MissingError):
                     log.warning("%s Its parts stay until `refit gc` clears them.", error)
             raise
 
-    def _read_range(self, key: str, offset: int, out: np.ndarray) -> None:
-        end = offset + out.size
-
-        def request(client: Any) -> None:
-            answer = client.get_object(**self._address(key), Range=f"bytes={offset}-{end - 1}")
+    def _read(self, key: str, offset: int, out: np.ndarray) -> None:
+        def request(client: Any, at: int) -> None:
+            start, rest = offset + at, out[at : at + self._part_bytes].data
+            answer = client.get_object(**self._address(key), Range=f"bytes={start}-{start + len(rest) - 1}")
             with closing(answer["Body"]) as body:
-                if offset and not answer.get("ContentRange", "").startswith(f"bytes {offset}-"):
+                if start and not answer.get("ContentRange", "").startswith(f"bytes {start}-"):
                     raise StoreError(f"Cannot read {self.uri}/{key}: the server ignores the Range header.")
-                if answer.get("ContentLength") != out.size:
-                    raise self._cut_off(key, end)
-                rest = out.data
+                if answer.get("ContentLength") != len(rest):
+                    raise IntegrityError
                 for piece in self._pieces(body):
                     rest[: len(piece)] = piece
                     rest = rest[len(piece) :]
 
-        try:
-            self._call("read", key, request)
-        except Refused as error:
-            if error.status == 416:
-                raise self._cut_off(key, end) from None
-            raise
+        parts = range(0, out.size, self._part_bytes)
+        self._threads.map(lambda at: self._call("read", key, partial(request, at=at)), parts)
 
     def _pieces(self, body: Any) -> Iterator[bytes]:
         """botocore raises if the body is shorter than its header said."""
@@ -249,9 +210,6 @@ class S3Store(BucketStore):
     def _address(self, key: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + check_key(key)}
 
-    def _cut_off(self, key: str, end: int) -> IntegrityError:
-        return IntegrityError(f"{self.uri}/{key} is cut off: it has {self.size(key)} bytes, and {end} were expected.")
-
     def _call(self, verb: str, key: str, request: Callable[[Any], T]) -> T:
         """Run `request` on the boto3 client."""
 
@@ -276,15 +234,18 @@ class S3Store(BucketStore):
             may_pass = isinstance(error, _BROKEN_OFF | HTTPError | OSError)
         return (self._attempts or ATTEMPTS) if may_pass else 1
 
-    def _explain(self, error: Exception, verb: str, where: str, attempts: int) -> StoreError:
+    def _explain(self, error: Exception, verb: str, where: str, attempts: int) -> Exception:
         server = f" at {self._client.meta.endpoint_url}" if self._client else ""
         opening = f"Cannot {verb} {where}{server}" + (f" after {attempts} attempts" if attempts > 1 else "")
         if isinstance(error, exceptions.ClientError):
             status, code = _answer(error)
-            if code == "NoSuchKey":
+            if verb == "write" and (status == 412 or code in ("NoSuchUpload", "ConditionalRequestConflict")):
+                return KeyTaken()
+            if code in ("NoSuchKey", "NoSuchUpload") or (error.operation_name == "HeadObject" and status < 500):
                 return MissingError(f"{where} does not exist.")
             cause = _CAUSES.get(code) or f"the server said {error.response['Error'].get('Message', '')[:200]!r}"
-            return Refused(f"{opening} (HTTP {status}, {code[:60]!r}): {cause}.", status, code)
+            kind = IntegrityError if status == 416 else StoreError
+            return kind(f"{opening} (HTTP {status}, {code[:60]!r}): {cause}.")
         if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
             self._disconnect()  # a client looks for credentials only once
             return StoreError(f"{opening}: no credentials were found. {CHECK_KEYS}.")
