@@ -15,7 +15,7 @@ from refit.pipeline.memory.streams import synchronize
 from refit.pipeline.runtime.child import SharedMemory
 from refit.pipeline.stage import Context
 from refit.stages.backends.nixl.discovery import TRAINER, Offer, has_store
-from refit.stages.backends.nixl.exposure import LiveExposure, SharedExposure, installed_package
+from refit.stages.backends.nixl.transport import LiveExposure, SharedExposure, installed_package
 from refit.stages.upload.objects import Uploader
 
 _LEAST_PATCH_BYTES = 1 << 20

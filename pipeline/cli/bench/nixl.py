@@ -10,7 +10,6 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
-import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
@@ -25,7 +24,7 @@ from refit.pipeline.launch.rank import Place
 from refit.pipeline.runtime.group import ALONE
 from refit.stages.backends.control.server import Server
 from refit.stages.backends.nixl.agent import HOST
-from refit.stages.backends.nixl.exposure import Endpoint, LiveExposure, region_of, start_agent
+from refit.stages.backends.nixl.transport import Endpoint, LiveExposure, region_of, start_agent
 
 _TRANSPORTS = {"tcp": "tcp,self", "default": "all"}  # UCX_TLS; by default, two local processes copy across memory
 _METHODS = {"whole": (), "delta": ("diff=sparse", "encode=planes")}
@@ -42,8 +41,7 @@ class _Side:
         if place.rank == 0:
             self._exposure = LiveExposure([self._flat])
         else:
-            self._agent = start_agent(serving=False, loopback=True)
-            self._agent.add_window(0, *region_of(self._flat))
+            self._agent = start_agent(serving=False, loopback=True, regions=[region_of(self._flat)])
         self._ends: dict[str, Any] = {}
         self._copies = {method: self._held if place.rank == 0 else Held(0, 1, "cpu") for method in _METHODS}
         for method, held in self._copies.items():
@@ -73,10 +71,9 @@ class _Side:
         }
 
     def read_bare(self, source: Endpoint) -> dict[str, float]:
-        places = np.array([(0, self._flat.nbytes)])
-        remote, start = (np.array([source.regions[0].address]), HOST), time.perf_counter()
-        self._agent.start_read(0, source.agent, source.metadata, remote, places)
-        self._agent.poll(0, math.inf)  # the mesh's call has the deadline
+        window, start = region_of(self._flat), time.perf_counter()
+        self._agent.start_read(window, source.agent, source.metadata, HOST, [source.regions[0].address, 0, window.size])
+        self._agent.poll(window, math.inf)  # the mesh's call has the deadline
         seconds = time.perf_counter() - start
         return {"bytes": self._flat.nbytes, "wire_seconds": seconds, "seconds": seconds}
 

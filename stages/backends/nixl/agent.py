@@ -21,6 +21,8 @@ IDLE_POLL_US = 100_000  # the longest sleep of the progress thread; traffic wake
 # UCX emulates reads over TCP in segments, of 8 KiB unless told otherwise. Both ends must agree on the size.
 TCP_SEGMENTS = {"TCP_TX_SEG_SIZE": "256k", "TCP_RX_SEG_SIZE": "256k"}
 
+Place = tuple[int, int, int]  # the address, size and device of some memory
+
 
 def package() -> str:
     """The build of NIXL that suits this process. Choosing imports torch, so a child is told the choice."""
@@ -55,48 +57,36 @@ class Agent:
         self._agent.createBackend("UCX", {"engine_config": tuning})
         self._connected: set[str] = set()
         self._mapped: list[np.ndarray] = []  # the parent's shared memory
-        self._windows: dict[int, tuple[int, int]] = {}  # the address and device of each
-        self._reads: dict[int, tuple[str, Any]] = {}  # by window: the source and handle of the read under way
+        self._reads: dict[Place, tuple[str, Any]] = {}  # by window: the source and handle of the read under way
 
-    def register(self, regions: Sequence[tuple[int, int, int]]) -> None:
-        """Register (address, size, device) for the agent's whole life: a read can outlast any deregistration."""
+    def register(self, regions: Sequence[Place]) -> None:
+        """Register memory for the agent's whole life: a read can outlast any deregistration."""
         for device in {device for _, _, device in regions}:
             listed = [(address, size, max(device, 0), "") for address, size, where in regions if where == device]
             self._agent.registerMem(self._native.nixlRegDList(self._kind(device), listed), [])
 
-    def metadata(self) -> bytes:
-        return bytes(self._agent.getLocalMD())
+    def map(self, descriptor: int, offset: int, size: int) -> Place:
+        """Map and register a part of the parent's shared memory."""
+        self._mapped.append(np.frombuffer(mmap.mmap(descriptor, size, offset=offset), np.uint8))
+        self.register([place := (int(self._mapped[-1].ctypes.data), size, HOST)])
+        return place
 
-    def add_window(self, window: int, address: int, size: int, device: int) -> None:
-        """Memory that reads can land in, known from now on by the number `window`."""
-        self.register([(address, size, device)])
-        self._windows[window] = (address, device)
-
-    def map_window(self, window: int, descriptor: int, offset: int, size: int) -> None:
-        """`add_window`, for a part of the parent's shared memory."""
-        self.add_window(window, self._map(descriptor, offset, size), size, HOST)
-
-    def expose(self, memories: Sequence[tuple[int, int]]) -> tuple[str, bytes, list[tuple[int, int, int]]]:
-        """Let others read the parent's shared (descriptor, size). Gives this agent's name, metadata and regions."""
-        regions = [(self._map(descriptor, 0, size), size, HOST) for descriptor, size in memories]
-        self.register(regions)
-        return self.name, self.metadata(), regions
+    def identity(self) -> tuple[str, bytes]:
+        """This agent's name, and the metadata with which others reach what it has registered."""
+        return self.name, bytes(self._agent.getLocalMD())
 
     def ping(self) -> None:
         """Only its answer matters."""
 
-    def start_read(
-        self, window: int, name: str, metadata: bytes, remote: tuple[np.ndarray, int], places: np.ndarray
-    ) -> None:
-        """Read from agent `name` at `remote`, its addresses and device. `places` has an (offset, size) for each."""
-        address, device = self._windows[window]
-        offsets, sizes = places.T
+    def start_read(self, window: Place, name: str, metadata: bytes, device: int, descriptors: Sequence[int]) -> None:
+        """Read from `device` of agent `name`. Each descriptor is three numbers: address, offset in `window`, size."""
+        theirs, offsets, sizes = np.reshape(descriptors, (-1, 3)).T
         into, source = (
             self._native.nixlXferDList(
                 self._kind(where),
                 np.stack([addresses, sizes, np.full_like(sizes, max(where, 0))], axis=1).astype(np.uint64),
             )
-            for addresses, where in ((offsets + address, device), remote)
+            for addresses, where in ((offsets + window[0], window[2]), (theirs, device))
         )
         try:
             if name not in self._connected:
@@ -111,7 +101,7 @@ class Agent:
             self._disconnect(name)
             raise
 
-    def poll(self, window: int, spin_s: float) -> bool:
+    def poll(self, window: Place, spin_s: float) -> bool:
         """Whether nothing more will land in `window`. Raises if its read broke off, which also ends that read."""
         if window not in self._reads:
             return True
@@ -133,11 +123,7 @@ class Agent:
         for name in self._connected - set(names) - {name for name, _ in self._reads.values()}:
             self._disconnect(name)
 
-    def _map(self, descriptor: int, offset: int, size: int) -> int:
-        self._mapped.append(np.frombuffer(mmap.mmap(descriptor, size, offset=offset), np.uint8))
-        return int(self._mapped[-1].ctypes.data)
-
-    def _end_read(self, window: int) -> None:
+    def _end_read(self, window: Place) -> None:
         with suppress(Exception):
             self._agent.releaseXferReq(self._reads.pop(window)[1])
 

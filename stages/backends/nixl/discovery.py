@@ -5,7 +5,6 @@ import random
 import threading
 import time
 import weakref
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +19,8 @@ from refit.pipeline.history.format import Entry
 from refit.pipeline.stage import Context
 from refit.protos.control_pb2 import Advert, Source
 from refit.stages.backends.control.client import Catalog, Control
-from refit.stages.backends.nixl.exposure import Endpoint, Exposure, SharedExposure
+from refit.stages.backends.control.connection import Refresher
+from refit.stages.backends.nixl.transport import Endpoint, Exposure, SharedExposure
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ BASE, PATCH = 0, 1  # a trainer's regions
 
 T = TypeVar("T")
 
-_READY, _EMPTY, _UNREADABLE, _ABSENT = "ready", "empty", "unreadable", "absent"
+_EMPTY = "has no tensors"
 _WATCH_S = 0.5  # between checks that the serving process lives
 
 
@@ -86,17 +86,18 @@ class Offer:
     """
 
     def __init__(self, context: Context, kind: str, drain_s: float, heartbeat_s: float | None = None) -> None:
-        self._kind, self._group = kind, context.group
+        control, self._kind, self._group = control_of(context), kind, context.group
         self._drain_s = min(drain_s, context.timeout_s / 2)  # the other ranks wait for this one
         name = f"{context.name}/{kind}/{context.group.rank}"
-        self._worker = control_of(context).worker(context.run, name, kind, heartbeat_s)
-        self.loopback = control_of(context).address.is_loopback  # then so are all who read from it
-        self._lock, self._closing = threading.RLock(), threading.Event()
+        self._worker = control.worker(context.run, name, kind, heartbeat_s)
+        self.loopback = control.address.is_loopback  # then so are all who read from it
+        self._lock = threading.RLock()
         self._exposure: Exposure | None = None
         self._places = b""
         self._advert: Advert | None = None  # while it is offered
-        watched = weakref.WeakMethod(self._revive), self._closing  # so that a dropped publisher frees its memory
-        threading.Thread(target=_watch, args=watched, name="refit-nixl-source", daemon=True).start()
+        weak: weakref.WeakMethod = weakref.WeakMethod(self._revive)  # so that a dropped publisher frees its memory
+        self._guard = Refresher(control, lambda: (revive := weak()) and revive(), _WATCH_S, None)
+        weakref.finalize(self, self._guard.close, wait=False)
 
     def expose(self, exposure: Exposure | None, places: bytes = b"") -> None:
         """Take over `exposure`, in place of the last."""
@@ -136,7 +137,7 @@ class Offer:
                 )
 
     def close(self) -> None:
-        self._closing.set()
+        self._guard.close(wait=False)
         self.expose(None)
         self._worker.close()
 
@@ -161,12 +162,6 @@ class Offer:
             yield
         except RefitError as error:
             log.warning("%s may not be readable over NIXL for now: %s", self._worker.name, error)
-
-
-def _watch(method: weakref.WeakMethod, closing: threading.Event) -> None:
-    while not closing.wait(_WATCH_S) and (revive := method()):
-        revive()
-        del revive
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,25 +197,20 @@ class Discovery:
             sources = [source for source in self._sweep(TRAINER) if source.advert.rank in ranks]
             current = [source for source in sources if not source.advert.slot and source.advert.number == entry.number]
             self._fetch_tables(TRAINER, [source for source in current if source.advert.tensor_count])
-            found: dict[int, Found] = {}
-            states = dict.fromkeys(ranks, (_ABSENT, ""))
-            for source in sources:
-                if not source.advert.slot and source.advert.number != entry.number:
-                    states[source.advert.rank] = (_ABSENT, f"serves {source.advert.version}")
+            opened: dict[int, Found | str] = {}
             for source in current:  # sorted by name, so every reader picks alike
-                if (rank := source.advert.rank) not in found:
-                    opened = self._open(source, TRAINER, entry, layout, broken)
-                    states[rank] = (_READY, "") if isinstance(opened, Found) else opened
-                    if isinstance(opened, Found):
-                        found[rank] = opened
-            if len(found) == len(states):
+                if not isinstance(opened.get(source.advert.rank), Found):
+                    opened[source.advert.rank] = self._open(source, TRAINER, entry, layout, broken)
+            found = {rank: each for rank, each in opened.items() if isinstance(each, Found)}
+            if not (lacking := set(ranks) - found.keys()):
                 return found
             promised = {s.advert.rank for s in sources if s.advert.slot == COMING and s.advert.number == entry.number}
             healing = {source.advert.rank for source in current if source.advert.structure in broken}
-            if not states.keys() - found.keys() <= promised | healing:
-                raise MissingError(f"The trainer of run {self._run!r} does not serve {_census(entry, states)}")
+            census = f"{entry.version}: {_census(len(ranks), opened, sources)}"
+            if not lacking <= promised | healing:
+                raise MissingError(f"The trainer of run {self._run!r} does not serve {census}")
             if time.monotonic() > deadline:
-                raise DeadlineError(f"After {wait_s:g} s the trainer still does not serve {_census(entry, states)}")
+                raise DeadlineError(f"After {wait_s:g} s the trainer still does not serve {census}")
             time.sleep(pause_s := min(pause_s * 1.5, 0.1))
 
     def peer(self, entry: Entry, layout: str, broken: Collection[str] = ()) -> Found:
@@ -232,7 +222,7 @@ class Discovery:
             self._fetch_tables(PEER, [source])
             if isinstance(opened := self._open(source, PEER, entry, layout), Found):
                 return opened
-            reasons.append(f"{source.key.worker} {opened[1]}")
+            reasons.append(f"{source.key.worker} {opened}")
         if others := sum(source.advert.replica != layout for source in current):
             reasons.append(f"{others} rank(s) hold it in another layout")
         if failed := len(current) - len(alike) - others:
@@ -265,36 +255,37 @@ class Discovery:
                 )
                 self._tables[structure] = error
 
-    def _open(
-        self, source: Source, kind: str, entry: Entry, layout: str, broken: Collection[str] = ()
-    ) -> Found | tuple[str, str]:
-        """The source, or its state and why it will not do."""
+    def _open(self, source: Source, kind: str, entry: Entry, layout: str, broken: Collection[str] = ()) -> Found | str:
+        """The source, or why it will not do."""
         if not source.advert.tensor_count:
-            return _EMPTY, "has no tensors"
+            return _EMPTY
         if source.advert.structure in broken:
-            return _UNREADABLE, "failed a read"
+            return "failed a read"
         table = self._tables.get(source.advert.structure)
         if not isinstance(table, Table):
-            return _UNREADABLE, f"has a table that cannot be read ({table or 'it has just changed'})"
+            return f"has a table that cannot be read ({table or 'it has just changed'})"
         try:
             note = unpack(source.advert.note, Note)
         except (FormatError, IntegrityError) as error:
-            return _UNREADABLE, f"has a note that cannot be read ({error})"
+            return f"has a note that cannot be read ({error})"
         if table.kind != kind:
-            return _UNREADABLE, f"is a {table.kind}, not a {kind}"
+            return f"is a {table.kind}, not a {kind}"
         if table.layout != layout:
-            return _UNREADABLE, "has another layout"
+            return "has another layout"
         if note.fingerprint != entry.fingerprint:
-            return _UNREADABLE, "has other weights"
+            return "has other weights"
         return Found(source, table, note)
 
 
-def _census(entry: Entry, states: Mapping[int, tuple[str, str]]) -> str:
-    counts = Counter(state for state, _ in states.values())
-    tally = ", ".join(f"{counts[state]} {state}" for state in (_READY, _EMPTY, _UNREADABLE, _ABSENT))
-    reasons = listed((f"rank {rank} {reason}" for rank, (_, reason) in sorted(states.items()) if reason), 3)
+def _census(needed: int, opened: Mapping[int, Found | str], sources: Sequence[Source]) -> str:
+    refused = {rank: each for rank, each in opened.items() if isinstance(each, str)}
+    others = {s.advert.rank: f"serves {s.advert.version}" for s in sources if not s.advert.slot}
+    why = refused | {rank: reason for rank, reason in others.items() if rank not in opened}
+    reasons = listed((f"rank {rank} {reason}" for rank, reason in sorted(why.items())), 3)
+    empty = list(refused.values()).count(_EMPTY)
     return (
-        f"{entry.version}: of {len(states)} rank(s) needed, {tally}{f' ({reasons})' if reasons else ''}. "
+        f"of {needed} rank(s) needed, {len(opened) - len(refused)} ready, {empty} empty, {len(refused) - empty} "
+        f"unreadable, {needed - len(opened)} absent{f' ({reasons})' if reasons else ''}. "
         "A trainer serves only its newest version, while it runs; give both sides a uri to keep versions too."
     )
 

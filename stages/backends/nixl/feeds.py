@@ -21,7 +21,7 @@ from refit.pipeline.stage import Context, Feed, Request
 from refit.stages.backends.control.client import Lease
 from refit.stages.backends.nixl.agent import HOST
 from refit.stages.backends.nixl.discovery import BASE, PATCH, Discovery, Found, control_of
-from refit.stages.backends.nixl.reader import Batch, Reader, Traffic, plan_batches
+from refit.stages.backends.nixl.transport import Batch, Reader, plan_batches
 
 T = TypeVar("T")
 _BATCH, _IN_BATCH, _IN_CHUNK, _SIZE = range(4)  # a run's columns: its batch, where it starts in each, and its bytes
@@ -63,18 +63,21 @@ class Link:
     def read(
         self, found: Found, batches: list[Batch], request: Request, device: int = HOST
     ) -> Iterator[tuple[Batch, torch.Tensor]]:
-        traffic, start_ns = Traffic(), time.perf_counter_ns()
+        start_ns, asked_at, nbytes = time.perf_counter_ns(), time.perf_counter(), 0
         try:
-            yield from self._reader.read(found.table.endpoint, batches, self.stall_s, traffic, device)
+            for batch, window in self._reader.read(found.table.endpoint, batches, self.stall_s, device):
+                request.wire_seconds += time.perf_counter() - asked_at
+                nbytes += batch.nbytes
+                yield batch, window
+                asked_at = time.perf_counter()
             self.broken.discard(found.structure)
         except (StoreError, DeadlineError) as error:
             self.broken.add(found.structure)
             version = request.target.entry.version
             raise type(error)(f"Reading {version} from {found.source.key.worker} over NIXL failed: {error}.") from None
         finally:
-            request.metrics.add(found.table.kind, start_ns, traffic.bytes)
-            request.wire_bytes += traffic.bytes
-            request.wire_seconds += traffic.seconds
+            request.metrics.add(found.table.kind, start_ns, nbytes)
+            request.wire_bytes += nbytes
 
     def close(self) -> None:
         self._plans.clear()
@@ -131,14 +134,14 @@ class _TrainerFeed(Feed):
             return
         link, request, sources, ranks = self._link, self._request, self._sources, sorted(by_rank)
         plans = {rank: self._plan(sources[rank], by_rank[rank]) for rank in ranks}
-        total, done = sum(int(batch.sizes.sum()) for plan in plans.values() for batch in plan.batches), 0
+        total, done = sum(batch.nbytes for plan in plans.values() for batch in plan.batches), 0
         turn = hash((request.context.name, request.context.group.rank)) % len(ranks)  # so readers start apart
         with link.lease([sources[rank] for rank in ranks]) as lease:
             for rank in ranks[turn:] + ranks[:turn]:
                 self._fetched[rank] = (plans[rank], kept := [])
                 for batch, landed in link.read(sources[rank], plans[rank].batches, request):
                     kept.append(request.spool.keep(landed.numpy()[: batch.stops[-1]]))
-                    request.context.progress("transfer", done := done + int(batch.sizes.sum()), total)
+                    request.context.progress("transfer", done := done + batch.nbytes, total)
             lease.check()  # so a trainer that stopped waiting is told from damage, and the next version is tried
 
     def _bytes(self, window: Window, size: int) -> np.ndarray:

@@ -12,9 +12,8 @@ from refit.pipeline.geometry.tensors import COLS, INTEGERS, ROWS
 from refit.pipeline.memory.memory import Memory, RankMemory
 from refit.pipeline.stage import Patch, Request
 from refit.stages.backends.nixl.discovery import Found
-from refit.stages.backends.nixl.exposure import LiveExposure, region_of
 from refit.stages.backends.nixl.feeds import Link
-from refit.stages.backends.nixl.reader import Batch, plan_batches
+from refit.stages.backends.nixl.transport import Batch, LiveExposure, plan_batches, region_of
 
 
 class PeerBoxes:
@@ -130,7 +129,7 @@ class PeerWrite:
                 piece = self._pieces[number]
                 landed = window[start:stop].view(piece.target.dtype)
                 piece.target.copy_(landed.as_strided(piece.target.shape, piece.steps))
-            self._request.context.progress("transfer", done := done + int(batch.sizes.sum()), total)
+            self._request.context.progress("transfer", done := done + batch.nbytes, total)
         self._lease.close()  # the peer need not wait while we verify
 
     def undo(self) -> None:

@@ -13,7 +13,7 @@ from refit.protos.control_pb2 import Advert
 from refit.stages.backends.control import Control
 from refit.stages.backends.control.server import Server
 from refit.stages.backends.nixl.discovery import COMING, PEER, TRAINER, Discovery, Note, Table, pack, structure_of
-from refit.stages.backends.nixl.exposure import Endpoint, Region
+from refit.stages.backends.nixl.transport import Endpoint, Region
 
 SIZES = dict(total_bytes=0, changed_bytes=0, wire_bytes=0, time_s=0)
 V7 = Entry(number=7, version="v7", parent=None, counter=7, manifest=Ref("", 0, ""), fingerprint="seven", **SIZES)

@@ -13,8 +13,7 @@ import torch
 from refit.pipeline.errors import DeadlineError, IntegrityError, StoreError
 from refit.pipeline.runtime.child import SharedMemory
 from refit.stages.backends.nixl.agent import HOST
-from refit.stages.backends.nixl.exposure import Endpoint, LiveExposure, Region, SharedExposure
-from refit.stages.backends.nixl.reader import Reader, Traffic, plan_batches
+from refit.stages.backends.nixl.transport import Endpoint, LiveExposure, Reader, Region, SharedExposure, plan_batches
 from tests.stages.nixl.actors import freeze
 
 SIZE = 4 << 20
@@ -34,19 +33,19 @@ def source(seed=0):
         yield exposure, memory.array, process
 
 
-def read(reader, endpoint, ranges=((0, 0, SIZE),), timeout_s=30, traffic=None, device=HOST):
+def read(reader, endpoint, ranges=((0, 0, SIZE),), timeout_s=30, device=HOST):
     batches = plan_batches(endpoint, np.array(ranges), reader.window_bytes)
     return b"".join(
         window[start:stop].cpu().numpy().tobytes()
-        for batch, window in reader.read(endpoint, batches, timeout_s, traffic or Traffic(), device)
+        for batch, window in reader.read(endpoint, batches, timeout_s, device)
         for start, stop in zip(batch.starts, batch.stops, strict=True)
     )
 
 
 def test_neighbours_share_a_descriptor_but_not_across_gaps_or_registrations():
     (batch,) = plan_batches(PAPER, np.array([(0, 0, 3), (0, 3, 13), (0, 992, 8), (1, 0, 8), (1, 8, 8)]), 4096)
-    assert batch.addresses.tolist() == [4096, 5088, 5096]
-    assert batch.sizes.tolist() == [16, 8, 16]
+    assert batch.descriptors[0::3].tolist() == [4096, 5088, 5096]
+    assert batch.descriptors[2::3].tolist() == [16, 8, 16]
 
 
 def test_a_window_ends_when_it_is_full_or_the_device_changes():
@@ -65,11 +64,12 @@ def test_ranges_are_exact_and_a_killed_source_is_replaced_over_the_same_memory(t
     monkeypatch.setenv("UCX_TLS", transports)
     ranges = [(0, start, 4096) for start in range(0, 3 << 20, 4096)] + [(0, 7, 0), (0, 5, 3), (0, 1, SIZE - 1)]
     with source() as (exposure, array, process), closing(Reader(1 << 20)) as reader:
-        traffic, first = Traffic(), exposure.endpoint
+        first = exposure.endpoint
         expected = b"".join(array[start : start + size].tobytes() for _, start, size in ranges)
-        assert read(reader, first, ranges, traffic=traffic) == expected
-        assert traffic.bytes == len(expected)
-        assert sum(len(batch.sizes) for batch in plan_batches(first, np.array(ranges), 1 << 20)) == 5
+        assert read(reader, first, ranges) == expected
+        batches = plan_batches(first, np.array(ranges), 1 << 20)
+        assert sum(batch.nbytes for batch in batches) == len(expected)
+        assert sum(len(batch.descriptors) // 3 for batch in batches) == 5
         assert not exposure.revive()
         process.kill()
         assert exposure.revive()
@@ -87,9 +87,7 @@ def test_a_read_that_lands_after_its_deadline_spoils_no_other(tcp):
         with pytest.raises(StoreError, match="earlier read"):
             read(reader, slow.endpoint)
 
-        windows = reader.read(
-            quick.endpoint, plan_batches(quick.endpoint, np.array([(0, 0, SIZE)]), SIZE), 30, Traffic()
-        )
+        windows = reader.read(quick.endpoint, plan_batches(quick.endpoint, np.array([(0, 0, SIZE)]), SIZE), 30)
         _, window = next(windows)
         process.resume()
         deadline = time.monotonic() + 30
@@ -107,7 +105,7 @@ def test_an_abort_in_nixl_fails_one_read_and_the_next_one_works(tcp):
     with source() as (exposure, array, serving), closing(Reader(SIZE // 2)) as reader:
         (reading,) = agent_processes() - others - {serving}
         halves = plan_batches(exposure.endpoint, np.array([(0, 0, SIZE // 2), (0, SIZE // 2, SIZE // 2)]), SIZE // 2)
-        windows = reader.read(exposure.endpoint, halves, 30, Traffic())
+        windows = reader.read(exposure.endpoint, halves, 30)
         next(windows)
         reading.kill()
         with pytest.raises(StoreError, match="reads weights over NIXL ended"):
