@@ -17,7 +17,7 @@ from refit.stages.backends.weights.boxes import Boxes, boxes, is_dtensor, resolv
 from refit.stages.backends.weights.copies import Kind, Tracer
 from refit.stages.backends.weights.modules import EXTRA_STATE, Quantised, Walk, bare_name, is_pretrained, is_unmerged
 from refit.stages.backends.weights.pretrained import loaded_shards, made_of
-from refit.stages.backends.weights.sources import Patterns
+from refit.stages.backends.weights.sources import Patterns, checked_name
 
 Layout: TypeAlias = Callable[[Mapping[str, Any]], Mapping[str, Any] | Iterable[tuple[str, Any]]]
 
@@ -100,9 +100,7 @@ class TensorEngine(Engine):
                 [holder.values() for holder in walk.holders], chain(walk.tensors.values(), behind)
             )
         if isinstance(target, Mapping):
-            if odd := [name for name in target if not isinstance(name, str)]:
-                raise WeightsError(f"A tensor's name must be a string, but one is {odd[0]!r:.60}.")
-            tensors = {name: value for name, value in target.items() if not name.endswith(EXTRA_STATE)}
+            tensors = {name: value for name, value in target.items() if not checked_name(name).endswith(EXTRA_STATE)}
             return self._shards_in(tensors, None, schema), _MemoryWatch([target, target.values()], tensors.values())
         return [shard for given in target for shard in resolved(given)], _MemoryWatch([], (s.tensor for s in target))
 

@@ -12,7 +12,8 @@ from torch import nn
 
 from refit.pipeline.errors import WeightsError
 from refit.pipeline.runtime.jit import kernel, to_bfloat16
-from refit.stages.backends.weights.boxes import Boxes, box_in, boxes, gathered, padded
+from refit.stages.backends.weights.boxes import Boxes, boxes, gathered, padded
+from refit.stages.backends.weights.copies import Box
 from refit.stages.backends.weights.modules import QUANTISED_LAYERS, Quantised, Walk, is_unmerged, undecorated
 
 _NAN = 0x7FC0
@@ -72,7 +73,7 @@ def _plain_lora(walk: Walk, layer: Any, prefix: str) -> dict[str, object] | None
     with torch.autocast(up.device.type, enabled=False):
         product = up.float() @ down.float() if widened else up @ down
     weight = boxes(name, base["weight"])
-    held = [(at, _added(box, box_in(product, at, box), scaling, up.dtype)) for at, box in weight.held]
+    held = [(at, _added(box, Box(at, box.shape).of(product), scaling, up.dtype)) for at, box in weight.held]
     return {prefix + key: value for key, value in base.items()} | {name: Boxes(weight.shape, held)}
 
 
@@ -152,4 +153,4 @@ def _own_part(name: str, whole: torch.Tensor, original: Any) -> object:
     if isinstance(original, Quantised):
         return whole
     local, whole = boxes(name, original), whole.to(original.dtype)
-    return Boxes(local.shape, [(offset, box_in(whole, offset, view)) for offset, view in local.held])
+    return Boxes(local.shape, [(offset, Box(offset, view.shape).of(whole)) for offset, view in local.held])

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from math import isfinite, lcm
+from math import inf, isfinite, lcm
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from refit.pipeline.geometry.tensors import Dims, Shard
+from refit.pipeline.memory.bits import runs
 from refit.pipeline.runtime.threads import ThreadPools
 
 WORD = 32  # this many values of any width fill whole words
@@ -201,8 +202,9 @@ class Quantiser:
         for (plain, format, device, *_), alike in kinds.items():
             if plain and (kernel := format.kernel(self._backend, self._workers, alike[0])):
                 allocate = partial(self._allocate, device, reuse and device.type == "cpu")
-                buckets = [alike] if self.holds(matrices) else _buckets(alike, min(_BUCKET_BYTES, self._device_bytes))
-                yield from (kernel(bucket, allocate) for bucket in buckets)
+                room = inf if self.holds(matrices) else min(_BUCKET_BYTES, self._device_bytes)
+                for bucket in runs(np.array([matrix.tensor.numel() for matrix in alike]), room):
+                    yield kernel(alike[bucket], allocate)
                 reuse = False
             elif remembers and format.slow_on_host and device.type == "cpu":
                 yield from (self._requantised(matrix, last) for matrix in alike)
@@ -237,17 +239,6 @@ class Quantiser:
         if self._buffer is None or len(self._buffer) != nbytes:
             self._buffer = torch.empty(nbytes, dtype=torch.uint8, device=device)
         return self._buffer
-
-
-def _buckets(matrices: Sequence[Blocks], most_bytes: int) -> Iterator[list[Blocks]]:
-    bucket, nbytes = list[Blocks](), 0
-    for matrix in matrices:
-        if bucket and nbytes + matrix.tensor.numel() > most_bytes:
-            yield bucket
-            bucket, nbytes = [], 0
-        bucket.append(matrix)
-        nbytes += matrix.tensor.numel()
-    yield bucket
 
 
 def _bytes(tensor: torch.Tensor, rows: int) -> np.ndarray:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import product
+from itertools import accumulate, product
 from math import prod
 from typing import Any, TypeAlias
 
@@ -15,7 +15,7 @@ from refit.pipeline.errors import WeightsError
 from refit.pipeline.geometry.tensors import Dims, Shard
 from refit.stages.backends.weights.copies import Box, cut
 
-Runs: TypeAlias = tuple[tuple[int, int], ...]  # (start, length) along one global dimension, in local order
+Runs: TypeAlias = list[range]  # the positions along one global dimension, in local order
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,11 +80,6 @@ def shards_of(name: str, value: object) -> list[Shard]:
     return [Shard(name, view, found.shape, offset) for offset, view in found.held]
 
 
-def box_in(whole: torch.Tensor, offset: Dims, like: torch.Tensor) -> torch.Tensor:
-    """The view of `whole` that starts at `offset` and has the shape of `like`."""
-    return Box(offset, like.shape).of(whole)
-
-
 def padded(name: str, value: Any) -> torch.Tensor:
     """A new whole tensor with the values that this rank holds, and zeros elsewhere."""
     if not isinstance(value, Boxes) and not is_dtensor(value):
@@ -92,7 +87,7 @@ def padded(name: str, value: Any) -> torch.Tensor:
     sharded: Any = value
     whole = torch.zeros(sharded.shape, dtype=sharded.dtype, device=sharded.device)
     for offset, view in boxes(name, value).held:
-        box_in(whole, offset, view).copy_(view)
+        Box(offset, view.shape).of(whole).copy_(view)
     return whole
 
 
@@ -154,38 +149,33 @@ def _places(
     shape: Dims, placements: tuple[Any, ...], sizes: Dims, coordinate: Dims
 ) -> tuple[Dims, list[tuple[Dims, tuple[slice, ...]]]]:
     """The local shape, and for each box that is not empty its global offset and its slices of the local tensor."""
-    runs: list[Runs] = [((0, size),) for size in shape]
+    runs: list[Runs] = [[range(size)] for size in shape]
     for placement, size, index in zip(placements, sizes, coordinate, strict=True):
         if placement.is_replicate():
             continue
         # A strided shard cuts the dimension into `split_factor` parts and takes this rank's chunk of each.
         factor = int(getattr(placement, "split_factor", 1))
         parts = (_chunk(runs[placement.dim], factor, part) for part in range(factor))
-        runs[placement.dim] = tuple(run for part in parts for run in _chunk(part, size, index))
+        runs[placement.dim] = [run for part in parts for run in _chunk(part, size, index)]
     along = [_joined(dimension) for dimension in runs]
     places = [(tuple(start for start, _ in box), tuple(where for _, where in box)) for box in product(*along)]
-    return tuple(sum(length for _, length in dimension) for dimension in runs), places
+    return tuple(sum(map(len, dimension)) for dimension in runs), places
 
 
 def _chunk(runs: Runs, count: int, index: int) -> Runs:
     """Chunk `index` of `count`, cut as torch.chunk does, of the positions that `runs` lists."""
-    step = -(-sum(length for _, length in runs) // count)
-    low, kept = index * step, []
-    for start, length in runs:
-        first, last = max(low, 0), min(low + step, length)
-        if first < last:
-            kept.append((start + first, last - first))
-        low -= length
-    return tuple(kept)
+    step = -(-sum(map(len, runs)) // count)
+    starts = accumulate(map(len, runs), initial=-index * step)  # of each run, counted from the chunk's start
+    return [run[max(-start, 0) : max(step - start, 0)] for run, start in zip(runs, starts, strict=False)]
 
 
 def _joined(runs: Runs) -> list[tuple[int, slice]]:
     """Each stretch of adjacent runs, as its global start and its local slice."""
     stretches: list[tuple[int, slice]] = []
     local, end = 0, None
-    for start, length in runs:
-        first, where = stretches.pop() if start == end else (start, slice(local, local))
-        local, end = local + length, start + length
+    for run in filter(None, runs):
+        first, where = stretches.pop() if run.start == end else (run.start, slice(local, local))
+        local, end = local + len(run), run.stop
         stretches.append((first, slice(where.start, local)))
     return stretches
 

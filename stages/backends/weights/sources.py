@@ -69,7 +69,7 @@ def read(weights: object, wanted: Wanted = None) -> Weights:
 def named_shards(names: Sequence[Any], values: Sequence[Any], wanted: Wanted = None) -> list[Shard]:
     """The shards of a state dict."""
     if not set(map(type, names)) <= {str}:
-        names = [_checked(name) for name in names]
+        names = [checked_name(name) for name in names]
     names = bare_names(names)
     if wanted:
         chosen = list(map(wanted, names))
@@ -103,7 +103,7 @@ def _all_plain(values: Sequence[Any]) -> bool:
         return False
 
 
-def _checked(name: object) -> str:
+def checked_name(name: object) -> str:
     if not isinstance(name, str):
         raise WeightsError(f"A tensor's name must be a string, but one is the {type(name).__name__} {name!r:.60}.")
     return str(name)
@@ -127,7 +127,7 @@ def _items(entry: Any) -> Sequence[Any]:
 
 
 def _shards(item: Any, wanted: Wanted, prefix: str = "") -> list[Shard]:
-    name = _checked(item[0]) if isinstance(item, Shard) else bare_name(_checked(item[0])).removeprefix(prefix)
+    name = checked_name(item[0]) if isinstance(item, Shard) else bare_name(checked_name(item[0])).removeprefix(prefix)
     if wanted and not wanted(name):
         return []
     return resolved(item) if isinstance(item, Shard) else _entry_shards(name, item[1])
@@ -138,7 +138,7 @@ def _from_iterator(entries: Iterable[object], wanted: Wanted) -> Iterator[list[S
     for entry in entries:
         items = _items(entry)
         if prefix is None and items:  # the names to come are unknown, so the first decides whether this is DDP's
-            prefix = "module." if bare_name(_checked(items[0][0])).startswith("module.") else ""
+            prefix = "module." if bare_name(checked_name(items[0][0])).startswith("module.") else ""
         yield [shard for item in items for shard in _shards(item, wanted, prefix or "")]
 
 

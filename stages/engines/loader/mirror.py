@@ -8,17 +8,19 @@ import mmap
 import os
 import re
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from itertools import accumulate
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
 import psutil
 import torch
 
 from refit.pipeline.errors import ConfigError, InstallError, WeightsError
-from refit.pipeline.geometry.tensors import DTYPES, Schema, Shard, listed
+from refit.pipeline.geometry.tensors import Schema, Shard, listed
+from refit.pipeline.memory.bits import runs
 from refit.pipeline.stage import Change, Engine
 from refit.stages.backends.weights.checkpoints import open_checkpoint
 from refit.stages.backends.weights.copies import Box, Kind
@@ -106,29 +108,19 @@ class MirrorEngine(Engine):
                 f"The engine's first weights cannot be put back ({listed(sorted(lost), 3)}), as the mirror never "
                 "had them. Install again; to make a first install undoable, give MirrorEngine initial=."
             )
-        due = set(self._given if change.version is None else self._pending)
-        for bucket in self._buckets(due):
+        due = self._given if change.version is None else self._pending
+        groups = [group for group in self._groups if not due.isdisjoint(group)]
+        sizes = np.array([sum(self._mirror[name].nbytes for name in group) for group in groups])
+        for run in runs(sizes, self.bucket_bytes or inf):
+            bucket = [name for group in groups[run] for name in group]
             self._given.update(bucket)
             self._pending.update(bucket)
             self.load([(name, lent(self._mirror[name])) for name in bucket])
-        self._pending -= {name for group in self._groups if not due.isdisjoint(group) for name in group}
+        self._pending.difference_update(*groups)
         self._lost_names &= self._pending
 
     def close(self) -> None:
         self._schema, self._mirror, self._shards = None, {}, []
-
-    def _buckets(self, due: Collection[str]) -> Iterator[list[str]]:
-        bucket: list[str] = []
-        filled = 0
-        for group in self._groups:
-            if any(name in due for name in group):
-                size = sum(self._mirror[name].nbytes for name in group)
-                if bucket and self.bucket_bytes is not None and filled + size > self.bucket_bytes:
-                    yield bucket
-                    bucket, filled = [], 0
-                bucket, filled = bucket + group, filled + size
-        if bucket:
-            yield bucket
 
     def _allocate(self, schema: Schema) -> None:
         """Each box lies in a whole tensor, so that `load` is given it with no copy."""
@@ -139,7 +131,7 @@ class MirrorEngine(Engine):
                 boxes[name] = _box(name, needed, schema.shapes[at])
                 groups.setdefault(self.companions(name), []).append(name)
         check_scales(schema, boxes)
-        kinds = {at: Kind(DTYPES[schema.dtypes[at]], schema.shapes[at]) for at in map(schema.index.__getitem__, boxes)}
+        kinds = {schema.index[name]: Kind.of(name, schema) for name in boxes}
         parts = (Kind(kinds[schema.index[name]].dtype, box.size) for name, box in boxes.items())
         check_room(parts, 1, "its engine is a MirrorEngine")
         tensors = dict(zip(kinds, untouched_zeros(list(kinds.values())), strict=True))

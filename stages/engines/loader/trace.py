@@ -275,7 +275,7 @@ class Recorder(Tracer):
                     read = frozenset([(name, _box_in(kind, tensor))])
                     parts.append(Computed(f"its loader {verb} {name!r}", reads=read))
                 case Joined(_, joined):
-                    parts.append(self._combined(verb, (part for _, part in joined)))
+                    parts.append(self._combined(verb, (part for _, part in joined if part.numel())))
                 case _Owner(name, False):
                     parts.append(Computed(f"its loader {verb} {name!r}", owners=frozenset([name])))
                 case Computed():
