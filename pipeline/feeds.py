@@ -12,7 +12,7 @@ from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tensors import TENSOR, Shard, box_of
 from refit.pipeline.history.format import Version
 from refit.pipeline.memory.bits import Bits, to_host
-from refit.pipeline.memory.chunk import Delta, Op, Whole
+from refit.pipeline.memory.chunk import Delta, Op, Sums, Whole
 from refit.pipeline.memory.chunker import Chunker
 from refit.pipeline.memory.digest import digest_pieces
 from refit.pipeline.runtime.threads import ThreadPools
@@ -106,16 +106,13 @@ class LocalFeed(Feed):
         """The share that `rank`'s chunks have in each tensor's digest. `copy` is given each chunk as it is read."""
         grid, read = self.layout.grid(rank), self.reader(rank)
 
-        def digest(chunk: int) -> np.ndarray:
-            bits = read(chunk)
+        def digest(chunk: int) -> Sums:
+            pieces, bits = grid.pieces_of(chunk), read(chunk)
             if copy:
                 copy(chunk, bits)
-            return digest_pieces(grid.pieces_of(chunk), bits)
+            return Sums(pieces[:, TENSOR], digest_pieces(pieces, bits))
 
-        digests = np.zeros(len(self.layout.schema), np.uint64)
-        for chunk, sums in enumerate(workers.map(digest, range(len(grid)))):
-            np.add.at(digests, grid.pieces_of(chunk)[:, TENSOR], sums)
-        return digests
+        return Sums.merge(workers.map(digest, range(len(grid)))).by_tensor(len(self.layout.schema))
 
     def fetch(self, windows: Sequence[Window]) -> None:
         for rank in {window.rank for window in windows}:

@@ -5,6 +5,7 @@ import inspect
 import types
 import typing
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from types import MappingProxyType
@@ -67,10 +68,8 @@ def _hints(stage: Any) -> dict[str, Any]:
     hints: dict[str, Any] = {}
     for name, hint in getattr(function, "__annotations__", {}).items():
         holder = types.SimpleNamespace(__annotations__={name: hint})
-        try:
+        with suppress(NameError, AttributeError):  # a name that only a type checker can see: the port takes anything
             hints |= typing.get_type_hints(holder, names)
-        except (NameError, AttributeError):  # a name that only a type checker can see: the port takes anything
-            continue
     return hints
 
 
@@ -294,11 +293,10 @@ class Graph:
         return Scope(max(levels))
 
     def __repr__(self) -> str:
-        rows = [("capture", self["capture"], "weights", "stage")]
+        cells = [("capture", type(self["capture"]).__name__, "stage", "<- weights")]
         for node in self.in_order():
             wires = ", ".join(f"{port.name}={source}" for port, source in node.inputs)
-            rows.append((node.name, node.stage, wires, node.scope.label))
-        cells = [(name, type(stage).__name__, when, f"<- {wires}") for name, stage, wires, when in rows]
+            cells.append((node.name, type(node.stage).__name__, node.scope.label, f"<- {wires}"))
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 

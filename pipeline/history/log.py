@@ -66,7 +66,7 @@ class Log:
         self.head: Entry | None = None  # the newest entry at the last look; None if only a new search can tell
         self.resets = 0  # how often all that was read has been forgotten
         self._moved_at = 0.0  # when the head last moved, or was last searched for
-        self._cache: OrderedDict[int, Entry] = OrderedDict()
+        self.cache: OrderedDict[int, Entry] = OrderedDict()  # the entries that were read last
         # Of every entry read, so that a search by name reads none twice: its name, and whether it supersedes others.
         self._names: dict[int, tuple[str, bool]] = {}
         self._floor_mark = (0, 0), FloorMark(FORMAT)  # with the floor and the resets at which it was read
@@ -153,9 +153,6 @@ class Log:
         """Whether the store has just this entry there now."""
         return self.readable(folder, [entry.number]).get(entry.number) == entry
 
-    def has_read(self, number: int) -> bool:
-        return number in self._cache
-
     def may_decide(self, number: int, version: str) -> bool:
         """False if that entry is known neither to have this name nor to supersede it."""
         name, in_order = self._names.get(number, (version, False))
@@ -173,8 +170,8 @@ class Log:
             self.forget()
         with self._lock:
             self.floor = floor if floor < known else max(self.floor, floor)
-            for number in [number for number in self._cache if number < self.floor]:
-                del self._cache[number]
+            for number in [number for number in self.cache if number < self.floor]:
+                del self.cache[number]
             if self.floor > known:
                 self._names = {number: name for number, name in self._names.items() if number >= self.floor}
             return self.floor
@@ -184,7 +181,7 @@ class Log:
         with self._lock:
             if number < self.floor and not below_floor:
                 raise MissingError(f"Entry {number} of {self.store.uri} was removed by clean-up.")
-            known = self._cache.get(number)
+            known = self.cache.get(number)
         return known or self._read(number)
 
     def sound_entry(self, number: int, below_floor: bool = False) -> Entry | None:
@@ -213,17 +210,17 @@ class Log:
 
     def _remember(self, entry: Entry) -> Entry:
         with self._lock:
-            self._cache[entry.number] = entry
+            self.cache[entry.number] = entry
             self._names[entry.number] = entry.version, entry.run is not None and not entry.out_of_order
-            self._cache.move_to_end(entry.number)
-            while len(self._cache) > _CACHED:
-                self._cache.popitem(last=False)
+            self.cache.move_to_end(entry.number)
+            while len(self.cache) > _CACHED:
+                self.cache.popitem(last=False)
         return entry
 
     def forget(self) -> None:
         """Read entries anew, the newest too, as after damage that may have been repaired."""
         with self._lock:
-            self._cache.clear()
+            self.cache.clear()
             self._names.clear()
             self.head, self.resets = None, self.resets + 1
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from itertools import filterfalse
 
 import numpy as np
 
@@ -47,42 +47,36 @@ def deltas_to_undo(history: History, last: Version, target: Version) -> list[Ver
     return [last, *history.workers.map_io(history.version, entries[1:])]
 
 
+@dataclass(eq=False)
 class Router:
-    """`live` are the digests of the weights at hand, if any; `last` is what they were last verified to be.
+    """One search of a history for a way to `target`."""
 
-    `avoid` has the keys that `blaming` gave. `need_base` names the encodings that are decoded from the old values.
-    """
+    history: History
+    target: Version
+    live: np.ndarray | None  # the digests of the weights at hand, if any
+    wanted: np.ndarray  # flags the tensors to bring to the target
+    last: Version | None = None  # what the weights were last verified to be
+    avoid: Collection[object] = ()  # the keys that `blaming` gave
+    need_base: Collection[str] = ()  # the encodings that are decoded from the old values
 
-    def __init__(
-        self,
-        history: History,
-        target: Version,
-        live: np.ndarray | None,
-        wanted: np.ndarray,
-        last: Version | None = None,
-        avoid: Collection[object] = (),
-        need_base: Collection[str] = (),
-    ) -> None:
-        self._history, self._target, self._live, self._last = history, target, live, last
-        self._avoid, self._need_base = avoid, need_base
-        self._wanted = wanted
-        self._to_milestone = target.entry.number < history.log.floor
-        self._fingerprint = None if live is None else fingerprint(target.layout.schema, live)
+    def __post_init__(self) -> None:
+        self._to_milestone = self.target.entry.number < self.history.log.floor
+        self._fingerprint = None if self.live is None else fingerprint(self.target.layout.schema, self.live)
         self._snapshots: dict[int, Entry | IntegrityError | None] = {}  # of each number that was looked for
         self._needs_old_values = False  # whether any delta so far is decoded from the old values
-        self.versions = {target.entry.manifest: target}  # those read so far
+        self.versions = {self.target.entry.manifest: self.target}  # those read so far
 
     def stretches(self) -> list[Stretch]:
         """Walk back from the target until every wanted tensor is recognised, or a full version is the better start."""
-        if not self._wanted.any():
+        if not self.wanted.any():
             return []
-        number, deltas = self._target.entry.number, list[Version]()
+        number, deltas = self.target.entry.number, list[Version]()
         best: list[Stretch] = []  # the most that deltas alone can do, if anything
-        left = self._wanted  # the tensors that it leaves out
+        left = self.wanted  # the tensors that it leaves out
         full: tuple[Entry, list[Version]] | None = None  # the latest, and the deltas after it
         while True:
             entry = self._entry(number)
-            entry = None if entry is None or entry.manifest.key in self._avoid else entry
+            entry = None if entry is None or entry.manifest.key in self.avoid else entry
             if entry and entry.parent is None:
                 full = full or (entry, list(deltas))
                 break
@@ -93,75 +87,75 @@ class Router:
             if entry is None:
                 break
             deltas.insert(0, self._version(entry))
-            self._needs_old_values |= deltas[0].manifest.encoding in self._need_base
+            self._needs_old_values |= deltas[0].manifest.encoding in self.need_base
             number -= 1
             matching = self._matching(number)
-            if np.array_equal(matching, self._wanted):
+            if np.array_equal(matching, self.wanted):
                 return [(deltas, matching)]
-            if matching.any() and self._bytes(self._wanted & ~matching) < self._bytes(left):
-                best, left = [(list(deltas), matching)], self._wanted & ~matching
+            if matching.any() and self._bytes(self.wanted & ~matching) < self._bytes(left):
+                best, left = [(list(deltas), matching)], self.wanted & ~matching
             if full and self._is_near(self._entry(number)):
                 break
         if full is None:
-            raise (NoRouteError if self._avoid else MissingError)(
-                f"{self._target.entry.version} cannot be rebuilt from {self._history.uri}: entry {number} is damaged, "
+            raise (NoRouteError if self.avoid else MissingError)(
+                f"{self.target.entry.version} cannot be rebuilt from {self.history.uri}: entry {number} is damaged, "
                 "or was removed by clean-up, and there is no later snapshot."
             )
         return [*best, ([self._version(full[0]), *full[1]], left)]
 
     def _bytes(self, tensors: np.ndarray) -> int:
-        return int(self._target.layout.schema.nbytes[tensors].sum())
+        return int(self.target.layout.schema.nbytes[tensors].sum())
 
     def _matching(self, number: int) -> np.ndarray:
         """The wanted tensors that hold entry `number`."""
-        entry, nothing = self._entry(number), np.zeros_like(self._wanted)
-        if self._live is None or entry is None:
+        entry, nothing = self._entry(number), np.zeros_like(self.wanted)
+        if self.live is None or entry is None:
             return nothing
         if self._is_live(entry):
-            return self._wanted
+            return self.wanted
         if self._needs_old_values:  # such a record cannot be decoded beside a tensor that has drifted
             return nothing
-        if self._last and self._last.entry == entry:
-            return self._wanted & (self._live == self._last.digests)
-        if entry.manifest.key in self._avoid:
+        if self.last and self.last.entry == entry:
+            return self.wanted & (self.live == self.last.digests)
+        if entry.manifest.key in self.avoid:
             return nothing
-        return self._wanted & (self._live == self._version(entry).digests)
+        return self.wanted & (self.live == self._version(entry).digests)
 
     def _is_live(self, entry: Entry | None) -> bool:
         return entry is not None and entry.fingerprint == self._fingerprint
 
     def _is_near(self, entry: Entry | None) -> bool:
         """Whether the live weights are that version, or were and have drifted."""
-        return self._is_live(entry) or (self._last is not None and self._last.entry == entry)
+        return self._is_live(entry) or (self.last is not None and self.last.entry == entry)
 
     def _replay_is_cheaper(self, snapshot: Entry) -> bool:
         """Whether the live weights are a version from which deltas reach the snapshot's in fewer bytes than it has."""
         cost, number = 0.0, snapshot.number
         least_cost = max(min(_REQUEST_BYTES, snapshot.wire_bytes / _FEW_HOPS), snapshot.wire_bytes / MOST_HOPS)
-        while self._live is not None and (entry := self._entry(number)) and entry.parent is not None:
+        while self.live is not None and (entry := self._entry(number)) and entry.parent is not None:
             cost += max(entry.wire_bytes, least_cost)
             number -= 1
-            if cost > snapshot.wire_bytes or entry.manifest.key in self._avoid:
+            if cost > snapshot.wire_bytes or entry.manifest.key in self.avoid:
                 break
             if self._is_near(self._entry(number)):
                 return True
         return False
 
     def _entry(self, number: int) -> Entry | None:
-        if number == self._target.entry.number:
-            return self._target.entry
-        log, last = self._history.log, self._last.entry if self._last else None
+        if number == self.target.entry.number:
+            return self.target.entry
+        log, last = self.history.log, self.last.entry if self.last else None
         # Clean-up leaves the entries that a milestone is rebuilt from. The milestone's own digests vouch for them.
         lowest = 0 if self._to_milestone else log.floor
         if number < lowest:  # the last verified version may be the base of the oldest that is kept
             return last if last and last.number == number else None
-        if (key := keys.numbered(keys.LOG, number)) in self._avoid:
+        if (key := keys.numbered(keys.LOG, number)) in self.avoid:
             return None
         read_if_sound = partial(log.sound_entry, below_floor=self._to_milestone)
-        if not log.has_read(number):  # read several together, so that a long walk takes few round trips
+        if number not in log.cache:  # read several together, so that a long walk takes few round trips
             near = last.number if last and last.number <= number else 0
             ahead = range(number, max(number - IO_THREADS + 1, lowest, near) - 1, -1)
-            self._history.workers.map_io(read_if_sound, list(filterfalse(log.has_read, ahead)), IO_THREADS)
+            self.history.workers.map_io(read_if_sound, [each for each in ahead if each not in log.cache], IO_THREADS)
         if self._to_milestone:  # clean-up has removed all that it does not need
             return read_if_sound(number)
         with blaming(key):
@@ -170,7 +164,7 @@ class Router:
     def _likely_walk(self, top: int) -> Iterator[Entry]:
         """The entries from `top` down, as far as they have been read and the live weights or a full one may lie."""
         for number in range(top, top - IO_THREADS, -1):
-            entry = self._entry(number) if number == top or self._history.log.has_read(number) else None
+            entry = self._entry(number) if number == top or number in self.history.log.cache else None
             if entry is None or (number < top and self._is_near(entry)):
                 return
             yield entry
@@ -180,22 +174,22 @@ class Router:
     def _snapshot(self, number: int) -> Entry | None:
         if number not in self._snapshots:
             numbers = {number, *(entry.number for entry in self._likely_walk(number))} - self._snapshots.keys()
-            found = self._history.log.probe(keys.SNAPSHOTS, [each for each in numbers if each >= 0])
+            found = self.history.log.probe(keys.SNAPSHOTS, [each for each in numbers if each >= 0])
             self._snapshots |= {each: found.get(each) for each in numbers}
         key = keys.numbered(keys.SNAPSHOTS, number)
-        if (entry := self._snapshots[number]) is None or key in self._avoid:
+        if (entry := self._snapshots[number]) is None or key in self.avoid:
             return None
         logged = self._entry(number)
         with blaming(key):
             if isinstance(entry, IntegrityError):
                 raise entry
             if entry.parent is not None or (logged and entry.fingerprint != logged.fingerprint):
-                raise IntegrityError(f"Snapshot {number} of {self._history.uri} is no full copy of that entry.")
-        return None if entry.manifest.key in self._avoid else entry
+                raise IntegrityError(f"Snapshot {number} of {self.history.uri} is no full copy of that entry.")
+        return None if entry.manifest.key in self.avoid else entry
 
     def _version(self, entry: Entry) -> Version:
         if entry.manifest not in self.versions and len(likely := self._likely_manifests(entry)) > 1:
-            self._history.workers.map_io(self._read_if_sound, likely, IO_THREADS)
+            self.history.workers.map_io(self._read_if_sound, likely, IO_THREADS)
         return self.versions.get(entry.manifest) or self._read(entry)
 
     def _likely_manifests(self, first: Entry) -> list[Entry]:
@@ -206,7 +200,7 @@ class Router:
             if isinstance(snapshot := self._snapshots.get(entry.number), Entry):
                 likely.append(snapshot)
                 break
-        return [each for each in likely if each.manifest not in self.versions and each.manifest.key not in self._avoid]
+        return [each for each in likely if each.manifest not in self.versions and each.manifest.key not in self.avoid]
 
     def _read_if_sound(self, entry: Entry) -> None:
         with suppress(MissingError, IntegrityError, FormatError):  # it matters only if the walk gets there
@@ -214,8 +208,8 @@ class Router:
 
     def _read(self, entry: Entry) -> Version:
         with blaming(entry.manifest.key):
-            version = self._history.version(entry)
-            schema, expected = version.layout.schema, self._target.layout.schema
+            version = self.history.version(entry)
+            schema, expected = version.layout.schema, self.target.layout.schema
             if schema is not expected and (found := schema.differences(expected)):
-                raise IntegrityError(f"{entry.version} in {self._history.uri} is of another model: {found[0]}.")
+                raise IntegrityError(f"{entry.version} in {self.history.uri} is of another model: {found[0]}.")
         return self.versions.setdefault(entry.manifest, version)

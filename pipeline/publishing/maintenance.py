@@ -29,7 +29,6 @@ from refit.pipeline.runtime.threads import Task, ThreadPools, Threads
 
 log = logging.getLogger("refit")
 
-
 # Read back from each version as a matter of course. Behind a relay, generators draw only one delta from the store, so
 # beyond a trifle this is also at most a share of the version.
 _SAMPLE_BYTES, _TRIFLE_BYTES, _SAMPLE_SHARE = 16 << 20, 64 << 10, 8
@@ -161,7 +160,7 @@ class Maintenance:
         """On the leader, while generators fail to reach `tip`: whether something is lost that a snapshot replaces."""
         if not (self._looks and self._snapshots.mode == "beside" and self.idle):
             return False
-        self._start(partial(self.losses.look, tip)).wait(self._context.timeout_s)
+        self._thread.start(self._logged, partial(self.losses.look, tip)).wait(self._context.timeout_s)
         return self.losses.breaks(tip)
 
     def snapshot(self, base: Base, draft: Draft) -> None:
@@ -174,8 +173,8 @@ class Maintenance:
         )
         draft_pass = DraftPass(self._snapshot_nodes, draft, context, Metrics())
         base.frozen = frozen = FrozenBase(base, draft_pass.spool)
-        failure = f"The snapshot of {draft.version} failed"
-        self._snapshot = self._start(partial(self._write, base, frozen, draft_pass), "snapshot", failure)
+        write, failure = partial(self._write, base, frozen, draft_pass), f"The snapshot of {draft.version} failed"
+        self._snapshot = self._thread.start(self._logged, write, "snapshot", failure)
 
     def _write(self, base: Base, frozen: FrozenBase, draft_pass: DraftPass) -> None:
         start, draft, grid, sums = time.perf_counter(), draft_pass.draft, draft_pass.draft.grid, list[Sums]()
@@ -227,11 +226,12 @@ class Maintenance:
         """On the leader, after each commit and any call of `snapshot`: look for a hold and lost objects; clean up."""
         self._tip, every = tip, self._retention.keep_every
         if every and tip.entry and tip.entry.number // every > self._marked // every:
-            self._start(partial(self._mark_milestones, tip.entry), "cleanup", "Pinning a milestone failed")
+            mark = partial(self._mark_milestones, tip.entry)
+            self._thread.start(self._logged, mark, "cleanup", "Pinning a milestone failed")
         if not (self._tidying and self._tidying.waiting):
-            self._tidying = self._start(self._look)
+            self._tidying = self._thread.start(self._logged, self._look)
             if self._retention.keep is not None:
-                self._tidying = self._start(self._clean, "cleanup", "Clean-up failed")
+                self._tidying = self._thread.start(self._logged, self._clean, "cleanup", "Clean-up failed")
 
     def _mark_milestones(self, newest: Entry) -> None:
         self._history.log.refresh_floor()
@@ -267,19 +267,15 @@ class Maintenance:
                 self._exporter.done("cleanup", seconds, cleaned.nbytes)
             log.info("Cleaned up %d version(s): %s bytes in %.3f s", cleaned.versions, f"{cleaned.nbytes:,}", seconds)
 
-    def _start(self, work: Callable[[], None], activity: str = "", failure: str = "A search failed") -> Task[None]:
+    def _logged(self, work: Callable[[], None], activity: str = "", failure: str = "A search failed") -> None:
         """The failure of an `activity` is counted, and logged as a warning; that of a mere search is not."""
-
-        def logged() -> None:
-            try:
-                work()
-            except Exception as error:
-                level = logging.WARNING if activity else logging.DEBUG
-                log.log(level, "%s, and will be tried again: %s", failure, hide_in_urls(str(error)))
-                if activity and self._exporter:
-                    self._exporter.failed(activity)
-
-        return self._thread.start(logged)
+        try:
+            work()
+        except Exception as error:
+            level = logging.WARNING if activity else logging.DEBUG
+            log.log(level, "%s, and will be tried again: %s", failure, hide_in_urls(str(error)))
+            if activity and self._exporter:
+                self._exporter.failed(activity)
 
     def finish(self) -> bool:
         """Wait for all that has been started; False if the deadline passed."""

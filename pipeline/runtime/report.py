@@ -31,12 +31,13 @@ class Metrics:
     """Any thread may add to it."""
 
     def __init__(self) -> None:
-        self._rows: list[tuple[str, int, int, int, int]] = []
+        self.calls: list[tuple[str, int, int, float, int]] = []  # as the rows of `Report.events`, by thread id
         self._epoch_ns = time.time_ns() - time.perf_counter_ns()
 
     def add(self, stage: str, start_ns: int, nbytes: int = 0) -> None:
         """Record a call that began at `time.perf_counter_ns()` = `start_ns` and has just ended."""
-        self._rows.append((stage, threading.get_ident(), start_ns, time.perf_counter_ns(), nbytes))
+        seconds = (time.perf_counter_ns() - start_ns) / 1e9
+        self.calls.append((stage, threading.get_ident(), start_ns + self._epoch_ns, seconds, nbytes))
 
     @contextmanager
     def timing(self, stage: str, nbytes: int = 0) -> Iterator[None]:
@@ -45,21 +46,6 @@ class Metrics:
             yield
         finally:
             self.add(stage, start_ns, nbytes)
-
-    def events(self) -> "pa.Table":
-        """A row for each call."""
-        import pyarrow as pa
-
-        threads: dict[int, int] = {}
-        return pa.table(
-            {
-                "stage": pa.array([row[0] for row in self._rows], pa.string()),
-                "thread": pa.array([threads.setdefault(row[1], len(threads)) for row in self._rows], pa.int32()),
-                "start_ns": pa.array([row[2] + self._epoch_ns for row in self._rows], pa.int64()),
-                "seconds": pa.array([(row[3] - row[2]) / 1e9 for row in self._rows], pa.float64()),
-                "bytes": pa.array([row[4] for row in self._rows], pa.int64()),
-            }
-        )
 
 
 def _figure(key: str, value: object, total_bytes: int) -> str:
@@ -96,7 +82,13 @@ class Report:
     @property
     def events(self) -> "pa.Table":
         """A row for each call of a stage: `stage`, `thread`, `start_ns` (since the epoch), `seconds`, `bytes`."""
-        return self._metrics.events()
+        import pyarrow as pa
+
+        kinds = {"stage": "string", "thread": "int32", "start_ns": "int64", "seconds": "double", "bytes": "int64"}
+        rows, numbers = [dict(zip(kinds, call, strict=True)) for call in self._metrics.calls], dict[object, int]()
+        for row in rows:  # threads are numbered from 0, as they appear
+            row["thread"] = numbers.setdefault(row["thread"], len(numbers))
+        return pa.Table.from_pylist(rows, pa.schema(kinds))
 
     def _repr_html_(self) -> str:
         """The fields, and each stage's row of metrics with its time as a bar."""
@@ -161,23 +153,20 @@ class Timeline:
 
     def add(self, report: Report) -> None:
         """Never raises: the version has been published or installed, whatever becomes of its trace."""
-        try:
-            self._append(list(self._events(report)))
-        except OSError as error:
-            logging.getLogger("refit").warning("%s is not in %s: %s.", report.version, self._path, error.strerror)
-
-    def _events(self, report: Report) -> Iterator[dict[str, Any]]:
-        """The version's entire span on the first track, and each thread's calls on one of its own."""
-        calls = report.events.to_pylist()
-        if not calls:
+        if not (calls := report.events.to_pylist()):
             return
+        # The version's entire span is on the first track, and each thread's calls are on one of its own.
         start = min(call["start_ns"] for call in calls)
         seconds = max((call["start_ns"] - start) / 1e9 + call["seconds"] for call in calls)
         figures = {key: value for key, value in vars(report).items() if not key.startswith("_")}
-        yield self._slice(report.version, 0, start, seconds, figures)
+        events = [self._slice(report.version, 0, start, seconds, figures)]
         for call in calls:
             figures = {"version": report.version, "bytes": call["bytes"]}
-            yield self._slice(call["stage"], 1 + call["thread"], call["start_ns"], call["seconds"], figures)
+            events.append(self._slice(call["stage"], 1 + call["thread"], call["start_ns"], call["seconds"], figures))
+        try:
+            self._append(events)
+        except OSError as error:
+            logging.getLogger("refit").warning("%s is not in %s: %s.", report.version, self._path, error.strerror)
 
     def _slice(self, name: str, track: int, start_ns: int, seconds: float, figures: dict[str, Any]) -> dict[str, Any]:
         start = start_ns // 1000  # both ends round down, so calls that follow one another never overlap
