@@ -36,7 +36,7 @@ from refit.pipeline.config.compose import (
     searching,
     without_hydra,
 )
-from refit.pipeline.config.secrets import hide_in_override, hide_secrets, is_secret, secret_keys, walk
+from refit.pipeline.config.values import hide_in_override, hide_secrets, is_secret, secret_keys, walk
 from refit.pipeline.errors import MASK, ConfigError, hide_in_urls, redact
 
 # Refit prints the lines of Hydra's loggers with its own, so Hydra is told to leave `logging` alone.
@@ -51,14 +51,11 @@ class Invocation:
     module: str  # which holds the command's function
     secrets: set[str]  # values that no message may show; each job that is composed adds its own
 
-    def main_config(self) -> str:
-        with explaining():
-            return main_config(self.flags.config_name, self.flags.config_dir)
-
     def compose(self, overrides: Sequence[str]) -> DictConfig:
         if "command" in map(key_of, overrides):
             raise ConfigError("config: the command is the first argument, not a key.")
-        job = compose_job([f"command={self.flags.command}", *overrides], self.flags.config_dir, self.main_config())
+        name = main_config(self.flags.config_name, self.flags.config_dir)
+        job = compose_job([f"command={self.flags.command}", *overrides], self.flags.config_dir, name)
         values = (OmegaConf.select(job, key, throw_on_resolution_failure=False) for key in secret_keys(job))
         self.secrets.update(str(value) for value in values if value)
         return job
@@ -78,7 +75,7 @@ class Invocation:
         with own_hydra() as composer, explaining(), redirect_stdout(io.StringIO()) as captured, ExitStack() as stack:
             stack.callback(setattr, root, "handlers", root.handlers[:])  # Hydra prints through the root logger
             stack.callback(root.setLevel, root.level)
-            composer.show_info(self.flags.info, self.main_config(), overrides)
+            composer.show_info(self.flags.info, job.hydra.job.config_name, overrides)
         print(redact(captured.getvalue(), self.secrets), end="")
 
     def _print(self, job: DictConfig) -> None:
@@ -166,7 +163,7 @@ def _sweep(invocation: Invocation, job: DictConfig, overrides: Sequence[str]) ->
     task = partial(_run_job, invocation, withheld, masks)
     with own_hydra() as composer, explaining(overrides):
         shown = searching(shown, invocation.flags.config_dir)
-        composer.multirun(invocation.main_config(), task, shown, with_log_configuration=False)
+        composer.multirun(job.hydra.job.config_name, task, shown, with_log_configuration=False)
 
 
 def _run_job(invocation: Invocation, withheld: Sequence[str], masks: Sequence[str], masked: DictConfig) -> Any:

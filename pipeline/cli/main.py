@@ -25,8 +25,7 @@ _CONF = _HERE.parents[1] / "conf"
 
 _MODULE_OF = {  # where each command's function is
     **dict.fromkeys(["publish", "pull"], "checkpoints"),
-    **dict.fromkeys(["inspect", "report", "graph"], "looking"),
-    **dict.fromkeys(["rollback", "pin", "gc"], "upkeep"),
+    **dict.fromkeys(["inspect", "report", "graph", "rollback", "pin", "gc"], "histories"),
     **dict.fromkeys(["serve", "status", "relay"], "services"),
     **dict.fromkeys(["follow", "check"], "servers"),
     **{"verify": "verify", "doctor": "doctor", "demo": "demo.command", "bench": "bench.command"},
@@ -135,7 +134,7 @@ def _dispatch(arguments: list[str], secrets: set[str]) -> None:
 def _run(flags: argparse.Namespace, secrets: set[str]) -> None:
     # Imported here, so that --help does not load Hydra.
     from refit.pipeline.cli.jobs import Invocation, run_jobs
-    from refit.pipeline.config.secrets import secrets_in
+    from refit.pipeline.config.values import secrets_in
 
     secrets.update(secrets_in(flags.overrides))
     if flags.verbose:

@@ -63,7 +63,6 @@ def verify(config: DictConfig) -> None:
                 else:
                     verdict, unverified = "not verified, as its base could not be rebuilt", unverified + 1
             except (MissingError, IntegrityError, WeightsError) as error:
-                replay.lose()
                 below_floor = history.log.refresh_floor() > step.number
                 if below_floor and not any(step.number in chain for chain in milestones_below_floor(history).values()):
                     continue  # clean-up removed it meanwhile
@@ -116,14 +115,10 @@ class Replay:
         self._held: Version | None = None  # what the scratch memory is verified to be
         self._sound_files: set[object] = set()
 
-    def lose(self) -> None:
-        """A version was not applied, so the deltas after it have no base."""
-        self._held = None
-
     def step(self, entry: Entry, newest: bool) -> bool:
         """Apply `entry`, or raise. False for a delta with no base, whose records could only be checked on their own."""
+        held, self._held = self._held, None  # if this one fails, the deltas after it have no base
         version, memory = self._live.fit(partial(self._history.version, entry))
-        held, self._held = self._held, None
         based = entry.parent is None or (held is not None and held.entry.number == entry.number - 1)
         decoder = self._context.decoders.get(version.manifest.encoding)
         if based or not (decoder and decoder.needs_base):

@@ -53,9 +53,9 @@ def build_graph(config: DictConfig, given: "Graph | None" = None) -> "Graph":
     return Graph(wiring=resolved(config, "wiring"), **stages)
 
 
-def needs_uri(config: DictConfig, graph: "Graph | None" = None) -> bool:
+def needs_uri(config: DictConfig) -> bool:
     """False for a graph that moves weights without a store."""
-    return bool(build_graph(config, graph)["upload"].uses_store)
+    return bool(build_graph(config)["upload"].uses_store)
 
 
 def open_store(config: DictConfig, uri: str | None = None) -> Store:
@@ -72,7 +72,7 @@ def open_store(config: DictConfig, uri: str | None = None) -> Store:
     return instantiate(config.store.schemes[scheme], _partial_=True)(uri=uri)
 
 
-def _connect(config: DictConfig, upload: Any, resources: ExitStack, shares_reads: bool) -> tuple[Store | None, Any]:
+def connect(config: DictConfig, upload: Any, resources: ExitStack, shares_reads: bool) -> tuple[Store | None, Any]:
     """The store and the control plane's client, where there is one."""
     store = control = None
     if resolved(config, "control.address") is not None:
@@ -169,7 +169,7 @@ def open_session(
 
     known = [*map(instantiate, config.decoders.values()), *map(instantiate, config.checksums.values())]
     with ExitStack() as resources:
-        store, control = _connect(config, graph["upload"], resources, shares_reads)
+        store, control = connect(config, graph["upload"], resources, shares_reads)
         stages = [*known, *graph.stages.values()]
         context = open_context(role, config, store, control, stages, group, progress, resources)
         session = Session(graph, context, resources)
@@ -233,6 +233,6 @@ def open_reader(config: DictConfig) -> HistoryReader:
     upload = instantiate(config.upload)
     stages = [*map(instantiate, [*config.checksums.values(), config.checksum, config.index])]
     with ExitStack() as resources:
-        store, control = _connect(config, upload, resources, shares_reads=False)
+        store, control = connect(config, upload, resources, shares_reads=False)
         context = open_context("subscriber", config, store, control, stages, ALONE, None, resources)
         return HistoryReader(context, resources.pop_all(), partial(open_history, config), subscribe)

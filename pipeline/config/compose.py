@@ -20,7 +20,7 @@ import hydra
 import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.hydra import Hydra
-from hydra.core.config_search_path import ConfigSearchPath
+from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
@@ -31,14 +31,11 @@ from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
-from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.version import VersionBase
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
 
-from refit.pipeline.config.secrets import is_secret, secrets_in, walk
-from refit.pipeline.config.values import settle, similar_keys
+from refit.pipeline.config.values import is_secret, secrets_in, settle, similar_keys, walk
 from refit.pipeline.errors import ConfigError, RefitError, redact
 
 # Hydra's grammar rejects =, ~, accents and brackets in a value, and reads 1.10 as 1.1. So the values of keys that hold
@@ -58,7 +55,6 @@ _OPEN_SECTIONS = ("branches.", "wiring.", "launcher.resources.")  # whose keys u
 _SCHEME, _ROOT = "refit-file", "refit_with_user_config"
 _PACKAGE = re.compile(r"#\s*@package\s+(\S+)\s*(#.*)?")
 
-OURS = "refit.conf"
 PATH_KEYS = ("uri", "seed", "spill_dir", "cache_dir", "control.token_file", "control.ca_file")
 
 _PLACE = re.compile(r"(uri|seed|run|name|control\.address|store\.endpoint_url)='(?!(?i:none|true|false)')([^'\\$]+)'")
@@ -85,15 +81,11 @@ def _assignments(values: Mapping[Any, Any], section: str = "", may_add: bool = F
         key, value = f"{section}{name}", values[name]
         adds = may_add or "_target_" in values or key.startswith(_OPEN_SECTIONS)
         # An argument such as {"lm_head.weight": 2}, or an empty one, cannot be spelled as dotted keys.
-        is_table = "_target_" in values and isinstance(value, Mapping) and not _has_plain_keys(value)
-        if isinstance(value, Mapping) and not is_table:
+        dotted = isinstance(value, Mapping) and value and all(str(inner).isidentifier() for inner in value)
+        if dotted or (isinstance(value, Mapping) and "_target_" not in values):
             yield from _assignments(value, f"{key}.", adds)
         else:
             yield f"{'++' if adds else ''}{key}={_spelled(key, value)}"
-
-
-def _has_plain_keys(values: Mapping[Any, Any]) -> bool:
-    return bool(values) and all(str(name).isidentifier() for name in values)
 
 
 def _spelled(key: str, value: object) -> str:
@@ -207,8 +199,9 @@ def main_config(name: str | None, config_dir: str | None) -> str:
         raise ConfigError(f"There is no config {name!r} in {config_dir or 'reach'}. Give --config-dir its folder.")
     if name.removesuffix(".yaml") == "config":
         raise ConfigError(f"Refit's own config is called config too. Give {config_dir}/config.yaml another name.")
-    defaults = OmegaConf.select(source.load_config(name).config, "defaults") or ()
-    includes_ours = {"config", "/config"} & set(map(str, defaults))
+    with explaining():
+        defaults = OmegaConf.select(source.load_config(name).config, "defaults") or ()
+        includes_ours = {"config", "/config"} & set(map(str, defaults))
     ConfigStore.instance().store(_ROOT, {"defaults": [name] if includes_ours else ["config", name]}, provider="refit")
     return _ROOT
 
@@ -236,32 +229,12 @@ def _package(text: str, path: Path) -> str | None:
     return None
 
 
-class InstalledConfigs(SearchPathPlugin):
-    """Puts the registered packages after ours on the search path, so that none can replace a built-in name.
-
-    A package names its folder of YAML files in the entry point group `refit.configs`. A name such as `transfer=http`
-    then means the same in a script, on the command line and inside an inference server.
-    """
-
-    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        if any(place.path == f"pkg://{OURS}" for place in search_path.get_path()):  # and not a host program's own
-            for package in _registered():
-                search_path.append(package, f"pkg://{package}")
-
-
-def register_installed() -> None:
-    """Call this before Hydra is initialised."""
-    Plugins.instance().register(InstalledConfigs)
-    folders = [folder / "store" / "schemes" for folder in _registered().values()]
-    names = {file.name for folder in folders if folder.is_dir() for file in folder.iterdir()}
-    schemes = sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
-    # A uri's scheme picks the store, so every registered one is part of every config.
-    defaults = [{f"/store/schemes@store.schemes.{scheme}": scheme} for scheme in schemes]
-    ConfigStore.instance().store("stores", {"defaults": defaults}, "refit_installed", "_global_", "refit")
-
-
 @cache
 def _registered() -> dict[str, Traversable]:
+    """The folders of YAML files that installed packages name in the entry point group `refit.configs`.
+
+    A name such as `transfer=http` then means the same in a script, on the command line and inside an inference server.
+    """
     found = {}
     for entry in sorted(entry_points(group="refit.configs"), key=lambda entry: entry.name):
         try:
@@ -327,15 +300,20 @@ def without_hydra(job: DictConfig) -> DictConfig:
 @contextmanager
 def own_hydra() -> Iterator[Hydra]:
     """Hydra, set up for our files. The state of a host program that uses Hydra too is put back afterwards."""
-    register_installed()
+    search_path, schemes = create_config_search_path("pkg://refit.conf"), set()
+    for package, folder in _registered().items():  # after ours, so that none can replace a built-in name
+        search_path.prepend(package, f"pkg://{package}", anchor="schema")
+        if (stores := folder / "store" / "schemes").is_dir():
+            schemes |= {file.name.removesuffix(".yaml") for file in stores.iterdir() if file.name.endswith(".yaml")}
+    # A uri's scheme picks the store, so every registered one is part of every config.
+    defaults = [{f"/store/schemes@store.schemes.{scheme}": scheme} for scheme in sorted(schemes)]
+    ConfigStore.instance().store("stores", {"defaults": defaults}, "refit_installed", "_global_", "refit")
     hosts = dict(Singleton._instances)
     for kind in _HOST_STATE:
         Singleton._instances.pop(kind, None)
     try:
-        with hydra.initialize_config_module(OURS, job_name="refit", version_base="1.3"):
-            ours = GlobalHydra.instance().hydra
-            assert ours is not None
-            yield ours
+        hydra.version.setbase("1.3")
+        yield Hydra.create_main_hydra2("refit", search_path)
     finally:
         for kind in _HOST_STATE:
             Singleton._instances.pop(kind, None)
@@ -347,7 +325,7 @@ def explaining(overrides: Sequence[str] = ()) -> Iterator[None]:
     """Hydra's and OmegaConf's errors as ours, without the secrets in `overrides`."""
     try:
         yield
-    except (HydraException, OmegaConfBaseException, YAMLError, UnicodeError) as error:
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         cause: BaseException | None = error
         while cause and not isinstance(cause, RefitError):
             cause = cause.__cause__

@@ -4,12 +4,12 @@ import logging
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from refit.pipeline.config.build import needs_uri, open_store, open_subscriber, run_name
+from refit.pipeline.config.build import build_graph, connect, open_subscriber, run_name
 from refit.pipeline.config.compose import Override, anchor_paths, compose, instantiate
 from refit.pipeline.errors import (
     ConfigError,
@@ -106,15 +106,12 @@ class Fleet(Mesh):
         **mesh_options: Any,
     ) -> None:
         anchor_paths(config)
-        self._progress, self._control, self._run = _Progress(), None, run_name(config.run, None)
+        self._progress, upload = _Progress(), build_graph(config, graph)["upload"]
         # Two fleets of one run must not answer to the same names on the control plane.
         self._suffix = "" if config.name else f"@{secrets.token_hex(3)}"
-        if config.uri is not None or needs_uri(config, graph):
-            with closing(open_store(config)) as store:  # a bad uri is refused before any process starts
-                self._run = run_name(config.run, store)
-        with ExitStack() as resources:
-            if config.control.address is not None:
-                self._control = resources.enter_context(instantiate(config.control))
+        with ExitStack() as resources:  # a bad graph or uri is refused before any process starts
+            store, self._control = connect(config, upload, resources, shares_reads=False)
+            self._run = run_name(config.run, store)
             launcher = launcher or resources.enter_context(instantiate(config.launcher))
             generator = partial(Generator, config, graph, factory, target, self._suffix)
             super().__init__(launcher, generator, shape, name=str(config.name or "generator"), **mesh_options)

@@ -166,19 +166,15 @@ def outcome(reply: bytes, who: str) -> Any:
         value, failure = cloudpickle.loads(reply)
     except Exception as error:
         raise WorkerError(f"{who} returned something that this process cannot unpickle: {error!r}") from error
-    if failure is not None:
-        raise _rebuilt(who, *failure)
-    return value
-
-
-def _rebuilt(who: str, summary: str, trace: str, pickled: bytes) -> RefitError:
+    if failure is None:
+        return value
+    summary, trace, pickled = failure
     original = None
     with suppress(Exception):
         original = cloudpickle.loads(pickled)
     if isinstance(original, RefitError):  # ours keep their class, which says what the caller can do
         original.args = (f"{who}: {original}",)
-        return original
-    error = WorkerError(f"{who} raised {summary}")
-    error.__cause__ = original
-    error.add_note(trace)
-    return error
+        raise original
+    wrapped = WorkerError(f"{who} raised {summary}")
+    wrapped.add_note(trace)
+    raise wrapped from original

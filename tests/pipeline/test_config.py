@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 import refit
 from refit.pipeline.config.compose import compose
-from refit.pipeline.config.secrets import hide_secrets
+from refit.pipeline.config.values import hide_secrets
 
 AWKWARD = [
     "/a b/lr=1e-6,x",

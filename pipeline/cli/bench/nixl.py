@@ -30,16 +30,17 @@ _TRANSPORTS = {"tcp": "tcp,self", "default": "all"}  # UCX_TLS; by default, two 
 _METHODS = {"whole": (), "delta": ("diff=sparse", "encode=planes")}
 
 
-class _Side:
+class _Side(ExitStack):
     """Rank 0 is the trainer and rank 1 the generator, which has one copy of the model for each method."""
 
     def __init__(self, address: str, workload: Workload, place: Place) -> None:
-        self._opened, self._held = ExitStack(), Held(0, 1, "cpu")
+        super().__init__()
+        self._held = Held(0, 1, "cpu")
         self._steps = workload.steps(self._held)
         self.step()
         self._flat = torch.ones(self._held.nbytes, dtype=torch.uint8)  # for the bare read
         if place.rank == 0:
-            self._exposure = LiveExposure([self._flat])
+            self.exposure = LiveExposure([self._flat])
         else:
             self._agent = start_agent(serving=False, loopback=True, regions=[region_of(self._flat)])
         self._ends: dict[str, Any] = {}
@@ -49,10 +50,7 @@ class _Side:
                 held.add_zeros(self._held.specs)
             open_end = partial(api.subscriber, held.tensors) if place.rank else api.publisher
             overrides = ("graph=nixl", f"control.address={address}", f"run={method}", *_METHODS[method])
-            self._ends[method] = self._opened.enter_context(open_end(*overrides, group=ALONE))
-
-    def endpoint(self) -> Endpoint:
-        return self._exposure.endpoint
+            self._ends[method] = self.enter_context(open_end(*overrides, group=ALONE))
 
     def step(self) -> None:
         next(self._steps)
@@ -96,9 +94,6 @@ class _Side:
         time.sleep(seconds)
         return (sum(sum(process.cpu_times()[:2]) for process in family) - before) / seconds
 
-    def close(self) -> None:
-        self._opened.close()
-
 
 def measure(
     size: Positive = 256e6,
@@ -126,7 +121,7 @@ def measure(
 
 def _rounds(mesh: Mesh, steps: int) -> list[Figures]:
     trainer, generator = mesh.slice(tp=0), mesh.slice(tp=1)
-    [endpoint] = trainer.ask("endpoint")
+    [endpoint] = trainer.ask(lambda side: side.exposure.endpoint)
     rows = []
     for number in range(steps + 2):
         trainer.ask("step")

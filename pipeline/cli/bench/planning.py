@@ -7,6 +7,7 @@ chunk has at 1% changed; digests and checksums are random, as real ones are.
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import TypeVar
 
 import numpy as np
@@ -36,53 +37,47 @@ class _Kind:
 
     rows: int
     cols: int
-    expert: int | None = None
+    expert: Fraction | None = None  # how far along its layer's experts this one is, from 0 up to 1
     by_column: bool = False  # on the generator
+
+    def share(self, rank: int, ranks: int, whole_experts: bool, serving: bool = False) -> Rectangle | None:
+        """What one rank holds of such a tensor. Trainers cut it by rows, over all their ranks."""
+        if whole_experts and self.expert is not None:
+            return (0, self.rows, 0, self.cols) if int(self.expert * ranks) == rank else None
+        ranks, by_column = (min(_TENSOR_PARALLEL, ranks), self.by_column) if serving else (ranks, False)
+        length = self.cols if by_column else self.rows
+        start, stop = -(-length * rank // ranks), -(-length * (rank + 1) // ranks)
+        if start == stop:
+            return None
+        return (0, self.rows, start, stop - start) if by_column else (start, stop - start, 0, self.cols)
 
 
 def measure(
     config: DictConfig, layers: Count = 61, experts: Count = 384, trainers: Count = 256, generators: Count = 128
 ) -> list[Figures]:
     """A row for experts placed whole on trainer ranks, and one for the worst case: every tensor split over all."""
-    chunk_bytes = whole_number("bench: for planning, chunk_bytes", config.chunk_bytes, 1 << 20, MAX_CHUNK_BYTES)
-    settings = BandSettings(**resolved(config, "layout"))
-
-    def arranged(claims: list[Claim]) -> Layout:
-        layout = lay_out(*combine(claims), chunk_bytes, False)
-        count = settings.count(layout.schema.total_bytes, len(claims), chunk_bytes, config.memory_bytes)
-        return replace(layout, bands=settings.choose(layout.schema, count) if count > 1 else None)
-
-    _measure(dict(_model(1, 1)), 1, 2, 2, True, 0.01, arranged)  # loads the kernels
+    _measure(config, dict(_model(1, 1)), 2, 2, True, 0.01)  # loads the kernels
     model, cost = dict(_model(layers, experts)), _cost_of_a_step()
-    return [_measure(model, experts, trainers, generators, whole, cost, arranged) for whole in (True, False)]
+    return [_measure(config, model, trainers, generators, whole, cost) for whole in (True, False)]
 
 
 def _measure(
-    model: dict[str, _Kind],
-    experts: int,
-    trainers: int,
-    generators: int,
-    whole: bool,
-    cost: float,
-    arranged: Callable[[list[Claim]], Layout],
+    config: DictConfig, model: dict[str, _Kind], trainers: int, generators: int, whole: bool, cost: float
 ) -> Figures:
-    def trained(kind: _Kind, rank: int) -> Rectangle | None:
-        if whole and kind.expert is not None:
-            return _placed(kind, rank, trainers, experts)
-        return _cut(kind, rank, trainers)
+    def arranged(claims: list[Claim]) -> Layout:
+        layout = lay_out(*combine(claims), chunk_bytes, False)
+        count = settings.count(layout.schema.total_bytes, trainers, chunk_bytes, config.memory_bytes)
+        return replace(layout, bands=settings.choose(layout.schema, count) if count > 1 else None)
 
-    def served(kind: _Kind) -> Rectangle | None:
-        if kind.expert is not None:
-            return _placed(kind, 0, generators, experts)
-        return _cut(kind, 0, min(_TENSOR_PARALLEL, generators), kind.by_column)
-
-    first_boxes, claims = _boxes(model, lambda kind: trained(kind, 0)), _claims(model, trainers, trained)
+    chunk_bytes = whole_number("bench: for planning, chunk_bytes", config.chunk_bytes, 1 << 20, MAX_CHUNK_BYTES)
+    settings = BandSettings(**resolved(config, "layout"))
+    first_boxes, claims = _boxes(model, lambda kind: kind.share(0, trainers, whole)), _claims(model, trainers, whole)
     claims[0], claim_seconds = _timed(lambda: Claim.of(first_boxes, {}))
     layout, leader_seconds = _timed(lambda: arranged(claims))
     packed, pack_seconds = _timed(lambda: pack_layout(layout))
     _, grid_seconds = _timed(lambda: layout.grid(0))
     read, read_seconds = _timed(lambda: unpack_layout(packed, "the layout"))
-    boxes = _boxes(model, served)
+    boxes = _boxes(model, lambda kind: kind.share(0, generators, True, serving=True))
     made, plan_seconds = _timed(lambda: plan(read, tiles_of(boxes, read.schema.index)[0]))
     manifest = _manifest(layout, packed, cost)
     sources = {window.rank for window in made.windows}
@@ -114,21 +109,10 @@ def _model(layers: int, experts: int) -> Iterator[tuple[str, _Kind]]:
         yield f"{layer}.self_attn.o_proj.weight", _Kind(_HIDDEN, _ATTENTION, by_column=True)
         yield f"{layer}.mlp.gate.weight", _Kind(experts, _HIDDEN)
         for expert in range(experts):
-            yield f"{layer}.mlp.experts.{expert}.gate_proj.weight", _Kind(_EXPERT, _HIDDEN, expert)
-            yield f"{layer}.mlp.experts.{expert}.up_proj.weight", _Kind(_EXPERT, _HIDDEN, expert)
-            yield f"{layer}.mlp.experts.{expert}.down_proj.weight", _Kind(_HIDDEN, _EXPERT, expert)
-
-
-def _placed(kind: _Kind, rank: int, ranks: int, experts: int) -> Rectangle | None:
-    return (0, kind.rows, 0, kind.cols) if (kind.expert or 0) * ranks // experts == rank else None
-
-
-def _cut(kind: _Kind, rank: int, ranks: int, by_column: bool = False) -> Rectangle | None:
-    length = kind.cols if by_column else kind.rows
-    start, stop = -(-length * rank // ranks), -(-length * (rank + 1) // ranks)
-    if start == stop:
-        return None
-    return (0, kind.rows, start, stop - start) if by_column else (start, stop - start, 0, kind.cols)
+            along = Fraction(expert, experts)
+            yield f"{layer}.mlp.experts.{expert}.gate_proj.weight", _Kind(_EXPERT, _HIDDEN, along)
+            yield f"{layer}.mlp.experts.{expert}.up_proj.weight", _Kind(_EXPERT, _HIDDEN, along)
+            yield f"{layer}.mlp.experts.{expert}.down_proj.weight", _Kind(_HIDDEN, _EXPERT, along)
 
 
 def _boxes(model: dict[str, _Kind], share: Callable[[_Kind], Rectangle | None]) -> list[Box]:
@@ -139,7 +123,7 @@ def _boxes(model: dict[str, _Kind], share: Callable[[_Kind], Rectangle | None]) 
     ]
 
 
-def _claims(model: dict[str, _Kind], ranks: int, share: Callable[[_Kind, int], Rectangle | None]) -> list[Claim]:
+def _claims(model: dict[str, _Kind], ranks: int, whole_experts: bool) -> list[Claim]:
     """What `Claim.of` gives on each rank, made a kind at a time, since one process stands for all of them."""
     kinds: dict[_Kind, int] = {}
     kind_of = np.array([kinds.setdefault(kind, len(kinds)) for kind in model.values()])
@@ -149,7 +133,8 @@ def _claims(model: dict[str, _Kind], ranks: int, share: Callable[[_Kind, int], R
     tensors: dict[bytes, dict] = {}  # ranks that hold the same tensors share one, to spare memory
     for rank in range(ranks):
         held: dict[tuple[Rectangle, ...], int] = {(): 0}
-        shares = [held.setdefault((tile,) if (tile := share(kind, rank)) else (), len(held)) for kind in kinds]
+        tiles = (kind.share(rank, ranks, whole_experts) for kind in kinds)
+        shares = [held.setdefault((tile,) if tile else (), len(held)) for tile in tiles]
         numbers = np.array(shares, np.int32)[kind_of]
         if (key := (numbers > 0).tobytes()) not in tensors:
             tensors[key] = dict(zip(names[numbers > 0], described[kind_of[numbers > 0]], strict=True))

@@ -25,7 +25,7 @@ from refit.pipeline.cli.main import own_keys
 from refit.pipeline.cli.services import provide_for_trial
 from refit.pipeline.config.build import needs_uri, open_reader, open_store
 from refit.pipeline.config.compose import anchor_paths, compose, compose_like_job, instantiate, key_of, literal
-from refit.pipeline.config.secrets import hide_in_override
+from refit.pipeline.config.values import hide_in_override
 from refit.pipeline.errors import ConfigError, IntegrityError, real_number, whole_number
 from refit.pipeline.geometry.tensors import listed
 from refit.pipeline.launch.mesh import Mesh

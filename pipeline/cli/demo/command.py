@@ -1,14 +1,13 @@
 """The demo's set-up, its loop (publish, refit, sample, check, learn), and what it prints."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
 from omegaconf import DictConfig
 
-from refit.pipeline.cli.demo.policy import MOST_TOKENS, Rollouts, Sampler, Trainer
+from refit.pipeline.cli.demo.policy import MOST_TOKENS, Sampler, Trainer
 from refit.pipeline.cli.services import provide_for_trial
 from refit.pipeline.cli.terminal import count, share, size
 from refit.pipeline.config.compose import instantiate
@@ -20,26 +19,26 @@ from refit.pipeline.runtime.report import PublishReport
 _ROW = "{:>4}  {:<8}{:>6}  {:>8}  {:>9}  {:>9}  {:>9}  {}"
 
 
-@dataclass(frozen=True)
-class Step:
-    report: PublishReport
-    pause_seconds: float  # the longest of any generator
-    reward: float
-    exact: int  # how many generators sampled, all of them from the trainer's bits
-
-
-def train(trainer: Mesh, fleet: Fleet, config: DictConfig) -> Iterator[Step]:
+def _train(trainer: Mesh, fleet: Fleet, config: DictConfig) -> tuple[list[PublishReport], list[float]]:
+    """Print a row for each step. Gives the steps' reports and their mean rewards."""
+    print(_ROW.format("step", "version", "reward", "changed", "sent", "of model", "pause", "exact"), flush=True)
+    reports, rewards = [], []
     for step in range(1, config.steps + 1):
-        report = trainer.ask("publish")[0]
+        reports.append(report := trainer.ask("publish")[0])
         installing, expected = fleet.refit(report.version), trainer.ask("sha256")[0]
-        installs = installing.survivors()
+        pause_s = max((install.pause_seconds for install in installing.survivors().values() if install), default=0.0)
         sampled = fleet.call("sample", config.rollouts, config.tokens).survivors()
         check(sampled, report.version, expected)
-        groups: list[Rollouts] = [served.value for served in sampled.values()]
-        pause = max((install.pause_seconds for install in installs.values() if install), default=0.0)
-        yield Step(report, pause, fmean(reward for group in groups for reward in group.rewards), len(groups))
+        groups = [served.value for served in sampled.values()]
+        rewards.append(mean := fmean(reward for group in groups for reward in group.rewards))
+
+        changed = share(report.changed_bytes, report.total_bytes) if report.base else "whole"
+        sent = size(report.wire_bytes), share(report.wire_bytes, report.total_bytes)
+        installed = f"{pause_s * 1e3:.1f} ms", f"{len(groups)} of {config.generators}"
+        print(_ROW.format(step, printable(report.version), f"{mean:.3f}", changed, *sent, *installed), flush=True)
         if step < config.steps:
             trainer.ask("learn", groups)
+    return reports, rewards
 
 
 def check(sampled: dict[str, Served], version: str, expected: str) -> None:
@@ -80,12 +79,10 @@ def demo(config: DictConfig) -> None:
         sampler = partial(Sampler, model=config.model)
         fleet = stack.enter_context(Fleet(config, sampler, shape, lambda worker: worker.module, launcher))
         trainer.started.result()
-        print(_ROW.format("step", "version", "reward", "changed", "sent", "of model", "pause", "exact"), flush=True)
-        steps: list[Step] = []
-        for step in train(trainer, fleet, config):
-            steps.append(step)
-            print(_row(len(steps), step, config.generators), flush=True)
-    print(_summary(steps))
+        reports, rewards = _train(trainer, fleet, config)
+    print("\nEvery rollout came from exactly the trainer's weights (SHA-256 of all tensors, on every rank).")
+    if config.steps > 1:
+        print(_summary(reports, rewards))
     if kept:
         print(f"The history is in {printable(kept)}.")
 
@@ -116,23 +113,11 @@ def _introduction(config: DictConfig) -> str:
     )
 
 
-def _row(number: int, step: Step, generators: int) -> str:
-    report = step.report
-    changed = share(report.changed_bytes, report.total_bytes) if report.base else "whole"
-    sent = size(report.wire_bytes), share(report.wire_bytes, report.total_bytes)
-    pause = f"{step.pause_seconds * 1e3:.1f} ms"
-    exact = f"{step.exact} of {generators}"
-    return _ROW.format(number, printable(report.version), f"{step.reward:.3f}", changed, *sent, pause, exact)
-
-
-def _summary(steps: Sequence[Step]) -> str:
-    lines = ["", "Every rollout came from exactly the trainer's weights (SHA-256 of all tensors, on every rank)."]
-    if later := steps[1:]:
-        part, total = max(len(steps) // 4, 1), steps[0].report.total_bytes
-        before, after = (fmean(step.reward for step in some) for some in (steps[:part], steps[-part:]))
-        sent = fmean(step.report.wire_bytes for step in later)
-        lines += [
-            f"Mean reward: {before:.3f} at the start, {after:.3f} at the end ({count(part, 'step')} each).",
-            f"After the first, a step sent {size(sent)} on average: {share(sent, total)} of the {size(total)} model.",
-        ]
-    return "\n".join(lines)
+def _summary(reports: Sequence[PublishReport], rewards: Sequence[float]) -> str:
+    part, total = max(len(rewards) // 4, 1), reports[0].total_bytes
+    before, after = fmean(rewards[:part]), fmean(rewards[-part:])
+    sent = fmean(report.wire_bytes for report in reports[1:])
+    return (
+        f"Mean reward: {before:.3f} at the start, {after:.3f} at the end ({count(part, 'step')} each).\n"
+        f"After the first, a step sent {size(sent)} on average: {share(sent, total)} of the {size(total)} model."
+    )
