@@ -115,6 +115,13 @@ def test_verify_finds_damage_that_a_subscriber_might_never_meet(uri, damage, wor
     assert words in ran.out
 
 
+def test_an_unreadable_snapshot_does_not_keep_later_deltas_from_being_verified(uri):
+    min(uri.glob("_refit/snapshots/*")).write_bytes(b"not an entry")
+    ran = run("verify", f"uri={uri}")
+    assert ran.status == 1 and "(snapshot): FAILED" in ran.out
+    assert all(f"v{step}: ok" in ran.out for step in range(1, 6))
+
+
 def test_verify_needs_the_right_seed(tmp_path):
     uri, seed = f"uri={tmp_path / 'run'}", save(tmp_path / "seed", 0)
     publish(tmp_path / "run", [1], f"seed={seed}")
