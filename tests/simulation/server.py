@@ -136,7 +136,7 @@ class Server(Actor):
         if self.broken or not server or server._process is not self.processes[0]:
             return
         for replica, rank in enumerate(server.ranks):
-            if (subscriber := rank._installer.subscriber) and subscriber.version:
+            if (subscriber := rank._subscribers.get("stage")) and subscriber.version:
                 self.world.demand(self.holds(replica, subscriber.entry.unique_name), "a server's rank holds other bits")
         if server.version not in ("default", UNPROVEN) and not (server.paused or server.sleeping):
             self.world.demand(self.slept or self.serves(server.version), f"the label {server.version} is false")

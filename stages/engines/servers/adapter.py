@@ -7,8 +7,8 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,7 +26,7 @@ from refit.stages.backends.weights.modules import tower_of
 from refit.stages.engines.folder import FolderEngine, disk_errors
 from refit.stages.engines.servers.http import RefusedError, Server
 from refit.stages.engines.servers.protocol import ServerStatus
-from refit.stages.engines.servers.updater import Installed, ServerUpdater, Serving, Turn
+from refit.stages.engines.servers.updater import AT_ONCE, Installed, ServerUpdater, Serving
 
 # PEFT's options that make an adapter more than the product of two matrices.
 _VARIANTS = (
@@ -42,10 +42,8 @@ class AdapterUpdater(ServerUpdater):
     The digests verify those files. What the server then does with them is not checked.
     """
 
-    def __init__(
-        self, server: Server, overrides: Sequence[str], turn: Turn = nullcontext, *, name: str, folder: str | Path
-    ) -> None:
-        super().__init__(server, (), turn)
+    def __init__(self, server: Server, overrides: Sequence[str], name: str, folder: str | Path) -> None:
+        super().__init__(server, ())
         if (mode := server.ADAPTER_MODE) not in (None, server.mode):
             raise ConfigError(f"{server.NAME} cannot replace an adapter that requests use. Give engine.mode={mode}.")
         self.name = name
@@ -53,7 +51,7 @@ class AdapterUpdater(ServerUpdater):
         self._subscriber = refit.subscriber(FolderEngine(self._folder / "newest"), *overrides, group=refit.ALONE)
         self._loaded: tuple[str, str] | None = None  # a unique name, and the folder that the server took it from
 
-    def update(self, version: str, unless: Callable[[], bool] = lambda: False) -> Installed | None:
+    def update(self, version: str, turn: AbstractContextManager[object] = AT_ONCE) -> Installed | None:
         start, before = time.perf_counter(), self.server.adapter_folder(self.name)
         fetched = self._subscriber.sync(version)
         entry = self._subscriber.entry
@@ -63,7 +61,7 @@ class AdapterUpdater(ServerUpdater):
         self.server.check_flush(self.server.ask("status"))
         try:
             load = partial(self._load, entry, self._freeze(entry.version), before)
-            _, pause_seconds = self._in_pause(load, unless)
+            _, pause_seconds = self._in_pause(load, turn)
         finally:
             self._tidy(keep={before, self._loaded and self._loaded[1]})
         nothing = dict.fromkeys(["total_bytes", "changed_bytes", "wire_bytes", "wire_seconds", "seconds"], 0)

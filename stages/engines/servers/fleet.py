@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
@@ -30,7 +30,7 @@ from refit.pipeline.stage import GeneratorState
 from refit.stages.engines.servers.adapter import AdapterUpdater
 from refit.stages.engines.servers.following import ServerFollower, Wanted
 from refit.stages.engines.servers.http import Server
-from refit.stages.engines.servers.updater import Installed, ServerUpdater
+from refit.stages.engines.servers.updater import Installed, ServerUpdater, WithdrawnError
 
 log = logging.getLogger("refit")
 
@@ -58,7 +58,6 @@ class _Member(ServerFollower):
     index: int
     name: str
     thread: threading.Thread
-    announcer: Any
     acknowledged: GeneratorState | None = None
     errors = 0
     pause_seconds: float | None = None  # of the last install
@@ -87,7 +86,7 @@ class ServerFleet:
         self._config, self._changing, self._on_change = config, changing, on_change
         self._turns = threading.Semaphore(whole_number("max_paused", config.max_paused))
         self._max_stale_s = config.max_stale_s and seconds("max_stale_s", config.max_stale_s)
-        self._members: dict[str, _Member] = {}  # by URL; replaced, and never changed, so that any thread may read it
+        self.members: dict[str, _Member] = {}  # by URL; replaced, and never changed, so that any thread may read it
         self._leaving: list[_Member] = []
         self._indices = count()
         self._unreadable: Exception | None = None  # why the last look at the history failed
@@ -112,53 +111,42 @@ class ServerFleet:
         self._watcher.start()
 
     @property
-    def followers(self) -> list[ServerFollower]:
-        return list(self._members.values())
-
-    @property
     def failures(self) -> list[Exception]:
-        return [member.failure for member in self._members.values() if member.failure]
+        return [member.failure for member in self.members.values() if member.failure]
 
     def keep(self, urls: Sequence[str], server_at: Callable[[str], Server], overrides: Sequence[str]) -> None:
         """Follow these servers from now on, and no others. `overrides` open the subscribers in their ranks."""
         self._leaving = [member for member in self._leaving if member.thread.is_alive()]
-        for url, member in self._members.items():
+        for url, member in self.members.items():
             if url not in urls:
                 log.info("No longer following %s, which has left the list.", url)
                 member.stop()
                 self._leaving.append(member)
-        members = {url: member for url, member in self._members.items() if url in urls}
+        members = {url: member for url, member in self.members.items() if url in urls}
         busy = members.keys() | {member.url for member in self._leaving}  # one follower for each at a time
         joining = [self._member(server_at(url), overrides, len(urls) == 1) for url in urls if url not in busy]
-        self._members = members | {member.url: member for member in joining}
+        self.members = members | {member.url: member for member in joining}
         for member in joining:
             member.thread.start()
 
     def stop(self) -> None:
         """Each install that is under way is finished, and its server resumed. `close` waits for that."""
         self.stopping.set()
-        for member in self._members.values():
+        for member in self.members.values():
             member.stop()
 
     def close(self) -> None:
         self.stop()
-        for member in [*self._members.values(), *self._leaving]:
+        for member in [*self.members.values(), *self._leaving]:
             member.thread.join()  # every call to a server has a deadline
         self._watcher.join(2 * WATCH_S)  # it only reads, so a store that hangs is not waited for
         self._resources.close()
 
-    def meets(self, follower: ServerFollower, number: int | None) -> bool:
-        """Whether a server holds the entry of that number or a later one, in the history as it now is."""
-        served, newest = follower.served, self.wanted.heads.newest
-        if number is None or served is None or newest is None or served.number > newest.number:
-            return False
-        if newest.run and served.number >= newest.run.first and served.run != newest.run:
-            return False  # the history was deleted and begun again, so its numbers now mean other weights
-        return follower.holds_at_least(number)
-
-    def shortfall(self, follower: ServerFollower, version: str, number: int | None) -> str:
-        """Say why a server does not meet a demand for `version`."""
-        served, held = follower.served, self.wanted.heads.held
+    def shortfall(self, follower: ServerFollower, version: str, number: int | None) -> str | None:
+        """Why a server does not hold `version`, the entry of that `number`, or a later one. None if it does."""
+        served, (newest, held) = follower.served, self.wanted.heads
+        if number is not None and served and _is_of_history(served, newest) and follower.holds_at_least(number):
+            return None
         reasons = [f"The server holds {served.label if served else 'no version'}, and not {version} or a later one."]
         if number is None:
             reasons.append(f"{version} is not published, or a trainer has since resumed from before it.")
@@ -181,7 +169,7 @@ class ServerFleet:
                 self.stopping.wait(1)
 
     def _spread_news(self) -> None:
-        for member in self._members.values():
+        for member in self.members.values():
             member.news.set()
         self._on_change()
 
@@ -191,17 +179,12 @@ class ServerFleet:
         return self.wanted.entry
 
     def _member(self, server: Server, overrides: Sequence[str], alone: bool) -> _Member:
-        config, overrides, turn = self._config, without_announcing(overrides), partial(self._turn, server)
-        updater = (
-            ServerUpdater(server, overrides, turn)
-            if config.adapter is None
-            else AdapterUpdater(server, overrides, turn, name=str(config.adapter), folder=config.adapter_dir)
-        )
-
-        def lease(entry: Entry) -> AbstractContextManager[object]:
-            return member.announcer.lease(entry)
-
-        member = _Member(updater, self._wanted_entry, self._max_stale_s, lease, self.wanted.rolled_back)
+        config, overrides = self._config, without_announcing(overrides)
+        if config.adapter is None:
+            updater = ServerUpdater(server, overrides)
+        else:
+            updater = AdapterUpdater(server, overrides, str(config.adapter), config.adapter_dir)
+        member = _Member(updater, self._wanted_entry, self._max_stale_s, partial(self._turn, server))
         member.index, member.name = next(self._indices), self._generator_name(server.url, alone)
         member.announcer = self._announcer_for(member)
         member.thread = threading.Thread(target=self._follow, args=(member,), name="refit-follow", daemon=True)
@@ -211,7 +194,7 @@ class ServerFleet:
         return instantiate(self._config.announce).bind(replace(self._session.context, name=member.name))
 
     @contextmanager
-    def _turn(self, server: Server) -> Iterator[None]:
+    def _turn(self, server: Server, staged: Entry) -> Iterator[None]:
         """Wait until `server` may be paused. If it then hangs, it forfeits its turn, and the others go on."""
         ended = threading.Event()
 
@@ -225,6 +208,8 @@ class ServerFleet:
         self._turns.acquire()
         threading.Thread(target=release, name="refit-turn", daemon=True).start()
         try:
+            if self.wanted.rolled_back(staged):
+                raise WithdrawnError
             yield
         finally:
             ended.set()
@@ -241,7 +226,7 @@ class ServerFleet:
         except Exception as error:
             member.problem, member.max_stale_s = f"Refit has stopped following it: {error}", 0  # so it is not ready
             member.failure = error
-            if self._changing or len(self.failures) < len(self._members):
+            if self._changing or len(self.failures) < len(self.members):
                 log.error("No longer following %s: %s", member.url, error)
         finally:
             with closing(member.updater):
@@ -256,7 +241,7 @@ class ServerFleet:
             self.exporter.report(outcome)
             self.on_install(member.url, outcome)
         self._on_change()
-        self.exporter.lag(max(map(self._lag, self.followers), default=0))
+        self.exporter.lag(max(map(self._lag, self.members.values()), default=0))
         if member.answered_at is None or self.wanted.named or self.wanted.every:
             return  # a server that is held at one version, or at every Nth, is no generator to wait for
         control = self._session.context.control
@@ -283,11 +268,9 @@ class ServerFleet:
 
         def unready(member: _Member, ask: bool = True) -> str | None:
             reason = member.unready(ask)
-            if reason or minimum is None or self.meets(member, number):
-                return reason
-            return self.shortfall(member, minimum, number)
+            return reason if reason or minimum is None else self.shortfall(member, minimum, number)
 
-        members = self._members
+        members = self.members
         if path == "/servers":
             rows = [self._row(member, unready(member, ask=False)) for member in members.values()]
             return Page(200, json.dumps({"servers": rows}) + "\n", "application/json")
@@ -327,7 +310,7 @@ class ServerFleet:
         stale = gauge("refit_server_stale_seconds", "For how long it has been behind, or out of reach.")
         pause = gauge("refit_server_pause_seconds", "The pause of its last install.")
         errors = counter("refit_server_errors", "Attempts that failed.")
-        for url, member in self._members.items():
+        for url, member in self.members.items():
             ready.add_metric([url], member.unready(ask=False) is None)
             lag.add_metric([url], self._lag(member))
             stale.add_metric([url], member.stale_s)
@@ -335,6 +318,13 @@ class ServerFleet:
             if member.pause_seconds is not None:
                 pause.add_metric([url], member.pause_seconds)
         yield from (ready, lag, stale, pause, errors)
+
+
+def _is_of_history(entry: Entry, newest: Entry | None) -> bool:
+    """False if the history was deleted and begun again since `entry`, so that its numbers now mean other weights."""
+    if newest is None or entry.number > newest.number:
+        return False
+    return not newest.run or entry.number < newest.run.first or entry.run == newest.run
 
 
 def _probe(problem: str | None, otherwise: str) -> Page:

@@ -21,6 +21,7 @@ from refit.pipeline.history.format import Entry
 from refit.pipeline.history.history import Heads, History
 from refit.pipeline.history.keys import version_name
 from refit.pipeline.runtime.threads import backoff_s
+from refit.stages.announce.poll import Announcer
 from refit.stages.engines.servers.http import UnreachableError
 from refit.stages.engines.servers.updater import Installed, ServerUpdater, Serving, WithdrawnError
 
@@ -119,8 +120,8 @@ class Wanted:
 
 
 class ServerFollower:
-    """`wanted` gives the entry to serve, or None if there is none yet. `lease` keeps clean-up away from an entry.
-    `rolled_back` is asked just before each pause whether the staged entry must be dropped.
+    """`wanted` gives the entry to serve, or None if there is none yet. `turn` is held around the pause for an entry,
+    and raises `WithdrawnError` if that entry must not be installed after all.
 
     A server that holds a verified version stays ready while newer ones fail to arrive, for `max_stale_s` (None is for
     ever). With 0 it stops being ready as soon as a version is known to have failed.
@@ -131,12 +132,11 @@ class ServerFollower:
         updater: ServerUpdater,
         wanted: Callable[[], Entry | None],
         max_stale_s: float | None = 0,
-        lease: Callable[[Entry], AbstractContextManager[object]] = nullcontext,
-        rolled_back: Callable[[Entry], bool] = lambda staged: False,
+        turn: Callable[[Entry], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        self.updater, self.wanted, self.max_stale_s, self._lease = updater, wanted, max_stale_s, lease
-        self._rolled_back = rolled_back
+        self.updater, self.wanted, self.max_stale_s, self._turn = updater, wanted, max_stale_s, turn
         self.url = updater.server.url
+        self.announcer = Announcer()  # its lease keeps clean-up away from the entry that is being installed
         self.news = threading.Event()  # set it when another entry may be wanted, to have the next step at once
         self.reached: Entry | None = None  # the last entry that the server was brought to
         self.served: Entry | None = None  # the same, while the server is known to hold it still
@@ -247,8 +247,8 @@ class ServerFollower:
         if self.reached and entry.number < self.reached.number:
             self.went_back_to.append(entry.number)
         try:
-            with self._lease(entry):
-                report = self.updater.update(entry.unique_name, unless=lambda: self._rolled_back(entry))
+            with self.announcer.lease(entry):
+                report = self.updater.update(entry.unique_name, self._turn(entry))
         except WithdrawnError:
             return None
         except RefitError as error:

@@ -4,15 +4,14 @@ Its workers may be other processes, so the real subscribers live in them, and ar
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from refit.pipeline.config.build import build_graph, open_session
+from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import compose
-from refit.pipeline.errors import ConfigError, ConflictError, MissingError, RefitError
+from refit.pipeline.errors import ConfigError, MissingError, RefitError
 from refit.pipeline.history.keys import name_and_number, version_name
-from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.report import CheckReport
 from refit.stages.engines.servers.http import Server
 from refit.stages.engines.servers.updater import Installed, ServerUpdater
@@ -66,18 +65,18 @@ class LlmUpdate:
         """The workers free it at the next stage."""
 
 
-class LlmSubscriber(AbstractContextManager["LlmSubscriber"]):
+class LlmSubscriber(ExitStack):
     """Has a `Subscriber`'s methods, less `follow`. Call them between calls of `generate`, on the same thread.
 
     Every `sync` reads the live weights, so after a sleep it restores what was lost, with or without a new version.
+    After `close`, the workers' subscribers stay open for the next one, and close with the LLM.
     """
 
     def __init__(self, llm: Any, overrides: Sequence[str]) -> None:
+        super().__init__()
         self._updater = ServerUpdater(OfflineLlm(llm), overrides)
         self._updater.settle()  # fails here if the workers lack the plug-in
-        config = compose(overrides)
-        self._session = open_session(config, "subscriber", build_graph(config), ALONE)
-        self._staged: object = None
+        self._session = self.enter_context(open_history(compose(overrides)))
 
     @property
     def version(self) -> str | None:
@@ -89,19 +88,10 @@ class LlmSubscriber(AbstractContextManager["LlmSubscriber"]):
         return update.install() if update else None
 
     def stage(self, version: str | None = None) -> LlmUpdate | None:
-        self._staged, name = None, self._name(version)
+        name = self._name(version)
         if name is None or (install := self._updater.stage(name)) is None:
             return None
-        name = name_and_number(name)[0] if version is None else name
-
-        def once() -> Installed:
-            if self._staged is not install:
-                raise ConflictError(f"install: this update to {name} was installed, or another staged. Stage again.")
-            self._staged = None
-            return install()
-
-        self._staged = install
-        return LlmUpdate(name, once)
+        return LlmUpdate(name_and_number(name)[0] if version is None else name, install)
 
     def check(self, version: str | None = None) -> CheckReport:
         if (name := self._name(version)) is None:
@@ -115,13 +105,6 @@ class LlmSubscriber(AbstractContextManager["LlmSubscriber"]):
 
     def follow(self, max_lag: int | None = None) -> NoReturn:
         raise ConfigError("An LLM cannot be called from a background thread. Call sync() between calls of generate().")
-
-    def close(self) -> None:
-        """The workers' subscribers stay open for the next one, and close with the LLM."""
-        self._session.close()
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def _name(self, version: str | None) -> str | None:
         self._session.check_open()

@@ -4,11 +4,12 @@ Another release is refused only if it lacks something that Refit uses. Differenc
 the interface, never at the release's number.
 """
 
+import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -16,12 +17,11 @@ from refit.pipeline import errors
 from refit.pipeline.errors import ConfigError, RefitError
 from refit.pipeline.runtime.report import CheckReport, InstallReport
 
-PROTOCOL = 3  # the version of the requests that the driver sends to the ranks, and of their answers
+PROTOCOL = 4  # the version of the requests that the driver sends to the ranks, and of their answers
 ACTION = "refit:"  # marks a request to SGLang's weight checker as ours
-T = TypeVar("T")
+WAKING = json.dumps({"protocol": PROTOCOL, "command": "waking"})  # an engine's own request, before its memory is back
 
 TESTED = {"vLLM": ("0.33.0", "0.36.0"), "SGLang": ("0.5.23", "1.0.1")}
-MISMATCHES = (ImportError, AttributeError, TypeError, NotImplementedError)  # what a changed interface raises
 _ERRORS = {name: kind for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, RefitError)}
 
 
@@ -59,7 +59,12 @@ class RankStatus(msgspec.Struct, kw_only=True):
 
     error: Failure | None = None  # of this request
     installed: InstallReport | None = None  # if this request was an install
-    checked: CheckReport | None = None  # if it asked for a check that has ended
+
+    # The progress of the job, if this request began or named one: a stage, a rehearsal or a check.
+    busy: bool = False
+    job_error: Failure | None = None
+    staged: bool = False  # there is something to install
+    checked: CheckReport | None = None
 
     version: str | None = None  # the unique name of the entry that the weights are verified to be
     version_label: str | None = None  # that entry's label
@@ -70,12 +75,8 @@ class RankStatus(msgspec.Struct, kw_only=True):
     paused_by_refit: bool = False
     paths: Paths | None = None
     mirrored: str | None = None  # why some tensors go through the engine's loader
-
-    ticket: str | None = None  # names the driver that staged last
-    busy: bool = False  # with staging or a rehearsal
-    staged: bool = False
     rehearsed: bool = False
-    job_error: Failure | None = None  # of staging or a rehearsal
+    driver: str | None = None  # the one that staged last
 
     def plain(self) -> dict[str, Any]:
         """As data that any engine can pass on. A report's tables of metrics stay behind."""
@@ -96,7 +97,7 @@ class ServerStatus:
         self.replicas = sorted({rank.replica for rank in ranks})
         self.version = _agreed([rank.version for rank in ranks])
         self.version_label = _agreed([rank.version_label for rank in ranks])
-        self.ticket = _agreed([rank.ticket for rank in ranks])
+        self.driver = _agreed([rank.driver for rank in ranks])
         self.in_service = all(rank.in_service for rank in ranks)
         self.sleeping = any(rank.sleeping for rank in ranks)
 
@@ -109,7 +110,7 @@ class ServerStatus:
         raise _ERRORS.get(first.kind, RefitError)((where if len(self.replicas) > 1 else "") + first.message)
 
 
-def _agreed(values: Sequence[T]) -> T | None:
+def _agreed(values: Sequence[str | None]) -> str | None:
     return values[0] if all(value == values[0] for value in values) else None
 
 
@@ -120,12 +121,6 @@ def release(engine: str) -> str:
 
 def tested(engine: str) -> str:
     return f"{engine} {' and '.join(TESTED[engine])}"
-
-
-def unsupported(engine: str, cause: Exception) -> ConfigError:
-    return ConfigError(
-        f"Refit cannot work with {engine} {release(engine)}: {cause}. It is tested with {tested(engine)}."
-    )
 
 
 def waits_for_refit(load_format: object, model: object) -> bool:
@@ -141,5 +136,6 @@ def importing(engine: str) -> Iterator[None]:
     """Turn the error from an interface that has changed into one that names the release."""
     try:
         yield
-    except MISMATCHES as error:
-        raise unsupported(engine, error) from error
+    except (ImportError, AttributeError, TypeError, NotImplementedError) as error:
+        message = f"Refit cannot work with {engine} {release(engine)}: {error}. It is tested with {tested(engine)}."
+        raise ConfigError(message) from error

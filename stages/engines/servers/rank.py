@@ -133,26 +133,6 @@ class _EmptyModel(nn.Module):
         return set()
 
 
-class _Opened:
-    """A subscriber that stays open for as long as requests bring the same overrides."""
-
-    def __init__(self, engine: ServedEngine, group: Group | None) -> None:
-        self._engine, self._group = engine, group
-        self._overrides: Sequence[str] | None = None
-        self.subscriber: Any = None
-
-    def open(self, overrides: Sequence[str]) -> Any:
-        if overrides != self._overrides:
-            self.close()
-            self.subscriber, self._overrides = refit.subscriber(self._engine, *overrides, group=self._group), overrides
-        return self.subscriber
-
-    def close(self) -> None:
-        subscriber, self.subscriber, self._overrides = self.subscriber, None, None
-        if subscriber is not None:
-            subscriber.close()
-
-
 class ServerRank:
     """Every rank gets the same requests in the same order, on the thread that serves.
 
@@ -165,13 +145,13 @@ class ServerRank:
 
     def __init__(self, host: Host, device: torch.device, group: Group | None = None, dummy: bool = False) -> None:
         self.engine = ServedEngine(host)
-        self._device, self._ranks = device, Group.of(group, "served", AGREE_S)
+        self._device, self._group, self._ranks = device, group, Group.of(group, "served", AGREE_S)
         self._answers = self._ranks.channel("answers")
         self._thread = ThreadPoolExecutor(1, "refit-stage")
-        self._installer, self._checker = _Opened(self.engine, group), _Opened(self.engine, group)
-        self._checks: dict[str, Future[Any]] = {}  # the latest, by its driver's ticket
-        self._job: Future[None] | None = None
-        self._update: Any = None
+        # These three are by purpose, "stage" or "check", so that `refit check` does not disturb a follower.
+        self._subscribers: dict[str, Any] = {}
+        self._overrides: dict[str, Sequence[str]] = {}  # that opened each subscriber
+        self._jobs: dict[str, tuple[str, Future[Any]]] = {}  # the latest, with the ticket that its driver gave it
         self._rehearsed: tuple[str | None] | None = None  # how the engine was written at the last rehearsal
         self._state = RankStatus(instance=uuid.uuid4().hex, release=release(host.name))  # what every answer repeats
         self._lost = dummy  # the weights may be garbage, and no version has been verified since
@@ -181,30 +161,22 @@ class ServerRank:
 
         An error is part of the answer, since raising it could end the server.
         """
-        report, failure = None, None
         try:
-            report = self._carry_out(request)
+            outcome = self._carry_out(request)
         except Exception as error:
-            failure = Failure.of(error)
-        job, subscriber = self._job, self._installer.subscriber
-        busy = job is not None and not job.done()
-        job_error = job.exception() if job and not busy else None
+            outcome = {"error": Failure.of(error)}
+        subscriber = self._subscribers.get("stage")
         entry = subscriber.entry if subscriber else None
         self._lost &= entry is None
         status = msgspec.structs.replace(
             self._state,
-            error=failure,
-            installed=report if isinstance(report, InstallReport) else None,
-            checked=report if isinstance(report, CheckReport) else None,
             version=entry.unique_name if entry else None,
             version_label=entry.label if entry else None,
             in_service=self._in_service,
             paths=self.engine.paths,
             mirrored=self.engine.mirrored,
-            busy=busy,
-            staged=job is not None and not busy and not job_error and self._update is not None,
             rehearsed=self._rehearsed == (self.engine.mirrored,),
-            job_error=Failure.of(job_error) if job_error else None,
+            **outcome,
             **from_engine,
         )
         return status.plain()
@@ -220,9 +192,9 @@ class ServerRank:
 
     def sync(self, overrides: Sequence[str], version: str | None) -> None:
         """Stage and install in one go, for a caller that has paused the server."""
-        self._start("sync", overrides, version)
-        self._rehearse("sync")
-        self._install("sync")
+        request = {"protocol": PROTOCOL, "ticket": "sync", "driver": None, "overrides": overrides, "version": version}
+        for command in ("stage", "rehearse", "install"):
+            self._carry_out(request | {"command": command})
 
     def hold(self) -> None:
         """The engine has started paused, on dummy weights. Whoever first brings a version resumes it."""
@@ -231,7 +203,7 @@ class ServerRank:
     def sleep(self) -> None:
         """Call before the engine gives up the memory of its weights. Returns once nothing of ours reads them."""
         self._abandon_update()
-        if subscriber := self._installer.subscriber:
+        if subscriber := self._subscribers.get("stage"):
             subscriber.mark_weights_lost()
         self._state.asleep = self._lost = True
 
@@ -241,10 +213,11 @@ class ServerRank:
 
     def close(self) -> None:
         self._abandon_update()
-        self._installer.close()
-        self._checker.close()
+        while self._subscribers:
+            self._subscribers.popitem()[1].close()
 
-    def _carry_out(self, request: Mapping[str, Any]) -> InstallReport | CheckReport | None:
+    def _carry_out(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        """Gives the fields of the answer that are about this request."""
         if request.get("protocol") != PROTOCOL:
             raise ConfigError(
                 f"The request is of protocol {request.get('protocol')}, and this server's Refit speaks "
@@ -252,127 +225,128 @@ class ServerRank:
             )
         match request["command"]:
             case "stage":
-                self._start(request["ticket"], request["overrides"], request["version"])
+                self._start(request, self._stage)
+                self._state.driver = request["driver"]
+            case "check":
+                self._start(request, lambda subscriber, version: subscriber.check(version))
             case "rehearse":
                 self._rehearse(request["ticket"])
+            case "install":
+                return {"installed": self._install(request["ticket"])}
             case "mark":  # kept here so that a new driver can tell a dead one's pause from an operator's
                 self._state.paused_by_refit = request["paused_by_refit"]
             case "follow":
                 self._state.followed = request["followed"]
             case "waking":  # the engine stays paused if this rank is out of service, and the follower resumes it
                 self._state.paused_by_refit |= not self._in_service
-            case "install":
-                return self._install(request["ticket"])
-            case "check":
-                overrides, version = self._admitted(request["overrides"]), request["version"]
-                self._checks = {request["ticket"]: self._submit(lambda: self._checker.open(overrides).check(version))}
-            case "checked":
-                return self._checked(request["ticket"])
-        return None
+        return self._progress(request["ticket"]) if "ticket" in request else {}
 
-    def _checked(self, ticket: str) -> CheckReport | None:
-        if (job := self._checks.get(ticket)) is None:
-            raise ConflictError("The server has restarted, or has begun another check. Check again.")
-        return job.result() if job.done() else None
-
-    def _start(self, ticket: str, overrides: Sequence[str], version: str | None) -> None:
-        self._state.ticket, self._job = ticket, self._submit(self._stage, self._admitted(overrides), version)
-
-    def _admitted(self, overrides: Sequence[str]) -> list[str]:
+    def _start(self, request: Mapping[str, Any], work: Callable[[Any, str | None], Any]) -> None:
+        purpose, overrides = request["command"], request["overrides"]
         check_plain(overrides)
         self._check_awake()
-        return list(overrides)
+        self._submit(purpose, request["ticket"], lambda: work(self._open(purpose, overrides), request["version"]))
 
     def _check_awake(self) -> None:
         if self._state.asleep:
             raise ConflictError("The engine is asleep, so its weights can be neither read nor written. Wake it first.")
 
-    def _submit(self, work: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    def _submit(self, purpose: str, ticket: str, work: Callable[[], Any]) -> None:
         def job() -> Any:
             if self._device.type != "cpu":
                 torch.get_device_module(self._device).set_device(self._device)
             try:
-                return work(*arguments)
+                return work()
             except Exception as error:
                 if not isinstance(error, RefitError):
                     log.exception("Refit's work in the background failed.")
                 raise
 
-        return self._thread.submit(job)
+        self._jobs[purpose] = ticket, self._thread.submit(job)  # this frees an update that the last job had staged
+
+    def _job(self, ticket: str) -> Future[Any]:
+        """Its result is a staged update, None if there is nothing to install, or a check's report.
+
+        Waiting for it is bounded by the subscriber's own deadlines.
+        """
+        if (job := dict(self._jobs.values()).get(ticket)) is None:
+            self._check_awake()
+            raise ConflictError(
+                "The engine has restarted or slept meanwhile, has begun another update or check, or has already "
+                "installed this update. Try again, and run only one `refit follow` for each server."
+            )
+        return job
+
+    def _progress(self, ticket: str) -> dict[str, Any]:
+        if not (job := self._job(ticket)).done():
+            return {"busy": True}
+        if error := job.exception():
+            return {"job_error": Failure.of(error)}
+        result = job.result()
+        return {"checked": result} if isinstance(result, CheckReport) else {"staged": result is not None}
 
     def _wait_until_idle(self) -> None:
-        """The jobs are bounded by the subscribers' own deadlines."""
         with suppress(RuntimeError):  # the interpreter is exiting, and has already waited for the thread
             self._thread.submit(lambda: None).result()
 
     def _abandon_update(self) -> None:
-        self._state.ticket, self._job = None, None
+        self._state.driver = None
+        self._jobs.pop("stage", None)
         self._wait_until_idle()
-        self._drop()
 
-    def _stage(self, overrides: list[str], version: str | None) -> None:
-        self._drop()
-        self._installer.open(overrides)
-        self._update = self._fit(version)
+    def _open(self, purpose: str, overrides: Sequence[str]) -> Any:
+        """A subscriber stays open for as long as requests bring the same overrides."""
+        if purpose in self._subscribers and overrides != self._overrides[purpose]:
+            self._subscribers.pop(purpose).close()
+        if purpose not in self._subscribers:
+            self._overrides[purpose] = overrides
+            self._subscribers[purpose] = refit.subscriber(self.engine, *overrides, group=self._group)
+        return self._subscribers[purpose]
 
-    def _fit(self, version: str | None) -> Any:
-        """Stage, falling back to mirrors of entire tensors on every rank if one rank's loader cannot be traced.
+    def _stage(self, subscriber: Any, version: str | None) -> Any:
+        """Falls back to mirrors of entire tensors on every rank if one rank's loader cannot be traced.
 
         That rank's entire tensors would overlap the other ranks' slices, and their digests could not be added up.
         """
         try:
-            return self._installer.subscriber.stage(version)
+            return subscriber.stage(version)
         except WeightsError:  # on every rank
             reasons = self._ranks.gather("stage", self.engine.untraced)
             if len(reasons) == 1 or not any(reasons):
                 raise
         self.engine.mirror_whole_tensors(next(filter(None, reasons)))
         try:
-            return self._installer.subscriber.stage(version)
+            return subscriber.stage(version)
         except WeightsError:
             self.engine.mirror_whole_tensors(None)
             raise
-
-    def _await_job(self, ticket: str) -> None:
-        self._check_awake()
-        if self._job is None or ticket != self._state.ticket:
-            raise ConflictError(
-                "Another update was staged meanwhile, or the engine has slept. Run only one `refit follow` for each "
-                "server."
-            )
-        self._job.result()  # bounded by the subscriber's own deadlines
 
     def _rehearse(self, ticket: str) -> None:
         """Make each call into the engine that an install and its undo will make, in a way that changes nothing.
 
         The calls are made here, between forward passes. The ranks then compare outcomes in the background.
         """
-        self._await_job(ticket)
+        update = self._job(ticket).result()
         rehearsal = Task(importing(self.engine.host.name)(self.engine.rehearse))
         rehearsal.run(Exception)
 
-        def compare() -> None:
+        def compare() -> Any:
             self._ranks.each("rehearse", partial(rehearsal.result, 0))
             self._rehearsed = (self.engine.mirrored,)
+            return update
 
-        self._job = self._submit(compare)
+        self._submit("stage", ticket, compare)
 
     def _install(self, ticket: str) -> InstallReport | None:
-        self._await_job(ticket)
-        self._job = None
-        if self._update is None:
+        update = self._job(ticket).result()
+        del self._jobs["stage"]
+        if update is None:
             return None
         self._wait_until_idle()  # a check may still be reading the weights
         try:
             self.engine.paused = True
-            report = self._update.install()
+            report = update.install()
         finally:
             self.engine.paused = False
-            self._drop()
         self._state.claimed = True
         return report
-
-    def _drop(self) -> None:
-        update, self._update = self._update, None
-        if update is not None:
-            update.discard()

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from refit.pipeline.errors import ConfigError
-from refit.stages.engines.servers.protocol import ACTION, PROTOCOL, failed, importing, waits_for_refit
+from refit.stages.engines.servers.protocol import ACTION, WAKING, failed, importing, waits_for_refit
 
 _IN_RANKS = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _IN_FRONT = "sglang.srt.managers.tokenizer_control_mixin.TokenizerControlMixin"
@@ -73,8 +73,7 @@ async def _wake(original: Callable[..., Any], front: Any, *rest: Any, **options:
     if getattr(front, "called_by_refit", False) and not front.is_pause:
         from sglang.srt.managers.io_struct import CheckWeightsReqInput, PauseGenerationReqInput
 
-        waking = ACTION + json.dumps({"protocol": PROTOCOL, "command": "waking"})
-        _, answers, *_ = await front.check_weights(CheckWeightsReqInput(action=waking))
+        _, answers, *_ = await front.check_weights(CheckWeightsReqInput(action=ACTION + WAKING))
         if not all(json.loads(answer)["in_service"] for answer in answers.split(" | ")):
             await front.pause_generation(PauseGenerationReqInput(mode="retract"))
     return await original(front, *rest, **options)

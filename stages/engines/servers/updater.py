@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from refit.pipeline.errors import ConfigError, ConflictError, RefitError
+from refit.pipeline.errors import ConfigError, RefitError
 from refit.pipeline.geometry.tensors import listed
 from refit.pipeline.runtime.report import CheckReport, InstallReport
 from refit.stages.engines.servers.http import Server, UnreachableError
-from refit.stages.engines.servers.protocol import RankStatus, ServerStatus
+from refit.stages.engines.servers.protocol import ServerStatus
 
 if TYPE_CHECKING:
     from refit.pipeline.config.compose import Override
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _PLAIN = re.compile(r"(?!hydra)([a-z][\w.]*|\+branches)=[^{]*", re.DOTALL)
 LEAVE_S = 5.0
+AT_ONCE = nullcontext()  # the turn of a server that waits for no other
 UNPROVEN = "unproven"  # a server's label when its ranks are not all known to hold one version
 
 
@@ -88,47 +89,50 @@ class WithdrawnError(RefitError):
     """The update was stopped, or its version no longer wanted, before the server was paused."""
 
 
-Turn = Callable[[], AbstractContextManager[object]]
-
-
 class ServerUpdater:
     """Drives one server, from the caller's process. `overrides` open the subscribers in the server's ranks.
 
-    It holds no state that matters: after a restart of either side, the next call finds out what to do. It holds a
-    `turn` while its server is paused.
+    It holds no state that matters: after a restart of either side, the next call finds out what to do.
     """
 
-    def __init__(self, server: Server, overrides: Sequence["Override"], turn: Turn = nullcontext) -> None:
-        self.server, self.overrides, self._turn = server, for_ranks(overrides), turn
+    def __init__(self, server: Server, overrides: Sequence["Override"]) -> None:
+        self.server, self.overrides = server, for_ranks(overrides)
         self.stop = threading.Event()  # set it to give up an update that is still being staged
-        self._ticket = uuid.uuid4().hex  # marks our updates in the ranks; a restarted server has lost it
+        self._name = uuid.uuid4().hex  # the ranks remember who staged last, until they restart or sleep
         self._label: str | None = None  # the last that we gave the server
         self._installing = False
         self._noted: set[str] = set()
 
-    def update(self, version: str, unless: Callable[[], bool] = lambda: False) -> Installed | None:
+    def update(self, version: str, turn: AbstractContextManager[object] = AT_ONCE) -> Installed | None:
         """Return once the server serves `version`, verified in every rank. Gives None if it held that already.
 
         If it raises, the server goes on serving what it had, unless the error says that it is out of service. A server
-        that someone else has paused is updated, and left paused. `unless` is asked just before the pause.
+        that someone else has paused is updated, and left paused. `turn` is held around the pause.
         """
-        install = self.stage(version, unless)
+        install = self.stage(version, turn)
         return install() if install else None
 
-    def stage(self, version: str, unless: Callable[[], bool] = lambda: False) -> Callable[[], Installed] | None:
+    def stage(self, version: str, turn: AbstractContextManager[object] = AT_ONCE) -> Callable[[], Installed] | None:
         """The part of `update` that needs no pause. Gives the function that does the rest, if there is any to do."""
-        start = time.perf_counter()
-        status = self._stage(version)
-        if not any(rank.staged for rank in status.ranks):
-            self._settle(status, relabel=True)
-            return None
-        if not all(rank.rehearsed for rank in status.ranks):
+        start, ticket = time.perf_counter(), uuid.uuid4().hex
+        try:
+            status = self._run_job("stage", ticket, overrides=self.overrides, version=version)
+            self.server.check_flush(status)
+        except (UnreachableError, WithdrawnError):
+            raise
+        except RefitError:
+            self.try_to_settle()  # staging may have found that the weights have drifted
+            raise
+        staged = any(rank.staged for rank in status.ranks)
+        if status.version is None or not staged:
+            self.settle(status, relabel=True)
+        if staged and not all(rank.rehearsed for rank in status.ranks):
             self.server.rehearse()
-            self._await(self.server.ask("rehearse", ticket=self._ticket))
-        return partial(self._install, status.version, start, unless)
+            self._run_job("rehearse", ticket)
+        return partial(self._install, ticket, status.version, start, turn) if staged else None
 
-    def _install(self, held: str | None, start: float, unless: Callable[[], bool]) -> Installed:
-        status, pause_seconds = self._in_pause(partial(self.server.ask, "install", ticket=self._ticket), unless, held)
+    def _install(self, ticket: str, held: str | None, start: float, turn: AbstractContextManager[object]) -> Installed:
+        status, pause_seconds = self._in_pause(partial(self.server.ask, "install", ticket=ticket), turn, held)
         reports = [rank.installed for rank in status.ranks if rank.installed]
         paths = [rank.paths for rank in status.ranks if rank.paths]
         for note in sorted({note for rank in paths for note in rank["notes"]} - self._noted):
@@ -154,8 +158,7 @@ class ServerUpdater:
     def check(self, version: str) -> CheckReport:
         """Compare the live weights of every replica with `version`'s digests. Nothing is paused or written."""
         overrides = [each for each in self.overrides if not each.startswith("announce")]  # it is no generator
-        status = self.server.ask("check", ticket=self._ticket, overrides=overrides, version=version)
-        ranks = self._poll(status, "checked", lambda rank: rank.checked is None).ranks
+        ranks = self._run_job("check", uuid.uuid4().hex, overrides=overrides, version=version).ranks
         reports = [rank.checked for rank in ranks if rank.checked]
         if any(report != reports[0] for report in reports):
             wrong = sorted({rank.replica for rank in ranks if rank.checked and not rank.checked.matches})
@@ -173,7 +176,7 @@ class ServerUpdater:
         """Ask the server what it holds. It changes nothing, and any thread may call it."""
         installing = self._installing
         status = self.server.ask("status", timeout_s)
-        version = status.version if status.ticket == self._ticket else None
+        version = status.version if status.driver == self._name else None
         if status.sleeping:
             return Serving(version, "The engine is asleep.", any(rank.asleep for rank in status.ranks))
         if not status.in_service:
@@ -198,90 +201,13 @@ class ServerUpdater:
         with suppress(RefitError):  # the server may have gone first
             self.server.ask("follow", LEAVE_S, followed=False)
 
-    def settle(self) -> None:
-        """End a pause that Refit began and could not end, and take back a label that is no longer verified."""
-        self._settle(self.server.ask("status"))
-
-    def try_to_settle(self, back_to: str | None = None) -> None:
-        """`settle` after a failure, with a warning if that fails too.
-
-        Each replica installs by itself. If only some succeeded, those first go back to the version `back_to`.
-        """
-        try:
-            status = self.server.ask("status")
-            if back_to and status.in_service and all(rank.version for rank in status.ranks) and not status.version:
-                try:
-                    self._await(self._begin_staging(back_to))
-                    status = self.server.ask("install", ticket=self._ticket)
-                except RefitError as error:
-                    log.warning("The replicas of %s hold different versions: %s", self.server.url, error)
-                    status = self.server.ask("status")
-            self._settle(status, relabel=back_to is not None)
-        except RefitError as error:
-            log.warning("%s may still be paused: %s", self.server.url, error)
-
-    def close(self) -> None:
-        """Nothing to free: the subscribers stay open in the ranks, for the next updater."""
-
-    def _begin_staging(self, version: str) -> ServerStatus:
-        return self.server.ask("stage", ticket=self._ticket, overrides=self.overrides, version=version)
-
-    def _stage(self, version: str) -> ServerStatus:
-        try:
-            status = self._begin_staging(version)
-            self.server.check_flush(status)
-            status = self._await(status)
-        except (UnreachableError, WithdrawnError):
-            raise
-        except RefitError:
-            self.try_to_settle()  # staging may have found that the weights have drifted
-            raise
-        if status.version is None:
-            self._settle(status)
-        return status
-
-    def _await(self, status: ServerStatus) -> ServerStatus:
-        """Wait for the work in the ranks' background, which ends within their subscribers' own deadlines."""
-        status = self._poll(status, "status", lambda rank: rank.busy)
-        status.raise_first([rank.job_error for rank in status.ranks])
-        if status.ticket != self._ticket:
-            raise ConflictError(f"{self.server.url} has restarted or slept meanwhile, or has another follower.")
-        return status
-
-    def _poll(self, status: ServerStatus, command: str, busy: Callable[[RankStatus], bool]) -> ServerStatus:
-        start = time.monotonic()
-        while any(map(busy, status.ranks)):
-            if self.stop.wait(min(0.5, max(0.01, (time.monotonic() - start) / 10))):
-                raise WithdrawnError
-            status = self.server.ask(command, ticket=self._ticket)
-        return status
-
-    def _in_pause(
-        self, write: Callable[[], ServerStatus], unless: Callable[[], bool], back_to: str | None = None
-    ) -> tuple[ServerStatus, float]:
-        """Call `write` with the server paused. Gives its result, and the seconds from the pause to the resume."""
-        with self._turn():
-            if self.stop.is_set() or unless():
-                raise WithdrawnError
-            self._installing = True
-            try:
-                if not self.server.is_paused():
-                    self.server.ask("mark", paused_by_refit=True)
-                began = time.perf_counter()
-                self.server.pause()
-                status = write()
-                return status, self._settle(status, relabel=True) - began
-            except BaseException:
-                self.try_to_settle(back_to)  # else the next call does
-                raise
-            finally:
-                self._installing = False
-
-    def _settle(self, status: ServerStatus, relabel: bool = False) -> float:
+    def settle(self, status: ServerStatus | None = None, relabel: bool = False) -> float:
         """Label the server with what all its ranks hold, and resume it if Refit paused it. Gives the time of that.
 
-        A server that is out of service stays paused, and so does one that was put to sleep in our pause.
+        A label that is no longer verified is taken back. A server that is out of service stays paused, and so does one
+        that was put to sleep in our pause.
         """
+        status = status or self.server.ask("status")
         label, ours = status.version and status.version_label, any(rank.paused_by_refit for rank in status.ranks)
         resume = ours and status.in_service and not status.sleeping
         try:
@@ -298,3 +224,55 @@ class ServerUpdater:
         if resume:
             self.server.ask("mark", paused_by_refit=False)
         return resumed
+
+    def try_to_settle(self, back_to: str | None = None) -> None:
+        """`settle` after a failure, with a warning if that fails too.
+
+        Each replica installs by itself. If only some succeeded, those first go back to the version `back_to`.
+        """
+        try:
+            status = self.server.ask("status")
+            if back_to and status.in_service and all(rank.version for rank in status.ranks) and not status.version:
+                try:
+                    self._run_job("stage", ticket := uuid.uuid4().hex, overrides=self.overrides, version=back_to)
+                    status = self.server.ask("install", ticket=ticket)
+                except RefitError as error:
+                    log.warning("The replicas of %s hold different versions: %s", self.server.url, error)
+                    status = self.server.ask("status")
+            self.settle(status, relabel=back_to is not None)
+        except RefitError as error:
+            log.warning("%s may still be paused: %s", self.server.url, error)
+
+    def close(self) -> None:
+        """Nothing to free: the subscribers stay open in the ranks, for the next updater."""
+
+    def _run_job(self, command: str, ticket: str, **arguments: Any) -> ServerStatus:
+        """Begin work in the ranks' background, and wait for it. It ends within their subscribers' own deadlines."""
+        start, status = time.monotonic(), self.server.ask(command, ticket=ticket, driver=self._name, **arguments)
+        while any(rank.busy for rank in status.ranks):
+            if self.stop.wait(min(0.5, max(0.01, (time.monotonic() - start) / 10))):
+                raise WithdrawnError
+            status = self.server.ask("status", ticket=ticket)
+        status.raise_first([rank.job_error for rank in status.ranks])
+        return status
+
+    def _in_pause(
+        self, write: Callable[[], ServerStatus], turn: AbstractContextManager[object], back_to: str | None = None
+    ) -> tuple[ServerStatus, float]:
+        """Call `write` with the server paused. Gives its result, and the seconds from the pause to the resume."""
+        with turn:
+            if self.stop.is_set():
+                raise WithdrawnError
+            self._installing = True
+            try:
+                if not self.server.is_paused():
+                    self.server.ask("mark", paused_by_refit=True)
+                began = time.perf_counter()
+                self.server.pause()
+                status = write()
+                return status, self.settle(status, relabel=True) - began
+            except BaseException:
+                self.try_to_settle(back_to)  # else the next call does
+                raise
+            finally:
+                self._installing = False

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from refit.pipeline.errors import ConfigError
-from refit.stages.engines.servers.protocol import MISMATCHES, PROTOCOL, failed, importing, unsupported, waits_for_refit
+from refit.stages.engines.servers.protocol import WAKING, failed, importing, waits_for_refit
 
 _CONNECTORS_WITHOUT_CACHE = ("HiSparseConnector", "ExampleHiddenStatesConnector")
 # Another server may still write old KV to these after a reset. Mooncake's reset would also delete a history there.
@@ -22,13 +22,15 @@ workers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # those that have our weigh
 
 def register() -> None:
     try:
-        from vllm.distributed.weight_transfer import WeightTransferEngineFactory, WeightTransferTrainerFactory
-        from vllm.engine.arg_utils import EngineArgs
-        from vllm.v1.engine.core import EngineCore
-        from vllm.v1.engine.core_client import AsyncMPClient
-        from vllm.v1.worker.worker_base import WorkerBase
+        with importing("vLLM"):
+            from vllm.distributed.weight_transfer import WeightTransferEngineFactory, WeightTransferTrainerFactory
+            from vllm.engine.arg_utils import EngineArgs
+            from vllm.v1.engine.core import EngineCore
+            from vllm.v1.engine.core_client import AsyncMPClient
+            from vllm.v1.worker.worker_base import WorkerBase
 
-        if not hasattr(WorkerBase, "refit"):
+            if hasattr(WorkerBase, "refit"):
+                return
             WeightTransferEngineFactory.register_engine("refit", f"{__package__}.vllm_trainer", "RefitBackend")
             WeightTransferTrainerFactory.register_engine("refit", f"{__package__}.vllm_trainer", "RefitTrainerEngine")
             _around(WorkerBase, "__init__", _init)
@@ -36,8 +38,8 @@ def register() -> None:
             _around(AsyncMPClient, "collective_rpc_async", _ask_every_replica)
             EngineArgs.from_cli_args = classmethod(functools.partial(_from_cli_args, EngineArgs.from_cli_args.__func__))
             WorkerBase.refit = _answer  # what --worker-extension-cls does, but that takes one class and may be in use
-    except MISMATCHES as error:  # raising would stop servers that do not use Refit
-        logging.getLogger(__name__).warning("%s", unsupported("vLLM", error))
+    except ConfigError as error:  # raising would stop servers that do not use Refit
+        logging.getLogger(__name__).warning("%s", error)
 
 
 def rank_of(worker: Any) -> Any:
@@ -167,8 +169,7 @@ def _ask_workers(original: Callable[..., Any], core: Any, method: Any, *rest: An
 
 def _wake_engine(core: Any, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """vLLM resumes as soon as its memory is back. A followed server stays paused until its weights are verified."""
-    request = json.dumps({"protocol": PROTOCOL, "command": "waking"})
-    if all(answer["in_service"] for answer in core.collective_rpc("refit", args=(request,))):
+    if all(answer["in_service"] for answer in core.collective_rpc("refit", args=(WAKING,))):
         return original(*arguments, **options)
     core.resume_scheduler = lambda: None  # hides the class's method during this one call
     try:

@@ -15,7 +15,6 @@ import os
 import shutil
 import socket
 import time
-from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -96,8 +95,7 @@ def _pull(overrides: tuple[str, ...], root: Path) -> Path:
     with disk_errors(root):
         place = _take_folder(root)
     given = without_announcing(_readers_overrides(overrides))
-    frugal = {"memory_bytes": PULL_MEMORY_BYTES, "spill_dir": place}
-    frugal = {key: value for key, value in frugal.items() if key not in map(key_of, given)}
+    frugal = {"memory_bytes": PULL_MEMORY_BYTES, "spill_dir": place}  # the user's own come after, and win
     with refit.subscriber(FolderEngine(place / "model"), frugal, *given, group=refit.ALONE) as subscriber:
         subscriber.sync(entry.unique_name if wanted.named or wanted.every else None)
     return place / "model"
@@ -166,7 +164,7 @@ class _ThisServer(VllmServer):
         self._call(self._client.resume_generation())
 
 
-class _AtStartup(ABC):
+class StartPaused:
     """ASGI middleware that awaits `_start` once the engine is up, and before the server listens."""
 
     def __init__(self, app: Any) -> None:
@@ -182,18 +180,12 @@ class _AtStartup(ABC):
 
         await self._app(scope, receive, send_lifespan if scope["type"] == "lifespan" else send)
 
-    @abstractmethod
-    async def _start(self, app: Any) -> None: ...
-
-
-class StartPaused(_AtStartup):
-    """Pauses a server with dummy weights as its follower would, so that it answers nothing before that one comes."""
-
     async def _start(self, app: Any) -> None:
+        """Pause a server with dummy weights as its follower would, so that it answers nothing before that one comes."""
         await asyncio.to_thread(ServerUpdater(_ThisServer(app), []).follow)
 
 
-class Replica(_AtStartup):
+class Replica(StartPaused):
     """Starts the follower with the server, which listens only once its weights are verified."""
 
     async def _start(self, app: Any) -> None:
@@ -212,7 +204,7 @@ class Replica(_AtStartup):
         self._fleet = fleet = ServerFleet(config, on_change=on_change)
         self._at_shutdown.callback(fleet.stop)
         fleet.keep([server.url], lambda _: server, _readers_overrides(args.refit_overrides))
-        (self._follower,), deadline = fleet.followers, time.monotonic() + self._timeout_s
+        (self._follower,), deadline = fleet.members.values(), time.monotonic() + self._timeout_s
         while self._follower.served is None:
             if fleet.failures:
                 raise fleet.failures[0]
@@ -275,10 +267,11 @@ class Replica(_AtStartup):
                 number = await asyncio.wait_for(look, max(arrived + wait_s - time.monotonic(), LOOK_S))
             except TimeoutError:
                 raise DeadlineError(f"{self._fleet.uri} did not answer, so {version} cannot be looked up.") from None
-            if number is not None and self._fleet.meets(self._follower, number):
+            shortfall = self._fleet.shortfall(self._follower, version, number)
+            if number is not None and shortfall is None:
                 return number, rollbacks
             if (left_s := arrived + wait_s - time.monotonic()) <= 0:
-                raise DeadlineError(f"{self._fleet.shortfall(self._follower, version, number)} Waited {wait_s:g} s.")
+                raise DeadlineError(f"{shortfall} Waited {wait_s:g} s.")
             with suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), min(left_s, 1))
 

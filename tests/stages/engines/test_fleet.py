@@ -194,7 +194,7 @@ def test_a_version_that_is_rolled_back_while_it_is_fetched_is_never_installed(ri
 
     rig.servers[A].answered = roll_back
     publisher.publish(weights(2))
-    until(lambda: rolled_back and fleet.wanted.entry.version == "v1" and not fleet.followers[0].stale_s)
+    until(lambda: rolled_back and fleet.wanted.entry.version == "v1" and not fleet.members[A].stale_s)
     assert rig.servers[A].serves(1, "v1") and rig.servers[A].pauses == 1
 
 

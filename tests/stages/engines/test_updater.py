@@ -114,6 +114,18 @@ def test_a_new_follower_resumes_the_engine_that_a_dead_one_left_paused(server, f
     assert server.serves(1, "v1") and server.pauses == 1 and successor.unready() is None
 
 
+def test_a_staged_update_is_installed_only_once_and_only_until_another_is_staged(server, follower, publish):
+    publish(1), publish(2)
+    earlier, later = follower.updater.stage("v1"), follower.updater.stage("v2")
+    assert not follower.updater.check("v2").matches  # a check disturbs no update
+    with pytest.raises(ConflictError, match="begun another update"):
+        earlier()
+    assert server.serves(0, "default") and later().version == "v2"
+    with pytest.raises(ConflictError, match="already installed"):
+        later()
+    assert server.serves(2, "v2")
+
+
 def test_a_server_that_its_operator_paused_is_updated_and_left_paused(server, follower, publish):
     publish(1), follower.step(), publish(2)
     server.paused = True
@@ -270,7 +282,7 @@ def test_servers_that_share_a_turn_are_paused_one_at_a_time(tmp_path, uri, publi
             paused.append(sum(each.paused for each in servers))
 
         server.pause = pause
-        ServerUpdater(server, [uri], lambda: turn).update("v1")
+        ServerUpdater(server, [uri]).update("v1", turn)
         server.close()
 
     with ThreadPoolExecutor(3) as threads:
