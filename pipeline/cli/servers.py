@@ -5,8 +5,8 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,12 +16,12 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from refit.pipeline.addresses import Address
 from refit.pipeline.cli.terminal import count, on_signals
 from refit.pipeline.config.build import open_reader, open_subscriber
-from refit.pipeline.config.compose import PATH_KEYS, compose, instantiate, key_of
+from refit.pipeline.config.compose import compose, instantiate, key_of
 from refit.pipeline.errors import ConfigError, WeightsError, printable
 from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.report import CheckReport
 from refit.stages.backends.weights.checkpoints import open_checkpoint
-from refit.stages.engines.servers.fleet import ServerFleet
+from refit.stages.engines.servers.fleet import ServerFleet, forwarded
 from refit.stages.engines.servers.http import Server, root_url
 from refit.stages.engines.servers.updater import Installed, ServerUpdater, for_ranks
 
@@ -107,7 +107,12 @@ def check(config: DictConfig) -> None:
     with open_reader(config) as reader:
         entry = reader.find(reader.history.heads().held if config.version is None else config.version)
         version, uri = reader.name(entry), reader.session.context.store.uri
-    reports = {"": _of_checkpoint(config, version)} if config.checkpoint else _of_servers(config, uri, version)
+    if config.checkpoint:
+        with open_subscriber(open_checkpoint(str(config.checkpoint))[0], config, group=ALONE) as subscriber:
+            reports = {"": subscriber.check(version)}
+    else:
+        overrides = rank_overrides(config, uri)
+        reports = {server.url: ServerUpdater(server, overrides).check(version) for server in servers_in(config)}
     for url, report in reports.items():
         if config.json:
             print(json.dumps(asdict(report) | ({"server": url} if url else {})))
@@ -120,17 +125,6 @@ def check(config: DictConfig) -> None:
             raise WeightsError(f"check: the weights{where} are not {version}, in {tensors}.")
         if not report.matches:
             raise WeightsError(f"check: most of the model could not be compared with {version}{where}.")
-
-
-def _of_checkpoint(config: DictConfig, version: str) -> CheckReport:
-    tensors, _ = open_checkpoint(str(config.checkpoint))
-    with open_subscriber(tensors, config, group=ALONE) as subscriber:
-        return subscriber.check(version)
-
-
-def _of_servers(config: DictConfig, uri: str, version: str) -> dict[str, CheckReport]:
-    overrides = rank_overrides(config, uri)
-    return {server.url: ServerUpdater(server, overrides).check(version) for server in servers_in(config)}
 
 
 def _lines(report: CheckReport) -> list[str]:
@@ -162,22 +156,19 @@ class ServerList:
         if len(set(self.typed)) < len(self.typed):
             raise ConfigError(f"engine.url names a server twice: {', '.join(self.typed)}.")
         self.changes = any(each.startswith(_LISTS) for each in self.typed)
-        self._make = instantiate(config.engine, _partial_=True)
-        self.server_at("localhost")  # so that a wrong setting shows before any server is listed
+        self.server_at: Callable[..., Server] = instantiate(config.engine, _partial_=True)
+        self.server_at(url="localhost")  # so that a wrong setting shows before any server is listed
 
     def urls(self) -> list[str]:
         """As they are now."""
         return list(dict.fromkeys(url for each in self.typed for url in _expand(each)))
-
-    def server_at(self, url: str) -> Server:
-        return self._make(url=url)
 
 
 def servers_in(config: DictConfig) -> list[Server]:
     servers = ServerList(config)
     if not (urls := servers.urls()):
         raise ConfigError(f"engine.url={','.join(servers.typed)} lists no server.")
-    return [servers.server_at(url) for url in urls]
+    return [servers.server_at(url=url) for url in urls]
 
 
 def _split(text: str) -> list[str]:
@@ -214,29 +205,13 @@ def _resolve(typed: str) -> list[str]:
 def rank_overrides(config: DictConfig, uri: str) -> list[str]:
     """What the user typed for the running command, less that command's own keys."""
     overrides = forwarded(HydraConfig.get().overrides.task, config, uri)
-    if HydraConfig.get().searchpath:
-        _check_complete(overrides, config)
+    if HydraConfig.get().searchpath:  # the ranks lack the user's YAML files, and must not quietly fall back to defaults
+        advice = "The server's ranks cannot see your YAML files: give their settings on the command line."
+        try:
+            theirs = compose(overrides)
+        except ConfigError as error:
+            raise ConfigError(f"{advice} ({str(error).splitlines()[0]})") from None
+        for key in _READING:
+            if OmegaConf.select(theirs, key) != OmegaConf.select(config, key):
+                raise ConfigError(f"{advice} That concerns `{key}`.")
     return for_ranks(overrides)
-
-
-def forwarded(typed: Sequence[str], config: DictConfig, uri: str) -> list[str]:
-    shared = set(compose([]))
-    with suppress(ConfigError):  # an installed package's graph may add keys; one in the user's folder is refused later
-        shared |= set(compose([each for each in typed if key_of(each) == "graph"]))
-    ours = {"command", "hydra", "metrics_address"} | (set(config) - shared)
-    paths = {key: value for key in PATH_KEYS if (value := OmegaConf.select(config, key))}
-    paths |= {"uri": uri} if config.uri else {}
-    kept = [each for each in typed if key_of(each) not in paths and key_of(each).partition(".")[0] not in ours]
-    return [*kept, *(f"{key}={value}" for key, value in paths.items())]
-
-
-def _check_complete(overrides: Sequence[str], config: DictConfig) -> None:
-    """The server does not have the user's YAML files, and must not quietly fall back to defaults."""
-    advice = "The server's ranks cannot see your YAML files: give their settings on the command line."
-    try:
-        theirs = compose(overrides)
-    except ConfigError as error:
-        raise ConfigError(f"{advice} ({str(error).splitlines()[0]})") from None
-    for key in _READING:
-        if OmegaConf.select(theirs, key) != OmegaConf.select(config, key):
-            raise ConfigError(f"{advice} That concerns `{key}`.")

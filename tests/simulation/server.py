@@ -1,7 +1,5 @@
 """A toy inference server with real ranks in it, and the loop of `refit follow` in a process beside it."""
 
-from contextlib import suppress
-
 import numpy as np
 import torch
 
@@ -96,14 +94,6 @@ class Server(Actor):
         wanted = Wanted(session.history, on_change=lambda: follower.news.set())
         follower = ServerFollower(ServerUpdater(Client(self), []), wanted, self.random.choice([0, 5, None]))
 
-        def watch():
-            while True:
-                with suppress(refit.RefitError):
-                    session.announcer.wait(wanted.entry.number if wanted.entry else -1, 0.5)
-                    wanted()
-                    continue
-                scheduler.sleep(1)
-
         def observe(outcome):
             if isinstance(outcome, refit.RefitError):
                 world.step("server: follower tries and fails", follower.problem)
@@ -111,7 +101,7 @@ class Server(Actor):
                 world.step("server: follower installs", outcome.version)
 
         self.follower = follower
-        scheduler.spawn(watch)
+        scheduler.spawn(lambda: wanted.watch(session.announcer.wait, follower.updater.stop))
         follower.run(observe)
 
     @property

@@ -21,20 +21,19 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from refit.pipeline.config.build import build_graph, open_session
-from refit.pipeline.config.compose import compose, instantiate, key_of
+from refit.pipeline.config.compose import PATH_KEYS, compose, instantiate, key_of, resolved
 from refit.pipeline.errors import ConfigError, RefitError, seconds, whole_number
 from refit.pipeline.history.format import Entry
 from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.prometheus import Exporter, PageServer
 from refit.pipeline.stage import GeneratorState
 from refit.stages.engines.servers.adapter import AdapterUpdater
-from refit.stages.engines.servers.following import ServerFollower, Wanted
+from refit.stages.engines.servers.following import WATCH_S, ServerFollower, Wanted
 from refit.stages.engines.servers.http import Server
 from refit.stages.engines.servers.updater import Installed, ServerUpdater, WithdrawnError
 
 log = logging.getLogger("refit")
 
-WATCH_S = 0.5  # the longest wait between looks at the history
 TURN_S = 30.0  # for which one server's pause may keep the others waiting
 
 
@@ -42,6 +41,18 @@ class Page(NamedTuple):
     status: int
     text: str
     media_type: str = "text/plain; charset=utf-8"
+
+
+def forwarded(typed: Sequence[str], config: Any, uri: str) -> list[str]:
+    """Those of a command's overrides that a subscriber takes. Paths are read from `config`, as a file may give them."""
+    shared = set(compose([]))
+    with suppress(ConfigError):  # an installed package's graph may add keys; one in the user's folder is refused later
+        shared |= set(compose([each for each in typed if key_of(each) == "graph"]))
+    ours = {"command", "hydra", "metrics_address"} | (set(config) - shared)
+    paths = {key: value for key in PATH_KEYS if (value := resolved(config, key))}
+    paths |= {"uri": uri} if config.uri else {}
+    kept = [each for each in typed if key_of(each) not in paths and key_of(each).partition(".")[0] not in ours]
+    return [*kept, *(f"{key}={value}" for key, value in paths.items())]
 
 
 def without_announcing(overrides: Sequence[str]) -> list[str]:
@@ -57,7 +68,6 @@ class _Member(ServerFollower):
 
     index: int
     name: str
-    thread: threading.Thread
     acknowledged: GeneratorState | None = None
     errors = 0
     pause_seconds: float | None = None  # of the last install
@@ -87,9 +97,8 @@ class ServerFleet:
         self._turns = threading.Semaphore(whole_number("max_paused", config.max_paused))
         self._max_stale_s = config.max_stale_s and seconds("max_stale_s", config.max_stale_s)
         self.members: dict[str, _Member] = {}  # by URL; replaced, and never changed, so that any thread may read it
-        self._leaving: list[_Member] = []
+        self._threads: dict[str, threading.Thread] = {}  # by URL, also of servers that have just left the list
         self._indices = count()
-        self._unreadable: Exception | None = None  # why the last look at the history failed
         self.stopping = threading.Event()
         self.on_install: Callable[[str, Installed], None] = lambda url, report: None
         with ExitStack() as stack:
@@ -99,35 +108,34 @@ class ServerFleet:
             history = session.transferer.history(session.history)
             self.wanted = Wanted(history, config.version, config.every, self._spread_news)
             self.wanted()  # a wrong bucket or wrong credentials end it at once
-            self.exporter = Exporter(config.metrics_address)
-            stack.callback(self.exporter.close)
+            self.exporter = stack.enter_context(closing(Exporter(config.metrics_address)))
             self.exporter.registry.register(self)
             self.pages_url = None
             if config.ready_address is not None:
                 pages = stack.enter_context(closing(PageServer("ready_address", config.ready_address, self._answer)))
                 self.pages_url = f"http://{pages.address}"
             self._resources = stack.pop_all()
-        self._watcher = threading.Thread(target=self._watch, name="refit-watch", daemon=True)
+        watch = partial(self.wanted.watch, session.announcer.wait, self.stopping)
+        self._watcher = threading.Thread(target=watch, name="refit-watch", daemon=True)
         self._watcher.start()
 
     @property
     def failures(self) -> list[Exception]:
         return [member.failure for member in self.members.values() if member.failure]
 
-    def keep(self, urls: Sequence[str], server_at: Callable[[str], Server], overrides: Sequence[str]) -> None:
+    def keep(self, urls: Sequence[str], server_at: Callable[..., Server], overrides: Sequence[str]) -> None:
         """Follow these servers from now on, and no others. `overrides` open the subscribers in their ranks."""
-        self._leaving = [member for member in self._leaving if member.thread.is_alive()]
-        for url, member in self.members.items():
-            if url not in urls:
-                log.info("No longer following %s, which has left the list.", url)
-                member.stop()
-                self._leaving.append(member)
-        members = {url: member for url, member in self.members.items() if url in urls}
-        busy = members.keys() | {member.url for member in self._leaving}  # one follower for each at a time
-        joining = [self._member(server_at(url), overrides, len(urls) == 1) for url in urls if url not in busy]
-        self.members = members | {member.url: member for member in joining}
-        for member in joining:
-            member.thread.start()
+        for url in self.members.keys() - urls:
+            log.info("No longer following %s, which has left the list.", url)
+            self.members[url].stop()
+        staying = {url: member for url, member in self.members.items() if url in urls}
+        self._threads = {url: thread for url, thread in self._threads.items() if thread.is_alive()}
+        joining = [url for url in urls if url not in staying and url not in self._threads]  # one follower at a time
+        self.members = staying | {url: self._member(server_at(url=url), overrides, len(urls) == 1) for url in joining}
+        for url in joining:
+            follow = partial(self._follow, self.members[url])
+            self._threads[url] = threading.Thread(target=follow, name="refit-follow", daemon=True)
+            self._threads[url].start()
 
     def stop(self) -> None:
         """Each install that is under way is finished, and its server resumed. `close` waits for that."""
@@ -137,46 +145,17 @@ class ServerFleet:
 
     def close(self) -> None:
         self.stop()
-        for member in [*self.members.values(), *self._leaving]:
-            member.thread.join()  # every call to a server has a deadline
+        for thread in self._threads.values():
+            thread.join()  # every call to a server has a deadline
         self._watcher.join(2 * WATCH_S)  # it only reads, so a store that hangs is not waited for
         self._resources.close()
 
-    def shortfall(self, follower: ServerFollower, version: str, number: int | None) -> str | None:
-        """Why a server does not hold `version`, the entry of that `number`, or a later one. None if it does."""
-        served, (newest, held) = follower.served, self.wanted.heads
-        if number is not None and served and _is_of_history(served, newest) and follower.holds_at_least(number):
-            return None
-        reasons = [f"The server holds {served.label if served else 'no version'}, and not {version} or a later one."]
-        if number is None:
-            reasons.append(f"{version} is not published, or a trainer has since resumed from before it.")
-        elif held and held.number < number:
-            reasons.append(f"A rollback holds it at {held.label}.")
-        return " ".join([*reasons, *filter(None, [follower.problem])])
-
     # The threads.
-
-    def _watch(self) -> None:
-        while not self.stopping.is_set():
-            newest = self.wanted.heads.newest
-            with suppress(RefitError):
-                self._session.announcer.wait(newest.number if newest else -1, WATCH_S)
-            try:
-                self.wanted()
-                self._unreadable = None
-            except Exception as error:  # each follower meets it, and decides whether to go on
-                self._unreadable = error
-                self.stopping.wait(1)
 
     def _spread_news(self) -> None:
         for member in self.members.values():
             member.news.set()
         self._on_change()
-
-    def _wanted_entry(self) -> Entry | None:
-        if error := self._unreadable:
-            raise error.with_traceback(None)
-        return self.wanted.entry
 
     def _member(self, server: Server, overrides: Sequence[str], alone: bool) -> _Member:
         config, overrides = self._config, without_announcing(overrides)
@@ -184,10 +163,9 @@ class ServerFleet:
             updater = ServerUpdater(server, overrides)
         else:
             updater = AdapterUpdater(server, overrides, str(config.adapter), config.adapter_dir)
-        member = _Member(updater, self._wanted_entry, self._max_stale_s, partial(self._turn, server))
+        member = _Member(updater, self.wanted, self._max_stale_s, partial(self._turn, server))
         member.index, member.name = next(self._indices), self._generator_name(server.url, alone)
         member.announcer = self._announcer_for(member)
-        member.thread = threading.Thread(target=self._follow, args=(member,), name="refit-follow", daemon=True)
         return member
 
     def _announcer_for(self, member: _Member) -> Any:
@@ -241,7 +219,7 @@ class ServerFleet:
             self.exporter.report(outcome)
             self.on_install(member.url, outcome)
         self._on_change()
-        self.exporter.lag(max(map(self._lag, self.members.values()), default=0))
+        self.exporter.lag(max((each.lag for each in self.members.values()), default=0))
         if member.answered_at is None or self.wanted.named or self.wanted.every:
             return  # a server that is held at one version, or at every Nth, is no generator to wait for
         control = self._session.context.control
@@ -250,12 +228,6 @@ class ServerFleet:
         elif member.acknowledged:  # nor is one that has gone, until it answers again
             member.announcer.close()
             member.announcer, member.acknowledged = self._announcer_for(member), None
-
-    def _lag(self, follower: ServerFollower) -> int:
-        wanted, reached = self.wanted.entry, follower.reached
-        if wanted is None or wanted == follower.served:
-            return 0
-        return max(1, abs(wanted.number - reached.number)) if reached else 1
 
     # What routers and Prometheus see.
 
@@ -268,7 +240,7 @@ class ServerFleet:
 
         def unready(member: _Member, ask: bool = True) -> str | None:
             reason = member.unready(ask)
-            return reason if reason or minimum is None else self.shortfall(member, minimum, number)
+            return reason if reason or minimum is None else member.shortfall(minimum, number)
 
         members = self.members
         if path == "/servers":
@@ -312,19 +284,12 @@ class ServerFleet:
         errors = counter("refit_server_errors", "Attempts that failed.")
         for url, member in self.members.items():
             ready.add_metric([url], member.unready(ask=False) is None)
-            lag.add_metric([url], self._lag(member))
+            lag.add_metric([url], member.lag)
             stale.add_metric([url], member.stale_s)
             errors.add_metric([url], member.errors)
             if member.pause_seconds is not None:
                 pause.add_metric([url], member.pause_seconds)
         yield from (ready, lag, stale, pause, errors)
-
-
-def _is_of_history(entry: Entry, newest: Entry | None) -> bool:
-    """False if the history was deleted and begun again since `entry`, so that its numbers now mean other weights."""
-    if newest is None or entry.number > newest.number:
-        return False
-    return not newest.run or entry.number < newest.run.first or entry.run == newest.run
 
 
 def _probe(problem: str | None, otherwise: str) -> Page:

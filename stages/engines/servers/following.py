@@ -28,6 +28,7 @@ from refit.stages.engines.servers.updater import Installed, ServerUpdater, Servi
 log = logging.getLogger(__name__)
 
 CHECK_S = 2.0  # between looks at a server that is current, which is how a restart or a sleep is noticed
+WATCH_S = 0.5  # the longest wait between looks at the history
 MOST_BACKOFF_S = 30.0
 PROBE_S = 5.0
 MOST_NAMES = 1024  # that requests have asked for, and whose numbers are remembered
@@ -55,6 +56,7 @@ class Wanted:
         self.entry: Entry | None = None  # as of the last look
         self._numbers: dict[str, int | None] = {}  # by name, as of `heads`
         self._read_at = -math.inf  # when the last look that skipped no request began
+        self._unreadable: Exception | None = None  # why the last look of `watch` failed
         self._lock = threading.Lock()
 
     def __call__(self) -> Entry | None:
@@ -63,6 +65,25 @@ class Wanted:
             if self.history.poll_heads() != self.heads:
                 self._read()  # polling may see a new version before the rollback that preceded it
             return self.entry
+
+    def watch(self, wait: Callable[[int, float], None], stopping: threading.Event) -> None:
+        """Look whenever there may be news, until `stopping` is set. `wait` is an announcer's."""
+        while not stopping.is_set():
+            newest = self.heads.newest
+            with suppress(RefitError):
+                wait(newest.number if newest else -1, WATCH_S)
+            try:
+                self()
+                self._unreadable = None
+            except Exception as error:  # each follower meets it, and decides whether to go on
+                self._unreadable = error
+                stopping.wait(1)
+
+    def last(self) -> Entry | None:
+        """What `watch` last found, or the error that it met."""
+        if error := self._unreadable:
+            raise error.with_traceback(None)
+        return self.entry
 
     def number_of(self, version: str, since: float) -> int | None:
         """The place in the log from which on an entry is `version` or later. None if it has yet to be published.
@@ -120,8 +141,7 @@ class Wanted:
 
 
 class ServerFollower:
-    """`wanted` gives the entry to serve, or None if there is none yet. `turn` is held around the pause for an entry,
-    and raises `WithdrawnError` if that entry must not be installed after all.
+    """`turn` is held around the pause for an entry, and raises `WithdrawnError` if that is not to be installed now.
 
     A server that holds a verified version stays ready while newer ones fail to arrive, for `max_stale_s` (None is for
     ever). With 0 it stops being ready as soon as a version is known to have failed.
@@ -130,7 +150,7 @@ class ServerFollower:
     def __init__(
         self,
         updater: ServerUpdater,
-        wanted: Callable[[], Entry | None],
+        wanted: Wanted,
         max_stale_s: float | None = 0,
         turn: Callable[[Entry], AbstractContextManager[object]] = nullcontext,
     ) -> None:
@@ -147,7 +167,6 @@ class ServerFollower:
         self._heading_for: Entry | None = None
         self._serving = Serving(None, "The engine has not answered yet.")  # as of the last step
         self._behind_since: float | None = None
-        self._empty = False
 
     @property
     def stale_s(self) -> float:
@@ -155,10 +174,28 @@ class ServerFollower:
         since = self._behind_since
         return 0.0 if since is None else time.monotonic() - since
 
-    def holds_at_least(self, number: int) -> bool:
-        """Whether the server holds that entry or a later one, and is not about to go back to an earlier one."""
-        served, heading_for = self.served, self._heading_for
-        return served is not None and min(served.number, (heading_for or served).number) >= number
+    @property
+    def lag(self) -> int:
+        wanted, reached = self.wanted.entry, self.reached
+        if wanted is None or wanted == self.served:
+            return 0
+        return max(1, abs(wanted.number - reached.number)) if reached else 1
+
+    def shortfall(self, version: str, number: int | None) -> str | None:
+        """Why the server does not hold `version`, the entry of that `number`, or a later one. None if it does."""
+        served, heading_for, (newest, held) = self.served, self._heading_for, self.wanted.heads
+        if number is not None and served and newest and number <= served.number <= newest.number:
+            # If the history was deleted and begun again, its numbers now mean other weights.
+            outdated = newest.run and served.number >= newest.run.first and served.run != newest.run
+            going_back = heading_for and heading_for.number < number
+            if not (outdated or going_back):
+                return None
+        reasons = [f"The server holds {served.label if served else 'no version'}, and not {version} or a later one."]
+        if number is None:
+            reasons.append(f"{version} is not published, or a trainer has since resumed from before it.")
+        elif held and held.number < number:
+            reasons.append(f"A rollback holds it at {held.label}.")
+        return " ".join([*reasons, *filter(None, [self.problem])])
 
     def run(self, observe: Callable[[Installed | RefitError | None], None], patient: bool = False) -> None:
         """Follow until `stop`, and give `observe` the outcome of each step.
@@ -203,8 +240,7 @@ class ServerFollower:
             self.updater.follow()
         if serving.version is None or serving.unready:
             self.updater.settle()
-        entry = self._read()
-        report, self._empty = None, entry is None
+        entry, report = self._read(), None
         if entry and entry != self.served:
             self._behind_since = self._behind_since or time.monotonic()
             if serving.asleep:
@@ -224,9 +260,8 @@ class ServerFollower:
         except RefitError as error:
             return str(error)
         if serving.unready or serving.version is None or self.served is None:
-            lost = "has restarted or slept, and " if self.reached else ""
-            reason = "Nothing has been published yet." if self._empty else f"The engine {lost}has not caught up yet."
-            return serving.unready or problem or reason
+            behind = f"The engine {'has restarted or slept, and ' if self.reached else ''}has not caught up yet."
+            return serving.unready or problem or (behind if self.wanted.entry else "Nothing has been published yet.")
         return problem if self.max_stale_s is not None and self.stale_s >= self.max_stale_s else None
 
     def _look(self) -> Serving:
@@ -263,7 +298,7 @@ class ServerFollower:
 
     def _read(self) -> Entry | None:
         try:
-            return self.wanted()
+            return self.wanted.last()
         except RefitError as error:
             self._behind_since = self._behind_since or time.monotonic()
             if self.max_stale_s != 0:

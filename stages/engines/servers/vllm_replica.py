@@ -16,7 +16,7 @@ import shutil
 import socket
 import time
 from argparse import Namespace
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -25,10 +25,10 @@ from typing import Any
 import refit
 from refit.pipeline.addresses import Address
 from refit.pipeline.config.build import open_history
-from refit.pipeline.config.compose import as_strings, compose, instantiate, key_of
+from refit.pipeline.config.compose import as_strings, compose, instantiate
 from refit.pipeline.errors import ConfigError, DeadlineError, RefitError
 from refit.stages.engines.folder import FolderEngine, disk_errors
-from refit.stages.engines.servers.fleet import ServerFleet, without_announcing
+from refit.stages.engines.servers.fleet import ServerFleet, forwarded, without_announcing
 from refit.stages.engines.servers.following import Wanted
 from refit.stages.engines.servers.http import RefusedError, UnreachableError, VllmServer
 from refit.stages.engines.servers.protocol import importing
@@ -71,12 +71,6 @@ def start_from_history(args: Namespace) -> None:
     args.middleware, args.refit_overrides = [*getattr(args, "middleware", ()), f"{__name__}.Replica"], overrides
 
 
-def _readers_overrides(overrides: Sequence[str]) -> list[str]:
-    """Those that a subscriber takes, as opposed to the follower's own."""
-    shared = set(compose([])) - {"metrics_address"}
-    return for_ranks([each for each in overrides if key_of(each).partition(".")[0] in shared])
-
-
 @functools.cache  # vLLM may read its arguments more than once
 def _pull(overrides: tuple[str, ...], root: Path) -> Path:
     """Wait for the version that the follower will want, and write it into a folder that only this process uses."""
@@ -86,7 +80,7 @@ def _pull(overrides: tuple[str, ...], root: Path) -> Path:
         raise ConfigError("--load-format refit follows a model. For adapter=, run `refit follow` beside the server.")
     with open_history(config) as session:
         wanted = Wanted(session.transferer.history(session.history), config.version, config.every)
-        what, uri = wanted.named or "a first version", session.history.uri
+        what, uri = wanted.named or "a first version", session.context.store.uri
         if wanted() is None:
             log.info("Waiting for %s in %s.", what, uri)
         entries = (wanted() for _ in wanted.history.watch(session.announcer.wait, config.timeout_s))
@@ -94,7 +88,7 @@ def _pull(overrides: tuple[str, ...], root: Path) -> Path:
             raise DeadlineError(f"{uri} did not get {what} within {config.timeout_s:g} s (timeout_s). Check the uri.")
     with disk_errors(root):
         place = _take_folder(root)
-    given = without_announcing(_readers_overrides(overrides))
+    given = without_announcing(for_ranks(forwarded(overrides, config, uri)))
     frugal = {"memory_bytes": PULL_MEMORY_BYTES, "spill_dir": place}  # the user's own come after, and win
     with refit.subscriber(FolderEngine(place / "model"), frugal, *given, group=refit.ALONE) as subscriber:
         subscriber.sync(entry.unique_name if wanted.named or wanted.every else None)
@@ -203,7 +197,7 @@ class Replica(StartPaused):
 
         self._fleet = fleet = ServerFleet(config, on_change=on_change)
         self._at_shutdown.callback(fleet.stop)
-        fleet.keep([server.url], lambda _: server, _readers_overrides(args.refit_overrides))
+        fleet.keep([server.url], lambda url: server, forwarded(args.refit_overrides, config, fleet.uri))
         (self._follower,), deadline = fleet.members.values(), time.monotonic() + self._timeout_s
         while self._follower.served is None:
             if fleet.failures:
@@ -267,7 +261,7 @@ class Replica(StartPaused):
                 number = await asyncio.wait_for(look, max(arrived + wait_s - time.monotonic(), LOOK_S))
             except TimeoutError:
                 raise DeadlineError(f"{self._fleet.uri} did not answer, so {version} cannot be looked up.") from None
-            shortfall = self._fleet.shortfall(self._follower, version, number)
+            shortfall = self._follower.shortfall(version, number)
             if number is not None and shortfall is None:
                 return number, rollbacks
             if (left_s := arrived + wait_s - time.monotonic()) <= 0:

@@ -90,9 +90,6 @@ class RefitBackend(base.WeightTransferEngine):
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         self._overrides = init_info.overrides
 
-    def start_weight_update(self) -> None:
-        """Nothing to do: an install is one transaction."""
-
     def update_weights(self, update_info: dict[str, Any]) -> None:
         self.receive_weights(self.parse_update_info(update_info))  # the base class then needs an accelerator
 
@@ -100,8 +97,7 @@ class RefitBackend(base.WeightTransferEngine):
         worker = next(each for each in workers if each.vllm_config is self.vllm_config)  # vLLM does not say which
         rank_of(worker).sync(self._overrides, update_info.version)
 
-    def finish_weight_update(self) -> None:
-        """Nothing to do: an install is one transaction."""
+    def start_weight_update(self) -> None:
+        """Nothing to do: an install is one transaction, and the subscriber is closed with the worker."""
 
-    def shutdown(self) -> None:
-        """Nothing to do: the subscriber is closed with the worker."""
+    finish_weight_update = shutdown = start_weight_update

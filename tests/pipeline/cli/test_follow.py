@@ -6,8 +6,9 @@ import yaml
 
 import refit
 from refit.pipeline.cli.main import main
-from refit.pipeline.cli.servers import ServerList, forwarded, servers_in
+from refit.pipeline.cli.servers import ServerList, servers_in
 from refit.pipeline.config.compose import compose
+from refit.stages.engines.servers.fleet import forwarded
 from refit.stages.engines.servers.updater import for_ranks
 from tests.weights import model
 

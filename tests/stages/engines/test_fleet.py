@@ -54,7 +54,7 @@ class Rig:
             if url not in self.servers:
                 self.servers[url] = ToyServer(self.folder / "model", url=url)
                 self.stack.push(lambda *_, url=url: fleet.close() or self.servers[url].close())
-        fleet.keep(urls, self.servers.get, self.shared)
+        fleet.keep(urls, lambda url: self.servers[url], self.shared)
 
     def kill(self, url):
         def silence(*_):

@@ -12,7 +12,7 @@ import refit
 from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import compose
 from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, InstallError, StoreError, WeightsError
-from refit.stages.engines.servers.following import ServerFollower
+from refit.stages.engines.servers.following import ServerFollower, Wanted
 from refit.stages.engines.servers.http import RefusedError, SglangServer, UnreachableError, VllmServer
 from refit.stages.engines.servers.rank import ServerRank
 from refit.stages.engines.servers.updater import ServerUpdater
@@ -41,7 +41,9 @@ def server(tmp_path, request):
 @pytest.fixture
 def follower(server, uri):
     with open_history(compose([uri])) as session:
-        yield ServerFollower(ServerUpdater(server, [uri]), session.history.newest)
+        wanted = Wanted(session.history)
+        wanted.last = wanted  # no thread watches here, so each step looks for itself
+        yield ServerFollower(ServerUpdater(server, [uri]), wanted)
 
 
 def test_an_engine_is_ready_only_once_it_has_caught_up(server, follower, publish):
@@ -260,13 +262,13 @@ def test_a_proven_version_stays_ready_through_a_store_fault_until_it_is_too_stal
         raise StoreError("the bucket is away")
 
     publish(1), follower.step()
-    newest, follower.wanted, follower.max_stale_s = follower.wanted, broken, 600
+    follower.wanted.last, follower.max_stale_s = broken, 600
     with pytest.raises(StoreError):
         follower.step()
     assert follower.unready() is None
     follower.max_stale_s = follower.stale_s
     assert "the bucket is away" in follower.unready()
-    follower.wanted = newest
+    follower.wanted.last = follower.wanted
     follower.step()
     assert follower.unready() is None
 
@@ -310,7 +312,7 @@ def test_following_ends_when_the_model_does_not_fit(server, follower, publish):
 
 
 def test_a_server_that_never_answers_is_named_at_the_deadline(closed_endpoint):
-    follower = ServerFollower(ServerUpdater(VllmServer(closed_endpoint, timeout_s=0.01), []), lambda: None)
+    follower = ServerFollower(ServerUpdater(VllmServer(closed_endpoint, timeout_s=0.01), []), wanted=None)
     with pytest.raises(DeadlineError, match=closed_endpoint):
         follower.run(print)
 
