@@ -51,7 +51,7 @@ class Client(ToyServer):
 
     def __init__(self, actor):
         super(ToyServer, self).__init__("127.0.0.1:1")  # never contacted
-        for name in ("_ask", "is_paused", "current_label", "pause", "label", "resume"):
+        for name in ("_ask", "pause", "label", "resume"):
             setattr(self, name, lambda *own, name=name: actor.server.request(name, getattr(actor.server, name), *own))
 
 

@@ -97,14 +97,6 @@ class Server(ABC):
         """The answers of the ranks. Every replica must be among them."""
 
     @abstractmethod
-    def is_paused(self, timeout_s: float | None = None) -> bool:
-        """Whether generation is paused, by anyone."""
-
-    @abstractmethod
-    def current_label(self) -> str:
-        """The weight version that the server reports."""
-
-    @abstractmethod
     def pause(self) -> None:
         """Return once nothing runs. Caches are flushed now, so that a failure to flush comes before any write."""
 
@@ -121,9 +113,9 @@ class Server(ABC):
         status = self.ask("status", timeout_s)
         self.check_flush(status)
         release, replicas = status.ranks[0].release, len(status.replicas)
-        facts = [f"{self.NAME} {release} at {self.url}", f"weight version {self.current_label()!r}"]
+        facts = [f"{self.NAME} {release} at {self.url}", f"weight version {status.ranks[0].label!r}"]
         facts += [f"{replicas} replicas"] if replicas > 1 else []
-        facts += ["asleep"] if status.sleeping else ["paused"] if self.is_paused(timeout_s) else []
+        facts += ["asleep"] if status.sleeping else ["paused"] if status.paused else []
         if release.partition("+")[0] not in TESTED.get(self.NAME, ()):
             facts.append("a release that Refit is not tested with, so it is tried out before the first pause")
         return ", ".join(facts)
@@ -144,9 +136,10 @@ class Server(ABC):
 
     def rehearse(self) -> None:
         """Make the calls that end a pause, in a way that changes nothing. A pause that fails is ended by them."""
+        status = self.ask("status")
         try:
-            self.label(self.current_label())
-            if not self.is_paused():
+            self.label(status.ranks[0].label)
+            if not status.paused:
                 self.resume()
         except RefusedError as error:
             if error.status >= 500:
@@ -208,12 +201,6 @@ class VllmServer(Server):
             )
         return answers
 
-    def is_paused(self, timeout_s: float | None = None) -> bool:
-        return self._get("/is_paused", "is_paused", timeout_s)
-
-    def current_label(self) -> str:
-        return self._get("/weight_info", "weight_version")
-
     def pause(self) -> None:
         self._post(f"/pause?mode={self.mode}&clear_cache={json.dumps(self.flush)}", {})
 
@@ -246,12 +233,6 @@ class SglangServer(Server):
     def _ask(self, request: str, timeout_s: float | None) -> list[dict[str, Any]]:
         message = json.loads(self._post("/weights_checker", {"action": ACTION + request}, timeout_s))["message"]
         return [json.loads(answer) for answer in message.split(" | ")]  # one from the leading rank of each replica
-
-    def is_paused(self, timeout_s: float | None = None) -> bool:
-        return any(rank.paused for rank in self.ask("status", timeout_s).ranks)
-
-    def current_label(self) -> str:
-        return self.ask("status").ranks[0].label  # with several tokenizer workers, /model_info may be out of date
 
     def pause(self) -> None:
         self._post("/pause_generation", {"mode": self.mode})

@@ -36,12 +36,6 @@ class OfflineLlm(Server):
                 raise
             raise ConfigError(f"vLLM has not loaded Refit's plug-in. {self.SETUP}") from error
 
-    def is_paused(self, timeout_s: float | None = None) -> bool:
-        return False
-
-    def current_label(self) -> str:
-        return self._engine.get_weight_version()
-
     def pause(self) -> None:
         if not self._llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
             raise RefitError("The LLM could not empty its prefix cache. Nothing was written.")

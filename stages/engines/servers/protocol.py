@@ -53,8 +53,8 @@ class RankStatus(msgspec.Struct, kw_only=True):
     release: str = ""  # of the engine
     replica: int = 0
     sleeping: bool = False  # the engine has given up some of its memory
-    paused: bool = False  # only SGLang tells its ranks
-    label: str = ""  # the engine's weight version, likewise
+    paused: bool = False  # by anyone
+    label: str = ""  # the engine's weight version
     unflushed_cache: str | None = None  # a source of KV or of image embeddings that the engine's flush does not empty
 
     error: Failure | None = None  # of this request
@@ -99,6 +99,7 @@ class ServerStatus:
         self.version_label = _agreed([rank.version_label for rank in ranks])
         self.driver = _agreed([rank.driver for rank in ranks])
         self.in_service = all(rank.in_service for rank in ranks)
+        self.paused = any(rank.paused for rank in ranks)
         self.sleeping = any(rank.sleeping for rank in ranks)
 
     def raise_first(self, failures: Sequence[Failure | None]) -> None:

@@ -161,6 +161,7 @@ class ServerRank:
 
         An error is part of the answer, since raising it could end the server.
         """
+        self._state = msgspec.structs.replace(self._state, **from_engine)
         try:
             outcome = self._carry_out(request)
         except Exception as error:
@@ -177,7 +178,6 @@ class ServerRank:
             mirrored=self.engine.mirrored,
             rehearsed=self._rehearsed == (self.engine.mirrored,),
             **outcome,
-            **from_engine,
         )
         return status.plain()
 
@@ -233,8 +233,10 @@ class ServerRank:
                 self._rehearse(request["ticket"])
             case "install":
                 return {"installed": self._install(request["ticket"])}
-            case "mark":  # kept here so that a new driver can tell a dead one's pause from an operator's
-                self._state.paused_by_refit = request["paused_by_refit"]
+            case "pausing":  # noted here, so that a new driver can tell a dead one's pause from an operator's
+                self._state.paused_by_refit |= not self._state.paused
+            case "resumed":
+                self._state.paused_by_refit = False
             case "follow":
                 self._state.followed = request["followed"]
             case "waking":  # the engine stays paused if this rank is out of service, and the follower resumes it

@@ -115,7 +115,7 @@ def _carry_out(manager: Any, request: Any) -> Any:
 
     try:
         asked, rank = json.loads(request.action.removeprefix(ACTION)), _rank_of(manager)
-        with importing("SGLang"):
+        with importing("SGLang"):  # the label is the rank's: with several tokenizer workers, /model_info's may be old
             released, replica = manager.offload_tags, get_parallel().dp_rank or 0
             facts = {"label": get_serving().weight_version, "unflushed_cache": _unflushed_cache(manager)}
         rank.sleep() if "weights" in released else rank.wake()

@@ -99,7 +99,6 @@ class ServerUpdater:
         self.server, self.overrides = server, for_ranks(overrides)
         self.stop = threading.Event()  # set it to give up an update that is still being staged
         self._name = uuid.uuid4().hex  # the ranks remember who staged last, until they restart or sleep
-        self._label: str | None = None  # the last that we gave the server
         self._installing = False
         self._noted: set[str] = set()
 
@@ -181,7 +180,7 @@ class ServerUpdater:
             return Serving(version, "The engine is asleep.", any(rank.asleep for rank in status.ranks))
         if not status.in_service:
             return Serving(None, "The engine is out of service until an install succeeds.")
-        if not installing and self.server.is_paused(timeout_s) and not self._installing:
+        if status.paused and not (installing or self._installing):
             return Serving(version, "The engine is paused.")
         return Serving(version)
 
@@ -192,8 +191,8 @@ class ServerUpdater:
         """
         self.server.check_flush(self.server.ask("status"))
         status = self.server.ask("follow", followed=True)
-        if not status.in_service and not self.server.is_paused():
-            self.server.ask("mark", paused_by_refit=True)
+        if not status.in_service and not status.paused:
+            self.server.ask("pausing")
             self.server.pause()
 
     def unfollow(self) -> None:
@@ -213,16 +212,14 @@ class ServerUpdater:
         try:
             if label and (relabel or ours):
                 self.server.label(label)
-                self._label = label
-            elif not label and any(rank.claimed for rank in status.ranks) and self._label != UNPROVEN:
+            elif not label and any(rank.claimed and rank.label != UNPROVEN for rank in status.ranks):
                 self.server.label(UNPROVEN)
-                self._label = UNPROVEN
         finally:
             if resume:
                 self.server.resume()
         resumed = time.perf_counter()
         if resume:
-            self.server.ask("mark", paused_by_refit=False)
+            self.server.ask("resumed")
         return resumed
 
     def try_to_settle(self, back_to: str | None = None) -> None:
@@ -265,8 +262,7 @@ class ServerUpdater:
                 raise WithdrawnError
             self._installing = True
             try:
-                if not self.server.is_paused():
-                    self.server.ask("mark", paused_by_refit=True)
+                self.server.ask("pausing")
                 began = time.perf_counter()
                 self.server.pause()
                 status = write()

@@ -116,16 +116,16 @@ def _around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
 # In a worker.
 
 
-def _answer(worker: Any, request: str, sleeping: Sequence[str] = ()) -> dict[str, Any]:
-    """`sleeping` names the kinds of memory that the engine has given up."""
+def _answer(worker: Any, request: str, released: Sequence[str] = (), **from_core: Any) -> dict[str, Any]:
+    """`released` names the kinds of memory that the engine has given up. `from_core` goes into the answer."""
     replica = worker.vllm_config.parallel_config.data_parallel_index
     try:
         rank = rank_of(worker)
-        if "weights" in sleeping:  # perhaps since before it was hooked
+        if "weights" in released:  # perhaps since before it was hooked
             rank.sleep()
         with importing("vLLM"):
-            cache = _unflushed_cache(worker.vllm_config)
-        return rank.answer(json.loads(request), replica=replica, sleeping=bool(sleeping), unflushed_cache=cache)
+            facts = {"unflushed_cache": _unflushed_cache(worker.vllm_config), **from_core}
+        return rank.answer(json.loads(request), replica=replica, sleeping=bool(released), **facts)
     except Exception as error:
         return failed(error, replica)
 
@@ -163,8 +163,9 @@ def _ask_workers(original: Callable[..., Any], core: Any, method: Any, *rest: An
         return original(core, method, *rest, **options)
     if "wake_up" not in vars(core):
         _around(core, "wake_up", functools.partial(_wake_engine, core))
-    sleeping = sorted(core.model_executor.sleeping_tags)
-    return original(core, method, **_rpc_arguments(rest, options) | {"kwargs": {"sleeping": sleeping}})
+    released = sorted(core.model_executor.sleeping_tags)
+    facts = {"released": released, "paused": core.is_scheduler_paused(), "label": core.get_weight_version()}
+    return original(core, method, **_rpc_arguments(rest, options) | {"kwargs": facts})
 
 
 def _wake_engine(core: Any, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

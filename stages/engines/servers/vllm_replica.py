@@ -142,12 +142,6 @@ class _ThisServer(VllmServer):
     def _ask(self, request: str, timeout_s: float | None) -> list[dict[str, Any]]:
         return self._call(self._client.collective_rpc("refit", args=(request,)), timeout_s)
 
-    def is_paused(self, timeout_s: float | None = None) -> bool:
-        return self._call(self._client.is_paused(), timeout_s)
-
-    def current_label(self) -> str:
-        return self._call(self._client.get_weight_version())
-
     def pause(self) -> None:
         self._call(self._client.pause_generation(mode=self.mode, clear_cache=self.flush))
 

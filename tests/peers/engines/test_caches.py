@@ -37,7 +37,7 @@ def test_sglang_has_its_host_tier_emptied_and_is_refused_while_storage_is_attach
         updater.update("v2")
         assert server.logprobs() != expected and server.cached_tokens() > 0
         updater.update("v1")
-        assert server.logprobs() == expected and server.driver().current_label() == "v1"
+        assert server.logprobs() == expected and server.driver().ask("status").ranks[0].label == "v1"
 
         server.flush()  # SGLang attaches storage only when it is idle
         server.open("/hicache/storage-backend", {"hicache_storage_backend": "file"}, method="PUT").close()

@@ -47,16 +47,10 @@ class ToyServer(Server):
 
     def _ask(self, request, timeout_s):
         request = json.loads(request)
-        facts = {"sleeping": self.sleeping} | (self.facts or {})
+        facts = {"sleeping": self.sleeping, "paused": self.paused, "label": self.version} | (self.facts or {})
         answers = [rank.answer(request, replica=at, **facts) for at, rank in enumerate(self.ranks)]
         self.answered(request["command"])
         return json.loads(json.dumps(answers))
-
-    def is_paused(self, timeout_s=None):
-        return self.paused
-
-    def current_label(self):
-        return self.version
 
     def pause(self):
         self.paused, self.pauses = True, self.pauses + 1

@@ -269,7 +269,7 @@ def _generator(case, model, uri, folder, stack):
         return Followed(["pull", uri, f"out={out}", "follow=true"], partial(_pulled_version, out), stack)
     if case.interface == "server":
         arguments = ["follow", uri, "engine=vllm", f"engine.url={model.server.url}"]
-        return Followed(arguments, model.server.driver().current_label, stack)
+        return Followed(arguments, model.server.version, stack)
     return Subscribed(model.copy() if case.interface == "module" and case.feature != "fp8" else Tensors(), uri, stack)
 
 
