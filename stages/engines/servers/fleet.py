@@ -68,6 +68,7 @@ class _Member(ServerFollower):
 
     index: int
     name: str
+    announcer: Any
     acknowledged: GeneratorState | None = None
     errors = 0
     pause_seconds: float | None = None  # of the last install

@@ -21,7 +21,7 @@ from refit.pipeline.history.format import Entry
 from refit.pipeline.history.history import Heads, History
 from refit.pipeline.history.keys import version_name
 from refit.pipeline.runtime.threads import backoff_s
-from refit.stages.announce.poll import Announcer
+from refit.pipeline.stage import AnnounceSlot
 from refit.stages.engines.servers.http import UnreachableError
 from refit.stages.engines.servers.updater import Installed, ServerUpdater, Serving, WithdrawnError
 
@@ -156,7 +156,7 @@ class ServerFollower:
     ) -> None:
         self.updater, self.wanted, self.max_stale_s, self._turn = updater, wanted, max_stale_s, turn
         self.url = updater.server.url
-        self.announcer = Announcer()  # its lease keeps clean-up away from the entry that is being installed
+        self.announcer: AnnounceSlot | None = None  # its lease keeps clean-up away from an entry that is being read
         self.news = threading.Event()  # set it when another entry may be wanted, to have the next step at once
         self.reached: Entry | None = None  # the last entry that the server was brought to
         self.served: Entry | None = None  # the same, while the server is known to hold it still
@@ -282,7 +282,7 @@ class ServerFollower:
         if self.reached and entry.number < self.reached.number:
             self.went_back_to.append(entry.number)
         try:
-            with self.announcer.lease(entry):
+            with self.announcer.lease(entry) if self.announcer else nullcontext():
                 report = self.updater.update(entry.unique_name, self._turn(entry))
         except WithdrawnError:
             return None

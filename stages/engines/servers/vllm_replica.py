@@ -174,7 +174,7 @@ class StartPaused:
 
 
 class Replica(StartPaused):
-    """Starts the follower with the server, which listens only once its weights are verified."""
+    """Instead of pausing the server, starts its follower. It then listens only once its weights are verified."""
 
     async def _start(self, app: Any) -> None:
         args, loop = app.state.args, asyncio.get_running_loop()
