@@ -6,7 +6,7 @@ What is read is not trusted.
 import re
 from codecs import BOM_UTF8
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -14,11 +14,11 @@ from typing import Any
 
 import msgspec
 
-from refit.pipeline.errors import ConfigError, FormatError, IntegrityError, MissingError
+from refit.pipeline.errors import ConfigError, FormatError, IntegrityError, MissingError, StoreError
 from refit.pipeline.geometry.tensors import DTYPES
 from refit.pipeline.history.format import MAX_DOCUMENT_BYTES, MAX_MODEL_BYTES
 from refit.pipeline.history.keys import INDEX, ROOT
-from refit.pipeline.runtime.threads import ThreadPools
+from refit.pipeline.stage import Context
 from refit.pipeline.store import Listed, Store
 from refit.stages.backends.weights.checkpoints import stored_header
 
@@ -44,10 +44,6 @@ class Stored:
     @property
     def identity(self) -> object:
         return self.folder, self.stamp
-
-    @property
-    def indexed(self) -> bool:
-        return any(listed.key.endswith(INDEX) for listed in self.stamp)
 
 
 @dataclass(frozen=True)
@@ -108,7 +104,7 @@ def check_readable(version: Stored, uri: str) -> None:
 
 def shards_of(store: Store, version: Stored) -> Mapping[str, list[str] | None]:
     """The key of each shard, with the tensors to take from it; None means all."""
-    if not version.indexed:
+    if not any(listed.key.endswith(INDEX) for listed in version.stamp):
         return {listed.key: None for listed in version.stamp}
     shards: dict[str, Any] = {}
     for name, file in _read_index(store, str(version.folder)).weight_map.items():
@@ -155,17 +151,16 @@ class ServerRecord:
     """What a ModelExpress server knows of a version."""
 
     uri: str  # of its index
+    key: str | None  # of that, if it is in this store
     ready: bool
     seed: bool  # then nothing is stored there
 
 
 class Listing:
-    """`look_up` asks a ModelExpress server about an id. `seed_id` is the seed's, where that is not plain."""
+    """`seed_id` is the seed's, where that is not plain. A ModelExpress server is asked too, if there is one."""
 
-    def __init__(
-        self, store: Store, workers: ThreadPools, look_up: Callable[[str], ServerRecord | None], seed_id: str | None
-    ) -> None:
-        self.store, self._workers, self._look_up, self._seed_id = store, workers, look_up, seed_id
+    def __init__(self, context: Context, seed_id: str | None) -> None:
+        self.store, self._context, self._seed_id = context.store, context, seed_id
         self.versions: list[Stored] = []  # oldest first
         self.sizes: Counter[str | None] = Counter()  # of each folder's objects
         self._described: dict[Listed, Stored] = {}
@@ -184,7 +179,7 @@ class Listing:
         # Deeper folders may be other runs, and are read only when a server points to them.
         indexes = [listed for key, listed in self._indexes.items() if key.count("/") == 1]
         new = [index for index in indexes if index not in self._described]
-        described = self._workers.map_io(partial(describe, self.store), new)
+        described = self._context.workers.map_io(partial(describe, self.store), new)
         known = self._described | dict(zip(new, described, strict=True))
         self._described = {index: known[index] for index in indexes if not known[index].damage}
         found = [*(known[index] for index in indexes), *self._unindexed(objects)]
@@ -194,18 +189,17 @@ class Listing:
     def newest(self) -> Stored | None:
         for version in reversed(self.versions):
             record = self._look_up(version.name)
-            if record is None or record.ready or self._key(record) != f"{version.folder}/{INDEX}":
+            if record is None or record.ready or record.key != f"{version.folder}/{INDEX}":
                 return version
         return None
 
     def find(self, name: str) -> Stored | None:
         """By id or by folder; slime's versions also by any spelling of their number."""
         record = self._look_up(name)
-        key = record and self._key(record)
-        if record and key and record.seed:
+        if record and record.key and record.seed:
             return Stored(name)
-        if record and key:
-            return self._recorded(name, key) if record.ready else None
+        if record and record.key:
+            return self._recorded(name, record.key) if record.ready else None
         if found := self._listed(name):
             return found
         if record and not record.seed:
@@ -238,12 +232,22 @@ class Listing:
         if found := self._listed(name):
             return found
         record = self._look_up(name)
-        key = self._key(record) if record and not record.seed else None
-        return self._recorded(name, key) if key else self.find(name)
+        return self._recorded(name, record.key) if record and record.key and not record.seed else self.find(name)
 
-    def _key(self, record: ServerRecord) -> str | None:
-        prefix = self.store.uri.rstrip("/") + "/"
-        return record.uri.removeprefix(prefix) if record.uri.startswith(prefix) else None
+    def _look_up(self, name: str) -> ServerRecord | None:
+        if (control := self._context.control) is None:
+            return None
+        from refit.protos import modelexpress_pb2 as pb
+        from refit.stages.backends.control.connection import MODELEXPRESS  # a store alone needs no gRPC
+
+        try:
+            reply = control.call("GetWeightVersion", pb.GetWeightVersionRequest(uid=name), 2.0, MODELEXPRESS)
+        except StoreError:  # it has no such record, or is away; the folders alone usually tell
+            return None
+        ready = reply.version.state != pb.WEIGHT_VERSION_STATE_STAGING
+        seed = reply.version.payload_format == pb.WEIGHT_PAYLOAD_FORMAT_FULL_TENSOR
+        uri, prefix = reply.version.object_storage.uri, self.store.uri.rstrip("/") + "/"
+        return ServerRecord(uri, uri.removeprefix(prefix) if uri.startswith(prefix) else None, ready, seed)
 
     def _recorded(self, name: str, key: str) -> Stored | None:
         if (index := self._indexes.get(key)) is None:

@@ -13,7 +13,7 @@ import zstandard
 import refit
 from refit.pipeline.cli.main import main
 from refit.pipeline.errors import FormatError, IntegrityError, MissingError, StoreError, WeightsError
-from refit.stages.backends.foreign import local_copy
+from refit.stages.backends.foreign import history
 from tests.faults import Faults
 from tests.stages.foreign.writers import (
     CHECKSUMS,
@@ -175,11 +175,11 @@ def test_a_tensor_that_an_interrupt_left_half_changed_is_rebuilt(root, target, o
         yield from blocks(packed, limit)
         raise KeyboardInterrupt
 
-    blocks = local_copy._blocks
+    blocks = history._blocks
     modelexpress_delta(root, 1, VERSIONS)
     with refit.subscriber(target, *overrides, "workers=0") as subscriber:
         with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-            patched.setattr(local_copy, "_blocks", interrupted)
+            patched.setattr(history, "_blocks", interrupted)
             subscriber.sync()
         assert (subscriber.sync().version, bits(target)) == ("v1", bits(VERSIONS[1]))
 
