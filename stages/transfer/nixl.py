@@ -21,8 +21,7 @@ from refit.pipeline.history.history import History
 from refit.pipeline.memory.memory import RankMemory
 from refit.pipeline.stage import Context, Feed, Leg, Patch, Request, Route
 from refit.stages.backends.nixl.discovery import PEER, TRAINER, Offer, has_store
-from refit.stages.backends.nixl.feeds import Link, PatchFeed, ShardFeed
-from refit.stages.backends.nixl.peers import PeerBoxes, PeerWrite
+from refit.stages.backends.nixl.feeds import Link, PatchFeed, PeerBoxes, PeerWrite, ShardFeed
 from refit.stages.transfer.store import Transferer
 
 log = logging.getLogger(__name__)

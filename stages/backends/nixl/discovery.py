@@ -66,10 +66,6 @@ def structure_of(packed_table: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(packed_table)
 
 
-def pack(document: Table | Note) -> bytes:
-    return msgspec.msgpack.encode(document)
-
-
 def unpack(data: bytes, kind: type[T]) -> T:
     try:
         if (found := msgspec.msgpack.decode(data, type=_Format).format) > FORMAT:
@@ -120,7 +116,7 @@ class Offer:
             replica=layout,
             rank=self._group.rank,
             tensor_count=tensors,
-            note=pack(Note(fingerprint=entry.fingerprint, patch=patch)),
+            note=msgspec.msgpack.encode(Note(fingerprint=entry.fingerprint, patch=patch)),
         )
         with self._lock:
             self._advert = advert
@@ -144,8 +140,8 @@ class Offer:
     def _send(self) -> None:
         if self._advert is None or self._exposure is None:
             return
-        endpoint = self._exposure.endpoint
-        table = pack(Table(kind=self._kind, layout=self._advert.replica, endpoint=endpoint, places=self._places))
+        layout, endpoint = self._advert.replica, self._exposure.endpoint
+        table = msgspec.msgpack.encode(Table(kind=self._kind, layout=layout, endpoint=endpoint, places=self._places))
         self._advert.table, self._advert.structure = table, structure_of(table)
         with self._logging_failure():
             self._worker.advertise(self._advert)

@@ -107,10 +107,7 @@ class SharedExposure:
     def __init__(self, memories: Sequence[SharedMemory], timeout_s: float, loopback: bool = True) -> None:
         self._start = partial(ChildAgent, memories, serving=True, loopback=loopback, timeout_s=timeout_s)
         self._child, self._ping_s = self._start(), min(timeout_s, _CALL_S)
-
-    @property
-    def endpoint(self) -> Endpoint:
-        return self._child.endpoint
+        self.endpoint = self._child.endpoint
 
     def revive(self) -> bool:
         """Serve again if the child has died or hangs; whether `endpoint` changed."""
@@ -118,6 +115,7 @@ class SharedExposure:
             self._child.call("ping", timeout_s=self._ping_s)
         except (StoreError, TimeoutError):
             self._child = self._start()
+            self.endpoint = self._child.endpoint
             return True
         return False
 

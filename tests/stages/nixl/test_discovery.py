@@ -4,15 +4,15 @@ import threading
 import time
 import uuid
 
-import msgspec
 import pytest
+from msgspec.msgpack import encode as pack
 
 from refit.pipeline.errors import DeadlineError, MissingError
 from refit.pipeline.history.format import Entry, Ref
 from refit.protos.control_pb2 import Advert
 from refit.stages.backends.control import Control
 from refit.stages.backends.control.server import Server
-from refit.stages.backends.nixl.discovery import COMING, PEER, TRAINER, Discovery, Note, Table, pack, structure_of
+from refit.stages.backends.nixl.discovery import COMING, PEER, TRAINER, Discovery, Note, Table, structure_of
 from refit.stages.backends.nixl.transport import Endpoint, Region
 
 SIZES = dict(total_bytes=0, changed_bytes=0, wire_bytes=0, time_s=0)
@@ -114,7 +114,7 @@ def test_a_time_out_counts_the_ready_the_empty_and_the_unreadable(run, caplog):
         ({"table": table_of("a", PEER)}, "is a peer, not a trainer"),
         ({"layout": "M"}, "has another layout"),
         ({"fingerprint": "other"}, "has other weights"),
-        ({"table": msgspec.msgpack.encode({"format": 99})}, "format 99"),
+        ({"table": pack({"format": 99})}, "format 99"),
     ],
 )
 def test_a_source_that_is_not_what_was_asked_for_is_refused(run, offered, reason):
