@@ -49,19 +49,16 @@ class Replicate(Stage):
 
     def _catch_up(self, newest: Entry) -> None:
         there, floor = self._copy.newest(), self._source.log.refresh_floor()
-        if (
-            there
-            and there.number >= floor
-            and (there.number > newest.number or there != self._source.log.entry(there.number))
-        ):
+        last = there.number if there else -1
+        if last >= floor and (last > newest.number or there != self._source.log.entry(last)):
             raise ConflictError("it holds another history.")
         snapshots = set(self._source.snapshots()) - set(self._copy.snapshots())
         for number in sorted(number for number in snapshots if number >= max(floor, self._copy.log.floor)):
             self._send(keys.SNAPSHOTS, self._source.snapshot(number))
-        for entry in reversed(list(self._source.entries(newest, there.number if there else -1))):
+        for entry in reversed(list(self._source.entries(newest, last))):
             self._send(keys.LOG, entry)
-        if floor and (there is None or there.number < floor - 1):  # it lacks what clean-up has since removed
-            self._skip_to(floor, there.number if there else -1)
+        if last < floor - 1:  # it lacks what clean-up has since removed
+            self._skip_to(floor, last)
         self._copy_hold()
         self._copy_pins(newest.number)
 

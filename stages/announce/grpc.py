@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Self
 
 from refit.pipeline.errors import ConfigError, RefitError, StoreError, seconds
@@ -62,7 +62,7 @@ class GrpcAnnounce(PollAnnounce):
         self._heartbeat.acknowledge(state)
 
     def lease(self, entry: Entry) -> AbstractContextManager[object]:
-        return self._control.lease_version(self.context.run, self.context.name, entry.number)
+        return self._control.lease(self.context.run, self.context.name, number=entry.number)
 
     def leased(self) -> Collection[int]:
         try:
@@ -86,10 +86,8 @@ class GrpcAnnounce(PollAnnounce):
         ]
 
     def close(self) -> None:
-        with ExitStack() as stack:
-            for started in (self._watch, self._heartbeat, self._announcing):
-                if started:
-                    stack.callback(started.close)
+        for started in filter(None, (self._watch, self._heartbeat, self._announcing)):
+            started.close()
 
     def _tell_soon(self) -> None:
         from refit.stages.backends.control.connection import Refresher

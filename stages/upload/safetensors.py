@@ -112,11 +112,8 @@ class SafetensorsUpload(StoreUpload):
         placement, schema = draft.layout.placement, draft.layout.schema
         if draft.base is not None:
             changed = [tensor for tensor, numbers in chunks.items() if any(records[chunk].nbytes for chunk in numbers)]
-            return (
-                {f"model-{draft.rank:05d}-of-{placement.ranks:05d}-{draft.attempt}.safetensors": changed}
-                if changed
-                else {}
-            )
+            file = f"model-{draft.rank:05d}-of-{placement.ranks:05d}-{draft.attempt}.safetensors"
+            return {file: changed} if changed else {}
         owners = np.array([table[0, 0] if len(table) else 0 for table in placement.tables])[placement.table_of]
         files: list[tuple[int, list[int]]] = []
         room = 0

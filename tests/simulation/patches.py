@@ -21,7 +21,7 @@ from refit.pipeline.runtime import group
 from refit.pipeline.runtime import threads as real_threads
 from refit.pipeline.runtime.threads import Threads
 from refit.stages.backends.control import client, connection
-from refit.stages.backends.control.server import server as control_server
+from refit.stages.backends.control import server as control_server
 from refit.stages.backends.relay import cache
 from refit.stages.backends.relay import server as relay_server
 from refit.stages.engines.servers import rank, updater

@@ -1,7 +1,6 @@
 """The client of the control plane: its calls, what it keeps current there, and small objects as a store."""
 
 import atexit
-import os
 import secrets
 import threading
 import weakref
@@ -116,15 +115,13 @@ class Control(Connection, AbstractContextManager["Control"]):
         sources = self.insist("ListSources", request)
         return sorted(sources, key=lambda source: (source.advert.rank, source.key.worker, source.key.slot))
 
-    def lease(self, run: str, holder: str, sources: Sequence[pb.Source]) -> "Lease":
-        """Lease all of `sources` or none: `MissingError` if one is withdrawn, replaced or stale."""
-        request = self._lease(run, holder, sources=[source.key for source in sources])
-        self.insist("AcquireLease", request)
-        return Lease(self, request)
+    def lease(self, run: str, holder: str, sources: Sequence[pb.Source] = (), number: int | None = None) -> "Lease":
+        """Lease all of `sources` or none: `MissingError` if one is withdrawn, replaced or stale.
 
-    def lease_version(self, run: str, holder: str, number: int) -> "Lease":
-        """Keep clean-up from a version. Never fails: a server that is away is asked again while it is held."""
-        return Lease(self, self._lease(run, holder, number=number))
+        Or keep clean-up from version `number`. That never fails: a server that is away is asked again while it is held.
+        """
+        key, leased = pb.LeaseKey(run=run, id=secrets.token_hex(8)), [source.key for source in sources]
+        return Lease(self, pb.Lease(key=key, holder=holder, ttl_s=self.ttl_s, number=number, sources=leased))
 
     def leased(self, run: str) -> set[int]:
         """The numbers of the versions under a lease."""
@@ -133,9 +130,6 @@ class Control(Connection, AbstractContextManager["Control"]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _lease(self, run: str, holder: str, **what: Any) -> pb.Lease:
-        return pb.Lease(key=pb.LeaseKey(run=run, id=secrets.token_hex(8)), holder=holder, ttl_s=self.ttl_s, **what)
 
 
 def _optional(message: Any, name: str) -> Any:
@@ -247,26 +241,22 @@ class Heartbeat(Refresher):
         self._said: dict[str | None, tuple[str, Message]] = {}
         self._unheard = False  # whether any of these may not have arrived
         self._tables: dict[str, bytes] = {}  # by slot, those that the server is known to have
-        self._last_error: str | None = None
-        self._last_pause_s: float | None = None
+        self._standing = pb.Standing()
         trouble = f"{name} cannot report to the control plane, and will go on trying"
         super().__init__(control, self._beat, heartbeat_s, trouble, self._leave)
-        self._pid = os.getpid()
         atexit.register(self.close)  # so that nobody waits for a process that ended without closing
 
     def acknowledge(self, state: GeneratorState) -> None:
         """Never fails: a server that is away gets the latest standing when it is back."""
         error = state.error and state.error[:MAX_ERROR_CHARACTERS].encode(errors="replace").decode()
-        self._last_error = error or self._last_error
-        if state.pause_seconds is not None:
-            self._last_pause_s = state.pause_seconds
-        standing = pb.Standing(
+        last = partial(_optional, self._standing)
+        self._standing = standing = pb.Standing(
             version=state.version,
             number=state.number,
             fingerprint=state.fingerprint,
-            pause_seconds=self._last_pause_s,
+            pause_seconds=last("pause_seconds") if state.pause_seconds is None else state.pause_seconds,
             error=error,
-            last_error=self._last_error,
+            last_error=error or last("last_error"),
         )
         request = pb.AcknowledgeRequest(worker=self._key, serial=next(self._serials), standing=standing)
         self._said[None] = "Acknowledge", request
@@ -294,8 +284,7 @@ class Heartbeat(Refresher):
 
     def close(self, wait: bool = True) -> None:
         atexit.unregister(self.close)
-        if os.getpid() == self._pid:  # a forked child has no such thread
-            super().close(wait)
+        super().close(wait)
 
     def _send(self, call: Callable[[str, Message], Any], method: str, request: Message) -> Any:
         """Register first, and once more if the server turns out to have lost this worker."""
@@ -341,6 +330,8 @@ class Lease(ExitStack):
     def __init__(self, control: Control, request: pb.Lease) -> None:
         super().__init__()
         self._control, self._key = control, request.key
+        if request.sources:
+            control.insist("AcquireLease", request)
         # A version's bytes cannot change, so its lease may be taken again after a gap. A source's may not.
         method, message = ("RenewLease", request.key) if request.sources else ("AcquireLease", request)
         # The thread must not refer to self, or a dropped lease would be renewed for ever.

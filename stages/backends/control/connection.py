@@ -5,7 +5,7 @@ import logging
 import ssl
 import threading
 from collections.abc import Callable, Iterator
-from os import PathLike
+from os import PathLike, getpid
 from pathlib import Path
 from time import monotonic, sleep
 from typing import Any, NamedTuple, TypeAlias
@@ -212,7 +212,7 @@ class Refresher:
         last: Callable[[], object] | None = None,
     ) -> None:
         self._connection, self._step, self._last = connection, step, last
-        self._period_s, self._trouble = period_s, trouble
+        self._period_s, self._trouble, self._pid = period_s, trouble, getpid()
         self._lock = threading.RLock()  # taken directly, because Ctrl-C in a condition's `with` can leave it held
         self._turn = threading.Condition(self._lock)
         self._asked = self._done = 0  # how many pokes there have been, and how many of them a step has followed
@@ -221,7 +221,8 @@ class Refresher:
         threading.Thread(target=self._run, name="refit-control", daemon=True).start()
 
     def close(self, wait: bool = True) -> None:
-        self.poke(wait, stop=True)
+        if getpid() == self._pid:  # a forked child has no such thread
+            self.poke(wait, stop=True)
 
     def poke(self, wait: bool = True, stop: bool = False) -> None:
         """With a healthy server, the step has been made when this returns."""

@@ -193,7 +193,16 @@ class HostCache:
         return claim
 
     def _fill(self, claim: Extent, fetch: Callable[[Span], np.ndarray]) -> None:
-        with _holding(claim.path):
+        """Keep the claim alive during the download. Afterwards it has been renamed, or is deleted."""
+        ended = Latch()
+
+        def touch() -> None:
+            while not ended.wait(_STALE_S / 6):
+                with suppress(OSError):
+                    os.utime(claim.path)
+
+        try:
+            threading.Thread(target=touch, name="refit-cache", daemon=True).start()
             data = fetch((claim.start, claim.stop))
             try:
                 claim.write(data)
@@ -202,6 +211,10 @@ class HostCache:
                 pass
             except OSError as error:
                 self._rest(error)
+        finally:
+            ended.set()
+            with suppress(OSError):
+                claim.path.unlink()
 
     def _open_ledger(self) -> int:
         """Each user has a folder that is closed to others, since the store that it copies may be private."""
@@ -216,7 +229,10 @@ class HostCache:
         with self._turn:
             descriptor, deadline = self._open_ledger(), time.monotonic() + _STALE_S
             try:
-                while not _try_lock(descriptor):
+                while True:
+                    with suppress(BlockingIOError):
+                        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        break
                     if time.monotonic() > deadline or time.monotonic() < self._resting_until:
                         self._rest(error := TimeoutError(0, "another process does not release its lock"))
                         raise error
@@ -280,25 +296,6 @@ def _load(extents: list[Extent], missing: list[Span], load: Callable[[Extent, Sp
     return missing
 
 
-@contextmanager
-def _holding(claim: Path) -> Iterator[None]:
-    """Keep a claim alive during the block, and then delete it unless it was renamed."""
-    ended = Latch()
-
-    def touch() -> None:
-        while not ended.wait(_STALE_S / 6):
-            with suppress(OSError):
-                os.utime(claim)
-
-    try:
-        threading.Thread(target=touch, name="refit-cache", daemon=True).start()
-        yield
-    finally:
-        ended.set()
-        with suppress(OSError):
-            claim.unlink()
-
-
 def _is_downloading(extent: Extent) -> bool:
     """Whether it is a live process's claim. One that its process has lost is deleted."""
     if not extent.is_claim:
@@ -307,12 +304,4 @@ def _is_downloading(extent: Extent) -> bool:
         if abs(time.time() - extent.path.stat().st_mtime) > _STALE_S:
             extent.path.unlink()
             return False
-    return True
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
     return True

@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from typing import Any
 
@@ -45,8 +45,7 @@ class Watcher:
 
     def __init__(self, store: ReadThroughStore, interval_s: float, timeout_s: float, stamp: Latest[str]) -> None:
         self._store, self._interval_s, self._stamp, self._loop = store, interval_s, stamp, event_loop()
-        self._pools = ThreadPools(1, timeout_s)
-        self._history = History(store, self._pools)
+        self._history = History(store, ThreadPools(1, timeout_s))
         self._fetcher = ThreadPoolExecutor(1, "refit-prefetch")
         self._downloads = ThreadPoolExecutor(_DOWNLOADS, "refit-prefetch")
         self._fetching: Future[None] | None = None
@@ -65,7 +64,7 @@ class Watcher:
         self._thread.join(2 * HOLD_S)
         for pool in (self._fetcher, self._downloads):
             pool.shutdown(wait=False, cancel_futures=True)
-        self._pools.close()
+        self._history.workers.close()
 
     def _run(self) -> None:
         failing = False
@@ -142,8 +141,7 @@ class Relay(ExitStack):
         with ExitStack() as stack:
             for pool in (self._downloads, self._looks):
                 stack.callback(pool.shutdown, wait=False, cancel_futures=True)
-            self._watcher = Watcher(store, interval_s, timeout_s, self._stamp)
-            stack.callback(self._watcher.close)
+            self._watcher = stack.enter_context(closing(Watcher(store, interval_s, timeout_s, self._stamp)))
             methods: dict[str, Method] = {"Read": self._read, "News": self._news}
             self.address = listener.start({RELAY: lambda method: methods[method.name]}, 1 << 16)
             stack.callback(listener.close)

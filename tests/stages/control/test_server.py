@@ -40,7 +40,7 @@ def test_a_released_version_lasts_as_long_as_its_lease_and_takes_no_new_one(cont
     raw = Raw(channel, CONTROL)
     for number in (0, 1):
         control.announce(run, entry(number))
-    with control.lease_version(run, "reader", 0):
+    with control.lease(run, "reader", number=0):
         eventually(lambda: control.leased(run) == {0})
         control.release(run, below=1)
         assert raw.GetVersion(run=run, number=0).state == RELEASING

@@ -306,7 +306,8 @@ def delete_objects(db: Database, request: pb.DeleteObjectsRequest) -> None:
 
 
 def tidy(db: Database, forget_after_s: float) -> None:
-    db.run("DELETE FROM leases WHERE expires <= ?", db.now)
+    for table in ("leases", "mx_leases", "mx_workers"):
+        db.run(f"DELETE FROM {table} WHERE expires <= ?", db.now)
     held = "SELECT 1 FROM leases WHERE leases.run = versions.run AND leases.number = versions.number"
     db.run(f"DELETE FROM versions WHERE state = ? AND NOT EXISTS ({held})", RELEASING)
     db.run("DELETE FROM workers WHERE expires < ?", db.now - forget_after_s)

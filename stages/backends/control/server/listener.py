@@ -140,6 +140,9 @@ class Guard(grpc.GenericRpcHandler):
 class Listener:
     """The constructor only checks the settings. `key` names the address, and `risk` is what a stranger could do."""
 
+    tls: ssl.SSLContext | None = None  # for the page of metrics, whose requests carry the token too
+    _credentials: grpc.ServerCredentials | None = None
+
     def __init__(
         self,
         address: str,
@@ -154,7 +157,8 @@ class Listener:
         self._address, self._risk, self._allow_anonymous = Address.parse(address, key), risk, allow_anonymous
         self._authorization = authorization(token, token_file)
         self.check_exposure(self._address)
-        self._credentials, self.tls = _credentials(cert_file, key_file)
+        if cert_file is not None or key_file is not None:
+            self._use_tls(cert_file, key_file)
         self.registry = CollectorRegistry()  # of metrics
 
     def check_exposure(self, address: Address) -> None:
@@ -193,6 +197,17 @@ class Listener:
     def close(self) -> None:
         _on_loop(self._grpc.stop(grace=None))  # watches never end, and clients repeat whatever else was cut short
 
+    def _use_tls(self, cert_file: File | None, key_file: File | None) -> None:
+        if cert_file is None or key_file is None:
+            raise ConfigError("TLS needs both cert_file and key_file.")
+        certificate, key = read_certificate(cert_file, "cert_file"), read_file(key_file, "key_file")
+        self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            self.tls.load_cert_chain(Path(cert_file).expanduser(), Path(key_file).expanduser(), password="")
+        except ssl.SSLError:
+            raise ConfigError(f"key_file: {key_file} is not the unencrypted PEM key of {cert_file}.") from None
+        self._credentials = grpc.ssl_server_credentials([(key, certificate)])
+
 
 @cache
 def event_loop() -> asyncio.AbstractEventLoop:
@@ -206,39 +221,16 @@ def _on_loop(work: Coroutine[Any, Any, Any]) -> Any:
     return asyncio.run_coroutine_threadsafe(work, event_loop()).result(timeout=60)
 
 
-def _credentials(
-    cert_file: File | None, key_file: File | None
-) -> tuple[grpc.ServerCredentials | None, ssl.SSLContext | None]:
-    """For gRPC, and for the page of metrics, whose requests carry the token too."""
-    if cert_file is None and key_file is None:
-        return None, None
-    if cert_file is None or key_file is None:
-        raise ConfigError("TLS needs both cert_file and key_file.")
-    certificate, key = read_certificate(cert_file, "cert_file"), read_file(key_file, "key_file")
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        paths = (Path(cert_file).expanduser(), Path(key_file).expanduser())
-        tls.load_cert_chain(*paths, password="")
-    except ssl.SSLError:
-        raise ConfigError(f"key_file: {key_file} is not the unencrypted PEM key of {cert_file}.") from None
-    return grpc.ssl_server_credentials([(key, certificate)]), tls
-
-
 async def _with_standard(services: Services) -> Services:
     """`services`, with gRPC's own for health checks and reflection."""
     healthy, pool = health.aio.HealthServicer(), descriptor_pool.DescriptorPool()
     for service in services:
         await healthy.set(service.name, health_pb2.HealthCheckResponse.SERVING)
-    services = {
-        **services,
-        _HEALTH: lambda method: getattr(healthy, method.name),
-        _REFLECTION: lambda _: reflecting.ServerReflectionInfo,
-    }
     # Reflection gets a pool of our own, in which ModelExpress's service can have its real name.
     ours, theirs = MODELEXPRESS.descriptor.file.package, MODELEXPRESS.name.rpartition(".")[0]
-    for service in services:
+    for service in (every := (*services, _HEALTH, _REFLECTION)):
         file = descriptor_pb2.FileDescriptorProto.FromString(service.descriptor.file.serialized_pb)
         text = text_format.MessageToString(file).replace(ours, theirs)
         pool.Add(text_format.Parse(text, descriptor_pb2.FileDescriptorProto()))
-    reflecting = reflection.aio.ReflectionServicer([service.name for service in services], pool)
-    return services
+    reflect = reflection.aio.ReflectionServicer([service.name for service in every], pool).ServerReflectionInfo
+    return {**services, _HEALTH: lambda method: getattr(healthy, method.name), _REFLECTION: lambda _: reflect}

@@ -133,11 +133,6 @@ def delete_version_lease(db: Database, request: pb.DeleteVersionLeaseRequest) ->
     return dict(deleted=holder is not None)
 
 
-def tidy(db: Database) -> None:
-    for table in ("mx_workers", "mx_leases"):
-        db.run(f"DELETE FROM {table} WHERE expires <= ?", db.now)
-
-
 def _check_creation(request: pb.CreateWeightVersionRequest) -> None:
     kind, slots = request.payload_format, request.expected_source_slots
     expect(kind in (pb.WEIGHT_PAYLOAD_FORMAT_FULL_TENSOR, DELTA, CHECKPOINT), "payload_format must be given.")
