@@ -20,6 +20,7 @@ Weights = dict[str, torch.Tensor]
 
 # Drawing a number for each element would cost most of a step, so each block reads pools at offsets of its own.
 _BLOCK, _POOL = 1 << 17, 1 << 21
+_DEVICE_BLOCK = 1 << 20  # on a GPU the launches are the cost
 _MOST = 0.99  # noise that changed more than this would drown the weights
 
 
@@ -43,7 +44,7 @@ def step(weights: Mapping[str, torch.Tensor], sigma: float, random: np.random.Ge
     for tensor in _distinct(weights).values():
         if not tensor.is_floating_point():
             continue
-        for block in tensor.detach().view(-1).split(_BLOCK):
+        for block in tensor.detach().view(-1).split(_BLOCK if tensor.is_cpu else _DEVICE_BLOCK):
             noise = _draw("normal", block, random)
             new = torch.add(_masters(block, random), noise, alpha=sigma).to(block.dtype)
             if every:

@@ -183,7 +183,7 @@ class PlainTorch:
     @contextmanager
     def receiving(self, held: Held, group: Group) -> Iterator[Move]:
         def receive(number: int) -> Callable[[], Figures]:
-            patch = load_file(path, str(held.device))
+            patch = load_file(path, str(held.device) if number else "cpu")  # a full version may not fit there twice
             held.synchronize()
             start = time.perf_counter()
             for name, bits in weights.items():

@@ -135,9 +135,10 @@ class Yardsticks:
         self._held, self._workers = held, workers
         self._live = [integers(tensor).view(-1) for tensor in held.tensors.values() if tensor.ndim or not held.rank]
         self._on_host = held.device.type == "cpu"
-        self._staged = self._live if self._on_host else [bits.cpu().pin_memory() for bits in self._live]
+        self._staged = self._live if self._on_host else [bits.to("cpu", non_blocking=True) for bits in self._live]
         self._spare = [] if self._on_host else [bits.clone() for bits in self._live]
-        self._pairs = [(to_host(bits).copy(), to_host(bits)) for bits in self._staged]
+        held.synchronize()  # a copy that does not block goes to pinned memory
+        self._pairs = workers.map(lambda bits: (to_host(bits).copy(), to_host(bits)), self._staged)
         self._pieces = [
             (old.view(np.uint8)[at : at + _PIECE_BYTES], new.view(np.uint8)[at : at + _PIECE_BYTES])
             for old, new in self._pairs
@@ -147,12 +148,11 @@ class Yardsticks:
     def measure(self) -> Figures:
         """Once after each step. `xor_seconds` is added over threads, as the times of our stages are."""
         figures = {} if self._on_host else {"to_host_seconds": self._device_copy(self._staged)}
-        seconds, sizes = zip(*self._workers.map(_xor, self._pairs), strict=True)
-        changed = sum(np.count_nonzero(xor) * xor.itemsize for xor, _ in self._pairs)
+        seconds, sizes, changed = map(sum, zip(*self._workers.map(_xor, self._pairs), strict=True))
         start = time.perf_counter()
         self._workers.map(lambda pair: np.copyto(*pair), self._pieces)
         copy_seconds = time.perf_counter() - start if self._on_host else self._device_copy(self._spare)
-        totals = {"xor_seconds": sum(seconds), "xor_bytes": sum(sizes), "changed_bytes": int(changed)}
+        totals = {"xor_seconds": seconds, "xor_bytes": sizes, "changed_bytes": changed}
         return figures | totals | {"copy_seconds": copy_seconds}
 
     def _device_copy(self, targets: list[torch.Tensor]) -> float:
@@ -164,8 +164,8 @@ class Yardsticks:
         return time.perf_counter() - start
 
 
-def _xor(pair: tuple[np.ndarray, np.ndarray]) -> tuple[float, int]:
+def _xor(pair: tuple[np.ndarray, np.ndarray]) -> tuple[float, int, int]:
     (old, new), start = pair, time.perf_counter()
     size = len(zstandard.compress(np.bitwise_xor(old, new, out=old).data, 1))
     zlib.adler32(new.data)
-    return time.perf_counter() - start, size
+    return time.perf_counter() - start, size, int(np.count_nonzero(old)) * old.itemsize

@@ -73,7 +73,8 @@ class Held:
         """XXH3 of this rank's share of `parts` runs of rows, which owes nothing to the digest under test."""
         found, each = {}, parts // self.ranks
         for name, tensor in self.tensors.items():
-            bits, shape = integers(tensor).cpu().numpy(), self.specs[name][1]
+            bits, shape = integers(tensor).to("cpu", non_blocking=True).numpy(), self.specs[name][1]
+            self.synchronize()  # a copy that does not block goes to pinned memory, which is several times as fast
             if not shape:
                 found[name, 0] = xxhash.xxh3_128_hexdigest(bits.tobytes())
                 continue

@@ -198,8 +198,12 @@ def _beside_vllm(module: str, *arguments: str | Path, **variables: str) -> None:
 
 
 def gpu(bench: Bench):
-    """2 GB on a GPU, through a folder: a host base and a device base, beside plain torch. Run only when named."""
-    return bench.run("1%", Workload(size=bench.size or 2e9), ["sparse_delta", "device base", PlainTorch.name], 7, None)
+    """16 GB on a GPU, through a folder: a host base and a device base, beside plain torch. Run only when named.
+
+    They run one after another, and each takes four times the model's size on the GPU.
+    """
+    workload, names = Workload(size=bench.size or 16e9), ["sparse_delta", "device base", PlainTorch.name]
+    return [row for name in names for row in bench.run("1%", workload, [name], 5, None)]
 
 
 def _cases(bench: Bench, cases: dict[str, Workload], names: list[str], steps: int):
