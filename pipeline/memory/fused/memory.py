@@ -92,7 +92,7 @@ class TritonMemory(DeviceMemory):
         if lane.device not in self._fused:
             return super()._visit(lane, spans, mode, flat, nbytes)
         window = self._reserved.get(lane)
-        room = min(len(window.mirror), nbytes) if window else nbytes
+        room = min(window.nbytes, nbytes) if window else nbytes
         key, parts = self._tables.get(lane.device, (None, []))
         if key != (wanted := (spans.tobytes(), room, mode == DIGEST)):
             parts = batches(self._for_kernels(spans, lane.device), self._forms[spans[:, TILE]], room, mode != DIGEST)

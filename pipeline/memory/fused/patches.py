@@ -106,32 +106,25 @@ class Slab:
         padding = np.zeros(self._old - first_plane - plane_bytes.sum(), np.uint8)
         self._content = [*(part.reshape(-1).view(np.uint8) for part in header), *chain.from_iterable(planes), padding]
         self._window: Window | None = None
-        self._olds: np.ndarray | None = None  # the old values, if the slab does not have a window to itself
         self._undo_mode: int | None = None
 
     def stage(self, window: Window, spool: Spool | None) -> np.ndarray:
         """Resolve the changes against what memory holds now, and give what they add to the digests of `tiles`.
 
-        With no `spool` the slab keeps the window. Otherwise its old values join its planes in the spool, and it
-        crosses again in the pause.
+        With no `spool` the slab keeps the window. Otherwise all of it waits in the spool, and crosses in the pause.
         """
-        self._resolve(window)
-        window.fetch(_FAULTS, self._table)
+        content = window.buffer(self.nbytes if spool else self._old)
+        self._resolve(window, content)
         if spool:
-            window.fetch(self._old, self.nbytes)
-        window.lane.wait()
-        changes = window.mirror[_FAULTS : self._table].view(np.uint64).copy()
-        if spool:
-            self._olds = spool.keep(window.mirror[self._old : self.nbytes])
-        else:
-            window.mirror_first(_FAULTS)
-            self._content = []
+            window.fetch(content[self._old :], self._old)
+        changes = window.read(_FAULTS, self._table).view(np.uint64).copy()
+        self._resent = spool.adopt(content) if spool else self._faults  # what is sent before a write or an undo
         self._window = window
         return changes
 
     def apply_at_once(self, window: Window) -> None:
         """Resolve and write in one visit, for memory that needs no undo."""
-        self._resolve(window)
+        self._resolve(window, window.buffer(self._old))
         self._write(window)
 
     def apply(self) -> None:
@@ -151,26 +144,24 @@ class Slab:
     def _undo(self, window: Window, mode: int) -> None:
         self._bring(window)
         self._launch(window, mode)
-        window.lane.wait()
+        window.wait()
         self._undo_mode = None
 
-    def _resolve(self, window: Window) -> None:
-        np.concatenate(self._content, out=window.mirror[: self._old])
-        window.send(0, self._old)
+    def _resolve(self, window: Window, buffer: np.ndarray) -> None:
+        window.send(np.concatenate(self._content, out=buffer[: self._old]), 0)
         self._launch(window, formats.RESOLVE)
+        self._content, self._faults = [], window.buffer(_FAULTS)  # now, so that the pause allocates nothing
 
     def _bring(self, window: Window) -> None:
-        if self._olds is not None:
-            np.concatenate([*self._content, self._olds], out=window.mirror[: self.nbytes])
-        window.mirror[:_FAULTS] = 0
-        window.send(0, _FAULTS if self._olds is None else self.nbytes)
+        self._faults[:] = 0
+        window.send(self._resent, 0)
 
     def _write(self, window: Window) -> None:
         self._launch(window, formats.EXCHANGE)
         self._launch(window, formats.VERIFY)  # a launch of its own, so that it reads memory and not a register
-        window.fetch(0, _FAULTS)
-        window.lane.wait()
-        moved, wrong = window.mirror[:_FAULTS].view(np.int64)
+        window.fetch(self._faults, 0)
+        window.wait()
+        moved, wrong = self._faults.view(np.int64)
         if moved:
             raise ConflictError(MOVED)
         if wrong:

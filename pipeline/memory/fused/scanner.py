@@ -4,11 +4,11 @@ import logging
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from refit.pipeline.memory.chunker import Filled, Job, Scanner, Sources, by_piec
 from refit.pipeline.memory.digest import flat_spans
 from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.formats import form_of
-from refit.pipeline.memory.fused.patches import Slab, packed, pick
+from refit.pipeline.memory.fused.patches import HEAD_BYTES, Slab, packed, pick
 from refit.pipeline.memory.fused.table import CHANGE_BYTES, PUBLISHED, Batch, Window, batches, chunks_in
 from refit.pipeline.memory.host import DIGEST, READ
 from refit.pipeline.memory.streams import LANES, Lane, Lanes, within_memory
@@ -62,8 +62,7 @@ class TritonScanner(Scanner):
         scan = partial(self._scan, self._plan(sources, shards), base, spool, lanes)
         found = within_memory(scan, self._device_bytes // len(lanes), self._device)
         others = [(chunk, partial(sources.read, chunk)) for chunk in range(len(self._grid)) if chunk not in found]
-        # A job gives its chunk away, so that bits which a stage has fetched do not stay until the step ends.
-        return chain([(chunk, partial(found.pop, chunk)) for chunk in found], others)
+        return chain(found.items(), others)
 
     def scan(self, chunk: int, filled: Filled, base: Sequence[Bits] | None, spool: Spool) -> Content:
         """Chunks that torch has filled on the device are scanned there, one by one."""
@@ -73,7 +72,7 @@ class TritonScanner(Scanner):
         spans = flat_spans(pieces, filled, pieces[:, COLS])
         spans[:, STRIDE] = spans[:, COLS]
         work = partial(self._scan, _Plan(spans, np.full(len(spans), form)), base, spool, [self._lanes.next()])
-        scanned = within_memory(work, self._device_bytes // (2 * LANES), self._device)[chunk]
+        scanned = within_memory(work, self._device_bytes // (2 * LANES), self._device)[chunk]()
         return replace(scanned, source=lambda: to_host(filled.to("cpu", copy=True)))  # it may be a view of the weights
 
     def pin(self, base: torch.Tensor) -> None:
@@ -97,15 +96,18 @@ class TritonScanner(Scanner):
         if any(delta.width != bits.itemsize for bits, delta in sparse):
             raise ValueError("a sparse delta's values must have its chunk's width")
 
-        def apply(window_bytes: int) -> None:
-            if found := list(map(Slab, packed(parts, window_bytes))):
-                window = Window(lane, max(slab.nbytes for slab in found))  # so running out precedes every write
-                for slab in found:
-                    slab.apply_at_once(window)
+        def windows(budget: int) -> list[Window]:
+            return [lane.run(Window, lane, min(budget, whole)) for lane in self._lanes.all]
+
+        def apply(number: int) -> None:
+            for group in groups[number::LANES]:
+                reserved[number].lane.run(Slab(group).apply_at_once, reserved[number])
 
         parts = self._workers.map(lambda item: pick(whole_span(item[0]), item[1]), sparse)
-        lane = self._lanes.all[0]
-        lane.run_within(apply, self._device_bytes // 2)
+        whole = sum(part.cost for part in parts) + HEAD_BYTES
+        reserved = within_memory(windows, self._device_bytes // (2 * LANES), self._device)  # before any write
+        groups = packed(parts, reserved[0].nbytes)
+        self._workers.map(apply, range(min(LANES, len(groups))))
         return [item for item in deltas if not item[1].sparse]
 
     def _trusted(self, form: int) -> bool:
@@ -128,8 +130,8 @@ class TritonScanner(Scanner):
 
     def _scan(
         self, plan: _Plan, base: Sequence[Bits] | None, spool: Spool, lanes: Sequence[Lane], window_bytes: int
-    ) -> dict[int, Scanned]:
-        """Each lane takes every other batch, so that one batch crosses while another is compared."""
+    ) -> dict[int, Callable[[], Scanned]]:
+        """Gives each chunk's job. The lanes take the batches in turn, so that one crosses while another is compared."""
         chunks, bounds = chunks_in(plan.spans)
         olds = None  # the address of each span's elements in the base
         if base is not None:
@@ -143,9 +145,7 @@ class TritonScanner(Scanner):
 
         def compare(lane: Lane, parts: list[Batch]) -> None:
             window = Window(lane, max(batch.nbytes for batch in parts))
-            for batch in parts:
-                digests, found = walks.compare(batch, window)
-                compared[batch] = digests, [None if part is None else spool.keep(part) for part in found]
+            compared.update((batch, walks.compare(batch, window, spool)) for batch in parts)
 
         if olds is not None:
             turns = [(lane, plan.parts[number :: len(lanes)]) for number, lane in enumerate(lanes[: len(plan.parts)])]
@@ -167,7 +167,9 @@ class TritonScanner(Scanner):
             changes, old = walks.changes_of(parts, size, forms[0], spool), base[chunk]
             return Scanned(size, width, digests, partial(_rebuilt, old, changes), self._base_device, old, changes)
 
-        return dict(zip(chunks, map(scanned, chunks, map(slice, bounds, bounds[1:])), strict=True))
+        return {
+            chunk: partial(scanned, chunk, slice(*run)) for chunk, run in zip(chunks, pairwise(bounds), strict=True)
+        }
 
     def _read(self, spans: np.ndarray, forms: np.ndarray, size: int, width: int) -> np.ndarray:
         out, lane = scratch(size, width), self._lanes.next()

@@ -23,7 +23,7 @@ from refit.pipeline.geometry.tensors import (
     ROWS,
     RUN,
 )
-from refit.pipeline.memory.bits import at_address, cut, runs, starts
+from refit.pipeline.memory.bits import cut, runs, scratch, starts
 from refit.pipeline.memory.digest import LANE_KEYS
 from refit.pipeline.memory.fused import formats
 from refit.pipeline.memory.fused.formats import BLOCK, ENTRY, FORMS, GROUP
@@ -51,30 +51,36 @@ def kernels() -> ModuleType:
 class Window:
     """Make and use it inside `lane.run`. Only that lane touches it, which is what torch's allocator assumes.
 
-    Its other methods only queue work. Until `lane.wait()`, the mirror must be neither read nor written.
+    Copies and launches are only queued. Until `wait`, the host's side of a copy must be neither read nor written.
     """
 
     def __init__(self, lane: Lane, nbytes: int) -> None:
         self.lane, self.keys = lane, _LAUNCHING.take(partial(_keys, lane.device)).data_ptr()
         self._memory = allocate(nbytes, lane.device)
-        self.address = self._memory.data_ptr()
-        self.mirror_first(nbytes)
+        self.address, self.nbytes = self._memory.data_ptr(), nbytes
+        self._in_use: list[np.ndarray] = []  # by the queued copies
 
-    def mirror_first(self, nbytes: int) -> None:
-        """Replace the mirror by one of the first `nbytes`."""
-        with torch.inference_mode(False):
-            self._mirror = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=self._memory.is_cuda)
-        self.mirror: np.ndarray = self._mirror.numpy()
+    def buffer(self, nbytes: int) -> np.ndarray:
+        """Host memory that the device reads and writes by itself, with no help from a CPU."""
+        return scratch(nbytes, 1, pinned=self._memory.is_cuda)
 
-    def send(self, start: int, stop: int) -> None:
-        self._memory[start:stop].copy_(self._mirror[start:stop], non_blocking=True)
+    def send(self, source: np.ndarray, start: int) -> None:
+        self._in_use.append(source)
+        self._memory[start : start + len(source)].copy_(torch.from_numpy(source), non_blocking=True)
 
-    def fetch(self, start: int, stop: int) -> None:
-        self._mirror[start:stop].copy_(self._memory[start:stop], non_blocking=True)
+    def fetch(self, target: np.ndarray, start: int) -> None:
+        self._in_use.append(target)
+        torch.from_numpy(target).copy_(self._memory[start : start + len(target)], non_blocking=True)
 
-    def send_from(self, address: int, start: int, stop: int) -> None:
-        """Like `send`, from other host memory than the mirror. If that is pinned, no CPU touches the bytes."""
-        self._memory[start:stop].copy_(torch.from_numpy(at_address(address, stop - start, 1)), non_blocking=True)
+    def wait(self) -> None:
+        self.lane.wait()
+        self._in_use.clear()
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """These bytes in a new buffer, once all that is queued has run."""
+        self.fetch(found := self.buffer(stop - start), start)
+        self.wait()
+        return found
 
     def accumulate(self, start: int, stop: int) -> None:
         """Replace some int64 by their running sums."""
@@ -131,7 +137,7 @@ class Batch:
     ) -> None:
         self.spans, self.origins, self.staged, self.widths = spans, origins, staged, PUBLISHED[forms]
         sizes, table, compared = spans[:, ROWS] * spans[:, COLS], entries(spans), flat is not None
-        self.copies: list[list[int]] = []  # the arguments of each `send_from` that stages the base
+        self.copies: list[list[int]] = []  # that stage the base: an address, and a start and a stop in the window
         if flat is None:
             padded = rounded(sizes * self.widths) * staged
             self.places, self.table = starts(padded), int(padded.sum())  # `places` are those of the staged elements
@@ -163,8 +169,6 @@ class Batch:
         self.header = np.zeros(self.ends - self.table, np.uint8)
         self.header[: table.nbytes] = table.reshape(-1).view(np.uint8)
         self.header[table.nbytes :][: 4 * total] = np.concatenate(owners).view(np.uint8)
-        # How much of the changes to fetch before their number is known. Each comparison leaves its guess for the next.
-        self.expected_bytes = rounded((self.masks - self.changes) // 8)
 
 
 def chunks_in(spans: np.ndarray) -> tuple[list[int], list[int]]:

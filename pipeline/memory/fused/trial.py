@@ -83,7 +83,7 @@ def publishing(lane: Lane, form: int) -> None:
         old = new.copy()
         old[positions] += 2 * new[positions] + 1  # differences of all sizes and both signs, and never 0
         (batch,) = batches(span, np.array([form]), _ROOM, staged=True, flat=np.array([address_of(old)]))
-        digests, (gathered,) = walks.compare(batch, Window(lane, batch.nbytes))
+        digests, (gathered,) = walks.compare(batch, Window(lane, batch.nbytes), Spool(_ROOM))
         _same("digests", digests, _digest(expected))
         if gathered is None:
             raise ArithmeticError("it finds more changes than torch")

@@ -6,11 +6,11 @@ from itertools import pairwise, product
 import numpy as np
 
 from refit.pipeline.geometry.tensors import COL_STEP, COLS, OFFSET, ROWS, STRIDE
-from refit.pipeline.memory.bits import UNSIGNED, nan_bits
+from refit.pipeline.memory.bits import UNSIGNED, at_address, nan_bits
 from refit.pipeline.memory.chunk import GAP_BYTES, NO_PLANE, Changes, Op, Planes
 from refit.pipeline.memory.digest import flat_spans
 from refit.pipeline.memory.fused.formats import BITS, FLOATS, FORMS, WARPS
-from refit.pipeline.memory.fused.table import CHANGE_BYTES, PUBLISHED, Batch, Window, rounded
+from refit.pipeline.memory.fused.table import CHANGE_BYTES, PUBLISHED, Batch, Window
 from refit.pipeline.memory.host import COMPARE, DIGEST, READ, WRITE, move
 from refit.pipeline.memory.streams import Lane
 from refit.pipeline.runtime.spool import Spool
@@ -24,40 +24,37 @@ def visit(
     READ also copies each span to its place in `flat`, and WRITE from there. The `window` is used if it is large enough.
     """
     nbytes, digests = max(batch.nbytes for batch in parts), np.zeros(parts[-1].origins[-1] + 1, np.uint64)
-    window = window if window and nbytes <= len(window.mirror) else Window(lane, nbytes)
+    window = window if window and nbytes <= window.nbytes else Window(lane, nbytes)
     for batch in parts:
         if mode == WRITE:
-            move(_host_spans(batch, flat), window.mirror, READ)
-            _walk(batch, window, 0, WRITE, DIGEST)
-        else:
-            _walk(batch, window, batch.table, mode)
-        np.add.at(digests, batch.origins, _digests(batch, window, 0 if mode == READ else batch.sums, batch.ends))
+            move(_host_spans(batch, flat), elements := window.buffer(batch.table), READ)
+            window.send(elements, 0)
+        _walk(batch, window, *((WRITE, DIGEST) if mode == WRITE else (mode,)))
         if mode == READ:
-            move(_host_spans(batch, flat), window.mirror, WRITE)
+            window.fetch(elements := window.buffer(batch.table), 0)
+        np.add.at(digests, batch.origins, window.read(batch.sums, batch.ends - 8).view(np.uint64))
+        if mode == READ:
+            move(_host_spans(batch, flat), elements, WRITE)
     return digests
 
 
-def compare(batch: Batch, window: Window) -> tuple[np.ndarray, list[np.ndarray | None]]:
+def compare(batch: Batch, window: Window, spool: Spool) -> tuple[np.ndarray, list[np.ndarray | None]]:
     """Compare the spans with the base that the batch was made for, and give their digests.
 
-    Also gives what `gather` made of each chunk, as a view of the window's mirror; or None if that had no room for it.
+    Also gives what `gather` made of each chunk, in the buffer where it arrived; or None if it had no room for that.
     """
-    for copy in batch.copies:
-        window.send_from(*copy)
-    _walk(batch, window, batch.table, COMPARE)
+    for address, start, stop in batch.copies:
+        window.send(at_address(address, stop - start, 1), start)
+    _walk(batch, window, COMPARE)
     window.accumulate(batch.ends, batch.changes)
     room = batch.masks - batch.changes
     for form, _, first, blocks in batch.launches:
         _launch("gather", batch, window, form, first, blocks, window.address + batch.changes, room, num_warps=1)
-    fetched = min(batch.changes + batch.expected_bytes, batch.masks)
-    digests = _digests(batch, window, batch.sums, fetched)
-    bounds = window.mirror[batch.ends - 8 : batch.changes].view(np.int64)[batch.marks].tolist()
-    end, batch.expected_bytes = batch.changes + min(bounds[-1], room), rounded(bounds[-1] + bounds[-1] // 4)
-    if end > fetched:
-        window.fetch(fetched, end)
-        window.lane.wait()
-    gathered = window.mirror[batch.changes : end]
-    return digests, [gathered[start:stop] if stop <= max(start, room) else None for start, stop in pairwise(bounds)]
+    digests, ends = np.split(window.read(batch.sums, batch.changes).view(np.uint64), [len(batch.spans)])
+    bounds = ends[batch.marks].tolist()
+    gathered = spool.adopt(window.read(batch.changes, batch.changes + min(bounds[-1], room)))
+    parts = [gathered[start:stop] if stop <= max(start, room) else None for start, stop in pairwise(bounds)]
+    return digests.copy(), parts
 
 
 def changes_of(parts: Sequence[np.ndarray], size: int, form: int, spool: Spool) -> Changes:
@@ -95,23 +92,16 @@ def _launch(name: str, batch: Batch, window: Window, form: int, first: int, bloc
     window.launch(name, blocks, *places, nan, *args, **constants(form), **kw)
 
 
-def _walk(batch: Batch, window: Window, send_from: int, *modes: int) -> None:
-    window.mirror[batch.table : batch.ends] = batch.header
-    window.send(send_from, batch.ends)
+def _walk(batch: Batch, window: Window, *modes: int) -> None:
+    np.copyto(header := window.buffer(len(batch.header)), batch.header)
+    window.send(header, batch.table)
     places = window.address + batch.sums, window.keys
     for mode, (form, group, first, blocks) in product(modes, batch.launches):
         _launch("walk", batch, window, form, first, blocks, *places, MODE=mode, GROUP=group, num_warps=WARPS)
 
 
-def _digests(batch: Batch, window: Window, start: int, stop: int) -> np.ndarray:
-    """Fetch a part of the window that includes the digests."""
-    window.fetch(start, stop)
-    window.lane.wait()
-    return window.mirror[batch.sums : batch.ends - 8].view(np.uint64).copy()
-
-
 def _host_spans(batch: Batch, flat: np.ndarray | None) -> np.ndarray:
-    """Spans of bytes that tie the places in `flat` to the staged elements in a mirror."""
+    """Spans of bytes that tie the places in `flat` to the staged elements in a buffer."""
     assert flat is not None
     spans = flat_spans(batch.spans, flat, batch.spans[:, STRIDE])
     last = spans[:, OFFSET] + (spans[:, ROWS] - 1) * spans[:, STRIDE] + spans[:, COLS]

@@ -1,7 +1,7 @@
 """A stand-in for what Triton's interpreter leaves out of a GPU: queues, scarce memory, and alignment.
 
 Copies and launches are held back until their lane is waited for, which is the latest that a GPU may run them. Code
-that reads a result early, or reuses a mirror early, therefore gets wrong bits. Everything that would cost time or
+that reads a result early, or reuses a buffer early, therefore gets wrong bits. Everything that would cost time or
 memory on a GPU is counted.
 """
 
@@ -41,7 +41,7 @@ class SimulatedDevice:
     def __init__(self, monkeypatch, run=None):
         self.costs, self.held_bytes, self.free_bytes = Costs(), 0, float("inf")
         self._queues, self._lock = defaultdict(list), threading.RLock()
-        self._real = {name: getattr(Window, name) for name in ("send", "send_from", "fetch", "accumulate", "launch")}
+        self._real = {name: getattr(Window, name) for name in ("send", "fetch", "accumulate", "launch")}
         self._allocate_really, self._run = window.allocate, run
         for name in self._real:
             monkeypatch.setattr(Window, name, lambda own, *a, name=name, **k: self._queue(name, own, a, k))
@@ -86,10 +86,10 @@ class SimulatedDevice:
             if name in ("launch", "accumulate"):
                 self.costs.launches += 1
             else:
-                start, stop = arguments[-2:]
-                assert 0 <= start < stop <= len(own.mirror)
-                self.costs.sent_bytes += (stop - start) * (name != "fetch")
-                self.costs.fetched_bytes += (stop - start) * (name == "fetch")
+                on_host, start = arguments
+                assert on_host.dtype == np.uint8 and 0 <= start <= start + len(on_host) <= own.nbytes
+                self.costs.sent_bytes += len(on_host) * (name == "send")
+                self.costs.fetched_bytes += len(on_host) * (name == "fetch")
             self._queues[own.lane].append((name, own, arguments, constants))
 
     def _wait(self, lane):
