@@ -155,3 +155,46 @@ def test_a_failed_install_is_undone_on_the_device_and_drift_is_repaired(tmp_path
         target["right"][3, 3] += 1
         assert receiver.sync().repaired == ("right",)
     assert_same_bits(target, weights)
+
+
+@pytest.mark.parametrize("base", ["host", "device"])
+def test_snapshots_catching_up_going_back_and_checks_work_with_the_gpu_as_the_default_device(tmp_path, base):
+    versions, uri = [model(device="cuda")], f"uri={tmp_path}"
+    for seed in range(5):
+        versions.append(step(cloned(versions[-1]), seed=seed))
+    target, late = blank(versions[0]), blank(versions[0])
+    with torch.device("cuda"), torch.inference_mode(), refit.subscriber(target, uri) as receiver:
+        with refit.publisher(uri, f"diff.base={base}", "snapshot.every=3") as sender:
+            for weights in versions:
+                sender.publish(weights)
+        for number in (1, 3, 6, 4):
+            receiver.sync(f"v{number}")
+            assert_same_bits(target, versions[number - 1])
+        assert receiver.check("v4").matches and not receiver.check("v5").matches
+        with refit.subscriber(late, uri) as joiner:
+            joiner.sync()
+    assert_same_bits(late, versions[-1])
+
+
+def test_a_pinned_base_outlasts_a_fork(tmp_path):
+    """As when a DataLoader starts its workers. A page that the fork had moved would no longer be the one pinned."""
+    weights = model(device="cuda")
+    target = blank(weights)
+    with refit.publisher(f"uri={tmp_path}") as sender, refit.subscriber(target, f"uri={tmp_path}") as receiver:
+        for seed in range(3):
+            batches = iter(torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork"))
+            sender.publish(step(weights, seed=seed))
+            receiver.sync()
+            assert_same_bits(target, weights)
+            assert len(list(batches)) == 4
+
+
+def test_a_tensor_of_over_2_to_the_31_elements_is_followed_to_its_end(tmp_path):
+    weights = {"w": torch.zeros(2**16 + 8, 2**15, dtype=torch.uint8, device="cuda")}
+    target = cloned(weights)
+    with refit.publisher(f"uri={tmp_path}") as sender, refit.subscriber(target, f"uri={tmp_path}") as receiver:
+        sender.publish(weights)
+        receiver.sync()
+        weights["w"][[0, 2**15, -1], -1] = 7
+        assert sender.publish(weights).changed_bytes == receiver.sync().changed_bytes == 3
+    assert torch.equal(target["w"], weights["w"])

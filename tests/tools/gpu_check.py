@@ -20,7 +20,11 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 WHEELS = ROOT / "wheels"
 # Packages that are too large to carry. The gpu tests in these places run only if the host has them.
-OPTIONAL = {"tests/stages/nixl/": "nixl", "tests/stages/capture/": "peft"}
+OPTIONAL = {
+    "tests/stages/nixl/": "nixl",
+    "tests/stages/capture/": "peft",
+    "tests/stages/capture/test_cuda.py": "compressed_tensors",
+}
 
 
 def main() -> int:
@@ -41,7 +45,8 @@ def main() -> int:
 def gather_wheels(for_pip: list[str]) -> int:
     required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     # The host has torch, NIXL is optional here, and no part of the check uses S3.
-    wanted = [each for each in required if not re.match(r"(torch|nixl|boto3)\b", each)] + ["pytest", "pytest-timeout"]
+    wanted = [each for each in required if not re.match(r"(torch|nixl|boto3)\b", each)]
+    wanted += ["pytest", "pytest-timeout", "pytest-xdist"]
     pip, pinned = [sys.executable, "-m", "pip", "--quiet"], ["-c", ROOT / "constraints.txt"]
     for stale in WHEELS.glob("*.whl"):
         stale.unlink()
@@ -92,8 +97,8 @@ def check(limit_s: float, for_bench: list[str], environment: dict[str, str]) -> 
             return 2
     # Each part may use this share of the time that is left, so that a hang in one does not cost the others.
     for name, share, interpret, command in (
-        ("gpu tests", 0.6, "0", tests),
-        ("benchmark", 0.8, "0", ["-m", "tests.tools.bench", "gpu", "--keep-docs", *for_bench]),
+        ("gpu tests", 0.4, "0", [*tests, "-n", "auto", "--maxprocesses", "8"]),
+        ("benchmark", 0.9, "0", ["-m", "tests.tools.bench", "gpu", "--keep-docs", *for_bench]),
         ("count of calls", 1, "1", ["-m", "tests.pipeline.memory.counting"]),
     ):
         print(f"\n# {name}", flush=True)

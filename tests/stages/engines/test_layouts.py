@@ -144,6 +144,17 @@ def test_any_separable_permutation_is_followed_in_place(tmp_path, seed):
     assert (host.reloads, follow.engine.paths["loader_bytes"]) == (0, 0)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(8))
+def test_on_a_gpu_too(tmp_path, seed):
+    host = Repacking(tmp_path, weights(0), random_layout(seed))
+    host.model.cuda()
+    with following(host, tmp_path) as follow:
+        follow(tensors := weights(1))
+        follow(step(tensors))
+    assert (host.reloads, follow.engine.paths["loader_bytes"]) == (0, 0)
+
+
 def test_bytes_that_are_swizzled_as_block_scales_are_followed_in_place(tmp_path):
     """Tiles of 128 rows and 4 columns, as block-scaled kernels want them, are here of 8 and 4."""
 
