@@ -197,6 +197,7 @@ class Planes(Delta):
         _join(self.rows, int(self.op), values, positions)
         return Delta(self.size, values, positions if self.sparse else None, self.op)
 
+    @cached_property
     def milestones(self) -> np.ndarray:
         """Where the gaps have led before every `STRETCH`th change, and after the last, which must be within `size`."""
         return np.asarray(_milestones(self.rows[self.width :], self.count))

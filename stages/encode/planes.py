@@ -80,6 +80,6 @@ class PlanesEncode(Encoder):
             rows[number] = np.array(body, copy=sparse) if stored == count else codecs.decompress(body, method, count)
             start += stored
         delta = Planes(size, rows, count, op, sparse)
-        if sparse and delta.milestones()[-1] > size:
+        if sparse and delta.milestones[-1] > size:
             raise IntegrityError("it has a position outside its chunk")
         return delta if sparse else delta.joined()

@@ -57,7 +57,7 @@ def pick(spans: np.ndarray, delta: Delta) -> Picked:
         copies = copies_held(spans, delta.positions)
         delta, count = _only(delta, np.flatnonzero(copies > 0)), int(copies.sum())
     planes = delta if isinstance(delta, Planes) else Planes.of(delta)
-    milestones = planes.milestones()
+    milestones = planes.milestones
     if milestones[-1] > delta.size:  # two threads would race for an element that is listed twice
         raise IntegrityError("install: a delta has a position outside its chunk, or out of order.")
     firsts = milestones[1:].searchsorted(offsets, "right")

@@ -73,7 +73,7 @@ def changes_of(parts: Sequence[np.ndarray], size: int, form: int, spool: Spool) 
         new[there], rows[:, there] = part_new, part_rows
         # Each part's first gap counts from the chunk's start, and must count from the change before it.
         rows[width:, done] = (part_rows[width:, 0].copy().view(np.uint32) - end).view(np.uint8)
-        done, end = there.stop, int(Planes(size, list(part_rows), len(part_new), Op.ADD).milestones()[-1])
+        done, end = there.stop, int(Planes(size, list(part_rows), len(part_new), Op.ADD).milestones[-1])
     planes = [row if used else NO_PLANE for row, used in zip(rows, rows.max(1, initial=0).tolist(), strict=True)]
     return Changes(Planes(size, planes, len(new), Op.ADD), new)
 
