@@ -18,11 +18,10 @@ from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, STRIDE, TENSOR, TILE, Schema, Shard
 from refit.pipeline.memory.bits import UNSIGNED, address_of, combined, place, scratch, starts
 from refit.pipeline.memory.chunk import SPARSE, Delta, Op
-from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.digest import digest_spans, flat_spans
-from refit.pipeline.memory.fused.memory import TritonMemory, served_devices
+from refit.pipeline.memory.fused.memory import memory_for
 from refit.pipeline.memory.fused.trial import BACKENDS
-from refit.pipeline.memory.host import READ, WRITE, HostMemory, move
+from refit.pipeline.memory.host import READ, WRITE, move
 from refit.pipeline.memory.memory import Memory, Resolved
 from refit.pipeline.runtime.jit import kernel
 from refit.pipeline.stage import Engine, Feed, Leg, Patch, Request, Stage
@@ -82,15 +81,7 @@ class InPlaceInstall(Installer):
         return as_engine(target)
 
     def memory(self, schema: Schema, shards: Sequence[Shard]) -> Memory:
-        elsewhere = next((shard for shard in shards if not shard.tensor.is_cpu), None)
-        if elsewhere and self.backend == "numba":
-            raise ConfigError(
-                f"install.backend=numba reaches only host memory; {elsewhere.name!r} is on {elsewhere.tensor.device}."
-            )
-        if not elsewhere and self.backend in ("auto", "numba"):
-            return HostMemory(schema, shards)
-        devices = served_devices(shards, self.backend)
-        return TritonMemory(schema, shards, devices) if devices else DeviceMemory(schema, shards)
+        return memory_for(schema, shards, self.backend)
 
     def __call__(self, legs: Sequence[Leg], request: Request) -> Patch:
         return Resolver(request).patch(legs)

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
+from refit.pipeline.errors import ConfigError
 from refit.pipeline.geometry.tensors import COL_OFFSETS, ROW_OFFSETS, TILE, Schema, Shard
 from refit.pipeline.memory.bits import address_of
 from refit.pipeline.memory.chunk import Delta
@@ -18,8 +19,8 @@ from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.formats import form_of
 from refit.pipeline.memory.fused.patches import HEAD_BYTES, Picked, Slab, packed, pick
 from refit.pipeline.memory.fused.table import Batch, Window, batches
-from refit.pipeline.memory.host import DIGEST
-from refit.pipeline.memory.memory import Resolved, Write
+from refit.pipeline.memory.host import DIGEST, HostMemory
+from refit.pipeline.memory.memory import Memory, Resolved, Write
 from refit.pipeline.memory.streams import LANES, Lane, within_memory
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.runtime.threads import ThreadPools
@@ -47,19 +48,27 @@ class _Holding:
         self.write.undo()
 
 
-def served_devices(shards: Sequence[Shard], backend: str) -> list[torch.device]:
-    """The devices on which `install.backend` asks for Triton, and it passes its trial for each width that they hold."""
+def memory_for(schema: Schema, shards: Sequence[Shard], backend: str = "auto") -> Memory:
+    """The back end that `install.backend` asks for. Triton serves a device if it passes its trial for each width."""
+    elsewhere = next((shard for shard in shards if not shard.tensor.is_cpu), None)
+    if elsewhere and backend == "numba":
+        raise ConfigError(
+            f"install.backend=numba reaches only host memory; {elsewhere.name!r} is on {elsewhere.tensor.device}."
+        )
+    if not elsewhere and backend in ("auto", "numba"):
+        return HostMemory(schema, shards)
     forms: dict[torch.device, set[int]] = defaultdict(set)
     for shard in shards:
         forms[shard.tensor.device].add(form_of(shard.tensor.dtype, shard.tensor.dtype))
     if len(forms) > 1:
         forms.pop(torch.device("cpu"), None)
-    return [
+    devices = [
         device
         for device, held in forms.items()
         if trial.wants_triton("install.backend", backend, device)
         and all(trial.trusted(trial.installing, device, form) for form in held)
     ]
+    return TritonMemory(schema, shards, devices) if devices else DeviceMemory(schema, shards)
 
 
 class TritonMemory(DeviceMemory):

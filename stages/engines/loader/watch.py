@@ -11,10 +11,7 @@ from torch import nn
 from refit.pipeline.errors import InstallError, WeightsError
 from refit.pipeline.geometry.tensors import NAMES, TENSOR, Schema, Shard, listed
 from refit.pipeline.memory.bits import integers
-from refit.pipeline.memory.device import DeviceMemory
-from refit.pipeline.memory.fused.memory import TritonMemory, served_devices
-from refit.pipeline.memory.host import HostMemory
-from refit.pipeline.memory.memory import Memory
+from refit.pipeline.memory.fused.memory import memory_for
 from refit.pipeline.runtime.threads import ThreadPools
 
 Views = Mapping[str, Sequence[torch.Tensor]]
@@ -37,18 +34,11 @@ def digests(views: Watched) -> Digests:
     if shards:
         kinds = ((shard.name, NAMES[shard.tensor.dtype], tuple(shard.tensor.shape)) for shard in shards)
         names, dtypes, shapes = zip(*kinds, strict=True)
-        memory, sums = _memory(Schema(names, dtypes, shapes), shards), np.zeros(len(shards), np.uint64)
+        memory, sums = memory_for(Schema(names, dtypes, shapes), shards), np.zeros(len(shards), np.uint64)
         np.add.at(sums, memory.tiles[:, TENSOR], memory.measure(ThreadPools(0, 0)))
         for key, digest in zip(keys, sums.tolist(), strict=True):
             found[key] += (digest,)
     return found
-
-
-def _memory(schema: Schema, shards: Sequence[Shard]) -> Memory:
-    if all(shard.tensor.is_cpu for shard in shards):
-        return HostMemory(schema, shards)
-    devices = served_devices(shards, "auto")
-    return TritonMemory(schema, shards, devices) if devices else DeviceMemory(schema, shards)
 
 
 def carried(known: Digests, views: Watched) -> Digests:

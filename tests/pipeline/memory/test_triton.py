@@ -22,7 +22,6 @@ from refit.pipeline.memory.fused.memory import TritonMemory
 from refit.pipeline.memory.fused.scanner import TritonScanner
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.runtime.threads import ThreadPools
-from refit.stages import install
 from refit.stages.encode import PlanesEncode
 from tests.pipeline.memory.comparison import assert_gaps_are_stored_as_by_numba, assert_same_as_numba
 from tests.pipeline.memory.counting import in_numpy, step_costs
@@ -279,7 +278,7 @@ def test_kernels_that_fail_their_trial_give_way_to_torch_with_one_warning(
 
 
 def test_tensors_on_a_device_that_the_kernels_do_not_serve_are_left_to_torch(device, monkeypatch, tmp_path):
-    monkeypatch.setattr(install, "DeviceMemory", partial(TritonMemory, devices=[]))
+    monkeypatch.setattr(fused_memory, "DeviceMemory", partial(TritonMemory, devices=[]))
     with both(tmp_path, weights := weights_of(2, 8, 64), "install.backend=torch") as (sender, receiver, target):
         for share in (0.02, 0.9):
             sender.publish(step(weights, share))
