@@ -148,10 +148,10 @@ class ServerRank:
         self._device, self._group, self._ranks = device, group, Group.of(group, "served", AGREE_S)
         self._answers = self._ranks.channel("answers")
         self._thread = ThreadPoolExecutor(1, "refit-stage")
-        # These three are by purpose, "stage" or "check", so that `refit check` does not disturb a follower.
+        # The commands "stage" and "check" each have their own of these, so `refit check` does not disturb a follower.
         self._subscribers: dict[str, Any] = {}
-        self._overrides: dict[str, Sequence[str]] = {}  # that opened each subscriber
-        self._jobs: dict[str, tuple[str, Future[Any]]] = {}  # the latest, with the ticket that its driver gave it
+        self._overrides: dict[str, Sequence[str]] = {}  # those that opened each subscriber
+        self._jobs: dict[str, tuple[str, Future[Any]]] = {}  # the latest job, and the ticket that names it
         self._rehearsed: tuple[str | None] | None = None  # how the engine was written at the last rehearsal
         self._state = RankStatus(instance=uuid.uuid4().hex, release=release(host.name))  # what every answer repeats
         self._lost = dummy  # the weights may be garbage, and no version has been verified since
@@ -333,7 +333,12 @@ class ServerRank:
         rehearsal.run(Exception)
 
         def compare() -> Any:
-            self._ranks.each("rehearse", partial(rehearsal.result, 0))
+            try:
+                self._ranks.each("rehearse", partial(rehearsal.result, 0))
+            except Exception:
+                if update:  # else the error's traceback would keep its patch until Python next collects cycles
+                    update.discard()
+                raise
             self._rehearsed = (self.engine.mirrored,)
             return update
 

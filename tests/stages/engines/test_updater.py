@@ -12,6 +12,7 @@ import refit
 from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import compose
 from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, InstallError, StoreError, WeightsError
+from refit.pipeline.subscribing.subscriber import Subscriber
 from refit.stages.engines.servers.following import ServerFollower, Wanted
 from refit.stages.engines.servers.http import RefusedError, SglangServer, UnreachableError, VllmServer
 from refit.stages.engines.servers.rank import ServerRank
@@ -143,6 +144,21 @@ def test_an_engine_whose_interface_has_changed_is_found_before_the_first_pause(s
     with pytest.raises(ConfigError, match=r"cannot work with vLLM.*missing . required"):
         follower.run(print)
     assert server.pauses == 0 and server.serves(0, "default")
+
+
+def test_a_failed_rehearsal_frees_the_staged_update_at_once(server, follower, publish, monkeypatch):
+    def stage(subscriber, version):
+        staged.append(original(subscriber, version))
+        return staged[-1]
+
+    staged, original = [], Subscriber.stage
+    monkeypatch.setattr(Subscriber, "stage", stage)
+    publish(1)
+    server.host.rederive = lambda new, arguments: None
+    with pytest.raises(ConfigError, match="cannot work with vLLM"):
+        follower.step()
+    with pytest.raises(ConflictError, match="discarded"):
+        staged[0].install()
 
 
 @pytest.mark.parametrize("route", ["label", "resume"])
