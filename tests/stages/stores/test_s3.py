@@ -152,6 +152,14 @@ def test_a_server_that_ignores_conditional_writes_gets_no_version(store, uri, pr
     assert keys(store, "_refit/log/") == []
 
 
+@pytest.mark.parametrize(("offset", "cause"), [(0, "did not give the range"), (2, "ignores the Range header")])
+def test_a_server_that_ignores_ranges_is_at_fault_and_the_object_is_not_called_damaged(store, proxy, offset, cause):
+    store.put("data", [b"0123456789"])
+    proxy.rewrite = lambda headers: headers.pop("range", None)
+    with pytest.raises(StoreError, match=cause):
+        read(store, "data", offset, 4)
+
+
 def test_the_check_of_conditional_writes_costs_one_request_once(store, proxy):
     for name in "ab":
         store.put(f"_refit/{name}", [b"x"])
