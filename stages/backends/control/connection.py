@@ -225,7 +225,7 @@ class Refresher:
             self.poke(wait, stop=True)
 
     def poke(self, wait: bool = True, stop: bool = False) -> None:
-        """With a healthy server, the step has been made when this returns."""
+        """With `wait` and a healthy server, the step has been made when this returns; with `stop`, the last act."""
         with self._lock:
             if self._stopping:
                 return

@@ -92,8 +92,8 @@ class Offer:
         self._places = b""
         self._advert: Advert | None = None  # while it is offered
         weak: weakref.WeakMethod = weakref.WeakMethod(self._revive)  # so that a dropped publisher frees its memory
-        self._guard = Refresher(control, lambda: (revive := weak()) and revive(), _WATCH_S, None)
-        weakref.finalize(self, self._guard.close, wait=False)
+        self._reviver = Refresher(control, lambda: (revive := weak()) and revive(), _WATCH_S, None)
+        weakref.finalize(self, self._reviver.close, wait=False)
 
     def expose(self, exposure: Exposure | None, places: bytes = b"") -> None:
         """Take over `exposure`, in place of the last."""
@@ -133,7 +133,7 @@ class Offer:
                 )
 
     def close(self) -> None:
-        self._guard.close(wait=False)
+        self._reviver.close(wait=False)
         self.expose(None)
         self._worker.close()
 

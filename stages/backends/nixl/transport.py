@@ -242,7 +242,7 @@ class Reader:
         self.window_bytes, self._loopback = window_bytes, loopback
         self._agents: dict[int, HostAgent | DeviceAgent] = {HOST: HostAgent(loopback)}
         self._lock = threading.Lock()
-        self._idle: list[_Window] = []  # those that no read is using, stalled ones included
+        self._idle: list[_Window] = []  # the windows that no caller holds; a stalled read may still land in one
 
     def read(
         self, endpoint: Endpoint, batches: list[Batch], timeout_s: float, device: int = HOST

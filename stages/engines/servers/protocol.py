@@ -76,7 +76,7 @@ class RankStatus(msgspec.Struct, kw_only=True):
     paths: Paths | None = None
     mirrored: str | None = None  # why some tensors go through the engine's loader
     rehearsed: bool = False
-    driver: str | None = None  # the one that staged last
+    driver: str | None = None  # the name of the `ServerUpdater` that staged last
 
     def plain(self) -> dict[str, Any]:
         """As data that any engine can pass on. A report's tables of metrics stay behind."""

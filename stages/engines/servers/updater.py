@@ -98,7 +98,7 @@ class ServerUpdater:
     def __init__(self, server: Server, overrides: Sequence["Override"]) -> None:
         self.server, self.overrides = server, for_ranks(overrides)
         self.stop = threading.Event()  # set it to give up an update that is still being staged
-        self._name = uuid.uuid4().hex  # the ranks remember who staged last, until they restart or sleep
+        self._name = uuid.uuid4().hex  # the ranks report it as their `driver`, until they restart or sleep
         self._installing = False
         self._noted: set[str] = set()
 
