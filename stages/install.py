@@ -130,12 +130,12 @@ class Resolver:
 
     def _tasks(self, feeds: Sequence[Feed], tensors: np.ndarray) -> list[_Task]:
         routing = self._rank_memory.routing(feeds[0].layout)
-        wanted = tensors[routing.spans[:, TENSOR]]
+        wanted = tensors[routing.blocks[:, TENSOR]]
         before = np.concatenate([[0], np.cumsum(wanted)]).tolist()
         needs_base, tasks = any(feed.needs_base for feed in feeds), []
-        for window in routing.plan.windows:
+        for window in routing.windows:
             if count := before[window.stop] - before[window.start]:
-                known = routing.spans[window.start : window.stop]
+                known = routing.blocks[window.start : window.stop]
                 spans = known if count == len(known) else known[wanted[window.start : window.stop]]
                 tasks.append(_Task(window, spans, known))
                 if needs_base and _area(np.unique(known[:, : STRIDE + 1], axis=0)) < window.size:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from refit.pipeline.errors import ConfigError, optional_module
-from refit.pipeline.memory.bits import integers
+from refit.pipeline.memory.bits import integers, view_key
 from refit.stages.backends.weights.checkpoints import locate, open_checkpoint
 
 Weights = dict[str, torch.Tensor]
@@ -145,19 +145,15 @@ def pretrained(auto_class: str, model: str, **options: object) -> Any:
 def copied(weights: Mapping[str, torch.Tensor]) -> Weights:
     """New, contiguous tensors with the same ties."""
     distinct = _distinct(weights).values()
-    copies = {_identity(tensor): tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in distinct}
-    return {name: copies[_identity(tensor)] for name, tensor in weights.items()}
-
-
-def _identity(tensor: torch.Tensor) -> object:
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    copies = {view_key(tensor): tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in distinct}
+    return {name: copies[view_key(tensor)] for name, tensor in weights.items()}
 
 
 def _distinct(weights: Mapping[str, torch.Tensor]) -> Weights:
     """With each tied tensor under its first name only."""
     first: dict[object, str] = {}
     for name, tensor in weights.items():
-        first.setdefault(_identity(tensor), name)
+        first.setdefault(view_key(tensor), name)
     return {name: weights[name] for name in first.values()}
 
 

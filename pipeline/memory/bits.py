@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -59,6 +59,17 @@ def to_torch(bits: Bits) -> torch.Tensor:
     return torch.from_numpy((bits if bits.flags.writeable else bits.copy()).view(_TORCH_LIKE[bits.itemsize]))
 
 
+def viewed(data: np.ndarray, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """The same bytes as a tensor. Torch cannot view an empty array as another dtype."""
+    return torch.from_numpy(data).view(dtype).reshape(shape) if data.size else torch.empty(shape, dtype=dtype)
+
+
+def extent(tensor: torch.Tensor, beyond: int = 0) -> torch.Tensor:
+    """All from its first element to `beyond` its last, flat, with any gaps that its strides leave."""
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((reach + beyond + 1 if tensor.numel() else 0,), (1,))
+
+
 def at_address(address: int, size: int, width: int) -> np.ndarray:
     """A view of host memory that the caller keeps alive."""
     return np.frombuffer(_Anywhere.from_address(address), UNSIGNED[width], size)
@@ -66,6 +77,11 @@ def at_address(address: int, size: int, width: int) -> np.ndarray:
 
 def address_of(bits: Bits) -> int:
     return bits.data_ptr() if isinstance(bits, torch.Tensor) else int(bits.__array_interface__["data"][0])
+
+
+def view_key(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Equal for tensors that show the same memory in the same way."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def scratch(size: int, width: int, pinned: bool = False) -> np.ndarray:

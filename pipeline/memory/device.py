@@ -10,24 +10,8 @@ import numpy as np
 import torch
 
 from refit.pipeline.errors import ConflictError, InstallError
-from refit.pipeline.geometry.tensors import (
-    ADDRESS,
-    COL,
-    COL_OFFSETS,
-    COL_STEP,
-    COLS,
-    OFFSET,
-    ROW,
-    ROW_OFFSETS,
-    ROW_STEP,
-    ROWS,
-    RUN,
-    STRIDE,
-    TILE,
-    Schema,
-    Shard,
-)
-from refit.pipeline.memory.bits import address_of, cut, integers, scratch, to_torch
+from refit.pipeline.geometry.tensors import COL, COLS, OFFSET, ROW, ROWS, STRIDE, TILE, Schema, Shard
+from refit.pipeline.memory.bits import address_of, cut, extent, integers, scratch, to_torch
 from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.memory.digest import LANE_KEYS, collect, digest_matrix
 from refit.pipeline.memory.host import DIGEST, MOVED, NOT_TAKEN, READ, WRITE
@@ -98,18 +82,18 @@ class DeviceMemory(Memory):
     def _views(self, spans: np.ndarray) -> Iterator[tuple[list[int], torch.Tensor, torch.Tensor | EllipsisType]]:
         """Each span, with a view of live memory and the index that picks the span's matrix from that view."""
         for span in spans.tolist():
-            flat = self.flats[self.owners[span[TILE]]]
+            _, row, height, col, length, _, _, _, tile, address, row_step, col_step, *scatter = span
+            flat = self.flats[self.owners[tile]]
             width = flat.itemsize
-            start = flat.storage_offset() + (span[ADDRESS] - flat.data_ptr()) // width
-            steps = (span[ROW_STEP] // width, span[COL_STEP] // width)
-            if len(span) > RUN and span[RUN]:
-                top, left = ((span[at] - address_of(self.offsets)) // 8 for at in (ROW_OFFSETS, COL_OFFSETS))
-                rows = self.offsets[top + span[ROW] :][: span[ROWS]] // width + np.arange(span[ROWS]) * steps[0]
-                cols = self.offsets[left + span[COL] :][: span[COLS]] // width
+            start, steps = (address - flat.data_ptr()) // width, (row_step // width, col_step // width)
+            if scatter and scatter[-1]:
+                top, left = ((at - address_of(self.offsets)) // 8 for at in scatter[:2])
+                rows = self.offsets[top + row :][:height] // width + np.arange(height) * steps[0]
+                cols = self.offsets[left + col :][:length] // width
                 index = to_torch(rows).to(flat.device)[:, None] + to_torch(cols).to(flat.device)
-                yield span, flat[start - flat.storage_offset() :], index
+                yield span, flat[start:], index
             else:
-                yield span, flat.as_strided((span[ROWS], span[COLS]), steps, start), ...
+                yield span, flat.as_strided((height, length), steps, flat.storage_offset() + start), ...
 
     def resolve(self, spans: np.ndarray, delta: Delta, spool: Spool) -> Resolved:
         delta, write, owners = delta.joined(), _Sparse(self), self.owners[spans[:, TILE]]
@@ -261,10 +245,8 @@ def _restore(everywhere: bool, flat: torch.Tensor, *columns: torch.Tensor) -> to
 
 def _extent(shard: Shard) -> torch.Tensor:
     """The memory from a shard's first element to its last, as flat integers."""
-    tensor, scatter = shard.tensor, shard.scatter
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    reach += int(scatter.rows.max() + scatter.cols.max()) if scatter else 0
-    return integers(tensor).as_strided((reach + 1 if tensor.numel() else 0,), (1,))
+    scatter = shard.scatter
+    return extent(integers(shard.tensor), int(scatter.rows.max() + scatter.cols.max()) if scatter else 0)
 
 
 def _within(flat: torch.Tensor, span: list[int]) -> torch.Tensor:

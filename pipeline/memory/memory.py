@@ -35,7 +35,7 @@ from refit.pipeline.geometry.tensors import (
     listed,
     rectangles,
 )
-from refit.pipeline.memory.bits import address_of, combined, cut, displacement, place, runs
+from refit.pipeline.memory.bits import address_of, combined, cut, displacement, place, runs, view_key
 from refit.pipeline.memory.chunk import SPARSE, Delta
 from refit.pipeline.memory.digest import FOLD, mix, row_key
 from refit.pipeline.runtime.jit import inlined, kernel, width_of
@@ -178,14 +178,6 @@ class Memory(ABC):
         return writes
 
 
-@dataclass(frozen=True, eq=False)
-class Routing:
-    """Where the chunks of one trainer layout land in this rank's memory."""
-
-    plan: Plan
-    spans: np.ndarray  # the plan's blocks, in this memory
-
-
 class RankMemory:
     """One rank's memory, known to fit a version's tensors. A tile is a rectangle of one tensor that the rank holds."""
 
@@ -204,12 +196,13 @@ class RankMemory:
         self._tiles[self.written_as != np.arange(len(where)), TENSOR] = -1
         copies = Counter(row.tobytes() for row in self._tiles)
         self.repeated = np.array([copies[row.tobytes()] > 1 for row in self._tiles], bool)  # boxes held twice here
-        self._routings: dict[str, Routing] = {}
+        self._routings: dict[str, Plan] = {}
 
-    def routing(self, layout: Layout) -> Routing:
+    def routing(self, layout: Layout) -> Plan:
+        """Where the chunks of a trainer's layout land in this memory. The plan's blocks are spans."""
         if layout.structure not in self._routings:
             made = plan(layout, self._tiles)
-            routing = Routing(made, place(made.blocks, self.memory.tiles, self.memory.places))
+            routing = Plan(made.windows, place(made.blocks, self.memory.tiles, self.memory.places))
             self._routings = dict([*self._routings.items(), (layout.structure, routing)][-_ROUTINGS:])
         return self._routings[layout.structure]
 
@@ -281,9 +274,8 @@ def fitting(shards: Sequence[Shard], schema: Schema) -> tuple[list[Shard], list[
     return kept, problems, [shard.name for shard in unnamed if _storage(shard) not in filled]
 
 
-def _storage(shard: Shard) -> tuple[object, ...]:
-    tensor = shard.tensor
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, None if tensor.numel() else id(tensor)
+def _storage(shard: Shard) -> object:
+    return view_key(shard.tensor) if shard.tensor.numel() else id(shard.tensor)
 
 
 def uncovered(placement: Placement, schema: Schema, ignores: Callable[[str], bool]) -> tuple[np.ndarray, list[str]]:

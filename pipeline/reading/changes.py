@@ -18,6 +18,7 @@ from refit.pipeline.geometry.layout import Grid
 from refit.pipeline.geometry.tensors import COLS, DTYPES, OFFSET, ROWS, TENSOR, Schema, Shard
 from refit.pipeline.history.format import DIGESTS, Entry, Version
 from refit.pipeline.history.history import History
+from refit.pipeline.memory.bits import viewed
 from refit.pipeline.memory.chunk import Op
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.stage import Context, Engine
@@ -47,13 +48,9 @@ class Scratch(Engine):
             for name, dtype, shape, size in zip(schema.names, schema.dtypes, schema.shapes, schema.nbytes, strict=True):
                 if not self.ignores(name):
                     self.bytes[name] = self._spool.allocate(int(size))
-                    self.tensors[name] = _viewed(self.bytes[name], DTYPES[dtype], shape)
+                    self.tensors[name] = viewed(self.bytes[name], DTYPES[dtype], shape)
             self._shards = [Shard(name, tensor) for name, tensor in self.tensors.items()]
         return self._shards
-
-
-def _viewed(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.from_numpy(data).view(dtype).reshape(shape) if data.size else torch.empty(shape, dtype=dtype)
 
 
 @dataclass(frozen=True, eq=False)

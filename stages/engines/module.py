@@ -12,6 +12,7 @@ from torch import nn
 
 from refit.pipeline.errors import ConfigError, WeightsError
 from refit.pipeline.geometry.tensors import Schema, Shard, listed
+from refit.pipeline.memory.bits import view_key
 from refit.pipeline.stage import Change, Engine
 from refit.stages.backends.weights.boxes import Boxes, boxes, is_dtensor, resolved, shards_of
 from refit.stages.backends.weights.copies import Kind, Tracer
@@ -112,8 +113,7 @@ class TensorEngine(Engine):
 
 
 def _identity(shard: Shard) -> tuple[object, ...]:
-    tensor = shard.tensor
-    return shard.name, shard[2:], tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+    return shard.name, shard[2:], view_key(shard.tensor)
 
 
 def as_engine(target: object) -> Engine:

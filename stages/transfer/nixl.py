@@ -104,7 +104,7 @@ class NixlTransfer(Transferer):
         self, link: Link, request: Request, deadline: float, patches: bool, avoid: Collection[str]
     ) -> Route:
         target = request.target
-        ranks = {window.rank for window in request.rank_memory.routing(target.layout).plan.windows}
+        ranks = {window.rank for window in request.rank_memory.routing(target.layout).windows}
         wait_s = round(max(deadline - time.monotonic(), 0), 1)
         sources = link.discovery.trainers(target.entry, target.layout.structure, ranks, wait_s, avoid)
         patches = patches and all(found.note.patch for found in sources.values()) and _one_step_behind(request)

@@ -24,6 +24,7 @@ from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tensors import DTYPES, Shard, box_of
 from refit.pipeline.history.format import FOREIGN, MAX_DOCUMENT_BYTES, Entry, Manifest, Part, Ref, Version
 from refit.pipeline.history.history import byte_ranges
+from refit.pipeline.memory.bits import viewed
 from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.stage import Context
@@ -184,7 +185,7 @@ class LocalCopy:
                     raise IntegrityError(f"{self._store.uri}/{version.folder} has {entry.name!r} in two shards.")
                 part, dtype = data[entry.start - batch[0].start :][: entry.size], DTYPES[entry.dtype]
                 aligned = part.ctypes.data % dtype.itemsize == 0
-                held[entry.name] = _tensor(part if aligned else self._spool.keep(part), dtype, entry.shape)
+                held[entry.name] = viewed(part if aligned else self._spool.keep(part), dtype, entry.shape)
             if version.checksum:
                 self._workers.map(partial(self._check, key, version.checksum, held), batch)
         if not held:
@@ -205,7 +206,7 @@ class LocalCopy:
                 "have. Check that seed= is the checkpoint that the trainer started from."
             )
         if self.full and self.full.folder is None and held is self.seed[0][entry.name]:  # the seed must not change
-            held = self._held[entry.name] = _tensor(self._spool.keep(_bytes(held)), held.dtype, held.shape)
+            held = self._held[entry.name] = viewed(self._spool.keep(_bytes(held)), held.dtype, held.shape)
         packed = data[entry.start - origin :][: entry.size]
         try:
             apply_delta(str(delta.encoding), packed, _bytes(held), str(delta.checksum), str(entry.checksum))
@@ -235,10 +236,6 @@ class LocalCopy:
 
 def _bytes(tensor: torch.Tensor) -> np.ndarray:
     return tensor.contiguous().reshape(-1).view(torch.uint8).numpy() if tensor.numel() else np.empty(0, np.uint8)
-
-
-def _tensor(data: np.ndarray, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
-    return torch.from_numpy(data).view(dtype).reshape(shape) if data.size else torch.empty(shape, dtype=dtype)
 
 
 def foreign_checksum(kind: str, data: np.ndarray) -> str:

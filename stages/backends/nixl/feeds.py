@@ -168,14 +168,14 @@ class ShardFeed(_TrainerFeed):
         routing = self._request.rank_memory.routing(self.layout)
 
         def make() -> _Plan:
-            offsets, blocks = self.layout.grid(windows[0].rank).offsets, routing.plan.blocks
+            offsets, blocks = self.layout.grid(windows[0].rank).offsets, routing.blocks
             wanted = {
                 w.chunk: (int(offsets[w.chunk]), needed_runs(blocks[w.start : w.stop], w.width, self._link.gap_bytes))
                 for w in windows
             }
             return _make_plan(found, BASE, wanted, self._link.window_bytes)
 
-        key = (routing.plan, tuple(window.chunk for window in windows))
+        key = (routing, tuple(window.chunk for window in windows))
         return self._link.plan(found, key, make, self._request)
 
     def delta(self, window: Window, base: Callable[[], np.ndarray]) -> Delta:

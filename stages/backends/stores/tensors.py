@@ -5,12 +5,14 @@ import uuid
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
 
 from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, StoreError, WeightsError
 from refit.pipeline.geometry.tensors import DTYPES, dtype_name, listed
+from refit.pipeline.memory.bits import viewed
 from refit.pipeline.store import Store
 from refit.stages.backends.weights.checkpoints import torch_shape
 
@@ -40,9 +42,7 @@ class TensorStore(AbstractContextManager["TensorStore"]):
             dtype, shape = DTYPES[stored["dtype"]], torch_shape(stored["dtype"], stored["shape"])
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise IntegrityError(f"{self._store.uri}/{key} is not a stored tensor ({error}).") from None
-        if not stored["data"]:
-            return torch.empty(shape, dtype=dtype, device=device)
-        return torch.frombuffer(stored["data"], dtype=dtype).reshape(shape).to(device)
+        return viewed(np.frombuffer(stored["data"], np.uint8), dtype, shape).to(device)
 
     def remove(self, key: str, force: bool = False) -> None:
         """`MissingError` if there is none. On Mooncake, `ConflictError` while it is leased, unless `force`."""

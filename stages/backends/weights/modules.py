@@ -14,6 +14,7 @@ from torch import nn
 
 from refit.pipeline.errors import WeightsError
 from refit.pipeline.geometry.tensors import Dims, Shard
+from refit.pipeline.memory.bits import view_key
 from refit.stages.backends.weights.boxes import flat_parameters, gathered, sharded_parameters, zero3_partition
 
 QUANTISED_LAYERS = ("Linear4bit", "Linear8bitLt")
@@ -266,8 +267,7 @@ def find_ties(shards: Sequence[Shard], aliases: Collection[str] = ()) -> dict[st
         shard.name: [] for shard, address in zip(shards, addresses, strict=True) if address in shared
     }
     for name, tensor, *box in (shard for shard in shards if shard[0] in places):
-        memory = (tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride())
-        places[name].append((*memory, *box) if tensor.numel() else name)
+        places[name].append((view_key(tensor), *box) if tensor.numel() else name)
     kept: dict[object, str] = {}
     ties = {}
     for name in sorted(places, key=lambda name: (name in aliases, "lm_head" in name)):

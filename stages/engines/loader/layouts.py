@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from refit.pipeline.geometry.tensors import Dims, Scatter
-from refit.pipeline.memory.bits import integers, to_host, to_torch
+from refit.pipeline.memory.bits import extent, integers, to_host, to_torch
 from refit.stages.backends.weights.copies import Box, Copy
 from refit.stages.engines.loader.host import Host, free_device_bytes
 from refit.stages.engines.loader.trace import NoAddresses, twin_of, widens
@@ -244,7 +244,7 @@ class Probe:
             elif isinstance(value, torch.Tensor) and storage_of(value) not in storages:
                 others[path] = digests({path: [value]})[path]
         vars(spare).clear()  # its loaders refer back to it, so its memory would otherwise wait for a garbage collection
-        return {name: _memory(t).cpu().as_strided(t.shape, t.stride()) for name, t in results.items()}, others
+        return {name: extent(t).cpu().as_strided(t.shape, t.stride()) for name, t in results.items()}, others
 
     def _layout(self, name: str, seen: list[np.ndarray], noise: torch.Tensor, result: torch.Tensor) -> Layout:
         """Each of `seen` has positions, and what one pass adds to their numbers. `noise` has become `result`."""
@@ -269,14 +269,14 @@ class Probe:
             raise NotLearnedError("it does not move all rows, and all columns, alike")
         kept = spares * np.count_nonzero(moved.rows >= 0) * np.count_nonzero(across >= 0)
         reach = (experts - 1) * step + moved.rows.max() + moved.cols.max() + 1
-        if repeats or kept != integers(view).count_nonzero() or reach > len(_memory(live.view(loaded.dtype))):
+        if repeats or kept != integers(view).count_nonzero() or reach > len(extent(live.view(loaded.dtype))):
             raise NotLearnedError(f"it keeps elements of {name!r} in several places")
         return moved
 
 
 def _moves_alike(moved: Moved, given: torch.Tensor, result: torch.Tensor) -> bool:
     """Whether `result` holds each element of the matrices `given` where `moved` says."""
-    memory = to_host(_memory(integers(result)))
+    memory = to_host(extent(integers(result)))
     for expert, matrix in enumerate(to_host(integers(given))):
         for at in range(0, len(matrix), _ROWS):
             places = expert * moved.step + moved.rows[at : at + _ROWS, None] + moved.cols
@@ -326,12 +326,6 @@ def _values(holder: object, seen: set[int], path: str = "", depth: int = 4) -> I
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
     return integers(tensor).contiguous().as_strided((tensor.numel(),), (1,))
-
-
-def _memory(tensor: torch.Tensor) -> torch.Tensor:
-    """All from its first element to its last, with any gaps that its strides leave."""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((extent,), (1,))
 
 
 def dressed(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
