@@ -28,7 +28,7 @@ _MODULE_OF = {  # where each command's function is
     **dict.fromkeys(["inspect", "report", "graph", "rollback", "pin", "gc"], "histories"),
     **dict.fromkeys(["serve", "status", "relay"], "services"),
     **dict.fromkeys(["follow", "check"], "servers"),
-    **{"verify": "verify", "doctor": "doctor", "demo": "demo.command", "bench": "bench.command"},
+    **{"verify": "verify", "doctor": "doctor", "demo": "demo", "bench": "bench.command"},
 }
 
 _COMMON = """\

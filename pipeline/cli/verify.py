@@ -23,7 +23,7 @@ from refit.pipeline.reading.changes import Scratch
 from refit.pipeline.runtime.report import Metrics
 from refit.pipeline.stage import Leg, Request, Route
 from refit.pipeline.subscribing.transaction import LiveWeights
-from refit.stages.backends.weights.checkpoints import HeaderEntry, stored_header
+from refit.stages.backends.weights.headers import HeaderEntry, stored_header
 
 log = logging.getLogger("refit")
 

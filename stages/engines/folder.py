@@ -21,15 +21,9 @@ from refit.pipeline.errors import ConfigError, ConflictError, FormatError, Integ
 from refit.pipeline.geometry.tensors import DTYPES, Schema, Shard, listed
 from refit.pipeline.history.keys import TEMPLATES
 from refit.pipeline.stage import Change, Engine
-from refit.stages.backends.weights.checkpoints import (
-    METADATA,
-    HeaderEntry,
-    decode_header,
-    encode_header,
-    header_size,
-    open_checkpoint,
-)
+from refit.stages.backends.weights.checkpoints import open_checkpoint
 from refit.stages.backends.weights.documents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, parse_json, read_json
+from refit.stages.backends.weights.headers import METADATA, HeaderEntry, decode_header, encode_header, header_size
 from refit.stages.backends.weights.modules import is_tied_by_config
 
 log = logging.getLogger(__name__)

@@ -15,6 +15,7 @@ from refit.pipeline.geometry.tensors import TENSOR
 from refit.pipeline.history.format import FORMAT, Draft, Part, Receipt
 from refit.pipeline.history.keys import INDEX
 from refit.pipeline.store import Buffer, size_of
+from refit.stages.backends.weights.headers import METADATA, HeaderEntry, encode_header
 from refit.stages.upload.objects import StoreUpload
 
 if TYPE_CHECKING:  # as in objects.py, importing this stage does not import torch
@@ -57,8 +58,6 @@ class SafetensorsUpload(StoreUpload):
         self.shard_bytes = whole_number("upload.shard_bytes", shard_bytes)
 
     def check(self, draft: Draft) -> None:
-        from refit.stages.backends.weights.checkpoints import METADATA
-
         if METADATA in draft.layout.schema.index:
             raise WeightsError("publish: a safetensors file cannot hold a tensor named '__metadata__'.")
         store = self.context.store
@@ -72,8 +71,6 @@ class SafetensorsUpload(StoreUpload):
         )
 
     def __call__(self, records: list["TensorBytes"], sums: list["Sums"], draft: Draft) -> Receipt:
-        from refit.stages.backends.weights.checkpoints import HeaderEntry, encode_header
-
         schema, chunks = draft.layout.schema, defaultdict[int, list[int]](list)
         for chunk, tensor in enumerate(draft.grid.pieces[:, TENSOR].tolist()):
             chunks[tensor].append(chunk)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import refit
-from refit.pipeline.cli.bench.workload import Workload
+from refit.pipeline.cli.workloads import Workload
 from tests.pipeline.cli.commands import ok, weights
 from tests.servers import BUCKET, s3_client
 from tests.tools.bench import features, figures

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import refit
-from refit.pipeline.cli.demo.policy import Sampler, Trainer
+from refit.pipeline.cli.demo import Sampler, Trainer
 from refit.pipeline.config.compose import compose
 from refit.pipeline.errors import LostError
 from refit.pipeline.launch.local import LocalLauncher

@@ -9,8 +9,8 @@ import msgspec
 from omegaconf import DictConfig
 
 from refit.pipeline.cli.bench import nixl, planning, results, steps, watchers
-from refit.pipeline.cli.bench.workload import Figures
 from refit.pipeline.cli.terminal import count
+from refit.pipeline.cli.workloads import Figures
 from refit.pipeline.config.compose import resolved
 from refit.pipeline.errors import ConfigError, one_of, printable
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from refit.pipeline import api
 from refit.pipeline.cli.bench import results
-from refit.pipeline.cli.bench.workload import Count, Figures, Hashes, Held, Positive, Workload
+from refit.pipeline.cli.workloads import Count, Figures, Hashes, Held, Positive, Workload
 from refit.pipeline.errors import IntegrityError
 from refit.pipeline.launch.local import LocalLauncher
 from refit.pipeline.launch.mesh import Mesh

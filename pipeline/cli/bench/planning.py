@@ -13,8 +13,7 @@ from typing import TypeVar
 import numpy as np
 from omegaconf import DictConfig
 
-from refit.pipeline.cli import workloads
-from refit.pipeline.cli.bench.workload import Count, Figures
+from refit.pipeline.cli.workloads import Count, Figures, sigma_for, stepped, synthetic
 from refit.pipeline.config.compose import resolved
 from refit.pipeline.errors import whole_number
 from refit.pipeline.geometry.layout import BandSettings, Layout, lay_out
@@ -144,8 +143,8 @@ def _claims(model: dict[str, _Kind], ranks: int, whole_experts: bool) -> list[Cl
 
 def _cost_of_a_step() -> float:
     """Encoded bytes for each byte of weights, at 1% changed."""
-    before = workloads.synthetic(4e6, 1)
-    after = next(workloads.stepped(before, workloads.sigma_for(before, 0.01)))
+    before = synthetic(4e6, 1)
+    after = next(stepped(before, sigma_for(before, 0.01)))
     new, old = (Chunk.of(next(iter(weights.values()))) for weights in (after, before))
     return PlanesEncode()(SparseDiff()(new, old)).nbytes / old.nbytes
 

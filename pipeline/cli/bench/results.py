@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 from omegaconf import DictConfig, OmegaConf
 
 from refit.pipeline.addresses import scheme_of
-from refit.pipeline.cli.bench.workload import Figures
 from refit.pipeline.cli.terminal import count, share, size, table
+from refit.pipeline.cli.workloads import Figures
 from refit.pipeline.config.build import needs_uri
 from refit.pipeline.config.values import hide_in_override, hide_secrets
 from refit.pipeline.errors import ConfigError, StoreError, hide_in_urls

@@ -18,11 +18,10 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from refit.pipeline.addresses import scheme_of
 from refit.pipeline.cli.bench import results
-from refit.pipeline.cli.bench.contender import Contender, PlainTorch, Refit, SlowFolder
-from refit.pipeline.cli.bench.sides import Generator, Trainer
-from refit.pipeline.cli.bench.workload import Count, Figures, Hashes, Workload
+from refit.pipeline.cli.bench.sides import Contender, Generator, PlainTorch, Refit, SlowFolder, Trainer
 from refit.pipeline.cli.main import own_keys
 from refit.pipeline.cli.services import provide_for_trial
+from refit.pipeline.cli.workloads import Count, Figures, Hashes, Workload
 from refit.pipeline.config.build import needs_uri, open_reader, open_store
 from refit.pipeline.config.compose import anchor_paths, compose, compose_like_job, instantiate, key_of, literal
 from refit.pipeline.config.values import hide_in_override

@@ -20,8 +20,8 @@ from queue import SimpleQueue
 import grpc
 import numpy as np
 
-from refit.pipeline.cli.bench.workload import Count, Figures, Positive
 from refit.pipeline.cli.services import allow_many_sockets
+from refit.pipeline.cli.workloads import Count, Figures, Positive
 from refit.pipeline.launch.local import LocalLauncher
 from refit.pipeline.launch.mesh import Mesh
 from refit.pipeline.launch.rank import Place

@@ -20,7 +20,7 @@ from refit.pipeline.history.format import MAX_DOCUMENT_BYTES, MAX_MODEL_BYTES
 from refit.pipeline.history.keys import INDEX, ROOT
 from refit.pipeline.stage import Context
 from refit.pipeline.store import Listed, Store
-from refit.stages.backends.weights.checkpoints import stored_header
+from refit.stages.backends.weights.headers import stored_header
 
 ENCODINGS, CHECKSUMS = ("xor", "overwrite"), ("adler32", "xxh3-128", "blake3")
 SLIME_FOLDER = re.compile(r"weight_v([0-9]{1,15})")

@@ -14,7 +14,7 @@ from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, Sto
 from refit.pipeline.geometry.tensors import DTYPES, dtype_name, listed
 from refit.pipeline.memory.bits import viewed
 from refit.pipeline.store import Store
-from refit.stages.backends.weights.checkpoints import torch_shape
+from refit.stages.backends.weights.headers import torch_shape
 
 _NAME = "tensor"  # inside each object, which is a safetensors file
 

@@ -15,8 +15,7 @@ from refit.stages.backends.weights.checkpoints import open_checkpoint
 from refit.stages.backends.weights.copies import Box, Copy, Kind
 from refit.stages.engines.loader.host import Host
 from refit.stages.engines.loader.layouts import Exponents, Layout, Moved, NotLearnedError, Probe, form_of, keeps_layout
-from refit.stages.engines.loader.trace import Trace, trace
-from refit.stages.engines.loader.version import VersionTrace, trace_version
+from refit.stages.engines.loader.trace import Trace, VersionTrace, trace, trace_version
 from refit.stages.engines.loader.watch import digests, storage_of
 
 Live = Mapping[str, torch.Tensor]

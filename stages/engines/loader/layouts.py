@@ -19,8 +19,8 @@ from torch import nn
 from refit.pipeline.geometry.tensors import Dims, Scatter
 from refit.pipeline.memory.bits import extent, integers, to_host, to_torch
 from refit.stages.backends.weights.copies import Box, Copy
-from refit.stages.engines.loader.host import Host, free_device_bytes
-from refit.stages.engines.loader.trace import NoAddresses, twin_of, widens
+from refit.stages.engines.loader.host import Host, free_device_bytes, twin_of
+from refit.stages.engines.loader.trace import NoAddresses, widens
 from refit.stages.engines.loader.watch import Digests, digests, storage_of
 
 log = logging.getLogger(__name__)

@@ -1,14 +1,14 @@
 """Ask an engine's own loader where each checkpoint tensor lands, by running it on stand-ins and writing nothing."""
 
+import re
 import traceback
-from collections import OrderedDict, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain, compress, pairwise, product
 from math import prod
-from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,13 +17,17 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from refit.pipeline.geometry.tensors import Dims
+from refit.pipeline.errors import WeightsError
+from refit.pipeline.geometry.tensors import Dims, Scatter, Schema, Shard, listed
 from refit.stages.backends.weights.copies import Box, Copy, Joined, Kind, NotBoxesError, Source, Tracer, aten, cut
-from refit.stages.engines.loader.host import Host
+from refit.stages.backends.weights.modules import tower_of
+from refit.stages.engines.loader.host import Host, twin_of
 
 MOST_BOXES = 4096  # that one copy may be cut into; past this a mirror is the cheaper way
-_CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
-_DEPTH = 2  # how far from a module its helper objects, such as a quantisation method, are copied too
+_ZEROS = {aten.zeros_like, aten.new_zeros, aten.zeros}
+_SHAPE_ONLY = _ZEROS | {aten.empty_like, aten.ones_like, aten.full_like, aten.new_empty, aten.new_ones, aten.new_full}
+_CALIBRATED = re.compile(r"\.(q|k|v|kv|prob|input|input_global|output)_(scale|zero_point)$")
+_SCALE = re.compile(r"(.+?)(\.weight_scale|\.weight_scale_inv|_scale_inv|\.scales|_scales)")
 
 
 def tensors_of(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -32,100 +36,6 @@ def tensors_of(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
         for name, value in chain(module._parameters.items(), module._buffers.items(), list(vars(module).items())):
             if isinstance(value, torch.Tensor):
                 yield f"{path}.{name}" if path else name, value
-
-
-def twin_of(model: nn.Module, unprocessed: Callable[[nn.Module], Mapping[str, torch.Tensor]]) -> nn.Module:
-    """The twin's weights are on the meta device, and its methods and closures refer to the twin."""
-    copier = _Copier(model, unprocessed)
-    for module in model.modules():  # one by one, as modules may refer to each other in long chains
-        copier.fill(module)
-    return copier.copy(model, _DEPTH)
-
-
-class _Copier:
-    def __init__(self, model: nn.Module, unprocessed: Callable[[nn.Module], Mapping[str, torch.Tensor]]) -> None:
-        self._unprocessed = {id(module): unprocessed(module) for module in model.modules()}
-        self._replaced = {
-            id(module._parameters[name]): tensor
-            for module in model.modules()
-            for name, tensor in self._unprocessed[id(module)].items()
-            if module._parameters.get(name) is not None
-        }
-        # Each original is kept beside its copy, so that its id stays its own.
-        self._made: dict[int, tuple[Any, Any]] = {id(m): (m, object.__new__(type(m))) for m in model.modules()}
-
-    def copy(self, value: Any, depth: int) -> Any:
-        if value is None or isinstance(value, int | float | str | type):
-            return value
-        if id(value) in self._made:
-            return self._made[id(value)][1]
-        kind = type(value)
-        if isinstance(value, torch.Tensor):
-            return self._tensor(value)
-        if isinstance(value, nn.Module):  # of another model
-            return value
-        if kind in _CONTAINERS:
-            return self._container(value, depth)
-        if kind is tuple:
-            return tuple(self.copy(item, depth) for item in value)
-        if kind is MethodType:
-            return MethodType(value.__func__, self.copy(value.__self__, depth))
-        if kind is partial:
-            return partial(*self.copy((value.func, *value.args), depth), **self.copy(value.keywords, depth))
-        if kind is FunctionType and value.__closure__:
-            return self._closure(value, depth)
-        has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)  # those of an abstract class are empty
-        is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__") and not has_slots
-        if depth and is_plain and getattr(value, "__dict__", None):
-            return self._with_attributes(value, object.__new__(kind), value, depth - 1)
-        return value
-
-    def _with_attributes(self, original: Any, made: Any, source: Any, depth: int) -> Any:
-        self._made[id(original)] = original, made
-        vars(made).update({key: self.copy(value, depth) for key, value in list(vars(source).items())})
-        return made
-
-    def _container(self, value: Any, depth: int) -> Any:
-        made = value.copy()
-        self._made[id(value)] = value, made
-        if isinstance(made, dict):
-            made.update({key: self.copy(item, depth) for key, item in made.items()})
-        elif isinstance(made, list):
-            made[:] = [self.copy(item, depth) for item in made]
-        return made
-
-    def fill(self, module: nn.Module) -> None:
-        made = self._with_attributes(module, self._made[id(module)][1], module, _DEPTH)
-        for name, tensor in self._unprocessed[id(module)].items():
-            if module._parameters.get(name) is None:  # post-processing has removed it
-                vars(made).pop(name, None)
-                made._buffers.pop(name, None)
-                made._parameters[name] = self._tensor(tensor)
-
-    def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        source = self._replaced.get(id(tensor), tensor)
-        if source.layout != torch.strided:
-            return tensor
-        if isinstance(source, nn.Parameter) or source.is_floating_point():
-            made = torch.empty_strided(source.shape, source.stride(), dtype=source.dtype, device="meta")
-        else:  # a loader may look things up in it, as in the map from experts to ranks
-            made = source.detach().as_subclass(torch.Tensor)
-        made.__class__ = type(source)
-        return self._with_attributes(tensor, made, source, _DEPTH)
-
-    def _closure(self, function: Any, depth: int) -> Any:
-        cells = tuple(CellType() for _ in function.__closure__)
-        made = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
-        made.__kwdefaults__ = function.__kwdefaults__
-        self._with_attributes(function, made, function, depth)
-        for cell, original in zip(cells, function.__closure__, strict=True):
-            if original != CellType():  # an empty cell equals only another
-                cell.cell_contents = self.copy(original.cell_contents, depth)
-        return made
-
-
-_ZEROS = {aten.zeros_like, aten.new_zeros, aten.zeros}
-_SHAPE_ONLY = _ZEROS | {aten.empty_like, aten.ones_like, aten.full_like, aten.new_empty, aten.new_ones, aten.new_full}
 
 
 class Computed(NamedTuple):
@@ -392,3 +302,191 @@ class NoAddresses(TorchFunctionMode):
         if func is torch.Tensor.data_ptr and args[0].is_meta:
             raise NotImplementedError("it uses a tensor's address")
         return func(*args, **(kwargs or {}))
+
+
+# Where the loader would put the tensors of one version, and whether they fit the engine's checkpoint at all.
+
+
+@dataclass
+class VersionTrace(Trace):
+    """The trace of a version's tensors, and of those in the engine's checkpoint that it leaves out.
+
+    Shapes and boxes are the loader's. They differ from the version's only for the tensors in `transposed`.
+    """
+
+    published: set[str] = field(default_factory=set)  # the names that the version has
+    transposed: set[str] = field(default_factory=set)
+    tied: dict[str, str] = field(default_factory=dict)  # a name that the loader skips -> the one with its memory
+    lacking: list[str] = field(default_factory=list)  # the model's tensors that a complete version would have too
+
+    @cached_property
+    def boxes(self) -> dict[str, list[Box]]:
+        """The parts of each tensor that this rank's loader reads."""
+        if self.failure:
+            return {name: [Box.around(kind.shape)] for name, kind in self.kinds.items()}
+        found = {name: {copy.box for copy in copies} for name, copies in self.copies_of.items()}
+        for name, box in {read for _, computed in self.computed for read in computed.reads}:
+            found[name] = {box} if found.get(name, {box}) == {box} else {Box.around(self.kinds[name].shape)}
+        return {name: sorted(boxes) for name, boxes in found.items()}
+
+    def shard(self, name: str, box: Box, memory: torch.Tensor, scatter: Scatter | None = None) -> Shard:
+        """Says that `memory` holds this box of the loader's, in the version's terms."""
+        if name not in self.transposed:
+            return Shard(name, memory, self.kinds[name].shape, box.offset, scatter=scatter)
+        scatter = scatter and Scatter(scatter.cols, scatter.rows)
+        return Shard(name, memory.mT, _swapped(self.kinds[name].shape), _swapped(box.offset), scatter=scatter)
+
+    def completed(self, shards: list[Shard]) -> list[Shard]:
+        """Adds the shards of tied names, and an empty one for each tensor that the version lacks."""
+        more = [shard._replace(name=head) for head, name in self.tied.items() for shard in shards if shard.name == name]
+        for name in self.lacking:
+            dtype, shape = self.kinds[name]
+            more.append(Shard(name, torch.zeros((0,) * len(shape), dtype=dtype), shape, (0,) * len(shape)))
+        return shards + more
+
+
+def trace_version(host: Host, schema: Schema, saved: Trace, live: Mapping[str, torch.Tensor]) -> VersionTrace:
+    """`saved` is the trace of the engine's checkpoint. Only names that it lacks are traced anew."""
+    version = {name: Kind.of(name, schema) for name in schema.index}
+    _check_quantisation(host, version, saved.kinds)
+    transposed = _transposed(version, saved.kinds)
+    version |= {name: version[name]._replace(shape=saved.kinds[name].shape) for name in transposed}
+    _check_shapes(version, saved.kinds)
+    new = {name: kind for name, kind in version.items() if not _loads_alike(kind, saved.kinds.get(name))}
+    extra = saved if saved.failure else _trace_new(host, new, saved.kinds)
+    if extra.failure and not saved.kinds:
+        raise WeightsError(
+            f"The engine's checkpoint is not on its machine, and {extra.failure}, so nothing says which tensors "
+            "it takes. Nothing was written. Start it from a local checkpoint."
+        )
+    if extra.failure:
+        version = {name: kind for name, kind in version.items() if name in saved.kinds}
+        found = VersionTrace(saved.kinds | version, failure=extra.failure)
+    else:
+        extra = extra.only(new)
+        stale = _superseded(saved, extra, version)
+        kept = saved.only(saved.kinds.keys() - new.keys() - stale)
+        found = VersionTrace(
+            {name: kind for name, kind in saved.kinds.items() if name not in stale} | version,
+            kept.copies + extra.copies,
+            list(dict.fromkeys(kept.computed + extra.computed)),
+            kept.fills | extra.fills,
+            kept.filled_with | extra.filled_with,
+            kept.owners | extra.owners,
+        )
+    found.published, found.transposed = set(version), transposed
+    found.tied, found.lacking = _tied(found, live), _lacking(found, live)
+    return found
+
+
+def _loads_alike(kind: Kind, saved: Kind | None) -> bool:
+    return saved is not None and (kind.dtype == saved.dtype or widens(kind.dtype, saved.dtype))
+
+
+def _trace_new(host: Host, new: Mapping[str, Kind], saved: Mapping[str, Kind]) -> Trace:
+    if not new:
+        return Trace({})
+    found = trace(host, new)
+    mixed = any(len(computed.reads) > 1 for _, computed in found.computed)
+    if saved and (found.failure or mixed):  # some loaders insist on a whole checkpoint
+        found = trace(host, {**saved, **new})
+    if found.culprit in new:
+        raise WeightsError(
+            f"The engine cannot load the published tensors: {found.failure}. Nothing was written. Check that trainer "
+            "and engine load the same model, or leave that tensor out (capture.exclude=)."
+        )
+    return found
+
+
+def _swapped(dims: Dims) -> Dims:
+    return *dims[:-2], dims[-1], dims[-2]
+
+
+def _transposed(version: Mapping[str, Kind], saved: Mapping[str, Kind]) -> set[str]:
+    """Packed experts whose matrices are published transposed from the checkpoint's, as transformers keeps Qwen3-VL's.
+
+    A square one cannot show it, so it goes with the others of its module.
+    """
+    packed = [n for n, kind in version.items() if len(kind.shape) == 3 and n in saved and ".experts." in f".{n}"]
+    fitting = [name for name in packed if _swapped(version[name].shape) == saved[name].shape]
+    modules = {name.rpartition(".")[0] for name in fitting if version[name].shape != saved[name].shape}
+    return {name for name in fitting if name.rpartition(".")[0] in modules}
+
+
+def _check_quantisation(host: Host, version: Mapping[str, Kind], saved: Mapping[str, Kind]) -> None:
+    """A version must hold a quantised matrix as the engine's checkpoint does. Its scales show its format."""
+    for name, kind in saved.items():
+        if not (scale := _SCALE.fullmatch(name)):
+            continue
+        weight = scale[1] if scale[1] in version else f"{scale[1]}.weight"  # packed experts have no `.weight`
+        is_dense = [weight in kinds and kinds[weight].dtype.itemsize > 1 for kinds in (version, saved)]
+        if is_dense == [True, False] or prod(version.get(name, kind).shape) != prod(kind.shape):
+            advice = f"Publish with capture=quantized capture.like={host.checkpoint}"
+            if scale[2].endswith("scale_inv"):
+                advice = "Publish with capture=fp8"
+            elif scale[2].endswith(".scales"):  # GPTQ's or AWQ's layout
+                advice = "No capture makes its format. Start it from a pulled version of capture=quantized"
+            raise WeightsError(
+                f"The engine's {scale[1]!r} is quantised, and the version does not hold it in that format. "
+                f"Nothing was written. {advice}."
+            )
+
+
+def _check_shapes(version: Mapping[str, Kind], saved: Mapping[str, Kind]) -> None:
+    """A loader takes its rank's slice of whatever it is given, so the engine's checkpoint must say what fits."""
+    unfit = [
+        f"{name!r} is {kind.shape}, not {saved[name].shape}"
+        for name, kind in version.items()
+        if name in saved and kind.shape != saved[name].shape
+    ]
+    if unfit:
+        raise WeightsError(
+            f"The published tensors do not fit the engine's checkpoint: {listed(unfit)}. Nothing was written. "
+            "Check that both load the same model."
+        )
+
+
+def _superseded(saved: Trace, extra: Trace, version: Collection[str]) -> set[str]:
+    """The checkpoint's tensors that are published under other names. Given both, vLLM's reload keeps the first."""
+    renamed = {copy.owner for copy in extra.copies if copy.name not in saved.kinds}
+    old = [copy for copy in saved.copies if copy.owner in renamed and copy.name not in version]
+    if short := _filled(old) - _filled(extra.copies):
+        raise WeightsError(
+            f"The version fills only a part of the engine's {listed(map(repr, short))}, under other names than its "
+            "checkpoint's. Nothing was written. Publish under the checkpoint's names, as publish(model) does."
+        )
+    return {copy.name for copy in old}
+
+
+def _filled(copies: Iterable[Copy]) -> Counter[str]:
+    """How many elements of each owner are written."""
+    counts = Counter[str]()
+    for owner, _, size in {(copy.owner, copy.start, copy.box.size) for copy in copies}:
+        counts[owner] += prod(size)
+    return counts
+
+
+def _tied(found: VersionTrace, live: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """Loaders skip a tied head. Map it onto its partner, so that a head which differs is refused and not dropped."""
+    return {
+        head: copy.name
+        for head in (found.published & live.keys()) - found.boxes.keys()
+        for owner, copies in found.copies_into.items()
+        if live.get(owner) is live[head]
+        for copy in copies
+        if copy.name in found.published and found.kinds[copy.name] == found.kinds[head]
+    }
+
+
+def _lacking(found: VersionTrace, live: Mapping[str, torch.Tensor]) -> list[str]:
+    """What the loader takes and the version leaves out, less what a trainer may never hold.
+
+    That is a tower of which nothing is published, a scale that was calibrated for inference, and a tied head.
+    """
+    towers = set(map(tower_of, found.published))
+    filled = {id(live[name]) for name in found.published & live.keys()}
+    return [
+        name
+        for name in sorted(found.boxes.keys() - found.published)
+        if tower_of(name) in (None, *towers) and not _CALIBRATED.search(name) and id(live.get(name)) not in filled
+    ]

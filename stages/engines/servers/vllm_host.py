@@ -12,8 +12,8 @@ from torch import nn
 from refit.pipeline.errors import ConfigError
 from refit.stages.backends.weights.checkpoints import already_here
 from refit.stages.backends.weights.copies import Kind
-from refit.stages.engines.loader.host import Host, free_device_bytes
-from refit.stages.engines.loader.trace import trace, twin_of
+from refit.stages.engines.loader.host import Host, free_device_bytes, twin_of
+from refit.stages.engines.loader.trace import trace
 from refit.stages.engines.servers.protocol import importing
 
 with importing("vLLM"):

@@ -7,9 +7,7 @@ import pytest
 import torch
 
 import refit
-from refit.pipeline.cli.demo import policy
-from refit.pipeline.cli.demo.command import check
-from refit.pipeline.cli.demo.policy import Rollouts, sha256
+from refit.pipeline.cli.demo import Rollouts, TinyDecoder, check, load, sha256
 from refit.pipeline.cli.main import main
 from refit.pipeline.errors import IntegrityError
 from refit.pipeline.launch.fleet import Served
@@ -39,7 +37,7 @@ def test_the_default_demo_learns_sends_little_and_keeps_its_history_with_no_tran
     assert changed[0] == "whole" and max(map(float, sent[1:])) < 3
 
     torch.manual_seed(0)
-    first, kept = policy.TinyDecoder().bfloat16(), policy.TinyDecoder().bfloat16()
+    first, kept = TinyDecoder().bfloat16(), TinyDecoder().bfloat16()
     with refit.subscriber(kept, f"uri={tmp_path / 'my run'}") as subscriber:
         assert subscriber.sync().version == "v20"
         subscriber.sync("v1")
@@ -53,7 +51,7 @@ def test_sharded_trainers_reach_tensor_parallel_ranks_over_nixl_with_a_control_p
 
 @pytest.mark.filterwarnings("error:.*past_key_values")
 def test_a_transformers_model_goes_on_from_its_cache_with_no_warning(tmp_path):
-    loaded, tokens = policy.load(save_tiny_llama(tmp_path), torch.float32, seed=0), torch.tensor([[3, 4, 5, 6]])
+    loaded, tokens = load(save_tiny_llama(tmp_path), torch.float32, seed=0), torch.tensor([[3, 4, 5, 6]])
     with torch.no_grad():
         _, cache = loaded.logits(tokens[:, :-1])
         torch.testing.assert_close(loaded.logits(tokens[:, -1:], cache)[0], loaded.logits(tokens)[0][:, -1:])

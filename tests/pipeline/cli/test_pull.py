@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import refit
 from refit.pipeline.cli.main import main
 from refit.pipeline.geometry.tensors import DTYPES
-from refit.stages.backends.weights.checkpoints import decode_header, encode_header
+from refit.stages.backends.weights.headers import decode_header, encode_header
 from refit.stages.engines.folder import FolderEngine
 from tests.faults import Faults
 from tests.pipeline.cli.commands import CONFIG, GRAPHS, bits, fails, flip, held, ok, publish, save, tree, weights

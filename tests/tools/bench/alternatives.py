@@ -12,7 +12,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from refit.pipeline.cli.bench.contender import with_snapshots
+from refit.pipeline.cli.bench.sides import with_snapshots
 from refit.pipeline.memory.bits import integers
 from refit.pipeline.publishing.chain import Snapshots
 from refit.pipeline.runtime.threads import ThreadPools, default_count

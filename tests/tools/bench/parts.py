@@ -20,10 +20,10 @@ from safetensors.torch import save_file
 
 from refit.pipeline.cli import workloads
 from refit.pipeline.cli.bench import results
-from refit.pipeline.cli.bench.contender import PlainTorch
+from refit.pipeline.cli.bench.sides import PlainTorch
 from refit.pipeline.cli.bench.steps import BenchRunner, scratch
-from refit.pipeline.cli.bench.workload import Workload
 from refit.pipeline.cli.main import main as refit
+from refit.pipeline.cli.workloads import Workload
 from refit.pipeline.config.compose import compose
 from refit.pipeline.launch.local import LocalLauncher
 from refit.pipeline.runtime.threads import default_count

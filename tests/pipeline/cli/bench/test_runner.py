@@ -7,9 +7,9 @@ from safetensors.torch import save_file
 
 import refit
 from refit.pipeline.cli.bench import results
-from refit.pipeline.cli.bench.contender import Refit
+from refit.pipeline.cli.bench.sides import Refit
 from refit.pipeline.cli.bench.steps import BenchRunner, scratch
-from refit.pipeline.cli.bench.workload import Workload
+from refit.pipeline.cli.workloads import Workload
 from refit.pipeline.config.compose import compose
 from refit.pipeline.launch.local import LocalLauncher
 from tests.pipeline.cli.commands import weights

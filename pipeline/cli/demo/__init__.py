@@ -1,1 +1,0 @@
-"""`refit demo`. It starts in command.py."""
