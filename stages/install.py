@@ -33,25 +33,30 @@ class Installer(Stage):
     """Turns a route's legs into a patch while the engine serves, and writes that patch in the pause.
 
     The subscriber owns the order of pause, write, verification, refresh and undo, so no stage can leave one out. To
-    change only how the bits are written, derive from `InPlaceInstall` and override `write_patch` and `undo_patch`.
+    change only how the bits are written, override `write_patch` and `undo_patch`.
     """
 
     slot = "install"
+    backend = "auto"  # what reads and writes live memory
     check_base = True  # whether all live weights are read before each patch is made, to notice drift
     check_result = False  # whether they are all read again in the pause, after the write
     partial = False  # whether the engine may hold tensors that a version does not have; they are left as they are
 
     def engine(self, target: Any) -> Engine:
         """The engine for what the user passed to `refit.subscriber`."""
-        raise NotImplementedError
+        if type(target).__name__ == "ContinuousBatchingManager":  # by name, so that transformers is not imported
+            from refit.stages.engines.batching import ContinuousBatching
+
+            return ContinuousBatching(target)
+        return as_engine(target)
 
     def memory(self, schema: Schema, shards: Sequence[Shard]) -> Memory:
         """The back end that reads, digests and writes these shards."""
-        raise NotImplementedError
+        return memory_for(schema, shards, self.backend)
 
     def __call__(self, legs: Sequence[Leg], request: Request) -> Patch:
         """Resolve the legs into the values that this rank must hold. It must not write to live memory."""
-        raise NotImplementedError
+        return Resolver(request).patch(legs)
 
     def write_patch(self, patch: Patch, request: Request) -> None:
         """Write the patch into live memory. The engine is paused. No write may still be running when this ends."""
@@ -69,22 +74,8 @@ class InPlaceInstall(Installer):
     def __init__(
         self, backend: str = "auto", check_base: bool = True, check_result: bool = False, partial: bool = False
     ) -> None:
-        one_of("install.backend", backend, BACKENDS)
-        self.backend, self.check_base, self.check_result = backend, check_base, check_result
-        self.partial = partial
-
-    def engine(self, target: Any) -> Engine:
-        if type(target).__name__ == "ContinuousBatchingManager":  # by name, so that transformers is not imported
-            from refit.stages.engines.batching import ContinuousBatching
-
-            return ContinuousBatching(target)
-        return as_engine(target)
-
-    def memory(self, schema: Schema, shards: Sequence[Shard]) -> Memory:
-        return memory_for(schema, shards, self.backend)
-
-    def __call__(self, legs: Sequence[Leg], request: Request) -> Patch:
-        return Resolver(request).patch(legs)
+        self.backend = one_of("install.backend", backend, BACKENDS)
+        self.check_base, self.check_result, self.partial = check_base, check_result, partial
 
 
 @dataclass(frozen=True, eq=False)

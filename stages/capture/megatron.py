@@ -115,17 +115,15 @@ def _chunk_shards(
     shards: list[Shard] = []
     for name, value in walk.tensors.items():
         try:
-            found = _mapped(model, name, plain(name, value), vocab_size or model.vocab_size)
+            if (found := _mapped(model, name, plain(name, value), vocab_size or model.vocab_size)) is None:
+                raise WeightsError(
+                    f"capture=megatron knows no checkpoint name for {name!r}. If generators do not need it, add it to "
+                    "capture.exclude; otherwise publish refit.Shard views."
+                )
+            shards += found
         except WeightsError:
             if not skip(name):
                 raise
-            continue
-        if found is None and not skip(name):
-            raise WeightsError(
-                f"capture=megatron knows no checkpoint name for {name!r}. If generators do not need it, add it to "
-                "capture.exclude; otherwise publish refit.Shard views."
-            )
-        shards += found or ()
     if model.share_embeddings_and_output_weights:  # the last pipeline stage only has a copy of the first one's
         shards = [shard for shard in shards if shard.name != HEAD]
         shards += [shard._replace(name=HEAD) for shard in shards if shard.name == EMBEDDING]

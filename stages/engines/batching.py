@@ -23,13 +23,12 @@ class ContinuousBatching(TensorEngine):
             )
         super().__init__(manager.model)
         self.manager, self.flush = manager, flush
-        self._held: ExitStack | None = None
+        self._held, self._is_held = ExitStack(), False
 
     def pause(self) -> None:
-        if self._held is None and self.manager.is_running():  # an engine that is out of service is still held
-            held = ExitStack()
-            held.enter_context(self.manager.pause())
-            self._held = held
+        if not self._is_held and self.manager.is_running():  # an engine that is out of service is still held
+            self._held.enter_context(self.manager.pause())
+            self._is_held = True
 
     def refresh(self, change: Change) -> None:
         super().refresh(change)
@@ -37,9 +36,8 @@ class ContinuousBatching(TensorEngine):
             _forget_prefixes(self.manager.batch_processor.cache)
 
     def resume(self) -> None:
-        held, self._held = self._held, None
-        if held is not None:
-            held.close()
+        self._is_held = False
+        self._held.close()
 
 
 def _forget_prefixes(cache: Any) -> None:

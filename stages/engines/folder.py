@@ -6,6 +6,7 @@ import json
 import logging
 import mmap
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -24,7 +25,6 @@ from refit.pipeline.stage import Change, Engine
 from refit.stages.backends.weights.checkpoints import open_checkpoint
 from refit.stages.backends.weights.documents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, parse_json, read_json
 from refit.stages.backends.weights.headers import METADATA, HeaderEntry, decode_header, encode_header, header_size
-from refit.stages.backends.weights.modules import is_tied_by_config
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +122,9 @@ class FolderFiles:
         for name in foreign:
             self._keep(name)
         if due or not self.was_pulled:  # recorded first, so that a restart knows them for ours
-            self._record(known | {name: [*known.get(name, ())[-3:], wanted[name]] for name in due})
+            state = _State(hashes=known | {name: [*known.get(name, ())[-3:], wanted[name]] for name in due})
+            self._write(self.home / _STATE_FOLDER / "state.json", msgspec.json.encode(state))
+            self._state = state
         for name in due:
             (self.home / name).parent.mkdir(exist_ok=True)
             self._write(self.home / name, files[name])
@@ -201,10 +203,6 @@ class FolderFiles:
         if path.is_file():
             return xxhash.xxh3_128_hexdigest(path.read_bytes())
         return "not a file" if os.path.lexists(path) else None
-
-    def _record(self, hashes: dict[str, list[str]]) -> None:
-        self._write(self.home / _STATE_FOLDER / "state.json", msgspec.json.encode(_State(hashes=hashes)))
-        self._state = _State(hashes=hashes)
 
     def _write(self, path: Path, data: bytes) -> None:
         draft = self.home / _STATE_FOLDER / "draft"
@@ -367,7 +365,7 @@ class _Spare:
 def _aliases(schema: Schema, files: Mapping[str, bytes]) -> list[str]:
     """The tied names to write out: all but the embedding's, where a config lets the loader tie that again."""
     if "config.json" in files and parse_json(files["config.json"], "config.json").get("tie_word_embeddings", True):
-        return sorted(alias for alias, name in schema.ties.items() if not is_tied_by_config(alias, name))
+        return sorted(alias for alias, name in schema.ties.items() if not re.search("emb|lm_head|wte", alias + name))
     return sorted(schema.ties)
 
 

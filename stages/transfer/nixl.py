@@ -7,19 +7,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Self
 
-from refit.pipeline.errors import (
-    ConfigError,
-    DeadlineError,
-    MissingError,
-    RefitError,
-    StoreError,
-    seconds,
-    whole_number,
-)
+from refit.pipeline.errors import ConfigError, MissingError, RefitError, seconds, whole_number
 from refit.pipeline.history.format import Entry, Version, fingerprint
 from refit.pipeline.history.history import History
 from refit.pipeline.memory.memory import RankMemory
-from refit.pipeline.stage import Context, Feed, Leg, Patch, Request, Route
+from refit.pipeline.stage import ROUTE_ERRORS, Context, Feed, Leg, Patch, Request, Route
 from refit.stages.backends.nixl.discovery import PEER, TRAINER, Offer, has_store
 from refit.stages.backends.nixl.feeds import Link, PatchFeed, PeerBoxes, PeerWrite, ShardFeed
 from refit.stages.transfer.store import Transferer
@@ -115,7 +107,7 @@ class NixlTransfer(Transferer):
         try:
             if len(request.rank_memory.memory.tiles):
                 link.discovery.peer(request.target.entry, self._boxes_of(request.rank_memory).layout, link.broken)
-        except (StoreError, DeadlineError):  # with a uri, the store does without the control plane
+        except ROUTE_ERRORS:  # with a uri, the store does without the control plane
             return False
         return True
 

@@ -265,10 +265,10 @@ class Trainer(_Side):
     def open(self, workload: Workload, contenders: Sequence[Contender], threads: int) -> Specs:
         held, workers = self._held(), ThreadPools(threads, _PATIENCE_S * 10)
         self._stack.callback(workers.close)
-        self._stack.callback(vars(self).update, _steps=None, _yardsticks=None)
+        self._stack.callback(vars(self).update, _steps=None, yardsticks=None)
         self._steps = workload.steps(held)
         self.step()
-        self._yardsticks = Yardsticks(held, workers)
+        self.yardsticks = Yardsticks(held, workers)
         self._start_counting()
         for contender in contenders:
             self._moves[contender.name] = held, self._stack.enter_context(contender.sending(held, self._place.group))
@@ -289,9 +289,6 @@ class Trainer(_Side):
         sent = held if self._published is None else held.as_published(self._published)
         self._published, self._true_hashes = None, self._true_hashes or held.hashes(parts)
         return self._true_hashes if sent is held else sent.hashes(parts), sent.error_from(held)
-
-    def yardsticks(self) -> Figures:
-        return self._yardsticks.measure()
 
 
 class Generator(_Side):

@@ -73,7 +73,7 @@ class BenchRunner(ExitStack):
     def _step(self, number: int, contenders: Sequence[Contender]) -> Iterator[Figures]:
         if number:
             self._trainer.ask("step")
-        ranks = self._trainer.ask("yardsticks")
+        ranks = self._trainer.ask(lambda trainer: trainer.yardsticks.measure())
         shared = {key: (max if key.endswith("seconds") else sum)(rank[key] for rank in ranks) for key in ranks[0]}
         for name in (contender.name for contender in contenders):
             sent = _slowest(self._trainer.ask("move", name, number))

@@ -102,7 +102,9 @@ class Blocks:
         shared = self._shared_ranges() if self.edges else None
         parts: dict[str, list[torch.Tensor]] = {}
         for corner, band in self._bands():
-            ranges = self._ranges(band) if shared is None else self._among(shared, corner, band)
+            places = zip(corner, band.shape, self._block, strict=True)
+            down, across = (slice(start // size, (start + length) // size) for start, length, size in places)
+            ranges = self._ranges(band) if shared is None else (shared[0, down, across], shared[1, down, across])
             if self.format.hides_nonfinite:
                 self.finite &= bool(torch.stack(ranges).isfinite().all())
             for suffix, values in (results := self.format(band, ranges, self.bound, self._shape)).items():
@@ -147,11 +149,6 @@ class Blocks:
             part = part[:, : ranges.shape[1], : ranges.shape[2]]
             part[:] = np.minimum(part[0], ranges[0]), np.maximum(part[1], ranges[1])
         return torch.from_numpy(grid).to(self._device, self.dtype)
-
-    def _among(self, shared: torch.Tensor, corner: Dims, band: torch.Tensor) -> Range:
-        places = zip(corner, band.shape, self._block, strict=True)
-        rows, columns = (slice(start // size, (start + length) // size) for start, length, size in places)
-        return shared[0, rows, columns], shared[1, rows, columns]
 
     def _bands(self) -> Iterator[tuple[Dims, torch.Tensor]]:
         """Some rows at a time, padded to whole blocks and words with the fringes or else zeros, and their corner."""

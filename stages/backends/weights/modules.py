@@ -248,11 +248,6 @@ def _traits(kind: Any) -> _Traits:
     return _Traits(wrapper, "FSDPModule" in names, custom and not quantises, quantises)
 
 
-def is_tied_by_config(alias: str, name: str) -> bool:
-    """Whether a loader makes this tie again by itself, given `tie_word_embeddings`."""
-    return re.search("emb|lm_head|wte", alias + name) is not None
-
-
 def find_ties(shards: Sequence[Shard], aliases: Collection[str] = ()) -> dict[str, str]:
     """Each name whose shards are exactly another's, with that other.
 

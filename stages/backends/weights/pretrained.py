@@ -121,11 +121,6 @@ def loaded_shards(model: Any, tensors: Mapping[str, Any], schema: Schema) -> tup
     return [shard for name in tensors for shard in found[name]], ignored
 
 
-def declared_ties(model: Any) -> Mapping[str, str]:
-    """The parameters that the config ties to another, which checkpoints leave out."""
-    return getattr(model, "all_tied_weights_keys", None) or {}
-
-
 def kept_in_float32(model: Any, links: Mapping[str, list[Conversion]], dtype: torch.dtype) -> set[str]:
     """The checkpoint names that `from_pretrained(dtype=dtype)` would not narrow, such as a router's bias."""
     patterns = [

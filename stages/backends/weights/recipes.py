@@ -130,7 +130,7 @@ class Recipe:
         raise NotImplementedError
 
     def _format_of(self, name: str, shape: Dims) -> Format | None:
-        raise NotImplementedError
+        return None
 
     def _experts(self, packed: Shard, model: Mapping[str, Any]) -> list[Blocks] | None:
         raise NotImplementedError
@@ -170,9 +170,6 @@ class GptOssRecipe(Recipe):
 
     def _ignores(self, module: str) -> bool:
         return ".experts" not in module
-
-    def _format_of(self, name: str, shape: Dims) -> Format | None:
-        return None
 
     def _experts(self, packed: Shard, model: Mapping[str, Any]) -> list[Blocks] | None:
         if model.get("model_type", "gpt_oss") != "gpt_oss" or not self._format.fits(_shape(packed)[:0:-1]):

@@ -169,7 +169,8 @@ def _from_module(module: nn.Module, wanted: Wanted) -> Weights:
     later = map(shards, computed) if adapted or packed else None
     if links is None:
         return Weights(shards(steady), later)
-    declared = {a: b for a, b in pretrained.declared_ties(model).items() if a in tensors and b in tensors}
+    ties = getattr(model, "all_tied_weights_keys", None) or {}  # by the config, so checkpoints leave them out
+    declared = {a: b for a, b in ties.items() if a in tensors and b in tensors}
     untied = any(a not in steady or b not in steady or not _same(a, steady[a], steady[b]) for a, b in declared.items())
     dense = later is not None and Quantised in map(type, tensors.values())
     files = _tokenizer(model) | pretrained.config_files(model, str(dtype).removeprefix("torch."), untied, dense)
