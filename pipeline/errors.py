@@ -1,13 +1,17 @@
-"""Every error that Refit raises, and the checks of settings. An error's class says what a caller can do about it.
+"""Every error that Refit raises, the logger for what it does not raise, and the checks of settings.
 
-Each check takes the name by which the user knows the value, and returns the value.
+An error's class says what a caller can do about it. Each check takes the name by which the user knows the value,
+and returns the value.
 """
 
+import logging
 import math
 import re
 from collections.abc import Collection, Iterable
 from importlib import import_module
 from typing import Any
+
+log = logging.getLogger("refit")
 
 MASK = "***"
 # A password may hold a slash or an @, so NAME:123/a@b may be one. It is hidden unless it can only be a host and a path.

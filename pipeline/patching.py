@@ -4,7 +4,6 @@ Subscribers use it, and so does a publisher that rebuilds its base. The seed is 
 """
 
 import json
-import logging
 import os
 from collections import ChainMap, Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from refit.pipeline.errors import IntegrityError, MissingError, NoRouteError, RefitError, StoreError, WeightsError
+from refit.pipeline.errors import IntegrityError, MissingError, NoRouteError, RefitError, StoreError, WeightsError, log
 from refit.pipeline.feeds import LocalFeed
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.geometry.placement import Claim, combine
@@ -30,8 +29,6 @@ from refit.pipeline.memory.memory import RankMemory
 from refit.pipeline.runtime.report import Metrics
 from refit.pipeline.stage import ROUTE_ERRORS, InstallSlot, Patch, Request, Route
 from refit.pipeline.store import SharedReads
-
-log = logging.getLogger("refit")
 
 _NESTING = ("model", "language_model", "text_model", "vision_model")  # parts of names that releases add, drop or move
 

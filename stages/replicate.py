@@ -1,20 +1,17 @@
 """A branch that keeps a second store in step with the first."""
 
-import logging
 from contextlib import suppress
 from typing import Self
 
 from msgspec.structs import replace
 
-from refit.pipeline.errors import ConfigError, ConflictError, MissingError, RefitError
+from refit.pipeline.errors import ConfigError, ConflictError, MissingError, RefitError, log
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import Entry
 from refit.pipeline.history.history import History
 from refit.pipeline.history.log import Marked, Pin
 from refit.pipeline.stage import Context, Stage
 from refit.pipeline.store import Store, check_key
-
-log = logging.getLogger("refit")
 
 
 class Replicate(Stage):

@@ -1,6 +1,5 @@
 """The commands that move a checkpoint into a history, and out of one."""
 
-import logging
 import signal
 import time
 from contextlib import closing, suppress
@@ -11,15 +10,13 @@ from omegaconf import DictConfig
 from refit.pipeline.addresses import local_path, scheme_of
 from refit.pipeline.cli.terminal import on_signals, progress_bars, say, share, size
 from refit.pipeline.config.build import open_publisher, open_reader, open_subscriber
-from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, MissingError, StoreError
+from refit.pipeline.errors import ConfigError, DeadlineError, IntegrityError, MissingError, StoreError, log
 from refit.pipeline.history import keys
 from refit.pipeline.reading.reader import HistoryReader
 from refit.pipeline.runtime.report import InstallReport
 from refit.pipeline.runtime.threads import backoff_s
 from refit.pipeline.subscribing.subscriber import Subscriber
 from refit.stages.engines.folder import FolderEngine, FolderFiles, disk_errors
-
-log = logging.getLogger("refit")
 
 _LONGEST_PAUSE_S = 5.0
 

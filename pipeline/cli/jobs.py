@@ -37,7 +37,7 @@ from refit.pipeline.config.compose import (
     without_hydra,
 )
 from refit.pipeline.config.values import hide_in_override, hide_secrets, is_secret, secret_keys, walk
-from refit.pipeline.errors import MASK, ConfigError, hide_in_urls, redact
+from refit.pipeline.errors import MASK, ConfigError, hide_in_urls, log, redact
 
 # Refit prints the lines of Hydra's loggers with its own, so Hydra is told to leave `logging` alone.
 _NO_LOGGING_SETUP = ("hydra/hydra_logging=none", "hydra/job_logging=none")
@@ -174,7 +174,7 @@ def _run_job(invocation: Invocation, withheld: Sequence[str], masks: Sequence[st
     try:
         return invocation.run(invocation.compose([*chosen, *withheld]))
     except Exception as error:  # the other jobs still run, and Hydra then raises only the first failure
-        logging.getLogger("refit").warning("Job %s failed: %s", hydra.job.num, error)
+        log.warning("Job %s failed: %s", hydra.job.num, error)
         raise
 
 

@@ -17,15 +17,13 @@ from refit.pipeline.addresses import Address
 from refit.pipeline.cli.terminal import count, on_signals
 from refit.pipeline.config.build import open_reader, open_subscriber
 from refit.pipeline.config.compose import compose, instantiate, key_of
-from refit.pipeline.errors import ConfigError, WeightsError, printable
+from refit.pipeline.errors import ConfigError, WeightsError, log, printable
 from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.report import CheckReport
 from refit.stages.backends.weights.checkpoints import open_checkpoint
 from refit.stages.engines.servers.fleet import ServerFleet, forwarded
 from refit.stages.engines.servers.http import Server, root_url
 from refit.stages.engines.servers.updater import Installed, ServerUpdater, for_ranks
-
-log = logging.getLogger("refit")
 
 LIST_S = 2.0  # between readings of a DNS name or a file of servers
 _LISTS = ("dns://", "file://")

@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import logging
 import os
 import resource
 import shutil
@@ -21,7 +20,7 @@ from refit.pipeline.addresses import Address, scheme_of
 from refit.pipeline.cli.terminal import say, table
 from refit.pipeline.config.build import needs_uri, open_reader, open_store
 from refit.pipeline.config.compose import anchor_paths, instantiate
-from refit.pipeline.errors import ConfigError, StoreError
+from refit.pipeline.errors import ConfigError, StoreError, log
 from refit.stages.announce import GrpcAnnounce
 from refit.stages.backends.control import Control, Status
 from refit.stages.backends.control.server import Server
@@ -123,7 +122,7 @@ def _status_report(config: DictConfig) -> dict[str, Any]:
             except StoreError as error:
                 if config.control.address is None:
                     raise
-                logging.getLogger("refit").warning("The newest version is as last announced. %s", error)
+                log.warning("The newest version is as last announced. %s", error)
     generators = [
         asdict(each) | {"lag": None if each.number is None or number is None else max(0, number - each.number)}
         for each in known.generators

@@ -1,6 +1,5 @@
 """`refit verify`, and the replay of stored versions into scratch memory."""
 
-import logging
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -13,7 +12,7 @@ from omegaconf import DictConfig
 from refit.pipeline import patching
 from refit.pipeline.cli.terminal import count, progress_bars, say
 from refit.pipeline.config.build import open_reader
-from refit.pipeline.errors import IntegrityError, MissingError, WeightsError
+from refit.pipeline.errors import IntegrityError, MissingError, WeightsError, log
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import Entry, Version
@@ -24,8 +23,6 @@ from refit.pipeline.runtime.report import Metrics
 from refit.pipeline.stage import Leg, Request, Route
 from refit.pipeline.subscribing.transaction import LiveWeights
 from refit.stages.backends.weights.headers import HeaderEntry, stored_header
-
-log = logging.getLogger("refit")
 
 
 class _Step(NamedTuple):

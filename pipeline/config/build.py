@@ -1,7 +1,6 @@
 """From a configuration to objects. Whatever loads torch is imported only where it is needed."""
 
 import copy
-import logging
 import os
 import secrets
 import socket
@@ -14,7 +13,7 @@ from omegaconf import DictConfig
 
 from refit.pipeline.addresses import scheme_of
 from refit.pipeline.config.compose import compose, instantiate, resolved
-from refit.pipeline.errors import ConfigError, seconds, whole_number
+from refit.pipeline.errors import ConfigError, log, seconds, whole_number
 from refit.pipeline.geometry.layout import BandSettings
 from refit.pipeline.history.format import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
 from refit.pipeline.history.retention import Retention
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
     from refit.pipeline.publishing.publisher import Publisher
     from refit.pipeline.subscribing.subscriber import Subscriber
 
-log = logging.getLogger("refit")
 
 _CHUNKS_IN_BUDGET = 8
 

@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import os
 import pickle
 import re
@@ -36,7 +35,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from refit.pipeline.config.values import is_secret, secrets_in, settle, similar_keys, walk
-from refit.pipeline.errors import ConfigError, RefitError, redact
+from refit.pipeline.errors import ConfigError, RefitError, log, redact
 
 # Hydra's grammar rejects =, ~, accents and brackets in a value, and reads 1.10 as 1.1. So the values of keys that hold
 # text (paths, URIs, names and versions) are quoted before Hydra sees them.
@@ -136,7 +135,7 @@ def keep_unknown_references(config: DictConfig, overrides: Sequence[str]) -> Non
     def kept(found: re.Match[str]) -> str:
         if found[1] in config:
             return found[0]
-        logging.getLogger("refit").warning("%s names no config key, so it is taken as plain text.", found[0])
+        log.warning("%s names no config key, so it is taken as plain text.", found[0])
         return f"\\{found[0]}"
 
     keys = {key_of(typed) for typed in map(quote, overrides) if "${" in typed and "='" in typed}
@@ -240,7 +239,7 @@ def _registered() -> dict[str, Traversable]:
         try:
             found[entry.module] = files(entry.module)
         except Exception as error:  # one broken package must not stop those who do not use it
-            logging.getLogger("refit").warning("The configs of %s cannot be loaded: %r", entry.name, error)
+            log.warning("The configs of %s cannot be loaded: %r", entry.name, error)
     return found
 
 

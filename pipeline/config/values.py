@@ -5,7 +5,6 @@ Whether a value is in range is left to the stage or store that takes it.
 
 import copy
 import difflib
-import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -16,7 +15,7 @@ from typing import Any
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
-from refit.pipeline.errors import MASK, ConfigError, hide_in_urls
+from refit.pipeline.errors import MASK, ConfigError, hide_in_urls, log
 
 _CONF = Path(__file__).parents[2] / "conf"
 _SIZE_KEY = re.compile(r".*_bytes|size")
@@ -102,7 +101,7 @@ def _check_is_read(key: str, values: Mapping[str, Any]) -> None:
         raise ConfigError(f"config: {key} is set, but nothing reads it. Did you mean {' or '.join(similar)}?")
     if section:
         raise ConfigError(f"config: {key} is set, but {section} has no key {name}. Remove it.")
-    logging.getLogger("refit").warning("%s is set, but nothing reads it.", key)
+    log.warning("%s is set, but nothing reads it.", key)
 
 
 @cache

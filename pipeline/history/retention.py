@@ -5,20 +5,17 @@ Below the floor only milestones stay: versions that are pinned alone, each with 
 
 import contextlib
 import errno
-import logging
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, StoreError
+from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, StoreError, log
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import Entry
 from refit.pipeline.history.history import History, RecordChecksum, read_back
 from refit.pipeline.history.log import CLEANING, Pin, Probed
 from refit.pipeline.store import Listed, Store
-
-log = logging.getLogger("refit")
 
 _CHECKED_BYTES = 8 << 30  # of a larger snapshot, only a sample of about this much is read back
 _ROOM_BYTES = 1 << 20  # enough for the records that raise the floor, and their folders

@@ -1,6 +1,5 @@
 """A fleet: a mesh of generators that follow one history, and how it is opened from overrides."""
 
-import logging
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -19,6 +18,7 @@ from refit.pipeline.errors import (
     NotReadyError,
     RefitError,
     StoreError,
+    log,
     whole_number,
 )
 from refit.pipeline.geometry.tensors import listed
@@ -28,8 +28,6 @@ from refit.pipeline.launch.rank import Lane, Launcher, Place, Rank, apply, reque
 from refit.pipeline.launch.replica import Futures, Replica, Supervision
 from refit.pipeline.runtime.report import InstallReport
 from refit.pipeline.subscribing.transaction import Update
-
-log = logging.getLogger("refit")
 
 _Factory = Callable[[Place], Any]
 _Target = Callable[[Any], Any]

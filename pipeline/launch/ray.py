@@ -1,7 +1,6 @@
 """Ranks as Ray actors."""
 
 import asyncio
-import logging
 import os
 import tempfile
 import threading
@@ -13,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from refit.pipeline.addresses import LOOPBACK
-from refit.pipeline.errors import ConfigError, DeadlineError, optional_module, seconds
+from refit.pipeline.errors import ConfigError, DeadlineError, log, optional_module, seconds
 from refit.pipeline.launch.rank import Launcher, Rank, Send
 
-log = logging.getLogger("refit")
 _QUIET_S = 10
 
 

@@ -1,7 +1,6 @@
 """The driver's end of the replicas: calls in order, their futures, and supervision."""
 
 import concurrent.futures
-import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
@@ -10,12 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from refit.pipeline.errors import DeadlineError, LostError, RefitError, seconds
+from refit.pipeline.errors import DeadlineError, LostError, RefitError, log, seconds
 from refit.pipeline.geometry.tensors import listed
 from refit.pipeline.launch.rank import PING, Lane, Launcher, Place, Rank, outcome, points, request
 from refit.pipeline.runtime.group import ALONE
-
-log = logging.getLogger("refit")
 
 T = TypeVar("T")
 

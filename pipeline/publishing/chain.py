@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 import math
 import secrets
 import time
@@ -23,6 +22,7 @@ from refit.pipeline.errors import (
     MissingError,
     RefitError,
     WeightsError,
+    log,
     one_of,
     whole_number,
 )
@@ -51,8 +51,6 @@ from refit.pipeline.patching import PatchBuilder, SeedRest, add_up, seed_feed
 from refit.pipeline.publishing.base import Base, ChunkPlan
 from refit.pipeline.runtime.report import Metrics
 from refit.pipeline.store import Store
-
-log = logging.getLogger("refit")
 
 _TRIVIAL_BYTES, _TRIVIAL_HOPS = 1 << 20, 16  # no replay this small and this short is worth a snapshot
 _INLINE_EVERY = 64  # ModelExpress, whose format has its full versions inline, replays no longer chain

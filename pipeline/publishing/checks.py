@@ -1,6 +1,5 @@
 """What a publisher checks at every step: that weights are finite, replicas agree, and a user's stages lose nothing."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
-from refit.pipeline.errors import IntegrityError, WeightsError
+from refit.pipeline.errors import IntegrityError, WeightsError, log
 from refit.pipeline.geometry.placement import Placement
 from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, TENSOR, WIDTHS, Captured, Schema, Shard, listed
 from refit.pipeline.memory.bits import integers, to_host, to_torch
@@ -18,9 +17,6 @@ from refit.pipeline.memory.chunk import Chunk, Delta, Op, Record, Scanned
 from refit.pipeline.memory.chunker import in_place
 from refit.pipeline.runtime.jit import kernel
 from refit.pipeline.stage import Decoder
-
-log = logging.getLogger("refit")
-
 
 # An element is not finite if `bits & mask == pattern`. For other types the pair is one that nothing matches.
 _MASK_AND_PATTERN = {

@@ -13,7 +13,7 @@ from functools import partial
 import msgspec
 import numpy as np
 
-from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, RefitError, hide_in_urls
+from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, RefitError, hide_in_urls, log
 from refit.pipeline.graph.graph import Node
 from refit.pipeline.graph.runner import DraftPass, Session, Values
 from refit.pipeline.history import keys
@@ -26,8 +26,6 @@ from refit.pipeline.publishing.base import Base, FrozenBase
 from refit.pipeline.publishing.chain import Snapshots, Tip, commit_without_branches
 from refit.pipeline.runtime.report import Metrics
 from refit.pipeline.runtime.threads import Task, ThreadPools, Threads
-
-log = logging.getLogger("refit")
 
 # Read back from each version as a matter of course. Behind a relay, generators draw only one delta from the store, so
 # beyond a trifle this is also at most a share of the version.

@@ -3,7 +3,6 @@
 `Publisher` is what users call. It makes one `Step` for each version, and that does the work.
 """
 
-import logging
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -16,7 +15,7 @@ import msgspec
 import numpy as np
 import torch
 
-from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, RefitError
+from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, RefitError, log
 from refit.pipeline.geometry.tensors import Captured
 from refit.pipeline.graph.graph import Graph, Node
 from refit.pipeline.graph.runner import DraftPass, Session, Values
@@ -32,8 +31,6 @@ from refit.pipeline.publishing.maintenance import Maintenance
 from refit.pipeline.publishing.quorum import GeneratorLag, await_generators, generator_lags
 from refit.pipeline.runtime.report import Metrics, PublishReport
 from refit.pipeline.runtime.threads import Latch, Task, start_thread
-
-log = logging.getLogger("refit")
 
 Metadata = Mapping[str, Any] | None
 

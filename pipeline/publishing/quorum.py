@@ -1,19 +1,16 @@
 """Waiting until generators serve a version, for on-policy training."""
 
 import contextlib
-import logging
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from refit.pipeline.errors import ConfigError, DeadlineError, MissingError, StoreError
+from refit.pipeline.errors import ConfigError, DeadlineError, MissingError, StoreError, log
 from refit.pipeline.geometry.tensors import listed
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history.format import Entry
 from refit.pipeline.stage import GeneratorState
-
-log = logging.getLogger("refit")
 
 _LOOK_S = 0.5  # how often the store is asked why generators are late
 

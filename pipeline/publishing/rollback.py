@@ -1,6 +1,5 @@
 """What an operator does to a history: hold its followers at an older version, and keep versions from clean-up."""
 
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -9,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from refit.pipeline.errors import IntegrityError, MissingError
+from refit.pipeline.errors import IntegrityError, MissingError, log
 from refit.pipeline.geometry.tensors import listed
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import DIGESTS, Entry, no_weights
@@ -18,7 +17,6 @@ from refit.pipeline.history.log import Pin
 from refit.pipeline.history.retention import milestones_below_floor
 from refit.pipeline.history.route import Router
 
-log = logging.getLogger("refit")
 T = TypeVar("T")
 
 

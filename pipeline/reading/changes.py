@@ -3,7 +3,6 @@
 Sparse records tell that by themselves. Where they do not, the tensors are rebuilt before and after, and compared.
 """
 
-import logging
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from refit.pipeline.errors import FormatError, IntegrityError, MissingError
+from refit.pipeline.errors import FormatError, IntegrityError, MissingError, log
 from refit.pipeline.feeds import RecordReader
 from refit.pipeline.geometry.layout import Grid
 from refit.pipeline.geometry.tensors import COLS, DTYPES, OFFSET, ROWS, TENSOR, Schema, Shard
@@ -23,8 +22,6 @@ from refit.pipeline.memory.chunk import Op
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.stage import Context, Engine
 from refit.pipeline.subscribing.subscriber import Subscriber
-
-log = logging.getLogger("refit")
 
 _COMPARED_ELEMENTS = 1 << 24  # at a time, since comparing takes a byte for each
 

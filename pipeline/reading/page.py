@@ -4,7 +4,6 @@ Names and metadata come from stored data, so they reach the page only as JSON, a
 """
 
 import json
-import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from refit.pipeline.errors import IntegrityError, MissingError, hide_in_urls, whole_number
+from refit.pipeline.errors import IntegrityError, MissingError, hide_in_urls, log, whole_number
 from refit.pipeline.geometry.tensors import Schema
 from refit.pipeline.history.format import Entry
 from refit.pipeline.reading.changes import ChangeCounter
@@ -57,7 +56,7 @@ def draw(
                 heat = _Heat(changes.schema)
             heat.add((start, stop, position), changes.changed)
         except (MissingError, IntegrityError) as error:
-            logging.getLogger("refit").warning("The heat maps leave out %s: %s", entries[position].version, error)
+            log.warning("The heat maps leave out %s: %s", entries[position].version, error)
             failures.append(entries[position].version)
     data = {
         "uri": hide_in_urls(uri),

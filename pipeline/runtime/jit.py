@@ -1,6 +1,5 @@
 """How our loops are compiled, and the few machine-level operations that they need."""
 
-import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +13,7 @@ from numba.core.caching import FunctionCache
 from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 
-log = logging.getLogger("refit")
+from refit.pipeline.errors import log
 
 AHEAD = np.uint64(192)  # for a loop over scattered elements: how many lie between a prefetch and its use
 

@@ -6,7 +6,6 @@ and from stored data.
 
 import fcntl
 import json
-import logging
 import os
 import socket
 import threading
@@ -18,7 +17,7 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from refit.pipeline.errors import ConfigError, printable
+from refit.pipeline.errors import ConfigError, log, printable
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -166,7 +165,7 @@ class Timeline:
         try:
             self._append(events)
         except OSError as error:
-            logging.getLogger("refit").warning("%s is not in %s: %s.", report.version, self._path, error.strerror)
+            log.warning("%s is not in %s: %s.", report.version, self._path, error.strerror)
 
     def _slice(self, name: str, track: int, start_ns: int, seconds: float, figures: dict[str, Any]) -> dict[str, Any]:
         start = start_ns // 1000  # both ends round down, so calls that follow one another never overlap

@@ -4,14 +4,13 @@ Ranks must make their stages and installs in one order, though two threads make 
 under one lock, and each thread hears the decision on a channel of its own.
 """
 
-import logging
 import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Literal
 
-from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, RefitError
+from refit.pipeline.errors import ConfigError, ConflictError, DeadlineError, RefitError, log
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import Entry
@@ -19,8 +18,6 @@ from refit.pipeline.history.history import IDLE_MARKS_S, Heads
 from refit.pipeline.runtime.report import InstallReport
 from refit.pipeline.runtime.threads import Turns, backoff_s
 from refit.pipeline.subscribing.transaction import LiveWeights, Update
-
-log = logging.getLogger("refit")
 
 _REPLACEMENTS = 8  # of one update that the host has not taken; each reads the whole way from the weights again
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 5.0

@@ -1,6 +1,5 @@
 """The generator's side: choose a version, stage it while serving, install it in a pause."""
 
-import logging
 import time
 from collections import ChainMap
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from refit.pipeline.errors import ConflictError, DeadlineError, IntegrityError, MissingError, RefitError
+from refit.pipeline.errors import ConflictError, DeadlineError, IntegrityError, MissingError, RefitError, log
 from refit.pipeline.graph.graph import Scope
 from refit.pipeline.graph.runner import Session
 from refit.pipeline.history import keys
@@ -26,7 +25,6 @@ from refit.pipeline.stage import GeneratorState
 from refit.pipeline.subscribing.follower import Follower
 from refit.pipeline.subscribing.transaction import LiveWeights, Transaction, Update
 
-log = logging.getLogger("refit")
 T = TypeVar("T")
 
 _LOOK_BACK = 32  # earlier versions in which a tensor that differs is looked for; each costs one manifest

@@ -4,7 +4,6 @@ An exception can arrive at any line, the undo included. So each step first recor
 (out of service, then no verified version), and takes that back only once the opposite is known.
 """
 
-import logging
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from refit.pipeline.errors import ConflictError, InstallError, InstallMemoryError, RefitError
+from refit.pipeline.errors import ConflictError, InstallError, InstallMemoryError, RefitError, log
 from refit.pipeline.geometry.placement import Holding, Placement
 from refit.pipeline.geometry.tensors import Schema, Shard, listed
 from refit.pipeline.graph.runner import Session
@@ -27,8 +26,6 @@ from refit.pipeline.patching import Prepared, add_up, verify
 from refit.pipeline.runtime.report import InstallReport, Metrics
 from refit.pipeline.stage import Change, Engine, Patch
 from refit.pipeline.subscribing.settings import check_settings
-
-log = logging.getLogger("refit")
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,6 @@ matrices are cut: ranks that share a scale exchange their ranges, and ranks that
 """
 
 import json
-import logging
 import os
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Self, cast
 
-from refit.pipeline.errors import ConfigError, FormatError, IntegrityError, MissingError, WeightsError, one_of
+from refit.pipeline.errors import ConfigError, FormatError, IntegrityError, MissingError, WeightsError, log, one_of
 from refit.pipeline.geometry.tensors import Captured, Shard, listed
 from refit.pipeline.history.format import DIGESTS
 from refit.pipeline.history.history import History
@@ -29,8 +28,6 @@ from refit.stages.backends.weights.modules import HEAD
 from refit.stages.backends.weights.recipes import Recipe, as_one, like_checkpoint, of_blocks, of_preset, scales_in
 from refit.stages.backends.weights.sources import Patterns
 from refit.stages.capture.default import Capture
-
-log = logging.getLogger("refit")
 
 _LINEAR = ("*_proj.weight", "*_proj_with_mqa.weight", "*.w[123].weight", "*.experts.*_proj")
 _NEVER = ".weights_proj.weight"  # of a sparse attention's indexer, which engines keep in 16 bits

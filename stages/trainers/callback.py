@@ -1,15 +1,13 @@
 """A callback that publishes from any transformers or TRL Trainer."""
 
-import logging
 from typing import Any
 
 from refit.pipeline.config.compose import Override
-from refit.pipeline.errors import ConfigError, optional_module, whole_number
+from refit.pipeline.errors import ConfigError, log, optional_module, whole_number
 from refit.stages.backends.weights.sources import use_tokenizer
 from refit.stages.trainers.adapter import Adapter, calling_object
 
 TrainerCallback: Any = optional_module("transformers", "RefitCallback", "hf").TrainerCallback
-log = logging.getLogger("refit")
 
 
 class RefitCallback(Adapter, TrainerCallback):

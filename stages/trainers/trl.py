@@ -1,6 +1,5 @@
 """Adapters for TRL's online trainers. Importing this module does not import TRL."""
 
-import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -14,15 +13,13 @@ import torch
 
 import refit
 from refit.pipeline.config.compose import Override, compose
-from refit.pipeline.errors import ConfigError, IntegrityError, one_of
+from refit.pipeline.errors import ConfigError, IntegrityError, log, one_of
 from refit.pipeline.geometry.tensors import listed
 from refit.stages.backends.weights.sources import use_tokenizer
 from refit.stages.engines.servers import VllmServer
 from refit.stages.engines.servers.offline import OfflineLlm
 from refit.stages.engines.servers.updater import ServerUpdater
 from refit.stages.trainers.adapter import Adapter, calling_object, metrics_of
-
-log = logging.getLogger("refit")
 
 T = TypeVar("T", bound=type)
 

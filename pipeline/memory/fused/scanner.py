@@ -1,6 +1,5 @@
 """The Triton back end on a trainer: one pass over the weights casts, digests, compares and compacts all chunks."""
 
-import logging
 import os
 import weakref
 from collections import defaultdict
@@ -13,6 +12,7 @@ from itertools import chain, pairwise
 import numpy as np
 import torch
 
+from refit.pipeline.errors import log
 from refit.pipeline.geometry.tensors import CHUNK, COL_STEP, COLS, INTEGERS, OFFSET, ROWS, STRIDE, Captured, Shard
 from refit.pipeline.memory.bits import Bits, address_of, scratch, to_host, whole_span
 from refit.pipeline.memory.chunk import SPARSE, Changes, Content, Delta, Scanned
@@ -26,8 +26,6 @@ from refit.pipeline.memory.host import DIGEST, READ
 from refit.pipeline.memory.streams import LANES, Lane, Lanes, within_memory
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.runtime.threads import ThreadPools
-
-log = logging.getLogger("refit")
 
 _PORTABLE = 1  # cudaHostRegisterPortable
 

@@ -1,13 +1,12 @@
 """Choosing the Triton back end, and trying it against torch before it is trusted with any weights."""
 
-import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 import torch
 
-from refit.pipeline.errors import ConfigError
+from refit.pipeline.errors import ConfigError, log
 from refit.pipeline.geometry.tensors import ADDRESS, COL, COL_STEP, COLS, ROW, ROW_STEP, ROWS, STRIDE
 from refit.pipeline.memory.bits import address_of, integers, to_host, to_torch
 from refit.pipeline.memory.chunk import Delta, Op
@@ -20,8 +19,6 @@ from refit.pipeline.memory.host import DIGEST, READ, WRITE
 from refit.pipeline.memory.streams import PATIENCE_S, Lane
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.runtime.threads import Turns
-
-log = logging.getLogger("refit")
 
 BACKENDS = ("auto", "numba", "torch", "triton")
 _SHAPE, _CORNER = (3, 1384), (70_001, FOLD - 520)  # two blocks, with a row and a fold of the digest ending inside one

@@ -6,7 +6,6 @@ rename. The holder touches its claims all the while, so one that was killed or f
 
 import errno
 import fcntl
-import logging
 import os
 import re
 import secrets
@@ -20,10 +19,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from refit.pipeline.errors import ConfigError, whole_number
+from refit.pipeline.errors import ConfigError, log, whole_number
 from refit.pipeline.runtime.threads import Latch
-
-log = logging.getLogger("refit")
 
 _BLOCK = 64 << 10  # a reader of a few bytes checks only the blocks that they lie in
 _NAME = re.compile(r"([0-9]{1,19})-([0-9]{1,19})(\.[0-9a-f]+)?")

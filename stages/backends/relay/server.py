@@ -4,7 +4,6 @@ The service's state lives on the event loop, and reads run on threads.
 """
 
 import asyncio
-import logging
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, RefitError, seconds
+from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, RefitError, log, seconds
 from refit.pipeline.history import keys
 from refit.pipeline.history.format import MAX_DOCUMENT_BYTES, Entry
 from refit.pipeline.history.history import History
@@ -26,8 +25,6 @@ from refit.stages.backends.control.connection import Code
 from refit.stages.backends.control.server.listener import Latest, Listener, Method, Refusal, event_loop, expect
 from refit.stages.backends.relay.client import HOLD_S, MOST_LISTED, PIECE_BYTES, RELAY
 from refit.stages.backends.relay.store import ReadThroughStore, never_changes
-
-log = logging.getLogger("refit")
 
 _STALE_S = 5.0  # a relay that has not seen the store for so long, beyond its interval, cannot say that nothing is new
 _MOST_VERSIONS = 8  # that are fetched when several appear at once

@@ -1,13 +1,12 @@
 """A store that is read through a host's cache, a relay, or both. Neither is trusted, and neither can fail a read."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, RefitError, seconds
+from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, RefitError, log, seconds
 from refit.pipeline.history import keys
 from refit.pipeline.store import Listed, SharedReads, Store, check_key
 from refit.stages.backends.relay.cache import HostCache
@@ -16,7 +15,6 @@ if TYPE_CHECKING:
     from refit.stages.backends.relay.client import RelayClient
 
 T = TypeVar("T")
-log = logging.getLogger("refit")
 
 _RETRY_S = 10.0  # after which a relay that failed is asked again
 _BYPASS_S = 30.0  # for which bytes that failed a check send this reader to the store itself

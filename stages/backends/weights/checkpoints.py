@@ -1,6 +1,5 @@
 """Checkpoints as people save them, opened as memory maps: a page is read when something first looks at it."""
 
-import logging
 import os
 import pickle
 import re
@@ -13,7 +12,7 @@ from urllib.parse import unquote
 import torch
 from safetensors import SafetensorError, safe_open
 
-from refit.pipeline.errors import ConfigError, IntegrityError, StoreError, optional_module
+from refit.pipeline.errors import ConfigError, IntegrityError, StoreError, log, optional_module
 from refit.pipeline.geometry.tensors import listed
 from refit.pipeline.history.keys import TEMPLATES
 from refit.stages.backends.weights.documents import (
@@ -29,9 +28,6 @@ from refit.stages.backends.weights.documents import (
 )
 from refit.stages.backends.weights.headers import decode_header, header_size
 from refit.stages.backends.weights.modules import EMBEDDINGS, EXTRA_STATE, HEAD
-
-log = logging.getLogger("refit")
-
 
 _HUB_ID = re.compile(r"(?P<id>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
 

@@ -4,7 +4,6 @@
 """
 
 import json
-import logging
 import socket
 import threading
 import time
@@ -22,7 +21,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from refit.pipeline.config.build import build_graph, open_session
 from refit.pipeline.config.compose import PATH_KEYS, compose, instantiate, key_of, resolved
-from refit.pipeline.errors import ConfigError, RefitError, seconds, whole_number
+from refit.pipeline.errors import ConfigError, RefitError, log, seconds, whole_number
 from refit.pipeline.history.format import Entry
 from refit.pipeline.runtime.group import ALONE
 from refit.pipeline.runtime.prometheus import Exporter, PageServer
@@ -31,8 +30,6 @@ from refit.stages.engines.servers.adapter import AdapterUpdater
 from refit.stages.engines.servers.following import WATCH_S, ServerFollower, Wanted
 from refit.stages.engines.servers.http import Server
 from refit.stages.engines.servers.updater import Installed, ServerUpdater, WithdrawnError
-
-log = logging.getLogger("refit")
 
 TURN_S = 30.0  # for which one server's pause may keep the others waiting
 

@@ -26,7 +26,7 @@ import refit
 from refit.pipeline.addresses import Address
 from refit.pipeline.config.build import open_history
 from refit.pipeline.config.compose import as_strings, compose, instantiate
-from refit.pipeline.errors import ConfigError, DeadlineError, RefitError
+from refit.pipeline.errors import ConfigError, DeadlineError, RefitError, log
 from refit.stages.engines.folder import FolderEngine, disk_errors
 from refit.stages.engines.servers.fleet import ServerFleet, forwarded, without_announcing
 from refit.stages.engines.servers.following import Wanted
@@ -41,7 +41,6 @@ with importing("vLLM"):
     from starlette.responses import JSONResponse, Response
     from vllm import envs
 
-log = logging.getLogger("refit")
 
 PULL_MEMORY_BYTES = 64 << 20  # more of the first version than this waits on disk, unless memory_bytes is given
 LOOK_S = 5.0  # that a look at the store may take, even for a request that will not wait
