@@ -15,7 +15,8 @@ from refit.pipeline.memory.bits import address_of, cut, extent, integers, scratc
 from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.memory.digest import LANE_KEYS, collect, digest_matrix
 from refit.pipeline.memory.host import DIGEST, MOVED, NOT_TAKEN, READ, WRITE
-from refit.pipeline.memory.memory import Memory, Resolved, Write, combine, find
+from refit.pipeline.memory.memory import Memory, Resolved, Write
+from refit.pipeline.memory.resolve import combine, find
 from refit.pipeline.memory.streams import LANES, Lane, Lanes, synchronize
 from refit.pipeline.runtime.spool import Spool
 

@@ -11,7 +11,8 @@ from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, OFFSET, ROW
 from refit.pipeline.memory.bits import displacement, own_pages
 from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.memory.digest import LANE_KEYS, digest_spans, flat_spans
-from refit.pipeline.memory.memory import Memory, Resolved, Write, combine, find
+from refit.pipeline.memory.memory import Memory, Resolved, Write
+from refit.pipeline.memory.resolve import combine, find
 from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, prefetchable
 from refit.pipeline.runtime.spool import Spool
 

@@ -1,13 +1,12 @@
 """Reading versions straight from the memory of the trainer or of other generators."""
 
-import logging
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Self
 
-from refit.pipeline.errors import ConfigError, MissingError, RefitError, seconds, whole_number
+from refit.pipeline.errors import ConfigError, MissingError, RefitError, log, seconds, whole_number
 from refit.pipeline.history.format import Entry, Version, fingerprint
 from refit.pipeline.history.history import History
 from refit.pipeline.memory.memory import RankMemory
@@ -16,7 +15,6 @@ from refit.stages.backends.nixl.discovery import PEER, TRAINER, Offer, has_store
 from refit.stages.backends.nixl.feeds import Link, PatchFeed, PeerBoxes, PeerWrite, ShardFeed
 from refit.stages.transfer.store import Transferer
 
-log = logging.getLogger(__name__)
 _STORE = "store"
 _NO_STORE = "With no uri, a version is gone once its trainer is."
 _SOURCES = (PEER, TRAINER, _STORE)

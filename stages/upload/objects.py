@@ -70,6 +70,19 @@ class Uploader(Stage):
         checksums = iter(self.context.workers.map(draft.seal, data) if threaded else map(draft.seal, data))
         return [next(checksums) if record.nbytes else 0 for record in records]
 
+    def _put(self, draft: Draft, objects: dict[str, list[Buffer]]) -> int:
+        """Upload to `context.store`, concurrently; gives the bytes."""
+        context, sent = self.context, list[int]()
+        total = sum(size_of(*parts) for parts in objects.values())
+
+        def put(key: str) -> None:
+            sent.append(draft.put(context.store, key, objects[key]))
+            if not draft.snapshot:
+                context.progress("upload", sum(sent), total)
+
+        context.workers.map_io(put, list(objects))
+        return total
+
     def allocate(self, nbytes: int, device: "torch.device") -> "torch.Tensor":
         """The flat uint8 memory of this rank's base. Called once, at the first step."""
         import torch
@@ -83,27 +96,10 @@ class Uploader(Stage):
         return nullcontext()
 
 
-class StoreUpload(Uploader):
-    """What uploads to a store have in common."""
+class ObjectsUpload(Uploader):
+    """Fills each object up to `object_bytes`. A version that changes nothing has no objects."""
 
     uses_store = True
-
-    def _put(self, draft: Draft, objects: dict[str, list[Buffer]]) -> int:
-        """Upload concurrently; gives the bytes."""
-        context, sent = self.context, list[int]()
-        total = sum(size_of(*parts) for parts in objects.values())
-
-        def put(key: str) -> None:
-            sent.append(draft.put(context.store, key, objects[key]))
-            if not draft.snapshot:
-                context.progress("upload", sum(sent), total)
-
-        context.workers.map_io(put, list(objects))
-        return total
-
-
-class ObjectsUpload(StoreUpload):
-    """Fills each object up to `object_bytes`. A version that changes nothing has no objects."""
 
     def __init__(self, object_bytes: int = 64 << 20) -> None:
         self.object_bytes = whole_number("upload.object_bytes", object_bytes)

@@ -16,7 +16,7 @@ from refit.pipeline.history.format import FORMAT, Draft, Part, Receipt
 from refit.pipeline.history.keys import INDEX
 from refit.pipeline.store import Buffer, size_of
 from refit.stages.backends.weights.headers import METADATA, HeaderEntry, encode_header
-from refit.stages.upload.objects import StoreUpload
+from refit.stages.upload.objects import Uploader
 
 if TYPE_CHECKING:  # as in objects.py, importing this stage does not import torch
     from refit.pipeline.memory.chunk import Sums, TensorBytes
@@ -48,9 +48,10 @@ class _FilesReceipt(Receipt):
         }
 
 
-class SafetensorsUpload(StoreUpload):
+class SafetensorsUpload(Uploader):
     """A whole version is split into files of at most `shard_bytes`; a delta has one file for each rank with changes."""
 
+    uses_store = True
     whole_tensors = True
     snapshots = "inline"  # other readers of these files see only the chain
 

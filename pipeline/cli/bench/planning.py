@@ -80,7 +80,8 @@ def _measure(
     made, plan_seconds = _timed(lambda: plan(read, tiles_of(boxes, read.schema.index)[0]))
     manifest = _manifest(layout, packed, cost)
     sources = {window.rank for window in made.windows}
-    _, parse_seconds = _timed(lambda: _parse(manifest, sources))
+    parts, parse_seconds = _timed(lambda: unpack(manifest, Manifest, "the manifest").parts)
+    _, records_seconds = _timed(lambda: [parts[rank].records() for rank in sources])
     shard = sum(2 * rows * cols for *_, (rows, cols) in boxes)
     return {
         "trainer_layout": "whole experts" if whole else "all split by rows",
@@ -93,7 +94,7 @@ def _measure(
         "generator_plan_seconds": read_seconds + plan_seconds,
         "layout_once_bytes": len(packed),
         "manifest_each_step_bytes": len(manifest),
-        "manifest_parse_seconds": parse_seconds,
+        "manifest_parse_seconds": parse_seconds + records_seconds,
         "generator_shard_bytes": shard,
         "delta_share_bytes": int(cost * shard),
         "delta_read_bytes": int(cost * sum(window.size * window.width for window in made.windows)),
@@ -160,11 +161,6 @@ def _manifest(layout: Layout, packed: bytes, cost: float) -> bytes:
     facts = {"version": "v2", "base": "v1", "encoding": "planes", "checksum": "xxh3"}
     digests, where = random.bytes(8 * len(layout.schema)), ref("layout", packed)
     return pack(Manifest(**facts, layout=where, digests=digests, parts=tuple(parts)))  # type: ignore[arg-type]
-
-
-def _parse(manifest: bytes, ranks: set[int]) -> list[np.ndarray]:
-    parts = unpack(manifest, Manifest, "the manifest").parts
-    return [parts[rank].records() for rank in ranks]
 
 
 def _timed(work: Callable[[], T]) -> tuple[T, float]:

@@ -15,7 +15,7 @@ from refit.pipeline.memory.fused import formats
 from refit.pipeline.memory.fused.formats import COUNT, ENTRY, FIRST, FLAT, HEIGHT, OP, PITCH, PLANES, PRESENT, WIDTH
 from refit.pipeline.memory.fused.table import Window, entries, rounded
 from refit.pipeline.memory.host import MOVED, NOT_TAKEN
-from refit.pipeline.memory.memory import copies_held
+from refit.pipeline.memory.resolve import copies_held
 from refit.pipeline.runtime.spool import Spool
 
 _FAULTS = 16  # bytes at the start of a slab, for its two counters

@@ -1,6 +1,5 @@
 """A store in an S3 bucket, on AWS or on any server that honours conditional writes."""
 
-import logging
 import math
 import threading
 import time
@@ -17,13 +16,12 @@ from botocore import exceptions
 from botocore.config import Config
 from urllib3.exceptions import HTTPError
 
-from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, StoreError, one_of, whole_number
+from refit.pipeline.errors import ConfigError, IntegrityError, MissingError, StoreError, log, one_of, whole_number
 from refit.pipeline.runtime.threads import IO_THREADS, ThreadPools
 from refit.pipeline.store import Joined, Listed, check_key
 from refit.stages.backends.stores.buckets import ATTEMPTS, BucketStore, KeyTaken
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
 _THROTTLED = {"SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded", "TooManyRequests", "429"}
 _TRANSIENT = {"RequestTimeout", "InternalError", "ConditionalRequestConflict", "OperationAborted", "IncompleteBody"}

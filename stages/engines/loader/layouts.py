@@ -5,7 +5,6 @@ digit at a time. Noise then shows whether all other rows and columns move alike.
 It is used once the live weights, read through it, equal what the engine was given.
 """
 
-import logging
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,14 +15,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from refit.pipeline.errors import log
 from refit.pipeline.geometry.tensors import Dims, Scatter
 from refit.pipeline.memory.bits import extent, integers, to_host, to_torch
 from refit.stages.backends.weights.copies import Box, Copy
 from refit.stages.engines.loader.host import Host, free_device_bytes, twin_of
 from refit.stages.engines.loader.trace import NoAddresses, widens
 from refit.stages.engines.loader.watch import Digests, digests, storage_of
-
-log = logging.getLogger(__name__)
 
 BASE = 16  # of the digits
 _SPARE_EXPERTS = 2  # enough to show the step from one expert to the next

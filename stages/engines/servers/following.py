@@ -1,6 +1,5 @@
 """Which version servers should hold, and the loop that keeps one server on it with no operator."""
 
-import logging
 import math
 import threading
 import time
@@ -15,6 +14,7 @@ from refit.pipeline.errors import (
     RefitError,
     StoreError,
     WeightsError,
+    log,
     whole_number,
 )
 from refit.pipeline.history.format import Entry
@@ -24,8 +24,6 @@ from refit.pipeline.runtime.threads import backoff_s
 from refit.pipeline.stage import AnnounceSlot
 from refit.stages.engines.servers.http import UnreachableError
 from refit.stages.engines.servers.updater import Installed, ServerUpdater, Serving, WithdrawnError
-
-log = logging.getLogger(__name__)
 
 CHECK_S = 2.0  # between looks at a server that is current, which is how a restart or a sleep is noticed
 WATCH_S = 0.5  # the longest wait between looks at the history

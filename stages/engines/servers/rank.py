@@ -1,6 +1,5 @@
 """What runs in each rank of an inference server: a subscriber that stages on a thread and installs when told."""
 
-import logging
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +12,7 @@ import torch
 from torch import nn
 
 import refit
-from refit.pipeline.errors import ConfigError, ConflictError, RefitError, WeightsError
+from refit.pipeline.errors import ConfigError, ConflictError, RefitError, WeightsError, log
 from refit.pipeline.geometry.tensors import Schema, Shard, listed
 from refit.pipeline.runtime.group import Group
 from refit.pipeline.runtime.report import CheckReport, InstallReport
@@ -25,8 +24,6 @@ from refit.stages.engines.loader.served import LiveReader, ServedModel
 from refit.stages.engines.module import config_of
 from refit.stages.engines.servers.protocol import PROTOCOL, Failure, Paths, RankStatus, importing, release
 from refit.stages.engines.servers.updater import check_plain
-
-log = logging.getLogger(__name__)
 
 MOST_NAMES = 64  # in a status, which is asked for every few seconds
 AGREE_S = 300.0

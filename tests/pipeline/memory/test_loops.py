@@ -8,7 +8,7 @@ import refit
 from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, ROW_STEP, ROWS, STRIDE, Schema
 from refit.pipeline.memory.chunk import Delta, Op
 from refit.pipeline.memory.host import HostMemory
-from refit.pipeline.memory.memory import find
+from refit.pipeline.memory.resolve import find
 from refit.pipeline.runtime.jit import AHEAD
 from refit.pipeline.runtime.spool import Spool
 

@@ -16,7 +16,7 @@ import atheris
 
 # Modules with kernels load first, and so are not instrumented: numba compiles their bytecode.
 _KERNELS = {
-    "pipeline": ("geometry.plan", "memory.chunk", "memory.chunker", "memory.digest", "memory.host", "memory.memory"),
+    "pipeline": ("geometry.plan", "memory.chunk", "memory.chunker", "memory.digest", "memory.host", "memory.resolve"),
     "stages": ("diff", "encode.compact", "encode.planes", "install"),
 }
 
