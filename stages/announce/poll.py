@@ -1,10 +1,13 @@
 """The announce stage's base class, and its default, in which generators look at the log."""
 
+import ctypes
 import math
 import os
+import select
 import time
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
 from typing import Self
 
 from refit.pipeline.errors import ConfigError, seconds
@@ -15,6 +18,7 @@ from refit.pipeline.store import SharedReads
 
 _BACKOFF_SHARE = 1 / 5  # the pause between looks grows to this share of the time for which nothing has been new
 _GLANCE_S, _GLANCE_SHARE = 0.01, 0.01  # between checks of a folder; and the most of the time that they may take
+_LIBC, _IN_CREATE = ctypes.CDLL(None), 0x100
 
 
 class Announcer(Stage):
@@ -114,5 +118,21 @@ class PollAnnounce(Announcer):
             if os.path.exists(path):
                 return True
             self._stat_s = min(self._stat_s, time.monotonic() - start)
-            time.sleep(min(max(_GLANCE_S, self._stat_s / _GLANCE_SHARE), deadline - start))
+            _nap(min(max(_GLANCE_S, self._stat_s / _GLANCE_SHARE), deadline - start), os.path.dirname(path))
         return False
+
+
+@cache
+def _inotify() -> int:
+    """One descriptor for the process, since Linux allows each user only a few. It is -1 if there is none."""
+    return _LIBC.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if hasattr(_LIBC, "inotify_init1") else -1
+
+
+def _nap(seconds: float, folder: str) -> None:
+    """Sleep. Linux cuts that short when this host adds a file to `folder`, but it hears nothing of other hosts."""
+    notices = select.poll()
+    if _inotify() >= 0 and _LIBC.inotify_add_watch(_inotify(), os.fsencode(folder), _IN_CREATE) >= 0:
+        notices.register(_inotify())
+    if notices.poll(1000 * seconds):
+        with suppress(BlockingIOError):  # another thread has taken the notices
+            os.read(_inotify(), 1 << 16)

@@ -1,6 +1,7 @@
 """How many requests a generator makes one after another, and how many at all."""
 
 import os
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -174,6 +175,21 @@ def test_an_idle_generator_wakes_at_once_in_a_folder_and_at_its_next_look_where_
             return seen and exists(path)
 
         monkeypatch.setattr(poll, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: clock[0]))
-        monkeypatch.setattr(poll, "os", SimpleNamespace(path=SimpleNamespace(join=os.path.join, exists=check)))
+        monkeypatch.setattr(poll, "_nap", lambda seconds, folder: sleep(seconds))  # as if another host published
+        monkeypatch.setattr(poll, "os", SimpleNamespace(path=SimpleNamespace(**vars(os.path) | {"exists": check})))
         assert subscriber.wait(30) and subscriber.sync().version == "v2"
     assert 8.3 <= clock[0] <= 8.3 + late_s and len(checks) <= most_checks
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
+def test_a_publisher_on_the_same_host_wakes_a_generator_between_its_checks_of_the_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(poll, "_GLANCE_S", 3600)
+    weights, settings = {"w": torch.zeros(8)}, [f"uri={tmp_path}", "announce.interval_s=3600"]
+    with refit.publisher(*settings) as publisher, refit.subscriber({"w": torch.ones(8)}, *settings) as subscriber:
+        publisher.publish(weights)
+        with ThreadPoolExecutor(1) as thread:
+            waiting = thread.submit(subscriber._session.announcer.wait, 1, 60)
+            time.sleep(0.2)
+            assert not waiting.done()
+            publisher.publish(weights)
+            waiting.result(30)
