@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from ctypes import memmove
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -45,6 +46,7 @@ from refit.pipeline.runtime.jit import kernel
 from refit.pipeline.runtime.spool import Spool
 
 master_nan = partial(nan_bits, torch.float32, torch.bfloat16, "cpu")
+_SMALL_BYTES = 2 << 20  # one thread copies a smaller block, as torch's threads spin afterwards and slow the scan
 
 
 @dataclass(eq=False)
@@ -309,6 +311,8 @@ class Chunker:
         view, dtype = self._view(block, shard), shard.dtype or shard.tensor.dtype
         if dtype != view.dtype and place.device == view.device:  # one pass casts and copies
             place.view(dtype).copy_(view)
+        elif view.nbytes < _SMALL_BYTES and all(side.is_cpu and side.is_contiguous() for side in (place, view)):
+            memmove(place.data_ptr(), (plain := integers(view)).data_ptr(), plain.nbytes)
         else:  # between devices, torch would send the wider type and cast on the host
             place.copy_(integers(view.to(dtype)))
 

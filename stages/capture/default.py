@@ -1,9 +1,10 @@
 """The capture stage's default: weights as they are, with an optional selection and cast."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property, partial
-from itertools import chain
+from heapq import merge
+from operator import itemgetter
 
 import torch
 
@@ -72,8 +73,10 @@ class Capture(Stage):
             return Captured([shards], ties, files, self.nonfinite)
         # `later` makes its tensors as it is read, so all go out as an iterator. The core copies each bucket of an
         # iterator whole, so the tensors that already exist get a bucket each.
-        buckets: Iterator[list[Shard]] = chain(([shard] for shard in shards), map(cast, source.later))
-        return Captured(filter(None, buckets), ties, files, self.nonfinite)
+        buckets: Iterable[list[Shard]] = filter(None, map(cast, source.later))
+        if shards:  # chunks are packed in the order of names, so in that order few are being filled at once
+            buckets = merge(([shard] for shard in sorted(shards, key=itemgetter(0))), buckets, key=lambda b: b[0].name)
+        return Captured(buckets, ties, files, self.nonfinite)
 
     def _read(self, weights: object, wanted: Wanted) -> Weights:
         return read(weights, wanted)

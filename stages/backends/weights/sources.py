@@ -163,7 +163,7 @@ def _from_module(module: nn.Module, wanted: Wanted) -> Weights:
     steady = {name: value for name, value in tensors.items() if not name.startswith(prefixes)}
     packed = {name: steady.pop(name) for name in [n for n, value in steady.items() if type(value) is Quantised]}
     computed = chain(
-        (merged(walk, prefix, dtype) for prefix in adapted),
+        (merged(walk, prefix, dtype) for prefix in sorted(adapted)),
         ({name: value.dequantised(name, dtype)} for name, value in packed.items()),
     )
     later = map(shards, computed) if adapted or packed else None
