@@ -4,19 +4,26 @@ Plain LoRA on a linear layer is added here, with PEFT's arithmetic. For all else
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 from torch import nn
 
 from refit.pipeline.errors import WeightsError
+from refit.pipeline.memory.bits import at_address
 from refit.pipeline.runtime.jit import kernel, to_bfloat16
 from refit.stages.backends.weights.boxes import Boxes, boxes, gathered, padded
 from refit.stages.backends.weights.copies import Box
 from refit.stages.backends.weights.modules import QUANTISED_LAYERS, Quantised, Walk, is_unmerged, undecorated
 
-_NAN = 0x7FC0
+_NAN, _I64 = 0x7FC0, ir.IntType(64)
+_ROWS, _COLS = 4, 32  # of a tile of the product
 
 
 def merged(walk: Walk, prefix: str, dtype: torch.dtype) -> dict[str, object]:
@@ -65,25 +72,79 @@ def _plain_lora(walk: Walk, layer: Any, prefix: str) -> dict[str, object] | None
     if not (base["weight"].dtype.is_floating_point and base["weight"].dtype.itemsize > 1):
         return None
     name, scaling = f"{prefix}weight", layer.scaling[active[0]]
-    down, up = (
-        gathered(name, walk.parameters(undecorated(parts[factor][active[0]]))["weight"])
-        for factor in ("lora_A", "lora_B")
-    )
+    factors = (undecorated(parts[key][active[0]]) for key in ("lora_A", "lora_B"))
+    down, up = (gathered(name, walk.parameters(factor)["weight"]) for factor in factors)
     widened = up.is_cpu and up.itemsize == 2  # PEFT then multiplies in float32, and rounds the scaled product
+    usual = up.is_cpu and up.itemsize <= 4 and up.is_contiguous() and down.is_contiguous()
     with torch.autocast(up.device.type, enabled=False):
-        product = up.float() @ down.float() if widened else up @ down
+        ours = usual and _kernel_suits(up.shape, down.shape)
+        product = _product(up, down) if ours else up.float() @ down.float() if widened else up @ down
     weight = boxes(name, base["weight"])
     held = [(at, _added(box, Box(at, box.shape).of(product), scaling, up.dtype)) for at, box in weight.held]
     return {prefix + key: value for key, value in base.items()} | {name: Boxes(weight.shape, held)}
+
+
+@cache
+def _kernel_suits(up_shape: torch.Size, down_shape: torch.Size) -> bool:
+    """Whether `_product` gives torch's bits at these shapes, which depends on the order in which its BLAS sums."""
+    (rows, rank), cols = up_shape, down_shape[1]
+    if min(rows, cols) < _COLS or rank > 32:  # a tile must fit, and at a high rank torch's threads are faster
+        return False
+    random = np.random.default_rng(0)
+    up, down = (torch.from_numpy(random.standard_normal(shape, np.float32)) for shape in (up_shape, down_shape))
+    up[0], down[:, 0] = 0, -1  # a new adapter is zero, and the sign of its product must be right too
+    return torch.equal((up @ down).view(torch.int32), _product(up, down).view(torch.int32))
+
+
+def _product(up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
+    """`up @ down` in float32, on one thread. torch's threads gain little at a low rank, and slow the scan."""
+    product = up.new_empty(len(up), down.shape[1], dtype=torch.float32)
+    _multiply(up.float().numpy(), down.float().numpy(), product.numpy())
+    return product
+
+
+@kernel
+def _multiply(up: np.ndarray, down: np.ndarray, product: np.ndarray) -> None:
+    """The last tile in each direction is moved back to fit, so it repeats a part of the one before."""
+    rows, cols = product.shape
+    for row in range(0, rows, _ROWS):
+        for col in range(0, cols, _COLS):
+            _fill_tile(up, down, product, min(row, rows - _ROWS), min(col, cols - _COLS))
+
+
+@intrinsic
+def _fill_tile(_: Any, up: Any, down: Any, product: Any, top: Any, left: Any) -> Any:
+    """A tile of `up @ down`. Its sums stay in vector registers, and take their terms in order, rounding once each."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def place(argument: int, row: Any, col: Any, kind: Any) -> Any:
+            array = context.make_array(signature.args[argument])(context, builder, args[argument])
+            element = cgutils.get_item_pointer(context, builder, signature.args[argument], array, [row, col])
+            return builder.bitcast(element, kind.as_pointer())
+
+        vector, rows = ir.VectorType(ir.FloatType(), _COLS), [builder.add(args[3], _I64(row)) for row in range(_ROWS)]
+        fma = builder.module.declare_intrinsic(f"llvm.fma.v{_COLS}f32", fnty=ir.FunctionType(vector, [vector] * 3))
+        sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in rows]
+        rank = builder.extract_value(context.make_array(down)(context, builder, args[1]).shape, 0)
+        with cgutils.for_range(builder, rank) as term:
+            across = builder.load(place(1, term.index, args[4], vector), align=4)
+            for row, total in zip(rows, sums, strict=True):
+                factor = builder.load(place(0, row, term.index, ir.VectorType(ir.FloatType(), 1)))
+                repeated = builder.shuffle_vector(factor, factor, ir.VectorType(ir.IntType(32), _COLS)(None))
+                builder.store(builder.call(fma, [repeated, across, builder.load(total)]), total)
+        for row, total in zip(rows, sums, strict=True):
+            builder.store(builder.load(total), place(2, row, args[4], vector), align=4)
+
+    return types.none(up, down, product, types.int64, types.int64), build
 
 
 def _added(base: torch.Tensor, product: torch.Tensor, scaling: float, dtype: torch.dtype) -> torch.Tensor:
     """A new `base + (product * scaling).to(dtype)`, in the dtype of `base`. It may overwrite `product`."""
     usual = base.dtype == torch.bfloat16 and dtype in (torch.float32, torch.bfloat16)
     if usual and all(tensor.is_cpu and tensor.is_contiguous() for tensor in (base, product)):
-        bits = base.view(torch.uint16).numpy()
-        total = np.empty_like(bits)
-        _add(bits.ravel(), product.numpy().ravel(), np.float32(scaling), dtype == torch.bfloat16, total.ravel())
+        bits = at_address(base.data_ptr(), base.numel(), 2)  # after `numpy()`, a trainer could not free its storage
+        total = np.empty(base.shape, np.uint16)
+        _add(bits, product.numpy().ravel(), np.float32(scaling), dtype == torch.bfloat16, total.ravel())
         return torch.from_numpy(total).view(torch.bfloat16)
     return torch.add(base.to(product.device), product.mul_(scaling).to(dtype)).to(base.dtype)
 

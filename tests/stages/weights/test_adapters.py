@@ -6,6 +6,7 @@ import torch
 
 import refit
 from refit.pipeline.errors import WeightsError
+from refit.stages.backends.weights import adapters
 from refit.stages.capture import Capture
 from refit.stages.engines.module import as_engine
 from tests.stages.weights.samples import (
@@ -20,6 +21,8 @@ from tests.stages.weights.samples import (
     tiny,
     write,
 )
+
+_WIDE = {"hidden_size": 72, "intermediate_size": 50}  # so that the kernel multiplies some of the factors
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -37,11 +40,47 @@ def test_adapters_are_merged_as_peft_merges_them_and_the_base_is_untouched(metho
 @pytest.mark.parametrize("adapter", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("base", [torch.float32, torch.bfloat16, torch.float16])
 def test_plain_lora_has_pefts_bits_in_any_dtypes_without_a_stand_in(base, adapter, monkeypatch):
-    model = adapted("qwen2", peft.LoraConfig(r=16, lora_alpha=7, target_modules="all-linear"), base)
+    model = adapted("qwen2", peft.LoraConfig(r=16, lora_alpha=7, target_modules="all-linear"), base, **_WIDE)
     for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
         parameter.data = (parameter * torch.randn_like(parameter)).to(adapter)
     monkeypatch.delattr("refit.stages.backends.weights.adapters._StandIns")
     assert bits(assemble(drain(Capture()(model)))) == bits(model.merge_and_unload())
+
+
+@pytest.mark.parametrize("rank", [1, 7, 16, 32, 33])
+@pytest.mark.parametrize("trained", [False, True])
+def test_plain_lora_has_pefts_bits_at_any_rank_and_shape(rank, trained):
+    torch.manual_seed(rank)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(*shape) for shape in [(1, 1), (333, 1), (1, 70), (521, 193)]))
+    config = peft.LoraConfig(r=rank, lora_alpha=7, target_modules=list("0123"), init_lora_weights=not trained)
+    model = peft.get_peft_model(layers.bfloat16(), config)
+    for layer in layers:
+        layer.lora_A.default.weight.data[:, 0] = -1  # times a new `lora_B`, each term is -0.0
+        layer.base_layer.weight.data[0] = -0.0
+    assert bits(assemble(drain(Capture()(model)))) == bits(model.merge_and_unload())
+
+
+def test_torch_multiplies_the_factors_where_its_blas_sums_in_another_order(monkeypatch):
+    model = adapted("qwen2", peft.LoraConfig(r=16, target_modules="all-linear"), **_WIDE)
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+        parameter.data.normal_()  # so that the sums are rounded
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda up, down: torch.mm(up.flip(1), down.flip(0)))
+    monkeypatch.setattr(adapters, "_kernel_suits", adapters._kernel_suits.__wrapped__)
+    assert bits(assemble(drain(Capture()(model)))) == bits(model.merge_and_unload())
+
+
+def test_a_trainer_can_free_the_storage_of_weights_that_were_merged(tmp_path):
+    model = adapted(*METHODS["lora"], torch.bfloat16)
+    with refit.publisher(f"uri={tmp_path}") as publisher:
+        for _ in range(2):
+            publisher.publish(model)
+    assert all(parameter.untyped_storage().resizable() for parameter in model.parameters())
+
+
+def test_merged_layers_come_in_the_order_of_their_chunks_so_that_few_are_open():
+    model = adapted("llama", peft.LoraConfig(r=2, target_modules="all-linear"), num_hidden_layers=11)
+    names = [shard.name for bucket in Capture()(model).buckets for shard in bucket]
+    assert len(names) > 11 * 7 and names == sorted(names)
 
 
 def test_the_merged_weight_is_w_plus_s_b_a():
