@@ -15,6 +15,7 @@ from pathlib import Path
 STEPS, WARM_UP, CHANGED = 9, 2, 0.01
 # Freed memory is used again, as torch does with pinned and device memory. Otherwise page faults would be most of it.
 ENVIRONMENT = {"TRITON_INTERPRET": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+ENVIRONMENT["OMP_NUM_THREADS"] = "1"  # else torch's threads spin after each simulated copy, and count as the host's
 
 
 def measure(base, folder, patches):
