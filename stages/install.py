@@ -242,7 +242,7 @@ def merged(deltas: Sequence[Delta]) -> Delta:
     """One sparse delta that does what these do in turn. They have one op, and are merged by halves, as in a sort."""
     if len(deltas) == 1:
         return deltas[0]
-    earlier, later = merged(deltas[: len(deltas) // 2]), merged(deltas[len(deltas) // 2 :])
+    earlier, later = merged(deltas[: len(deltas) // 2]).joined(), merged(deltas[len(deltas) // 2 :]).joined()
     positions, values = _merge(earlier.positions, earlier.values, later.positions, later.values, int(later.op))
     return Delta(later.size, values, positions, later.op)
 

@@ -197,10 +197,12 @@ class Planes(Delta):
         _join(self.rows, int(self.op), values, positions)
         return Delta(self.size, values, positions if self.sparse else None, self.op)
 
-    @cached_property
+    @property
     def milestones(self) -> np.ndarray:
         """Where the gaps have led before every `STRETCH`th change, and after the last, which must be within `size`."""
-        return np.asarray(_milestones(self.rows[self.width :], self.count))
+        if "milestones" not in vars(self):  # in Python 3.11, `cached_property` would let in one thread at a time
+            vars(self)["milestones"] = _milestones(self.rows[self.width :], self.count)
+        return np.asarray(vars(self)["milestones"])
 
     _plain = cached_property(joined)
     values: Any = property(lambda self: self._plain.values)
