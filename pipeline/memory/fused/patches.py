@@ -111,20 +111,27 @@ class Slab:
     def stage(self, window: Window, spool: Spool | None) -> np.ndarray:
         """Resolve the changes against what memory holds now, and give what they add to the digests of `tiles`.
 
-        With no `spool` the slab keeps the window. Otherwise all of it waits in the spool, and crosses in the pause.
+        With no `spool` the slab keeps the window. Otherwise its old values join its planes in the spool, and it
+        crosses again in the pause. Either way it keeps a buffer on the host, so that the pause allocates nothing.
         """
-        content = window.buffer(self.nbytes if spool else self._old)
-        self._resolve(window, content)
+        self._buffer = window.mirror if spool else window.buffer(self._old)
+        self._send(window)
+        self._launch(window, formats.RESOLVE)
         if spool:
-            window.fetch(content[self._old :], self._old)
+            window.fetch(self._buffer[self._old : self.nbytes], self._old)
         changes = window.read(_FAULTS, self._table).view(np.uint64).copy()
-        self._resent = spool.adopt(content) if spool else self._faults  # what is sent before a write or an undo
+        if spool:
+            self._content.append(spool.keep(self._buffer[self._old : self.nbytes]))
+        else:  # only the counters have to be sent again
+            self._content, self._buffer = [np.zeros(_FAULTS, np.uint8)], window.buffer(_FAULTS)
         self._window = window
         return changes
 
     def apply_at_once(self, window: Window) -> None:
         """Resolve and write in one visit, for memory that needs no undo."""
-        self._resolve(window, window.buffer(self._old))
+        self._buffer = window.buffer(self._old)
+        self._send(window)
+        self._launch(window, formats.RESOLVE)
         self._write(window)
 
     def apply(self) -> None:
@@ -136,32 +143,26 @@ class Slab:
             self._window.lane.run(self._undo, self._window, self._undo_mode)
 
     def _apply(self, window: Window) -> None:
-        self._bring(window)
+        self._send(window)
         self._undo_mode = formats.TAKE_BACK  # only some elements may get written
         self._write(window)
         self._undo_mode = formats.RESTORE
 
     def _undo(self, window: Window, mode: int) -> None:
-        self._bring(window)
+        self._send(window)
         self._launch(window, mode)
         window.wait()
         self._undo_mode = None
 
-    def _resolve(self, window: Window, buffer: np.ndarray) -> None:
-        window.send(np.concatenate(self._content, out=buffer[: self._old]), 0)
-        self._launch(window, formats.RESOLVE)
-        self._content, self._faults = [], window.buffer(_FAULTS)  # now, so that the pause allocates nothing
-
-    def _bring(self, window: Window) -> None:
-        self._faults[:] = 0
-        window.send(self._resent, 0)
+    def _send(self, window: Window) -> None:
+        window.send(np.concatenate(self._content, out=self._buffer[: sum(map(len, self._content))]), 0)
 
     def _write(self, window: Window) -> None:
         self._launch(window, formats.EXCHANGE)
         self._launch(window, formats.VERIFY)  # a launch of its own, so that it reads memory and not a register
-        window.fetch(self._faults, 0)
+        window.fetch(faults := self._buffer[:_FAULTS], 0)
         window.wait()
-        moved, wrong = self._faults.view(np.int64)
+        moved, wrong = faults.view(np.int64)
         if moved:
             raise ConflictError(MOVED)
         if wrong:

@@ -1,7 +1,7 @@
 """Spans in batches, with the table that `walk` follows, and the windows of device memory that they pass through."""
 
 import importlib
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from types import ModuleType
 from typing import Any
@@ -63,6 +63,11 @@ class Window:
     def buffer(self, nbytes: int) -> np.ndarray:
         """Host memory that the device reads and writes by itself, with no help from a CPU."""
         return scratch(nbytes, 1, pinned=self._memory.is_cuda)
+
+    @cached_property
+    def mirror(self) -> np.ndarray:
+        """A buffer of the window's size, for those who take turns with the window."""
+        return self.buffer(self.nbytes)
 
     def send(self, source: np.ndarray, start: int) -> None:
         self._in_use.append(source)
@@ -169,6 +174,8 @@ class Batch:
         self.header = np.zeros(self.ends - self.table, np.uint8)
         self.header[: table.nbytes] = table.reshape(-1).view(np.uint8)
         self.header[table.nbytes :][: 4 * total] = np.concatenate(owners).view(np.uint8)
+        # How much of the changes to fetch before their number is known. Each comparison leaves its guess for the next.
+        self.expected_bytes = (self.masks - self.changes) // 8
 
 
 def chunks_in(spans: np.ndarray) -> tuple[list[int], list[int]]:

@@ -50,9 +50,13 @@ def compare(batch: Batch, window: Window, spool: Spool) -> tuple[np.ndarray, lis
     room = batch.masks - batch.changes
     for form, _, first, blocks in batch.launches:
         _launch("gather", batch, window, form, first, blocks, window.address + batch.changes, room, num_warps=1)
-    digests, ends = np.split(window.read(batch.sums, batch.changes).view(np.uint64), [len(batch.spans)])
+    found = window.read(batch.sums, batch.changes + min(batch.expected_bytes, room))
+    head, gathered = np.split(found, [batch.changes - batch.sums])
+    digests, ends = np.split(head.view(np.uint64), [len(batch.spans)])
     bounds = ends[batch.marks].tolist()
-    gathered = spool.adopt(window.read(batch.changes, batch.changes + min(bounds[-1], room)))
+    if len(gathered) < min(bounds[-1], room):
+        gathered = window.read(batch.changes, batch.changes + min(bounds[-1], room))
+    gathered, batch.expected_bytes = spool.adopt(gathered), bounds[-1] + bounds[-1] // 8
     parts = [gathered[start:stop] if stop <= max(start, room) else None for start, stop in pairwise(bounds)]
     return digests.copy(), parts
 
