@@ -174,6 +174,13 @@ def test_both_back_ends_agree_on_the_pieces_of_a_chunk_at_the_edges_of_folds(dty
     assert digest_pieces(pieces[:0], bits).tolist() == digest_pieces(pieces[:0], to_torch(bits)).tolist() == []
 
 
+def test_a_tensor_is_digested_by_torch_since_its_address_may_be_a_gpus(monkeypatch):
+    chunk = Chunk.of(noise((3, 70), torch.bfloat16, torch.Generator().manual_seed(0)))
+    expected = digest_pieces(chunk.pieces, chunk.bits).tolist()
+    monkeypatch.delattr("refit.pipeline.memory.digest.digest_spans")
+    assert digest_pieces(chunk.pieces, to_torch(chunk.bits)).tolist() == expected
+
+
 def test_a_fingerprint_is_the_hash_of_the_digests_seeded_with_their_number():
     schema, digests = Schema(("a", "b"), ("U8", "U8"), ((1,), (1,))), np.array([1, 2], np.uint64)
     assert fingerprint(schema, digests) == xxhash.xxh3_64_hexdigest(bytes([1, *[0] * 7, 2, *[0] * 7]), seed=2)

@@ -16,6 +16,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
+import torch
 from safetensors.torch import save_file
 
 from refit.pipeline.cli import workloads
@@ -200,10 +201,12 @@ def _beside_vllm(module: str, *arguments: str | Path, **variables: str) -> None:
 def gpu(bench: Bench):
     """16 GB on a GPU, through a folder: a host base and a device base, beside plain torch. Run only when named.
 
-    They run one after another, and each takes four times the model's size on the GPU.
+    They run one after another. Each takes four times the model's size on the GPU, so a smaller GPU gets less.
     """
-    workload, names = Workload(size=bench.size or 16e9), ["sparse_delta", "device base", PlainTorch.name]
-    return [row for name in names for row in bench.run("1%", workload, [name], 5, None)]
+    room = 10e9 if bench.device == "cpu" else torch.cuda.get_device_properties(bench.device).total_memory
+    size = bench.size or min(16e9, room / 5)
+    names = ["sparse_delta", "device base", PlainTorch.name]
+    return [row for name in names for row in bench.run("1%", Workload(size=size), [name], 5, None)]
 
 
 def _cases(bench: Bench, cases: dict[str, Workload], names: list[str], steps: int):
