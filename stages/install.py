@@ -214,7 +214,7 @@ class Resolver:
         source = flat_spans(spans, new, spans[:, STRIDE])
         digests = digest_spans(source, window.width)
         if covers:
-            values = spool.adopt(new)
+            values = spool.take(new)
         else:
             sizes, spans = spans[:, ROWS] * spans[:, COLS], spans.copy()
             for table in (spans, source):

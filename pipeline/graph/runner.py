@@ -166,13 +166,13 @@ class DraftPass:
             return Planes.of(delta)
         if delta.positions is None and "encode" in self._kept and _same_bytes(values["encode"].data, delta.values):
             return replace(delta, values=self._kept["encode"][number].data.view(delta.values.dtype))
-        positions = None if delta.positions is None else self.spool.adopt(delta.positions)
+        positions = None if delta.positions is None else self.spool.take(delta.positions)
         return replace(delta, values=self._lasting(delta.values, values), positions=positions)
 
     def _lasting(self, data: Buffer, values: Values) -> np.ndarray:
         """`data` in memory that outlives the chunk. It is copied if it may be a view of the weights or of the base."""
         if isinstance(data, bytes):
-            return self.spool.hold(data)
+            return self.spool.take_bytes(data)
         array = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
         contents = (chunk.content for chunk in (values.get("capture"), values.get("base")) if chunk)
         borrowed = (content.source if isinstance(content, Scanned) else content for content in contents)
@@ -180,7 +180,7 @@ class DraftPass:
             np.may_share_memory(array, bits) if isinstance(bits, np.ndarray) else isinstance(bits, torch.Tensor)
             for bits in borrowed
         )
-        return self.spool.keep(array) if shared else self.spool.adopt(array)
+        return self.spool.copy(array) if shared else self.spool.take(array)
 
     def _call(self, node: Node, arguments: Values) -> Any:
         start_ns = time.perf_counter_ns()

@@ -199,7 +199,7 @@ class Planes(Delta):
 
     @property
     def milestones(self) -> np.ndarray:
-        """Where the gaps have led before every `STRETCH`th change, and after the last, which must be within `size`."""
+        """One past the position of the change before each run of `STRETCH` changes; and one past the last change."""
         if "milestones" not in vars(self):  # in Python 3.11, `cached_property` would let in one thread at a time
             vars(self)["milestones"] = _milestones(self.rows[self.width :], self.count)
         return np.asarray(vars(self)["milestones"])

@@ -99,7 +99,7 @@ class DeviceMemory(Memory):
     def resolve(self, spans: np.ndarray, delta: Delta, spool: Spool) -> Resolved:
         delta, write, owners = delta.joined(), _Sparse(self), self.owners[spans[:, TILE]]
         addresses, bounds, places, new = find(spans, delta.positions, delta.values)
-        indices, old, new = spool.adopt(addresses), spool.adopt(np.empty_like(new)), spool.adopt(new)
+        indices, old, new = spool.take(addresses), spool.take(np.empty_like(new)), spool.take(new)
         edges = np.flatnonzero(np.diff(owners, prepend=-1, append=-1))  # of the runs of spans that lie in one shard
         for owner, start, stop in zip(owners[edges[:-1]], bounds[edges[:-1]], bounds[edges[1:]], strict=True):
             if stop > start:

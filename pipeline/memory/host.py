@@ -35,7 +35,7 @@ class HostMemory(Memory):
     def resolve(self, spans: np.ndarray, delta: Delta, spool: Spool) -> Resolved:
         delta = delta.joined()
         addresses, old, new, changes = _locate(spans, delta.positions, delta.values, int(delta.op), LANE_KEYS)
-        write = _Sparse(spool.adopt(addresses), spool.adopt(old), spool.adopt(new)) if len(new) else None
+        write = _Sparse(spool.take(addresses), spool.take(old), spool.take(new)) if len(new) else None
         return Resolved(write, spans[:, TILE], changes, new.nbytes)
 
     def dense(self, spans: np.ndarray, values: np.ndarray, digests: np.ndarray) -> Write:

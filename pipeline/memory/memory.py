@@ -23,7 +23,7 @@ from refit.pipeline.memory.digest import mix
 from refit.pipeline.runtime.spool import DEVICE_BYTES, Spool
 from refit.pipeline.runtime.threads import ThreadPools
 
-_SLAB_BYTES = 8 << 20  # of one task, when all of memory is read
+_GROUP_BYTES = 8 << 20  # of one task, when all of memory is read
 
 _ROUTINGS = 3  # how many layouts' routings are kept
 
@@ -107,8 +107,8 @@ class Memory(ABC):
     def measure(self, workers: ThreadPools) -> np.ndarray:
         """The digest of every tile, from one read of all of it."""
         digests = np.zeros(len(self.tiles), np.uint64)
-        for slab, sums in zip(self._slabs, workers.map(self.digest, self._slabs), strict=True):
-            np.add.at(digests, slab[:, TILE], sums)
+        for group, sums in zip(self._read_groups, workers.map(self.digest, self._read_groups), strict=True):
+            np.add.at(digests, group[:, TILE], sums)
         return digests
 
     def whole_spans(self) -> np.ndarray:
@@ -118,13 +118,13 @@ class Memory(ABC):
         return place(blocks, self.tiles, self.places)
 
     @cached_property
-    def _slabs(self) -> list[np.ndarray]:
+    def _read_groups(self) -> list[np.ndarray]:
         """All tiles as spans, in groups of one element width and a few megabytes."""
-        slabs, whole = [], self.whole_spans()
+        groups, whole = [], self.whole_spans()
         for width in np.unique(self.widths).tolist():
-            spans, _ = cut(whole[self.widths == width], _SLAB_BYTES // width)
-            slabs += [spans[run] for run in runs(spans[:, ROWS] * spans[:, COLS] * width, _SLAB_BYTES)]
-        return slabs
+            spans, _ = cut(whole[self.widths == width], _GROUP_BYTES // width)
+            groups += [spans[run] for run in runs(spans[:, ROWS] * spans[:, COLS] * width, _GROUP_BYTES)]
+        return groups
 
     def finish(self, parts: Sequence[Resolved], spool: Spool, workers: ThreadPools) -> tuple[list[Write], np.ndarray]:
         """The writes of a whole install, ready for the pause, and what they add to the digest of each tile."""

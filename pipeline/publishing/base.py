@@ -82,9 +82,9 @@ class FrozenBase:
             return
         bits, positions = to_host(self._base.chunks[chunk]), delta.joined().positions
         if positions is None:
-            undo.append(Delta(delta.size, self._spool.keep(bits)))
+            undo.append(Delta(delta.size, self._spool.copy(bits)))
         else:
-            undo.append(Delta(delta.size, self._spool.adopt(bits[positions]), self._spool.adopt(positions)))
+            undo.append(Delta(delta.size, self._spool.take(bits[positions]), self._spool.take(positions)))
 
     def read(self, chunk: int) -> np.ndarray:
         with self.lock:

@@ -141,7 +141,7 @@ class ChangeCounter:
         try:
             self._subscriber.sync(before.entry.unique_name)
             spool = self._context.spool()
-            old = [spool.keep(self._scratch.bytes[name]) for name in names]
+            old = [spool.copy(self._scratch.bytes[name]) for name in names]
             self._subscriber.sync(after.entry.unique_name)
         except (MissingError, FormatError) as error:
             if not self._warned:

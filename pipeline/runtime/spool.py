@@ -12,7 +12,7 @@ from refit.pipeline.errors import StoreError
 from refit.pipeline.store import Buffer
 
 DEVICE_BYTES, LEAST_DEVICE_BYTES = 256 << 20, 32 << 10  # the default and the least room on a device, `device_bytes`
-_FIRST_SLAB, _LARGEST_SLAB, _ALIGN = 1 << 20, 4 << 30, 64
+_FIRST_FILE, _LARGEST_FILE, _ALIGN = 1 << 20, 4 << 30, 64
 
 
 class Spool:
@@ -20,7 +20,7 @@ class Spool:
 
     def __init__(self, budget_bytes: int, folder: str | None = None) -> None:
         self._left, self._folder = budget_bytes, folder
-        self._slab = np.empty(0, np.uint8)  # the unused end of the newest file
+        self._tail = np.empty(0, np.uint8)  # the unused end of the newest file
         # The arrays that are counted. No WeakValueDictionary: Python drops a Ctrl-C that lands in its callbacks.
         self._roots: dict[int, ref[np.ndarray]] = {}
         self._lock = threading.Lock()
@@ -40,15 +40,15 @@ class Spool:
         self._roots[id(array)] = ref(array)
         return array
 
-    def keep(self, data: Buffer) -> np.ndarray:
+    def copy(self, data: Buffer) -> np.ndarray:
         """A private copy of `data`; an array keeps its type."""
         array = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
         return array.copy() if self._fits(array.nbytes) else self._on_disk(array)
 
-    def adopt(self, array: np.ndarray) -> np.ndarray:
-        """Like `keep`, for an array that nobody else uses: it is copied only if it must go to disk."""
+    def take(self, array: np.ndarray) -> np.ndarray:
+        """Like `copy`, for an array that nobody else uses: it is copied only if it must go to disk."""
         if not (array.flags.writeable and array.flags.aligned):
-            return self.keep(array)
+            return self.copy(array)
         if any((root := self._roots.get(id(known))) and root() is known for known in (array, array.base)):
             return array  # it is counted already
         if not self._fits(array.nbytes):
@@ -56,8 +56,8 @@ class Spool:
         self._roots[id(array)] = ref(array)
         return array
 
-    def hold(self, data: Buffer) -> np.ndarray:
-        """Like `adopt`, for bytes that will only be read."""
+    def take_bytes(self, data: Buffer) -> np.ndarray:
+        """Like `take`, for bytes that will only be read."""
         array = np.frombuffer(data, np.uint8)
         return array if self._fits(array.nbytes) else self._on_disk(array)
 
@@ -69,10 +69,10 @@ class Spool:
     def _spill(self, nbytes: int) -> np.ndarray:
         room = -(-nbytes // _ALIGN) * _ALIGN
         with self._lock:
-            if room > len(self._slab):  # files grow, because each mapping holds a descriptor
-                self._slab = self._map(max(room, min(max(self.spilled_bytes // 4, _FIRST_SLAB), _LARGEST_SLAB)))
-                self._roots[id(self._slab)] = ref(self._slab)
-            array, self._slab = self._slab[:nbytes], self._slab[room:]
+            if room > len(self._tail):  # files grow, because each mapping holds a descriptor
+                self._tail = self._map(max(room, min(max(self.spilled_bytes // 4, _FIRST_FILE), _LARGEST_FILE)))
+                self._roots[id(self._tail)] = ref(self._tail)
+            array, self._tail = self._tail[:nbytes], self._tail[room:]
             self.spilled_bytes += room
         return array
 

@@ -18,14 +18,14 @@ from refit.pipeline.memory.device import DeviceMemory
 from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.formats import form_of
 from refit.pipeline.memory.fused.patches import HEAD_BYTES, Picked, Slab, packed, pick
-from refit.pipeline.memory.fused.table import Batch, Window, batches
+from refit.pipeline.memory.fused.table import Arena, Batch, batches
 from refit.pipeline.memory.host import DIGEST, HostMemory
 from refit.pipeline.memory.memory import Memory, Resolved, Write
 from refit.pipeline.memory.streams import LANES, Lane, within_memory
 from refit.pipeline.runtime.spool import Spool
 from refit.pipeline.runtime.threads import ThreadPools
 
-_LEAST_WINDOW_BYTES = 1 << 20
+_LEAST_ARENA_BYTES = 1 << 20
 _NONE = np.empty(0, np.int64), np.empty(0, np.uint64)  # no tiles, and no changes to their digests
 
 
@@ -36,10 +36,10 @@ class _Unresolved(Resolved):
 
 @dataclass(frozen=True, eq=False)
 class _Holding:
-    """A write that keeps the lanes' windows alive, so that neither it nor its undo has to find device memory."""
+    """A write that keeps the lanes' arenas alive, so that neither it nor its undo has to find device memory."""
 
     write: Write
-    windows: Sequence[Window]
+    arenas: Sequence[Arena]
 
     def apply(self) -> None:
         self.write.apply()
@@ -80,7 +80,7 @@ class TritonMemory(DeviceMemory):
         super().__init__(schema, shards)
         self._fused, self.pinned = devices, False
         self._forms = np.log2(self.widths).astype(np.int64)  # by tile; the first forms are the widths, with no cast
-        self._reserved: WeakValueDictionary[Lane, Window] = WeakValueDictionary()
+        self._reserved: WeakValueDictionary[Lane, Arena] = WeakValueDictionary()
         self._tables: dict[torch.device, tuple[object, list[Batch]]] = {}  # the last, as each drift check's are alike
         offsets = torch.from_numpy(self.offsets)
         self._offsets = {device: offsets.to(device, copy=True) for device in devices if len(offsets)}
@@ -93,20 +93,20 @@ class TritonMemory(DeviceMemory):
         return spans
 
     @cached_property
-    def _slabs(self) -> list[np.ndarray]:
+    def _read_groups(self) -> list[np.ndarray]:
         """One launch covers tiles of any number and size. It is queued by the caller's thread, behind its own work."""
         return [self.whole_spans()]
 
     def _visit(self, lane: Lane, spans: np.ndarray, mode: int, flat: np.ndarray, nbytes: int) -> np.ndarray:
         if lane.device not in self._fused:
             return super()._visit(lane, spans, mode, flat, nbytes)
-        window = self._reserved.get(lane)
-        room = min(window.nbytes, nbytes) if window else nbytes
+        arena = self._reserved.get(lane)
+        room = min(arena.nbytes, nbytes) if arena else nbytes
         key, parts = self._tables.get(lane.device, (None, []))
         if key != (wanted := (spans.tobytes(), room, mode == DIGEST)):
             parts = batches(self._for_kernels(spans, lane.device), self._forms[spans[:, TILE]], room, mode != DIGEST)
             self._tables[lane.device] = wanted, parts
-        return walks.visit(lane, parts, mode, flat, window)
+        return walks.visit(lane, parts, mode, flat, arena)
 
     def resolve(self, spans: np.ndarray, delta: Delta, spool: Spool) -> Resolved:
         picked, left = {}, np.ones(len(spans), bool)
@@ -121,7 +121,7 @@ class TritonMemory(DeviceMemory):
     def finish(self, parts: Sequence[Resolved], spool: Spool, workers: ThreadPools) -> tuple[list[Write], np.ndarray]:
         writes, changes = super().finish(parts, spool, workers)
         picked = [part.picked for part in parts if isinstance(part, _Unresolved)]
-        dense, staged, windows = len(picked) < len(parts), list[Write](), list[Window]()
+        dense, staged, arenas = len(picked) < len(parts), list[Write](), list[Arena]()
         for device in self._fused:
             there = [by_device[device] for by_device in picked if device in by_device]
             stage = partial(self._stage, device, there, dense, spool, workers)
@@ -129,29 +129,29 @@ class TritonMemory(DeviceMemory):
             for slab, sums in found:
                 np.add.at(changes, slab.tiles, sums)
                 staged.append(slab)
-            windows += reserved
-        self._reserved.update({window.lane: window for window in windows})
-        return [_Holding(write, windows) for write in staged + writes], changes
+            arenas += reserved
+        self._reserved.update({arena.lane: arena for arena in arenas})
+        return [_Holding(write, arenas) for write in staged + writes], changes
 
     def _stage(
         self, device: torch.device, parts: list[Picked], dense: bool, spool: Spool, workers: ThreadPools, budget: int
-    ) -> tuple[list[Window], list[tuple[Slab, np.ndarray]]]:
-        """Gives the windows that the pause will stream through, and each slab with its changes to the digests."""
+    ) -> tuple[list[Arena], list[tuple[Slab, np.ndarray]]]:
+        """Gives the arenas that the pause will stream through, and each slab with its changes to the digests."""
         lanes, lane_bytes = self.lanes[device].all, budget // (2 * LANES)
-        groups, windows = packed(parts, lane_bytes, spool), []
+        groups, arenas = packed(parts, lane_bytes, spool), []
         ends = np.cumsum([sum(part.cost for part in group) + HEAD_BYTES for group in groups])
-        resident = int(np.searchsorted(ends, budget - lane_bytes, "right"))  # the rest is for a drift check's window
-        if dense or resident < len(groups):  # the lanes' windows share that rest, unless it is very small
-            window_bytes = max(lane_bytes // LANES, min(lane_bytes, _LEAST_WINDOW_BYTES))
-            resident = int(np.searchsorted(ends, budget - LANES * window_bytes, "right"))
-            groups[resident:] = packed(chain.from_iterable(groups[resident:]), window_bytes, spool)
-            windows = [lane.run(Window, lane, window_bytes) for lane in lanes]
+        resident = int(np.searchsorted(ends, budget - lane_bytes, "right"))  # the rest is for a drift check's arena
+        if dense or resident < len(groups):  # the lanes' arenas share that rest, unless it is very small
+            arena_bytes = max(lane_bytes // LANES, min(lane_bytes, _LEAST_ARENA_BYTES))
+            resident = int(np.searchsorted(ends, budget - LANES * arena_bytes, "right"))
+            groups[resident:] = packed(chain.from_iterable(groups[resident:]), arena_bytes, spool)
+            arenas = [lane.run(Arena, lane, arena_bytes) for lane in lanes]
         found = [Slab(group) for group in groups]
 
         def stage(number: int) -> np.ndarray:
             slab, lane = found[number], lanes[number % LANES]
             if number < resident:
-                return lane.run(lambda: slab.stage(Window(lane, slab.nbytes), None))
-            return lane.run(slab.stage, windows[number % LANES], spool)
+                return lane.run(lambda: slab.stage(Arena(lane, slab.nbytes), None))
+            return lane.run(slab.stage, arenas[number % LANES], spool)
 
-        return windows, list(zip(found, workers.map(stage, range(len(found))), strict=True))
+        return arenas, list(zip(found, workers.map(stage, range(len(found))), strict=True))

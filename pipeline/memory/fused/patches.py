@@ -13,7 +13,7 @@ from refit.pipeline.memory.bits import runs, starts
 from refit.pipeline.memory.chunk import Delta, Planes, presence
 from refit.pipeline.memory.fused import formats
 from refit.pipeline.memory.fused.formats import COUNT, ENTRY, FIRST, FLAT, HEIGHT, OP, PITCH, PLANES, PRESENT, WIDTH
-from refit.pipeline.memory.fused.table import Window, entries, rounded
+from refit.pipeline.memory.fused.table import Arena, entries, rounded
 from refit.pipeline.memory.host import MOVED, NOT_TAKEN
 from refit.pipeline.memory.resolve import copies_held
 from refit.pipeline.runtime.spool import Spool
@@ -34,7 +34,7 @@ class Picked(NamedTuple):
     cost: int  # at least the bytes that it takes in a slab
 
     def held(self, spool: Spool) -> "Picked":
-        rows = [spool.hold(row) if len(row) else row for row in self.delta.rows]
+        rows = [spool.take_bytes(row) if len(row) else row for row in self.delta.rows]
         return self._replace(delta=Planes(self.delta.size, rows, self.delta.count, self.delta.op))
 
     def within(self, room: int) -> Iterator["Picked"]:
@@ -73,10 +73,11 @@ def _only(delta: Delta, changes: np.ndarray | slice) -> Delta:
 
 
 class Slab:
-    """Changes that one launch serves. In a window they lie as: two counters of faults, the digests' changes, the
+    """Changes that one launch serves. In an arena they lie as: two counters of faults, the digests' changes, the
     table, each program's span and milestone, the deltas' planes, and the old values, which are the undo log.
 
-    Nothing here toggles. Writing twice, or undoing a write that was interrupted or never launched, does no harm.
+    New values come from the saved old ones, so no delta can be applied twice. Undoing a write that was interrupted, or
+    never launched, does no harm.
     """
 
     def __init__(self, parts: Sequence[Picked]) -> None:
@@ -105,78 +106,80 @@ class Slab:
         header = np.zeros(self._table, np.uint8), table, pairs.astype(np.uint32)
         padding = np.zeros(self._old - first_plane - plane_bytes.sum(), np.uint8)
         self._content = [*(part.reshape(-1).view(np.uint8) for part in header), *chain.from_iterable(planes), padding]
-        self._window: Window | None = None
+        self._arena: Arena | None = None
         self._undo_mode: int | None = None
 
-    def stage(self, window: Window, spool: Spool | None) -> np.ndarray:
-        """Resolve the changes against what memory holds now, and give what they add to the digests of `tiles`.
+    def stage(self, arena: Arena, spool: Spool | None) -> np.ndarray:
+        """Read the old values, and give what the changes add to the digests of `tiles`.
 
-        With no `spool` the slab keeps the window. Otherwise its old values join its planes in the spool, and it
-        crosses again in the pause. Either way it keeps a buffer on the host, so that the pause allocates nothing.
+        With no `spool` the slab has the arena to itself. With one the arena is shared, so the old values wait in the
+        spool, and everything is sent again in the pause. A buffer is kept for that, so the pause allocates nothing.
         """
-        self._buffer = window.mirror if spool else window.buffer(self._old)
-        self._send(window)
-        self._launch(window, formats.RESOLVE)
+        self._buffer = arena.mirror if spool else arena.buffer(self._old)
+        self._send(arena)
+        self._launch(arena, formats.RESOLVE)
         if spool:
-            window.fetch(self._buffer[self._old : self.nbytes], self._old)
-        changes = window.read(_FAULTS, self._table).view(np.uint64).copy()
+            arena.fetch(self._buffer[self._old : self.nbytes], self._old)
+        changes = arena.read(_FAULTS, self._table).view(np.uint64).copy()
         if spool:
-            self._content.append(spool.keep(self._buffer[self._old : self.nbytes]))
+            self._content.append(spool.copy(self._buffer[self._old : self.nbytes]))
         else:  # only the counters have to be sent again
-            self._content, self._buffer = [np.zeros(_FAULTS, np.uint8)], window.buffer(_FAULTS)
-        self._window = window
+            self._content, self._buffer = [np.zeros(_FAULTS, np.uint8)], arena.buffer(_FAULTS)
+        self._arena = arena
         return changes
 
-    def apply_at_once(self, window: Window) -> None:
+    def apply_at_once(self, arena: Arena) -> None:
         """Resolve and write in one visit, for memory that needs no undo."""
-        self._buffer = window.buffer(self._old)
-        self._send(window)
-        self._launch(window, formats.RESOLVE)
-        self._write(window)
+        self._buffer = arena.buffer(self._old)
+        self._send(arena)
+        self._launch(arena, formats.RESOLVE)
+        self._write(arena)
 
     def apply(self) -> None:
-        assert self._window is not None
-        self._window.lane.run(self._apply, self._window)
+        assert self._arena is not None
+        self._arena.lane.run(self._apply, self._arena)
 
     def undo(self) -> None:
-        if self._window and self._undo_mode is not None:
-            self._window.lane.run(self._undo, self._window, self._undo_mode)
+        if self._arena and self._undo_mode is not None:
+            self._arena.lane.run(self._undo, self._arena, self._undo_mode)
 
-    def _apply(self, window: Window) -> None:
-        self._send(window)
+    def _apply(self, arena: Arena) -> None:
+        self._send(arena)
         self._undo_mode = formats.TAKE_BACK  # only some elements may get written
-        self._write(window)
+        self._write(arena)
         self._undo_mode = formats.RESTORE
 
-    def _undo(self, window: Window, mode: int) -> None:
-        self._send(window)
-        self._launch(window, mode)
-        window.wait()
+    def _undo(self, arena: Arena, mode: int) -> None:
+        self._send(arena)
+        self._launch(arena, mode)
+        arena.wait()
         self._undo_mode = None
 
-    def _send(self, window: Window) -> None:
-        window.send(np.concatenate(self._content, out=self._buffer[: sum(map(len, self._content))]), 0)
+    def _send(self, arena: Arena) -> None:
+        if arena.in_use:  # an interrupt has left another slab's copy from the mirror in the queue
+            arena.wait()
+        arena.send(np.concatenate(self._content, out=self._buffer[: sum(map(len, self._content))]), 0)
 
-    def _write(self, window: Window) -> None:
-        self._launch(window, formats.EXCHANGE)
-        self._launch(window, formats.VERIFY)  # a launch of its own, so that it reads memory and not a register
-        window.fetch(faults := self._buffer[:_FAULTS], 0)
-        window.wait()
+    def _write(self, arena: Arena) -> None:
+        self._launch(arena, formats.EXCHANGE)
+        self._launch(arena, formats.VERIFY)  # a launch of its own, so that it reads memory and not a register
+        arena.fetch(faults := self._buffer[:_FAULTS], 0)
+        arena.wait()
         moved, wrong = faults.view(np.int64)
         if moved:
             raise ConflictError(MOVED)
         if wrong:
             raise InstallError(NOT_TAKEN)
 
-    def _launch(self, window: Window, mode: int) -> None:
-        at = window.address
-        places = (at + self._table, at + self._owners, at + _FAULTS, at, window.keys, at)
-        window.launch("patch", self._programs, *places, mode, num_warps=formats.WARPS)
+    def _launch(self, arena: Arena, mode: int) -> None:
+        at = arena.address
+        places = (at + self._table, at + self._owners, at + _FAULTS, at, arena.keys, at)
+        arena.launch("patch", self._programs, *places, mode, num_warps=formats.WARPS)
 
 
-def packed(parts: Iterable[Picked], window_bytes: int, spool: Spool | None = None) -> list[list[Picked]]:
-    """The changes in their order, cut where needed, in groups whose slabs each fit a window."""
-    room = min(window_bytes, 1 << 30) - HEAD_BYTES
+def packed(parts: Iterable[Picked], arena_bytes: int, spool: Spool | None = None) -> list[list[Picked]]:
+    """The changes in their order, cut where needed, in groups whose slabs each fit an arena."""
+    room = min(arena_bytes, 1 << 30) - HEAD_BYTES
     small: list[Picked] = []
     for part in parts:
         small += (piece.held(spool) if spool and piece is not part else piece for piece in part.within(room))

@@ -21,7 +21,7 @@ from refit.pipeline.memory.digest import flat_spans
 from refit.pipeline.memory.fused import trial, walks
 from refit.pipeline.memory.fused.formats import form_of
 from refit.pipeline.memory.fused.patches import HEAD_BYTES, Slab, packed, pick
-from refit.pipeline.memory.fused.table import CHANGE_BYTES, PUBLISHED, Batch, Window, batches, chunks_in
+from refit.pipeline.memory.fused.table import CHANGE_BYTES, PUBLISHED, Arena, Batch, batches, chunks_in
 from refit.pipeline.memory.host import DIGEST, READ
 from refit.pipeline.memory.streams import LANES, Lane, Lanes, within_memory
 from refit.pipeline.runtime.spool import Spool
@@ -36,7 +36,7 @@ class _Plan:
 
     spans: np.ndarray
     forms: np.ndarray
-    key: object = None  # the window's size and the base's addresses, for which `parts` were made
+    key: object = None  # the arena's size and the base's addresses, for which `parts` were made
     parts: list[Batch] = field(default_factory=list)
 
 
@@ -94,8 +94,8 @@ class TritonScanner(Scanner):
         if any(delta.width != bits.itemsize for bits, delta in sparse):
             raise ValueError("a sparse delta's values must have its chunk's width")
 
-        def windows(budget: int) -> list[Window]:
-            return [lane.run(Window, lane, min(budget, whole)) for lane in self._lanes.all]
+        def arenas(budget: int) -> list[Arena]:
+            return [lane.run(Arena, lane, min(budget, whole)) for lane in self._lanes.all]
 
         def apply(number: int) -> None:
             for group in groups[number::LANES]:
@@ -103,7 +103,7 @@ class TritonScanner(Scanner):
 
         parts = self._workers.map(lambda item: pick(whole_span(item[0]), item[1]), sparse)
         whole = sum(part.cost for part in parts) + HEAD_BYTES
-        reserved = within_memory(windows, self._device_bytes // (2 * LANES), self._device)  # before any write
+        reserved = within_memory(arenas, self._device_bytes // (2 * LANES), self._device)  # before any write
         groups = packed(parts, reserved[0].nbytes)
         self._workers.map(apply, range(min(LANES, len(groups))))
         return [item for item in deltas if not item[1].sparse]
@@ -127,7 +127,7 @@ class TritonScanner(Scanner):
         return form_of(tensor.dtype, shard.dtype or tensor.dtype) if tensor.device == self._device else -1
 
     def _scan(
-        self, plan: _Plan, base: Sequence[Bits] | None, spool: Spool, lanes: Sequence[Lane], window_bytes: int
+        self, plan: _Plan, base: Sequence[Bits] | None, spool: Spool, lanes: Sequence[Lane], arena_bytes: int
     ) -> dict[int, Callable[[], Scanned]]:
         """Gives each chunk's job. The lanes take the batches in turn, so that one crosses while another is compared."""
         chunks, bounds = chunks_in(plan.spans)
@@ -136,14 +136,14 @@ class TritonScanner(Scanner):
             firsts = np.array([address_of(base[chunk]) for chunk in chunks], np.int64)
             olds = np.repeat(firsts, np.diff(bounds)) + plan.spans[:, OFFSET] * PUBLISHED[plan.forms]
         staged = olds is not None and self._base_device is None
-        if plan.key != (key := (window_bytes, None if olds is None else olds.tobytes())):
-            plan.key, plan.parts = key, batches(plan.spans, plan.forms, window_bytes, staged, olds)
+        if plan.key != (key := (arena_bytes, None if olds is None else olds.tobytes())):
+            plan.key, plan.parts = key, batches(plan.spans, plan.forms, arena_bytes, staged, olds)
         sums, gathered = np.zeros(len(plan.spans), np.uint64), defaultdict(list)
         compared: dict[Batch, tuple[np.ndarray, list[np.ndarray | None]]] = {}
 
         def compare(lane: Lane, parts: list[Batch]) -> None:
-            window = Window(lane, max(batch.nbytes for batch in parts))
-            compared.update((batch, walks.compare(batch, window, spool)) for batch in parts)
+            arena = Arena(lane, max(batch.nbytes for batch in parts))
+            compared.update((batch, walks.compare(batch, arena, spool)) for batch in parts)
 
         if olds is not None:
             turns = [(lane, plan.parts[number :: len(lanes)]) for number, lane in enumerate(lanes[: len(plan.parts)])]

@@ -1,4 +1,4 @@
-"""Spans in batches, with the table that `walk` follows, and the windows of device memory that they pass through."""
+"""Spans in batches, with the table that `walk` follows, and the arenas of device memory that they pass through."""
 
 import importlib
 from functools import cache, cached_property, partial
@@ -38,8 +38,8 @@ PUBLISHED = np.array([form.published.itemsize for form in FORMS])
 CHANGE_BYTES = (PUBLISHED + 5) // 4 * 8
 _PER_BLOCK, _PER_SPAN, _PER_BATCH = 4, 8 * ENTRY + 48, 96  # bytes of tables, results and padding
 _MASK, _GAP = BLOCK // 8, 64  # bytes of a block's mask; and the most that may lie between two spans of one copy
-_EXPECTED = 8  # if over one element in so many of a batch has changed, its last chunks are compared on the host
-_LARGEST = 1 << 30  # of a span in elements and of a window in bytes, so that kernels can count in 32 bits
+_ROOM_FOR_ONE_IN = 8  # if a larger share of a batch has changed, its last chunks are compared on the host
+_LARGEST = 1 << 30  # of a span in elements and of an arena in bytes, so that kernels can count in 32 bits
 
 
 @cache
@@ -48,8 +48,8 @@ def kernels() -> ModuleType:
     return importlib.import_module("refit.pipeline.memory.fused.kernels")
 
 
-class Window:
-    """Make and use it inside `lane.run`. Only that lane touches it, which is what torch's allocator assumes.
+class Arena:
+    """Device memory to work in. Make and use it inside `lane.run`: torch's allocator assumes one stream.
 
     Copies and launches are only queued. Until `wait`, the host's side of a copy must be neither read nor written.
     """
@@ -58,7 +58,7 @@ class Window:
         self.lane, self.keys = lane, _LAUNCHING.take(partial(_keys, lane.device)).data_ptr()
         self._memory = allocate(nbytes, lane.device)
         self.address, self.nbytes = self._memory.data_ptr(), nbytes
-        self._in_use: list[np.ndarray] = []  # by the queued copies
+        self.in_use: list[np.ndarray] = []  # the host's side of the queued copies
 
     def buffer(self, nbytes: int) -> np.ndarray:
         """Host memory that the device reads and writes by itself, with no help from a CPU."""
@@ -66,20 +66,20 @@ class Window:
 
     @cached_property
     def mirror(self) -> np.ndarray:
-        """A buffer of the window's size, for those who take turns with the window."""
+        """A buffer of the arena's size, which the slabs that share the arena fill in turn."""
         return self.buffer(self.nbytes)
 
     def send(self, source: np.ndarray, start: int) -> None:
-        self._in_use.append(source)
+        self.in_use.append(source)
         self._memory[start : start + len(source)].copy_(torch.from_numpy(source), non_blocking=True)
 
     def fetch(self, target: np.ndarray, start: int) -> None:
-        self._in_use.append(target)
+        self.in_use.append(target)
         torch.from_numpy(target).copy_(self._memory[start : start + len(target)], non_blocking=True)
 
     def wait(self) -> None:
         self.lane.wait()
-        self._in_use.clear()
+        self.in_use.clear()
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """These bytes in a new buffer, once all that is queued has run."""
@@ -106,7 +106,7 @@ def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
 
 
 def rounded(nbytes: Any) -> Any:
-    """Each part of a window starts on 16 bytes, the widest load."""
+    """Each part of an arena starts on 16 bytes, the widest load."""
     return -(-nbytes // 16) * 16
 
 
@@ -128,11 +128,11 @@ def entries(spans: np.ndarray) -> np.ndarray:
 
 
 class Batch:
-    """Spans that go through one window. Each is a part of the span `origins[n]` among those that were given.
+    """Spans that go through one arena. Each is a part of the span `origins[n]` among those that were given.
 
-    The window holds, in order: the spans' flat elements (if `staged`), the table, the span of each block, and the
-    digests and one more number, which are sent as zeros. A comparison adds where each block's changes end, the
-    changes, and each block's mask. It has room for a change to one element in `_EXPECTED`.
+    The arena holds, in order: the spans' flat elements (if `staged`), the table, the span of each block, the digests,
+    and a zero that starts a running sum. A comparison adds that sum, which says where each block's changes end; then
+    the changes, and each block's mask. It has room for a change to one element in `_ROOM_FOR_ONE_IN`.
 
     For a comparison, `flat` gives the address of each span's elements in the base: on the host if `staged`.
     """
@@ -142,7 +142,7 @@ class Batch:
     ) -> None:
         self.spans, self.origins, self.staged, self.widths = spans, origins, staged, PUBLISHED[forms]
         sizes, table, compared = spans[:, ROWS] * spans[:, COLS], entries(spans), flat is not None
-        self.copies: list[list[int]] = []  # that stage the base: an address, and a start and a stop in the window
+        self.copies: list[list[int]] = []  # that stage the base: an address, and a start and a stop in the arena
         if flat is None:
             padded = rounded(sizes * self.widths) * staged
             self.places, self.table = starts(padded), int(padded.sum())  # `places` are those of the staged elements
@@ -152,11 +152,12 @@ class Batch:
         else:
             self.places, self.table = flat, 0
         blocks = -(-sizes // BLOCK)
-        marks = np.concatenate([[0], np.cumsum(blocks)])  # the blocks before each span, and in all
+        before = np.concatenate([[0], np.cumsum(blocks)])  # the blocks before each span, and in all
         self.chunks, bounds = chunks_in(spans)
-        self.marks = marks[bounds]  # the same for each chunk
-        table[:, [formats.COUNT, formats.FLAT, formats.MARK]] = np.column_stack([sizes, self.places, marks[:-1]])
-        table[:, [formats.CHUNK_START, formats.CHUNK_STOP]] = np.repeat(list(pairwise(self.marks)), np.diff(bounds), 0)
+        self.first_blocks = before[bounds]  # the same for each chunk
+        table[:, [formats.COUNT, formats.FLAT, formats.MARK]] = np.column_stack([sizes, self.places, before[:-1]])
+        by_chunk = list(pairwise(self.first_blocks))
+        table[:, [formats.CHUNK_START, formats.CHUNK_STOP]] = np.repeat(by_chunk, np.diff(bounds), 0)
         self.launches: list[tuple[int, int, int, int]] = []  # form, elements in a group, first block, blocks
         variants, owners, total = 2 * forms + aligned(spans, forms, self.places), [], 0
         for variant in np.unique(variants).tolist():
@@ -169,7 +170,7 @@ class Batch:
         self.sums = self.owners + rounded(4 * total)
         self.ends = self.sums + 8 * len(spans) + 8
         self.changes = self.ends + 8 * total * compared
-        self.masks = rounded(self.changes + int(sizes @ CHANGE_BYTES[forms]) // _EXPECTED * compared)
+        self.masks = rounded(self.changes + int(sizes @ CHANGE_BYTES[forms]) // _ROOM_FOR_ONE_IN * compared)
         self.nbytes = self.masks + _MASK * total * compared
         self.header = np.zeros(self.ends - self.table, np.uint8)
         self.header[: table.nbytes] = table.reshape(-1).view(np.uint8)
@@ -185,7 +186,7 @@ def chunks_in(spans: np.ndarray) -> tuple[list[int], list[int]]:
 
 
 def _copies(addresses: np.ndarray, nbytes: np.ndarray) -> tuple[np.ndarray, list[list[int]]]:
-    """Places in a window for ranges of host memory, and the copies that fill them.
+    """Places in an arena for ranges of host memory, and the copies that fill them.
 
     Ranges that follow one another, as a base's chunks do, share a copy. Each keeps its alignment.
     """
@@ -217,14 +218,14 @@ def aligned(spans: np.ndarray, forms: np.ndarray, flat: np.ndarray) -> np.ndarra
 
 
 def batches(
-    spans: np.ndarray, forms: np.ndarray, window_bytes: int, staged: bool = False, flat: np.ndarray | None = None
+    spans: np.ndarray, forms: np.ndarray, arena_bytes: int, staged: bool = False, flat: np.ndarray | None = None
 ) -> list[Batch]:
-    """The spans in their order, cut where needed, in batches that each fit a window of `window_bytes`."""
-    room, compared = min(window_bytes, _LARGEST) - _PER_BATCH, flat is not None
+    """The spans in their order, cut where needed, in batches that each fit an arena of `arena_bytes`."""
+    room, compared = min(arena_bytes, _LARGEST) - _PER_BATCH, flat is not None
     per_block = _PER_BLOCK + (8 + _MASK) * compared
     per_span = _PER_SPAN + (per_block + _GAP) * compared  # its last block may be nearly empty
     # Bytes for each element.
-    rates = PUBLISHED[forms] * staged + CHANGE_BYTES[forms] / _EXPECTED * compared + per_block / BLOCK
+    rates = PUBLISHED[forms] * staged + CHANGE_BYTES[forms] / _ROOM_FOR_ONE_IN * compared + per_block / BLOCK
     most = np.clip((room - per_span) / 4 / rates, GROUP, _LARGEST).astype(np.int64) // GROUP * GROUP
     parts, origins = cut(spans, most)
     forms = forms[origins]

@@ -14,7 +14,7 @@ from refit.pipeline.memory.digest import FOLD, collect, digest_matrix
 from refit.pipeline.memory.fused import walks
 from refit.pipeline.memory.fused.formats import FORMS, GROUP
 from refit.pipeline.memory.fused.patches import Slab, pick
-from refit.pipeline.memory.fused.table import Window, batches, kernels
+from refit.pipeline.memory.fused.table import Arena, batches, kernels
 from refit.pipeline.memory.host import DIGEST, READ, WRITE
 from refit.pipeline.memory.streams import PATIENCE_S, Lane
 from refit.pipeline.runtime.spool import Spool
@@ -80,7 +80,7 @@ def publishing(lane: Lane, form: int) -> None:
         old = new.copy()
         old[positions] += 2 * new[positions] + 1  # differences of all sizes and both signs, and never 0
         (batch,) = batches(span, np.array([form]), _ROOM, staged=True, flat=np.array([address_of(old)]))
-        digests, (gathered,) = walks.compare(batch, Window(lane, batch.nbytes), Spool(_ROOM))
+        digests, (gathered,) = walks.compare(batch, Arena(lane, batch.nbytes), Spool(_ROOM))
         _same("digests", digests, _digest(expected))
         if gathered is None:
             raise ArithmeticError("it finds more changes than torch")
@@ -105,7 +105,7 @@ def installing(lane: Lane, form: int) -> None:
         delta = Delta(len(old), old[: len(positions)], positions, Op.ADD)
         slab = Slab([pick(span, delta)])
         delta.apply(new := old.copy())
-        changes = slab.stage(Window(lane, slab.nbytes), None)
+        changes = slab.stage(Arena(lane, slab.nbytes), None)
         slab.apply()
         _same("writes", _flat(view), new)
         _same("digests", before + changes, _digest(view))

@@ -1,4 +1,4 @@
-"""The passes over whole spans: digest, read, write and compare. Each runs in its window's lane, and waits for it."""
+"""The passes over whole spans: digest, read, write and compare. Each runs in its arena's lane, and waits for it."""
 
 from collections.abc import Sequence
 from itertools import pairwise, product
@@ -10,53 +10,57 @@ from refit.pipeline.memory.bits import UNSIGNED, at_address, nan_bits
 from refit.pipeline.memory.chunk import GAP_BYTES, NO_PLANE, Changes, Op, Planes
 from refit.pipeline.memory.digest import flat_spans
 from refit.pipeline.memory.fused.formats import BITS, FLOATS, FORMS, WARPS
-from refit.pipeline.memory.fused.table import CHANGE_BYTES, PUBLISHED, Batch, Window
+from refit.pipeline.memory.fused.table import CHANGE_BYTES, PUBLISHED, Arena, Batch
 from refit.pipeline.memory.host import COMPARE, DIGEST, READ, WRITE, move
 from refit.pipeline.memory.streams import Lane
 from refit.pipeline.runtime.spool import Spool
 
 
 def visit(
-    lane: Lane, parts: Sequence[Batch], mode: int, flat: np.ndarray | None = None, window: Window | None = None
+    lane: Lane, parts: Sequence[Batch], mode: int, flat: np.ndarray | None = None, arena: Arena | None = None
 ) -> np.ndarray:
     """Give the digest of each span that the batches were cut from, as it is afterwards.
 
-    READ also copies each span to its place in `flat`, and WRITE from there. The `window` is used if it is large enough.
+    READ also copies each span to its place in `flat`, and WRITE from there. The `arena` is used if it is large enough.
     """
     nbytes, digests = max(batch.nbytes for batch in parts), np.zeros(parts[-1].origins[-1] + 1, np.uint64)
-    window = window if window and nbytes <= window.nbytes else Window(lane, nbytes)
+    arena = arena if arena and nbytes <= arena.nbytes else Arena(lane, nbytes)
     for batch in parts:
         if mode == WRITE:
-            move(_host_spans(batch, flat), elements := window.buffer(batch.table), READ)
-            window.send(elements, 0)
-        _walk(batch, window, *((WRITE, DIGEST) if mode == WRITE else (mode,)))
+            move(_host_spans(batch, flat), elements := arena.buffer(batch.table), READ)
+            arena.send(elements, 0)
+        _walk(batch, arena, *((WRITE, DIGEST) if mode == WRITE else (mode,)))
         if mode == READ:
-            window.fetch(elements := window.buffer(batch.table), 0)
-        np.add.at(digests, batch.origins, window.read(batch.sums, batch.ends - 8).view(np.uint64))
+            arena.fetch(elements := arena.buffer(batch.table), 0)
+        np.add.at(digests, batch.origins, arena.read(batch.sums, batch.ends - 8).view(np.uint64))
         if mode == READ:
             move(_host_spans(batch, flat), elements, WRITE)
     return digests
 
 
-def compare(batch: Batch, window: Window, spool: Spool) -> tuple[np.ndarray, list[np.ndarray | None]]:
+def compare(batch: Batch, arena: Arena, spool: Spool) -> tuple[np.ndarray, list[np.ndarray | None]]:
     """Compare the spans with the base that the batch was made for, and give their digests.
 
     Also gives what `gather` made of each chunk, in the buffer where it arrived; or None if it had no room for that.
     """
     for address, start, stop in batch.copies:
-        window.send(at_address(address, stop - start, 1), start)
-    _walk(batch, window, COMPARE)
-    window.accumulate(batch.ends, batch.changes)
+        arena.send(at_address(address, stop - start, 1), start)
+    _walk(batch, arena, COMPARE)
+    arena.accumulate(batch.ends, batch.changes)
     room = batch.masks - batch.changes
     for form, _, first, blocks in batch.launches:
-        _launch("gather", batch, window, form, first, blocks, window.address + batch.changes, room, num_warps=1)
-    found = window.read(batch.sums, batch.changes + min(batch.expected_bytes, room))
+        _launch("gather", batch, arena, form, first, blocks, arena.address + batch.changes, room, num_warps=1)
+    found = arena.read(batch.sums, batch.changes + min(batch.expected_bytes, room))
     head, gathered = np.split(found, [batch.changes - batch.sums])
     digests, ends = np.split(head.view(np.uint64), [len(batch.spans)])
-    bounds = ends[batch.marks].tolist()
-    if len(gathered) < min(bounds[-1], room):
-        gathered = window.read(batch.changes, batch.changes + min(bounds[-1], room))
-    gathered, batch.expected_bytes = spool.adopt(gathered), bounds[-1] + bounds[-1] // 8
+    bounds = ends[batch.first_blocks].tolist()
+    used = min(bounds[-1], room)
+    if len(gathered) < used:
+        gathered = arena.read(batch.changes, batch.changes + used)
+    # A view would keep all of a buffer that was guessed far too large.
+    gathered = spool.copy(gathered[:used]) if len(gathered) > 2 * used else spool.take(gathered)
+    if used < room:  # a dense step says nothing of the next sparse one
+        batch.expected_bytes = used + used // 8
     parts = [gathered[start:stop] if stop <= max(start, room) else None for start, stop in pairwise(bounds)]
     return digests.copy(), parts
 
@@ -89,19 +93,19 @@ def constants(form: int) -> dict[str, int]:
     return {"STORED": stored.itemsize, "SIZE": published.itemsize, "SOURCE": source, "TARGET": target}
 
 
-def _launch(name: str, batch: Batch, window: Window, form: int, first: int, blocks: int, *args: int, **kw: int) -> None:
+def _launch(name: str, batch: Batch, arena: Arena, form: int, first: int, blocks: int, *args: int, **kw: int) -> None:
     """`walk` and `gather` begin with the same arguments, which their `args` follow."""
-    at, nan = window.address, nan_bits(*FORMS[form], window.lane.device)
+    at, nan = arena.address, nan_bits(*FORMS[form], arena.lane.device)
     places = at + batch.table, at + batch.owners + 4 * first, at * batch.staged, at + batch.masks, at + batch.ends
-    window.launch(name, blocks, *places, nan, *args, **constants(form), **kw)
+    arena.launch(name, blocks, *places, nan, *args, **constants(form), **kw)
 
 
-def _walk(batch: Batch, window: Window, *modes: int) -> None:
-    np.copyto(header := window.buffer(len(batch.header)), batch.header)
-    window.send(header, batch.table)
-    places = window.address + batch.sums, window.keys
+def _walk(batch: Batch, arena: Arena, *modes: int) -> None:
+    np.copyto(header := arena.buffer(len(batch.header)), batch.header)
+    arena.send(header, batch.table)
+    places = arena.address + batch.sums, arena.keys
     for mode, (form, group, first, blocks) in product(modes, batch.launches):
-        _launch("walk", batch, window, form, first, blocks, *places, MODE=mode, GROUP=group, num_warps=WARPS)
+        _launch("walk", batch, arena, form, first, blocks, *places, MODE=mode, GROUP=group, num_warps=WARPS)
 
 
 def _host_spans(batch: Batch, flat: np.ndarray | None) -> np.ndarray:

@@ -185,7 +185,7 @@ class LocalCopy:
                     raise IntegrityError(f"{self._store.uri}/{version.folder} has {entry.name!r} in two shards.")
                 part, dtype = data[entry.start - batch[0].start :][: entry.size], DTYPES[entry.dtype]
                 aligned = part.ctypes.data % dtype.itemsize == 0
-                held[entry.name] = viewed(part if aligned else self._spool.keep(part), dtype, entry.shape)
+                held[entry.name] = viewed(part if aligned else self._spool.copy(part), dtype, entry.shape)
             if version.checksum:
                 self._workers.map(partial(self._check, key, version.checksum, held), batch)
         if not held:
@@ -206,7 +206,7 @@ class LocalCopy:
                 "have. Check that seed= is the checkpoint that the trainer started from."
             )
         if self.full and self.full.folder is None and held is self.seed[0][entry.name]:  # the seed must not change
-            held = self._held[entry.name] = viewed(self._spool.keep(_bytes(held)), held.dtype, held.shape)
+            held = self._held[entry.name] = viewed(self._spool.copy(_bytes(held)), held.dtype, held.shape)
         packed = data[entry.start - origin :][: entry.size]
         try:
             apply_delta(str(delta.encoding), packed, _bytes(held), str(delta.checksum), str(entry.checksum))

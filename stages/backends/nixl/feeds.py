@@ -142,7 +142,7 @@ class _TrainerFeed(Feed):
             for rank in ranks[turn:] + ranks[:turn]:
                 self._fetched[rank] = (plans[rank], kept := [])
                 for batch, landed in link.read(sources[rank], plans[rank].batches, request):
-                    kept.append(request.spool.keep(landed.numpy()[: batch.stops[-1]]))
+                    kept.append(request.spool.copy(landed.numpy()[: batch.stops[-1]]))
                     request.context.progress("transfer", done := done + batch.nbytes, total)
             lease.check()  # so a trainer that stopped waiting is told from damage, and the next version is tried
 

@@ -18,9 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from refit.pipeline.memory import chunker, device, streams
 from refit.pipeline.memory.bits import at_address
-from refit.pipeline.memory.fused import formats
-from refit.pipeline.memory.fused import table as window
-from refit.pipeline.memory.fused.table import Window
+from refit.pipeline.memory.fused import formats, table
+from refit.pipeline.memory.fused.table import Arena
 from refit.pipeline.publishing import base
 
 
@@ -41,11 +40,11 @@ class SimulatedDevice:
     def __init__(self, monkeypatch, run=None):
         self.costs, self.held_bytes, self.free_bytes = Costs(), 0, float("inf")
         self._queues, self._lock = defaultdict(list), threading.RLock()
-        self._real = {name: getattr(Window, name) for name in ("send", "fetch", "accumulate", "launch")}
-        self._allocate_really, self._run = window.allocate, run
+        self._real = {name: getattr(Arena, name) for name in ("send", "fetch", "accumulate", "launch")}
+        self._allocate_really, self._run = table.allocate, run
         for name in self._real:
-            monkeypatch.setattr(Window, name, lambda own, *a, name=name, **k: self._queue(name, own, a, k))
-        monkeypatch.setattr(window, "allocate", self._allocate)
+            monkeypatch.setattr(Arena, name, lambda own, *a, name=name, **k: self._queue(name, own, a, k))
+        monkeypatch.setattr(table, "allocate", self._allocate)
         monkeypatch.setattr(streams.Lane, "wait", lambda lane: self._wait(lane))
         for module in (chunker, device):
             monkeypatch.setattr(module, "synchronize", self._synchronize)
@@ -87,6 +86,7 @@ class SimulatedDevice:
                 self.costs.launches += 1
             else:
                 on_host, start = arguments
+                own.in_use.append(on_host)
                 assert on_host.dtype == np.uint8 and 0 <= start <= start + len(on_host) <= own.nbytes
                 self.costs.sent_bytes += len(on_host) * (name == "send")
                 self.costs.fetched_bytes += len(on_host) * (name == "fetch")

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,8 +17,7 @@ from refit.pipeline.memory import chunk as deltas
 from refit.pipeline.memory import streams
 from refit.pipeline.memory.chunker import Scanner
 from refit.pipeline.memory.fused import memory as fused_memory
-from refit.pipeline.memory.fused import table as window
-from refit.pipeline.memory.fused import trial, walks
+from refit.pipeline.memory.fused import table, trial, walks
 from refit.pipeline.memory.fused.memory import TritonMemory
 from refit.pipeline.memory.fused.scanner import TritonScanner
 from refit.pipeline.runtime.spool import Spool
@@ -51,7 +51,7 @@ def test_a_random_run_gives_the_bits_digests_and_records_of_numba(device, untrie
     assert_same_as_numba(seed, tmp_path, backend, tensors=3)
 
 
-def test_gaps_are_stored_as_by_numba_though_their_chunk_takes_several_windows(device, untried, tmp_path):
+def test_gaps_are_stored_as_by_numba_though_their_chunk_takes_several_arenas(device, untried, tmp_path):
     assert_gaps_are_stored_as_by_numba(tmp_path, device_bytes=1 << 17)
 
 
@@ -88,7 +88,7 @@ def held_boxes(*boxes):
         ([((0, 0), (40, 50)), ((0, 50), (40, 50))], 1 << 20),
         ([((0, 0), (40, 50)), ((0, 50), (40, 50))], 1 << 14),
     ],
-    ids=["some columns", "half of it twice", "interleaved", "interleaved, in small windows"],
+    ids=["some columns", "half of it twice", "interleaved", "interleaved, in small arenas"],
 )
 def test_a_rank_stages_and_writes_only_the_changes_that_it_holds(device, boxes, device_bytes):
     (memory, spans), spool, whole = held_boxes(*boxes), Spool(1 << 20), np.zeros((40, 100), np.uint16)
@@ -103,6 +103,34 @@ def test_a_rank_stages_and_writes_only_the_changes_that_it_holds(device, boxes, 
     expected = [whole[row : row + rows, col : col + cols] for (row, col), (rows, cols) in boxes]
     assert all(map(np.array_equal, memory.tensors, expected)) and np.array_equal(changes, memory.digest(spans))
     assert resolved.changed_bytes == 2 * sum(map(np.count_nonzero, expected))
+
+
+def test_a_write_whose_wait_is_interrupted_twice_is_undone_though_its_arena_is_shared(device, monkeypatch):
+    (memory, spans), spool = held_boxes(((0, 0), (40, 100))), Spool(1 << 20)
+    positions = np.arange(4000, dtype=np.uint32)
+    memory.device_bytes, delta = 1 << 14, refit.Delta(4000, positions.astype(np.uint16) + 1, positions, refit.Op.XOR)
+    writes, _ = memory.finish([memory.resolve(spans, delta, spool)], spool, ThreadPools(0, 0))
+    done, interrupted = writes[-1 - streams.LANES], writes[-1]
+    assert done.write._arena is interrupted.write._arena
+    done.apply()
+    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+        patches.setattr(streams.Lane, "wait", Mock(side_effect=KeyboardInterrupt))
+        interrupted.apply()
+    done.undo()
+    assert memory.tensors[0].view(-1)[-1] == 4000  # the queued write ran with its own table
+    interrupted.undo()
+    assert not memory.tensors[0].any()
+
+
+def test_a_sparse_step_after_a_dense_one_fetches_and_spools_little(interpreted, untried, monkeypatch, tmp_path):
+    device, weights = SimulatedDevice(monkeypatch, in_numpy), weights_of(4, 256, 512)
+    with both(tmp_path, weights, *TRITON) as (sender, _, _):
+        sender.publish(step(weights, 1))
+        charges, fits = [], Spool._fits
+        monkeypatch.setattr(Spool, "_fits", lambda spool, nbytes: charges.append(nbytes) or fits(spool, nbytes))
+        with device.counting() as costs:
+            report = sender.publish(step(weights, 0.001))
+    assert costs.fetched_bytes < report.total_bytes / 10 and sum(charges) < 6 * report.changed_bytes
 
 
 @pytest.mark.parametrize("positions", [[3, 3], [7, 3], [5, 4000]])
@@ -186,7 +214,7 @@ def test_past_device_bytes_most_of_it_stays_in_use_and_each_side_spools_a_change
     interpreted, untried, monkeypatch, tmp_path
 ):
     device, budget, weights = SimulatedDevice(monkeypatch, in_numpy), 8 << 20, weights_of(12, 1024, 1024)
-    monkeypatch.setattr(fused_memory, "_LEAST_WINDOW_BYTES", 1)
+    monkeypatch.setattr(fused_memory, "_LEAST_ARENA_BYTES", 1)
     with both(tmp_path, weights, *TRITON, f"device_bytes={budget}", "chunk_bytes=524288") as (sender, receiver, target):
         for tensor in weights.values():
             tensor.view(torch.int16).view(-1)[::10] += 1
@@ -293,7 +321,7 @@ def test_a_back_end_that_cannot_run_is_refused_by_name(monkeypatch, tmp_path):
         refit.publisher(f"uri={tmp_path}", "diff.backend=cuda")
     with pytest.raises(refit.ConfigError, match="device_bytes is 100"):
         refit.publisher(f"uri={tmp_path}", "device_bytes=100")
-    monkeypatch.setattr(window.kernels(), "INTERPRETED", False)
+    monkeypatch.setattr(table.kernels(), "INTERPRETED", False)
     with refit.publisher(f"uri={tmp_path}", *TRITON) as sender, pytest.raises(refit.ConfigError, match="INTERPRET"):
         sender.publish(weights)
     monkeypatch.setattr(trial, "kernels", lambda: __import__("no_triton_here"))

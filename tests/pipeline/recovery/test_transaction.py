@@ -191,7 +191,7 @@ def test_a_failed_proof_names_the_seed(history, tmp_path):
 
 @pytest.mark.parametrize("settings", [{"edit": unforetold}, {"check_result": True}], ids=["unforetold", "asked"])
 def test_a_proof_after_the_write_reads_all_of_memory(history, settings, monkeypatch):
-    monkeypatch.setattr(memory, "_SLAB_BYTES", 128)  # so that each tensor is read in parts
+    monkeypatch.setattr(memory, "_GROUP_BYTES", 128)  # so that each tensor is read in parts
     rig = Rig(history, **settings)
     with rig.failing("live memory does not match its digests in 'still'", write=[rig.live["still"].neg_]):
         rig.subscriber.sync()
