@@ -1,5 +1,5 @@
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import refit
 from refit.stages.capture import Capture
@@ -9,6 +9,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_a_hub_id_is_a_seed_for_the_model_loaded_from_it(tmp_path):
+    AutoTokenizer.from_pretrained(MODEL)  # as a trainer does; only this brings its files into the hub cache
     trainer, generator = (AutoModelForCausalLM.from_pretrained(MODEL) for _ in range(2))
     trainer.model.norm.weight.detach()[:8] += 1
     with refit.publisher(f"uri={tmp_path}", f"seed={MODEL}") as publisher:
