@@ -151,6 +151,7 @@ def run_all(cases, checkpoint, folder):
             results[case] = run(*case, checkpoint, folder / str(number))
         except Exception:
             results[case] = traceback.format_exc()
+            traceback.print_exc()  # if only this rank failed, the ranks fall out of step and return nothing
     return results
 
 

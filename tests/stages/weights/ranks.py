@@ -1,6 +1,7 @@
 """Real gloo processes for a fraction of a second each: they are forked from one that has done the slow imports."""
 
 import atexit
+import faulthandler
 import gc
 import importlib
 import multiprocessing
@@ -50,13 +51,22 @@ class Job:
         """What each rank returned. The first exception on any rank fails the test."""
         values, deadline = {}, time.monotonic() + DEADLINE_S
         while len(values) < len(self._results):
-            assert time.monotonic() < deadline, f"only ranks {sorted(values)} finished"
+            assert time.monotonic() < deadline, f"only ranks {sorted(values)} finished\n{self._stacks()}"
             time.sleep(0.01)
             for rank, path in enumerate(self._results):
                 if rank not in values and path.exists():
                     failure, values[rank] = pickle.loads(path.read_bytes())
                     assert failure is None, f"rank {rank}: {failure}"
         return [values[rank] for rank in range(len(values))]
+
+    def _stacks(self):
+        """Where each rank that has no result crashed, or is now."""
+        unfinished = [rank for rank, path in enumerate(self._results) if not path.exists()]
+        for rank in unfinished:
+            with suppress(ProcessLookupError):
+                os.kill(self._pids[rank], signal.SIGUSR1)
+        time.sleep(1)
+        return "\n".join(f"rank {n}: {self._results[n].with_suffix('.stacks').read_text()}" for n in unfinished)
 
 
 def on_ranks(size, function, *arguments, packages=None):
@@ -122,6 +132,9 @@ def _rank(rank, function, arguments, results, environment):
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.alarm(2 * DEADLINE_S)  # no rank outlives a test run that was killed
+        stacks = os.open(results[rank].with_suffix(".stacks"), os.O_WRONLY | os.O_CREAT)
+        faulthandler.enable(stacks)
+        faulthandler.register(signal.SIGUSR1, stacks)
         os.environ.update(environment)
         store = dist.FileStore(str(results[0].with_name("store")), len(results))
         dist.init_process_group("gloo", None, timedelta(seconds=DEADLINE_S), len(results), rank, store)
