@@ -110,13 +110,14 @@ def test_the_ranks_of_a_wrapped_model_add_up_to_the_bare_model(kind):
 def write_sharded(tensors):
     model = shard_model(tiny("qwen3_moe", seed=1, num_experts=5))
     write(as_engine(model), tensors)
-    return logits(model)
+    # The expected logits are computed here too, since their last bits depend on the number of threads.
+    return logits(model), logits(sample("packed experts"))
 
 
 def test_packed_experts_are_written_into_a_sharded_model():
     source = sample("packed experts")
-    for outputs in on_ranks(3, write_sharded, assemble(drain(Capture()(source)))):
-        assert torch.equal(outputs, logits(source))
+    for outputs, expected in on_ranks(3, write_sharded, assemble(drain(Capture()(source)))):
+        assert torch.equal(outputs, expected)
 
 
 def test_any_run_of_a_flattened_tensor_is_cut_into_its_boxes():

@@ -108,15 +108,16 @@ def serve_fully_sharded(uri):
             logits(model)  # leaves a gathered copy of the root's parameters
             subscriber.sync(version)
             outputs.append(logits(model))
-    return torch.stack(outputs)
+    # The expected logits are computed here too, since their last bits depend on the number of threads.
+    return torch.stack(outputs), torch.stack([logits(tiny(seed=seed)) for seed in (0, 1)])
 
 
 def test_a_fully_sharded_generator_does_not_serve_its_old_gathered_copy(tmp_path):
     with refit.publisher(f"uri={tmp_path}") as publisher:
         for seed in (0, 1):
             publisher.publish(tiny(seed=seed))
-    for outputs in on_ranks(2, serve_fully_sharded, tmp_path):
-        assert torch.equal(outputs, torch.stack([logits(tiny(seed=seed)) for seed in (0, 1)]))
+    for outputs, expected in on_ranks(2, serve_fully_sharded, tmp_path):
+        assert torch.equal(outputs, expected)
 
 
 UNEVEN = {"seven": (7, 3), "two": (2, 5), "alone": (3, 3)}
