@@ -210,8 +210,9 @@ def _features(rows: Rows) -> str:
         for row in rows
         if row["feature"] not in ("inspect", "waking", "one behind")  # the last two only repeat a plain step
     ]
+    waking_s = max(row["waking_seconds"] or 0 for row in rows)
     caption = (
-        f"A waiting generator wakes within {max(row['waking_seconds'] or 0 for row in rows) * 1e3:.0f} ms. "
+        f"A waiting generator wakes within {int(waking_s * 1e3) + 1} ms. "
         f"`refit inspect` takes {_ms(command['seconds'])}. One copy takes {_ms(rows[0]['copy_seconds'])}."
     )
     return _table(["Case, and share changed", "Sent", *times.values()], lines, caption)
