@@ -1,5 +1,6 @@
 """General-purpose compression of one buffer, never unpacked past the size that the caller expects."""
 
+import sys
 import threading
 from typing import Any
 
@@ -9,8 +10,18 @@ import zstandard
 from refit.pipeline.errors import ConfigError, IntegrityError
 from refit.pipeline.store import Buffer
 
+# zstandard unpacks faster, but it cannot set the options below.
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 METHODS = ("none", "zstd", "lz4")  # a method's place here is stored
 _threads = threading.local()  # zstd's contexts are not thread-safe, and costly to make
+_Option = zstd.CompressionParameter
+# Look for a match only at every 24th byte. That would turn Huffman coding off, so ZSTD_c_literalCompressionMode, which
+# has only a number here, turns it on again.
+_LONG_RUNS_ONLY = {_Option.target_length: 24, _Option.min_match: 7, _Option.hash_log: 6, 1002: 1}
 
 
 def check(method: str, level: object) -> None:
@@ -28,11 +39,9 @@ def compress(data: Buffer, method: str, level: int, noisy: bool = False) -> Buff
         return bytes(_lz4().compress(data))
     compressors = vars(_threads).setdefault("compressors", {})
     if (level, noisy) not in compressors:
-        tuned = {"min_match": 7, "hash_log": 6} if noisy and level <= 1 else {}
-        parameters = zstandard.ZstdCompressionParameters.from_level(level, **tuned)
-        compressors[level, noisy] = zstandard.ZstdCompressor(compression_params=parameters)
-    packed = compressors[level, noisy].compress(data)
-    return packed if noisy else memoryview(packed).tobytes()  # zstandard's result keeps its worst-case allocation
+        tuned = _LONG_RUNS_ONLY if noisy and level == 1 else {}
+        compressors[level, noisy] = zstd.ZstdCompressor(options={_Option.compression_level: level, **tuned})
+    return bytes(compressors[level, noisy].compress(data, zstd.ZstdCompressor.FLUSH_FRAME))
 
 
 def decompress(data: np.ndarray, method: str, size: int) -> np.ndarray:
