@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # `refit gc` asks for `uses_store`, and does not import torch
 
 
 _THREADED_BYTES = 16 << 20  # to checksum less than this, threads cost more than they save
+_LEAST_SHARE_BYTES = 4 << 20  # a smaller object does not repay a request of its own
 
 
 class Uploader(Stage):
@@ -97,7 +98,10 @@ class Uploader(Stage):
 
 
 class ObjectsUpload(Uploader):
-    """Fills each object up to `object_bytes`. A version that changes nothing has no objects."""
+    """Gives each worker an equal share of the records to write, in objects of at most `object_bytes`.
+
+    A record is never split, and a version that changes nothing has no objects.
+    """
 
     uses_store = True
 
@@ -107,9 +111,11 @@ class ObjectsUpload(Uploader):
     def __call__(self, records: list["Record"], draft: Draft) -> Receipt:
         objects: dict[str, list[Buffer]] = {}
         keys, filled, key = [], 0, ""
-        for record in records:
-            if size := record.nbytes:
-                if not objects or filled + size > self.object_bytes:
+        sizes = [record.nbytes for record in records]
+        share = max(sum(sizes) / max(self.context.workers.count, 1), _LEAST_SHARE_BYTES)
+        for record, size in zip(records, sizes, strict=True):
+            if size:
+                if not objects or filled >= share or filled + size > self.object_bytes:
                     key, filled = draft.key(f"{draft.rank:05d}-{len(objects):05d}.bin"), 0
                 objects.setdefault(key, []).append(record.data)
                 filled += size
