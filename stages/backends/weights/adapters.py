@@ -3,6 +3,7 @@
 Plain LoRA on a linear layer is added here, with PEFT's arithmetic. For all else, PEFT's `merge` runs on a stand-in.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -17,7 +18,7 @@ from torch import nn
 
 from refit.pipeline.errors import WeightsError
 from refit.pipeline.memory.bits import at_address
-from refit.pipeline.runtime.jit import kernel, to_bfloat16
+from refit.pipeline.runtime.jit import kernel, prefetch_run, to_bfloat16
 from refit.stages.backends.weights.boxes import Boxes, boxes, gathered, padded
 from refit.stages.backends.weights.copies import Box
 from refit.stages.backends.weights.modules import QUANTISED_LAYERS, Quantised, Walk, is_unmerged, undecorated
@@ -74,41 +75,79 @@ def _plain_lora(walk: Walk, layer: Any, prefix: str) -> dict[str, object] | None
     name, scaling = f"{prefix}weight", layer.scaling[active[0]]
     factors = (undecorated(parts[key][active[0]]) for key in ("lora_A", "lora_B"))
     down, up = (gathered(name, walk.parameters(factor)["weight"]) for factor in factors)
-    widened = up.is_cpu and up.itemsize == 2  # PEFT then multiplies in float32, and rounds the scaled product
-    usual = up.is_cpu and up.itemsize <= 4 and up.is_contiguous() and down.is_contiguous()
-    with torch.autocast(up.device.type, enabled=False):
-        ours = usual and _kernel_suits(up.shape, down.shape)
-        product = _product(up, down) if ours else up.float() @ down.float() if widened else up @ down
     weight = boxes(name, base["weight"])
-    held = [(at, _added(box, Box(at, box.shape).of(product), scaling, up.dtype)) for at, box in weight.held]
+    if _kernel_takes(up, down, [box for _, box in weight.held]):
+        held = [(at, _merged_rows(box, up[at[0] : at[0] + box.shape[0]], down, scaling)) for at, box in weight.held]
+    else:
+        product = _product(up, down)
+        changes = (Box(at, box.shape).of(product).mul_(scaling).to(up.dtype) for at, box in weight.held)
+        held = [(at, (box.to(up.device) + next(changes)).to(box.dtype)) for at, box in weight.held]
     return {prefix + key: value for key, value in base.items()} | {name: Boxes(weight.shape, held)}
+
+
+def _product(up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
+    """As PEFT makes it. On a CPU it multiplies 16-bit factors in float32, and rounds only the scaled product."""
+    with torch.autocast(up.device.type, enabled=False):
+        return up.float() @ down.float() if up.is_cpu and up.itemsize == 2 else up @ down
+
+
+def _kernel_takes(up: torch.Tensor, down: torch.Tensor, held: Sequence[torch.Tensor]) -> bool:
+    """Whether each box `held` of the base is some whole rows of bfloat16 on the host, and the factors are as usual."""
+    return (
+        all(tensor.is_cpu and tensor.is_contiguous() for tensor in (up, down, *held))
+        and all(box.dtype == torch.bfloat16 and len(box) >= _ROWS and box.shape[1] == down.shape[1] for box in held)
+        and up.dtype in (torch.float32, torch.bfloat16)
+        and _kernel_suits(up.shape, down.shape)
+    )
 
 
 @cache
 def _kernel_suits(up_shape: torch.Size, down_shape: torch.Size) -> bool:
-    """Whether `_product` gives torch's bits at these shapes, which depends on the order in which its BLAS sums."""
+    """Whether `_multiply` gives torch's bits at these shapes, which depends on the order in which its BLAS sums."""
     (rows, rank), cols = up_shape, down_shape[1]
     if min(rows, cols) < _COLS or rank > 32:  # a tile must fit, and at a high rank torch's threads are faster
         return False
     random = np.random.default_rng(0)
-    up, down = (torch.from_numpy(random.standard_normal(shape, np.float32)) for shape in (up_shape, down_shape))
+    up, down = (random.standard_normal(shape, np.float32) for shape in (up_shape, down_shape))
     up[0], down[:, 0] = 0, -1  # a new adapter is zero, and the sign of its product must be right too
-    return torch.equal((up @ down).view(torch.int32), _product(up, down).view(torch.int32))
+    _multiply(up, down, product := np.empty((rows, cols), np.float32), product.ctypes.data)
+    return _product(torch.from_numpy(up), torch.from_numpy(down)).numpy().tobytes() == product.tobytes()
 
 
-def _product(up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
-    """`up @ down` in float32, on one thread. torch's threads gain little at a low rank, and slow the scan."""
-    product = up.new_empty(len(up), down.shape[1], dtype=torch.float32)
-    _multiply(up.float().numpy(), down.float().numpy(), product.numpy())
-    return product
+def _merged_rows(base: torch.Tensor, up: torch.Tensor, down: torch.Tensor, scaling: float) -> torch.Tensor:
+    """A new `base + up @ down * scaling`, on one thread. torch's threads gain little, and slow the scan."""
+    bits = at_address(base.data_ptr(), base.numel(), 2)  # after `numpy()`, a trainer could not free its storage
+    total, narrowed = np.empty(base.shape, np.uint16), up.dtype == torch.bfloat16
+    _merge(bits, up.float().numpy(), down.float().numpy(), np.float32(scaling), narrowed, total.ravel())
+    return torch.from_numpy(total).view(torch.bfloat16)
 
 
 @kernel
-def _multiply(up: np.ndarray, down: np.ndarray, product: np.ndarray) -> None:
-    """The last tile in each direction is moved back to fit, so it repeats a part of the one before."""
+def _merge(
+    base: np.ndarray, up: np.ndarray, down: np.ndarray, scaling: np.float32, narrowed: bool, total: np.ndarray
+) -> None:
+    """A few rows at a time, so that their product stays cached. `base` and `total` hold the bits of bfloat16."""
+    cols = down.shape[1]
+    strip = np.empty((_ROWS, cols), np.float32)
+    for row in range(0, len(up), _ROWS):
+        top = min(row, len(up) - _ROWS)
+        old, new, product = base[top * cols :], total[top * cols :], strip.reshape(-1)
+        _multiply(up[top : top + _ROWS], down, strip, np.int64(old.ctypes.data))
+        for at in range(len(product)):
+            change = np.float32(product[at] * scaling)
+            if narrowed:
+                change = np.uint32(to_bfloat16(np.float32(change).view(np.uint32), _NAN) << 16).view(np.float32)
+            value = np.float32(np.uint32(old[at] << 16).view(np.float32) + change)
+            new[at] = to_bfloat16(np.float32(value).view(np.uint32), _NAN)
+
+
+@kernel
+def _multiply(up: np.ndarray, down: np.ndarray, product: np.ndarray, base: int) -> None:
+    """The last tile in each direction is moved back to fit. Meanwhile, the rows at the address `base` are fetched."""
     rows, cols = product.shape
     for row in range(0, rows, _ROWS):
         for col in range(0, cols, _COLS):
+            prefetch_run(base + 2 * _ROWS * col, 2 * _ROWS * _COLS)
             _fill_tile(up, down, product, min(row, rows - _ROWS), min(col, cols - _COLS))
 
 
@@ -136,28 +175,6 @@ def _fill_tile(_: Any, up: Any, down: Any, product: Any, top: Any, left: Any) ->
             builder.store(builder.load(total), place(2, row, args[4], vector), align=4)
 
     return types.none(up, down, product, types.int64, types.int64), build
-
-
-def _added(base: torch.Tensor, product: torch.Tensor, scaling: float, dtype: torch.dtype) -> torch.Tensor:
-    """A new `base + (product * scaling).to(dtype)`, in the dtype of `base`. It may overwrite `product`."""
-    usual = base.dtype == torch.bfloat16 and dtype in (torch.float32, torch.bfloat16)
-    if usual and all(tensor.is_cpu and tensor.is_contiguous() for tensor in (base, product)):
-        bits = at_address(base.data_ptr(), base.numel(), 2)  # after `numpy()`, a trainer could not free its storage
-        total = np.empty(base.shape, np.uint16)
-        _add(bits, product.numpy().ravel(), np.float32(scaling), dtype == torch.bfloat16, total.ravel())
-        return torch.from_numpy(total).view(torch.bfloat16)
-    return torch.add(base.to(product.device), product.mul_(scaling).to(dtype)).to(base.dtype)
-
-
-@kernel
-def _add(base: np.ndarray, product: np.ndarray, scaling: np.float32, narrowed: bool, total: np.ndarray) -> None:
-    """`base` and `total` hold the bits of bfloat16."""
-    for index in range(len(base)):
-        change = np.float32(product[index] * scaling)
-        if narrowed:
-            change = np.uint32(to_bfloat16(np.float32(change).view(np.uint32), _NAN) << 16).view(np.float32)
-        value = np.float32(np.uint32(base[index] << 16).view(np.float32) + change)
-        total[index] = to_bfloat16(np.float32(value).view(np.uint32), _NAN)
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,8 @@ def is_unmerged(layer: Any) -> bool:
     """Whether a PEFT layer computes with more than its base weights."""
     if layer.disable_adapters or layer.merged:
         return False
-    return not set(layer.active_adapters).isdisjoint(layer._all_available_adapter_names())
+    by_adapter = (getattr(layer, key) for key in (*layer.adapter_layer_names, *layer.other_param_names))
+    return any(name in parts for parts in by_adapter if hasattr(parts, "keys") for name in layer.active_adapters)
 
 
 def undecorated(module: Any) -> nn.Module:

@@ -75,8 +75,7 @@ def named_shards(names: Sequence[Any], values: Sequence[Any], wanted: Wanted = N
         chosen = list(map(wanted, names))
         names, values = list(compress(names, chosen)), list(compress(values, chosen))
     if _all_plain(values) and EXTRA_STATE not in "".join(names):
-        none = repeat(None)
-        return list(map(tuple.__new__, repeat(Shard), zip(names, values, none, none, none, none, strict=False)))
+        return _whole_shards(names, values)
     return list(chain.from_iterable(map(_entry_shards, names, values)))
 
 
@@ -95,12 +94,19 @@ def _entry_shards(name: str, value: object) -> list[Shard]:
 
 def _all_plain(values: Sequence[Any]) -> bool:
     """Whether all are ordinary tensors with memory; it runs every step, so no Python code runs for each."""
-    if set(map(type, values)) != {torch.Tensor} or any(map(attrgetter("requires_grad"), values)):
+    if not set(map(type, values)) <= {torch.Tensor, nn.Parameter}:
         return False
     try:
         return all(map(torch.Tensor.data_ptr, values))
     except RuntimeError:
         return False
+
+
+def _whole_shards(names: Iterable[str], values: Sequence[Any]) -> list[Shard]:
+    """A shard for each value, given `_all_plain`."""
+    tracked = nn.Parameter in map(type, values) or any(map(attrgetter("requires_grad"), values))
+    tensors, none = map(torch.Tensor.detach, values) if tracked else values, repeat(None)
+    return list(map(tuple.__new__, repeat(Shard), zip(names, tensors, none, none, none, none, strict=False)))
 
 
 def checked_name(name: object) -> str:
@@ -156,7 +162,11 @@ def _from_module(module: nn.Module, wanted: Wanted) -> Weights:
     def shards(values: Mapping[str, object]) -> list[Shard]:
         if links is None:
             return [shard for name, value in values.items() if name in tensors for shard in shards_of(name, value)]
-        return [shard for name, value in values.items() for shard in pretrained.linked(name, value, links[name])]
+        found, held = list(map(links.__getitem__, values)), list(values.values())
+        renamed = [each[0].name for each in found if len(each) == 1 and each[0].copy is None]
+        if len(renamed) == len(held) and _all_plain(held):
+            return _whole_shards(renamed, held)
+        return list(chain.from_iterable(map(pretrained.linked, values, held, found)))
 
     prefixes = tuple(walk.adapted)
     adapted = [p for p in prefixes if not wanted or any(p + n in tensors for n in Walk(walk.adapted[p], walk).tensors)]
