@@ -9,24 +9,27 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from refit.pipeline.errors import ConfigError, one_of
 from refit.pipeline.geometry.plan import Window
 from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, STRIDE, TENSOR, TILE, Schema, Shard
-from refit.pipeline.memory.bits import UNSIGNED, address_of, combined, place, scratch, starts
+from refit.pipeline.memory.bits import UNSIGNED, address_of, place, scratch, starts
 from refit.pipeline.memory.chunk import SPARSE, Delta, Op
 from refit.pipeline.memory.digest import digest_spans, flat_spans
 from refit.pipeline.memory.fused.memory import memory_for
 from refit.pipeline.memory.fused.trial import BACKENDS
 from refit.pipeline.memory.host import READ, WRITE, move
 from refit.pipeline.memory.memory import Memory, Resolved
-from refit.pipeline.runtime.jit import kernel
+from refit.pipeline.runtime.jit import inlined, kernel
 from refit.pipeline.stage import Engine, Feed, Leg, Patch, Request, Stage
 from refit.stages.diff import differing
 from refit.stages.engines.module import as_engine
+
+_List: TypeAlias = tuple[np.ndarray, np.ndarray]  # ascending positions, and their values
+_Cursor: TypeAlias = tuple[Any, Any, Any]  # how far a merge is in the earlier list, the later one, and its result
 
 
 class Installer(Stage):
@@ -115,9 +118,10 @@ class Resolver:
         for feeds, run_tasks in zip(runs, tasks, strict=True):
             for feed in feeds:
                 feed.fetch([task.window for task in run_tasks])
+        workers, expected_bytes = self._request.context.workers, self._request.target.entry.changed_bytes
         for feeds, run_tasks in zip(runs, tasks, strict=True):
             work = partial(self._resolve, feeds, feeds is runs[0], feeds is runs[-1])
-            self._resolved += filter(None, self._request.context.workers.map(work, run_tasks))
+            self._resolved += filter(None, workers.map_changes(work, run_tasks, expected_bytes * len(feeds)))
 
     def _tasks(self, feeds: Sequence[Feed], tensors: np.ndarray) -> list[_Task]:
         routing = self._rank_memory.routing(feeds[0].layout)
@@ -243,33 +247,51 @@ def merged(deltas: Sequence[Delta]) -> Delta:
     if len(deltas) == 1:
         return deltas[0]
     earlier, later = merged(deltas[: len(deltas) // 2]).joined(), merged(deltas[len(deltas) // 2 :]).joined()
-    positions, values = _merge(earlier.positions, earlier.values, later.positions, later.values, int(later.op))
+    assert earlier.positions is not None and later.positions is not None
+    positions, values = _merge((earlier.positions, earlier.values), (later.positions, later.values), int(later.op))
     return Delta(later.size, values, positions, later.op)
 
 
 @kernel
-def _merge(
-    early_at: np.ndarray, early: np.ndarray, late_at: np.ndarray, late: np.ndarray, op: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Two ascending lists of changes as one. Differences that cancel are dropped."""
-    if len(early_at) != len(early) or len(late_at) != len(late):
+def _merge(early: _List, late: _List, op: int) -> _List:
+    """Two lists of changes as one. Each step of a merge waits for the last, so two halves are merged side by side."""
+    if len(early[0]) != len(early[1]) or len(late[0]) != len(late[1]):
         raise IndexError("a delta needs one value for each position")
-    positions, values = np.empty(len(early) + len(late), np.uint32), np.empty(len(early) + len(late), early.dtype)
-    i = j = count = np.uint64(0)
-    one = np.uint64(1)
-    while i < np.uint64(len(early)) and j < np.uint64(len(late)):
-        x, y, first, second = early_at[i], late_at[j], early[i], late[j]
-        if x == y:
-            positions[count], values[count] = x, combined(first, second, op)
-            i, j, count = i + one, j + one, count + np.uint64(values[count] != 0 or op == Op.SET.value)
-        else:  # which list comes next cannot be predicted, so it is chosen without a branch
-            is_early = np.uint64(x < y)
-            positions[count], values[count] = min(x, y), second ^ ((first ^ second) * is_early)
-            i, j, count = i + is_early, j + (one - is_early), count + one
-    for at in range(i, np.uint64(len(early))):
-        positions[count], values[count] = early_at[at], early[at]
-        count += one
-    for at in range(j, np.uint64(len(late))):
-        positions[count], values[count] = late_at[at], late[at]
-        count += one
-    return positions[:count], values[:count]
+    early_end, late_end, zero = np.uint64(len(early[0])), np.uint64(len(late[0])), np.uint64(0)
+    out = np.empty(early_end + late_end, np.uint32), np.empty(early_end + late_end, early[1].dtype)
+    early_half = early_end // np.uint64(2)
+    late_half = np.uint64(np.searchsorted(late[0], early[0][early_half]) if early_end else 0)
+    low, high = (zero, zero, zero), (early_half, late_half, early_half + late_half)
+    while low[0] < early_half and low[1] < late_half and high[0] < early_end and high[1] < late_end:
+        low, high = _merge_one(early, late, op, out, low), _merge_one(early, late, op, out, high)
+    count = _merge_rest(early, late, op, out, low, early_half, late_half)
+    high_end = _merge_rest(early, late, op, out, high, early_end, late_end)
+    count = _append(out, early_half + late_half, high_end, out, count)
+    return out[0][:count], out[1][:count]
+
+
+@inlined
+def _merge_one(early: _List, late: _List, op: int, out: _List, cursor: _Cursor) -> _Cursor:
+    """Differences that cancel are dropped. Which list comes next cannot be predicted, so nothing branches on it."""
+    i, j, count = cursor
+    x, y = early[0][i], late[0][j]
+    in_early, in_late, sets = np.uint64(x <= y), np.uint64(y <= x), op == Op.SET.value
+    first, second = early[1][i] * (np.uint64(x < y) if sets else in_early), late[1][j] * in_late
+    value = out[1].dtype.type(first ^ second if op == Op.XOR.value else first + second)
+    out[0][count], out[1][count] = min(x, y), value
+    return i + in_early, j + in_late, count + (np.uint64(1) if sets else np.uint64(value != 0))
+
+
+@inlined
+def _merge_rest(early: _List, late: _List, op: int, out: _List, cursor: _Cursor, early_end: Any, late_end: Any) -> Any:
+    while cursor[0] < early_end and cursor[1] < late_end:
+        cursor = _merge_one(early, late, op, out, cursor)
+    return _append(late, cursor[1], late_end, out, _append(early, cursor[0], early_end, out, cursor[2]))
+
+
+@inlined
+def _append(source: _List, start: Any, stop: Any, out: _List, count: Any) -> Any:
+    """Copy some changes to `out` from `count` on, and give its new length."""
+    for at in range(stop - start):
+        out[0][count + at], out[1][count + at] = source[0][start + at], source[1][start + at]
+    return count + (stop - start)

@@ -192,7 +192,7 @@ class DraftPass:
         """Encode any deferred deltas, then run upload and the per-rank branches. Returns what the leader needs."""
         if self._waiting:
             largest_first = sorted(self._waiting, key=lambda number: -self._waiting[number].count)
-            self._context.workers.map(self._encode_deferred, largest_first)
+            self._context.workers.map_changes(self._encode_deferred, largest_first, int(self.changed_bytes.sum()))
         values = self._run_scope(Scope.RANK, self.draft, self._kept)
         wanted = {source for node in self._by_scope[Scope.VERSION] for _, source in node.inputs} - {"draft"}
         sent = {name: _merged(kept) for name, kept in self._kept.items() if name in wanted}

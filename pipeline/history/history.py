@@ -63,7 +63,9 @@ class History:
     """
 
     def __init__(self, catalog: Store, workers: ThreadPools, foreign: ForeignVersions | None = None) -> None:
-        self.catalog, self.workers, self.log = catalog, workers, Log(catalog, workers)
+        self.catalog, self.workers = catalog, workers
+        # A local disk answers a small read sooner than another thread can be woken to ask.
+        self.log = Log(catalog, None if getattr(catalog, "is_local", False) else workers)
         self.uri, self.marks = catalog.uri, Marks(self.log)
         self._foreign = foreign
         self._relay = SharedReads.of(catalog)
@@ -82,7 +84,7 @@ class History:
         """The newest entry and any rollback, asked for together. Only `poll_heads` passes arguments."""
         looks: list[Callable[[], Any]] = [look or self.newest, partial(self.marks.read, max_age_s)]
         before = self.marks.known
-        found, _ = self.workers.map_io(operator.call, looks)
+        found, _ = self.log.pools.map_io(operator.call, looks)
         marked = self.marks.read(math.inf)  # asks again only if the log has just been read anew
         if marked != before:  # the hold may have been moved or released for a version that came after `found`
             found = self.newest()

@@ -95,7 +95,7 @@ class LossFinder:
             entry = history.snapshot(number)
         manifest = history.manifest(entry)
         if entry == tip.entry:
-            history.workers.map_io(partial(self._check_shared, manifest), [manifest.layout, *manifest.files.values()])
+            history.log.pools.map_io(partial(self._check_shared, manifest), [manifest.layout, *manifest.files.values()])
         read_back(history, context.store, manifest, context.checksums, most_bytes)
 
     def _check_shared(self, manifest: Manifest, ref: Ref) -> None:

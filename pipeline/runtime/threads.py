@@ -24,6 +24,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 IO_THREADS = 64  # started only as they are needed
+_FEW_BYTES, _ALONE_S = 512 << 10, 0.004  # a change that one thread begins alone, and for how long
 
 
 class Latch:
@@ -214,6 +215,16 @@ class ThreadPools:
     def map(self, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
         """Compute on `count` threads, the caller's among them."""
         return self._spread(self._cpu, self.count, function, items)
+
+    def map_changes(self, function: Callable[[T], U], items: Sequence[T], changed_bytes: int) -> list[U]:
+        """`map`, for work that usually follows the size of a change.
+
+        On a small one, threads would mostly wait for each other's GIL, so they join only if the work proves long.
+        """
+        results, until = list[U](), time.perf_counter() + _ALONE_S
+        while changed_bytes < _FEW_BYTES and len(results) < len(items) and time.perf_counter() < until:
+            results.append(function(items[len(results)]))
+        return results + self.map(function, items[len(results) :])
 
     def map_io(self, function: Callable[[T], U], items: Sequence[T], width: int = 16) -> list[U]:
         """Wait on a store with `width` threads. Small requests, whose cost is their latency, can take `IO_THREADS`."""

@@ -309,11 +309,12 @@ def test_weights_that_are_marked_as_lost_are_restored_with_no_warning_of_drift(u
 @pytest.mark.parametrize("op", refit.Op)
 def test_merged_deltas_do_what_they_do_in_turn_and_drop_differences_that_cancel(op):
     random = np.random.default_rng(0)
-    for count in range(2, 40):
+    for count in range(300):
         places = [
-            np.flatnonzero(random.random(64) < random.random() ** 2).astype(np.uint32) for _ in range(count // 6 + 2)
+            np.flatnonzero(random.random(64) < random.random() ** 2).astype(np.uint32) for _ in range(count % 7 + 2)
         ]
-        deltas = [refit.Delta(64, random.choice(np.uint16([1, 2, 65535]), len(at)), at, op) for at in places]
+        values = np.uint16([1, 2, 65535] + [0] * (op is refit.Op.SET))
+        deltas = [refit.Delta(64, random.choice(values, len(at)), at, op) for at in places]
         in_turn, at_once = np.arange(64, dtype=np.uint16), np.arange(64, dtype=np.uint16)
         for delta in deltas:
             delta.apply(in_turn)

@@ -7,7 +7,9 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from io import BufferedReader, FileIO
+from pathlib import Path
 
 import numpy as np
 
@@ -38,6 +40,12 @@ class DirectoryStore(Store):
     def __init__(self, uri: str | os.PathLike[str], fsync: bool = True) -> None:
         self.uri = self.path = local_path(os.fspath(uri))
         self.fsync = fsync
+
+    @cached_property
+    def is_local(self) -> bool:
+        """Whether the folder is on a disk of this host. A network filesystem has no block device, and so no major."""
+        existing = next(path for path in (Path(self.path), *Path(self.path).parents) if os.path.exists(path))
+        return os.major(os.stat(existing).st_dev) != 0
 
     def put(self, key: str, parts: Sequence[Buffer]) -> None:
         *folders, name = check_key(key).split("/")
