@@ -23,7 +23,7 @@ from refit.pipeline.memory.digest import mix
 from refit.pipeline.runtime.spool import DEVICE_BYTES, Spool
 from refit.pipeline.runtime.threads import ThreadPools
 
-_GROUP_BYTES = 8 << 20  # of one task, when all of memory is read
+_GROUP_BYTES = 16 << 20  # of one task, when all of memory is read
 
 _ROUTINGS = 3  # how many layouts' routings are kept
 
@@ -106,10 +106,14 @@ class Memory(ABC):
 
     def measure(self, workers: ThreadPools) -> np.ndarray:
         """The digest of every tile, from one read of all of it."""
-        digests = np.zeros(len(self.tiles), np.uint64)
-        for group, sums in zip(self._read_groups, workers.map(self.digest, self._read_groups), strict=True):
-            np.add.at(digests, group[:, TILE], sums)
-        return digests
+        groups = self._read_groups
+        return self._by_tile([group[:, TILE] for group in groups], workers.map(self.digest, groups))
+
+    def _by_tile(self, tiles: Sequence[np.ndarray], terms: Sequence[np.ndarray]) -> np.ndarray:
+        sums = np.zeros(len(self.tiles), np.uint64)
+        if tiles:
+            np.add.at(sums, np.concatenate(tiles), np.concatenate(terms))
+        return sums
 
     def whole_spans(self) -> np.ndarray:
         """Each tile as one span."""
@@ -128,9 +132,7 @@ class Memory(ABC):
 
     def finish(self, parts: Sequence[Resolved], spool: Spool, workers: ThreadPools) -> tuple[list[Write], np.ndarray]:
         """The writes of a whole install, ready for the pause, and what they add to the digest of each tile."""
-        changes = np.zeros(len(self.tiles), np.uint64)
-        if parts:
-            np.add.at(changes, np.concatenate([p.tiles for p in parts]), np.concatenate([p.changes for p in parts]))
+        changes = self._by_tile([part.tiles for part in parts], [part.changes for part in parts])
         return self.ready([part.write for part in parts if part.write]), changes
 
     def settle(self) -> None:  # noqa: B027

@@ -163,3 +163,26 @@ def test_threads_end_once_nothing_refers_to_them():
     thread = Threads(1, "test-dropped").start(threading.current_thread).result(10)
     thread.join(10)
     assert not thread.is_alive()
+
+
+def test_a_small_change_stays_on_the_callers_thread(monkeypatch):
+    monkeypatch.setattr(pools, "_ALONE_S", 60)
+
+    def work(item):
+        time.sleep(0.01)  # time enough for another thread to take an item
+        return item, threading.get_ident()
+
+    with closing(ThreadPools(2, 30)) as workers:
+        assert workers.map_changes(work, range(5), 1000) == [(item, threading.get_ident()) for item in range(5)]
+
+
+@pytest.mark.parametrize(("changed_bytes", "alone"), [(1000, 1), (1 << 20, 0)])
+def test_threads_share_a_large_change_and_a_small_one_that_proves_slow(changed_bytes, alone):
+    together = threading.Barrier(2, timeout=30)
+
+    def work(item):
+        time.sleep(0.02) if item < alone else together.wait()
+        return item
+
+    with closing(ThreadPools(2, 30)) as workers:
+        assert workers.map_changes(work, range(alone + 2), changed_bytes) == list(range(alone + 2))

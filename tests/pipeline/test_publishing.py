@@ -367,3 +367,23 @@ with Faults({str(uri)!r}) as faults:
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=200, cwd=Path(__file__).parents[2])
     assert_same_bits(pulled(uri, model()), model())
+
+
+@pytest.mark.parametrize(
+    ("mebibytes", "overrides", "sizes"),
+    [
+        (3, ["workers=4"], [3]),
+        (10, ["workers=0"], [10]),
+        (10, ["workers=2"], [5, 5]),
+        (10, ["workers=8"], [4, 4, 2]),
+        (10, ["workers=2", "upload.object_bytes=3MiB"], [3, 3, 3, 1]),
+    ],
+)
+def test_the_workers_share_the_writing_of_a_large_version(uri, mebibytes, overrides, sizes):
+    weights = {"w": torch.arange(mebibytes << 18, dtype=torch.int32).view(-1, 1024)}
+    with refit.publisher(f"uri={uri}", "encode=raw", "diff=whole", "chunk_bytes=1MiB", *overrides) as sender:
+        sender.publish(weights)
+    assert [path.stat().st_size / 2**20 for path in sorted(uri.rglob("*.bin"))] == sizes
+    with refit.subscriber(target := blank(weights), f"uri={uri}") as receiver:
+        receiver.sync()
+    assert_same_bits(target, weights)

@@ -43,9 +43,10 @@ class DirectoryStore(Store):
 
     @cached_property
     def is_local(self) -> bool:
-        """Whether the folder is on a disk of this host. A network filesystem has no block device, and so no major."""
+        """Whether the folder is on a disk of this host. A network filesystem has no block device."""
         existing = next(path for path in (Path(self.path), *Path(self.path).parents) if os.path.exists(path))
-        return os.major(os.stat(existing).st_dev) != 0
+        device = os.stat(existing).st_dev
+        return os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}")
 
     def put(self, key: str, parts: Sequence[Buffer]) -> None:
         *folders, name = check_key(key).split("/")

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from refit.pipeline.errors import ConfigError, ConflictError, IntegrityError, MissingError, StoreError
@@ -155,3 +156,10 @@ def test_a_killed_put_shows_no_object_and_is_swept_after_its_grace_period(store,
     store.put("v1/data", [b"whole"])
     assert [store.sweep(3600), store.sweep(0, dry_run=True), store.sweep(0), store.sweep(0)] == [0, 1, 1, 0]
     assert os.listdir(top / "v1") == ["data"]
+
+
+def test_a_folder_is_local_only_if_it_is_on_a_disk_whether_or_not_it_exists():
+    assert not DirectoryStore("/proc/no/such/run").is_local  # like a network filesystem, it has no block device
+    for disk in psutil.disk_partitions():
+        if disk.fstype in ("ext4", "xfs") and os.path.exists(disk.mountpoint):
+            assert DirectoryStore(os.path.join(disk.mountpoint, "no/such/run")).is_local

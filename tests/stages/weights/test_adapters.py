@@ -7,6 +7,8 @@ import torch
 import refit
 from refit.pipeline.errors import WeightsError
 from refit.stages.backends.weights import adapters
+from refit.stages.backends.weights.boxes import Partition, flat_boxes
+from refit.stages.backends.weights.modules import Walk
 from refit.stages.capture import Capture
 from refit.stages.engines.module import as_engine
 from tests.stages.weights.samples import (
@@ -58,6 +60,20 @@ def test_plain_lora_has_pefts_bits_at_any_rank_and_shape(rank, trained):
         layer.lora_A.default.weight.data[:, 0] = -1  # times a new `lora_B`, each term is -0.0
         layer.base_layer.weight.data[0] = -0.0
     assert bits(assemble(drain(Capture()(model)))) == bits(model.merge_and_unload())
+
+
+@pytest.mark.parametrize(("start", "stop"), [(5 * 72, 50 * 72), (7 * 72, 9 * 72), (100, 3000), (0, 0)])
+def test_a_rank_with_a_run_of_the_weight_gets_pefts_bits_for_that_run(start, stop):
+    config = peft.LoraConfig(r=16, lora_alpha=7, target_modules=["0"], init_lora_weights=False)
+    model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(72, 50, bias=False)).bfloat16(), config)
+    walk, run = Walk(model), slice(start, stop)
+    base = walk.adapted["0."].base_layer
+    held = flat_boxes(base.weight.detach().view(-1)[run], start, (50, 72))
+    walk._placed[base] = {"weight": Partition((50, 72), held, torch.bfloat16, base.weight.device, None)}  # as by FSDP
+    found = adapters.merged(walk, "0.", torch.bfloat16)["0.weight"].held
+    expected = model.merge_and_unload()[0].weight.view(-1)[run]
+    assert [offset for offset, _ in found] == [offset for offset, _ in held]
+    assert [value for _, box in found for value in box.flatten().tolist()] == expected.tolist()
 
 
 def test_torch_multiplies_the_factors_where_its_blas_sums_in_another_order(monkeypatch):
