@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -23,13 +23,10 @@ from refit.pipeline.memory.fused.memory import memory_for
 from refit.pipeline.memory.fused.trial import BACKENDS
 from refit.pipeline.memory.host import READ, WRITE, move
 from refit.pipeline.memory.memory import Memory, Resolved
-from refit.pipeline.runtime.jit import inlined, kernel
+from refit.pipeline.runtime.jit import kernel
 from refit.pipeline.stage import Engine, Feed, Leg, Patch, Request, Stage
 from refit.stages.diff import differing
 from refit.stages.engines.module import as_engine
-
-_List: TypeAlias = tuple[np.ndarray, np.ndarray]  # ascending positions, and their values
-_Cursor: TypeAlias = tuple[Any, Any, Any]  # how far a merge is in the earlier list, the later one, and its result
 
 
 class Installer(Stage):
@@ -247,51 +244,28 @@ def merged(deltas: Sequence[Delta]) -> Delta:
     if len(deltas) == 1:
         return deltas[0]
     earlier, later = merged(deltas[: len(deltas) // 2]).joined(), merged(deltas[len(deltas) // 2 :]).joined()
-    assert earlier.positions is not None and later.positions is not None
-    positions, values = _merge((earlier.positions, earlier.values), (later.positions, later.values), int(later.op))
+    positions, values = _merge(earlier.positions, earlier.values, later.positions, later.values, int(later.op))
     return Delta(later.size, values, positions, later.op)
 
 
 @kernel
-def _merge(early: _List, late: _List, op: int) -> _List:
-    """Two lists of changes as one. Each step of a merge waits for the last, so two halves are merged side by side."""
-    if len(early[0]) != len(early[1]) or len(late[0]) != len(late[1]):
+def _merge(
+    early_at: np.ndarray, early: np.ndarray, late_at: np.ndarray, late: np.ndarray, op: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two ascending lists of changes as one. Differences that cancel are dropped."""
+    if len(early_at) != len(early) or len(late_at) != len(late):
         raise IndexError("a delta needs one value for each position")
-    early_end, late_end, zero = np.uint64(len(early[0])), np.uint64(len(late[0])), np.uint64(0)
-    out = np.empty(early_end + late_end, np.uint32), np.empty(early_end + late_end, early[1].dtype)
-    early_half = early_end // np.uint64(2)
-    late_half = np.uint64(np.searchsorted(late[0], early[0][early_half]) if early_end else 0)
-    low, high = (zero, zero, zero), (early_half, late_half, early_half + late_half)
-    while low[0] < early_half and low[1] < late_half and high[0] < early_end and high[1] < late_end:
-        low, high = _merge_one(early, late, op, out, low), _merge_one(early, late, op, out, high)
-    count = _merge_rest(early, late, op, out, low, early_half, late_half)
-    high_end = _merge_rest(early, late, op, out, high, early_end, late_end)
-    count = _append(out, early_half + late_half, high_end, out, count)
-    return out[0][:count], out[1][:count]
-
-
-@inlined
-def _merge_one(early: _List, late: _List, op: int, out: _List, cursor: _Cursor) -> _Cursor:
-    """Differences that cancel are dropped. Which list comes next cannot be predicted, so nothing branches on it."""
-    i, j, count = cursor
-    x, y = early[0][i], late[0][j]
-    in_early, in_late, sets = np.uint64(x <= y), np.uint64(y <= x), op == Op.SET.value
-    first, second = early[1][i] * (np.uint64(x < y) if sets else in_early), late[1][j] * in_late
-    value = out[1].dtype.type(first ^ second if op == Op.XOR.value else first + second)
-    out[0][count], out[1][count] = min(x, y), value
-    return i + in_early, j + in_late, count + (np.uint64(1) if sets else np.uint64(value != 0))
-
-
-@inlined
-def _merge_rest(early: _List, late: _List, op: int, out: _List, cursor: _Cursor, early_end: Any, late_end: Any) -> Any:
-    while cursor[0] < early_end and cursor[1] < late_end:
-        cursor = _merge_one(early, late, op, out, cursor)
-    return _append(late, cursor[1], late_end, out, _append(early, cursor[0], early_end, out, cursor[2]))
-
-
-@inlined
-def _append(source: _List, start: Any, stop: Any, out: _List, count: Any) -> Any:
-    """Copy some changes to `out` from `count` on, and give its new length."""
-    for at in range(stop - start):
-        out[0][count + at], out[1][count + at] = source[0][start + at], source[1][start + at]
-    return count + (stop - start)
+    positions, values = np.empty(len(early) + len(late), np.uint32), np.empty(len(early) + len(late), early.dtype)
+    i = j = count = np.uint64(0)
+    one, sets = np.uint64(1), op == Op.SET.value
+    while i < np.uint64(len(early)) and j < np.uint64(len(late)):
+        x, y = early_at[i], late_at[j]  # which comes first cannot be predicted, so nothing branches on it
+        in_early, in_late = np.uint64(x <= y), np.uint64(y <= x)
+        first, second = early[i] * (np.uint64(x < y) if sets else in_early), late[j] * in_late
+        positions[count], values[count] = min(x, y), first ^ second if op == Op.XOR.value else first + second
+        i, j, count = i + in_early, j + in_late, count + (one if sets else np.uint64(values[count] != 0))
+    for rest_at, rest, start in ((early_at, early, i), (late_at, late, j)):
+        for at in range(start, np.uint64(len(rest))):
+            positions[count], values[count] = rest_at[at], rest[at]
+            count += one
+    return positions[:count], values[:count]

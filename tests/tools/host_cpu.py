@@ -1,9 +1,11 @@
 """The host's CPU time in a step of the device path, for each million changes, on a simulated device.
 
 `python tests/tools/host_cpu.py [CHECKOUT ...]` measures this checkout, and beside it any others, such as a release's.
-The simulated device's own work is left out, and all else that `publish` and `sync` do is counted.
+The simulated device's own work is left out, and all else that `publish` and `sync` do is counted. The target is for the
+last column, which also leaves out the store: that is the same for any device, and here it is a folder on this host.
 """
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -19,7 +21,7 @@ ENVIRONMENT["OMP_NUM_THREADS"] = "1"  # else torch's threads spin after each sim
 
 
 def measure(base, folder, patches):
-    """The least milliseconds for each million changes that a step took on the trainer, and on the generator."""
+    """The least milliseconds for each million changes that a step took on each side, and on both less the store."""
     import numpy as np
     import torch
 
@@ -29,7 +31,7 @@ def measure(base, folder, patches):
     from tests.pipeline.memory.simulated import SimulatedDevice
     from tests.weights import assert_same_bits, cloned
 
-    on_device = []
+    on_device, in_store = [], []
 
     def timed(work, seconds):
         def call(*arguments):
@@ -43,6 +45,10 @@ def measure(base, folder, patches):
     patches.setattr(trial, "trusted", lambda *_: True)
     for name in ("_drain", "_allocate"):
         patches.setattr(SimulatedDevice, name, timed(getattr(SimulatedDevice, name), on_device))
+    moved = importlib.util.find_spec("refit.stages.backends")  # since 0.1
+    store = importlib.import_module(f"refit.stages.{'backends.' if moved else ''}stores.directory").DirectoryStore
+    for name in ("put", "get", "read_into", "size"):
+        patches.setattr(store, name, timed(getattr(store, name), in_store))
     SimulatedDevice(patches, in_numpy)
     weights = {name: torch.full(shape, 1.5, dtype=torch.bfloat16) for name, shape in LAYOUTS["SmolLM2-135M"].items()}
     target, random, steps = cloned(weights), np.random.default_rng(0), []
@@ -59,22 +65,24 @@ def measure(base, folder, patches):
                 at = random.integers(len(bits), size=int(CHANGED * len(bits)))
                 bits[at] += (random.geometric(0.6, len(at)) * random.choice([-1, 1], len(at))).astype(np.int16)
             steps.append([])
+            in_store.clear()
             for side in (lambda: sender.publish(weights), receiver.sync):
                 on_device.clear()
                 changes = timed(side, total := [])().changed_bytes / 2
                 steps[-1].append((total[0] - sum(on_device)) * 1e9 / changes)
+            steps[-1].append(sum(steps[-1]) - sum(in_store) * 1e9 / changes)
     assert_same_bits(target, weights)
     return np.min(steps[WARM_UP:], axis=0).tolist()
 
 
 def main():
-    print("| `diff.base` | Checkout | Trainer | Generator | Both |\n|---|---|---|---|---|")
+    print("| `diff.base` | Checkout | Trainer | Generator | Both, less the store |\n|---|---|---|---|---|")
     for base in ("host", "device"):
         for tree in (Path(__file__).parents[2].resolve(), *(Path(other).resolve() for other in sys.argv[1:])):
             environment = os.environ | ENVIRONMENT | {"PYTHONPATH": f"{tree / '.pkg'}{os.pathsep}{tree}"}
             command = [sys.executable, "-P", __file__, "--base", base]
-            trainer, generator = json.loads(subprocess.check_output(command, env=environment, timeout=600))
-            print(f"| {base} | {tree.name} | {trainer:.1f} ms | {generator:.1f} ms | {trainer + generator:.1f} ms |")
+            trainer, generator, both = json.loads(subprocess.check_output(command, env=environment, timeout=600))
+            print(f"| {base} | {tree.name} | {trainer:.1f} ms | {generator:.1f} ms | {both:.1f} ms |")
 
 
 if __name__ == "__main__":

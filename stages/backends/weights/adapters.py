@@ -3,7 +3,6 @@
 Plain LoRA on a linear layer is added here, with PEFT's arithmetic. For all else, PEFT's `merge` runs on a stand-in.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -76,12 +75,13 @@ def _plain_lora(walk: Walk, layer: Any, prefix: str) -> dict[str, object] | None
     factors = (undecorated(parts[key][active[0]]) for key in ("lora_A", "lora_B"))
     down, up = (gathered(name, walk.parameters(factor)["weight"]) for factor in factors)
     weight = boxes(name, base["weight"])
-    if _kernel_takes(up, down, [box for _, box in weight.held]):
+    if _kernel_takes(weight, up, down):
         held = [(at, _merged_rows(box, up[at[0] : at[0] + box.shape[0]], down, scaling)) for at, box in weight.held]
     else:
-        product = _product(up, down)
-        changes = (Box(at, box.shape).of(product).mul_(scaling).to(up.dtype) for at, box in weight.held)
-        held = [(at, (box.to(up.device) + next(changes)).to(box.dtype)) for at, box in weight.held]
+        product, held = _product(up, down), []
+        for at, box in weight.held:
+            change = Box(at, box.shape).of(product).mul_(scaling).to(up.dtype)
+            held.append((at, (box.to(up.device) + change).to(box.dtype)))
     return {prefix + key: value for key, value in base.items()} | {name: Boxes(weight.shape, held)}
 
 
@@ -91,14 +91,13 @@ def _product(up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
         return up.float() @ down.float() if up.is_cpu and up.itemsize == 2 else up @ down
 
 
-def _kernel_takes(up: torch.Tensor, down: torch.Tensor, held: Sequence[torch.Tensor]) -> bool:
-    """Whether each box `held` of the base is some whole rows of bfloat16 on the host, and the factors are as usual."""
-    return (
-        all(tensor.is_cpu and tensor.is_contiguous() for tensor in (up, down, *held))
-        and all(box.dtype == torch.bfloat16 and len(box) >= _ROWS and box.shape[1] == down.shape[1] for box in held)
-        and up.dtype in (torch.float32, torch.bfloat16)
-        and _kernel_suits(up.shape, down.shape)
-    )
+def _kernel_takes(base: Boxes, up: torch.Tensor, down: torch.Tensor) -> bool:
+    """Whether this rank holds runs of whole rows of the base, in bfloat16 on the host, and the factors are as usual."""
+    held, cols = [box for _, box in base.held], down.shape[1]
+    usual = all(tensor.is_cpu and tensor.is_contiguous() for tensor in (up, down, *held))
+    usual &= up.dtype in (torch.float32, torch.bfloat16) and base.shape == (len(up), cols)
+    usual &= all(box.dtype == torch.bfloat16 and len(box) >= _ROWS and box.shape[1] == cols for box in held)
+    return usual and _kernel_suits(up.shape, down.shape)
 
 
 @cache

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Collection, ItemsView, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import translate
 from functools import partial
@@ -74,9 +75,8 @@ def named_shards(names: Sequence[Any], values: Sequence[Any], wanted: Wanted = N
     if wanted:
         chosen = list(map(wanted, names))
         names, values = list(compress(names, chosen)), list(compress(values, chosen))
-    if _all_plain(values) and EXTRA_STATE not in "".join(names):
-        return _whole_shards(names, values)
-    return list(chain.from_iterable(map(_entry_shards, names, values)))
+    plain = None if EXTRA_STATE in "".join(names) else _plain_shards(names, values)
+    return plain or list(chain.from_iterable(map(_entry_shards, names, values)))
 
 
 def _entry_shards(name: str, value: object) -> list[Shard]:
@@ -92,21 +92,15 @@ def _entry_shards(name: str, value: object) -> list[Shard]:
     return shards
 
 
-def _all_plain(values: Sequence[Any]) -> bool:
-    """Whether all are ordinary tensors with memory; it runs every step, so no Python code runs for each."""
-    if not set(map(type, values)) <= {torch.Tensor, nn.Parameter}:
-        return False
-    try:
-        return all(map(torch.Tensor.data_ptr, values))
-    except RuntimeError:
-        return False
-
-
-def _whole_shards(names: Iterable[str], values: Sequence[Any]) -> list[Shard]:
-    """A shard for each value, given `_all_plain`."""
-    tracked = nn.Parameter in map(type, values) or any(map(attrgetter("requires_grad"), values))
-    tensors, none = map(torch.Tensor.detach, values) if tracked else values, repeat(None)
-    return list(map(tuple.__new__, repeat(Shard), zip(names, tensors, none, none, none, none, strict=False)))
+def _plain_shards(names: Sequence[str], values: Sequence[Any]) -> list[Shard] | None:
+    """A shard for each value, if all are ordinary tensors with memory. No Python code runs for each."""
+    kinds, none = set(map(type, values)), repeat(None)
+    with suppress(RuntimeError):  # a sparse tensor has no address
+        if kinds <= {torch.Tensor, nn.Parameter} and all(map(torch.Tensor.data_ptr, values)):
+            tracked = nn.Parameter in kinds or any(map(attrgetter("requires_grad"), values))
+            tensors = map(torch.Tensor.detach, values) if tracked else values
+            return list(map(tuple.__new__, repeat(Shard), zip(names, tensors, none, none, none, none, strict=False)))
+    return None
 
 
 def checked_name(name: object) -> str:
@@ -164,9 +158,8 @@ def _from_module(module: nn.Module, wanted: Wanted) -> Weights:
             return [shard for name, value in values.items() if name in tensors for shard in shards_of(name, value)]
         found, held = list(map(links.__getitem__, values)), list(values.values())
         renamed = [each[0].name for each in found if len(each) == 1 and each[0].copy is None]
-        if len(renamed) == len(held) and _all_plain(held):
-            return _whole_shards(renamed, held)
-        return list(chain.from_iterable(map(pretrained.linked, values, held, found)))
+        plain = _plain_shards(renamed, held) if len(renamed) == len(held) else None
+        return plain or list(chain.from_iterable(map(pretrained.linked, values, held, found)))
 
     prefixes = tuple(walk.adapted)
     adapted = [p for p in prefixes if not wanted or any(p + n in tensors for n in Walk(walk.adapted[p], walk).tensors)]
