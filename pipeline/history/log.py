@@ -58,7 +58,7 @@ class FloorMark(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Log:
-    """Reads and appends entries, and remembers those that it has read. Requests run in parallel on `pools`."""
+    """Reads and appends entries, and remembers those that it has read. With `pools`, requests run in parallel."""
 
     def __init__(self, store: Store, pools: ThreadPools | None = None) -> None:
         self.store, self.pools = store, pools or ThreadPools(0, 1)

@@ -10,7 +10,7 @@ import zstandard
 from refit.pipeline.errors import ConfigError, IntegrityError
 from refit.pipeline.store import Buffer
 
-# zstandard unpacks faster, but it cannot set the options below.
+# This module packs, because zstandard cannot set every option. zstandard unpacks, which it does without a copy.
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
@@ -19,9 +19,11 @@ else:
 METHODS = ("none", "zstd", "lz4")  # a method's place here is stored
 _threads = threading.local()  # zstd's contexts are not thread-safe, and costly to make
 _Option = zstd.CompressionParameter
-# Look for a match only at every 24th byte. That would turn Huffman coding off, so ZSTD_c_literalCompressionMode, which
-# has only a number here, turns it on again.
-_LONG_RUNS_ONLY = {_Option.target_length: 24, _Option.min_match: 7, _Option.hash_log: 6, 1002: 1}
+# For skewed bytes with few repeats, in which a search for short matches would cost time and even space.
+NOISY: dict[int, int] = {_Option.min_match: 7, _Option.hash_log: 6}
+# For a few common bytes in random order, which match by chance all the time: it searches at only every 24th byte. That
+# would turn Huffman coding off, so ZSTD_c_literalCompressionMode, which has no name here, turns it on again.
+FEW_SYMBOLS = NOISY | {_Option.target_length: 24, 1002: 1}
 
 
 def check(method: str, level: object) -> None:
@@ -31,17 +33,16 @@ def check(method: str, level: object) -> None:
         raise ConfigError(f"encode.level is {level!r}; it must be a whole number from -100 to 19.")
 
 
-def compress(data: Buffer, method: str, level: int, noisy: bool = False) -> Buffer:
-    """`noisy` data has skewed bytes but few repeats, so a search for matches would cost time and even space."""
+def compress(data: Buffer, method: str, level: int, tuning: dict[int, int] | None = None) -> Buffer:
+    """`tuning` has options for zstd's level 1. At other levels it is ignored."""
     if method == "none":
         return data
     if method == "lz4":
         return bytes(_lz4().compress(data))
-    compressors = vars(_threads).setdefault("compressors", {})
-    if (level, noisy) not in compressors:
-        tuned = _LONG_RUNS_ONLY if noisy and level == 1 else {}
-        compressors[level, noisy] = zstd.ZstdCompressor(options={_Option.compression_level: level, **tuned})
-    return bytes(compressors[level, noisy].compress(data, zstd.ZstdCompressor.FLUSH_FRAME))
+    options = {_Option.compression_level: level, **(tuning if tuning and level == 1 else {})}
+    compressors, key = vars(_threads).setdefault("compressors", {}), tuple(options.items())
+    compressors[key] = compressor = compressors.get(key) or zstd.ZstdCompressor(options=options)
+    return bytes(compressor.compress(data, compressor.FLUSH_FRAME))  # type: ignore[arg-type]
 
 
 def decompress(data: np.ndarray, method: str, size: int) -> np.ndarray:

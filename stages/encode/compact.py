@@ -252,7 +252,7 @@ class CompactEncode(Encoder):
         gaps, values = to_gaps(bits, delta.positions, delta.values, limits, counts)
         tokens, rest, shifts = to_tokens(gaps, values, counts)
         bounds = _bounds(counts.tolist())
-        frames = [compression.compress(tokens[start:stop], "zstd", 1, noisy=True) for start, stop in bounds]
+        frames = [compression.compress(tokens[start:stop], "zstd", 1, compression.NOISY) for start, stop in bounds]
         head = _HEAD.pack(_BY_MAGNITUDE, limits.tobytes(), shifts.tobytes(), *counts.tolist(), *map(len, frames))
         return Record(b"".join([head, *frames, rest.data]))  # type: ignore[list-item]
 

@@ -2,13 +2,13 @@
 
 import struct
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 from refit.pipeline.errors import IntegrityError
 from refit.pipeline.memory.chunk import GAP_BYTES, NO_PLANE, Delta, Op, Planes, Record, presence
 from refit.pipeline.stage import Stage
+from refit.pipeline.store import Buffer
 from refit.stages.backends import compression as codecs
 
 # A record's header has three fields: the op, plus _SPARSE if there are positions, plus _METHOD times the compression's
@@ -51,12 +51,15 @@ class PlanesEncode(Encoder):
         if not delta.count:
             return Record(b"")
         rows = Planes.of(delta).rows
-        compress = partial(codecs.compress, method=self.compression, level=self.level, noisy=True)
+        steps = rows[0] if delta.sparse and delta.op is Op.ADD else None  # most are one up or one down
         # A plane that does not shrink is stored as it is, and known by its size.
-        bodies = [min(row, compress(row), key=len) for row in rows if len(row)]
+        bodies = [min(row, self._packed(row, row is steps), key=len) for row in rows if len(row)]
         kind = delta.op + _SPARSE * delta.sparse + _METHOD * codecs.METHODS.index(self.compression)
         sizes = struct.pack(f"<{len(bodies)}I", *map(len, bodies))
         return Record(b"".join([_HEAD.pack(kind, presence(rows), delta.count), sizes, *bodies]))  # type: ignore[list-item]
+
+    def _packed(self, plane: np.ndarray, steps: bool) -> Buffer:
+        return codecs.compress(plane, self.compression, self.level, codecs.FEW_SYMBOLS if steps else codecs.NOISY)
 
     def decode(self, data: np.ndarray, size: int, width: int, base: Callable[[], np.ndarray] | None) -> Delta:
         try:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # `refit gc` asks for `uses_store`, and does not import torch
 
 
 _THREADED_BYTES = 16 << 20  # to checksum less than this, threads cost more than they save
-_LEAST_SHARE_BYTES = 4 << 20  # a smaller object does not repay a request of its own
+_LEAST_SHARE_BYTES = 4 << 20  # a smaller file does not repay a thread of its own
 
 
 class Uploader(Stage):
@@ -98,9 +98,9 @@ class Uploader(Stage):
 
 
 class ObjectsUpload(Uploader):
-    """Gives each worker an equal share of the records to write, in objects of at most `object_bytes`.
+    """Fills each object up to `object_bytes`. A version that changes nothing has no objects.
 
-    A record is never split, and a version that changes nothing has no objects.
+    On a local disk, where requests are free and one thread writes slowly, a large version is shared among the workers.
     """
 
     uses_store = True
@@ -112,7 +112,8 @@ class ObjectsUpload(Uploader):
         objects: dict[str, list[Buffer]] = {}
         keys, filled, key = [], 0, ""
         sizes = [record.nbytes for record in records]
-        share = max(sum(sizes) / max(self.context.workers.count, 1), _LEAST_SHARE_BYTES)
+        writers = self.context.workers.count if getattr(self.context.store, "is_local", False) else 1
+        share = max(sum(sizes) / max(writers, 1), _LEAST_SHARE_BYTES)
         for record, size in zip(records, sizes, strict=True):
             if size:
                 if not objects or filled >= share or filled + size > self.object_bytes:

@@ -370,16 +370,20 @@ with Faults({str(uri)!r}) as faults:
 
 
 @pytest.mark.parametrize(
-    ("mebibytes", "overrides", "sizes"),
+    ("local", "mebibytes", "overrides", "sizes"),
     [
-        (3, ["workers=4"], [3]),
-        (10, ["workers=0"], [10]),
-        (10, ["workers=2"], [5, 5]),
-        (10, ["workers=8"], [4, 4, 2]),
-        (10, ["workers=2", "upload.object_bytes=3MiB"], [3, 3, 3, 1]),
+        (False, 10, ["workers=8"], [10]),
+        (True, 3, ["workers=4"], [3]),
+        (True, 10, ["workers=0"], [10]),
+        (True, 10, ["workers=2"], [5, 5]),
+        (True, 10, ["workers=8"], [4, 4, 2]),
+        (True, 10, ["workers=2", "upload.object_bytes=3MiB"], [3, 3, 3, 1]),
     ],
 )
-def test_the_workers_share_the_writing_of_a_large_version(uri, mebibytes, overrides, sizes):
+def test_workers_share_the_writing_of_a_version_only_on_a_local_disk(
+    uri, local, mebibytes, overrides, sizes, monkeypatch
+):
+    monkeypatch.setattr("refit.stages.backends.stores.directory.DirectoryStore.is_local", local)
     weights = {"w": torch.arange(mebibytes << 18, dtype=torch.int32).view(-1, 1024)}
     with refit.publisher(f"uri={uri}", "encode=raw", "diff=whole", "chunk_bytes=1MiB", *overrides) as sender:
         sender.publish(weights)

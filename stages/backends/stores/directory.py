@@ -43,7 +43,7 @@ class DirectoryStore(Store):
 
     @cached_property
     def is_local(self) -> bool:
-        """Whether the folder is on a disk of this host. A network filesystem has no block device."""
+        """Whether the folder is on a block device, and so is cached by this host. A network filesystem is not."""
         existing = next(path for path in (Path(self.path), *Path(self.path).parents) if os.path.exists(path))
         device = os.stat(existing).st_dev
         return os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}")

@@ -75,13 +75,18 @@ def _plain_lora(walk: Walk, layer: Any, prefix: str) -> dict[str, object] | None
     factors = (undecorated(parts[key][active[0]]) for key in ("lora_A", "lora_B"))
     down, up = (gathered(name, walk.parameters(factor)["weight"]) for factor in factors)
     weight = boxes(name, base["weight"])
-    if _kernel_takes(weight, up, down):
-        held = [(at, _merged_rows(box, up[at[0] : at[0] + box.shape[0]], down, scaling)) for at, box in weight.held]
-    else:
-        product, held = _product(up, down), []
-        for at, box in weight.held:
-            change = Box(at, box.shape).of(product).mul_(scaling).to(up.dtype)
-            held.append((at, (box.to(up.device) + change).to(box.dtype)))
+    usual = all(tensor.is_cpu and tensor.is_contiguous() for tensor in (up, down, *(box for _, box in weight.held)))
+    usual &= up.dtype in (torch.float32, torch.bfloat16) and base["weight"].dtype == torch.bfloat16
+    # The kernels take runs of whole rows.
+    usual &= weight.shape == (len(up), down.shape[1])
+    usual &= all(len(box) >= _ROWS and box.shape[1] == down.shape[1] for _, box in weight.held)
+    product, held = None if usual and _kernel_suits(up.shape, down.shape) else _product(up, down), []
+    for at, box in weight.held:
+        part = None if product is None else Box(at, box.shape).of(product)
+        if part is None or usual:
+            held.append((at, _merged_rows(box, up[at[0] : at[0] + len(box)], down, part, scaling)))
+        else:
+            held.append((at, (box.to(up.device) + part.mul_(scaling).to(up.dtype)).to(box.dtype)))
     return {prefix + key: value for key, value in base.items()} | {name: Boxes(weight.shape, held)}
 
 
@@ -89,15 +94,6 @@ def _product(up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
     """As PEFT makes it. On a CPU it multiplies 16-bit factors in float32, and rounds only the scaled product."""
     with torch.autocast(up.device.type, enabled=False):
         return up.float() @ down.float() if up.is_cpu and up.itemsize == 2 else up @ down
-
-
-def _kernel_takes(base: Boxes, up: torch.Tensor, down: torch.Tensor) -> bool:
-    """Whether this rank holds runs of whole rows of the base, in bfloat16 on the host, and the factors are as usual."""
-    held, cols = [box for _, box in base.held], down.shape[1]
-    usual = all(tensor.is_cpu and tensor.is_contiguous() for tensor in (up, down, *held))
-    usual &= up.dtype in (torch.float32, torch.bfloat16) and base.shape == (len(up), cols)
-    usual &= all(box.dtype == torch.bfloat16 and len(box) >= _ROWS and box.shape[1] == cols for box in held)
-    return usual and _kernel_suits(up.shape, down.shape)
 
 
 @cache
@@ -113,36 +109,44 @@ def _kernel_suits(up_shape: torch.Size, down_shape: torch.Size) -> bool:
     return _product(torch.from_numpy(up), torch.from_numpy(down)).numpy().tobytes() == product.tobytes()
 
 
-def _merged_rows(base: torch.Tensor, up: torch.Tensor, down: torch.Tensor, scaling: float) -> torch.Tensor:
-    """A new `base + up @ down * scaling`, on one thread. torch's threads gain little, and slow the scan."""
+def _merged_rows(base: torch.Tensor, up: torch.Tensor, down: torch.Tensor, product: Any, scaling: float) -> Any:
+    """A new `base + up @ down * scaling`. Unless it is given, the `product` is made here, on one thread."""
     bits = at_address(base.data_ptr(), base.numel(), 2)  # after `numpy()`, a trainer could not free its storage
-    total, narrowed = np.empty(base.shape, np.uint16), up.dtype == torch.bfloat16
-    _merge(bits, up.float().numpy(), down.float().numpy(), np.float32(scaling), narrowed, total.ravel())
-    return torch.from_numpy(total).view(torch.bfloat16)
+    total, how = np.empty(len(bits), np.uint16), (np.float32(scaling), up.dtype == torch.bfloat16)
+    if product is None:
+        _multiply_and_add(bits, up.float().numpy(), down.float().numpy(), *how, total)
+    else:
+        _add(bits, product.numpy().ravel(), *how, total)
+    return torch.from_numpy(total.reshape(base.shape)).view(torch.bfloat16)
 
 
 @kernel
-def _merge(
+def _multiply_and_add(
     base: np.ndarray, up: np.ndarray, down: np.ndarray, scaling: np.float32, narrowed: bool, total: np.ndarray
 ) -> None:
-    """A few rows at a time, so that their product stays cached. `base` and `total` hold the bits of bfloat16."""
-    cols = down.shape[1]
-    strip = np.empty((_ROWS, cols), np.float32)
+    """A few rows at a time, so that their product stays cached."""
+    strip = np.empty((_ROWS, down.shape[1]), np.float32)
     for row in range(0, len(up), _ROWS):
         top = min(row, len(up) - _ROWS)
-        old, new, product = base[top * cols :], total[top * cols :], strip.reshape(-1)
-        _multiply(up[top : top + _ROWS], down, strip, np.int64(old.ctypes.data))
-        for at in range(len(product)):
-            change = np.float32(product[at] * scaling)
-            if narrowed:
-                change = np.uint32(to_bfloat16(np.float32(change).view(np.uint32), _NAN) << 16).view(np.float32)
-            value = np.float32(np.uint32(old[at] << 16).view(np.float32) + change)
-            new[at] = to_bfloat16(np.float32(value).view(np.uint32), _NAN)
+        start = top * down.shape[1]
+        _multiply(up[top : top + _ROWS], down, strip, np.int64(base[start:].ctypes.data))
+        _add(base[start:], strip.reshape(-1), scaling, narrowed, total[start:])
+
+
+@kernel
+def _add(base: np.ndarray, product: np.ndarray, scaling: np.float32, narrowed: bool, total: np.ndarray) -> None:
+    """`base` and `total` hold the bits of bfloat16."""
+    for at in range(len(product)):
+        change = np.float32(product[at] * scaling)
+        if narrowed:
+            change = np.uint32(to_bfloat16(np.float32(change).view(np.uint32), _NAN) << 16).view(np.float32)
+        value = np.float32(np.uint32(base[at] << 16).view(np.float32) + change)
+        total[at] = to_bfloat16(np.float32(value).view(np.uint32), _NAN)
 
 
 @kernel
 def _multiply(up: np.ndarray, down: np.ndarray, product: np.ndarray, base: int) -> None:
-    """The last tile in each direction is moved back to fit. Meanwhile, the rows at the address `base` are fetched."""
+    """The last tile in each direction is moved back to fit. Meanwhile, memory past the address `base` is prefetched."""
     rows, cols = product.shape
     for row in range(0, rows, _ROWS):
         for col in range(0, cols, _COLS):

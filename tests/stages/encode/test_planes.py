@@ -1,18 +1,26 @@
 import numpy as np
 import pytest
 
-from refit.stages.backends.compression import compress, decompress
+from refit.pipeline.memory.chunk import Delta, Op
+from refit.stages.encode import PlanesEncode
+
+COUNT, WIDTH = 300_000, 2048
+random = np.random.default_rng(0)
+STEPS = random.choice(np.uint16([1, 65535, 2, 65534]), COUNT, p=[0.4, 0.4, 0.1, 0.1])  # Huffman codes them in 1.8 bits
+COLUMNS = np.flatnonzero(np.resize(random.random(WIDTH) < 0.05, 30 * COUNT))[:COUNT]
 
 
 @pytest.mark.parametrize(
-    ("shares", "most_bits"),
+    ("values", "positions", "most_bits"),
     [
-        ([0, 0.4, 0.4, 0.1, 0.1], 1.9),  # steps up and down; it takes Huffman coding, which gives 1.8 bits
-        ([0.999, 0.001], 0.1),  # their high bytes; it takes matches, as a Huffman code has at least 1 bit
+        pytest.param(STEPS, np.arange(COUNT), 1.85, id="small steps"),
+        pytest.param(np.where(random.random(COUNT) < 0.001, 257, 1), np.arange(COUNT), 0.025, id="rare large steps"),
+        pytest.param(np.ones(COUNT), COLUMNS, 0.05, id="the same columns of every row"),
     ],
 )
-def test_a_plane_packs_well_whether_it_is_skewed_or_nearly_empty(shares, most_bits):
-    plane = np.random.default_rng(0).choice(len(shares), 300_000, p=shares).astype(np.uint8)
-    packed = np.frombuffer(compress(plane, "zstd", 1, noisy=True), np.uint8)
-    assert 8 * len(packed) < most_bits * len(plane)
-    assert np.array_equal(decompress(packed, "zstd", len(plane)), plane)
+def test_a_change_takes_few_bits(values, positions, most_bits):
+    delta = Delta(30 * COUNT, values.astype(np.uint16), positions.astype(np.uint32), Op.ADD)
+    record = np.frombuffer(PlanesEncode()(delta).data, np.uint8)
+    assert 8 * len(record) < most_bits * COUNT
+    found = PlanesEncode().decode(record, delta.size, 2, None)
+    assert np.array_equal(found.values, delta.values) and np.array_equal(found.positions, delta.positions)
