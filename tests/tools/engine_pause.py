@@ -109,7 +109,7 @@ def warming_up(weights, folder):
     name = min((name for name in weights if "norm" in name), key=lambda name: abs(weights[name].numel() - 1024))
     with refit.publisher(uri := f"uri={folder}") as publisher:
         steps = next(flipping({name: weights[name].clone()})), {name: weights[name]}
-        return uri, [publisher.publish(step).version for step in steps]
+        return [uri, "install.partial=true"], [publisher.publish(step).version for step in steps]
 
 
 def extra_memory(pids, update, versions):
@@ -150,8 +150,8 @@ def _take_turns(engine, source, stepping, folder, rounds):
             server.url, mode="keep" if engine == "vllm" else "in_place", flush=False, api_key=KEY
         )
         first = weights_of(source)
-        uri, versions = warming_up(first, folder / "small")
-        list(map(ServerUpdater(server.driver(), [uri]).update, versions))
+        small, versions = warming_up(first, folder / "small")
+        list(map(ServerUpdater(server.driver(), small).update, versions))
         steps = stepping(first)
         versions = [publisher.publish(weights).version for weights in itertools.islice(steps, 3)]
         memory = extra_memory(processes_of(server), ServerUpdater(server.driver(), overrides).update, versions)

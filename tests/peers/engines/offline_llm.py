@@ -41,9 +41,9 @@ OPTIONS = {
 
 
 class Offline:
-    def __init__(self, model, uri, options):
+    def __init__(self, model, uri, options, overrides=()):
         self.llm = vllm.LLM(str(model), **OPTIONS, **options)
-        self.subscriber = refit.subscriber(self.llm, uri)
+        self.subscriber = refit.subscriber(self.llm, uri, *overrides)
         self.update, self.check = self.subscriber.sync, self.subscriber.check
 
     def state(self):

@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
+import torch._dynamo  # the first trace would import it, which takes a second; a real engine already has
 from safetensors.torch import save_file
 from torch import nn
 

@@ -33,7 +33,8 @@ def publish(kind, folder):
 
 def follow(kind, source, small, steps):
     offline_llm.build_towers()
-    engine = offline_llm.Offline(source, small[0], {"language_model_only": True} if "_vl" in kind else {})
+    uri, *overrides = small[0]
+    engine = offline_llm.Offline(source, uri, {"language_model_only": True} if "_vl" in kind else {}, overrides)
     engine.state()
     before = trimmed()
     list(map(engine.update, small[1]))
@@ -67,4 +68,5 @@ if __name__ == "__main__":
     for module in ("vllm.entrypoints.llm", "vllm.v1.engine.core"):
         import_module(module)
     out, *kinds = sys.argv[1:]
-    Path(out).write_text(json.dumps([measure(kind) for kind in kinds or zoo.CONFIGS if kind != "mtp"]))
+    skipped = ("mtp", "fp8_moe")  # on a CPU, vLLM loads these only with a draft model or with stand-ins for a GPU
+    Path(out).write_text(json.dumps([measure(kind) for kind in kinds or zoo.CONFIGS if kind not in skipped]))
