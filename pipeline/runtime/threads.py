@@ -24,7 +24,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 IO_THREADS = 64  # started only as they are needed
-_FEW_BYTES, _ALONE_S = 512 << 10, 0.004  # a change that one thread begins alone, and for how long
+_FEW_BYTES, _ALONE_S = 512 << 10, 0.004  # under so many changed bytes, one thread works alone for up to so long
 
 
 class Latch:

@@ -10,7 +10,7 @@ import zstandard
 from refit.pipeline.errors import ConfigError, IntegrityError
 from refit.pipeline.store import Buffer
 
-# This module packs, because zstandard cannot set every option. zstandard unpacks, which it does without a copy.
+# `zstd` compresses, because `zstandard` cannot set every option below. `zstandard` decompresses, to an exact size.
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:

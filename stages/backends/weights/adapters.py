@@ -75,15 +75,14 @@ def _plain_lora(walk: Walk, layer: Any, prefix: str) -> dict[str, object] | None
     factors = (undecorated(parts[key][active[0]]) for key in ("lora_A", "lora_B"))
     down, up = (gathered(name, walk.parameters(factor)["weight"]) for factor in factors)
     weight = boxes(name, base["weight"])
-    usual = all(tensor.is_cpu and tensor.is_contiguous() for tensor in (up, down, *(box for _, box in weight.held)))
-    usual &= up.dtype in (torch.float32, torch.bfloat16) and base["weight"].dtype == torch.bfloat16
-    # The kernels take runs of whole rows.
-    usual &= weight.shape == (len(up), down.shape[1])
-    usual &= all(len(box) >= _ROWS and box.shape[1] == down.shape[1] for _, box in weight.held)
+    # The kernels take runs of whole rows of a bfloat16 base on the host. Everything else is left to torch.
+    usual = up.dtype in (torch.float32, torch.bfloat16) and weight.shape == (len(up), down.shape[1])
+    usual &= all(tensor.is_cpu and tensor.is_contiguous() for tensor in (up, down, *(box for _, box in weight.held)))
+    usual &= all(b.dtype == torch.bfloat16 and len(b) >= _ROWS and b.shape[1] == down.shape[1] for _, b in weight.held)
     product, held = None if usual and _kernel_suits(up.shape, down.shape) else _product(up, down), []
     for at, box in weight.held:
-        part = None if product is None else Box(at, box.shape).of(product)
-        if part is None or usual:
+        part: Any = None if product is None else Box(at, box.shape).of(product)
+        if usual:
             held.append((at, _merged_rows(box, up[at[0] : at[0] + len(box)], down, part, scaling)))
         else:
             held.append((at, (box.to(up.device) + part.mul_(scaling).to(up.dtype)).to(box.dtype)))
