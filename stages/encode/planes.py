@@ -9,7 +9,7 @@ from refit.pipeline.errors import IntegrityError
 from refit.pipeline.memory.chunk import GAP_BYTES, NO_PLANE, Delta, Op, Planes, Record, presence
 from refit.pipeline.stage import Stage
 from refit.pipeline.store import Buffer
-from refit.stages.backends import compression as codecs
+from refit.stages.backends.compression import FEW_SYMBOLS, METHODS, NOISY, check, compress, decompress
 
 # A record's header has three fields: the op, plus _SPARSE if there are positions, plus _METHOD times the compression's
 # number; a bit for each plane that is not all zero; and the number of values. Those planes' sizes and bytes follow.
@@ -44,7 +44,7 @@ class PlanesEncode(Encoder):
     lossless = True
 
     def __init__(self, compression: str = "zstd", level: int = 1) -> None:
-        codecs.check(compression, level)
+        check(compression, level)
         self.compression, self.level = compression, level
 
     def __call__(self, delta: Delta) -> Record:
@@ -54,18 +54,21 @@ class PlanesEncode(Encoder):
         steps = rows[0] if delta.sparse and delta.op is Op.ADD else None  # most are one up or one down
         # A plane that does not shrink is stored as it is, and known by its size.
         bodies = [min(row, self._packed(row, row is steps), key=len) for row in rows if len(row)]
-        kind = delta.op + _SPARSE * delta.sparse + _METHOD * codecs.METHODS.index(self.compression)
+        kind = delta.op + _SPARSE * delta.sparse + _METHOD * METHODS.index(self.compression)
         sizes = struct.pack(f"<{len(bodies)}I", *map(len, bodies))
         return Record(b"".join([_HEAD.pack(kind, presence(rows), delta.count), sizes, *bodies]))  # type: ignore[list-item]
 
     def _packed(self, plane: np.ndarray, steps: bool) -> Buffer:
-        return codecs.compress(plane, self.compression, self.level, codecs.FEW_SYMBOLS if steps else codecs.NOISY)
+        """Steps take the quicker tuning, unless they pack under 1.5 bits each: such regular ones repay a search."""
+        if steps and 8 * len(packed := compress(plane, self.compression, self.level, FEW_SYMBOLS)) > 1.5 * len(plane):
+            return packed
+        return compress(plane, self.compression, self.level, NOISY)
 
     def decode(self, data: np.ndarray, size: int, width: int, base: Callable[[], np.ndarray] | None) -> Delta:
         try:
             kind, present, count = _HEAD.unpack_from(data)  # type: ignore[arg-type]
             sizes = struct.unpack_from(f"<{present.bit_count()}I", data, _HEAD.size)  # type: ignore[arg-type]
-            op, sparse, method = Op(kind % _SPARSE), bool(kind & _SPARSE), codecs.METHODS[kind // _METHOD]
+            op, sparse, method = Op(kind % _SPARSE), bool(kind & _SPARSE), METHODS[kind // _METHOD]
         except (struct.error, ValueError, IndexError):
             raise IntegrityError("its header is cut off or unknown") from None
         start = _HEAD.size + 4 * len(sizes)
@@ -80,7 +83,7 @@ class PlanesEncode(Encoder):
         for number, stored in zip((n for n in range(len(rows)) if present >> n & 1), sizes, strict=True):
             body = data[start : start + stored]
             # A sparse delta is joined later, so it must not be a view of `data`.
-            rows[number] = np.array(body, copy=sparse) if stored == count else codecs.decompress(body, method, count)
+            rows[number] = np.array(body, copy=sparse) if stored == count else decompress(body, method, count)
             start += stored
         delta = Planes(size, rows, count, op, sparse)
         if sparse and delta.milestones[-1] > size:

@@ -10,8 +10,10 @@ from unittest.mock import Mock
 import pytest
 
 from refit.pipeline.errors import DeadlineError
+from refit.pipeline.history.history import History
 from refit.pipeline.runtime import threads as pools
 from refit.pipeline.runtime.threads import ThreadPools, Threads
+from refit.stages.backends.stores.directory import DirectoryStore
 from tests.interrupts import signalling
 
 
@@ -186,3 +188,23 @@ def test_threads_share_a_large_change_and_a_small_one_that_proves_slow(changed_b
 
     with closing(ThreadPools(2, 30)) as workers:
         assert workers.map_changes(work, range(alone + 2), changed_bytes) == list(range(alone + 2))
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_a_look_at_the_log_takes_other_threads_unless_it_is_on_a_local_disk(local, tmp_path, monkeypatch):
+    store, readers = DirectoryStore(tmp_path), set()
+    store.is_local, real_get = local, store.get
+
+    def slow(call):
+        def read(*arguments):
+            readers.add(threading.get_ident())
+            time.sleep(0.2)  # time enough for another thread to take the next request
+            return call(*arguments)
+
+        return read
+
+    monkeypatch.setattr(store, "get", slow(real_get))
+    monkeypatch.setattr(store, "list", slow(store.list))
+    with closing(ThreadPools(2, 30)) as workers:
+        assert History(store, workers).heads().newest is None
+    assert (readers == {threading.get_ident()}) == local

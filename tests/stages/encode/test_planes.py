@@ -15,6 +15,7 @@ COLUMNS = np.flatnonzero(np.resize(random.random(WIDTH) < 0.05, 30 * COUNT))[:CO
     [
         pytest.param(STEPS, np.arange(COUNT), 1.85, id="small steps"),
         pytest.param(np.where(random.random(COUNT) < 0.001, 257, 1), np.arange(COUNT), 0.025, id="rare large steps"),
+        pytest.param(np.where(random.random(COUNT) < 0.01, 2, 1), np.arange(COUNT), 0.2, id="nearly equal steps"),
         pytest.param(np.ones(COUNT), COLUMNS, 0.05, id="the same columns of every row"),
     ],
 )
