@@ -26,21 +26,24 @@ from tests.stages.trainers.models import save_tiny_llama
 pytestmark = pytest.mark.timeout(900)
 TOLERANCE = 0.2  # nats, between vLLM in bfloat16 and transformers in float32
 
+# The steps are small, because bfloat16's rounding grows with the weights. There are eight prompts, because one answer
+# may end after a token or two, which a step can leave as likely as they were.
 YOUR_CODE = """
 import sys, torch, tests.peers.engines.vision, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32).requires_grad_(False)
-batches = [[[3, 4, 5]]] * 4
+batches = [[[3, 4, 5]] * 8] * 4
+torch.manual_seed(0)
 
-def errors(choice):
+def error(choice):
     tokens = torch.tensor([3, 4, 5, *choice.token_ids])
     expected = model(tokens[None, :-1]).logits[0, 2:].log_softmax(-1).gather(1, tokens[3:, None])[:, 0]
     return (expected - torch.tensor(choice.logprobs.token_logprobs)).abs().max().item()
 
 def train_step(model, rollouts):
-    on_policy = errors(rollouts.choices[0])
+    on_policy = max(map(error, rollouts.choices))
     for weight in model.parameters():
-        weight += (torch.rand(weight.shape) < 0.3) * torch.randn(weight.shape) * 0.3
-    print("errors", on_policy, errors(rollouts.choices[0]))
+        weight += (torch.rand(weight.shape) < 0.3) * torch.randn(weight.shape) * 0.1
+    print("errors", on_policy, max(map(error, rollouts.choices)))
 """
 
 
