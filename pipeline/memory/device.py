@@ -9,13 +9,12 @@ from types import EllipsisType
 import numpy as np
 import torch
 
-from refit.pipeline.errors import ConflictError, InstallError
 from refit.pipeline.geometry.tensors import COL, COLS, OFFSET, ROW, ROWS, STRIDE, TILE, Schema, Shard
 from refit.pipeline.memory.bits import address_of, cut, extent, integers, scratch, to_torch
 from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.memory.digest import LANE_KEYS, collect, digest_matrix
-from refit.pipeline.memory.host import DIGEST, MOVED, NOT_TAKEN, READ, WRITE
-from refit.pipeline.memory.memory import Memory, Resolved, Write
+from refit.pipeline.memory.host import DIGEST, READ, WRITE
+from refit.pipeline.memory.memory import Memory, Resolved, Write, check_write
 from refit.pipeline.memory.resolve import combine, find
 from refit.pipeline.memory.streams import LANES, Lane, Lanes, synchronize
 from refit.pipeline.runtime.spool import Spool
@@ -147,10 +146,8 @@ class _Sparse:
 
     def apply(self) -> None:
         self.begun = True
-        if self._count(_exchange):
-            raise ConflictError(MOVED)
-        if self._count(_verify):
-            raise InstallError(NOT_TAKEN)
+        check_write(moved=self._count(_exchange))
+        check_write(wrong=self._count(_verify))
         self.done = True
 
     def undo(self) -> None:
@@ -183,8 +180,7 @@ class _Dense:
 
     def apply(self) -> None:
         self.old = old = self._read()
-        if not np.array_equal(self.memory.visit(self.spans, WRITE, self.values), self.digests):
-            raise InstallError(NOT_TAKEN)
+        check_write(wrong=not np.array_equal(self.memory.visit(self.spans, WRITE, self.values), self.digests))
         self.done = True
         np.copyto(self.values, old)
         self.old = self.values

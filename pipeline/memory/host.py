@@ -6,21 +6,17 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from refit.pipeline.errors import ConflictError, InstallError
 from refit.pipeline.geometry.tensors import ADDRESS, COL_STEP, COLS, OFFSET, ROW_STEP, ROWS, RUN, STRIDE, TILE
 from refit.pipeline.memory.bits import displacement, own_pages
 from refit.pipeline.memory.chunk import Delta
 from refit.pipeline.memory.digest import LANE_KEYS, digest_spans, flat_spans
-from refit.pipeline.memory.memory import Memory, Resolved, Write
+from refit.pipeline.memory.memory import Memory, Resolved, Write, check_write
 from refit.pipeline.memory.resolve import combine, find
 from refit.pipeline.runtime.jit import AHEAD, inlined, kernel, pointer, prefetch, prefetchable
 from refit.pipeline.runtime.spool import Spool
 
 READ, WRITE, SWAP, DIGEST, COMPARE = range(5)  # what a pass does with the spans that it visits
 _BEHIND = 56  # elements between a write and its reading back
-
-MOVED = "the weights changed between stage and install"
-NOT_TAKEN = "the weights that were read back are not those that were written"
 
 
 class HostMemory(Memory):
@@ -63,11 +59,7 @@ class _Sparse:
 
     def apply(self) -> None:
         self.applied = True
-        moved, wrong = _exchange(self.addresses, self.old, self.new)
-        if moved:
-            raise ConflictError(MOVED)
-        if wrong:
-            raise InstallError(NOT_TAKEN)
+        check_write(*_exchange(self.addresses, self.old, self.new))
 
     def undo(self) -> None:
         if self.applied:
@@ -85,8 +77,7 @@ class _Dense:
     def apply(self) -> None:
         self.applied = True
         move(self.spans, self.new, SWAP)
-        if not np.array_equal(digest_spans(self.spans, self.new.itemsize), self.digests):
-            raise InstallError(NOT_TAKEN)
+        check_write(wrong=not np.array_equal(digest_spans(self.spans, self.new.itemsize), self.digests))
 
     def undo(self) -> None:
         """A swap is its own inverse, so an interrupt beside `applied` must not make it run once too often."""

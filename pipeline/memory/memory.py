@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from refit.pipeline.errors import WeightsError
+from refit.pipeline.errors import ConflictError, InstallError, WeightsError
 from refit.pipeline.geometry.layout import Layout
 from refit.pipeline.geometry.placement import Placement
 from refit.pipeline.geometry.plan import Plan, plan
@@ -36,6 +36,13 @@ class Write(Protocol):
 
     def undo(self) -> None:
         """Put back whatever `apply` wrote, even if it raised."""
+
+
+def check_write(moved: object = False, wrong: object = False) -> None:
+    if moved:
+        raise ConflictError("the weights changed between stage and install")
+    if wrong:
+        raise InstallError("the weights that were read back are not those that were written")
 
 
 @dataclass(frozen=True, eq=False)

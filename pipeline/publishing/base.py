@@ -59,7 +59,8 @@ class Base:
         with frozen.lock if frozen else threading.Lock():
             if frozen:
                 workers.map(lambda item: frozen.save_old_bits(*item), deltas)
-            workers.map(apply, self._scanner.advance(self.chunks, deltas) if self._device else deltas)
+            left = self._scanner.advance(self.chunks, deltas) if self._device else deltas
+            workers.map_changes(apply, left, sum(delta.changed_bytes for _, delta in left))
 
     def shards(self, flat: Schema) -> Iterator[Shard]:
         """A view of each piece, as a shard of `flat`: the schema with every tensor shaped as a matrix."""

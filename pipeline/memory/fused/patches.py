@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refit.pipeline.errors import ConflictError, InstallError, IntegrityError
+from refit.pipeline.errors import IntegrityError
 from refit.pipeline.geometry.tensors import COLS, OFFSET, ROWS, STRIDE, TILE
 from refit.pipeline.memory.bits import runs, starts
 from refit.pipeline.memory.chunk import Delta, Planes, presence
 from refit.pipeline.memory.fused import formats
 from refit.pipeline.memory.fused.formats import COUNT, ENTRY, FIRST, FLAT, HEIGHT, OP, PITCH, PLANES, PRESENT, WIDTH
 from refit.pipeline.memory.fused.table import Arena, entries, rounded
-from refit.pipeline.memory.host import MOVED, NOT_TAKEN
+from refit.pipeline.memory.memory import check_write
 from refit.pipeline.memory.resolve import copies_held
 from refit.pipeline.runtime.spool import Spool
 
@@ -165,11 +165,7 @@ class Slab:
         self._launch(arena, formats.VERIFY)  # a launch of its own, so that it reads memory and not a register
         arena.fetch(faults := self._buffer[:_FAULTS], 0)
         arena.wait()
-        moved, wrong = faults.view(np.int64)
-        if moved:
-            raise ConflictError(MOVED)
-        if wrong:
-            raise InstallError(NOT_TAKEN)
+        check_write(*faults.view(np.int64))
 
     def _launch(self, arena: Arena, mode: int) -> None:
         at = arena.address
