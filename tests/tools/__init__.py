@@ -6,7 +6,6 @@
   diff's scan.
 - `kills` and `chaos` kill and freeze processes, `long_run` looks for leaks, and `fuzz` fuzzes the readers of stored
   data.
-- `host_cpu` times the host's share of the device path, on a simulated device.
 - `engine_pause` measures a real engine's pause, after `make peers`, and `sizing` checks the sizing formulas of
   docs/guides/production.md.
 """

@@ -319,6 +319,18 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
     "audit": ("audit", _audit),
     "features": ("features", _features),
     "history": ("history", _history),
+    "host": (
+        "host",
+        _columns(
+            base="`diff.base`",
+            changed="Changed",
+            release="Refit",
+            trainer_seconds="Trainer",
+            generator_seconds="Generator",
+            both_seconds="Both, less the store",
+            marginal_seconds="Marginal",
+        ),
+    ),
     "quantised": (
         "quantised",
         _columns(

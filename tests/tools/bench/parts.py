@@ -35,8 +35,8 @@ from tests.servers import BUCKET, seaweedfs
 from tests.tools.bench import audit as auditing
 from tests.tools.bench import fanout as fanning_out
 from tests.tools.bench import features as featuring
+from tests.tools.bench import host_cpu, long_history
 from tests.tools.bench import layouts as rearranging
-from tests.tools.bench import long_history
 from tests.tools.bench import quantised as quantising
 from tests.tools.bench import replica as replicas
 from tests.tools.bench.alternatives import DistributedCheckpoint, ModelExpress, Safetensors
@@ -209,6 +209,14 @@ def gpu(bench: Bench):
     return [row for name in names for row in bench.run("1%", Workload(size=size), [name], 5, None)]
 
 
+def host(bench: Bench):
+    """The host's CPU time on a simulated GPU, beside release 0.1's."""
+    with host_cpu.released() as earlier:
+        rows = host_cpu.measure({host_cpu.NOW: host_cpu.ROOT, host_cpu.EARLIER: earlier}, steps=bench.steps or 15)
+    print(results.table_of_rows(rows), flush=True)
+    return rows
+
+
 def _cases(bench: Bench, cases: dict[str, Workload], names: list[str], steps: int):
     return [row for case, workload in cases.items() for row in bench.run(case, workload, names, steps, bench.s3)]
 
@@ -226,7 +234,7 @@ def audit(bench: Bench):
 
 def features(bench: Bench):
     """fp32 masters, FP8, merged LoRA, catching up, waking and `refit inspect`, on SmolLM2-135M through a folder."""
-    return featuring.measure(featuring.WITH_TARGETS, bench.steps or 7, bench.overrides)
+    return featuring.measure(featuring.WITH_TARGETS, bench.steps or 21, bench.overrides)
 
 
 def matrix(bench: Bench):
@@ -262,7 +270,7 @@ def read(results: Path) -> list[dict]:
 ONLY_WHEN_NAMED = ("gpu", "matrix")
 _SUITES = {"ranks": ["size=1e9", "steps=5"], "planning": [], "watchers": [], "nixl": []}  # of `refit bench`
 PARTS: dict[str, Callable[[Bench], list[dict]]] = {
-    **{part.__name__: part for part in (headline, folder, vllm, checkpoints, link, dense, large, small, gpu)},
+    **{part.__name__: part for part in (headline, folder, vllm, checkpoints, link, dense, large, small, gpu, host)},
     **{
         part.__name__: part
         for part in (features, matrix, quantised, reload, layouts, replica, models, audit, history, fanout, region)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from refit.pipeline.cli.bench.results import diff_speedup, medians
 from refit.pipeline.cli.terminal import table
-from tests.tools.bench import features, layouts
+from tests.tools.bench import features, host_cpu, layouts
 
 OURS, THEIRS = "sparse_delta", "ModelExpress"
 
@@ -68,6 +68,15 @@ TARGETS = [
     *(
         Target("features", claim, lambda m, ratio=ratio: ratio(m.rows), most=most)
         for claim, ratio, most in features.TARGETS
+    ),
+    *(
+        Target(
+            "host",
+            f"{at} changed: marginal CPU time, over 0.1's",
+            lambda m, at=at: host_cpu.ratio(m.rows, at),
+            most=0.5,
+        )
+        for at in ("1%", "3%")
     ),
     *(
         Target("gpu", claim, _over(key, f"{copy}_seconds", ours), most=most)
