@@ -30,7 +30,7 @@ from refit.pipeline.publishing.checks import Finding, ReplicaCheck, RoundTrip, k
 from refit.pipeline.publishing.maintenance import Maintenance
 from refit.pipeline.publishing.quorum import GeneratorLag, await_generators, generator_lags
 from refit.pipeline.runtime.report import Metrics, PublishReport
-from refit.pipeline.runtime.threads import IO_THREADS, Latch, Task, Threads
+from refit.pipeline.runtime.threads import Latch, Task, start_thread
 
 Metadata = Mapping[str, Any] | None
 
@@ -250,8 +250,6 @@ class Publisher(AbstractContextManager["Publisher"]):
         self._nodes = graph.bound(stages)
         self._chain = Chain(session, self._nodes, snapshots)
         self._maintenance = Maintenance(session, self._nodes, retention, snapshots)
-        self._committers = Threads(IO_THREADS, "refit-publish")  # over one only while a future's callback is slow
-        session.resources.callback(self._committers.close)
         self._step: Step | None = None  # the one under way
         self._staged: StagedVersion | None = None  # the caller's handle on it, if it came from `stage`
         self._async: Latch | None = None  # set when the future of `publish_async` is done
@@ -322,7 +320,7 @@ class Publisher(AbstractContextManager["Publisher"]):
         try:
             step.stage(weights, name, metadata, defer=True)
             self._async = ended
-            self._committers.start(finishing.run)
+            start_thread("refit-publish", finishing.run)
             return future
         except BaseException as error:
             if finishing.cancel():  # else it has begun, and will end the step

@@ -22,7 +22,6 @@ from refit.pipeline.stage import Context, Feed, Leg, Request, Route, Stage
 
 _MANY_RANGES, _GAP_BYTES = 64, 1 << 20  # with so many requests for one object, reading through gaps is cheaper
 _TURNS, _LEAST_TURN_BYTES = 4, 256 << 10  # how many ranges to aim for, and their least size, when they come in turn
-_SMALL_BYTES = 1 << 20  # under this, a read from a local disk is too short to repay a hand-over to another thread
 
 
 class Transferer(Stage):
@@ -158,9 +157,6 @@ class RecordFeed(Feed):
         # another, so that the first can be decoded while the rest arrive.
         in_turn = self.needs_base and not self.whole
         most = min(self._range_bytes, max(total // _TURNS, _LEAST_TURN_BYTES)) if in_turn else self._range_bytes
-        context, log = self._request.context, self._request.history.log
-        like_the_log = total < _SMALL_BYTES and self._transport.uses_store and context.store is log.store
-        workers = log.pools if like_the_log else context.workers  # on a local disk, the log's pools have no threads
         for records in by_object.values():
             records.sort()
             places = [record[:3] for record, _ in records]
@@ -169,7 +165,7 @@ class RecordFeed(Feed):
                 before = self._reads[-1] if in_turn and self._reads else None
                 # Allocated here: malloc would keep a freed buffer for each of the many threads that read.
                 out = self._request.spool.allocate(span.stop - span.start)
-                self._reads.append(read := workers.start_io(self._read, span, out, total, before))
+                self._reads.append(read := self._request.context.workers.start_io(self._read, span, out, total, before))
                 for record, window in map(records.__getitem__, span.members):
                     self._records[window] = record, read, record.offset - span.start
 

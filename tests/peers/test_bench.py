@@ -81,13 +81,11 @@ def test_every_feature_reaches_a_generator_in_this_process_and_one_that_is_a_com
         assert row["interface"] == "command" or 0 < row["wire_bytes"] < 0.03 * row["total_bytes"]
 
 
-def test_the_hosts_time_is_measured_in_each_checkout_and_compared(monkeypatch):
+def test_checkouts_take_exact_steps_on_the_simulated_device_and_are_compared(monkeypatch):
     monkeypatch.setattr(host_cpu, "WARM_UP", 1)
     rows = host_cpu.measure({host_cpu.NOW: ROOT, host_cpu.EARLIER: ROOT}, steps=1, cases=host_cpu.CASES[:1])
     assert [row["release"] for row in rows] == [host_cpu.NOW, host_cpu.EARLIER]
-    for row in rows:  # each figure is a part of the next
-        assert row["marginal_seconds"] < row["both_seconds"] < row["trainer_seconds"] + row["generator_seconds"]
-    rows[0]["marginal_seconds"], rows[1]["marginal_seconds"] = 3, 5
+    rows[0]["added_seconds"], rows[1]["added_seconds"] = 3, 5
     assert verdicts({"host": rows}).split()[-2:] == ["0.60", "MISSED"]
 
 

@@ -1,5 +1,4 @@
 import itertools
-import queue
 import signal
 import sys
 import threading
@@ -8,7 +7,6 @@ from concurrent.futures import CancelledError
 from contextlib import closing
 from unittest.mock import Mock
 
-import numpy as np
 import pytest
 import torch
 
@@ -214,36 +212,13 @@ def test_a_look_at_the_log_takes_other_threads_unless_it_is_on_a_local_disk(loca
     assert (readers == {threading.get_ident()}) == local
 
 
-@pytest.mark.parametrize(
-    ("local", "nbytes", "inline"), [(True, 1000, True), (True, 2 << 20, False), (False, 1000, False)]
-)
-def test_only_a_small_version_on_a_local_disk_is_read_by_the_callers_thread(
-    local, nbytes, inline, tmp_path, monkeypatch
-):
-    weights = {"w": torch.from_numpy(np.random.default_rng(0).integers(256, size=nbytes, dtype=np.uint8))}
+def test_a_stuck_read_of_a_small_version_meets_its_deadline_even_on_a_local_disk(tmp_path, monkeypatch):
     with refit.publisher(f"uri={tmp_path}") as publisher:
-        publisher.publish(weights)
-    readers, real_read = set(), DirectoryStore.read_into
-
-    def read_into(store, key, offset, out):
-        readers.add(threading.get_ident())
-        real_read(store, key, offset, out)
-
-    monkeypatch.setattr(DirectoryStore, "is_local", local)
-    monkeypatch.setattr(DirectoryStore, "read_into", read_into)
-    with refit.subscriber(
-        target := {"w": torch.zeros_like(weights["w"])}, f"uri={tmp_path}", "workers=2"
-    ) as subscriber:
-        subscriber.sync()
-    assert torch.equal(target["w"], weights["w"]) and (readers == {threading.get_ident()}) == inline
-
-
-def test_a_callback_that_is_still_running_does_not_hold_up_the_next_async_publish(tmp_path, monkeypatch):
-    weights, added, real_put = {"w": torch.zeros(4)}, threading.Event(), DirectoryStore.put
-    monkeypatch.setattr(DirectoryStore, "put", lambda *arguments: added.wait(30) and real_put(*arguments))
-    with refit.publisher(f"uri={tmp_path}") as publisher:
-        later = queue.SimpleQueue()
-        first = publisher.publish_async(weights)
-        first.add_done_callback(lambda _: later.put(publisher.publish_async(weights).result(30).version))
-        added.set()
-        assert later.get(timeout=60) == "v2"
+        publisher.publish({"w": torch.ones(4)})
+    released = threading.Event()
+    monkeypatch.setattr(DirectoryStore, "is_local", True)
+    monkeypatch.setattr(DirectoryStore, "read_into", lambda *_: released.wait(30))
+    with refit.subscriber({"w": torch.zeros(4)}, f"uri={tmp_path}", "workers=2", "timeout_s=0.5") as subscriber:
+        with pytest.raises(DeadlineError):
+            subscriber.sync()
+        released.set()

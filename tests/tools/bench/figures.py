@@ -328,7 +328,7 @@ FIGURES: dict[str, tuple[str, Callable[[Rows], str]]] = {
             trainer_seconds="Trainer",
             generator_seconds="Generator",
             both_seconds="Both, less the store",
-            marginal_seconds="Marginal",
+            added_seconds="Added by the changes",
         ),
     ),
     "quantised": (

@@ -2,7 +2,7 @@
 
 Each checkout runs this file in a process of its own, and they take turns at each step. The simulated device's own work
 is left out, and all else that `publish` and `sync` do is counted. `both_seconds` also leaves out the store, which
-is the same for any device. The target is for `marginal_seconds`, which is that less a step with no changes.
+is the same for any device. The target is for `added_seconds`, which is that less a step with no changes.
 """
 
 import importlib.util
@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[3].resolve()
 NOW, EARLIER, EARLIER_COMMIT = "This release", "0.1", "d168e98"
 WARM_UP, PATIENCE_S = 2, 300
 CASES = (("host", "1%"), ("host", "3%"), ("device", "1%"))  # `diff.base`, and the share changed
-FIGURES = ("trainer_seconds", "generator_seconds", "both_seconds", "marginal_seconds")
+FIGURES = ("trainer_seconds", "generator_seconds", "both_seconds", "added_seconds")
 # Freed memory is used again, as torch does with pinned and device memory. Otherwise page faults would be most of it.
 ENVIRONMENT = {"TRITON_INTERPRET": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 ENVIRONMENT["OMP_NUM_THREADS"] = "1"  # else torch's threads spin after each simulated copy, and count as the host's
@@ -57,7 +57,7 @@ def measure(checkouts, steps, cases=CASES):
 def ratio(rows, changed):
     """Between the releases, with the default base."""
     seconds = {
-        row["release"]: row["marginal_seconds"] for row in rows if (row["base"], row["changed"]) == ("host", changed)
+        row["release"]: row["added_seconds"] for row in rows if (row["base"], row["changed"]) == ("host", changed)
     }
     return seconds[NOW] / seconds[EARLIER]
 

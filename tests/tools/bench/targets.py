@@ -72,7 +72,7 @@ TARGETS = [
     *(
         Target(
             "host",
-            f"{at} changed: marginal CPU time, over 0.1's",
+            f"{at} changed: CPU time that it adds, over 0.1's",
             lambda m, at=at: host_cpu.ratio(m.rows, at),
             most=0.5,
         )
