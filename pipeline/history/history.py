@@ -63,9 +63,10 @@ class History:
     """
 
     def __init__(self, catalog: Store, workers: ThreadPools, foreign: ForeignVersions | None = None) -> None:
+        self.catalog, self.workers = catalog, workers
         # A local disk answers a small read sooner than another thread can be woken to ask.
         self.log = Log(catalog, None if getattr(catalog, "is_local", False) else workers)
-        self.catalog, self.workers, self.uri, self.marks = catalog, workers, catalog.uri, Marks(self.log)
+        self.uri, self.marks = catalog.uri, Marks(self.log)
         self._foreign = foreign
         self._relay = SharedReads.of(catalog)
         self._layouts: dict[str, Layout] = {}

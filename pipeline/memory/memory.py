@@ -39,6 +39,7 @@ class Write(Protocol):
 
 
 def check_write(moved: object = False, wrong: object = False) -> None:
+    """Raise if a write found other old bits than were staged (`moved`), or read back other new ones (`wrong`)."""
     if moved:
         raise ConflictError("the weights changed between stage and install")
     if wrong:

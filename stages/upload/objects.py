@@ -110,7 +110,8 @@ class ObjectsUpload(Uploader):
 
     def __call__(self, records: list["Record"], draft: Draft) -> Receipt:
         objects: dict[str, list[Buffer]] = {}
-        sizes, keys, filled, key = [record.nbytes for record in records], [], 0, ""
+        keys, filled, key = [], 0, ""
+        sizes = [record.nbytes for record in records]
         writers = self.context.workers.count if getattr(self.context.store, "is_local", False) else 1
         share = max(sum(sizes) / max(writers, 1), _LEAST_SHARE_BYTES)
         for record, size in zip(records, sizes, strict=True):
